@@ -1,0 +1,1 @@
+"""Budget and usage: pure values and arithmetic, with no I/O, clock or OpenTelemetry."""

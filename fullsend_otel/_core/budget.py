@@ -1,0 +1,104 @@
+"""The limits of a run, and when each is reached."""
+
+from __future__ import annotations
+
+import math
+from decimal import Decimal
+from numbers import Integral, Real
+
+from msgspec import Struct
+
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.usage import Usage
+
+# The contract's tolerance: 0.1 + 0.7 is a rounding unit short of 0.8, yet spends a cap of 0.8.
+_TOLERANCE = 1e-9
+
+
+def reached(total: float, cap: float) -> bool:
+    return total >= cap * (1 - _TOLERANCE)
+
+
+def amount(name: str, value: object, error: type[ValueError] = ConfigError) -> float:
+    """`value` as a finite float that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, float | Real | Decimal):
+        raise error(f"{name} must be a number, not {type(value).__name__}")
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not 0 <= number < math.inf:
+        raise error(f"{name} must be finite and not negative, but is {number}")
+    return abs(number)  # -0.0 would print with its sign
+
+
+def whole(name: str, value: object, error: type[ValueError] = ConfigError, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise error(f"{name} must be a whole number, not {type(value).__name__}")
+    if int(value) < least:
+        raise error(f"{name} must be at least {least}, but is {value}")
+    if int(value) > 2**53:
+        raise error(f"{name} is too large")
+    return int(value)
+
+
+class Limits(Struct, frozen=True, omit_defaults=True):
+    """Zero is unlimited. A limit's name is also the `stop_reason` that it gives."""
+
+    max_cost_usd: float = 0.0
+    max_tokens: int = 0
+    max_turns: int = 0
+    max_tool_calls: int = 0
+    max_iterations: int = 0
+    timeout_minutes: float = 0.0
+    hard_cap: bool = False
+    warn_at: float = 0.8
+    # What the shared budgets granted this run.
+    shared_budget: float = 0.0
+
+    @property
+    def dollar_cap(self) -> float:
+        return min(self.max_cost_usd or self.shared_budget, self.shared_budget or self.max_cost_usd)
+
+    def counted_usd(self, usage: Usage) -> float:
+        """The figure that `max_cost_usd` is checked against."""
+        return usage.spend_usd if self.hard_cap else usage.reported_usd
+
+    def meters(self, usage: Usage) -> list[tuple[str, float, float]]:
+        """The name, the use and the size of every limit that is set."""
+        meters = (
+            ("max_cost_usd", self.counted_usd(usage), self.max_cost_usd),
+            ("shared_budget", usage.spend_usd, self.shared_budget),
+            ("max_tokens", usage.tokens.total, self.max_tokens),
+            ("max_turns", usage.turns, self.max_turns),
+            ("max_tool_calls", usage.tool_calls, self.max_tool_calls),
+        )
+        return [meter for meter in meters if meter[2]]
+
+    def hit(self, usage: Usage) -> list[str]:
+        names = [
+            name
+            for name, used, limit in self.meters(usage)
+            if (reached(used, limit) if name in DOLLAR_METERS else used >= limit)
+        ]
+        # A run that was granted its whole cap is stopped by that cap.
+        if names[:2] == list(DOLLAR_METERS) and reached(self.shared_budget, self.max_cost_usd):
+            del names[1]
+        return names
+
+    def remaining_usd(self, usage: Usage) -> float | None:
+        return min(
+            (
+                0.0 if reached(used, limit) else limit - used
+                for name, used, limit in self.meters(usage)
+                if name in DOLLAR_METERS
+            ),
+            default=None,
+        )
+
+    def near_cap(self, usage: Usage) -> bool:
+        cap = self.dollar_cap
+        return bool(cap) and reached(usage.spend_usd, cap * self.warn_at)
+
+
+DOLLAR_METERS = ("max_cost_usd", "shared_budget")

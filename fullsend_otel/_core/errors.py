@@ -1,0 +1,11 @@
+class ConfigError(ValueError):
+    """An argument or a configuration file is wrong. Nothing has run."""
+
+
+class BudgetExhausted(Exception):
+    """A limit refused more work. The `Run` block that it leaves turns it into a result."""
+
+    def __init__(self, message: str, stop_reason: str = "max_cost_usd", run_id: str = "") -> None:
+        super().__init__(message)
+        self.stop_reason = stop_reason
+        self.run_id = run_id

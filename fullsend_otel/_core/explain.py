@@ -1,0 +1,67 @@
+"""Says in words why a run stopped and what to do next."""
+
+from __future__ import annotations
+
+from fullsend_otel._core.budget import DOLLAR_METERS, Limits
+from fullsend_otel._core.state import RunStart, RunState
+from fullsend_otel._core.text import dollars, plural
+from fullsend_otel._core.usage import Usage
+
+_REASONS = {
+    "verified": "the work was verified",
+    "unverified": "the loop was left with no verified result",
+    "error": "an error ended the run",
+    "cancelled": "the run was cancelled",
+    "killed": "the process died before the run ended",
+}
+_NEXT_STEPS = {
+    "verified": "",
+    "max_iterations": "find out why the last iteration failed, then fix the task or raise "
+    "max_iterations",
+    "unverified": "check the work, and call succeed() on an iteration once it is verified",
+    "error": "fix the error and run again",
+    "cancelled": "check what the agent left half done, then run again",
+    "killed": "check what the agent left half done, then run again",
+    "timeout": "narrow the task or raise timeout_minutes, then run again",
+    "shared_budget": "wait for the budget to reset, or have its owner raise it in the budgets file",
+}
+
+
+def limits_reached(limits: Limits, usage: Usage) -> str:
+    hit = limits.hit(usage)
+    return ", ".join(
+        f"{name} reached ({dollars(used)} of {dollars(limit)})"
+        if name in DOLLAR_METERS
+        else f"{name} reached ({used:,} of {limit:,})"
+        for name, used, limit in limits.meters(usage)
+        if name in hit
+    )
+
+
+def reason(start: RunStart, state: RunState) -> str:
+    if state.detail:
+        return state.detail
+    if state.stop_reason == "max_iterations":
+        return f"no verified result after {plural(state.iterations, 'iteration')}"
+    if state.stop_reason == "timeout":
+        minutes = start.limits.timeout_minutes
+        return f"iteration {state.iterations} ran past timeout_minutes ({minutes:g})"
+    return (
+        _REASONS.get(state.stop_reason)
+        or limits_reached(start.limits, state.usage)
+        or f"{state.stop_reason} interrupted iteration {state.iterations}"
+    )
+
+
+def next_step(start: RunStart, state: RunState) -> str:
+    hit = start.limits.hit(state.usage)
+    advice = _NEXT_STEPS.get(state.stop_reason)
+    if advice is None:
+        advice = (
+            f"narrow the task or raise {' and '.join(hit or [state.stop_reason])}, then run again"
+        )
+    if state.stop_reason in DOLLAR_METERS and not hit and state.usage.unpriced_tokens:
+        advice = "give the model's price with --prices (prices= in Python), then run again"
+    if advice and start.steps and (left := len(start.steps) - state.steps_done):
+        advice += f" (the new run needs only the {plural(left, 'remaining step')})"
+    return advice

@@ -1,0 +1,121 @@
+"""All that is known of a run. The journal stores these values, so fields may only be added."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.usage import NO_USAGE, CostSource, Usage, add_usage
+
+Outcome = Literal["complete", "degraded", "failed"]
+Scalar = str | bool | int | float
+
+_FAILURES = frozenset({"max_iterations", "unverified", "error", "cancelled", "killed"})
+
+
+class Event(Struct, frozen=True):
+    """A span event. `name` and the keys of `details` lack the `fullsend.` prefix."""
+
+    name: str
+    time_ns: int
+    details: dict[str, Scalar] = {}
+
+
+class RunStart(Struct, frozen=True, omit_defaults=True):
+    """What is fixed once a run has started."""
+
+    run_id: str
+    name: str
+    start_ns: int
+    trace_id: str = ""
+    span_id: str = ""
+    parent_span_id: str = ""
+    # The parent came from TRACEPARENT.
+    remote_parent: bool = False
+    # None when telemetry is off.
+    resource: dict[str, Scalar] | None = None
+    work_item_id: str = "unknown"
+    labels: dict[str, str] = {}
+    limits: Limits = Limits()
+    steps: list[Any] | None = None
+
+
+class IterationState(Struct, omit_defaults=True):
+    number: int
+    span_id: str
+    start_ns: int
+    end_ns: int = 0
+    usage: Usage = NO_USAGE
+    models: dict[str, Usage] = {}
+    cost_source: CostSource = "unknown"
+    model: str = ""
+    provider: str = ""
+    runtime: str = ""
+    exit_code: int | None = None
+    error: str = ""
+    stream_error: bool = False
+    # The limit that cut it short, or "timeout".
+    stopped_by: str = ""
+    events: list[Event] = []
+
+    @property
+    def duration_seconds(self) -> float:
+        return (self.end_ns - self.start_ns) / 1e9
+
+
+class RunState(Struct, omit_defaults=True):
+    """The run's progress. Its totals are those of the iterations that have ended."""
+
+    usage: Usage = NO_USAGE
+    models: dict[str, Usage] = {}
+    iterations: int = 0
+    duration_seconds: float = 0.0
+    zero_cost_iterations: int = 0
+    unknown_cost_iterations: int = 0
+    mismatch_iterations: int = 0
+    model: str = ""
+    runtime: str = ""
+    exit_code: int = 0
+    steps_done: int = 0
+    near_cap: bool = False
+    interrupted: bool = False
+    over_budget: bool = False
+    # The shared budget that refused the run, or that had the least left for it.
+    shared_budget: str = ""
+    stop_reason: str = ""
+    # Why it stopped, where `stop_reason` and the figures do not say it all.
+    detail: str = ""
+    end_ns: int = 0
+    events: list[Event] = []
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.stop_reason == "verified":
+            return "complete"
+        return "failed" if self.stop_reason in _FAILURES else "degraded"
+
+    @property
+    def cost_source(self) -> CostSource:
+        if self.unknown_cost_iterations:
+            return "unknown"
+        return "estimated" if self.usage.estimated_usd else "reported"
+
+    def add_usage(self, usage: Usage, models: dict[str, Usage]) -> None:
+        self.usage += usage
+        for model, share in models.items():
+            add_usage(self.models, model, share)
+
+    def add(self, iteration: IterationState) -> None:
+        """Count an iteration that has ended."""
+        self.add_usage(iteration.usage, iteration.models)
+        self.iterations = iteration.number
+        self.duration_seconds += iteration.duration_seconds
+        self.unknown_cost_iterations += iteration.cost_source == "unknown"
+        for event in iteration.events:
+            self.zero_cost_iterations += event.name == "zero_cost"
+            self.mismatch_iterations += event.name == "cost_mismatch"
+        self.model = iteration.model or self.model
+        self.runtime = iteration.runtime or self.runtime
+        self.exit_code = iteration.exit_code or 0

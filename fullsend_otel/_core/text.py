@@ -1,0 +1,38 @@
+"""Makes other people's text safe to store and to show."""
+
+import re
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# GitHub Actions and Azure Pipelines obey these anywhere in a line.
+_CI_COMMAND = re.compile(r"##(?=(vso)?\[)")
+
+
+def valid_unicode(text: str) -> str:
+    """Replace lone surrogates, which is also how Python hands over bytes that are not UTF-8."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def printable(text: str) -> str:
+    """One line that neither a terminal nor a CI runner takes for a command."""
+    text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _CI_COMMAND.sub("## ", text).replace("::", ": :")
+
+
+def dollars(amount: float) -> str:
+    """To the cent, or finer where cents would hide most of a small amount."""
+    if 0 < amount < 0.00005:
+        return "<$0.0001"
+    if amount < 1 and round(amount, 2) != round(amount, 4):
+        return f"${amount:.4f}"
+    return f"${amount:,.2f}"
+
+
+def spend_text(spend_usd: float, cost_source: str) -> str:
+    """An amount that says how well it is known. Unknown is never shown as $0."""
+    if cost_source == "unknown":
+        return f"at least {dollars(spend_usd)}" if spend_usd else "an unknown amount"
+    return dollars(spend_usd) + (" (estimated)" if cost_source == "estimated" else "")
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,155 @@
+"""Tokens and dollars, and the events in which they become known."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+CostSource = Literal["reported", "estimated", "unknown"]
+
+
+class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
+    """`input` is uncached. `reasoning` is part of `output`, `cache_write_1h` of `cache_write`."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    reasoning: int = 0
+
+    @classmethod
+    def from_prompt(
+        cls, prompt: int, output: int, cache_read: int = 0, cache_write: int = 0, reasoning: int = 0
+    ) -> Tokens:
+        """For sources whose input count includes the cached tokens."""
+        uncached = max(0, prompt - cache_read - cache_write)
+        return cls(uncached, output, cache_read, cache_write, 0, reasoning)
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read + self.cache_write
+
+    @property
+    def total(self) -> int:
+        return self.input + self.cache_read + self.cache_write + self.output
+
+    def __add__(self, other: Tokens) -> Tokens:
+        return Tokens(
+            self.input + other.input,
+            self.output + other.output,
+            self.cache_read + other.cache_read,
+            self.cache_write + other.cache_write,
+            self.cache_write_1h + other.cache_write_1h,
+            self.reasoning + other.reasoning,
+        )
+
+    def beyond(self, other: Tokens) -> Tokens:
+        """What these counters have more than `other`'s, none below zero."""
+        return Tokens(
+            max(0, self.input - other.input),
+            max(0, self.output - other.output),
+            max(0, self.cache_read - other.cache_read),
+            max(0, self.cache_write - other.cache_write),
+            max(0, self.cache_write_1h - other.cache_write_1h),
+            max(0, self.reasoning - other.reasoning),
+        )
+
+    def covers(self, other: Tokens) -> bool:
+        return other.beyond(self).total == 0
+
+
+NO_TOKENS = Tokens()
+
+
+class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
+    """What a request, a model, an iteration or a run has used."""
+
+    tokens: Tokens = NO_TOKENS
+    reported_usd: float = 0.0
+    estimated_usd: float = 0.0
+    unpriced_tokens: int = 0
+    requests: int = 0
+    turns: int = 0
+    tool_calls: int = 0
+
+    @property
+    def spend_usd(self) -> float:
+        return self.reported_usd + self.estimated_usd
+
+    def __add__(self, other: Usage) -> Usage:
+        if self is NO_USAGE:
+            return other
+        return Usage(
+            self.tokens + other.tokens,
+            self.reported_usd + other.reported_usd,
+            self.estimated_usd + other.estimated_usd,
+            self.unpriced_tokens + other.unpriced_tokens,
+            self.requests + other.requests,
+            self.turns + other.turns,
+            self.tool_calls + other.tool_calls,
+        )
+
+
+NO_USAGE = Usage()
+
+
+def add_usage(by_model: dict[str, Usage], model: str, usage: Usage) -> None:
+    by_model[model] = by_model.get(model, NO_USAGE) + usage
+
+
+class Request(Struct, frozen=True, gc=False):
+    """One call to a model or, if `summed`, several that cannot be told apart."""
+
+    model: str = ""
+    tokens: Tokens = NO_TOKENS
+    cost_usd: float | None = None
+    id: str = ""
+    turns: int = 1
+    summed: bool = False
+    # A later Request with the same id replaces a provisional one, and a Report replaces them all.
+    provisional: bool = False
+    # The caller's own instrumentation has a span for it.
+    traced: bool = False
+
+
+class Report(Struct, frozen=True):
+    """A runtime's own account of everything since its last one. An empty one changes no figure."""
+
+    cost_usd: float | None = None
+    models: Mapping[str, tuple[Tokens, float]] = {}
+    turns: int | None = None
+
+
+class RunningTotal(Struct, frozen=True):
+    """A program's word on all that it has cost so far."""
+
+    cost_usd: float
+
+
+class ToolStart(Struct, frozen=True, gc=False):
+    id: str
+    name: str
+
+
+class ToolEnd(Struct, frozen=True, gc=False):
+    id: str
+    failed: bool = False
+
+
+class Counts(Struct, frozen=True):
+    """Turns and tool calls of which only the number is known."""
+
+    turns: int = 0
+    tool_calls: int = 0
+
+
+class Notice(Struct, frozen=True):
+    """Something that the user must know about how far the figures can be trusted."""
+
+    text: str
+
+
+UsageEvent = Request | Report | RunningTotal | ToolStart | ToolEnd | Counts | Notice

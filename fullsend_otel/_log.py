@@ -1,0 +1,27 @@
+"""The package's one logger. Whatever passes through it is a single harmless line."""
+
+import logging
+
+from fullsend_otel._core.text import printable
+
+
+def _disarm(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+# It has no NullHandler: a host that sets up no logging must still see budget warnings.
+log = logging.getLogger("fullsend_otel")
+log.addFilter(_disarm)
+
+
+class Warnings:
+    """Gives each kind of warning once."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def once(self, message: str, *, kind: str = "") -> None:
+        if (kind or message) not in self._given:
+            self._given.add(kind or message)
+            log.warning(message)

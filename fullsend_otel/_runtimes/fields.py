@@ -1,0 +1,31 @@
+"""Reads fields of JSON whose shape nobody promises: a wrong type counts as absent."""
+
+import math
+from typing import Any
+
+from fullsend_otel._core.text import valid_unicode
+
+Json = dict[str, Any]
+_EMPTY: Json = {}
+
+
+def table(value: object) -> Json:
+    return value if type(value) is dict else _EMPTY
+
+
+def tables(value: object) -> list[Json]:
+    return [each for each in value if type(each) is dict] if type(value) is list else []
+
+
+def count(value: object) -> int:
+    return int(value) if (type(value) is int or type(value) is float) and 0 < value < 1e15 else 0
+
+
+def money(value: object) -> float | None:
+    if (type(value) is int or type(value) is float) and 0 <= value < 1e300:
+        return math.fabs(value)
+    return None
+
+
+def label(value: object) -> str:
+    return valid_unicode(value[:200]) if type(value) is str else ""
