@@ -1,0 +1,43 @@
+"""Put a dollar cap on any agent loop, and see every dollar in OpenTelemetry."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from fullsend_otel._core.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from fullsend_otel._core.errors import BudgetExhausted, ConfigError
+    from fullsend_otel._run.iteration import Iteration
+    from fullsend_otel._run.result import RunResult
+    from fullsend_otel._run.run import Run
+    from fullsend_otel._run.span_processor import UsageSpanProcessor
+
+__all__ = [
+    "BudgetExhausted",
+    "ConfigError",
+    "Iteration",
+    "Run",
+    "RunResult",
+    "UsageSpanProcessor",
+    "__version__",
+]
+
+# Loaded on first use: the hook starts on every tool call, and needs none of them.
+_MODULES = {
+    "BudgetExhausted": "_core.errors",
+    "ConfigError": "_core.errors",
+    "Iteration": "_run.iteration",
+    "Run": "_run.run",
+    "RunResult": "_run.result",
+    "UsageSpanProcessor": "_run.span_processor",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""The files that users write: harnesses, prices and shared budgets."""

@@ -1,0 +1,176 @@
+"""YAML, with numbers read as upstream's Go parser reads them, and errors that name the field."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from fullsend_otel._core.budget import amount
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.text import valid_unicode
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 50
+_TAG = "tag:yaml.org,2002:"
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_OCTAL = re.compile(r"[-+]?0[0-7]+")
+_PREFIXED = re.compile(r"[-+]?0[xXoObB][0-9a-fA-F]+")
+_NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+
+
+class _Composer(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} deep")
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(node, yaml.MappingNode) and not isinstance(event, yaml.AliasEvent):
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in seen:
+                        problem = f"duplicate key {key.value}"
+                        raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    seen.add(key.value)
+        elif isinstance(node, yaml.ScalarNode) and getattr(event, "tag", None) == f"{_TAG}str":
+            node.style = '"'  # `!!str 5` is text, just as "5" is
+        return node
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def load(path: Path) -> Field:
+    return parse(read_bytes(path), str(path))
+
+
+def parse(content: bytes, source: str) -> Field:
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{source}: is larger than {MAX_BYTES >> 20} MiB")
+    try:
+        nodes = [node for node in yaml.compose_all(content, _Composer) if node.tag != f"{_TAG}null"]
+    except yaml.MarkedYAMLError as error:
+        # Not str(error), which quotes the line, and a line may hold a password.
+        line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
+        raise ConfigError(f"{source}:{line} not valid YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{source}: not UTF-8 text (at byte {error.position})") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{source}: {error}") from None
+    if len(nodes) > 1:
+        raise ConfigError(f"{source}: holds several YAML documents; remove the --- between them")
+    return Field(nodes[0] if nodes else None, source, "")
+
+
+class Field:
+    """A place in a document. It is false if absent or null."""
+
+    def __init__(self, node: yaml.Node | None, source: str, name: str) -> None:
+        self._node = None if node is None or node.tag == f"{_TAG}null" else node
+        self._entries: dict[str, Field] | None = None
+        self.source = source
+        self.name = name
+
+    def __bool__(self) -> bool:
+        return self._node is not None
+
+    def __getitem__(self, key: str) -> Field:
+        return self.entries().get(key) or self._child(None, key)
+
+    def fail(self, cause: str) -> NoReturn:
+        raise ConfigError(f"{self.source}: {self.name or 'the file'} {cause}")
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self._node, yaml.MappingNode)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self._node, yaml.SequenceNode)
+
+    def entries(self) -> dict[str, Field]:
+        if self._entries is None:
+            self._entries = {}
+            for key, node in self._pairs(self._node, set()) if self._node else ():
+                self._entries.setdefault(key, self._child(node, key))
+        return self._entries
+
+    def items(self) -> list[Field]:
+        if self._node is None:
+            return []
+        if not self.is_list:
+            self.fail("must be a list")
+        return [Field(n, self.source, f"{self.name}[{i}]") for i, n in enumerate(self._node.value)]
+
+    def only(self, known: Collection[str]) -> None:
+        for key, field in self.entries().items():
+            if key not in known:
+                close = difflib.get_close_matches(key, known, 1)
+                hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+                field.fail(f"is not a known key; {hint}")
+
+    def text(self) -> str:
+        if self._node is not None and not isinstance(self._node, yaml.ScalarNode):
+            self.fail("must be text")
+        return valid_unicode(self._node.value) if self._node else ""
+
+    def choice(self, *choices: str) -> str:
+        if self and self.text() not in choices:
+            self.fail(f"must be one of {', '.join(choices)}, not {self.text()[:40]!r}")
+        return self.text()
+
+    def number(self) -> float:
+        node = self._node
+        if not isinstance(node, yaml.ScalarNode):
+            self.fail("must be a number" if node else "is missing")
+        if node.style:
+            self.fail(f"must be a number, but {node.value[:40]!r} is quoted text")
+        if _NOT_FINITE.fullmatch(node.value):
+            return float(node.value.replace(".", ""))
+        digits = node.value.replace("_", "") if node.value[:1] != "_" else ""
+        with suppress(ValueError, OverflowError):
+            if _OCTAL.fullmatch(digits) or _PREFIXED.fullmatch(digits):
+                return float(int(digits, 8 if _OCTAL.fullmatch(digits) else 0))
+            if _FLOAT.fullmatch(digits) and math.isfinite(float(digits)):
+                return float(digits)
+        return self.fail(f"must be a plain number such as 2.5, not {node.value[:40]!r}")
+
+    def amount(self) -> float:
+        return amount(f"{self.source}: {self.name}", self.number())
+
+    def _child(self, node: yaml.Node | None, key: str) -> Field:
+        return Field(node, self.source, f"{self.name}.{key}" if self.name else key)
+
+    def _pairs(self, node: yaml.Node, seen: set[int]) -> Iterator[tuple[str, yaml.Node]]:
+        """The mapping's own entries first, then those that `<<` merges in."""
+        if not isinstance(node, yaml.MappingNode):
+            self.fail("must be a mapping of keys to values")
+        if id(node) in seen:
+            return
+        seen.add(id(node))
+        if len(seen) > MAX_DEPTH:
+            self.fail(f"merges more than {MAX_DEPTH} mappings")
+        merged: list[yaml.Node] = []
+        for key, value in node.value:
+            if key.tag == f"{_TAG}merge":
+                merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
+            elif isinstance(key, yaml.ScalarNode):
+                yield key.value, value
+        for other in merged:
+            yield from self._pairs(other, seen)

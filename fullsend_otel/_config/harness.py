@@ -1,0 +1,160 @@
+"""Reads a run's limits from a fullsend harness file and the bases that it inherits from."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fullsend_otel._config import document
+from fullsend_otel._config.document import Field
+from fullsend_otel._config.remote_base import read_remote_base
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._log import log
+
+_MAX_ANCESTORS = 5
+_DEFAULT_TIMEOUT_MINUTES = 30
+_KEYS = ("max_cost_usd", "timeout_minutes", "validation_loop", "model", "base")
+_LOOP_KEYS = ("script", "max_iterations", "feedback_mode", "schema")
+_CAP_LOOKALIKE = re.compile(r"(max)?(cost|budget|spend)(usd|limit|cap)?")
+
+
+@dataclass
+class Harness:
+    path: Path
+    max_cost_usd: float = 0.0
+    timeout_minutes: float = _DEFAULT_TIMEOUT_MINUTES
+    model: str = ""
+    max_iterations: int = 1
+    feedback: bool = False
+    script: Path | None = None
+    schema: Path | None = None
+    # The script was named by a base from the network, and so is never run.
+    remote_script: bool = False
+
+    def run_arguments(self) -> dict[str, Any]:
+        return {
+            "name": self.path.stem,
+            "max_cost_usd": self.max_cost_usd,
+            "max_iterations": self.max_iterations,
+            "timeout_minutes": self.timeout_minutes,
+            "model": self.model,
+        }
+
+
+def load_harness(path: Path, fullsend_dir: Path | None = None) -> Harness:
+    root = (fullsend_dir or _find_fullsend_dir(path)).resolve()
+    harness = Harness(path)
+    for fields, remote in reversed(_lineage(path, root)):
+        _warn_of_ignored_keys(fields)
+        if fields["max_cost_usd"]:  # by presence: an explicit 0 lifts an inherited cap
+            harness.max_cost_usd = fields["max_cost_usd"].amount()
+        if fields["timeout_minutes"]:
+            harness.timeout_minutes = _minutes(fields["timeout_minutes"]) or harness.timeout_minutes
+        harness.model = fields["model"].text() or harness.model
+        _apply_loop(harness, fields["validation_loop"], root, remote)
+    return harness
+
+
+def _find_fullsend_dir(path: Path) -> Path:
+    folders = path.resolve().parents
+    for depth, folder in enumerate(folders):
+        if folder.name == ".fullsend" or (
+            depth < 3
+            and any((folder / name).exists() for name in ("config.yaml", ".fullsend-cache"))
+        ):
+            return folder
+    return next((folder.parent for folder in folders[:2] if folder.name == "harness"), folders[0])
+
+
+def _lineage(path: Path, root: Path) -> list[tuple[Field, bool]]:
+    """The harness and then its ancestors, each with whether it came from the network."""
+    fields, here = document.load(path), path.resolve()
+    lineage, seen = [(fields, False)], {str(here)}
+    while reference := (base := fields["base"]).text():
+        remote = "://" in reference
+        if not remote:
+            if lineage[-1][1]:
+                base.fail("of a remote harness must be an https URL with #sha256=")
+            try:
+                here = (here.parent / reference).resolve()
+            except (OSError, RuntimeError, ValueError):
+                base.fail(f"{reference} is not a usable path")
+            if not here.is_relative_to(root):
+                base.fail(
+                    f"{reference} is outside the fullsend directory {root}; see --fullsend-dir"
+                )
+        identity = reference if remote else str(here)
+        if identity in seen:
+            base.fail("leads round in a cycle")
+        if len(lineage) > _MAX_ANCESTORS:
+            base.fail(f"makes a chain of more than {_MAX_ANCESTORS} ancestors")
+        seen.add(identity)
+        try:
+            fields = read_remote_base(reference, root) if remote else document.load(here)
+        except ConfigError as error:
+            base.fail(f"cannot be used: {error}")
+        lineage.append((fields, remote))
+    return lineage
+
+
+def _minutes(field: Field) -> int:
+    """Whole minutes, as upstream has them."""
+    minutes = field.amount()
+    if minutes != int(minutes):
+        log.warning(
+            f"{field.source}: {field.name} is whole minutes, so {minutes:g} is {int(minutes)}"
+        )
+    return int(minutes)
+
+
+def _apply_loop(harness: Harness, loop: Field, root: Path, remote: bool) -> None:
+    """A `validation_loop` replaces the inherited one whole, as in the contract's upstream."""
+    if not loop:
+        return
+    iterations = loop["max_iterations"].number() if loop["max_iterations"] else 1
+    if not math.isfinite(iterations) or iterations > 2**53:
+        loop["max_iterations"].fail("must be a finite whole number")
+    harness.max_iterations = max(1, int(iterations))
+    harness.feedback = loop["feedback_mode"].choice("none", "append", "") == "append"
+    script, schema = loop["script"].text(), loop["schema"].text()
+    if (harness.script or harness.remote_script) and not script:
+        log.warning(f"{loop.source}: validation_loop replaces its base's whole, and has no script")
+    harness.remote_script = bool(script) and (remote or "://" in script)
+    harness.script = root / script if script and not harness.remote_script else None
+    harness.schema = root / schema if schema and not remote else None
+
+
+def _warn_of_ignored_keys(fields: Field) -> None:
+    loop = fields["validation_loop"]
+    for section, known in ((fields, _KEYS), (loop, _LOOP_KEYS)):
+        for key, field in section.entries().items():
+            if key not in known and (meant := _near_miss(key, known)):
+                log.warning(f"{field.source}: {field.name} is ignored; did you mean {meant}?")
+    if fields["max_iterations"]:
+        log.warning(f"{fields.source}: max_iterations is ignored; it belongs under validation_loop")
+    sections = [loop]
+    sections += fields["forge"].entries().values() if fields["forge"].is_mapping else ()
+    sections += fields["overlays"].items() if fields["overlays"].is_list else ()
+    for section in sections:
+        if section.is_mapping and section["max_cost_usd"]:
+            log.warning(
+                f"{fields.source}: {section['max_cost_usd'].name} has no effect; "
+                "max_cost_usd works only at the top level"
+            )
+        if section.is_mapping and section["validation_loop"]:
+            log.warning(f"{fields.source}: {section['validation_loop'].name} is not applied")
+
+
+def _near_miss(key: str, known: tuple[str, ...]) -> str:
+    def letters(name: str) -> str:
+        return re.sub("[^a-z]", "", name[:60].lower())
+
+    if "max_cost_usd" in known and _CAP_LOOKALIKE.fullmatch(letters(key)):
+        return "max_cost_usd"
+    spellings = {letters(name): name for name in known}
+    close = difflib.get_close_matches(letters(key), spellings, 1, cutoff=0.85)
+    return spellings[close[0]] if close else ""

@@ -1,0 +1,83 @@
+"""A harness's `base` that is a URL: from upstream's cache, or else fetched if it is allowed."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from fullsend_otel._config import document
+from fullsend_otel._core.errors import ConfigError
+
+FETCH_SECONDS = 15
+
+
+def read_remote_base(reference: str, root: Path) -> document.Field:
+    url, _, pin = reference.partition("#")
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise ConfigError("it is not a valid URL") from None
+    shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    if parts.scheme != "https":
+        raise ConfigError(f"{shown} is not an https URL")
+    if not re.fullmatch("sha256=[0-9a-fA-F]{64}", pin):
+        raise ConfigError(f"{shown} must be pinned by #sha256= and 64 hex digits")
+    digest = pin.removeprefix("sha256=").lower()
+
+    cached = root / ".fullsend-cache/resources/sha256" / digest / "content"
+    if cached.is_file():
+        origin, content = str(cached), document.read_bytes(cached)
+    elif _allowed(url, root / "config.yaml"):
+        origin, content = shown, _fetch(url, shown)
+    else:
+        raise ConfigError(
+            f"{shown} is not in {root / '.fullsend-cache'}, and no prefix under "
+            f"allowed_remote_resources in {root / 'config.yaml'} permits fetching it"
+        )
+    if len(content) <= document.MAX_BYTES and hashlib.sha256(content).hexdigest() != digest:
+        raise ConfigError(f"{origin} does not match its sha256 pin")
+    return document.parse(content, shown)
+
+
+def _allowed(url: str, config: Path) -> bool:
+    path = unquote(unquote(urlsplit(url).path))
+    if not config.is_file() or ".." in re.split(r"[/\\]", path) or "\\" in url:
+        return False
+    prefixes = [entry.text() for entry in document.load(config)["allowed_remote_resources"].items()]
+    # The whole host must match: https://example.com is also a prefix of https://example.com.test.
+    return any(url.startswith(p) and p.split("/")[2:3] == url.split("/")[2:3] for p in prefixes)
+
+
+def _fetch(url: str, shown: str) -> bytes:
+    import requests
+
+    result: Future[bytes] = Future()
+
+    def download() -> None:
+        try:
+            with requests.get(
+                url, stream=True, timeout=FETCH_SECONDS, allow_redirects=False
+            ) as reply:
+                if reply.status_code != 200:
+                    raise ConfigError(f"{shown} answered HTTP {reply.status_code}")
+                content = b""
+                for chunk in reply.iter_content(2**16):
+                    content += chunk
+                    if len(content) > document.MAX_BYTES:
+                        break
+                result.set_result(content)
+        except ConfigError as error:
+            result.set_exception(error)
+        except Exception as error:
+            result.set_exception(ConfigError(f"{shown} cannot be fetched ({type(error).__name__})"))
+
+    # A socket's timeout starts again with every byte, so only a thread can bound the whole.
+    threading.Thread(target=download, daemon=True).start()
+    try:
+        return result.result(FETCH_SECONDS)
+    except TimeoutError:
+        raise ConfigError(f"{shown} was not fetched within {FETCH_SECONDS} s") from None

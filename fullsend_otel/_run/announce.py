@@ -1,0 +1,134 @@
+"""The run's events. Each is one span event and one log line."""
+
+from __future__ import annotations
+
+import logging
+from typing import NamedTuple
+
+from fullsend_otel._core import explain
+from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.state import Event, IterationState, Scalar
+from fullsend_otel._core.text import dollars
+from fullsend_otel._core.usage import Usage
+from fullsend_otel._log import log
+from fullsend_otel._run.attempt import Attempt
+from fullsend_otel._runtimes import RUNTIMES
+from fullsend_otel._runtimes.stream import runtime_of_command
+
+MAX_EVENTS = 100
+PRICES_FLAG = "--prices (prices= in Python)"
+
+
+class Announcement(NamedTuple):
+    name: str
+    message: str
+    details: dict[str, Scalar]
+    level: int = logging.WARNING
+
+    def make(self, events: list[Event], now_ns: int) -> None:
+        # Only the kinds that can repeat are bounded, so that they never crowd out the others.
+        if len(events) < MAX_EVENTS or self.name not in ("tool_denied", "action_replayed"):
+            events.append(Event(self.name, now_ns, self.details))
+        log.log(self.level, self.message, extra={"fullsend_event": self.name})
+
+
+def budget_warning(limits: Limits, usage: Usage) -> Announcement:
+    cap = limits.dollar_cap
+    return Announcement(
+        "budget_warning",
+        f"spend is {dollars(usage.spend_usd)}, past {limits.warn_at:.0%} of the {dollars(cap)} cap",
+        {"spend_usd": usage.spend_usd, "max_cost_usd": cap},
+    )
+
+
+def cap_reached(limits: Limits, usage: Usage) -> Announcement:
+    counted = limits.counted_usd(usage)
+    return Announcement(
+        "cap_reached",
+        f"{dollars(counted)} has reached the {dollars(limits.max_cost_usd)} cap; "
+        "remaining retries, if any, are skipped",
+        {"spend_usd": counted, "max_cost_usd": limits.max_cost_usd},
+    )
+
+
+def retry_suppressed(number: int, cause: str) -> Announcement:
+    return Announcement(
+        "retry_suppressed",
+        f"over budget: iteration {number} was due and is not started: {cause}",
+        {"suppressed_iteration": number},
+    )
+
+
+def cost_mismatch(state: IterationState, reported: float, priced: float) -> Announcement:
+    return Announcement(
+        "cost_mismatch",
+        f"iteration {state.number} reported {dollars(reported)}, but its tokens price at "
+        f"{dollars(priced)}; the reported figure counts. Check the bill, or give your rates "
+        f"with {PRICES_FLAG}",
+        {"reported_usd": reported, "priced_usd": priced},
+    )
+
+
+def tool_denied(tool: str, limit: str) -> Announcement:
+    message = f"a call to {tool or 'a tool'} was denied by the tool budget ({limit})"
+    return Announcement("tool_denied", message, {"tool": tool, "limit": limit})
+
+
+def interrupting(state: IterationState, limits: Limits, usage: Usage) -> None:
+    message = f"interrupting iteration {state.number}: {explain.limits_reached(limits, usage)}"
+    log.warning(message, extra={"fullsend_event": "interrupting"})
+
+
+def unpriced(state: IterationState) -> str:
+    names = [model for model, usage in state.models.items() if usage.unpriced_tokens]
+    if not any(names):
+        return f"the model is not known; name it with --model, or price it with {PRICES_FLAG}"
+    return f"{', '.join(filter(None, names))} has no known price; give one with {PRICES_FLAG}"
+
+
+def zero_cost(attempt: Attempt, limits: Limits) -> Announcement:
+    state, usage = attempt.state, attempt.state.usage
+    if usage.unpriced_tokens:
+        advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {unpriced(state)}"
+        advice += "" if limits.hard_cap else ", and add --hard-cap"
+    elif not usage.tokens.total:
+        advice = f"The cap cannot count it. {_how_to_report(attempt)}"
+    elif limits.hard_cap or not limits.max_cost_usd:
+        advice = f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts"
+    else:
+        advice = (
+            f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts only with "
+            "--hard-cap (hard_cap=True in Python)"
+        )
+    return Announcement(
+        "zero_cost",
+        f"iteration {state.number} reported no cost. {advice}",
+        {"estimated_usd": usage.estimated_usd} if state.cost_source == "estimated" else {},
+    )
+
+
+def blind_meters(attempt: Attempt, limits: Limits) -> list[str]:
+    """The limits that are set, but of which the iteration said nothing."""
+    usage = attempt.state.usage
+    # No tool calls is a true answer only from output that shows each request.
+    saw_requests = usage.requests if attempt.stream else usage.turns
+    seen = {
+        "max_tokens": usage.tokens.total,
+        "max_turns": usage.turns,
+        "max_tool_calls": usage.tool_calls or saw_requests,
+    }
+    return [name for name, _, _ in limits.meters(usage) if not seen.get(name, True)]
+
+
+def _how_to_report(attempt: Attempt) -> str:
+    stream = attempt.stream
+    if stream is None:
+        return "Call iteration.record() with cost_usd=, a response or token counts"
+    if stream.recognised:
+        return "The agent's output ended before it gave any usage"
+    if runtime := stream.runtime or runtime_of_command(stream.invocation.argv):
+        return f"Run {runtime.name} with {runtime.output_flags}, so that it prints its usage"
+    return (
+        'Have the agent print a JSON line like {"total_cost_usd": 0.25}, or turn on its JSON '
+        f"output (claude: {RUNTIMES['claude'].output_flags})"
+    )

@@ -1,0 +1,126 @@
+"""Checks what a `Run` is given, before anything runs."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from opentelemetry.trace import TracerProvider
+
+from fullsend_otel._config.prices import Prices
+from fullsend_otel._core.budget import Limits, amount
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.text import valid_unicode
+from fullsend_otel._log import log
+from fullsend_otel._runtimes import RUNTIMES
+from fullsend_otel._stores.locations import default_output_dir
+
+# With the time to stop the exporter's thread, this keeps a dead collector's cost under 2 s.
+DEFAULT_EXPORT_TIMEOUT = 1.5
+
+
+@dataclass
+class Options:
+    name: str
+    limits: Limits
+    steps: list[Any] | None
+    model: str
+    runtime: str | None
+    prices: Prices
+    work_item_id: str
+    labels: dict[str, str]
+    output_dir: Path | None
+    tracer_provider: TracerProvider | None
+    export_timeout: float
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"{name} must be text, not {type(value).__name__}")
+    valid = valid_unicode(value)
+    if valid != value:
+        log.warning(f"{name} is not valid Unicode, and is recorded as {valid}")
+    return valid
+
+
+def labels(given: Mapping[str, object] | None) -> dict[str, str]:
+    if given is not None and not isinstance(given, Mapping):
+        raise ConfigError(f"labels must be a mapping, not {type(given).__name__}")
+    return {
+        text("a label's key", key): text(f"label {key}", str(value))
+        for key, value in (given or {}).items()
+    }
+
+
+def runtime(name: str | None) -> str | None:
+    if name is not None and name not in RUNTIMES:
+        raise ConfigError(f"runtime must be one of {', '.join(RUNTIMES)}, not {name!r}")
+    return name
+
+
+def warn_at(share: object) -> float:
+    checked = amount("warn_at", share)
+    if not 0 < checked <= 1:
+        raise ConfigError(f"warn_at is a share of the cap, above 0 and at most 1, but is {share}")
+    return checked
+
+
+def steps(given: Iterable[Any] | None) -> list[Any] | None:
+    if isinstance(given, str | bytes):
+        raise ConfigError("steps must be a list of steps, not one string")
+    return None if given is None else list(given)
+
+
+def storable(step: object) -> Any:
+    """A step as metrics.json shows it: itself if it is JSON, or else its name."""
+    try:
+        return json.loads(valid_unicode(json.dumps(step, ensure_ascii=False, allow_nan=False)))
+    except (TypeError, ValueError, RecursionError):
+        return valid_unicode(str(getattr(step, "__name__", step)))
+
+
+def output_dir(given: str | os.PathLike[str] | Literal[False] | None) -> Path | None:
+    return None if given is False else Path(given or default_output_dir()).absolute()
+
+
+def export_timeout(given: float | None) -> float:
+    if given is not None:
+        return amount("export_timeout", given)
+    variable = "FULLSEND_OTEL_EXPORT_TIMEOUT"
+    try:
+        return amount(variable, float(os.environ.get(variable) or DEFAULT_EXPORT_TIMEOUT))
+    except ValueError:
+        log.warning(f"{variable} is not a number of seconds; using {DEFAULT_EXPORT_TIMEOUT}")
+        return DEFAULT_EXPORT_TIMEOUT
+
+
+def work_item(given: str | int | None) -> str:
+    """The caller's, or else the first that CI names, in upstream's order."""
+    if given:
+        return text("work_item_id", str(given))
+
+    def variable(name: str) -> str:
+        value = valid_unicode(os.environ.get(name, "").strip())
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", value)  # a URL's credentials
+
+    def in_repo(name: str) -> str:
+        repo, number = variable("REPO_FULL_NAME"), variable(name)
+        return repo and number and f"{repo}#{number}"
+
+    return (
+        variable("ISSUE_KEY")
+        or in_repo("ISSUE_NUMBER")
+        or variable("GITHUB_ISSUE_URL")
+        or variable("ISSUE_NUMBER")
+        or in_repo("PR_NUMBER")
+        or variable("GITHUB_PR_URL")
+        or variable("PR_NUMBER")
+        or variable("ORIGINATING_URL")
+        or variable("GITLAB_ISSUE_URL")
+        or "unknown"
+    )

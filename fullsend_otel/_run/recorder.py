@@ -1,0 +1,131 @@
+"""Takes a run's spans and state to the disk and the collector. No fault here reaches the run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from io import FileIO
+from pathlib import Path
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from fullsend_otel._core.state import IterationState, RunStart, RunState
+from fullsend_otel._log import Warnings, log
+from fullsend_otel._stores.files import replace_file
+from fullsend_otel._stores.inbox import BUDGET_WARNING
+from fullsend_otel._stores.run_directory import Checkpoint, RunDirectory
+from fullsend_otel._telemetry import otlp
+from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
+from fullsend_otel._telemetry.spans import Span
+from fullsend_otel._telemetry.tracing import Tracing
+
+if TYPE_CHECKING:
+    from fullsend_otel._telemetry.exporter import Exporter
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Recorder:
+    def __init__(
+        self, start: RunStart, output_dir: Path | None, tracing: Tracing, warnings: Warnings
+    ) -> None:
+        self._start = start
+        self._tracing = tracing
+        self._warnings = warnings
+        self._exporter: Exporter | None = None
+        self._telemetry_whole = True
+        self.directory = RunDirectory(output_dir / start.run_id) if output_dir else None
+        if self.directory:
+            try:
+                self.directory.create()
+            except OSError as error:
+                self.disk_fault(error)
+                self.directory = None
+        if start.resource is not None and not tracing.host_exports:
+            self._start_exporter()
+
+    @property
+    def path(self) -> Path | None:
+        return self.directory.path if self.directory else None
+
+    def checkpoint(self, state: RunState, iteration: IterationState | None = None) -> None:
+        if self.directory:
+            self._on_disk(
+                self.directory.write_checkpoint, self._start, Checkpoint(state, iteration)
+            )
+
+    def sync(self) -> None:
+        if self.directory:
+            self._on_disk(self.directory.sync_journal)
+
+    def emit(self, spans: list[Span]) -> None:
+        for span in spans:
+            self._tracing.end(span)
+        if self._start.resource is None or not (self.directory or self._exporter):
+            return
+        lines = otlp.encode(self._start, spans)
+        size = self._on_disk(self.directory.append_telemetry, lines) if self.directory else None
+        self._telemetry_whole &= size is not None
+        if self._exporter:
+            self._exporter.submit(lines, size or 0)
+
+    def open_iteration_file(self, number: int, name: str) -> FileIO | None:
+        if self.directory is None:
+            return None
+        return self._on_disk(self.directory.open_iteration_file, number, name)
+
+    def leave_budget_warning(self, message: str) -> None:
+        if self.path:
+            self._on_disk(replace_file, self.path / BUDGET_WARNING, message.encode(), sync=False)
+
+    def finish(self, state: RunState, root: Span) -> None:
+        # In this order, a kill between any two steps leaves what recovery needs for the rest.
+        self.checkpoint(state)
+        self.emit([root])
+        if self.directory:
+            try:
+                self.directory.finish(self._start, state)
+                self.directory.drop_journal()
+            except OSError as error:
+                self.disk_fault(error)
+
+    def close(self, export_timeout: float) -> None:
+        try:
+            if self._exporter and (cause := self._exporter.close(export_timeout)):
+                remedy = (
+                    f"deliver it later with: fullsend-otel send {self.path}"
+                    if self.path
+                    else "with no run directory, fullsend-otel send cannot deliver it later"
+                )
+                log.warning(f"the collector has not accepted the whole trace ({cause}); {remedy}")
+        finally:
+            if self.directory:
+                self._on_disk(self.directory.unlock)
+
+    def disk_fault(self, error: OSError) -> None:
+        self._warnings.once(
+            f"cannot write the run directory {self.path}: {error.strerror}; "
+            "the run and its limits go on, but its files will be incomplete",
+            kind="disk",
+        )
+
+    def _start_exporter(self) -> None:
+        try:
+            endpoint = endpoint_from_environment()
+        except EndpointError as error:
+            log.warning(f"{error}; correct it, then deliver this run with fullsend-otel send")
+            return
+        if endpoint:
+            from fullsend_otel._telemetry.exporter import Exporter
+
+            self._exporter = Exporter(endpoint, self._accepted)
+
+    def _accepted(self, size: int) -> None:
+        if self.directory and self._telemetry_whole:
+            self._on_disk(self.directory.mark_delivered, size)
+
+    def _on_disk(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return action(*args, **kwargs)
+        except OSError as error:
+            self.disk_fault(error)
+            return None

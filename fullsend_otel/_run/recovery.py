@@ -1,0 +1,64 @@
+"""Finishes a run whose process died, from its journal."""
+
+from __future__ import annotations
+
+from fullsend_otel._core.calls import reconcile
+from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
+from fullsend_otel._stores.run_directory import JOURNAL, RunDirectory
+from fullsend_otel._telemetry import otlp, spans
+
+
+def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationState | None] | None:
+    """How a dead run ended, or None if it was finished. Changes nothing on disk."""
+    journal = directory.read_journal()
+    if journal is None:
+        return None
+    start, state, iteration = journal[0], journal[1].state, journal[1].iteration
+    last_written_ns = (directory.path / JOURNAL).stat().st_mtime_ns
+    died_ns = max(last_written_ns, iteration.start_ns if iteration else start.start_ns)
+    if iteration and iteration.number > state.iterations:
+        iteration.end_ns, iteration.error, iteration.exit_code = died_ns, "killed", -1
+        if start.limits.dollar_cap and not iteration.usage.reported_usd:
+            iteration.events.append(Event("zero_cost", died_ns))
+        state.add(iteration)
+    if not state.stop_reason:
+        state.stop_reason, state.detail = "killed", ""
+        state.end_ns = max(died_ns, iteration.end_ns if iteration else 0)
+    return start, state, iteration
+
+
+def missing_spans(
+    directory: RunDirectory, start: RunStart, state: RunState, iteration: IterationState | None
+) -> bytes:
+    """The lines that the run's telemetry file lacks."""
+    if start.resource is None:
+        return b""
+    wanted = {start.span_id, iteration.span_id if iteration else ""}
+    written, has_calls = set(), False
+    for request in filter(None, map(otlp.decode, directory.telemetry_lines())):
+        for span in otlp.spans_in(request):
+            written |= wanted & {span["spanId"]}
+            if iteration and span.get("parentSpanId") == iteration.span_id:
+                has_calls |= str(span.get("name")).startswith("chat")
+    missing = []
+    if iteration and iteration.span_id not in written:
+        if not has_calls:
+            calls = reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns)
+            missing += [spans.chat_span(iteration, call) for call in calls]
+        missing.append(spans.agent_span(start, state, iteration))
+    if start.span_id not in written:
+        missing.append(spans.run_span(start, state))
+    return otlp.encode(start, missing)
+
+
+def recover(directory: RunDirectory) -> bool:
+    """Needs the directory's lock. Safe to repeat. Returns whether there was anything to do."""
+    last = last_state(directory)
+    if last is None:
+        return False
+    start, state, _ = last
+    if lines := missing_spans(directory, *last):
+        directory.append_telemetry(lines)
+    directory.finish(start, state)
+    directory.drop_journal()
+    return True

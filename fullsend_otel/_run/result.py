@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fullsend_otel._core import explain
+from fullsend_otel._core.state import Outcome, RunStart, RunState
+from fullsend_otel._core.text import dollars, plural, printable, spend_text
+from fullsend_otel._core.usage import CostSource
+from fullsend_otel._run.options import storable
+from fullsend_otel._stores.metrics import spent
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """How a run ended. `print()` it for a summary."""
+
+    outcome: Outcome
+    stop_reason: str
+    reason: str
+    next_step: str
+    over_budget: bool
+    limits_hit: list[str]
+    total_cost_usd: float
+    spend_usd: float
+    cost_source: CostSource
+    max_cost_usd: float | None
+    iterations: int
+    duration_seconds: float
+    spent: Mapping[str, float]
+    done: list[Any]
+    remaining: list[Any]
+    run_id: str
+    trace_id: str
+    run_dir: Path | None
+
+    def __str__(self) -> str:
+        money = spend_text(self.spend_usd, self.cost_source)
+        if self.max_cost_usd:
+            money += f" of a {dollars(self.max_cost_usd)} cap"
+        meters = [
+            plural(int(self.spent[meter]), meter.replace("_", " ").removesuffix("s"))
+            for meter in ("iterations", "tokens", "turns", "tool_calls")
+            if self.spent[meter]
+        ]
+        lines = [f"{self.outcome}: {self.reason}", f"spent: {', '.join([money, *meters])}"]
+        if self.done or self.remaining:
+            lines += [_steps("done", self.done), _steps("remaining", self.remaining)]
+        if self.next_step:
+            lines.append(f"next: {self.next_step}")
+        return "\n".join(map(printable, lines))
+
+
+def _steps(title: str, steps: list[Any]) -> str:
+    names = [str(storable(step))[:60] for step in steps[:10]] + ["..."] * (len(steps) > 10)
+    return f"{title} ({len(steps)}): {', '.join(names) or 'none'}"
+
+
+def result_of(
+    start: RunStart, state: RunState, steps: list[Any], run_dir: Path | None
+) -> RunResult:
+    return RunResult(
+        outcome=state.outcome,
+        stop_reason=state.stop_reason,
+        reason=explain.reason(start, state),
+        next_step=explain.next_step(start, state),
+        over_budget=state.over_budget,
+        limits_hit=start.limits.hit(state.usage),
+        total_cost_usd=state.usage.reported_usd,
+        spend_usd=state.usage.spend_usd,
+        cost_source=state.cost_source,
+        max_cost_usd=start.limits.max_cost_usd or None,
+        iterations=state.iterations,
+        duration_seconds=state.duration_seconds,
+        spent=spent(state),
+        done=steps[: state.steps_done],
+        remaining=steps[state.steps_done :],
+        run_id=start.run_id,
+        trace_id=start.trace_id,
+        run_dir=run_dir,
+    )

@@ -1,0 +1,43 @@
+"""Files that only their owner can read, written so that a crash leaves them usable."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+
+
+def open_private(path: Path, mode: str) -> FileIO:
+    return FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def write_all(file: FileIO, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[file.write(view) :]
+
+
+def append_lines(path: Path, lines: bytes) -> int:
+    """Append on a fresh line, whatever a crash left before it. Returns the file's new size."""
+    with open_private(path, "a+") as file:
+        if file.seek(0, os.SEEK_END):
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                lines = b"\n" + lines
+        write_all(file, lines)
+        return file.tell()
+
+
+def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open_private(draft, "x") as file:
+            write_all(file, data)
+            if sync:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,33 @@
+"""How other processes reach a live run: forked workers with costs, the hook with denials."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from fullsend_otel._stores.files import open_private
+
+INBOX = "inbox.jsonl"
+# Holds a message for the agent, from the moment that the budget warning fires.
+BUDGET_WARNING = "budget-warning.txt"
+
+
+def post(run_dir: Path, message: dict[str, Any]) -> None:
+    # One write to a file in append mode: the lines of parallel writers do not mix.
+    with open_private(run_dir / INBOX, "a") as file:
+        file.write(f"\n{json.dumps(message)}\n".encode())
+
+
+def collect(run_dir: Path, offset: int) -> tuple[list[bytes], int]:
+    """The whole lines from `offset` on, and where the next ones will start."""
+    path = run_dir / INBOX
+    try:
+        if path.stat().st_size <= offset:  # also keeps us from opening a pipe of that name
+            return [], offset
+        with path.open("rb") as file:
+            file.seek(offset)
+            lines, newline, _ = file.read(2**24).rpartition(b"\n")
+    except OSError:
+        return [], offset
+    return [line for line in lines.split(b"\n") if line], offset + len(lines) + len(newline)

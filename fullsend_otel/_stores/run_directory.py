@@ -1,0 +1,172 @@
+"""The files of one run. Every method lets `OSError` through; callers decide what that means."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fullsend_otel._core.state import IterationState, RunStart, RunState
+from fullsend_otel._stores import run_lock
+from fullsend_otel._stores.files import append_lines, open_private, replace_file
+from fullsend_otel._stores.metrics import FORMAT_VERSION, metrics_of
+
+METRICS = "metrics.json"
+TELEMETRY = "run-telemetry.jsonl"
+JOURNAL = "journal.jsonl"
+_LOCK = ".lock"
+_DELIVERED = "delivered"
+_JOURNAL_BYTES = 2**20
+_NEWER = "it was written by a newer fullsend-otel"
+
+
+class DamagedRun(ValueError):
+    pass
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+    start: RunStart
+
+
+class Checkpoint(msgspec.Struct):
+    state: RunState
+    # The iteration that is open or, if `state` counts it already, has just ended.
+    iteration: IterationState | None = None
+
+
+def run_id_for(name: str, unique: str) -> str:
+    """Upstream's name for a run directory. `unique` is 12 hex digits."""
+    letters = re.sub("[^a-z0-9]", "", name.lower())[:3] or "run"
+    return f"fs-{letters.ljust(3, letters[-1])}-{unique}"
+
+
+def find_runs(folders: Iterable[Path]) -> Iterator[RunDirectory]:
+    """Each run directory that is one of `folders` or somewhere below one, once."""
+    seen = set()
+    for folder in folders:
+        for path, subfolders, files in os.walk(os.path.realpath(folder)):
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            if METRICS in files or JOURNAL in files:
+                subfolders.clear()
+                if path not in seen:
+                    seen.add(path)
+                    yield RunDirectory(Path(path))
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: FileIO | None = None
+        self._header = b""
+        self._journal_size = 0
+        self._synced = True
+
+    def create(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700)
+        self.lock()
+
+    def lock(self) -> bool:
+        """Become the one writer. False if the run is alive, or somebody else is writing."""
+        self._lock = run_lock.try_lock(self.path / _LOCK)
+        return self._lock is not None
+
+    def unlock(self) -> None:
+        if self._lock:
+            run_lock.unlock(self._lock)
+            self._lock = None
+
+    def is_ours(self) -> bool:
+        """Upstream fullsend's directories have the same files, but no format version."""
+        return (self.path / JOURNAL).exists() or "format_version" in self.read_metrics()
+
+    def read_metrics(self) -> dict[str, Any]:
+        try:
+            content = (self.path / METRICS).read_bytes().removeprefix(b"\xef\xbb\xbf")
+            metrics = msgspec.json.decode(content, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            raise DamagedRun(f"{METRICS} is not a JSON object") from None
+        if metrics.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise DamagedRun(_NEWER)
+        return metrics
+
+    def is_alive(self) -> bool:
+        try:
+            lock = run_lock.try_lock(self.path / _LOCK, shared=True)
+        except FileNotFoundError:  # CI artifacts leave hidden files out
+            return False
+        if lock:
+            lock.close()
+        return lock is None
+
+    def open_iteration_file(self, number: int, name: str) -> FileIO:
+        folder = self.path / f"iteration-{number}"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        return open_private(folder / name, "w")
+
+    def write_checkpoint(self, start: RunStart, checkpoint: Checkpoint) -> None:
+        """Only the last whole line counts, so a long journal is begun afresh."""
+        line = msgspec.json.encode(checkpoint) + b"\n"
+        self._synced = False
+        if self._header and self._journal_size < len(self._header) + _JOURNAL_BYTES:
+            self._journal_size = append_lines(self.path / JOURNAL, line)
+            return
+        header = msgspec.json.encode(_Header(FORMAT_VERSION, start)) + b"\n"
+        replace_file(self.path / JOURNAL, header + line, sync=False)
+        self._header, self._journal_size = header, len(header) + len(line)
+
+    def sync_journal(self) -> None:
+        if not self._synced:
+            self._synced = True
+            with suppress(FileNotFoundError), FileIO(self.path / JOURNAL, "r+") as file:
+                os.fsync(file.fileno())
+
+    def read_journal(self) -> tuple[RunStart, Checkpoint] | None:
+        """The last that is known of a run which has not been finished."""
+        try:
+            first, *lines = (self.path / JOURNAL).read_bytes().split(b"\n")
+        except FileNotFoundError:
+            return None
+        try:
+            header = msgspec.json.decode(first, type=_Header)
+        except (ValueError, RecursionError):
+            raise DamagedRun(f"the first line of {JOURNAL} is damaged") from None
+        if header.format_version > FORMAT_VERSION:
+            raise DamagedRun(_NEWER)
+        for line in reversed(lines):
+            with suppress(ValueError):
+                return header.start, msgspec.json.decode(line, type=Checkpoint)
+        return header.start, Checkpoint(RunState())
+
+    def finish(self, start: RunStart, state: RunState) -> None:
+        """The one writer of metrics.json."""
+        content = msgspec.json.format(msgspec.json.encode(metrics_of(start, state))) + b"\n"
+        replace_file(self.path / METRICS, content)
+
+    def drop_journal(self) -> None:
+        (self.path / JOURNAL).unlink(missing_ok=True)
+
+    def append_telemetry(self, lines: bytes) -> int:
+        return append_lines(self.path / TELEMETRY, lines)
+
+    def telemetry_lines(self, offset: int = 0) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), (self.path / TELEMETRY).open("rb") as file:
+            file.seek(offset)
+            yield from file
+
+    def delivered(self) -> int:
+        """How many bytes of the telemetry file a collector has accepted."""
+        try:
+            return max(0, int((self.path / _DELIVERED).read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    def mark_delivered(self, size: int) -> None:
+        replace_file(self.path / _DELIVERED, str(size).encode(), sync=False)

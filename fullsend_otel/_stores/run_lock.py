@@ -1,0 +1,62 @@
+"""Tells a live run from a dead one by a lock that the kernel drops when its holder dies."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from io import FileIO
+from pathlib import Path
+
+from fullsend_otel._stores.files import open_private
+
+_held: weakref.WeakSet[FileIO] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """A forked worker that kept the lock would make its dead parent look alive."""
+    for file in list(_held):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
+def try_lock(path: Path, *, shared: bool = False) -> FileIO | None:
+    """A file that holds the lock until it is closed, or None if somebody else has it.
+
+    A `shared` lock changes nothing on disk, and keeps out only those who would write.
+    """
+    file = FileIO(path) if shared else open_private(path, "a+")
+    _held.add(file)
+    try:
+        import fcntl
+
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    except (ImportError, OSError):
+        return _lock_by_pid(file, shared)
+    return file
+
+
+def _lock_by_pid(file: FileIO, shared: bool) -> FileIO | None:
+    """Where there is no flock. A reused pid errs on the safe side: the run still looks alive."""
+    import psutil
+
+    file.seek(0)
+    owner = file.read(20)
+    if owner.isdigit() and psutil.pid_exists(int(owner)):
+        file.close()
+        return None
+    if not shared:
+        file.truncate(0)
+        file.write(str(os.getpid()).encode())
+    return file
+
+
+def unlock(file: FileIO) -> None:
+    if not file.closed and file.writable():
+        file.truncate(0)
+    file.close()

@@ -1,0 +1,104 @@
+"""OTLP JSON lines, as `run-telemetry.jsonl` holds them: ids in hex, integers as strings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from fullsend_otel._core.state import RunStart, Scalar
+from fullsend_otel._core.version import VERSION
+from fullsend_otel._telemetry.spans import SCOPE, Span, event_attributes, event_name
+
+_INTERNAL, _CONSUMER = 1, 5
+_OK, _ERROR = 1, 2
+
+
+def encode(start: RunStart, spans: Iterable[Span]) -> bytes:
+    """A line for each span, so that a torn line loses one span only."""
+    resource = {"attributes": key_values(start.resource or {})}
+    scope = {"name": SCOPE, "version": VERSION}
+    return msgspec.json.Encoder().encode_lines(
+        {
+            "resourceSpans": [
+                {
+                    "resource": resource,
+                    "scopeSpans": [{"scope": scope, "spans": [_span(start.trace_id, span)]}],
+                }
+            ]
+        }
+        for span in spans
+    )
+
+
+def decode(line: bytes) -> dict[str, Any] | None:
+    """One line's export request, or None if it is torn or blank."""
+    try:
+        request = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+        msgspec.convert(request, _Request)
+    except (ValueError, RecursionError):
+        return None
+    return request  # type: ignore[no-any-return]
+
+
+def spans_in(request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for resource in request["resourceSpans"]:
+        for scope in resource.get("scopeSpans", ()):
+            yield from scope.get("spans", ())
+
+
+def key_values(attributes: Mapping[str, Scalar]) -> list[dict[str, Any]]:
+    return [{"key": key, "value": _any_value(value)} for key, value in attributes.items()]
+
+
+def _any_value(value: Scalar) -> dict[str, Scalar]:
+    if isinstance(value, str):
+        return {"stringValue": value}
+    if isinstance(value, bool):
+        return {"boolValue": value}
+    if isinstance(value, int):
+        return {"intValue": str(min(value, 2**63 - 1))}
+    return {"doubleValue": value}
+
+
+def _span(trace_id: str, span: Span) -> dict[str, Any]:
+    encoded = {
+        "traceId": trace_id,
+        "spanId": span.span_id,
+        "name": span.name,
+        "kind": _CONSUMER if span.consumer else _INTERNAL,
+        "startTimeUnixNano": str(span.start_ns),
+        "endTimeUnixNano": str(span.end_ns),
+        "attributes": key_values(span.attributes),
+        "status": {"code": _ERROR, "message": span.error} if span.error else {"code": _OK},
+    }
+    if span.parent_id:
+        encoded["parentSpanId"] = span.parent_id
+    if span.events:
+        encoded["events"] = [
+            {
+                "name": event_name(event),
+                "timeUnixNano": str(event.time_ns),
+                "attributes": key_values(event_attributes(event)),
+            }
+            for event in span.events
+        ]
+    return encoded
+
+
+class _Span(msgspec.Struct, rename="camel"):
+    trace_id: str
+    span_id: str
+
+
+class _ScopeSpans(msgspec.Struct):
+    spans: list[_Span] = []
+
+
+class _ResourceSpans(msgspec.Struct, rename="camel"):
+    scope_spans: list[_ScopeSpans] = []
+
+
+class _Request(msgspec.Struct, rename="camel"):
+    resource_spans: list[_ResourceSpans]

@@ -1,0 +1,209 @@
+"""Describes a run as spans. Live, recovered and imported runs all come through here."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, Scalar
+from fullsend_otel._core.tally import Call, Tool
+from fullsend_otel._core.usage import Tokens
+
+Attributes = dict[str, Scalar]
+SCOPE = "fullsend_otel"
+
+
+class Span(Struct):
+    name: str
+    span_id: str
+    parent_id: str
+    start_ns: int
+    end_ns: int
+    attributes: Attributes
+    events: Sequence[Event] = ()
+    # Empty for a span whose status is Ok.
+    error: str = ""
+    consumer: bool = False
+
+
+def new_id(size: int = 8) -> str:
+    # Not `random`: hosts seed it, and forked workers share its state.
+    return os.urandom(size).hex()
+
+
+def event_name(event: Event) -> str:
+    return f"fullsend.{event.name}"
+
+
+def event_attributes(event: Event) -> Attributes:
+    return {f"fullsend.{key}": value for key, value in event.details.items()}
+
+
+def run_span(start: RunStart, state: RunState) -> Span:
+    usage, complete = state.usage, state.outcome == "complete"
+    attributes = _progress(start, state) | _token_totals(usage.tokens)
+    attributes |= {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": start.name,
+        "exit_code": state.exit_code or int(not complete),
+        "duration_seconds": state.duration_seconds,
+        "fullsend.over_budget": state.over_budget,
+        "fullsend.outcome": state.outcome,
+        "fullsend.stop_reason": state.stop_reason,
+        "fullsend.iterations": state.iterations,
+        "fullsend.cost_source": state.cost_source,
+        "fullsend.cost_usd": _cents(usage.reported_usd),
+        "fullsend.num_turns": usage.turns,
+        "fullsend.tool_calls": usage.tool_calls,
+    }
+    if hit := start.limits.hit(usage):
+        attributes["fullsend.limits_hit"] = ",".join(hit)
+    if state.shared_budget:
+        attributes["fullsend.shared_budget"] = state.shared_budget
+    if start.steps is not None:
+        attributes["fullsend.steps_done"] = state.steps_done
+        attributes["fullsend.steps_remaining"] = len(start.steps) - state.steps_done
+    return Span(
+        "run",
+        start.span_id,
+        start.parent_span_id,
+        start.start_ns,
+        state.end_ns,
+        attributes,
+        state.events,
+        "" if complete else state.stop_reason,
+        start.remote_parent,
+    )
+
+
+def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> Span:
+    """`state` already counts `iteration`."""
+    usage = iteration.usage
+    attributes = _progress(start, state) | _token_totals(usage.tokens)
+    attributes |= {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": start.name,
+        "iteration": iteration.number,
+        "exit_code": int(bool(iteration.error))
+        if iteration.exit_code is None
+        else iteration.exit_code,
+        "fullsend.cost_source": iteration.cost_source,
+        "fullsend.tool_calls": usage.tool_calls,
+    }
+    if usage.reported_usd or iteration.cost_source == "reported":
+        attributes["fullsend.cost_usd"] = _cents(usage.reported_usd)
+        attributes["fullsend.iteration.cost_usd"] = usage.reported_usd
+    if usage.spend_usd or iteration.cost_source != "unknown":
+        attributes["fullsend.iteration.spend_usd"] = usage.spend_usd
+    attributes |= _model(iteration.model, iteration.provider)
+    if iteration.runtime:
+        attributes["fullsend.runtime"] = iteration.runtime
+    if iteration.stream_error:
+        attributes["fullsend.transcript_error"] = True
+    if iteration.stopped_by:
+        attributes["fullsend.stop_reason"] = iteration.stopped_by
+    return Span(
+        "agent",
+        iteration.span_id,
+        start.span_id,
+        iteration.start_ns,
+        iteration.end_ns,
+        attributes,
+        iteration.events,
+        iteration.error,
+    )
+
+
+def chat_span(iteration: IterationState, call: Call) -> Span:
+    tokens = call.usage.tokens
+    attributes: Attributes = {
+        "gen_ai.operation.name": "chat",
+        **_model(call.model, iteration.provider),
+        "gen_ai.usage.input_tokens": tokens.prompt,
+        "gen_ai.usage.output_tokens": tokens.output,
+        "gen_ai.usage.cache_read.input_tokens": tokens.cache_read,
+        "gen_ai.usage.cache_creation.input_tokens": tokens.cache_write,
+    }
+    if tokens.reasoning:
+        attributes["gen_ai.usage.reasoning.output_tokens"] = tokens.reasoning
+    if call.remainder:
+        attributes["fullsend.usage.remainder"] = True
+    if call.usage.spend_usd or not call.usage.unpriced_tokens:
+        attributes["fullsend.request.spend_usd"] = call.usage.spend_usd
+        attributes["mlflow.llm.cost"] = json.dumps({"total_cost": call.usage.spend_usd})
+    name = f"chat {call.model}".rstrip()
+    return Span(name, new_id(), iteration.span_id, call.start_ns, call.end_ns, attributes)
+
+
+def tool_span(iteration: IterationState, tool: Tool) -> Span:
+    return Span(
+        f"execute_tool {tool.name}".rstrip(),
+        new_id(),
+        iteration.span_id,
+        tool.start_ns,
+        tool.end_ns or iteration.end_ns,
+        {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool.name},
+        error="failed" if tool.failed else "" if tool.end_ns else "did not finish",
+    )
+
+
+def validation_span(
+    start: RunStart, span_id: str, times: tuple[int, int], number: int, exit_code: int, error: str
+) -> Span:
+    attributes: Attributes = {"iteration": number, "exit_code": exit_code}
+    return Span("validation", span_id, start.span_id, *times, attributes, error=error)
+
+
+def warning_span(start: RunStart, state: RunState, iteration: IterationState, now_ns: int) -> Span:
+    """Carries the budget warning out of an iteration whose own span will not end for a while."""
+    attributes = _progress(start, state) | {"iteration": iteration.number}
+    return Span("budget_warning", new_id(), iteration.span_id, now_ns, now_ns, attributes)
+
+
+def _progress(start: RunStart, state: RunState) -> Attributes:
+    """The running totals. Alertable events are mirrored here: metric connectors see no events."""
+    attributes: Attributes = {
+        "fullsend.run_id": start.run_id,
+        "fullsend.agent": start.name,
+        "fullsend.work_item_id": start.work_item_id,
+        "total_cost_usd": state.usage.reported_usd,
+        "fullsend.spend_usd": state.usage.spend_usd,
+        "fullsend.zero_cost_iterations": state.zero_cost_iterations,
+        "fullsend.unknown_cost_iterations": state.unknown_cost_iterations,
+        "fullsend.mismatch_iterations": state.mismatch_iterations,
+        "fullsend.near_cap": state.near_cap,
+        "fullsend.interrupted": state.interrupted,
+    }
+    if start.limits.max_cost_usd:
+        attributes["fullsend.max_cost_usd"] = start.limits.max_cost_usd
+    for key, value in start.labels.items():
+        attributes[f"fullsend.label.{key}"] = value
+    return attributes
+
+
+def _token_totals(tokens: Tokens) -> Attributes:
+    if not tokens.total:
+        return {}
+    return {
+        "fullsend.usage.input_tokens": tokens.prompt,
+        "fullsend.usage.output_tokens": tokens.output,
+        "fullsend.usage.cache_read.input_tokens": tokens.cache_read,
+        "fullsend.usage.cache_creation.input_tokens": tokens.cache_write,
+        "fullsend.usage.reasoning_tokens": tokens.reasoning,
+    }
+
+
+def _model(model: str, provider: str) -> Attributes:
+    attributes: Attributes = {"gen_ai.request.model": model} if model else {}
+    if provider:
+        attributes["gen_ai.system"] = attributes["gen_ai.provider.name"] = provider
+    return attributes
+
+
+def _cents(usd: float) -> float:
+    """Halves away from zero, as upstream rounds; Python's `round` takes them to even."""
+    return math.floor(usd * 100 + 0.5) / 100 if usd < 1e15 else usd
