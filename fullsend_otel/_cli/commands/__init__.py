@@ -1,0 +1,1 @@
+"""A subcommand for each module, named after it. A trailing `_` keeps a name off a keyword."""

@@ -1,0 +1,162 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fullsend_otel._cli import flags
+from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._log import log
+from fullsend_otel._run.result import RunResult
+from fullsend_otel._run.run import Run
+from fullsend_otel._runtimes import RUNTIMES
+from fullsend_otel._stores.run_directory import TELEMETRY
+from fullsend_otel._supervision.console import Console
+from fullsend_otel._supervision.loop import Supervisor, Validation
+
+if TYPE_CHECKING:
+    from fullsend_otel._config.harness import Harness
+
+_VALIDATE_TIMEOUT_MINUTES = 30
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--max-cost-usd", type=flags.AMOUNT, help="The cap in dollars; 0 is unlimited.")
+@click.option(
+    "--hard-cap",
+    is_flag=True,
+    help="Count estimated spend too, and interrupt the agent at a limit.",
+)
+@click.option("--max-iterations", type=click.IntRange(min=1), help="How many tries.  [default: 1]")
+@click.option(
+    "--max-tokens", type=flags.COUNT, help="Limit all input, cached included, plus output."
+)
+@click.option("--max-turns", type=flags.COUNT, help="Limit the agent's turns.")
+@click.option("--max-tool-calls", type=flags.COUNT, help="Limit the agent's tool calls.")
+@click.option(
+    "--timeout-minutes", type=flags.AMOUNT, help="End the run when one iteration takes this long."
+)
+@click.option("--warn-at", type=flags.SHARE, help="Warn at this share of the cap.  [default: 0.8]")
+@click.option(
+    "--validate", metavar="CMD", help="A shell command whose exit status 0 verifies the work."
+)
+@click.option(
+    "--validate-timeout-minutes", type=flags.AMOUNT, help="[default: --timeout-minutes, or 30]"
+)
+@click.option(
+    "--feedback/--no-feedback",
+    default=None,
+    help="Add the last validation's output to the agent's stdin.",
+)
+@click.option("--harness", type=flags.PATH, help="A fullsend harness file. Flags outrank it.")
+@click.option(
+    "--fullsend-dir", type=flags.FOLDER, help="Where the harness's config.yaml and scripts are."
+)
+@click.option(
+    "--runtime", type=click.Choice(list(RUNTIMES)), help="Read the output as this agent's."
+)
+@click.option("--model", help="The model to price, if the agent does not name it.")
+@click.option("--prices", type=flags.PATH, help="A file that adds or overrides models' prices.")
+@click.option("--name", help="The agent's name.  [default: the harness's or the program's]")
+@click.option("--work-item-id", help="The issue or pull request that the run is for.")
+@click.option(
+    "--label",
+    "labels",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=flags.labels,
+    help="Repeatable.",
+)
+@click.option(
+    "--output-dir", type=flags.PATH, help="Where run directories go.  [env: FULLSEND_OTEL_DIR]"
+)
+@click.option(
+    "--export-timeout",
+    type=flags.AMOUNT,
+    help="Seconds to wait for the collector at exit.  [default: 1.5]",
+)
+@click.option("--quiet", "-q", is_flag=True, help="Hide the agent's stdout.")
+@click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(
+    argv: tuple[str, ...],
+    validate: str | None,
+    validate_timeout_minutes: float | None,
+    feedback: bool | None,
+    harness: Path | None,
+    fullsend_dir: Path | None,
+    quiet: bool,
+    **arguments: Any,
+) -> None:
+    """Run an agent until its work is verified or a limit stops it.
+
+    Exits 0 if verified, 124 if a limit stopped it, and 2 on bad flags or configuration.
+
+    \b
+    Example:
+      fullsend-otel run --max-cost-usd 5 --max-iterations 4 --validate 'pytest -q' -- \\
+          claude -p 'Fix the failing tests' --output-format stream-json --verbose
+    """
+    log_to()
+    with refusing_bad_configuration():
+        if os.name != "posix":
+            raise ConfigError("run needs Linux or macOS; on Windows, use WSL or the Python library")
+        loaded, defaults = None, {"name": PurePath(argv[0]).name}
+        if harness:
+            from fullsend_otel._config.harness import load_harness
+
+            loaded = load_harness(harness, fullsend_dir)
+            defaults = loaded.run_arguments()
+        arguments = defaults | {key: value for key, value in arguments.items() if value is not None}
+        if validate_timeout_minutes is None:
+            validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
+        validation = _validation(validate, validate_timeout_minutes, feedback, loaded)
+        run = Run(**arguments)
+
+    console = Console()
+    log_to(console.say)
+    supervisor = Supervisor(run, argv, validation, console, quiet)
+    status = supervisor.run()
+    _summarise(run.result)
+    supervisor.flush()
+    raise SystemExit(status)
+
+
+def _validation(
+    shell_command: str | None, minutes: float, feedback: bool | None, harness: Harness | None
+) -> Validation | None:
+    append = bool(harness and harness.feedback) if feedback is None else feedback
+    env = {"TARGET_REPO_DIR": os.getcwd()} if harness else {}
+    if harness and harness.schema:
+        env["FULLSEND_OUTPUT_SCHEMA"] = str(harness.schema)
+    if shell_command is not None:
+        if not shell_command.strip():
+            raise ConfigError("--validate is empty, so any work would pass it")
+        return Validation(["/bin/sh", "-c", shell_command], minutes, append, env)
+    if harness and harness.remote_script:
+        raise ConfigError(
+            f"{harness.path}: validation_loop.script comes from a remote base, and is never run; "
+            "give the check with --validate"
+        )
+    if harness and harness.script:
+        if not (harness.script.is_file() and os.access(harness.script, os.X_OK)):
+            raise ConfigError(
+                f"{harness.path}: validation_loop.script {harness.script} is not an executable "
+                "file; correct it, or give --validate"
+            )
+        return Validation([str(harness.script)], minutes, append, env)
+    if feedback:
+        raise ConfigError("--feedback needs --validate, whose output it passes on")
+    return None
+
+
+def _summarise(result: RunResult) -> None:
+    for line in str(result).splitlines():
+        log.info(line)
+    trace = result.run_dir and result.run_dir / TELEMETRY
+    if trace and trace.exists():
+        log.info(f"trace: {result.trace_id} in {trace}")
+    elif result.run_dir:
+        log.info(f"files: {result.run_dir}")

@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from fullsend_otel._cli import flags
+from fullsend_otel._cli.messages import log_to
+from fullsend_otel._core.text import plural
+from fullsend_otel._log import log
+from fullsend_otel._run.delivery import Courier
+from fullsend_otel._stores.locations import default_output_dir
+from fullsend_otel._stores.run_directory import find_runs
+from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
+
+
+@click.command("send")
+@click.argument("folders", metavar="[DIR]...", nargs=-1, type=flags.FOLDER)
+@click.option(
+    "--timeout",
+    type=flags.AMOUNT,
+    default=10,
+    show_default=True,
+    help="Seconds to keep trying a collector that accepts nothing.",
+)
+def command(folders: tuple[Path, ...], timeout: float) -> None:
+    """Recover killed runs, and deliver all that no collector has accepted yet.
+
+    DIR is a run directory or a folder of them, by default the default output directory.
+    Exits 1 while anything remains.
+
+    \b
+    Example:
+      OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4318 fullsend-otel send
+    """
+    log_to()
+    endpoint, no_endpoint = None, "set OTEL_EXPORTER_OTLP_ENDPOINT, and leave export on"
+    try:
+        endpoint = endpoint_from_environment()
+    except EndpointError as error:
+        no_endpoint = str(error)
+    courier = Courier(endpoint, timeout)
+    for directory in find_runs(folders or [default_output_dir()]):
+        courier.attend(directory)
+    log.info(
+        f"delivered {plural(courier.delivered, 'run')}, recovered {courier.recovered}"
+        + (f", left {courier.running} still running" if courier.running else "")
+    )
+    if courier.remaining:
+        cause = courier.gave_up and f"gave up on {endpoint and endpoint.address}: {courier.gave_up}"
+        cause = cause if endpoint else no_endpoint
+        log.error(f"{plural(courier.remaining, 'run')} not delivered" + (cause and f"; {cause}"))
+        raise SystemExit(1)

@@ -1,0 +1,33 @@
+"""Kinds of flag value that several commands take."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+class _Amount(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+AMOUNT = _Amount(min=0)
+SHARE = _Amount(min=0, max=1, min_open=True)
+COUNT = click.IntRange(min=0)
+PATH = click.Path(path_type=Path)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
+
+def labels(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [label.partition("=") for label in given]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise click.BadParameter("it must be KEY=VALUE.")
+    return {key: value for key, _, value in pairs}

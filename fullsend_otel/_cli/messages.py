@@ -1,0 +1,39 @@
+"""Our own words, which go to stderr, one harmless line at a time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._log import log
+
+
+class _Lines(logging.Handler):
+    def __init__(self, say: Callable[[str], None]) -> None:
+        super().__init__()
+        self._say = say
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        self._say(f"fullsend-otel: {level}{record.getMessage()}")
+
+
+def log_to(say: Callable[[str], None] = lambda line: click.echo(line, err=True)) -> None:
+    log.handlers = [handler for handler in log.handlers if not isinstance(handler, _Lines)]
+    log.addHandler(_Lines(say))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+@contextmanager
+def refusing_bad_configuration() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        log_to()
+        log.error(str(error))
+        raise SystemExit(2) from None

@@ -1,0 +1,197 @@
+"""Runs one process to its end, or ends it."""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+from fullsend_otel._supervision.console import STDERR, STDOUT, Console
+from fullsend_otel._supervision.guard import Guard
+from fullsend_otel._supervision.signals import Signals
+from fullsend_otel._supervision.stdin import Replay
+from fullsend_otel._supervision.tree import MARK, Tree
+
+# SIGINT lets an agent report its cost. With the export, all fits in the 7.5 s that CI allows.
+_SECONDS_TO_SIGTERM = 2.0
+_SECONDS_TO_SIGKILL = 3.0
+# How long to read on after the exit, for output that passes through another process like `tee`.
+_LINGER_SECONDS = 0.3
+_CHUNK = 2**18
+
+
+class Exit(NamedTuple):
+    # As a shell gives it: 128 plus the number of a fatal signal.
+    status: int
+    # "cancelled", "timeout", "limit", or empty if it ended by itself.
+    stopped: str
+
+
+@dataclass
+class Host:
+    """What all children of one run share."""
+
+    console: Console
+    signals: Signals
+    guard: Guard
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+class Child:
+    """Starting it raises `OSError` if the command cannot be run."""
+
+    def __init__(
+        self, host: Host, argv: Sequence[str], env: Mapping[str, str], stdin: Replay | None
+    ) -> None:
+        """With no `stdin` it is a validation: it reads nothing, and its stderr joins its stdout."""
+        self._host = host
+        self._stdin = stdin
+        # Only the terminal's foreground group may read from it.
+        self._shares_group = _in_foreground()
+        mark = os.urandom(8).hex()
+        host.guard.watch(mark)
+        self._process = subprocess.Popen(
+            argv,
+            env={**env, MARK: f"{env.get(MARK, '')} {mark}".strip()},
+            bufsize=0,
+            stdin=(subprocess.PIPE if stdin.needs_pipe else None) if stdin else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=(subprocess.PIPE if host.console.live else None) if stdin else subprocess.STDOUT,
+            process_group=None if self._shares_group else 0,
+        )
+        host.guard.watch(mark, self._process.pid)
+        if stdin and self._process.stdin:
+            stdin.attach(self._process.stdin)
+        self._tree = Tree(self._process.pid, mark)
+        self._stopped = ""
+        self._due_signals: list[tuple[float, signal.Signals]] = []
+
+    def wait(
+        self,
+        on_output: Callable[[bytes], None],
+        timeout_seconds: float,
+        must_stop: Callable[[], bool] = lambda: False,
+        poll_seconds: float = 0.25,
+    ) -> Exit:
+        process, console = self._process, self._host.console
+        assert process.stdout
+        # Each pipe with what takes its bytes, and where those end up.
+        pipes = {process.stdout.fileno(): (on_output, STDOUT if self._stdin else STDERR)}
+        if process.stderr:
+            pipes[process.stderr.fileno()] = (lambda data: console.write(STDERR, data), STDERR)
+        deadline = time.monotonic() + (timeout_seconds or math.inf)
+        try:
+            while process.poll() is None:
+                self._stop_if_due(deadline, must_stop)
+                self._pump(
+                    pipes, min(poll_seconds, 0.05 if self._stopped else deadline - time.monotonic())
+                )
+            if self._host.signals.received and not self._stopped:
+                self._stop("cancelled")  # Ctrl-C reached it first, but maybe not its tools
+            # Whatever holds the pipes open, the child's exit is the end.
+            linger = time.monotonic() + _LINGER_SECONDS
+            self._pump(pipes, 0, draining=True)
+            while pipes and (left := linger - time.monotonic()) > 0:
+                self._pump(pipes, left, draining=True)
+        finally:
+            if self._stopped or process.poll() is None:
+                self._end_tree()
+            self._host.guard.watch()
+            if self._stdin:
+                self._stdin.close()
+            self._release(pipes)
+        status = process.wait()
+        return Exit(128 - status if status < 0 else status, self._stopped)
+
+    def _pump(
+        self,
+        pipes: dict[int, tuple[Callable[[bytes], None], int]],
+        timeout: float,
+        draining: bool = False,
+    ) -> None:
+        console, signals = self._host.console, self._host.signals
+        to_read, to_write = self._stdin.advance() if self._stdin and not draining else ([], [])
+        open_pipes = [fd for fd, (_, sink) in pipes.items() if draining or console.has_room(sink)]
+        if len(open_pipes) < len(pipes):
+            timeout = min(timeout, 0.005)
+        ready = select.select([signals.fd, *open_pipes, *to_read], to_write, [], max(0, timeout))[0]
+        for fd in ready:
+            if fd == signals.fd:
+                signals.drain()
+            elif fd in pipes:
+                if data := os.read(fd, _CHUNK):
+                    pipes[fd][0](data)
+                else:
+                    del pipes[fd]
+
+    def _stop_if_due(self, deadline: float, must_stop: Callable[[], bool]) -> None:
+        if not self._stopped:
+            if self._host.signals.received:
+                self._stop("cancelled")
+            elif time.monotonic() >= deadline:
+                self._stop("timeout")
+            elif must_stop():
+                self._stop("limit")
+        while self._due_signals and self._due_signals[0][0] <= time.monotonic():
+            self._send(self._due_signals.pop(0)[1])
+
+    def _stop(self, why: str) -> None:
+        self._stopped, now = why, time.monotonic()
+        if self._process.returncode is None:
+            self._tree.remember_descendants()
+        # Ctrl-C has reached the whole group, and a second one makes agents quit without a report.
+        typed = self._shares_group and self._host.signals.received == signal.SIGINT
+        self._due_signals = [
+            (now + (1 if typed else 0), signal.SIGINT),
+            (now + _SECONDS_TO_SIGTERM, signal.SIGTERM),
+            (now + _SECONDS_TO_SIGKILL, signal.SIGKILL),
+        ]
+
+    def _send(self, number: signal.Signals) -> None:
+        if number != signal.SIGINT:
+            self._tree.send(number)
+        elif self._shares_group:
+            self._tree.send(number, only_group=os.getpgrp())
+        else:
+            with suppress(OSError):
+                os.killpg(self._process.pid, number)
+
+    def _end_tree(self) -> None:
+        """The child is gone or lost; what it started gets a moment to leave in good order."""
+        if self._process.returncode is None:
+            self._tree.remember_descendants()
+        if self._tree.alive():
+            self._tree.send(signal.SIGTERM)
+            deadline = time.monotonic() + 0.5
+            while self._tree.alive() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            self._tree.kill()
+
+    def _release(self, still_open: Mapping[int, object]) -> None:
+        for pipe in (self._process.stdout, self._process.stderr):
+            if pipe and pipe.fileno() in still_open:
+                # A server that the child left running would die of SIGPIPE at its next log line.
+                threading.Thread(target=_discard, args=(pipe,), daemon=True).start()
+            elif pipe:
+                pipe.close()
+
+
+def _discard(pipe: IO[bytes]) -> None:
+    with pipe:
+        while pipe.read(_CHUNK):
+            pass

@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+import time
+
+from fullsend_otel._core.usage import Usage
+from fullsend_otel._run.attempt import Attempt
+from fullsend_otel._run.engine import Engine
+
+_EXIT_SECONDS = 2.0
+_PLAIN_EXIT_SECONDS = 0.1
+
+
+class Interrupter:
+    """Decides when the hard cap stops an agent.
+
+    The report that reaches a limit may be the agent's last word, and finished work should not be
+    failed by a signal. So such an agent gets a moment to exit, which ends as soon as it uses more.
+    """
+
+    def __init__(self, engine: Engine, attempt: Attempt) -> None:
+        self._engine = engine
+        self._attempt = attempt
+        self._reached: tuple[float, Usage] | None = None
+
+    def must_stop(self) -> bool:
+        self._engine.poll()
+        usage, runtime = self._engine.usage, self._engine.open_stream(self._attempt).runtime
+        if not self._engine.limits.hit(usage):
+            self._reached = None
+            return False
+        since, usage_then = self._reached = self._reached or (time.monotonic(), usage)
+        grace = _PLAIN_EXIT_SECONDS if runtime is None else _EXIT_SECONDS if runtime.finished else 0
+        if usage == usage_then and time.monotonic() - since < grace:
+            return False
+        return bool(self._engine.interrupt(self._attempt))

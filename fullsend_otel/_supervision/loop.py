@@ -1,0 +1,207 @@
+"""The command's loop: agent, validation, and again while the `Run` allows it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from fullsend_otel._core.text import dollars, spend_text
+from fullsend_otel._log import log
+from fullsend_otel._run.iteration import Iteration
+from fullsend_otel._run.run import Run
+from fullsend_otel._runtimes.stream import runtime_of_command
+from fullsend_otel._supervision.capture import Capture, Excerpt
+from fullsend_otel._supervision.child import Child, Exit, Host
+from fullsend_otel._supervision.console import STDERR, STDOUT, Console
+from fullsend_otel._supervision.guard import Guard
+from fullsend_otel._supervision.interrupter import Interrupter
+from fullsend_otel._supervision.signals import Signals
+from fullsend_otel._supervision.stdin import Recording, Replay
+from fullsend_otel._telemetry import spans
+
+_OURS = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD")
+
+
+@dataclass
+class Validation:
+    argv: Sequence[str]
+    timeout_minutes: float
+    feedback: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        run: Run,
+        argv: Sequence[str],
+        validation: Validation | None,
+        console: Console,
+        quiet: bool,
+    ) -> None:
+        self._run = run
+        self._argv = argv
+        self._validation = validation
+        self._quiet = quiet
+        self._host = Host(console, Signals(), Guard())
+        self._stdin = Recording()
+        self._feedback = b""
+        self._feedback_file = os.devnull
+        self._agent_status = self._cannot_start = 0
+
+    def run(self) -> int:
+        """Returns the command's exit status."""
+        signals = self._host.signals
+        with closing(self._host.guard), self._run as run:
+            for iteration in run if not signals.received else ():
+                self._iterate(iteration)
+                if self._cannot_start or (signals.received and not run._engine.verified):
+                    break
+            if signals.received and not run._engine.verified:
+                run._engine.abort(
+                    "cancelled", f"cancelled by {signal.Signals(signals.received).name}"
+                )
+        result = run.result
+        if result.stop_reason == "cancelled":
+            return 128 + signals.received
+        if result.outcome == "failed":
+            return self._cannot_start or (0 if self._validation else self._agent_status) or 1
+        return 124 if result.outcome == "degraded" else 0
+
+    def flush(self) -> None:
+        """Wait for our readers, as any program does, unless the job is being ended."""
+        signals, started = self._host.signals, time.monotonic()
+        timed_out = self._run.result.stop_reason == "timeout"
+        self._host.console.flush(
+            lambda: bool(signals.received) or (timed_out and time.monotonic() - started > 2)
+        )
+
+    def _iterate(self, iteration: Iteration) -> None:
+        engine, attempt = iteration._engine, iteration._attempt
+        try:
+            ended = self._run_agent(iteration)
+        finally:
+            self._host.console.status("")
+        if ended is None:
+            return
+        state, stream = attempt.state, attempt.stream
+        self._agent_status = ended.status
+        state.exit_code = -1 if ended.stopped == "timeout" else ended.status
+        if ended.stopped == "timeout":
+            state.stopped_by = "timeout"
+        status = f"exit status {ended.status}" if ended.status else ""
+        iteration._end("cancelled" if ended.stopped == "cancelled" else status)
+
+        # A signal that came as the agent was finishing has cost nothing.
+        finished = stream and stream.runtime and stream.runtime.finished and not stream.error
+        succeeded = not state.error or (ended == (0, "limit") and finished)
+        verdict = "ok" if succeeded else state.error
+        if self._validation and not self._host.signals.received:
+            verdict = "" if succeeded else f"{verdict}, "
+            problem = self._validate(iteration, self._validation)
+            succeeded, verdict = not problem, f"{verdict}validation {problem or 'passed'}"
+        elif self._validation:
+            succeeded = False
+        if succeeded:
+            iteration.succeed()
+        cost = spend_text(state.usage.spend_usd, state.cost_source)
+        log.info(
+            f"iteration {state.number} of {engine.limits.max_iterations or 1}: {verdict}; "
+            f"cost {cost}, {state.duration_seconds:.1f} s"
+        )
+
+    def _run_agent(self, iteration: Iteration) -> Exit | None:
+        engine, attempt, console = iteration._engine, iteration._attempt, self._host.console
+        argv, limits = self._argv, engine.limits
+        remaining, runtime = iteration.remaining_usd, runtime_of_command(argv)
+        if limits.hard_cap and runtime and remaining:
+            argv = runtime.with_budget(argv, remaining)
+        engine.open_stream(attempt, argv)
+        try:
+            child = Child(
+                self._host, argv, self._env(iteration), Replay(self._stdin, self._feedback)
+            )
+        except OSError as error:
+            attempt.never_started = True
+            attempt.state.exit_code = self._failed_to_start(argv[0], error)
+            return None
+
+        def on_output(data: bytes) -> None:
+            engine.feed(attempt, data)
+            capture.write(data)
+            if not self._quiet:
+                console.write(STDOUT, data)
+
+        def must_stop() -> bool:
+            if console.live:
+                console.status(self._status_line(iteration))
+            return limits.hard_cap and interrupter.must_stop()
+
+        interrupter = Interrupter(engine, attempt)
+        with closing(Capture(engine.recorder, iteration.number, "output.jsonl")) as capture:
+            poll_seconds = 0.01 if limits.hard_cap else 0.25
+            return child.wait(on_output, limits.timeout_minutes * 60, must_stop, poll_seconds)
+
+    def _validate(self, iteration: Iteration, validation: Validation) -> str:
+        """Returns what went wrong, or nothing if it passed."""
+        engine, excerpt, start_ns = iteration._engine, Excerpt(), time.time_ns()
+        span_id = engine.tracing.start("validation", start_ns)
+        env = {
+            **self._env(iteration),
+            **validation.env,
+            "TRACEPARENT": engine.tracing.traceparent(span_id),
+        }
+
+        def on_output(data: bytes) -> None:
+            capture.write(data)
+            excerpt.add(data)
+            self._host.console.write(STDERR, data)
+
+        with closing(
+            Capture(engine.recorder, iteration.number, "validation-feedback.txt")
+        ) as capture:
+            try:
+                child = Child(self._host, validation.argv, env, None)
+            except OSError as error:
+                ended = Exit(self._failed_to_start(validation.argv[0], error), "")
+            else:
+                ended = child.wait(on_output, validation.timeout_minutes * 60)
+        problem = {"timeout": "timed out", "cancelled": "cancelled"}.get(ended.stopped, "")
+        problem = problem or (f"failed (exit status {ended.status})" if ended.status else "")
+        times = start_ns, time.time_ns()
+        engine.emit(
+            spans.validation_span(
+                engine.start, span_id, times, iteration.number, ended.status, problem
+            )
+        )
+        self._feedback_file = str(capture.path or os.devnull)
+        if validation.feedback:
+            self._feedback = (
+                f"\nThe last validation {problem}. Its output:\n\n{excerpt.text()}".encode()
+            )
+        return problem
+
+    def _failed_to_start(self, program: str, error: OSError) -> int:
+        self._cannot_start = 127 if error.errno == errno.ENOENT else 126
+        log.error(f"cannot start {program}: {error.strerror}")
+        self._run._engine.abort("error", f"a command could not be started: {error.strerror}")
+        return self._cannot_start
+
+    def _env(self, iteration: Iteration) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if name not in _OURS}
+        return {**inherited, **iteration.env, "FULLSEND_FEEDBACK_FILE": self._feedback_file}
+
+    def _status_line(self, iteration: Iteration) -> str:
+        usage, cap = iteration._engine.usage, iteration._engine.limits.dollar_cap
+        source = "estimated" if usage.estimated_usd else "reported"
+        if usage.unpriced_tokens or iteration._engine.state.unknown_cost_iterations:
+            source = "unknown"
+        spend = spend_text(usage.spend_usd, source) if usage.spend_usd else "no cost reported"
+        return f"fullsend-otel: iteration {iteration.number}, {spend} so far" + (
+            f" of a {dollars(cap)} cap" if cap else ""
+        )

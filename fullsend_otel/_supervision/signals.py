@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import suppress
+from types import FrameType
+
+
+class Signals:
+    """Turns the signals that cancel a run, and a child's exit, into a readable descriptor."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.received_at = 0.0
+        self.fd, write_end = os.pipe()
+        os.set_blocking(self.fd, False)
+        os.set_blocking(write_end, False)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        signal.signal(signal.SIGINT, self._cancel)
+        signal.signal(signal.SIGTERM, self._cancel)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(signal.SIGHUP, self._cancel)
+
+    def drain(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.fd, 4096)
+
+    def _cancel(self, number: int, frame: FrameType | None) -> None:
+        if not self.received:
+            self.received, self.received_at = number, time.monotonic()

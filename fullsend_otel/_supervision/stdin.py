@@ -1,0 +1,80 @@
+"""Gives every iteration the same standard input, without waiting for ours to close."""
+
+from __future__ import annotations
+
+import os
+import select
+import tempfile
+from contextlib import suppress
+from typing import IO
+
+_STDIN = 0
+_CHUNK = 2**16
+
+
+class Recording:
+    """Our standard input, read only as fast as a child takes it."""
+
+    def __init__(self) -> None:
+        self.is_terminal = os.isatty(_STDIN)
+        self.ended = self.is_terminal
+        self._file = tempfile.SpooledTemporaryFile(16 * 2**20)  # noqa: SIM115
+
+    def read_at(self, offset: int) -> bytes:
+        """Empty if there is nothing more for now."""
+        self._file.seek(offset)
+        data = self._file.read(_CHUNK)
+        if data or self.ended or not select.select([_STDIN], [], [], 0)[0]:
+            return data
+        try:
+            data = os.read(_STDIN, _CHUNK)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            data = b""
+        self.ended = not data
+        self._file.write(data)
+        return data
+
+
+class Replay:
+    """One child's pass over the recording, with feedback after all that has come so far."""
+
+    def __init__(self, recording: Recording, feedback: bytes) -> None:
+        self._recording = recording
+        self._feedback = feedback
+        self._offset = 0
+        self._unsent = b""
+        self._pipe: IO[bytes] | None = None
+
+    @property
+    def needs_pipe(self) -> bool:
+        return bool(self._feedback) or not self._recording.is_terminal
+
+    def attach(self, pipe: IO[bytes]) -> None:
+        os.set_blocking(pipe.fileno(), False)
+        self._pipe = pipe
+
+    def advance(self) -> tuple[list[int], list[int]]:
+        """Write what can be written. Returns the descriptors to wait on, to read and to write."""
+        if self._pipe is None:
+            return [], []
+        if not self._unsent:
+            self._unsent = self._recording.read_at(self._offset)
+            self._offset += len(self._unsent)
+        if not self._unsent:
+            self._unsent, self._feedback = self._feedback, b""
+        if not self._unsent and not self._recording.ended:
+            return [_STDIN], []
+        if self._unsent:
+            with suppress(BrokenPipeError):
+                with suppress(BlockingIOError):
+                    self._unsent = self._unsent[os.write(self._pipe.fileno(), self._unsent) :]
+                return [], [self._pipe.fileno()]
+        self.close()
+        return [], []
+
+    def close(self) -> None:
+        if self._pipe:
+            self._pipe.close()
+            self._pipe = None

@@ -1,0 +1,88 @@
+"""Finds and ends all that a child has started, in whatever process group or session.
+
+Run as a script, it is the guard that does so for a wrapper which has been killed.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
+
+# Inherited by every descendant, so that it still shows whose an orphan is.
+MARK = "FULLSEND_OTEL_TREE"
+
+
+class Tree:
+    def __init__(self, pid: int, mark: str) -> None:
+        self._pid = pid
+        self._mark = mark
+        self._known: set[psutil.Process] = set()
+
+    def remember_descendants(self) -> None:
+        """Quick, and to be done before a signal breaks the chain of parents."""
+        import psutil
+
+        with suppress(psutil.Error):
+            child = psutil.Process(self._pid)
+            self._known |= {child, *child.children(recursive=True)}
+
+    def alive(self) -> list[psutil.Process]:
+        import psutil
+
+        children: dict[int, list[psutil.Process]] = {}
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    children.setdefault(process.ppid(), []).append(process)
+                    if self._is_member(process):
+                        found.append(process)
+        for process in found:
+            found += children.pop(process.pid, [])
+        self._known.update(found)
+        return list(set(found))
+
+    def send(self, number: signal.Signals, *, only_group: int | None = None) -> None:
+        import psutil
+
+        for process in self.alive():
+            with suppress(psutil.Error, OSError):
+                if only_group in (None, os.getpgid(process.pid)):
+                    process.send_signal(number)
+
+    def kill(self) -> None:
+        # More than once, as one may fork between being found and being killed.
+        for _ in range(20):
+            if not self.alive():
+                return
+            self.send(signal.SIGKILL)
+            time.sleep(0.01)
+
+    def _is_member(self, process: psutil.Process) -> bool:
+        return (
+            process in self._known
+            or (self._pid > 0 and os.getpgid(process.pid) == self._pid)
+            or self._mark in process.environ().get(MARK, "").split()
+        )
+
+
+def _end_orphans(mark: str, pid: str = "0") -> None:
+    tree = Tree(int(pid), mark)
+    if int(pid):
+        tree.remember_descendants()
+    tree.send(signal.SIGTERM)
+    deadline = time.monotonic() + 1
+    while tree.alive() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    tree.kill()
+
+
+if __name__ == "__main__":
+    _end_orphans(*sys.argv[1:])
