@@ -1,0 +1,159 @@
+"""OTLP receivers on loopback that keep what they are sent, and misbehave on request."""
+
+import base64
+import gzip
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
+
+from support import flatten
+
+REJECTION = otlp.ExportTraceServiceResponse(partial_success={"rejected_spans": 1})
+
+
+class Collector:
+    """`mode` is "ok", "hang", "503", "partial" or, over HTTP, "redirect" or "html"."""
+
+    def __init__(self):
+        self.mode = "ok"
+        self.retry_after = None
+        self.spans = []
+        self.requests = []
+        self.port = 0
+        self._stopped = threading.Event()
+
+    def named(self, name):
+        return [span for span in self.spans if span["name"] == name]
+
+    def _arrived(self, **request):
+        self.requests.append({**request, "time": time.monotonic()})
+        mode = self.mode
+        if mode == "hang":
+            self._stopped.wait(120)
+        return mode
+
+    def _keep(self, message):
+        spans = flatten(MessageToDict(message, use_integers_for_enums=True))
+        for span in spans:
+            for key in {"traceId", "spanId", "parentSpanId"} & span.keys():
+                span[key] = base64.b64decode(span[key]).hex()
+        self.spans += spans
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopped.set()
+        self.stop()
+
+
+class HttpCollector(Collector):
+    def __init__(self, tls=None):
+        super().__init__()
+        self._tls = tls
+        self._server = None
+
+    @property
+    def env(self):
+        scheme = "https" if self._tls else "http"
+        return {"OTEL_EXPORTER_OTLP_ENDPOINT": f"{scheme}://127.0.0.1:{self.port}"}
+
+    def start(self):
+        collector = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def log_message(self, *_):
+                pass
+
+            def do_POST(self):
+                length = int(self.headers["content-length"])
+                body = self.rfile.read(length)
+                if len(body) == length:
+                    with suppress(OSError):
+                        collector._answer(self, body)
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
+        self.port = self._server.server_address[1]
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def stop(self):
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+            self._server = None
+
+    def _answer(self, handler, body):
+        headers = {name.lower(): value for name, value in handler.headers.items()}
+        mode = self._arrived(path=handler.path, headers=headers)
+        status, extra, reply = 200, {"content-type": "application/x-protobuf"}, b""
+        if mode in ("503", "hang"):
+            status, extra = 503, {"retry-after": self.retry_after} if self.retry_after else {}
+        elif mode == "redirect":
+            status, extra = 302, {"location": "/login"}
+        elif mode == "html":
+            extra, reply = {"content-type": "text/html"}, b"<p>Please sign in</p>"
+        elif mode == "partial":
+            reply = REJECTION.SerializeToString()
+        else:
+            body = gzip.decompress(body) if "content-encoding" in headers else body
+            if headers["content-type"] == "application/json":
+                self.spans += flatten(json.loads(body))
+            else:
+                self._keep(otlp.ExportTraceServiceRequest.FromString(body))
+        handler.send_response(status)
+        for name, value in {**extra, "content-length": len(reply)}.items():
+            handler.send_header(name, str(value))
+        handler.end_headers()
+        handler.wfile.write(reply)
+
+
+class GrpcCollector(Collector, otlp_grpc.TraceServiceServicer):
+    def __init__(self, credentials=None):
+        super().__init__()
+        self._credentials = credentials
+
+    @property
+    def env(self):
+        scheme = "https" if self._credentials else "http"
+        return {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"{scheme}://127.0.0.1:{self.port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+        }
+
+    def start(self):
+        self._server = grpc.server(ThreadPoolExecutor(4))
+        otlp_grpc.add_TraceServiceServicer_to_server(self, self._server)
+        address = f"127.0.0.1:{self.port}"
+        if self._credentials:
+            self.port = self._server.add_secure_port(address, self._credentials)
+        else:
+            self.port = self._server.add_insecure_port(address)
+        self._server.start()
+
+    def stop(self):
+        self._server.stop(0).wait()
+
+    def Export(self, request, context):
+        mode = self._arrived(headers=dict(context.invocation_metadata()))
+        if mode in ("503", "hang"):
+            if self.retry_after:
+                from google.rpc.error_details_pb2 import RetryInfo
+
+                info = RetryInfo(retry_delay={"seconds": self.retry_after}).SerializeToString()
+                context.set_trailing_metadata([("google.rpc.retryinfo-bin", info)])
+            context.abort(grpc.StatusCode.UNAVAILABLE, "not now")
+        if mode == "partial":
+            return REJECTION
+        self._keep(request)
+        return otlp.ExportTraceServiceResponse()
