@@ -37,7 +37,7 @@ def provider_of(model: str) -> str:
 
 
 def preload() -> None:
-    """Loading the list takes as long as several requests, which a hard cap cannot spare later."""
+    """Load the list, which takes as long as several model requests, before it is needed."""
     _listed("gpt-4o")
 
 

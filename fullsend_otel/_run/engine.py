@@ -305,6 +305,8 @@ class Engine:
                         [spans.warning_span(self.start, so_far, self.current.state, now_ns)]
                     )
             self.recorder.sync()
+            if (current := self.current) and current.stream:
+                prices.preload()  # while the agent starts, so that its first cost need not wait
 
     # Ending
 

@@ -172,7 +172,7 @@ def is_clean_exit(error: BaseException) -> bool:
 
 def is_cancellation(error: BaseException) -> bool:
     """Ctrl-C, and the cancellation of asyncio, trio or any other framework."""
-    return not isinstance(error, Exception | SystemExit)
+    return not isinstance(error, Exception | SystemExit | GeneratorExit)
 
 
 def describe(error: BaseException) -> str:

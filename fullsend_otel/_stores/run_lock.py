@@ -43,13 +43,13 @@ def try_lock(path: Path, *, shared: bool = False) -> FileIO | None:
 
 def _lock_by_pid(file: FileIO, shared: bool) -> FileIO | None:
     """Where there is no flock. A reused pid errs on the safe side: the run still looks alive."""
-    import psutil
-
     file.seek(0)
-    owner = file.read(20)
-    if owner.isdigit() and psutil.pid_exists(int(owner)):
-        file.close()
-        return None
+    if (owner := file.read(20)).isdigit():
+        import psutil
+
+        if psutil.pid_exists(int(owner)):
+            file.close()
+            return None
     if not shared:
         file.truncate(0)
         file.write(str(os.getpid()).encode())
