@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-agents
+.PHONY: demo test lint test-agents test-postgres
 
 # One stamp for each set of extras, so that the demo installs no test tools.
 .venv/.base: pyproject.toml
@@ -35,3 +35,7 @@ lint: .venv/.lint
 # Needs npm, and the right to make a network namespace.
 test-agents: .venv/.test .tools/agents/.installed
 	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -q -m agents'
+
+# Needs PostgreSQL's server programs; it starts a server of its own.
+test-postgres: .venv/.test
+	$(BIN)/pytest -q -m postgres

@@ -60,6 +60,13 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     def dollar_cap(self) -> float:
         return min(self.max_cost_usd or self.shared_budget, self.shared_budget or self.max_cost_usd)
 
+    @property
+    def counts_estimates(self) -> str:
+        """The dollar limit, if any, that tokens with no price would slip past."""
+        if self.hard_cap and self.max_cost_usd:
+            return "max_cost_usd"
+        return "shared_budget" if self.shared_budget else ""
+
     def counted_usd(self, usage: Usage) -> float:
         """The figure that `max_cost_usd` is checked against."""
         return usage.spend_usd if self.hard_cap else usage.reported_usd

@@ -46,6 +46,10 @@ def reason(start: RunStart, state: RunState) -> str:
     if state.stop_reason == "timeout":
         minutes = start.limits.timeout_minutes
         return f"iteration {state.iterations} ran past timeout_minutes ({minutes:g})"
+    if start.limits.hit(state.usage) == [state.stop_reason] == ["shared_budget"]:
+        spent, held = dollars(state.usage.spend_usd), dollars(start.limits.shared_budget)
+        budget = f"shared budget {state.shared_budget}".rstrip()
+        return f"{spent} has used up the {held} that this run reserved of {budget}"
     return (
         _REASONS.get(state.stop_reason)
         or limits_reached(start.limits, state.usage)
@@ -62,6 +66,10 @@ def next_step(start: RunStart, state: RunState) -> str:
         )
     if state.stop_reason in DOLLAR_METERS and not hit and state.usage.unpriced_tokens:
         advice = "give the model's price with --prices (prices= in Python), then run again"
+    elif state.stop_reason == "shared_budget" and not (state.shared_budget or hit):
+        advice = "make the budget store reachable, then run again"
+    elif state.stop_reason == "shared_budget" and hit and not start.limits.max_cost_usd:
+        advice = f"give the run a max_cost_usd to reserve more; if nothing is left, {advice}"
     if advice and start.steps and (left := len(start.steps) - state.steps_done):
         advice += f" (the new run needs only the {plural(left, 'remaining step')})"
     return advice

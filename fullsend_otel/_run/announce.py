@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.budget import Limits
-from fullsend_otel._core.state import Event, IterationState, Scalar
+from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import Usage
 from fullsend_otel._log import log
@@ -74,12 +74,27 @@ def tool_denied(tool: str, limit: str) -> Announcement:
     return Announcement("tool_denied", message, {"tool": tool, "limit": limit})
 
 
+def action_replayed(action: str) -> Announcement:
+    message = f"{action} has acted before, so its stored result is returned"
+    return Announcement("action_replayed", message, {"action": action}, logging.INFO)
+
+
 def interrupting(state: IterationState, limits: Limits, usage: Usage) -> None:
     message = f"interrupting iteration {state.number}: {explain.limits_reached(limits, usage)}"
     log.warning(message, extra={"fullsend_event": "interrupting"})
 
 
-def unpriced(state: IterationState) -> str:
+def stopped(start: RunStart, state: RunState) -> None:
+    log.warning(
+        f"the run stops: {explain.reason(start, state)}", extra={"fullsend_event": "stopped"}
+    )
+
+
+def blind_cap(state: IterationState) -> str:
+    return f"the cap cannot count iteration {state.number}: {_unpriced(state)}"
+
+
+def _unpriced(state: IterationState) -> str:
     names = [model for model, usage in state.models.items() if usage.unpriced_tokens]
     if not any(names):
         return f"the model is not known; name it with --model, or price it with {PRICES_FLAG}"
@@ -89,7 +104,7 @@ def unpriced(state: IterationState) -> str:
 def zero_cost(attempt: Attempt, limits: Limits) -> Announcement:
     state, usage = attempt.state, attempt.state.usage
     if usage.unpriced_tokens:
-        advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {unpriced(state)}"
+        advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {_unpriced(state)}"
         advice += "" if limits.hard_cap else ", and add --hard-cap"
     elif not usage.tokens.total:
         advice = f"The cap cannot count it. {_how_to_report(attempt)}"

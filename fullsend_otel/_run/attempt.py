@@ -20,6 +20,7 @@ class Attempt:
         self, state: IterationState, prices: Prices, model: str, warn: Callable[[str], None]
     ) -> None:
         self.state = state
+        state.model = model
         self.tally = Tally(prices.find, model, state.start_ns)
         self.stream: Stream | None = None
         self.step_index = 0

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._run.recovery import recover
-from fullsend_otel._stores.run_directory import DamagedRun, RunDirectory
+from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
@@ -25,6 +26,8 @@ class Courier:
     remaining: int = 0
     # Why the collector is not being tried any more.
     gave_up: str = ""
+    booked: int = 0
+    _unreachable_stores: dict[str, str] = field(default_factory=dict)
 
     def attend(self, directory: RunDirectory) -> None:
         try:
@@ -35,12 +38,27 @@ class Courier:
             else:
                 try:
                     self.recovered += recover(directory)
-                    self.remaining += not self._deliver(directory)
+                    booked = self._book(directory)
+                    self.remaining += not (self._deliver(directory) and booked)
                 finally:
                     directory.unlock()
         except (OSError, DamagedRun) as error:
             log.warning(f"{directory.path} cannot be sent: {getattr(error, 'strerror', error)}")
             self.remaining += 1
+
+    def _book(self, directory: RunDirectory) -> bool:
+        if not (directory.path / BOOKING).exists():
+            return True
+        from fullsend_otel._run.reservation import book_later
+        from fullsend_otel._stores.database import StoreError
+
+        try:
+            book_later(directory, self._unreachable_stores)
+        except (StoreError, ConfigError, DamagedRun) as error:
+            log.warning(f"the spend of {directory.path} is not booked: {error}")
+            return False
+        self.booked += 1
+        return True
 
     def _deliver(self, directory: RunDirectory) -> bool:
         position, portion, sent, refusal = directory.delivered(), bytearray(), False, ""

@@ -23,7 +23,7 @@ class Iteration:
     def __init__(self, engine: Engine, attempt: Attempt) -> None:
         self._engine = engine
         self._attempt = attempt
-        self._outside = engine.tracing.enter(attempt.state.span_id, self)
+        self._outside = engine.books.tracing.enter(attempt.state.span_id, self)
 
     @property
     def number(self) -> int:
@@ -39,16 +39,16 @@ class Iteration:
     @property
     def remaining_usd(self) -> float | None:
         """What is left of the run's cap right now, or None if it has none."""
-        return self._engine.limits.remaining_usd(self._engine.usage)
+        return self._engine.remaining_usd()
 
     @property
     def env(self) -> dict[str, str]:
         """The variables to add to the environment of a process that this iteration starts."""
         env = {
-            "TRACEPARENT": self._engine.tracing.traceparent(self._attempt.state.span_id),
+            "TRACEPARENT": self._engine.books.tracing.traceparent(self._attempt.state.span_id),
             "FULLSEND_ITERATION": str(self.number),
         }
-        if run_dir := self._engine.recorder.path:
+        if run_dir := self._engine.books.recorder.path:
             env["FULLSEND_RUN_DIR"] = str(run_dir)
         if (remaining := self.remaining_usd) is not None:
             env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
@@ -109,14 +109,14 @@ class Iteration:
         tool_calls = (
             asked_for if tool_calls is None else whole("tool_calls", tool_calls, ValueError)
         )
-        self._engine.record(self._attempt, Letter(request, tool_calls))
+        self._engine.books.record(self._attempt, Letter(request, tool_calls))
 
     def feed(self, lines: str | bytes | Mapping[str, Any]) -> None:
         """Read usage from one or more whole lines of an agent CLI's output, or a decoded event."""
         if isinstance(lines, Mapping):
             lines = json.dumps(dict(lines))
         data = lines.encode(errors="replace") if isinstance(lines, str) else bytes(lines)
-        self._engine.feed(self._attempt, data if data.endswith(b"\n") else data + b"\n")
+        self._engine.books.feed(self._attempt, data if data.endswith(b"\n") else data + b"\n")
 
     def check(self) -> None:
         """Raise `BudgetExhausted` if a limit is reached or `timeout_minutes` has passed."""
@@ -157,13 +157,13 @@ class Iteration:
         try:
             self._engine.end(self._attempt, error)
         finally:
-            self._engine.tracing.restore(self._outside, self)
+            self._engine.books.tracing.restore(self._outside, self)
 
     def _leave(self) -> None:
         """The caller has left the loop. Only the `Run` block will learn whether by an exception."""
         state = self._attempt.state
         state.end_ns = state.end_ns or self._attempt.now_ns()
-        self._engine.tracing.restore(self._outside, self)
+        self._engine.books.tracing.restore(self._outside, self)
 
 
 def is_clean_exit(error: BaseException) -> bool:

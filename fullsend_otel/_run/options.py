@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from opentelemetry.trace import TracerProvider
 
@@ -19,6 +19,9 @@ from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._log import log
 from fullsend_otel._runtimes import RUNTIMES
 from fullsend_otel._stores.locations import default_output_dir
+
+if TYPE_CHECKING:
+    from fullsend_otel._run.reservation import SharedBudgets
 
 # With the time to stop the exporter's thread, this keeps a dead collector's cost under 2 s.
 DEFAULT_EXPORT_TIMEOUT = 1.5
@@ -37,6 +40,7 @@ class Options:
     output_dir: Path | None
     tracer_provider: TracerProvider | None
     export_timeout: float
+    budgets: SharedBudgets | None = None
 
 
 def text(name: str, value: object) -> str:
@@ -86,6 +90,17 @@ def storable(step: object) -> Any:
 
 def output_dir(given: str | os.PathLike[str] | Literal[False] | None) -> Path | None:
     return None if given is False else Path(given or default_output_dir()).absolute()
+
+
+def budgets(given: str | os.PathLike[str] | None, run: Options) -> SharedBudgets | None:
+    path = given or os.environ.get("FULLSEND_OTEL_BUDGETS")
+    if not path:
+        return None
+    from fullsend_otel._run.reservation import SharedBudgets
+
+    shared = SharedBudgets(Path(path))
+    shared.scopes = shared.file.scopes(run.name, run.work_item_id, run.labels)
+    return shared
 
 
 def export_timeout(given: float | None) -> float:

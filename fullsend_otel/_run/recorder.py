@@ -11,7 +11,7 @@ from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.files import replace_file
 from fullsend_otel._stores.inbox import BUDGET_WARNING
-from fullsend_otel._stores.run_directory import Checkpoint, RunDirectory
+from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, RunDirectory
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
 from fullsend_otel._telemetry.spans import Span
@@ -47,6 +47,12 @@ class Recorder:
     def path(self) -> Path | None:
         return self.directory.path if self.directory else None
 
+    @property
+    def remedy(self) -> str:
+        if self.path is None:
+            return "with no run directory, fullsend-otel send cannot make up for it"
+        return f"make up for it with: fullsend-otel send {self.path}"
+
     def checkpoint(self, state: RunState, iteration: IterationState | None = None) -> None:
         if self.directory:
             self._on_disk(
@@ -77,6 +83,14 @@ class Recorder:
         if self.path:
             self._on_disk(replace_file, self.path / BUDGET_WARNING, message.encode(), sync=False)
 
+    def leave_booking(self, booking: bytes) -> None:
+        if self.path:
+            self._on_disk(replace_file, self.path / BOOKING, booking)
+
+    def drop_booking(self) -> None:
+        if self.directory:
+            self._on_disk(self.directory.drop_booking)
+
     def finish(self, state: RunState, root: Span) -> None:
         # In this order, a kill between any two steps leaves what recovery needs for the rest.
         self.checkpoint(state)
@@ -91,12 +105,9 @@ class Recorder:
     def close(self, export_timeout: float) -> None:
         try:
             if self._exporter and (cause := self._exporter.close(export_timeout)):
-                remedy = (
-                    f"deliver it later with: fullsend-otel send {self.path}"
-                    if self.path
-                    else "with no run directory, fullsend-otel send cannot deliver it later"
+                log.warning(
+                    f"the collector has not accepted the whole trace ({cause}); {self.remedy}"
                 )
-                log.warning(f"the collector has not accepted the whole trace ({cause}); {remedy}")
         finally:
             if self.directory:
                 self._on_disk(self.directory.unlock)

@@ -42,6 +42,7 @@ class Run:
         model: str | None = None,
         runtime: str | None = None,
         prices: PricesArgument = None,
+        budgets: str | os.PathLike[str] | None = None,
         work_item_id: str | int | None = None,
         labels: Mapping[str, object] | None = None,
         output_dir: str | os.PathLike[str] | Literal[False] | None = None,
@@ -71,8 +72,8 @@ class Run:
             tracer_provider=tracer_provider,
             export_timeout=options.export_timeout(export_timeout),
         )
+        self._options.budgets = options.budgets(budgets, self._options)
         self._started: Engine | None = None
-        self._max_iterations = limits.max_iterations
         self._left_open: Iteration | None = None
 
     @classmethod
@@ -95,17 +96,17 @@ class Run:
         """How the run ended or, inside its block, how it would end now."""
         engine = self._engine
         steps = self._options.steps or []
-        return result_of(engine.start, engine.snapshot(), steps, engine.recorder.path)
+        return result_of(engine.books.start, engine.snapshot(), steps, engine.books.recorder.path)
 
     @property
     def remaining_usd(self) -> float | None:
         """What is left of the cap right now, or None if there is none."""
-        return self._engine.limits.remaining_usd(self._engine.usage)
+        return self._engine.remaining_usd()
 
     def iteration(self) -> Iteration:
         """Open the next iteration, for a `with` block. A refusal raises `BudgetExhausted`."""
         self._end_left_open()
-        return Iteration(self._engine, self._engine.begin(self._max_iterations))
+        return Iteration(self._engine, self._engine.begin())
 
     def __iter__(self) -> Iterator[Iteration]:
         return _Loop(self)
@@ -125,7 +126,7 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        if self._engine.forked:
+        if self._engine.books.forked:
             return None
         try:
             return self._finish(error)
@@ -143,7 +144,7 @@ class Run:
     ) -> bool | None:
         from asyncio import shield, to_thread
 
-        if self._engine.forked:
+        if self._engine.books.forked:
             return None
         try:
             return self._finish(error)
@@ -169,16 +170,18 @@ class Run:
         elif error and not is_clean_exit(error):
             stop_reason, detail = "error", f"{describe(error)} was raised"
         try:
-            self._engine.finish(stop_reason, detail, self._max_iterations)
+            self._engine.finish(stop_reason, detail)
         finally:
-            self._engine.tracing.leave()
+            self._engine.books.tracing.leave()
         return refusal is not None
 
     def _refusal_in(self, error: BaseException | None) -> BudgetExhausted | None:
         if isinstance(error, BaseExceptionGroup):  # from a task group
             refusals = [self._refusal_in(each) for each in error.exceptions]
             return refusals[0] if all(refusals) else None
-        ours = isinstance(error, BudgetExhausted) and error.run_id == self._engine.start.run_id
+        ours = (
+            isinstance(error, BudgetExhausted) and error.run_id == self._engine.books.start.run_id
+        )
         return error if ours else None  # type: ignore[return-value]
 
     def _end_left_open(self) -> None:
@@ -193,7 +196,7 @@ class _Loop:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._open: Iteration | None = None
-        run._max_iterations = run._max_iterations or 1
+        run._engine.max_iterations = run._engine.max_iterations or 1
 
     def __iter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from fullsend_otel._log import log
-from fullsend_otel._run.engine import Engine
+from fullsend_otel._run.books import Books
 from fullsend_otel._run.iteration import Iteration
 from fullsend_otel._run.letters import Letter
 from fullsend_otel._telemetry.model_spans import request_of
@@ -16,7 +16,7 @@ from fullsend_otel._telemetry.tracing import current_owner
 
 @dataclass
 class _OpenSpan:
-    owner: Iteration | Engine
+    owner: Iteration | Books
     parent: _OpenSpan | None
     # A span inside it was charged, so its own usage would be the same tokens again.
     covered: bool = False
@@ -39,7 +39,7 @@ class UsageSpanProcessor(SpanProcessor):
         with _lock:
             parent = _open.get((ids.trace_id, span.parent.span_id)) if span.parent else None
             owner = owner or (parent and parent.owner)
-            if isinstance(owner, Iteration | Engine):
+            if isinstance(owner, Iteration | Books):
                 _open[ids.trace_id, ids.span_id] = _OpenSpan(owner, parent)
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -51,10 +51,10 @@ class UsageSpanProcessor(SpanProcessor):
             while ancestor:
                 ancestor.covered, ancestor = True, ancestor.parent
         owner = ended.owner
-        engine, attempt = (
-            (owner, None) if isinstance(owner, Engine) else (owner._engine, owner._attempt)
-        )
         try:
-            engine.record(attempt, Letter(request))
+            if isinstance(owner, Books):
+                owner.record(None, Letter(request))
+            else:
+                owner._engine.books.record(owner._attempt, Letter(request))
         except (RuntimeError, OSError) as error:
             log.warning(f"{request.tokens.total:,} tokens of a model span are not counted: {error}")

@@ -20,6 +20,7 @@ from fullsend_otel._stores.metrics import FORMAT_VERSION, metrics_of
 METRICS = "metrics.json"
 TELEMETRY = "run-telemetry.jsonl"
 JOURNAL = "journal.jsonl"
+BOOKING = "booking.json"
 _LOCK = ".lock"
 _DELIVERED = "delivered"
 _JOURNAL_BYTES = 2**20
@@ -152,6 +153,9 @@ class RunDirectory:
 
     def drop_journal(self) -> None:
         (self.path / JOURNAL).unlink(missing_ok=True)
+
+    def drop_booking(self) -> None:
+        (self.path / BOOKING).unlink(missing_ok=True)
 
     def append_telemetry(self, lines: bytes) -> int:
         return append_lines(self.path / TELEMETRY, lines)

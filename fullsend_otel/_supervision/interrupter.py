@@ -23,8 +23,11 @@ class Interrupter:
         self._reached: tuple[float, Usage] | None = None
 
     def must_stop(self) -> bool:
-        self._engine.poll()
-        usage, runtime = self._engine.usage, self._engine.open_stream(self._attempt).runtime
+        self._engine.books.poll()
+        usage, runtime = (
+            self._engine.books.usage,
+            self._engine.books.open_stream(self._attempt).runtime,
+        )
         if not self._engine.limits.hit(usage):
             self._reached = None
             return False

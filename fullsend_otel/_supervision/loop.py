@@ -121,7 +121,7 @@ class Supervisor:
         remaining, runtime = iteration.remaining_usd, runtime_of_command(argv)
         if limits.hard_cap and runtime and remaining:
             argv = runtime.with_budget(argv, remaining)
-        engine.open_stream(attempt, argv)
+        engine.books.open_stream(attempt, argv)
         try:
             child = Child(
                 self._host, argv, self._env(iteration), Replay(self._stdin, self._feedback)
@@ -132,7 +132,7 @@ class Supervisor:
             return None
 
         def on_output(data: bytes) -> None:
-            engine.feed(attempt, data)
+            engine.books.feed(attempt, data)
             capture.write(data)
             if not self._quiet:
                 console.write(STDOUT, data)
@@ -143,18 +143,18 @@ class Supervisor:
             return limits.hard_cap and interrupter.must_stop()
 
         interrupter = Interrupter(engine, attempt)
-        with closing(Capture(engine.recorder, iteration.number, "output.jsonl")) as capture:
+        with closing(Capture(engine.books.recorder, iteration.number, "output.jsonl")) as capture:
             poll_seconds = 0.01 if limits.hard_cap else 0.25
             return child.wait(on_output, limits.timeout_minutes * 60, must_stop, poll_seconds)
 
     def _validate(self, iteration: Iteration, validation: Validation) -> str:
         """Returns what went wrong, or nothing if it passed."""
         engine, excerpt, start_ns = iteration._engine, Excerpt(), time.time_ns()
-        span_id = engine.tracing.start("validation", start_ns)
+        span_id = engine.books.tracing.start("validation", start_ns)
         env = {
             **self._env(iteration),
             **validation.env,
-            "TRACEPARENT": engine.tracing.traceparent(span_id),
+            "TRACEPARENT": engine.books.tracing.traceparent(span_id),
         }
 
         def on_output(data: bytes) -> None:
@@ -163,7 +163,7 @@ class Supervisor:
             self._host.console.write(STDERR, data)
 
         with closing(
-            Capture(engine.recorder, iteration.number, "validation-feedback.txt")
+            Capture(engine.books.recorder, iteration.number, "validation-feedback.txt")
         ) as capture:
             try:
                 child = Child(self._host, validation.argv, env, None)
@@ -174,9 +174,9 @@ class Supervisor:
         problem = {"timeout": "timed out", "cancelled": "cancelled"}.get(ended.stopped, "")
         problem = problem or (f"failed (exit status {ended.status})" if ended.status else "")
         times = start_ns, time.time_ns()
-        engine.emit(
+        engine.books.emit(
             spans.validation_span(
-                engine.start, span_id, times, iteration.number, ended.status, problem
+                engine.books.start, span_id, times, iteration.number, ended.status, problem
             )
         )
         self._feedback_file = str(capture.path or os.devnull)
@@ -197,7 +197,7 @@ class Supervisor:
         return {**inherited, **iteration.env, "FULLSEND_FEEDBACK_FILE": self._feedback_file}
 
     def _status_line(self, iteration: Iteration) -> str:
-        usage, cap = iteration._engine.usage, iteration._engine.limits.dollar_cap
+        usage, cap = iteration._engine.books.usage, iteration._engine.limits.dollar_cap
         source = "estimated" if usage.estimated_usd else "reported"
         if usage.unpriced_tokens or iteration._engine.state.unknown_cost_iterations:
             source = "unknown"

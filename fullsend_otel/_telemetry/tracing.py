@@ -13,7 +13,7 @@ from contextlib import suppress
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from fullsend_otel._core.state import Scalar
+from fullsend_otel._core.state import Event, Scalar
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._log import Warnings
@@ -32,6 +32,10 @@ def disabled() -> bool:
 def current_owner(within: context.Context | None = None) -> object:
     """The run or iteration that the caller's code is inside."""
     return context.get_value(_OWNER, within) or context.get_value(_OWNER)
+
+
+def add_to_current_span(event: Event) -> None:
+    trace.get_current_span().add_event(event_name(event), event_attributes(event))
 
 
 def resource(provider: trace.TracerProvider | None = None) -> dict[str, Scalar]:

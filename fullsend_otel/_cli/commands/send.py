@@ -27,7 +27,7 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
     """Recover killed runs, and deliver all that no collector has accepted yet.
 
     DIR is a run directory or a folder of them, by default the default output directory.
-    Exits 1 while anything remains.
+    Spend that a shared budget's store has missed is booked. Exits 1 while anything remains.
 
     \b
     Example:
@@ -44,6 +44,7 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
         courier.attend(directory)
     log.info(
         f"delivered {plural(courier.delivered, 'run')}, recovered {courier.recovered}"
+        + (f", booked {courier.booked}" if courier.booked else "")
         + (f", left {courier.running} still running" if courier.running else "")
     )
     if courier.remaining:

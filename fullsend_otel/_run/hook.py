@@ -1,0 +1,51 @@
+"""Answers Claude Code's PreToolUse hook. It runs on every tool call, so it imports little."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fullsend_otel._core.text import valid_unicode
+from fullsend_otel._core.tool_quota import ToolQuota
+from fullsend_otel._stores import inbox, tool_counts
+
+MAX_INPUT_BYTES = 64 * 2**20
+
+
+class Answer(NamedTuple):
+    # Both are for the model. The call is blocked if there is a denial.
+    denial: str = ""
+    advice: str = ""
+
+
+def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> Answer:
+    """Raises `ValueError` for bad input, and `OSError` or `sqlite3.Error` for a broken store."""
+    if len(event) > MAX_INPUT_BYTES:
+        raise ValueError(f"stdin is over {MAX_INPUT_BYTES >> 20} MiB")
+    try:
+        fields = json.loads(event.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        raise ValueError("stdin is not JSON") from None
+    session = fields.get("session_id") if isinstance(fields, dict) else None
+    if not session or not isinstance(session, str):
+        raise ValueError("the JSON on stdin has no session_id")
+
+    run_dir, warning = os.environ.get("FULLSEND_RUN_DIR", ""), ""
+    if run_dir and wrap_up:
+        with suppress(OSError):
+            warning = Path(run_dir, inbox.BUDGET_WARNING).read_text(errors="replace")
+    denial, warn = tool_counts.count_call(
+        valid_unicode(session), quota, time.time(), valid_unicode(warning and run_dir)
+    )
+    if denial is None:
+        advice = f"The budget is nearly spent: {warning}. Wrap up, and say what remains."
+        return Answer(advice=advice if warn else "")
+    if run_dir:
+        with suppress(OSError):  # only the trace would miss it
+            tool = valid_unicode(str(fields.get("tool_name", ""))[:200])
+            inbox.post(Path(run_dir), {"denied_tool": tool, "denied_by": denial.limit})
+    return Answer(denial=denial.reason)

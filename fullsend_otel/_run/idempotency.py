@@ -1,0 +1,201 @@
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+import inspect
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast, overload
+
+from fullsend_otel._core.budget import amount
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._run import announce
+from fullsend_otel._run.ambient import announce_here
+from fullsend_otel._stores.actions import MemoryActions, Release, SqliteActions
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_KEY_ARGUMENT = "idempotency_key"
+_POLL_SECONDS = 0.01
+
+
+class ActionUnknown(Exception):
+    """An earlier call with this key started and never finished, so it may or may not have acted."""
+
+    def __init__(
+        self, message: str, key: str = "", forget: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(message)
+        self.key = key
+        self._forget = forget
+
+    def forget(self) -> None:
+        """You have found that it did not act, or that a repeat is safe: let the next call run."""
+        self._forget()
+
+
+@overload
+def idempotent(function: Callable[P, T], /) -> Callable[P, T]: ...
+@overload
+def idempotent(
+    *,
+    store: str | os.PathLike[str] | None = ...,
+    ttl_seconds: float | None = ...,
+    key: Callable[..., str] | None = ...,
+    name: str | None = ...,
+    unknown_on: tuple[type[Exception], ...] = ...,
+    clock: Callable[[], float] = ...,
+) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def idempotent(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    store: str | os.PathLike[str] | None = None,
+    ttl_seconds: float | None = None,
+    key: Callable[..., str] | None = None,
+    name: str | None = None,
+    unknown_on: tuple[type[Exception], ...] = (OSError,),
+    clock: Callable[[], float] = time.time,
+) -> Any:
+    """Make a function, sync or async, act once for each intent; a repeat gets the stored result.
+
+    The intent is `name` (by default the function's) and the arguments, or else what `key` makes of
+    them, or else the caller's `idempotency_key=`. A function with that parameter gets the key.
+    `store` is an SQLite file, without which results last as long as the process.
+
+    A call that raises may be made again, except after `unknown_on`, cancellation or a crash: then
+    nobody knows whether it acted, and a repeat raises `ActionUnknown`.
+    """
+    ttl = math.inf if ttl_seconds is None else amount("ttl_seconds", ttl_seconds)
+    if not ttl:
+        raise ConfigError("ttl_seconds must be above 0; None keeps results for ever")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        action = _Action(
+            name or f"{function.__module__}.{function.__qualname__}",
+            inspect.signature(function),
+            MemoryActions() if store is None else SqliteActions(Path(store).absolute()),
+            key,
+            ttl,
+            unknown_on,
+            clock,
+        )
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            once = action.prepare(args, kwargs)
+            while not (release := action.store.try_hold(once.slot)):
+                time.sleep(_POLL_SECONDS)
+            with action.guard(once, release):
+                if once.result is None:
+                    action.keep(once, function(*once.bound.args, **once.bound.kwargs))
+            return once.value()
+
+        @functools.wraps(function)
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            once = action.prepare(args, kwargs)
+            while not (release := action.store.try_hold(once.slot)):
+                await asyncio.sleep(_POLL_SECONDS)
+            with action.guard(once, release):
+                if once.result is None:
+                    action.keep(once, await function(*once.bound.args, **once.bound.kwargs))
+            return once.value()
+
+        return call_async if inspect.iscoroutinefunction(function) else call
+
+    return decorate(function) if function else decorate
+
+
+@dataclass
+class _Call:
+    bound: inspect.BoundArguments
+    key: str
+    # The key's place in the store, which several functions may share.
+    slot: str
+    returned: bool = False
+    result: str | None = None
+
+    def value(self) -> Any:
+        # From JSON the first time too, so that a repeat cannot be told from it.
+        return json.loads(cast(str, self.result))
+
+
+@dataclass
+class _Action:
+    name: str
+    signature: inspect.Signature
+    store: MemoryActions | SqliteActions
+    key_function: Callable[..., str] | None
+    ttl: float
+    unknown_on: tuple[type[Exception], ...]
+    clock: Callable[[], float]
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        takes_key = _KEY_ARGUMENT in self.signature.parameters
+        given = kwargs.pop(_KEY_ARGUMENT, None)
+        bound = self.signature.bind_partial(*args, **kwargs)
+        given = bound.arguments.pop(_KEY_ARGUMENT, given)
+        bound.apply_defaults()
+        bound.arguments.pop(_KEY_ARGUMENT, None)
+        if not given and self.key_function and not (given := self.key_function(*args, **kwargs)):
+            raise ValueError(f"the key function of {self.name} returned an empty key")
+        key = str(given) if given else _digest([self.name, self._canonical(bound)])
+        if takes_key:
+            bound.arguments[_KEY_ARGUMENT] = key
+        self.signature.bind(*bound.args, **bound.kwargs)  # a wrong call must not count as begun
+        return _Call(bound, key, _digest([self.name, key]))
+
+    def _canonical(self, bound: inspect.BoundArguments) -> dict[str, str]:
+        canonical = {}
+        for parameter, value in bound.arguments.items():
+            try:
+                canonical[parameter] = json.dumps(value, sort_keys=True, allow_nan=False)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise TypeError(
+                    f"argument {parameter} of {self.name} is not JSON ({error}), so it cannot be "
+                    f"part of a key; use key= or pass {_KEY_ARGUMENT}="
+                ) from None
+        return canonical
+
+    @contextmanager
+    def guard(self, call: _Call, release: Release) -> Iterator[None]:
+        try:
+            if earlier := self.store.begin(call.slot, self.clock()):
+                if earlier.result is None:
+                    raise ActionUnknown(
+                        f"an earlier call of {self.name} with this key never finished; find out "
+                        "whether it acted, and call forget() on this error to allow another",
+                        call.key,
+                        functools.partial(self.store.forget, call.slot),
+                    )
+                call.result = earlier.result
+                announce_here(announce.action_replayed(self.name))
+            try:
+                yield
+            except Exception as error:
+                if not (call.returned or isinstance(error, self.unknown_on)):
+                    self.store.forget(call.slot)
+                raise
+        finally:
+            release()
+
+    def keep(self, call: _Call, value: object) -> None:
+        call.returned = True
+        try:
+            call.result = json.dumps(value)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise TypeError(
+                f"{self.name} has acted, but its result is not JSON ({error}) and is not stored"
+            ) from None
+        self.store.finish(call.slot, call.result, self.clock() + self.ttl)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fullsend_otel._core.budget import amount, whole
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.text import valid_unicode
+from fullsend_otel._core.tool_quota import ToolQuota
+from fullsend_otel._run import announce
+from fullsend_otel._run.ambient import announce_here
+
+
+class ToolDecision(NamedTuple):
+    """True if the call may go ahead. If not, give `reason` to the model as the tool's result."""
+
+    allowed: bool
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return self.allowed
+
+
+class ToolBudget:
+    """Allows `max_calls` tool calls in all, and `rate=(calls, seconds)` in any window."""
+
+    def __init__(
+        self,
+        max_calls: int | None = None,
+        *,
+        rate: tuple[int, float] | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._quota = ToolQuota(0 if max_calls is None else whole("max_calls", max_calls))
+        if rate is not None:
+            if not (isinstance(rate, tuple | list) and len(rate) == 2 and amount("rate", rate[1])):
+                raise ConfigError("rate must be (calls, seconds), with seconds above 0")
+            calls = whole("rate", rate[0], least=1)
+            self._quota = self._quota._replace(per_window=calls, window_seconds=float(rate[1]))
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._total = 0
+        self._recent: list[float] = []
+
+    def allow(self, tool: str = "") -> ToolDecision:
+        """Count one call, unless it is denied. A denial adds a `fullsend.tool_denied` event."""
+        with self._lock:
+            now = self._clock()
+            self._recent = self._quota.in_window(self._recent, now)
+            denial = self._quota.denial(self._total, self._recent, now)
+            if denial is None:
+                self._total += 1
+                self._recent.append(now)
+                return ToolDecision(True)
+        announce_here(announce.tool_denied(valid_unicode(tool), denial.limit))
+        return ToolDecision(False, denial.reason)

@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+FORMAT_VERSION = 1
+_BUSY_SECONDS = 20
+
+
+def create_private(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Only if new: closing any descriptor of a database drops this process's locks on it.
+    if not path.exists():
+        path.touch(0o600)
+
+
+@contextmanager
+def transaction(path: Path, schema: Sequence[str]) -> Iterator[sqlite3.Connection]:
+    """One writer at a time, across processes. `schema` must be safe to repeat."""
+    create_private(path)
+    with closing(sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise sqlite3.DatabaseError(f"{path} was written by a newer fullsend-otel")
+        for statement in schema:
+            database.execute(statement)
+        if version < FORMAT_VERSION:
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        yield database
+        database.execute("COMMIT")

@@ -1,0 +1,43 @@
+"""Each session's tool calls, counted exactly across parallel hook processes."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from fullsend_otel._core.tool_quota import Denial, ToolQuota
+from fullsend_otel._stores.locations import state_dir
+from fullsend_otel._stores.sqlite import transaction
+
+_KEEP_SECONDS = 7 * 86400
+_SCHEMA = (
+    """CREATE TABLE IF NOT EXISTS tool_sessions (
+        id TEXT PRIMARY KEY, calls INTEGER, recent TEXT, warned_of TEXT, seen_at REAL
+    )""",
+    "CREATE INDEX IF NOT EXISTS tool_sessions_by_age ON tool_sessions (seen_at)",
+)
+
+
+def store_path() -> Path:
+    return state_dir() / "tool-calls.sqlite"
+
+
+def count_call(
+    session: str, quota: ToolQuota, now: float, warning_run: str = ""
+) -> tuple[Denial | None, bool]:
+    """Count the call unless it is denied. Also: is `warning_run`'s warning new to the session?"""
+    with transaction(store_path(), _SCHEMA) as database:
+        database.execute("DELETE FROM tool_sessions WHERE seen_at < ?", [now - _KEEP_SECONDS])
+        calls, stored, warned_of = database.execute(
+            "SELECT calls, recent, warned_of FROM tool_sessions WHERE id = ?", [session]
+        ).fetchone() or (0, "[]", "")
+        recent = quota.in_window(json.loads(stored), now)
+        denial = quota.denial(calls, recent, now)
+        warn = denial is None and warning_run not in ("", warned_of)
+        if denial is None:
+            calls, recent = calls + 1, [*recent, now]
+        database.execute(
+            "REPLACE INTO tool_sessions VALUES (?, ?, ?, ?, ?)",
+            [session, calls, json.dumps(recent), warning_run if warn else warned_of, now],
+        )
+    return denial, warn

@@ -1,0 +1,272 @@
+"""Budgets over many runs. Each test that takes `store` runs on SQLite and on PostgreSQL."""
+
+import json
+import os
+import socket
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from fullsend_otel import ConfigError, Run
+from fullsend_otel._core.shared_budget import NANO, Account, Budget
+from fullsend_otel._stores import ledger
+from fullsend_otel._stores.database import Database
+
+from support import COMMAND, cli, costing, metrics, root_span, run_dir, run_dirs, wait_for
+from support.postgres import PASSWORD, Postgres
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def store(request, monkeypatch):
+    if request.param == "sqlite":
+        return ""
+    url = request.getfixturevalue("postgres").new_database()
+    monkeypatch.setenv("FULLSEND_OTEL_STORE", url)
+    return url
+
+
+@pytest.fixture(autouse=True)
+def budgets_file(isolated, monkeypatch):
+    monkeypatch.setenv("FULLSEND_OTEL_BUDGETS", str(Path("budgets.yaml").absolute()))
+
+
+def define(*budgets, settings=""):
+    Path("budgets.yaml").write_text(f"{settings}\nbudgets: [{', '.join(budgets)}]")
+
+
+def shown(*keys):
+    rows = json.loads(cli("budgets", "--format", "json").stdout)["budgets"]
+    return [tuple(row[key] for key in keys) for row in rows]
+
+
+def spend(each, **arguments):
+    with Run("test", **{"max_iterations": 100, **arguments}) as run:
+        for iteration in run:
+            iteration.record(cost_usd=each)
+    return run.result
+
+
+def test_a_run_is_held_to_what_is_left_and_the_next_is_refused(store):
+    define("{name: daily, window: day, max_cost_usd: 1}")
+    first, second = spend(0.25, max_cost_usd=0.75), spend(0.125, max_cost_usd=0.75)
+    assert (first.spend_usd, first.stop_reason, first.over_budget) == (0.75, "max_cost_usd", True)
+    assert (second.spend_usd, second.stop_reason, second.over_budget) == (
+        0.25,
+        "shared_budget",
+        False,
+    )
+
+    done = cli("run", "--output-dir", "third", "touch", "ran")
+    assert (done.returncode, Path("ran").exists()) == (124, False)
+    assert (
+        "daily has nothing left: $1.00 spent and $0.00 reserved of $1.00; it resets at"
+        in done.stderr
+    )
+    attributes = root_span(run_dir("third"))["attributes"]
+    found = [attributes[f"fullsend.{key}"] for key in ("outcome", "stop_reason", "shared_budget")]
+    assert found == ["degraded", "shared_budget", "daily"]
+
+    define("{name: daily, window: day, max_cost_usd: 1.5}")
+    assert shown("spent_usd", "left_usd", "runs") == [(1, 0.5, 2)]
+
+
+def test_spend_is_booked_as_it_goes_and_the_rest_is_released(store):
+    define("{name: all, max_cost_usd: 10}")
+    with Run("test", max_cost_usd=4) as run, run.iteration() as iteration:
+        iteration.record(model="claude-sonnet-4-6", input_tokens=500_000)
+        wait_for(lambda: shown("spent_usd", "reserved_usd", "left_usd") == [(1.5, 2.5, 6)])
+    assert shown("spent_usd", "reserved_usd", "left_usd", "resets_at") == [(1.5, 0, 8.5, None)]
+    assert not (run_dir() / "booking.json").exists()
+
+
+def test_scopes_are_apart_and_a_refusal_takes_nothing_from_other_budgets(store):
+    define(
+        "{name: repo, per: [repo], max_cost_usd: 50}", "{name: pr, per: [work_item], max_runs: 2}"
+    )
+    odd = "a'; DROP TABLE fullsend_holds; --\x00[red]"
+    results = [
+        spend(1, max_cost_usd=1, work_item_id=item, labels={"repo": odd}).stop_reason
+        for item in (1, 1, 1, 2)
+    ]
+    assert results == ["max_cost_usd", "max_cost_usd", "shared_budget", "max_cost_usd"]
+    assert shown("per", "spent_usd", "runs") == [
+        ({"repo": odd}, 3, 3),
+        ({"work_item": "1"}, 2, 2),
+        ({"work_item": "2"}, 1, 1),
+    ]
+    table = cli("budgets").stdout
+    assert ("\\x00[red]" in table, "2 of 2" in table, "$47.00" in table) == (True, True, True)
+
+
+@pytest.mark.parametrize(("settings", "held_to"), [("", 5), ("default_run_usd: 7", 7)])
+def test_a_run_with_no_cap_reserves_a_share(store, settings, held_to):
+    define("{name: a, max_cost_usd: 50}", "{name: b, max_cost_usd: 900}", settings=settings)
+    result = spend(1)
+    assert (result.spend_usd, result.stop_reason) == (held_to, "shared_budget")
+    assert "shared budget a" in result.reason
+
+
+def test_a_live_run_renews_its_lease_and_a_killed_one_loses_it(store):
+    define("{name: all, max_cost_usd: 10}", settings="lease_seconds: 4")
+    agent = ["sh", "-c", '"$@"; sleep 5; touch outlived; sleep 100', "sh", *costing(1)]
+    argv = [*COMMAND, "run", "--max-cost-usd", "4", *agent]
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL) as process:
+        wait_for(Path("outlived").exists)
+        wait_for(lambda: shown("spent_usd", "reserved_usd") == [(1, 3)])
+        process.kill()
+    wait_for(lambda: shown("spent_usd", "reserved_usd") == [(1, 0)])
+    cli("send")
+    assert shown("spent_usd", "runs") == [(1, 1)]
+
+
+def test_reserving_and_booking_are_safe_to_repeat(store):
+    database, budget = Database(store), Budget("all", max_nanos=5 * NANO)
+    held = [Account.of(budget, {}, 0)]
+    for _ in range(2):
+        assert database.transact(lambda db: ledger.reserve(db, "r", held, 5 * NANO, 0, 60)).admitted
+    for spent, until in [(2, 60), (2, 60), (3, 0), (3, 0), (2, 60)]:
+        database.transact(lambda db, s=spent, u=until: ledger.book(db, "r", held, 5 * NANO, s, u))
+    (balance,) = database.transact(lambda db: ledger.balances(db, [budget], 1))
+    assert (balance.spent, balance.reserved, balance.runs) == (3, 0, 1)
+
+
+def test_a_newer_schema_is_refused(store):
+    define("{name: all, max_cost_usd: 10}")
+    assert shown("runs") == [(0,)]
+    Database(store).transact(
+        lambda db: db.exec_driver_sql("UPDATE fullsend_schema SET version = 2")
+    )
+    assert "newer fullsend-otel" in spend(1).reason
+
+
+@pytest.mark.parametrize(
+    ("window", "inside", "reset"),
+    [
+        ("hour", "2028-02-29T23:00", "2028-03-01T00:00"),
+        ("day", "2028-02-29T00:00", "2028-03-01T00:00"),
+        ("week", "2026-12-28T00:00", "2027-01-04T00:00"),
+        ("month", "2026-12-01T00:00", "2027-01-01T00:00"),
+    ],
+)
+def test_windows_follow_the_utc_calendar(window, inside, reset):
+    start, end = (datetime.fromisoformat(text).replace(tzinfo=UTC) for text in (inside, reset))
+    moments = start.timestamp() - 1, start.timestamp(), end.timestamp() - 1, end.timestamp()
+    before, first, last, after = (Account.of(Budget("b", (), window), {}, now) for now in moments)
+    assert before.id != first.id == last.id != after.id
+    assert first.resets_at == end
+
+
+@pytest.mark.parametrize(
+    ("budget", "settings", "cause"),
+    [
+        ("{name: a, max_cost_usd: -1}", "", r"budgets\[0\].max_cost_usd"),
+        ("{name: a, max_cost_usd: '5'}", "", "quoted"),
+        ("{name: a, max_cost_usd: .nan}", "", "finite"),
+        ("{name: a, max_cost_usd: , max_runs: 3}", "", "max_cost_usd is empty"),
+        ("{name: a, max_cost: 5}", "", "did you mean max_cost_usd"),
+        ("{name: a}", "", "needs max_cost_usd or max_runs"),
+        ("{max_runs: 1}", "", "name is missing"),
+        ("{name: a, max_runs: 1.5}", "", "whole number"),
+        ("{name: a, max_runs: 1, window: daily}", "", "window must be one of"),
+        ("{name: a, max_runs: 1, per: repo}", "", "per must be a list"),
+        ("{name: a, max_runs: 1, per: [repo]}", "", "--label repo=VALUE"),
+        ("{name: a, max_runs: 1, per: [work_item]}", "", "--work-item-id"),
+        ("{name: a, max_runs: 1}, {name: a, max_runs: 2}", "", "one name"),
+        ("", "", "at least one"),
+        ("{name: a, max_runs: 1}", "stor: x", "did you mean store"),
+        ("{name: a, max_runs: 1}", f"store: mysql://u:{PASSWORD}@127.0.0.1/d", "store must be"),
+        (
+            "{name: a, max_runs: 1}",
+            f"store: postgresql://u:x@{PASSWORD}@127.0.0.1/d",
+            "store must be",
+        ),
+    ],
+)
+def test_a_bad_file_is_an_error(budget, settings, cause):
+    define(budget, settings=settings)
+    with pytest.raises(ConfigError, match=rf"budgets\.yaml.*{cause}") as caught:
+        Run("test")
+    assert PASSWORD not in str(caught.value)
+
+
+@pytest.mark.parametrize("listening", [False, True], ids=["closed", "silent"])
+def test_an_unreachable_store_refuses_the_run(listening):
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        if listening:
+            nobody.listen()
+        url = f"postgresql://u:{PASSWORD}@127.0.0.1:{nobody.getsockname()[1]}/d?password={PASSWORD}"
+        define("{name: all, max_cost_usd: 10}", settings=f"store: {url}")
+        done, listing = cli("run", "touch", "ran"), cli("budgets")
+    assert (done.returncode, listing.returncode, Path("ran").exists()) == (124, 1, False)
+    assert "make the budget store reachable" in done.stderr
+    assert PASSWORD not in done.stderr + listing.stderr + str(metrics())
+
+
+def test_spend_that_could_not_be_booked_is_booked_by_send(store, request, collector):
+    define("{name: all, max_cost_usd: 10}", settings="if_unreachable: run")
+    blocker = Path(os.environ["XDG_STATE_HOME"])
+    request.getfixturevalue("postgres").crash() if store else blocker.write_text("")
+    try:
+        done = cli("run", "--max-cost-usd", 3, *costing(2))
+        assert (done.returncode, "fullsend-otel send" in done.stderr) == (0, True)
+        assert PASSWORD not in (run_dir() / "booking.json").read_text()
+        assert cli("send", env=collector.env).returncode == 1
+    finally:
+        request.getfixturevalue("postgres").start() if store else blocker.unlink()
+    for _ in range(2):
+        assert cli("send", env=collector.env).returncode == 0
+        assert shown("spent_usd", "reserved_usd", "runs") == [(2, 0, 1)]
+
+
+def start_24(script):
+    agent = ["sh", "-c", f"echo $PPID >> admitted; {script}", "sh", *costing(0.25)]
+    argv = [*COMMAND, "run", "-q", "--max-cost-usd", "0.25", *agent]
+    return [subprocess.Popen(argv, stdin=subprocess.DEVNULL) for _ in range(24)]
+
+
+def refused_for_money():
+    finished = [each for each in run_dirs() if (each / "metrics.json").exists()]
+    return sum("has nothing left" in metrics(each)["reason"] for each in finished)
+
+
+def test_of_24_runs_at_once_exactly_8_fit(store):
+    define("{name: all, max_cost_usd: 2}")
+    assert sorted(process.wait() for process in start_24('"$@"')) == [0] * 8 + [124] * 16
+    assert refused_for_money() == 16
+    assert shown("spent_usd", "reserved_usd", "runs") == [(2, 0, 8)]
+
+
+def test_nothing_is_lost_or_booked_twice_through_kills_and_a_restart(store, request, collector):
+    define("{name: all, max_cost_usd: 2}")
+    wait = "until [ -f {} ]; do sleep 0.1; done".format
+    processes = start_24(f'{wait("spend")}; "$@"; {wait("end")}')
+    try:
+        wait_for(lambda: refused_for_money() == 16, 120)
+        wait_for(lambda: len(Path("admitted").read_text().split()) == 8)
+        admitted = [p for p in processes if str(p.pid) in Path("admitted").read_text().split()]
+        if store:
+            request.getfixturevalue("postgres").crash()
+        Path("spend").touch()
+        outputs = Path("runs").glob
+        wait_for(lambda: sum(bool(f.read_text()) for f in outputs("*/*/output.jsonl")) == 8)
+        for process in admitted[:3]:
+            process.kill()
+        if store:
+            request.getfixturevalue("postgres").start()
+    finally:
+        Path("spend").touch()
+        Path("end").touch()
+    assert sorted(process.wait() for process in processes) == [-9] * 3 + [0] * 5 + [124] * 16
+    for _ in range(2):
+        assert cli("send", env=collector.env).returncode == 0
+        assert shown("spent_usd", "reserved_usd", "runs") == [(2, 0, 8)]
+    assert sum(metrics(each)["spend_usd"] for each in run_dirs()) == 2
