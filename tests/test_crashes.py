@@ -66,7 +66,8 @@ def test_torn_last_lines_lose_only_themselves(collector):
 
 
 def test_a_forked_worker_does_not_keep_a_dead_run_alive():
-    worker = "os.fork() or (open('pid', 'w').write(str(os.getpid())), print(flush=True), time.sleep(100)); time.sleep(100)"
+    note_pid = "open('pid', 'w').write(str(os.getpid())), print(flush=True)"
+    worker = f"os.fork() or ({note_pid}); time.sleep(100)"
     with started(python(LIBRARY_RUN.format(last=worker))) as process:
         process.kill()
     try:

@@ -47,8 +47,10 @@ def test_numbers_read_as_upstream_reads_them(spelling, cap):
 
 @pytest.mark.parametrize(
     "spelling",
-    ['"5"', "'5'", "!!str 5", "inf", "1e999", "true", "yes", "1:30", "$5", "[5]", "1,50"]
-    + ["-1", "-.5", ".nan", ".inf", "-.inf", "5\nmax_cost_usd: 6"],
+    [
+        *['"5"', "'5'", "!!str 5", "inf", "1e999", "true", "yes", "1:30", "$5", "[5]", "1,50"],
+        *["-1", "-.5", ".nan", ".inf", "-.inf", "5\nmax_cost_usd: 6"],
+    ],
 )
 def test_anything_else_is_an_error_that_names_the_file_and_field(spelling):
     with pytest.raises(ConfigError, match=r"code\.yaml.*max_cost_usd"):

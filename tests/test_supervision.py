@@ -116,7 +116,11 @@ def test_a_background_process_that_holds_the_pipe_is_neither_awaited_nor_killed(
 
 
 def test_both_pipes_flooding():
-    agent = "for _ in range(300): sys.stdout.write('o' * 65536); sys.stderr.write('e' * 65536)\nprint(); cost(1)"
+    agent = """
+        for _ in range(300):
+            sys.stdout.write("o" * 65536); sys.stderr.write("e" * 65536)
+        print(); cost(1)
+    """
     done = cli("run", *python(agent))
     assert done.stdout.startswith("o" * 300 * 65536 + "\n")
     assert done.stderr.startswith("e" * 300 * 65536 + "fullsend-otel")

@@ -1,0 +1,131 @@
+"""Starts the real agent CLIs with an empty environment, a fresh HOME and a dummy key."""
+
+import json
+import socket
+import subprocess
+from pathlib import Path
+
+from support import COMMAND, ROOT
+
+PROGRAMS = ROOT / ".tools/agents/node_modules/.bin"
+SONNET = "claude-sonnet-4-6"
+ARGUMENTS = {
+    "claude": f"-p task --verbose --output-format stream-json --model {SONNET} "
+    "--permission-mode dontAsk --allowedTools Bash",
+    "codex": "exec --json -m gpt-5.5 task",
+    "pi": f"--mode json --model anthropic/{SONNET} task",
+    "opencode": f"run --pure --format json -m anthropic/{SONNET} task",
+    "gemini": "--output-format stream-json -m gemini-2.5-pro -p task",
+}
+CODEX_CONFIG = """
+model_provider = "mock"
+check_for_update_on_startup = false
+web_search = "disabled"
+approval_policy = "never"
+analytics.enabled = false
+feedback.enabled = false
+otel.metrics_exporter = "none"
+[features]
+apps = false
+plugins = false
+remote_plugin = false
+daemon_auto_start = false
+daemon_updates = false
+api_key_model_discovery = false
+[model_providers.mock]
+name = "mock"
+base_url = "{url}/v1"
+env_key = "MOCK_API_KEY"
+wire_api = "responses"
+"""
+
+
+def command(name):
+    return [str(PROGRAMS / name), *ARGUMENTS[name].split()]
+
+
+def tool_call(name, number):
+    """A harmless call, different each time so that no agent takes it for a loop."""
+    shell = f"echo {number}"
+    return {
+        "claude": {"name": "Bash", "input": {"command": shell}},
+        "codex": {"name": "exec_command", "input": {"cmd": shell}},
+        "pi": {"name": "bash", "input": {"command": shell}},
+        "opencode": {"name": "bash", "input": {"command": shell, "description": "Count"}},
+        "gemini": {"name": "glob", "input": {"pattern": f"*{number}"}},
+    }[name]
+
+
+def wrap(name, url, *args, env=None):
+    """`fullsend-otel run ARGS`, where agent `name` finds its model at `url`."""
+    interfaces = {interface for _, interface in socket.if_nameindex()}
+    assert interfaces == {"lo"}, "agents run only in a network namespace: use make test-agents"
+    home, repo = Path("home").absolute(), Path("home/repo").absolute()
+    for folder in (repo, home / "tmp"):
+        folder.mkdir(parents=True, exist_ok=True)
+    variables, files = _settings(name, url)
+    for path, content in files.items():
+        (home / path).parent.mkdir(parents=True, exist_ok=True)
+        (home / path).write_text(content if isinstance(content, str) else json.dumps(content))
+    env = {
+        "HOME": str(home),
+        "TMPDIR": str(home / "tmp"),
+        "PATH": f"{PROGRAMS}:/usr/bin:/bin",
+        "LANG": "C.UTF-8",
+        "SHELL": "/bin/bash",
+        "FULLSEND_OTEL_DIR": str(Path("runs").absolute()),
+        **variables,
+        **(env or {}),
+    }
+    subprocess.run(["git", "init", "--quiet"], cwd=repo, env=env, check=True)
+    return subprocess.run(
+        [*COMMAND, "run", *map(str, args)],
+        cwd=repo,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=170,
+    )
+
+
+def _settings(name, url):
+    def switches(names):
+        return dict.fromkeys(names.split(), "1")
+
+    if name == "claude":
+        quiet = switches(
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC DISABLE_TELEMETRY "
+            "DISABLE_ERROR_REPORTING DISABLE_AUTOUPDATER"
+        )
+        return {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy", **quiet}, {}
+    if name == "codex":
+        return {"MOCK_API_KEY": "dummy"}, {".codex/config.toml": CODEX_CONFIG.format(url=url)}
+    if name == "pi":
+        quiet = {**switches("PI_OFFLINE PI_SKIP_VERSION_CHECK"), "PI_TELEMETRY": "0"}
+        models = {"providers": {"anthropic": {"baseUrl": url}}}
+        return {"ANTHROPIC_API_KEY": "dummy", **quiet}, {".pi/agent/models.json": models}
+    if name == "opencode":
+        features = (
+            "AUTOUPDATE MODELS_FETCH DEFAULT_PLUGINS LSP_DOWNLOAD CLAUDE_CODE EXTERNAL_SKILLS"
+        )
+        quiet = {f"OPENCODE_DISABLE_{feature}": "1" for feature in features.split()}
+        config = {
+            "autoupdate": False,
+            "share": "disabled",
+            "enabled_providers": ["anthropic"],
+            "provider": {"anthropic": {"options": {"baseURL": f"{url}/v1", "apiKey": "dummy"}}},
+        }
+        return {"npm_config_offline": "true", **quiet}, {".config/opencode/opencode.json": config}
+    settings = {
+        "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+        "privacy": {"usageStatisticsEnabled": False},
+        "telemetry": {"enabled": False},
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+    }
+    variables = {
+        "GEMINI_API_KEY": "dummy",
+        "GOOGLE_GEMINI_BASE_URL": url,
+        "GEMINI_CLI_TRUST_WORKSPACE": "true",
+    }
+    return variables, {".gemini/settings.json": settings}

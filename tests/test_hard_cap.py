@@ -1,0 +1,143 @@
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from fullsend_otel import Run
+
+from support import RECORDINGS, cli, events, metrics, python, spans, wait_for
+
+HARD = ["run", "--hard-cap", "--max-cost-usd", 1]
+SPENDER = """
+    def leave(number, frame):
+        open("signal", "w").write(signal.Signals(number).name)
+        sys.exit(0)
+    signal.signal(signal.SIGINT, leave)
+    open("work", "w").close()
+    cost(0.5); cost(1.0)
+    time.sleep(100)
+"""
+
+
+@pytest.mark.parametrize(("iterations", "over_budget"), [(1, False), (2, True)])
+def test_the_agent_is_interrupted_and_only_a_due_retry_is_over_budget(iterations, over_budget):
+    done = cli(*HARD, "--max-iterations", iterations, *python(SPENDER))
+    assert (done.returncode, Path("signal").read_text()) == (124, "SIGINT")
+    assert (metrics()["stop_reason"], metrics()["iterations"]) == ("max_cost_usd", 1)
+    assert metrics().get("over_budget", False) == over_budget
+    assert ("fullsend.retry_suppressed" in events()) == over_budget
+
+
+def test_work_that_was_finished_before_the_interruption_is_kept():
+    done = cli(*HARD, "--max-iterations", 2, "--validate", "test -f work", *python(SPENDER))
+    assert (done.returncode, "over_budget" in metrics(), Path("signal").exists()) == (
+        0,
+        False,
+        True,
+    )
+
+
+def test_sigterm_and_sigkill_follow():
+    agent = """
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: print(signal.Signals(number).name, flush=True))
+        cost(1)
+        while True: time.sleep(1)
+    """
+    assert cli(*HARD, *python(agent)).stdout.split()[2:] == ["SIGINT", "SIGTERM"]
+    assert spans(name="agent")[0]["attributes"]["exit_code"] == 137
+
+
+def test_a_last_word_that_reaches_the_cap_fails_nothing():
+    agent = ["sh", "-c", 'cat "$0"; sleep 0.3', RECORDINGS / "claude/success.jsonl"]
+    done = cli("run", "--hard-cap", "--max-cost-usd", 0.05, *agent)
+    assert (done.returncode, "interrupting" in done.stderr) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("own", "given"),
+    [
+        ([], ["--max-budget-usd 1", "--max-budget-usd 0.6"]),
+        (["--max-budget-usd", "0.8"], ["--max-budget-usd 0.8", "--max-budget-usd 0.6"]),
+        (["--max-budget-usd=5"], ["--max-budget-usd=1", "--max-budget-usd=0.6"]),
+        (["--", "task"], ["--max-budget-usd 1 -- task", "--max-budget-usd 0.6 -- task"]),
+    ],
+)
+def test_claude_is_given_the_remainder(own, given):
+    Path("claude").write_text(
+        '#!/bin/sh\necho "$*" >> argv; echo \'{"total_cost_usd": 0.4}\'; false'
+    )
+    Path("claude").chmod(0o755)
+    cli(*HARD, "--max-iterations", 2, "./claude", *own)
+    cli("run", "--max-cost-usd", 1, "./claude", *own)
+    assert Path("argv").read_text().splitlines() == [*given, " ".join(own)]
+
+
+def test_tokens_with_no_price_are_not_retried():
+    agent = [
+        "--max-iterations",
+        3,
+        "--validate",
+        "false",
+        "cat",
+        RECORDINGS / "pi/unpriced_model.jsonl",
+    ]
+    done = cli(*HARD, *agent)
+    assert (done.returncode, metrics()["iterations"]) == (124, 1)
+    assert "my-local-model has no known price; give one with --prices" in metrics()["reason"]
+    assert "$0.00" not in done.stderr
+    Path("prices.json").write_text('{"my-local-model": {"input": 1, "output": 1}}')
+    assert cli(*HARD, "--prices", "prices.json", *agent).returncode == 1
+
+
+def test_without_the_flag_estimates_do_not_count_but_are_told():
+    flags = [
+        "--max-cost-usd",
+        0.01,
+        "--max-iterations",
+        3,
+        "--model",
+        "gpt-5.5",
+        "--validate",
+        "false",
+    ]
+    done = cli("run", *flags, "cat", RECORDINGS / "codex/success.jsonl")
+    assert (done.returncode, metrics()["iterations"], metrics()["total_cost_usd"]) == (1, 3, 0)
+    assert done.stderr.count("price at $0.0573, which the cap counts only with --hard-cap") == 3
+
+
+def test_the_budget_warning_is_exported_while_the_iteration_runs(collector, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"])
+    with Run("test", max_cost_usd=1) as run, run.iteration() as iteration:
+        iteration.record(cost_usd=0.8)
+        (early,) = wait_for(lambda: list(collector.spans))
+        iteration.record(cost_usd=0.1)
+    assert (early["name"], early["attributes"]["fullsend.spend_usd"]) == ("budget_warning", 0.8)
+    assert events() == ["fullsend.budget_warning"]
+
+
+@pytest.mark.parametrize(("iterations", "over_budget"), [(1, False), (2, True)])
+def test_a_caller_reads_the_remainder_and_checks_in_flight(iterations, over_budget):
+    left = []
+    with Run("test", max_cost_usd=1, max_iterations=iterations, hard_cap=True) as run:
+        for iteration in run:
+            for _ in range(99):
+                iteration.check()
+                iteration.record(model="gpt-5.5", input_tokens=50_000)
+                left.append(iteration.remaining_usd)
+    assert left == [0.75, 0.5, 0.25, 0]
+    assert (run.result.outcome, run.result.over_budget) == ("degraded", over_budget)
+
+
+def test_a_refusal_inside_a_task_group_ends_the_run_quietly():
+    async def work(iteration):
+        iteration.record(cost_usd=1)
+        iteration.check()
+
+    async def main():
+        with Run("test", max_cost_usd=1) as run, run.iteration() as iteration:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(work(iteration))
+        return run.result
+
+    assert asyncio.run(main()).stop_reason == "max_cost_usd"

@@ -1,0 +1,119 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+from genai_prices import Usage, calc_price
+
+from fullsend_otel import ConfigError, Run
+
+from support import RECORDINGS, cli, events, metrics, spans
+
+
+def price(model, prices=None, **tokens):
+    with Run("test", prices=prices, output_dir=False) as run, run.iteration() as iteration:
+        iteration.record(model=model, **tokens)
+    return None if run.result.cost_source == "unknown" else run.result.spend_usd
+
+
+@pytest.mark.parametrize(
+    "model", ["claude-sonnet-4-5", "claude-haiku-5-5", "gpt-5.5", "gpt-4o", "gemini-2.5-pro"]
+)
+def test_our_arithmetic_equals_the_price_lists_own(model):
+    rng = random.Random(3)
+    for _ in range(50):
+        uncached, output, read, short, long = (rng.choice([0, 1, 999, 100_000]) for _ in range(5))
+        usage = Usage(
+            input_tokens=uncached + read + short + long,
+            output_tokens=output + 1,
+            cache_read_tokens=read,
+            cache_write_tokens=short + long,
+            cache_write_1h_tokens=long,
+        )
+        ours = price(
+            model,
+            input_tokens=uncached,
+            output_tokens=output + 1,
+            cache_read_tokens=read,
+            cache_write_tokens=short + long,
+            cache_write_1h_tokens=long,
+        )
+        assert ours == pytest.approx(float(calc_price(usage, model).total_price))
+
+
+def test_requests_are_priced_apart_and_a_sum_pays_no_long_context_rate():
+    with Run("test") as run, run.iteration() as iteration:
+        for _ in range(3):
+            iteration.record(model="gpt-5.5", input_tokens=100_000)
+    assert run.result.spend_usd == price("gpt-5.5", input_tokens=300_000, turns=3) == 1.5
+    assert price("gpt-5.5", input_tokens=300_000) == 3
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "anthropic/claude-sonnet-4-6",
+        "gateway/claude-sonnet-4-6",
+        "global.anthropic.claude-sonnet-4-6",
+    ],
+)
+def test_a_providers_spelling_of_a_model(model):
+    assert price(model, input_tokens=10**5) == pytest.approx(0.3)
+
+
+def test_own_prices_add_and_override():
+    Path("prices.yaml").write_bytes(
+        b"\xef\xbb\xbfmy-local-model: {input: 0, output: 0}\r\n\r\n"
+        b"claude-haiku-4-5: {input: 5e-1, output: 2, cache_read: 0.25}\r\n"
+    )
+    tokens = {"input_tokens": 10**6, "cache_read_tokens": 10**6, "cache_write_tokens": 10**6}
+    assert price("claude-haiku-4-5-20251001", "prices.yaml", **tokens) == 0.5 + 0.25 + 0.5
+    assert (
+        price("my-local-model", **tokens),
+        price("my-local-model", "prices.yaml", **tokens),
+    ) == (None, 0)
+    assert price("new", {"new": {"input": 1, "output": 2}}, output_tokens=10**6) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("m: {input: 1}", "m needs input and output"),
+        ("m: {input: -1, output: 1}", "m.input must be finite and not negative"),
+        ("m: {input: $1, output: 1}", "m.input must be a plain number"),
+        ("m: {input: 1, output: 1, cache_reed: 1}", "did you mean cache_read"),
+        ("m: 5", "m must be a mapping"),
+        ("", "names no model"),
+    ],
+)
+def test_a_bad_price_file_is_an_error(content, cause):
+    Path("prices.yaml").write_text(content)
+    with pytest.raises(ConfigError, match=f"prices.yaml.*{cause}"):
+        Run("test", prices="prices.yaml")
+
+
+@pytest.mark.parametrize(("cost", "fires"), [(3.67, True), (0.08, False), (0.001, False)])
+def test_an_over_reporting_runtime_is_noticed(cost, fires):
+    counts = {
+        "inputTokens": 18,
+        "outputTokens": 2435,
+        "cacheCreationInputTokens": 13_560,
+        "cacheReadInputTokens": 69_460,
+    }
+    result = {"type": "result", "total_cost_usd": cost, "modelUsage": {"claude-haiku-4-5": counts}}
+    cli("run", "echo", json.dumps(result))
+    assert (events() == ["fullsend.cost_mismatch"], metrics()["spend_usd"]) == (fires, cost)
+
+
+@pytest.mark.parametrize(
+    ("ours", "agents", "model"),
+    [
+        ([], ["-m", "gpt-5.5"], "gpt-5.5"),
+        (["--model", "gpt-4o"], ["--model=gpt-5.5"], "gpt-5.5"),
+        (["--model", "gpt-4o"], ["python3", "-m", "agent"], "gpt-4o"),
+    ],
+)
+def test_where_the_model_comes_from(ours, agents, model):
+    cli("run", *ours, "sh", "-c", 'cat "$0"', RECORDINGS / "codex/success.jsonl", *agents)
+    assert (metrics()["model"], metrics()["cost_source"]) == (model, "estimated")
+    assert "fullsend.cost_usd" not in spans(name="agent")[0]["attributes"]

@@ -1,0 +1,151 @@
+"""Output of kinds that no recording shows."""
+
+import json
+import os
+import random
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from fullsend_otel import Run
+
+from support import RECORDINGS, cli, metrics, spans
+
+SUCCESS = (RECORDINGS / "claude/success.jsonl").read_text()
+
+
+def read(*lines, **arguments):
+    with Run("test", **arguments) as run, run.iteration() as iteration:
+        for line in lines:
+            iteration.feed(line)
+    return run.result
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + SUCCESS.splitlines()[-1],
+        SUCCESS.replace("\n", "\r\n\r\n"),
+        "npm warn\n{\n[\n[INFO] x\n" + SUCCESS + '{"type": "new_kind"}\n{"type": []}\n{"torn',
+        "\n".join(json.dumps(json.loads(line), indent=2) for line in SUCCESS.splitlines()),
+        SUCCESS.replace("tiny demo", "\\ud83d \u2028"),
+        "[" * 100_000 + "\n" + SUCCESS,
+    ],
+    ids=["bom", "crlf", "noise", "indented", "surrogate", "deep"],
+)
+def test_the_form_of_the_output_does_not_matter(text):
+    assert read(text).total_cost_usd == 0.053925
+
+
+@pytest.mark.parametrize("figure", ["NaN", "-0.05", '"0.05"', "null"])
+def test_a_result_with_a_bad_cost_is_priced_from_its_tokens(figure):
+    result = read(SUCCESS.replace('"total_cost_usd":0.053925', f'"total_cost_usd":{figure}'))
+    assert (result.total_cost_usd, result.cost_source) == (0, "estimated")
+    assert result.spend_usd == pytest.approx(0.053925)
+
+
+def test_older_claude_code_with_several_results():
+    lines = map(json.loads, (RECORDINGS / "claude/clear_between_messages.jsonl").open())
+    older = [{k: v for k, v in e.items() if k != "model_usage_since_last_result"} for e in lines]
+    assert read(*older).total_cost_usd == pytest.approx(0.059745)
+
+
+def test_a_script_may_run_several_agents():
+    files = [
+        "claude/sigkill_partial.jsonl",
+        "claude/success.jsonl",
+        "pi/success.jsonl",
+        "claude/json.json",
+    ]
+    result = read(*((RECORDINGS / file).read_text() for file in files))
+    assert result.total_cost_usd == pytest.approx(3 * 0.053925)
+    assert result.spend_usd - result.total_cost_usd == pytest.approx(0.052725)
+
+
+def test_a_scripts_own_total_covers_the_agent_that_it_ran():
+    result = read(
+        (RECORDINGS / "codex/success.jsonl").read_text(), {"total_cost_usd": 0.06}, model="gpt-5.5"
+    )
+    assert (result.spend_usd, result.cost_source) == (0.06, "reported")
+
+
+def test_a_forced_runtime_ignores_the_others():
+    assert read((RECORDINGS / "pi/success.jsonl").read_text(), runtime="codex").spend_usd == 0
+
+
+def test_detail_spans_are_bounded_and_the_totals_exact():
+    def request(number):
+        content = [{"type": "tool_use", "id": f"t{number}", "name": "Bash"}]
+        usage = {"input_tokens": 10, "output_tokens": 5}
+        model = ["claude-sonnet-4-6", "claude-haiku-4-5"][number % 2]
+        message = {"id": f"m{number}", "model": model, "usage": usage, "content": content}
+        return {"type": "assistant", "message": message}
+
+    result = read(*map(request, range(3000)))
+    chats = [span["attributes"] for span in spans(name="chat")]
+    assert (len(chats), len(spans(name="execute_tool"))) == (1024, 1024)
+    assert sum(chat["gen_ai.usage.input_tokens"] for chat in chats) == 30_000
+    assert (result.spent["tool_calls"], result.spent["tokens"]) == (3000, 45_000)
+
+
+def test_fields_of_any_type_break_nothing():
+    def damaged(value):
+        if rng.random() < 0.03:
+            return rng.choice([None, -1, 1e308, 10**30, "x", "\ud800", [], [1], {}, True])
+        if isinstance(value, dict):
+            return {key: damaged(each) for key, each in value.items()}
+        return list(map(damaged, value)) if isinstance(value, list) else value
+
+    rng = random.Random(5)
+    for file in sorted(RECORDINGS.glob("*/*.jsonl")) * 3:
+        lines = [json.dumps(damaged(json.loads(line))) for line in file.read_text().splitlines()]
+        result = read(*lines, max_cost_usd=1)
+        assert (
+            0 <= result.total_cost_usd <= result.spend_usd == metrics(result.run_dir)["spend_usd"]
+        )
+
+
+def rollout(*totals, timestamp=None):
+    """Append to Codex's rollout file as it does: the model, then the total after each request."""
+    path = Path(os.environ["CODEX_HOME"], "sessions/2026/01/01/rollout-0-thread-1.jsonl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    usages = [{"total_token_usage": {"input_tokens": total}} for total in totals]
+    entries = [
+        ("event_msg", {"type": "task_started"}),
+        ("turn_context", {"model": "gpt-5.5"}),
+        *(("event_msg", {"type": "token_count", "info": usage}) for usage in usages),
+    ]
+    with path.open("a") as file:
+        for kind, payload in entries:
+            when = timestamp or datetime.now(UTC).isoformat()
+            print(json.dumps({"timestamp": when, "type": kind, "payload": payload}), file=file)
+
+
+THREAD = {"type": "thread.started", "thread_id": "thread-1"}
+
+
+def test_a_killed_codex_is_charged_its_own_requests_from_the_rollout_file(caplog):
+    rollout(50_000, timestamp="2026-01-01T00:00:00Z")
+    with Run("test") as run, run.iteration() as iteration:
+        iteration.feed(THREAD)
+        rollout(250_000, 250_000, 450_000)
+    assert (run.result.spend_usd, len(spans(name="chat gpt-5.5")), caplog.text) == (2, 2, "")
+
+
+def test_a_turn_that_ran_before_the_iteration_is_not_free():
+    rollout(50_000, timestamp="2026-01-01T00:00:00Z")
+    rollout(250_000, timestamp="2026-01-01T00:01:00Z")
+    assert (
+        read(THREAD, {"type": "turn.completed", "usage": {"input_tokens": 250_000}}).spend_usd == 1
+    )
+
+
+def test_without_the_rollout_file_codex_falls_back_with_one_warning():
+    flags = ["--hard-cap", "--max-cost-usd", 0.1, "--max-iterations", 5, "--model", "gpt-5.5"]
+    done = cli("run", *flags, "--validate", "false", "cat", RECORDINGS / "codex/success.jsonl")
+    assert (done.returncode, metrics()["iterations"], done.stderr.count("rollout file")) == (
+        124,
+        2,
+        1,
+    )
