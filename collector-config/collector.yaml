@@ -1,0 +1,224 @@
+# Turns runs' spans into metrics for Prometheus. Runs on otelcol-contrib 0.165.
+# To pass the traces on too, add --config=backend-http.yaml or --config=backend-grpc.yaml.
+#
+#   client -> filter -> queue on disk -> relay -> labels -> one sample a span -> Prometheus
+#
+# The queue holds spans, not samples, so a sample bears the time at which Prometheus took it.
+# After an outage of any length it is therefore neither too old to store nor too old to alert.
+
+extensions:
+  file_storage:
+    directory: ${env:FULLSEND_QUEUE_DIR:-/var/lib/otelcol-contrib/fullsend}
+    create_directory: true
+    # A client forgets what we have accepted.
+    fsync: true
+
+receivers:
+  otlp:
+    protocols:
+      grpc:
+        endpoint: ${env:FULLSEND_OTLP_GRPC_ADDRESS:-127.0.0.1:4317}
+      http:
+        endpoint: ${env:FULLSEND_OTLP_HTTP_ADDRESS:-127.0.0.1:4318}
+  otlp/relay:
+    protocols:
+      http:
+        endpoint: 127.0.0.1:${env:FULLSEND_RELAY_PORT:-4319}
+
+processors:
+  memory_limiter:
+    check_interval: 1s
+    limit_mib: 512
+
+  # A span that meets any condition gives no metric.
+  filter/runs:
+    error_mode: ignore
+    trace_conditions:
+      - span.name != "run" and span.name != "agent" and span.name != "budget_warning"
+      # Neither ours nor upstream's: hosts use these names too.
+      - >-
+        span.attributes["fullsend.spend_usd"] == nil
+        and span.attributes["fullsend.cost_usd"] == nil
+        and scope.name != "github.com/fullsend-ai/fullsend/internal/telemetry"
+      - span.attributes["fullsend.prescript.skipped"] == true
+
+  transform/labels:
+    error_mode: ignore
+    trace_statements:
+      # Every span.
+      - statements:
+          - set(span.attributes["agent"], Coalesce([span.attributes["fullsend.agent"], span.attributes["gen_ai.agent.name"], span.attributes["agent"], "unknown"]))
+          - keep_matching_keys(span.attributes, "^(fullsend\\..*|agent|iteration|total_cost_usd)$")
+          - truncate_all(span.attributes, 1000)
+          - set(span.attributes["span"], span.name)
+          - set(span.attributes["trace_id"], span.trace_id.string)
+          - set(span.attributes["work_item"], span.attributes["fullsend.work_item_id"]) where span.attributes["fullsend.work_item_id"] != nil and span.attributes["fullsend.work_item_id"] != "unknown"
+          # An imported run and upstream's own export of it have only their span ids in common.
+          - set(span.attributes["run_id"], span.span_id.string) where span.name == "run"
+          - set(span.attributes["run_id"], span.parent_span_id.string) where span.name != "run"
+          - set(span.attributes["run_id"], span.attributes["fullsend.run_id"]) where span.attributes["fullsend.run_id"] != nil and span.attributes["fullsend.imported"] != true
+          - set(span.attributes["iteration"], span.span_id.string) where span.name != "run" and span.attributes["iteration"] == nil
+          - set(span.cache["labels"], span.attributes)
+          - keep_matching_keys(span.cache["labels"], "^fullsend\\.label\\.")
+          - set(span.attributes["label_keys"], Keys(span.cache["labels"]))
+
+      # Ours: each holds the run's total so far.
+      - conditions:
+          - span.attributes["fullsend.spend_usd"] != nil
+        statements:
+          - set(span.attributes["source"], "fullsend-otel")
+          - set(span.attributes["usd"], span.attributes["fullsend.spend_usd"])
+          - set(span.attributes["cap_usd"], span.attributes["fullsend.max_cost_usd"]) where span.attributes["fullsend.max_cost_usd"] != nil and span.attributes["fullsend.imported"] != true
+          - set(span.attributes["budget"], span.attributes["fullsend.shared_budget"]) where span.attributes["fullsend.shared_budget"] != nil
+          - set(span.attributes["outcome"], span.attributes["fullsend.outcome"]) where span.name == "run"
+          - set(span.attributes["cost_source"], span.attributes["fullsend.cost_source"]) where span.name == "run"
+
+      # Upstream's: each holds its own cost, in whole cents, and 0 if it is unknown.
+      - conditions:
+          - span.attributes["fullsend.spend_usd"] == nil
+        statements:
+          - set(span.attributes["source"], "upstream")
+          - set(span.attributes["usd"], Coalesce([span.attributes["fullsend.cost_usd"], 0.0]))
+      - conditions:
+          - span.attributes["source"] == "upstream" and span.name == "run"
+        statements:
+          - set(span.attributes["outcome"], "complete")
+          - set(span.attributes["outcome"], "failed") where span.status.code == STATUS_CODE_ERROR
+          - set(span.attributes["outcome"], "degraded") where span.status.code == STATUS_CODE_ERROR and span.attributes["fullsend.over_budget"] == true
+          - set(span.attributes["cost_source"], "reported")
+          - set(span.attributes["cost_source"], "unknown") where span.attributes["usd"] == 0
+
+      # One NaN would make every sum NaN, and no threshold would ever be passed.
+      - conditions:
+          - not (span.attributes["usd"] >= 0 and span.attributes["usd"] < 1000000000000000)
+        statements:
+          - set(span.attributes["cost_source"], "unknown") where span.name == "run"
+          - set(span.attributes["usd"], 0.0)
+
+connectors:
+  signal_to_metrics:
+    error_mode: ignore
+    spans:
+      - name: fullsend_spend_usd
+        description: Our spans give the run's spend so far; upstream's give their own cost.
+        # An empty list would keep them all.
+        include_resource_attributes: &no_resource [{key: none}]
+        attributes:
+          - &trace_id {key: trace_id}
+          - &run_id {key: run_id}
+          - &agent {key: agent}
+          - &source {key: source}
+          - &span {key: span}
+          - &iteration {key: iteration, optional: true}
+          - &work_item {key: work_item, optional: true}
+          - &outcome {key: outcome, optional: true}
+          - {key: cost_source, optional: true}
+          - {keys_expression: 'span.attributes["label_keys"]', optional: true}
+        gauge: &spend {value: 'Double(span.attributes["usd"])'}
+
+      - name: fullsend_estimated_usd
+        description: The part of the run's spend so far that was priced from tokens.
+        include_resource_attributes: *no_resource
+        attributes: [*trace_id, *run_id, *agent, *source, *span, *iteration]
+        conditions:
+          - span.attributes["total_cost_usd"] >= 0 and span.attributes["total_cost_usd"] <= span.attributes["usd"]
+        gauge: {value: 'Double(span.attributes["usd"]) - Double(span.attributes["total_cost_usd"])'}
+
+      - name: fullsend_end_time_seconds
+        description: When the span ended, by the client's clock.
+        include_resource_attributes: *no_resource
+        attributes: [*trace_id, *run_id, *agent, *source, *span, *iteration, *work_item, *outcome]
+        gauge: {value: 'Double(span.end_time_unix_nano) / 1000000000.0'}
+
+      # Findings: the run's spend so far, only from the spans that have something to report.
+      - &finding
+        name: fullsend_over_budget_usd
+        conditions: ['span.attributes["fullsend.over_budget"] == true']
+        include_resource_attributes: *no_resource
+        attributes:
+          - *trace_id
+          - *run_id
+          - *agent
+          - *source
+          - *span
+          - *iteration
+          - *work_item
+          - {key: cap_usd, optional: true}
+          - {key: budget, optional: true}
+        gauge: *spend
+      - <<: *finding
+        name: fullsend_zero_cost_usd
+        conditions:
+          - span.attributes["fullsend.zero_cost_iterations"] > 0 and span.name != "budget_warning"
+      - <<: *finding
+        name: fullsend_cost_mismatch_usd
+        conditions:
+          - span.attributes["fullsend.mismatch_iterations"] > 0 and span.name != "budget_warning"
+      - <<: *finding
+        name: fullsend_interrupted_usd
+        conditions:
+          - span.attributes["fullsend.interrupted"] == true and span.name != "budget_warning"
+      - <<: *finding
+        name: fullsend_shared_budget_stop_usd
+        conditions:
+          - span.attributes["fullsend.stop_reason"] == "shared_budget" and span.name == "run"
+      - <<: *finding
+        name: fullsend_near_cap_usd
+        conditions:
+          # The root only if the run ended at or past its cap. An imported run is history.
+          - >-
+            span.attributes["fullsend.near_cap"] == true
+            and span.attributes["fullsend.imported"] != true
+            and (span.name != "run" or span.attributes["usd"] >= span.attributes["cap_usd"])
+
+exporters:
+  otlp_http/relay:
+    endpoint: http://127.0.0.1:${env:FULLSEND_RELAY_PORT:-4319}
+    compression: none
+    timeout: 1m
+    sending_queue:
+      storage: file_storage
+      sizer: bytes
+      queue_size: 1_000_000_000
+      # Prometheus refuses a series' samples out of order.
+      num_consumers: 1
+    retry_on_failure: {initial_interval: 1s, max_interval: 10s, max_elapsed_time: 0s}
+
+  prometheus_remote_write:
+    http:
+      endpoint: ${env:FULLSEND_REMOTE_WRITE_URL:-http://127.0.0.1:9090/api/v1/write}
+    timeout: 20s
+    # A failure goes straight back to the relay's queue, which keeps the spans and tries again.
+    remote_write_queue: {enabled: false}
+    retry_on_failure: {enabled: false}
+    translation_strategy: UnderscoreEscapingWithoutSuffixes
+    target_info: {enabled: false}
+    disable_scope_info: true
+    # This process's id, so that two Collectors never write to one series.
+    resource_constant_labels: {included: ["*service.instance.id"]}
+
+service:
+  extensions: [file_storage]
+  telemetry:
+    metrics:
+      readers:
+        - pull:
+            exporter:
+              prometheus:
+                host: ${env:FULLSEND_TELEMETRY_HOST:-127.0.0.1}
+                port: ${env:FULLSEND_TELEMETRY_PORT:-8888}
+                without_type_suffix: true
+                without_units: true
+                without_scope_info: true
+  pipelines:
+    traces/queue:
+      receivers: [otlp]
+      processors: [memory_limiter, filter/runs]
+      exporters: [otlp_http/relay]
+    traces/measure:
+      receivers: [otlp/relay]
+      processors: [transform/labels]
+      exporters: [signal_to_metrics]
+    metrics:
+      receivers: [signal_to_metrics]
+      exporters: [prometheus_remote_write]

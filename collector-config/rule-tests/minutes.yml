@@ -1,0 +1,244 @@
+# For `promtool test rules`, with the default settings.
+# The alerts that play out in minutes. A span is one sample: `_x10 5` is one at 10 minutes.
+rule_files: [../rules.yml]
+evaluation_interval: 1m
+group_eval_order: [fullsend-runs, fullsend-totals, fullsend-pipeline]
+tests:
+  - name: the first run ever is over budget
+    interval: 1m
+    input_series:
+      - series: 'fullsend_over_budget_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", span="run"}'
+        values: _x10 5.5
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendRunOverBudget, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendRunOverBudget
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A cap stopped a run before its work was verified.
+              description: "fix was refused a retry by its cap of $5. Its known spend is $5.50. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendrunoverbudget
+      - {eval_time: 71m, alertname: FullsendRunOverBudget, exp_alerts: []}
+
+  - name: a run delivered again, even by another Collector, does not fire again
+    interval: 1m
+    input_series:
+      - series: 'fullsend_over_budget_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", collector="a"}'
+        values: _x10 5.5 _x29 5.5
+      - series: 'fullsend_over_budget_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", collector="b"}'
+        values: _x20 5.5 _x99 5.5
+    alert_rule_test:
+      - eval_time: 45m
+        alertname: FullsendRunOverBudget
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A cap stopped a run before its work was verified.
+              description: "fix was refused a retry by its cap of $5. Its known spend is $5.50. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendrunoverbudget
+      - {eval_time: 71m, alertname: FullsendRunOverBudget, exp_alerts: []}
+      - {eval_time: 125m, alertname: FullsendRunOverBudget, exp_alerts: []}
+
+  - name: the next run of the same trace fires too
+    interval: 1m
+    input_series:
+      - series: 'fullsend_over_budget_usd{agent="fix", trace_id="t1", run_id="r0", cap_usd="5"}'
+        values: 5.5
+      - series: 'fullsend_over_budget_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5"}'
+        values: _x70 5.5
+    alert_rule_test:
+      - {eval_time: 69m, alertname: FullsendRunOverBudget, exp_alerts: []}
+      - eval_time: 70m
+        alertname: FullsendRunOverBudget
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A cap stopped a run before its work was verified.
+              description: "fix was refused a retry by its cap of $5. Its known spend is $5.50. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendrunoverbudget
+
+  - name: an iteration reports no cost
+    interval: 1m
+    input_series:
+      - series: 'fullsend_zero_cost_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", span="run"}'
+        values: _x10 0
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendZeroCost, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendZeroCost
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A capped run has an iteration that reported no cost.
+              description: "fix reported no cost for an iteration, so its cap of $5 may not stop it. Its spend is unknown. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendzerocost
+      - {eval_time: 71m, alertname: FullsendZeroCost, exp_alerts: []}
+
+  - name: a hard cap interrupts
+    interval: 1m
+    input_series:
+      - series: 'fullsend_interrupted_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", span="run"}'
+        values: _x10 5.1
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendRunInterrupted, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendRunInterrupted
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A hard cap cut an iteration short.
+              description: "fix was interrupted at one of its limits. Its known spend is $5.10. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendruninterrupted
+      - {eval_time: 71m, alertname: FullsendRunInterrupted, exp_alerts: []}
+
+  - name: a cost does not match its tokens
+    interval: 1m
+    input_series:
+      - series: 'fullsend_cost_mismatch_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", span="run"}'
+        values: _x10 0.1
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendCostMismatch, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendCostMismatch
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A run's reported cost is far from the price of its tokens.
+              description: "fix is booked at $0.10, which may be wrong. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendcostmismatch
+      - {eval_time: 71m, alertname: FullsendCostMismatch, exp_alerts: []}
+
+  - name: a shared budget refuses a run
+    interval: 1m
+    input_series:
+      - series: 'fullsend_shared_budget_stop_usd{agent="fix", trace_id="t1", run_id="r1", budget="per-pr", span="run"}'
+        values: _x10 0
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendSharedBudgetStop, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendSharedBudgetStop
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: fix, trace_id: t1, run_id: r1, budget: per-pr}
+            exp_annotations:
+              summary: A shared budget refused or stopped a run.
+              description: "fix was refused or stopped at $0.00 by the shared budget per-pr. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendsharedbudgetstop
+      - {eval_time: 71m, alertname: FullsendSharedBudgetStop, exp_alerts: []}
+
+  - name: a run nears its cap, then ends below it
+    interval: 1m
+    input_series:
+      - series: 'fullsend_near_cap_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", span="budget_warning"}'
+        values: _x10 4.2
+      - series: 'fullsend_end_time_seconds{agent="fix", trace_id="t1", run_id="r1", span="run"}'
+        values: _x30 1800
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendRunNearCap, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendRunNearCap
+        exp_alerts:
+          - exp_labels: {severity: info, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A run has used most of its cap, or all of it.
+              description: "fix has reached $4.20 against its cap of $5. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendrunnearcap
+      - {eval_time: 30m, alertname: FullsendRunNearCap, exp_alerts: []}
+      - {eval_time: 100m, alertname: FullsendRunNearCap, exp_alerts: []}
+
+  - name: a run ends past its cap
+    interval: 1m
+    input_series:
+      - series: 'fullsend_near_cap_usd{agent="fix", trace_id="t1", run_id="r1", cap_usd="5", span="run"}'
+        values: _x10 9
+      - series: 'fullsend_end_time_seconds{agent="fix", trace_id="t1", run_id="r1", span="run"}'
+        values: _x10 600
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendRunNearCap, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendRunNearCap
+        exp_alerts:
+          - exp_labels: {severity: info, agent: fix, trace_id: t1, run_id: r1, cap_usd: "5"}
+            exp_annotations:
+              summary: A run has used most of its cap, or all of it.
+              description: "fix has reached $9.00 against its cap of $5. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendrunnearcap
+      - {eval_time: 71m, alertname: FullsendRunNearCap, exp_alerts: []}
+
+  - name: one Collector of two is down
+    interval: 1m
+    input_series:
+      - series: 'up{job="fullsend-collector", instance="a"}'
+        values: 1x9 0x9 1x9
+      - series: 'up{job="fullsend-collector", instance="b"}'
+        values: 1x29
+    alert_rule_test:
+      - {eval_time: 14m, alertname: FullsendCollectorDown, exp_alerts: []}
+      - eval_time: 15m
+        alertname: FullsendCollectorDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fullsend-collector, instance: a}
+            exp_annotations:
+              summary: A Collector cannot be reached.
+              description: "The Collector at a has not answered for 5 minutes."
+              runbook_url: docs/runbook.md#fullsendcollectordown
+      - {eval_time: 20m, alertname: FullsendCollectorDown, exp_alerts: []}
+
+  - name: no Collector is scraped at all
+    interval: 1m
+    input_series:
+      - series: 'up{job="fullsend-collector", instance="a"}'
+        values: _x10 1
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FullsendCollectorDown, exp_alerts: []}
+      - eval_time: 5m
+        alertname: FullsendCollectorDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fullsend-collector}
+            exp_annotations:
+              summary: A Collector cannot be reached.
+              description: "The Collector has not answered for 5 minutes."
+              runbook_url: docs/runbook.md#fullsendcollectordown
+      - {eval_time: 10m, alertname: FullsendCollectorDown, exp_alerts: []}
+
+  - name: a queue does not empty
+    interval: 1m
+    input_series:
+      - series: 'otelcol_exporter_queue_size{job="fullsend-collector", instance="a", exporter="otlp_http/backend"}'
+        values: 0 9 9 0x6 900x19 0
+    alert_rule_test:
+      - {eval_time: 24m, alertname: FullsendSpansStuck, exp_alerts: []}
+      - eval_time: 25m
+        alertname: FullsendSpansStuck
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, exporter: "otlp_http/backend"}
+            exp_annotations:
+              summary: Spans are waiting in a Collector's queue.
+              description: "The queue of otlp_http/backend at a has not emptied for 15 minutes."
+              runbook_url: docs/runbook.md#fullsendspansstuck
+      - {eval_time: 30m, alertname: FullsendSpansStuck, exp_alerts: []}
+
+  - name: the first spans ever are dropped, and more later
+    interval: 1m
+    input_series:
+      - series: 'otelcol_exporter_send_failed_spans{job="fullsend-collector", instance="a", exporter="otlp_http/backend"}'
+        values: _x10 3x69 4x9
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendSpansDropped, exp_alerts: []}
+      - eval_time: 10m
+        alertname: FullsendSpansDropped
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, exporter: "otlp_http/backend"}
+            exp_annotations:
+              summary: A Collector dropped spans that their destination refused.
+              description: "otlp_http/backend at a has dropped 3 spans since it started."
+              runbook_url: docs/runbook.md#fullsendspansdropped
+      - {eval_time: 71m, alertname: FullsendSpansDropped, exp_alerts: []}
+      - eval_time: 80m
+        alertname: FullsendSpansDropped
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, exporter: "otlp_http/backend"}
+            exp_annotations:
+              summary: A Collector dropped spans that their destination refused.
+              description: "otlp_http/backend at a has dropped 4 spans since it started."
+              runbook_url: docs/runbook.md#fullsendspansdropped
