@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -52,7 +53,7 @@ def program(*names: str) -> str:
 
 
 class Stack:
-    """`configs` and `prometheus_flags` may be changed before it starts. Data and logs go to `directory`."""
+    """Keeps data and logs in `directory`. Change `configs` and flags before it starts."""
 
     def __init__(
         self, directory: Path, ports: Ports, webhook: str, settings: Mapping[str, str] = {}
@@ -81,6 +82,12 @@ class Stack:
         return f"http://127.0.0.1:{getattr(self.ports, port)}"
 
     def __enter__(self) -> Stack:
+        # Or another program's answers would be taken for ours.
+        for name, port in vars(self.ports).items():
+            try:
+                socket.create_server(("127.0.0.1", port)).close()
+            except OSError as error:
+                raise StackError(f"port {port} ({name}) is taken; stop what is using it") from error
         self.directory.mkdir(parents=True, exist_ok=True, mode=0o700)
         for name, config in self.configs.items():
             (self.directory / name).write_text(yaml.safe_dump(config))
@@ -97,8 +104,6 @@ class Stack:
             self.stop(component)
 
     def start(self, component: str) -> None:
-        if self._answers(component):
-            raise StackError(f"something else already listens at {self.url(component)}")
         argv = getattr(self, f"_{component}_command")()
         with self.log(component).open("ab") as log:
             self.processes[component] = subprocess.Popen(
@@ -151,7 +156,9 @@ class Stack:
     def _collector_command(self) -> list[str]:
         configs = ["collector.yaml"]
         if self._settings.get("FULLSEND_BACKEND_ENDPOINT"):
-            configs.append(f"backend-{self._settings.get('FULLSEND_BACKEND_PROTOCOL', 'http')}.yaml")
+            configs.append(
+                f"backend-{self._settings.get('FULLSEND_BACKEND_PROTOCOL', 'http')}.yaml"
+            )
         return [
             program(str(TOOLS / "collector" / "fullsend-otelcol")),
             *(f"--config={CONFIG / name}" for name in configs),

@@ -1,0 +1,80 @@
+"""The configs pass their programs' checks, and agree with each other and with the docs."""
+
+import re
+import runpy
+import subprocess
+
+import pytest
+import yaml
+from local_stack import CONFIG, program
+
+RULE_TESTS = sorted((CONFIG / "rule-tests").glob("*.yml"))
+RULES = [
+    rule
+    for group in yaml.safe_load((CONFIG / "rules.yml").read_text())["groups"]
+    for rule in group["rules"]
+]
+ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["promtool", "test", "rules", *RULE_TESTS],
+        ["promtool", "check", "config", "prometheus.yml"],
+        ["amtool", "check-config", "alertmanager.yml"],
+    ],
+    ids=["rules", "prometheus", "alertmanager"],
+)
+def test_tools_accept_the_configs(argv):
+    done = subprocess.run([program(argv[0]), *argv[1:]], cwd=CONFIG, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", ALERTS)
+def test_alert_is_tested_silent_then_firing_then_recovered(name):
+    stories = [
+        "".join(
+            "F" if check["exp_alerts"] else "-"
+            for check in case["alert_rule_test"]
+            if check["alertname"] == name
+        )
+        for path in RULE_TESTS
+        for case in yaml.safe_load(path.read_text())["tests"]
+    ]
+    assert any(re.search("-F+-", story) for story in stories)
+
+
+@pytest.mark.parametrize("name", ALERTS)
+def test_alert_links_to_its_section_of_the_runbook(name):
+    assert ALERTS[name]["annotations"]["runbook_url"].endswith(f"#{name.lower()}")
+    runbook = (CONFIG.parent / "docs" / "runbook.md").read_text()
+    assert re.search(rf"^## {name}\n\n[^#]+^1\. ", runbook, re.M), "no section with steps"
+
+
+def test_every_series_that_a_rule_reads_is_made_somewhere():
+    collector = yaml.safe_load((CONFIG / "collector.yaml").read_text())
+    made = {metric["name"] for metric in collector["connectors"]["signal_to_metrics"]["spans"]}
+    made |= {rule["record"] for rule in RULES if "record" in rule}
+    read = set(re.findall(r"[\w:]*fullsend[_:][\w:]+", str(RULES)))
+    assert read - made == set()
+
+
+def test_dashboard_is_what_its_script_builds():
+    script = runpy.run_path(str(CONFIG / "grafana" / "build_dashboard.py"))
+    assert script["OUTPUT"].read_text() == script["render"]()
+
+
+def test_compose_pins_images_mounts_real_files_and_publishes_on_loopback():
+    services = yaml.safe_load((CONFIG / "compose.yaml").read_text())["services"]
+    for service in services.values():
+        assert re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert all(port.startswith("127.0.0.1:") for port in service["ports"])
+        sources = [volume.split(":")[0] for volume in service["volumes"]]
+        assert all((CONFIG / source).exists() for source in sources if source.startswith("."))
+
+    manifest = (CONFIG / "builder-manifest.yaml").read_text()
+    assert set(re.findall(r" v(0\.\S+)", manifest)) == {
+        services["collector"]["image"].split(":")[1]
+    }

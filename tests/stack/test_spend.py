@@ -1,0 +1,139 @@
+"""Every dollar counts, and counts once."""
+
+import json
+import math
+import signal
+
+import pytest
+from local_stack import CONFIG
+
+from stack import real_runs
+from stack.handmade import UPSTREAM_SCOPE, Trace, request
+from stack.real_runs import NEVER_PASSES
+from stack.watched import eventually
+
+pytestmark = pytest.mark.stack
+
+UPSTREAM_TRACES = CONFIG.parent.parent / "shared" / "fullsend" / "telemetry"
+
+
+def test_spend_equals_the_metrics_files_across_restarts_and_a_second_delivery(stack):
+    runs = [real_runs.run(stack, "a", 0.123456, *NEVER_PASSES)]
+    stack.stop("collector")
+    stack.start("collector")
+    runs.append(real_runs.run(stack, "b", 0.607, "--max-cost-usd", "1", *NEVER_PASSES))
+    stack.stop("collector", signal.SIGKILL)
+    stack.start("collector")
+    runs.append(real_runs.run(stack, "c", 0.004, grpc=True))
+    expected = pytest.approx({run["agent"]: run["spend_usd"] for run in runs}, abs=1e-9)
+    assert stack.spend() == expected
+    alerts = stack.firing()
+
+    samples = 'sum(count_over_time(fullsend_spend_usd{span="run"}[1h]))'
+    before = stack.values(samples)[""]
+    real_runs.send_all_again(stack)
+    assert stack.spend() == expected
+    assert stack.values(samples)[""] == before + len(runs)
+    assert stack.firing() == alerts
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+def test_run_survives_a_collector_restart_while_prometheus_is_down(stack, how):
+    stack.stop("prometheus")
+    stack.send(request(Trace("patient").root(1.25, over_budget=True)))
+    eventually(lambda: "Will retry" in stack.log("collector").read_text())
+    stack.stop("collector", how)
+    stack.start("collector")
+    stack.start("prometheus")
+
+    assert stack.spend() == {"patient": 1.25}
+    assert "$1.25" in stack.description("FullsendRunOverBudget")
+
+
+def test_run_counts_by_its_latest_figure_in_any_order(stack):
+    done, killed, running, corrected = map(Trace, ("done", "killed", "running", "corrected"))
+    root = done.root(2.0)
+    stack.send(request(root, root, killed.iteration(2, 3.0), corrected.iteration(1, 0.5)))
+    stack.send(request(done.iteration(1, 1.0), done.warning(2, 9.0), killed.iteration(1, 1.0)))
+    stack.send(
+        request(running.warning(2, 4.0), running.iteration(1, 1.0), corrected.warning(1, 9.0))
+    )
+
+    assert stack.spend() == {"done": 2, "killed": 3, "running": 4, "corrected": 0.5}
+
+
+def test_upstream_runs_count_with_or_without_a_root(stack):
+    done, killed, old = Trace("done"), Trace("killed"), Trace("old")
+    spans = [
+        done.upstream_iteration(1, 0.01),
+        done.upstream_iteration(2, 0.01),
+        done.upstream_root(0.01),  # it rounds the raw sum
+        killed.upstream_iteration(1, 1.5),
+        killed.upstream_iteration(2, 1.5),
+        old.span("run", {"agent": "old", "fullsend.cost_usd": 2}),
+    ]
+    stack.send(request(*spans, scope=UPSTREAM_SCOPE))
+    stack.drain()
+    stack.stop("collector")
+    stack.start("collector")
+    stack.send(request(*spans, scope="a fork of it"))
+
+    assert stack.spend() == {"done": 0.01, "killed": 3, "old": 2}
+
+
+def test_imported_run_replaces_upstreams_export_whether_higher_or_lower(stack):
+    priced, rounded, rootless, alone = map(Trace, ("priced", "rounded", "rootless", "alone"))
+    upstream = request(
+        priced.upstream_iteration(1, 0.0),
+        priced.upstream_root(0.0),
+        rounded.upstream_iteration(1, 0.55),
+        rounded.upstream_root(0.55),
+        rootless.upstream_iteration(1, 1.0),
+        scope=UPSTREAM_SCOPE,
+    )
+    stack.send(upstream)
+    figures = {priced: 2.5, rounded: 0.546, rootless: 1.25, alone: 4.0}
+    for trace, spend in figures.items():
+        stack.send(
+            request(trace.iteration(1, spend, imported=True), trace.root(spend, imported=True))
+        )
+    stack.send(upstream)
+
+    assert stack.spend() == {trace.agent: spend for trace, spend in figures.items()}
+
+
+def test_runs_that_share_a_trace_count_apart_and_old_runs_are_not_todays(stack):
+    first, second, old = Trace("a"), Trace("a"), Trace("a", hours_ago=25)
+    second.trace_id = first.trace_id
+    stack.send(request(first.root(1.0), second.root(1.0), old.root(50.0)))
+
+    assert stack.spend() == {"a": 2}
+
+
+def test_foreign_and_damaged_spans_change_nothing(stack):
+    host = Trace("host")
+    odd_labels = {"label.a.b": "1", "label.a-b": "2", "label.名前": "名" * 5000, "label.": ""}
+    stack.send(
+        request(
+            host.span("run", {"agent": "host", "total_cost_usd": 7.0}),
+            host.span("agent", {"gen_ai.agent.name": "host", "iteration": 1}),
+            host.span("validation", {"fullsend.cost_usd": 7.0}),
+            *(Trace("good").root(bad) for bad in (math.nan, math.inf, -1.0, "7", True)),
+            Trace("good").upstream_root(math.nan),
+            Trace("good", **odd_labels).root(1.5),
+        )
+    )
+
+    assert stack.spend() == {"good": 1.5}
+    assert stack.values('count(fullsend_spend_usd{cost_source="unknown"})') == {"": 6}
+
+
+@pytest.mark.skipif(not UPSTREAM_TRACES.is_dir(), reason="upstream's trace files are not here")
+def test_upstreams_own_trace_files_are_read(stack):
+    for name in ("complete", "missing-cost", "prescript-skipped"):
+        stack.send(json.loads((UPSTREAM_TRACES / f"{name}.jsonl").read_text()))
+    stack.drain()
+
+    roots = 'fullsend_spend_usd{span="run", agent="triage", work_item="acme/demo#1"}'
+    assert stack.values(roots, by="cost_source") == {"reported": 0.54, "unknown": 0}
+    assert stack.values('count(fullsend_spend_usd{span="run"})') == {"": 2}
