@@ -180,6 +180,8 @@ groups:
             Runs on {{ $labels.work_item }} in 24 hours:
             {{ range printf "agent_work_item:fullsend_repeated_runs:24h{work_item=%q}" $labels.work_item | query | sortByLabel "agent" -}}
             {{ .Value }} by {{ .Labels.agent }}, {{ end }}for a known spend of {{ printf "$%.2f" $value }}.
+            {{- range printf "topk(1, last_over_time(fullsend_end_time_seconds{work_item=%q}[24h]))" $labels.work_item | query }}
+            Latest: run {{ .Labels.run_id }}, trace {{ .Labels.trace_id }}.{{ end }}
           runbook_url: '{{ range query "fullsend:runbook" }}{{ .Labels.url }}{{ end }}#fullsendworkitemrerun'
 
       - record: agent_outcome:fullsend_runs:6h

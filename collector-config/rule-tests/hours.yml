@@ -94,7 +94,7 @@ tests:
           - exp_labels: {severity: warning, work_item: "app#7"}
             exp_annotations:
               summary: One work item is being run again and again.
-              description: "Runs on app#7 in 24 hours: 7 by fix, 3 by review, for a known spend of $15.00."
+              description: "Runs on app#7 in 24 hours: 7 by fix, 3 by review, for a known spend of $15.00. Latest: run r10, trace t10."
               runbook_url: docs/runbook.md#fullsendworkitemrerun
       - {eval_time: 25h, alertname: FullsendWorkItemRerun, exp_alerts: []}
 

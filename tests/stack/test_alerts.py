@@ -121,11 +121,11 @@ def test_shared_budget_stops_are_told_of_and_admitted_runs_are_not(stack):
     assert "store was unreachable." in stack.description(name, agent="storeless")
 
 
-def test_real_run_that_a_shared_budget_refuses_is_told_of(stack):
+def test_real_run_that_a_shared_budget_refuses_is_told_of(stack, monkeypatch):
     Path("budgets.yaml").write_text("budgets: [{name: team, max_cost_usd: 10, max_runs: 1}]")
-    flags = ("--max-cost-usd", "1", "--budgets", "budgets.yaml")
-    real_runs.run(stack, "first", 0.25, *flags)
-    refused = real_runs.run(stack, "second", 0.25, *flags)
+    monkeypatch.setenv("FULLSEND_OTEL_BUDGETS", "budgets.yaml")
+    real_runs.run(stack, "first", 0.25, "--max-cost-usd", "1")
+    refused = real_runs.run(stack, "second", 0.25, "--max-cost-usd", "1")
 
     assert stack.firing() == [("FullsendSharedBudgetStop", "second")]
     assert stack.description("FullsendSharedBudgetStop") == (
@@ -154,7 +154,8 @@ def test_reruns_failures_and_daily_spend_are_told_of_with_names_as_text(stack):
 
     stack.send(request(traces[9].root(10.5)))
     assert stack.description("FullsendWorkItemRerun") == (
-        f"Runs on {item} in 24 hours: 10 by {agent}, for a known spend of $100.50."
+        f"Runs on {item} in 24 hours: 10 by {agent}, for a known spend of $100.50. "
+        f"Latest: run {traces[9].run_id}, trace {traces[9].trace_id}."
     )
     assert stack.description("FullsendDailySpendHigh") == (
         f"Agents spent $100.50 in 24 hours. {agent} spent the most, $100.50."

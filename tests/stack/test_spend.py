@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import time
 
 import pytest
 from local_stack import CONFIG
@@ -44,9 +45,12 @@ def test_run_survives_a_collector_restart_while_prometheus_is_down(stack, how):
     eventually(lambda: "Will retry" in stack.log("collector").read_text())
     stack.stop("collector", how)
     stack.start("collector")
+    recovery = time.time()
     stack.start("prometheus")
 
     assert stack.spend() == {"patient": 1.25}
+    # So it would have alerted after an outage of any length.
+    assert stack.values("timestamp(fullsend_over_budget_usd)")["patient"] > recovery
     assert "$1.25" in stack.description("FullsendRunOverBudget")
 
 
