@@ -18,9 +18,12 @@ from fullsend_otel._supervision.console import Console
 from fullsend_otel._supervision.loop import Supervisor, Validation
 
 if TYPE_CHECKING:
+    from fullsend_otel._cli.github import GitHubStep
+    from fullsend_otel._cli.notify import Notifier
     from fullsend_otel._config.harness import Harness
 
 _VALIDATE_TIMEOUT_MINUTES = 30
+_NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -78,6 +81,14 @@ _VALIDATE_TIMEOUT_MINUTES = 30
     type=flags.AMOUNT,
     help="Seconds to wait for the collector at exit.  [default: 1.5]",
 )
+@click.option(
+    "--notify",
+    metavar="URL",
+    multiple=True,
+    envvar=_NOTIFY_VARIABLE,
+    help="Send the budget warning and a budget stop to this Apprise URL. Repeatable.  "
+    f"[env: {_NOTIFY_VARIABLE}]",
+)
 @click.option("--quiet", "-q", is_flag=True, help="Hide the agent's stdout.")
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -87,6 +98,7 @@ def command(
     feedback: bool | None,
     harness: Path | None,
     fullsend_dir: Path | None,
+    notify: tuple[str, ...],
     quiet: bool,
     **arguments: Any,
 ) -> None:
@@ -100,6 +112,7 @@ def command(
           claude -p 'Fix the failing tests' --output-format stream-json --verbose
     """
     log_to()
+    step = _github_step()
     with refusing_bad_configuration():
         if os.name != "posix":
             raise ConfigError("run needs Linux or macOS; on Windows, use WSL or the Python library")
@@ -114,14 +127,40 @@ def command(
             validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
         validation = _validation(validate, validate_timeout_minutes, feedback, loaded)
         run = Run(**arguments)
+        notifier = _notifier(notify, run)
 
     console = Console()
     log_to(console.say)
+    if step:
+        step.speak_through(console.say)
     supervisor = Supervisor(run, argv, validation, console, quiet)
     status = supervisor.run()
     _summarise(run.result)
+    if notifier:
+        notifier.finish()
+    if step:
+        step.finish(run._options.name, run.result)
     supervisor.flush()
     raise SystemExit(status)
+
+
+def _github_step() -> GitHubStep | None:
+    if os.environ.get("GITHUB_ACTIONS") != "true":
+        return None
+    from fullsend_otel._cli.github import GitHubStep
+
+    return GitHubStep()
+
+
+def _notifier(given: tuple[str, ...], run: Run) -> Notifier | None:
+    os.environ.pop(_NOTIFY_VARIABLE, None)  # a secret, which the agent would inherit
+    if not (urls := [url for url in given if url.strip()]):  # an unset CI secret is empty
+        return None
+    from fullsend_otel._cli.notify import Notifier
+
+    notifier = Notifier(urls, run._options.name, run._options.work_item_id)
+    log.addHandler(notifier)
+    return notifier
 
 
 def _validation(

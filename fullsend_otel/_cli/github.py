@@ -1,0 +1,79 @@
+"""What `run` tells GitHub Actions: annotations, a step summary and outputs."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from fullsend_otel._core.text import dollars
+from fullsend_otel._log import log
+from fullsend_otel._reports import markdown, words
+from fullsend_otel._reports.outline import Section
+from fullsend_otel._run.result import RunResult
+from fullsend_otel._stores.files import append_lines
+
+
+class GitHubStep(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._warnings: dict[str, str] = {}
+        self.speak_through(lambda line: click.echo(line, err=True))
+
+    def speak_through(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        # A command must start a line, so it follows the plain warning, which has just ended one.
+        log.removeHandler(self)
+        log.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        # A step shows only ten warnings, and repeats must not crowd out why the run stopped.
+        kind = getattr(record, "fullsend_event", message)
+        if kind not in self._warnings:
+            self._warnings[kind] = message
+            level = "error" if record.levelno >= logging.ERROR else "warning"
+            self._say(f"::{level} title=fullsend-otel::{message.replace('%', '%25')}")
+
+    def finish(self, name: str, result: RunResult) -> None:
+        _append("GITHUB_OUTPUT", _outputs(result))
+        _append("GITHUB_STEP_SUMMARY", self._summary(name, result))
+
+    def _summary(self, name: str, result: RunResult) -> str:
+        figures = {
+            "Run": result.run_id,
+            "Spend": words.spend(result.spend_usd, result.cost_source),
+            "Cap": dollars(result.max_cost_usd) if result.max_cost_usd else "none",
+            "Over budget": "yes" if result.over_budget else "no",
+            "Iterations": f"{result.iterations:,}",
+            "Time": words.duration(result.duration_seconds),
+        }
+        notes = [f"Why it stopped: {result.reason}"]
+        notes += [f"Next: {result.next_step}"] if result.next_step else []
+        notes += [f"Warning: {warning}" for warning in self._warnings.values()]
+        section = Section(f"{name}: {result.outcome}", [*figures], [[*figures.values()]])
+        return f"\n{markdown.table(section)}\n{markdown.bullets(notes)}\n"
+
+
+def _outputs(result: RunResult) -> str:
+    unknown = result.cost_source == "unknown" and not result.spend_usd
+    outputs = {
+        "outcome": result.outcome,
+        "stop_reason": result.stop_reason,
+        "spend": "" if unknown else f"{result.spend_usd:.9f}".rstrip("0").rstrip("."),
+        "cost_source": result.cost_source,
+        "over_budget": "true" if result.over_budget else "false",
+        "run_id": result.run_id,
+    }
+    return "".join(f"{key}={value}\n" for key, value in outputs.items())
+
+
+def _append(variable: str, text: str) -> None:
+    if path := os.environ.get(variable):
+        try:
+            append_lines(Path(path), text.encode(errors="replace"))
+        except OSError as error:
+            log.warning(f"cannot write to ${variable}: {error.strerror or error}")

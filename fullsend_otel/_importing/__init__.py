@@ -1,0 +1,1 @@
+"""Makes runs of ours from upstream fullsend's output directories."""

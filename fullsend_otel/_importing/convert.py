@@ -1,0 +1,163 @@
+"""Rebuilds an upstream run as the values and spans that a run of ours has."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from fullsend_otel._config.prices import Prices
+from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.calls import reconcile
+from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
+from fullsend_otel._importing.accounts import HALF_A_CENT, Account, settle
+from fullsend_otel._importing.ending import ending
+from fullsend_otel._importing.source import Source
+from fullsend_otel._log import log
+from fullsend_otel._run import announce
+from fullsend_otel._stores.run_directory import DamagedRun, run_id_for
+from fullsend_otel._telemetry import spans, tracing
+from fullsend_otel._telemetry.upstream import Recorded, recorded_in
+
+MAX_ITERATIONS = 1000
+
+
+@dataclass
+class Settings:
+    """What the user knows, and upstream's files do not say."""
+
+    limits: Limits
+    prices: Prices
+    model: str
+    labels: dict[str, str]
+
+
+@dataclass
+class Converted:
+    start: RunStart
+    state: RunState = field(default_factory=RunState)
+    spans: list[spans.Span] = field(default_factory=list)
+    # Why a part of the cost is unknown, if the user can mend that.
+    unpriced: str = ""
+
+
+def convert(source: Source, settings: Settings) -> Converted:
+    totals = source.metrics or recorded_in(source.trace.root)
+    start_ns, end_ns = source.times(int(totals.duration_seconds * 1e9))
+    run = Converted(_start(source, settings, start_ns))
+    accounts = _accounts(source, settings, totals, run.start, end_ns)
+    if accounts:
+        settle(accounts, totals, 1e-9 if source.metrics else HALF_A_CENT)
+    for account in accounts:
+        _count(run, account)
+
+    state, root = run.state, recorded_in(source.trace.root)
+    state.iterations = max([totals.iterations, *(account.state.number for account in accounts)])
+    if not (accounts or source.metrics or source.trace.root):
+        state.unknown_cost_iterations = 1  # nothing says that the agent never ran
+    reported = state.usage.reported_usd
+    state.usage = replace(
+        state.usage,
+        reported_usd=totals.cost_usd if math.isclose(reported, totals.cost_usd) else reported,
+        turns=totals.turns or state.usage.turns,
+        tool_calls=totals.tool_calls or state.usage.tool_calls,
+    )
+    state.duration_seconds = totals.duration_seconds or state.duration_seconds
+    state.model, state.runtime = state.model or totals.model, state.runtime or totals.runtime
+    state.exit_code = root.exit_code or state.exit_code
+    state.end_ns = end_ns
+    state.over_budget = totals.over_budget or root.over_budget
+    state.stop_reason, state.detail = ending(
+        source, accounts[-1] if accounts else None, state.over_budget
+    )
+    if state.over_budget:
+        state.events.append(_event(announce.retry_suppressed(state.iterations + 1, ""), end_ns))
+    run.spans = source.trace.merged_with([*run.spans, spans.run_span(run.start, state)])
+    return run
+
+
+def _start(source: Source, settings: Settings, start_ns: int) -> RunStart:
+    trace, root, fingerprint = source.trace, source.trace.root, source.fingerprint()
+    return RunStart(
+        run_id_for(source.agent_name, fingerprint[:12]),
+        source.agent_name,
+        start_ns,
+        trace.trace_id or fingerprint[16:48],
+        trace.root_id or fingerprint[48:],
+        root.parent_id if root else "",
+        bool(root and root.consumer),
+        None if tracing.disabled() else tracing.resource() | trace.resource,
+        trace.work_item_id or "unknown",
+        settings.labels,
+        settings.limits,
+    )
+
+
+def _accounts(
+    source: Source, settings: Settings, totals: Recorded, start: RunStart, end_ns: int
+) -> list[Account]:
+    """One for each iteration that left a span or output, and one for all that left neither."""
+    agents = source.trace.agents
+    numbers = {*agents, *filter(source.outputs.get, source.outputs)}
+    used = bool(totals.cost_usd or totals.tokens.total or totals.models)
+    count = max(totals.iterations, int(used), *agents, *source.outputs)
+    if count > MAX_ITERATIONS:
+        raise DamagedRun(f"it has more than {MAX_ITERATIONS:,} iterations")
+    missing = [number for number in range(1, count + 1) if number not in numbers]
+    # Several cannot be told apart, so they are booked to the run itself, as number 0.
+    order = sorted([*numbers, *(missing if len(missing) < 2 else [0])])
+    # With no spans, the iterations share the run's time evenly.
+    length = 0 if source.trace.spans else (end_ns - start.start_ns) // max(1, count)
+
+    def warn(message: str) -> None:
+        log.warning(f"{source.path}: {message}")
+
+    accounts, clock = [], start.start_ns if length else end_ns
+    for number in order:
+        if span := agents.get(number):
+            state = IterationState(number, span.span_id, span.start_ns, span.end_ns)
+        elif number:
+            begun = clock + (number - 1) * length
+            state = IterationState(number, _span_id(start.span_id, number), begun, begun + length)
+        else:
+            state = IterationState(0, start.span_id, start.start_ns, end_ns)
+        recorded, model = span and recorded_in(span), totals.model or settings.model
+        account = Account(state, recorded or None, settings.prices, model, warn)
+        account.read(source.output(number), totals.runtime)
+        if span and recorded:
+            state.exit_code = recorded.exit_code
+            state.stream_error |= recorded.stream_error
+            state.error = span.error and (state.error or "failed")
+        accounts.append(account)
+    return accounts
+
+
+def _count(run: Converted, account: Account) -> None:
+    iteration, limits = account.state, run.start.limits
+    if limits.max_cost_usd and not iteration.usage.reported_usd:
+        iteration.events.append(_event(announce.zero_cost(account, limits), iteration.end_ns))
+    if mismatch := account.tally.mismatch():
+        announcement = announce.cost_mismatch(iteration, *mismatch)
+        iteration.events.append(_event(announcement, iteration.end_ns))
+    if iteration.usage.unpriced_tokens:
+        run.unpriced = announce.unpriced(iteration)
+    run.state.add(iteration)
+    # Recorded output does not say when each request was made, so each model has one span.
+    for call in reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns):
+        chat = spans.chat_span(iteration, call)
+        run.spans.append(replace(chat, span_id=_span_id(iteration.span_id, call.model)))
+    if iteration.number:
+        run.spans.append(spans.agent_span(run.start, run.state, iteration))
+    else:
+        run.state.duration_seconds -= iteration.duration_seconds  # that is the whole run's time
+
+
+def _event(announcement: announce.Announcement, time_ns: int) -> Event:
+    return Event(announcement.name, time_ns, announcement.details)
+
+
+def _span_id(parent_id: str, child: int | str) -> str:
+    """The same at every import, so that a backend keeps one copy."""
+    return hashlib.sha256(f"{parent_id} {child!r}".encode()).hexdigest()[:16]

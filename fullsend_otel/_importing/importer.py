@@ -1,0 +1,109 @@
+"""Stores converted runs, each once and whole."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fullsend_otel._core.budget import reached
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.text import dollars, spend_text
+from fullsend_otel._importing.convert import Converted, Settings, convert
+from fullsend_otel._importing.source import OUTPUT, Source
+from fullsend_otel._importing.upstream_metrics import AlreadyOurs
+from fullsend_otel._log import log
+from fullsend_otel._stores.files import write_all
+from fullsend_otel._stores.metrics import metrics_of
+from fullsend_otel._stores.run_directory import DamagedRun, RunDirectory
+from fullsend_otel._telemetry import otlp
+
+
+class Importer:
+    def __init__(self, output_dir: Path, settings: Settings, sources: list[Path]) -> None:
+        real = Path(os.path.realpath(output_dir))
+        if not {real, *real.parents}.isdisjoint(sources):
+            raise ConfigError(f"--output-dir {output_dir} is inside a run that is to be imported")
+        try:
+            output_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"--output-dir {output_dir}: {error.strerror}") from None
+        self.output_dir = output_dir
+        self._settings = settings
+        # How many were "imported", "updated", "already imported" or "skipped".
+        self.counts: Counter[str] = Counter()
+        self.past_cap = 0
+
+    def add(self, path: Path) -> RunDirectory | None:
+        """The run of ours that now stands for the one at `path`."""
+        try:
+            source = Source(path)
+            run = convert(source, self._settings)
+            directory = RunDirectory(self.output_dir / run.start.run_id)
+            verdict = self._store(source, run, directory)
+        except AlreadyOurs:
+            log.info(f"{path} is a run of fullsend-otel's, and needs no import")
+            return None
+        except (OSError, DamagedRun) as error:
+            log.warning(f"{path} is skipped: {error}")
+            self.counts["skipped"] += 1
+            return None
+        self.counts[verdict] += 1
+        self._describe(path, run, verdict)
+        return directory
+
+    def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
+        existed = directory.path.exists()
+        with suppress(FileNotFoundError, DamagedRun):
+            if _knowledge(directory.read_metrics()) >= _knowledge(metrics_of(run.start, run.state)):
+                return "already imported"
+        # Readers pass over hidden folders, so none of them sees half a run.
+        with tempfile.TemporaryDirectory(prefix=".import-", dir=self.output_dir) as staging:
+            draft = RunDirectory(Path(staging, "new"))
+            draft.path.mkdir(mode=0o700)
+            for number in filter(source.outputs.get, source.outputs):
+                with draft.open_iteration_file(number, OUTPUT) as file:
+                    for chunk in source.output(number):
+                        write_all(file, chunk)
+            if run.start.resource is not None:
+                draft.append_telemetry(otlp.encode(run.start, run.spans))
+            draft.finish(run.start, run.state)
+            if existed:
+                directory.path.rename(Path(staging, "old"))
+            try:
+                draft.path.rename(directory.path)
+            except OSError:
+                if not directory.path.is_dir():
+                    raise
+                return "already imported"  # by another process, just now
+        return "updated" if existed else "imported"
+
+    def _describe(self, path: Path, run: Converted, verdict: str) -> None:
+        state, cap = run.state, self._settings.limits.max_cost_usd
+        spend = spend_text(state.usage.spend_usd, state.cost_source)
+        name = f"{path.name} ({run.start.name})"
+        log.info(
+            f"{name}: {verdict} as {run.start.run_id}; {state.outcome} ({state.stop_reason}), "
+            f"spent {spend}"
+        )
+        if run.unpriced and verdict != "already imported":
+            log.warning(f"{name} has tokens that cannot be priced: {run.unpriced}")
+        if cap and reached(state.usage.spend_usd, cap):
+            self.past_cap += 1
+            log.warning(f"{name} passed the {dollars(cap)} cap: it spent {spend}")
+        elif cap and state.cost_source == "unknown":
+            log.warning(f"{name} cannot be checked against the cap: it spent {spend}")
+
+
+def _knowledge(metrics: dict[str, Any]) -> tuple[object, ...]:
+    """Orders two imports of one run: a later copy, or a price that was missing, knows more."""
+    return (
+        metrics.get("stop_reason") != "killed",
+        metrics.get("iterations", 0),
+        -metrics.get("unknown_cost_iterations", 0),
+        metrics.get("spent", {}).get("tokens", 0),
+        "max_cost_usd" in metrics,
+    )

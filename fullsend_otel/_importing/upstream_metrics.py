@@ -1,0 +1,81 @@
+"""Upstream's `metrics.json`. Its versions differ only in the keys that they add."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fullsend_otel._core.usage import Tokens
+from fullsend_otel._telemetry.upstream import Recorded
+
+_Count = Annotated[int, Meta(ge=0, le=10**15)]
+_Amount = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class AlreadyOurs(Exception):
+    """The directory is a run of fullsend-otel's."""
+
+
+class _TokenUsage(Struct, frozen=True):
+    input: _Count = 0
+    output: _Count = 0
+    reasoning: _Count = 0
+    cache_creation: _Count = 0
+    cache_read: _Count = 0
+
+
+class _ModelUsage(Struct):
+    input_tokens: _Count = 0
+    output_tokens: _Count = 0
+    cache_creation_input_tokens: _Count = 0
+    cache_read_input_tokens: _Count = 0
+    cost_usd: _Amount = 0.0
+
+    @property
+    def tokens(self) -> Tokens:
+        read, write = self.cache_read_input_tokens, self.cache_creation_input_tokens
+        return Tokens(self.input_tokens, self.output_tokens, read, write)
+
+
+class _Metrics(Struct):
+    total_cost_usd: _Amount | None = None
+    token_usage: _TokenUsage | None = None
+    num_turns: _Count = 0
+    tool_calls: _Count = 0
+    iterations: _Count = 0
+    duration_seconds: _Amount = 0.0
+    over_budget: bool = False
+    model: str = ""
+    requested_model: str = ""
+    runtime: str = ""
+    per_model_usage: dict[str, _ModelUsage] | None = None
+    format_version: int | None = None
+
+
+def read_upstream_metrics(content: bytes) -> Recorded:
+    """Raises `ValueError` if it is damaged."""
+    metrics = msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"), type=_Metrics)
+    if metrics.format_version is not None:
+        raise AlreadyOurs
+    if metrics.total_cost_usd is None and not (metrics.token_usage or metrics.iterations):
+        raise ValueError("it has none of fullsend's figures")
+    used = metrics.token_usage or _TokenUsage()
+    return Recorded(
+        cost_usd=metrics.total_cost_usd or 0.0,
+        tokens=Tokens(
+            used.input, used.output, used.cache_read, used.cache_creation, 0, used.reasoning
+        ),
+        turns=metrics.num_turns,
+        tool_calls=metrics.tool_calls,
+        iterations=metrics.iterations,
+        duration_seconds=metrics.duration_seconds,
+        over_budget=metrics.over_budget,
+        model=(metrics.model or metrics.requested_model)[:200],
+        runtime=metrics.runtime[:200],
+        models={
+            model[:200]: (usage.tokens, usage.cost_usd)
+            for model, usage in (metrics.per_model_usage or {}).items()
+        },
+    )

@@ -1,0 +1,1 @@
+"""Reads run directories, and never writes to them."""

@@ -1,0 +1,34 @@
+"""GitHub-flavoured Markdown in which a name can be neither markup, a link nor a mention."""
+
+from __future__ import annotations
+
+import html
+import re
+
+from fullsend_otel._reports.outline import FIGURES, Section, headlines, sections
+from fullsend_otel._reports.summary import Summary
+from fullsend_otel._reports.words import visible
+
+# An underscore inside a word is no emphasis, and `max_cost_usd` should stay easy to search for.
+_MARKUP = re.compile(r"[\\`*\[\]~$|]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+
+
+def escape(text: str) -> str:
+    text = _MARKUP.sub(r"\\\g<0>", html.escape(visible(text), quote=False))
+    return text.replace("@", "@&#8288;")  # a word joiner, which is not seen
+
+
+def table(section: Section) -> str:
+    rule = ["--:" if name in FIGURES else "---" for name in section.columns]
+    rows = [section.columns, rule, *([escape(cell) for cell in row] for row in section.rows)]
+    body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return f"### {escape(section.title)}\n\n{body}" + (section.note and f"\n{section.note}\n")
+
+
+def bullets(lines: list[str]) -> str:
+    return "".join(f"- {escape(line)}\n" for line in lines)
+
+
+def render(summary: Summary) -> str:
+    parts = ["## Agent spend\n", bullets(headlines(summary)), *map(table, sections(summary))]
+    return "\n".join(parts)

@@ -1,0 +1,43 @@
+"""The report as aligned text. Names go in as `Text`, which rich never reads as markup."""
+
+from __future__ import annotations
+
+from io import StringIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from fullsend_otel._core.text import printable
+from fullsend_otel._reports.outline import FIGURES, Section, headlines, sections
+from fullsend_otel._reports.summary import Summary
+
+
+def render(summary: Summary, columns: int | None = None) -> str:
+    """`columns` is a terminal's width. Without one, nothing is wrapped or styled."""
+    page = StringIO()
+    console = Console(file=page, width=columns or 10_000, height=25, force_terminal=bool(columns))
+    for line in headlines(summary):
+        console.print(Text(printable(line)))
+    for section in sections(summary):
+        console.print(Text(f"\n{printable(section.title)}", "bold"), _table(section))
+        if section.note:
+            console.print(Text(section.note))
+    return "".join(f"{line.rstrip()}\n" for line in page.getvalue().splitlines())
+
+
+def _table(section: Section) -> Table:
+    columns = [
+        Column(
+            name,
+            justify="right" if name in FIGURES else "left",
+            overflow="fold",
+            no_wrap=name == "Run",  # so that it can be copied for `show`
+        )
+        for name in section.columns
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="")
+    for row in section.rows:
+        table.add_row(*(Text(printable(cell[:200])) for cell in row))
+    return table

@@ -1,0 +1,134 @@
+"""Reads `run-telemetry.jsonl`, ours or upstream's, back into spans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from fullsend_otel._core.state import Event, Scalar
+from fullsend_otel._telemetry.spans import Attributes, Span
+
+_Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_CONSUMER, _ERROR = 5, 2
+
+
+class _Value(Struct, rename="camel"):
+    string_value: str | None = None
+    bool_value: bool | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+
+
+class _Pair(Struct):
+    key: str
+    value: _Value = field(default_factory=_Value)
+
+
+class _Event(Struct, rename="camel"):
+    name: str = ""
+    time_unix_nano: _Nanoseconds = 0
+
+
+class _Status(Struct):
+    code: int = 0
+    message: str = ""
+
+
+class _Span(Struct, rename="camel"):
+    trace_id: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{32}\Z")]
+    span_id: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{16}\Z")]
+    start_time_unix_nano: _Nanoseconds
+    end_time_unix_nano: _Nanoseconds
+    parent_span_id: Annotated[str, Meta(pattern=r"^([0-9a-fA-F]{16})?\Z")] = ""
+    name: str = ""
+    kind: int = 0
+    attributes: list[_Pair] = []
+    events: list[_Event] = []
+    status: _Status = field(default_factory=_Status)
+
+
+class _Scope(Struct):
+    spans: list[_Span] = []
+
+
+class _Resource(Struct):
+    attributes: list[_Pair] = []
+
+
+class _ResourceSpans(Struct, rename="camel"):
+    resource: _Resource = field(default_factory=_Resource)
+    scope_spans: list[_Scope] = []
+
+
+class _Request(Struct, rename="camel"):
+    resource_spans: list[_ResourceSpans]
+
+
+_decode = msgspec.json.Decoder(_Request, strict=False).decode
+
+
+class Trace(Struct):
+    trace_id: str = ""
+    resource: Attributes = {}
+    # By id, so that a span which was written twice counts once.
+    spans: dict[str, Span] = {}
+    damaged_lines: int = 0
+
+    def named(self, name: str) -> list[Span]:
+        found = (span for span in self.spans.values() if span.name == name)
+        return sorted(found, key=lambda span: span.start_ns)
+
+
+def read_trace(lines: Iterable[bytes]) -> Trace:
+    trace = Trace()
+    for line in lines:
+        if not (line := line.removeprefix(b"\xef\xbb\xbf").strip()):
+            continue
+        try:
+            request = _decode(line)
+        except (ValueError, RecursionError):
+            trace.damaged_lines += 1
+            continue
+        for group in request.resource_spans:
+            trace.resource = trace.resource or _attributes(group.resource.attributes)
+            for span in (span for scope in group.scope_spans for span in scope.spans):
+                trace.trace_id = span.trace_id.lower()
+                trace.spans[span.span_id.lower()] = _span(span)
+    return trace
+
+
+def _span(span: _Span) -> Span:
+    return Span(
+        span.name,
+        span.span_id.lower(),
+        span.parent_span_id.lower(),
+        span.start_time_unix_nano,
+        max(span.start_time_unix_nano, span.end_time_unix_nano),
+        _attributes(span.attributes),
+        [Event(each.name.removeprefix("fullsend."), each.time_unix_nano) for each in span.events],
+        (span.status.message or "failed") if span.status.code == _ERROR else "",
+        span.kind == _CONSUMER,
+    )
+
+
+def _attributes(pairs: list[_Pair]) -> dict[str, Scalar]:
+    values: dict[str, Any] = {}
+    for pair in pairs:
+        for value in msgspec.structs.astuple(pair.value):
+            if value is not None:
+                values[pair.key] = value
+    return values
+
+
+def number(span: Span, key: str) -> float:
+    """An amount or a count. Whatever cannot be one counts as absent."""
+    value = span.attributes.get(key)
+    return value if isinstance(value, int | float) and 0 < value < 1e15 else 0
+
+
+def text(span: Span, *keys: str) -> str:
+    values = (span.attributes.get(key) for key in keys)
+    return next((value[:200] for value in values if value and isinstance(value, str)), "")
