@@ -81,6 +81,10 @@ class Notifier(logging.Handler):
                 fault = "did not accept" if done else "had not yet answered"
                 log.warning(f"--notify URL {message.target + 1} {fault} the {message.news}")
 
+    @property
+    def busy(self) -> bool:
+        return not all(message.done.is_set() for message in self._messages.values())
+
     def _send(self, message: _Message, title: str, body: str) -> None:
         import apprise
 
@@ -88,9 +92,7 @@ class Notifier(logging.Handler):
             warning.done.wait(_HEAD_START_SECONDS)
         kind = apprise.NotifyType.FAILURE if message.news == _STOP else apprise.NotifyType.WARNING
         with suppress(Exception):  # its words could quote the URL
-            # A new sender, which is not throttled, and no pool, which Python waits for at exit.
-            asset = apprise.AppriseAsset(async_mode=False)
-            sender = apprise.Apprise(self._urls[message.target], asset=asset)
+            sender = apprise.Apprise(self._urls[message.target])  # a used one would be throttled
             message.accepted = bool(sender.notify(body, title, kind, apprise.NotifyFormat.TEXT))
         message.done.set()
 

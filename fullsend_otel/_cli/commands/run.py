@@ -141,6 +141,8 @@ def command(
     if step:
         step.finish(run._options.name, run.result)
     supervisor.flush()
+    if notifier and notifier.busy:
+        os._exit(status)  # Python would wait for Apprise's threads, as long as the target hangs
     raise SystemExit(status)
 
 

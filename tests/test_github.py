@@ -1,0 +1,73 @@
+"""`run` under GitHub Actions, and the workflows in the manual."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, cli, costing, python, run_dir
+
+ACTIONS = {"GITHUB_ACTIONS": "true", "GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
+RETRYING = "--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"
+
+
+def outputs():
+    return dict(line.split("=", 1) for line in Path("outputs").read_text().splitlines())
+
+
+def annotations(done):
+    return [line for line in done.stderr.splitlines() if line.startswith("::")]
+
+
+def test_a_budget_stop_gives_outputs_a_summary_and_annotations():
+    Path("outputs").write_text("earlier=kept")
+    agent = python("cost(0.6); print('half a line', end='', file=sys.stderr)")
+    done = cli("run", "--name", "<b>|x", *RETRYING, "--", *agent, env=ACTIONS)
+    assert (done.returncode, done.stdout) == (124, '{"total_cost_usd": 0.6}\n' * 2)
+    assert outputs() == {
+        "earlier": "kept",
+        "outcome": "degraded",
+        "stop_reason": "max_cost_usd",
+        "spend": "1.2",
+        "cost_source": "reported",
+        "over_budget": "true",
+        "run_id": run_dir().name,
+    }
+    summary = Path("summary").read_text()
+    assert "### &lt;b&gt;\\|x: degraded" in summary and "| \\$1.20 | \\$1.00 | yes | 2 |" in summary
+    warning, _, stop = annotations(done)
+    assert warning == "::warning title=fullsend-otel::spend is $1.20, past 80%25 of the $1.00 cap"
+    assert "over budget" in stop
+
+
+def test_unknown_spend_is_empty_and_a_repeated_warning_is_annotated_once():
+    done = cli("run", *RETRYING, "--", "true", env=ACTIONS)
+    assert (outputs()["spend"], outputs()["cost_source"]) == ("", "unknown")
+    assert len(annotations(done)) == 1
+
+
+def test_bad_configuration_is_an_error_annotation():
+    (line,) = annotations(cli("run", "--harness", "missing.yaml", "--", "true", env=ACTIONS))
+    assert line.startswith("::error ") and "missing.yaml" in line
+
+
+def test_files_that_cannot_be_written_do_not_fail_the_run():
+    done = cli("run", "--", *costing(10), env=ACTIONS | {"GITHUB_STEP_SUMMARY": "no/such/file"})
+    assert done.returncode == 0 and "cannot write to $GITHUB_STEP_SUMMARY" in done.stderr
+    assert outputs()["spend"] == "10"
+
+
+def test_elsewhere_nothing_is_added():
+    done = cli("run", *RETRYING, "--", *costing(1), env=ACTIONS | {"GITHUB_ACTIONS": ""})
+    assert not annotations(done) and not Path("outputs").exists()
+
+
+@pytest.mark.browser
+def test_the_manuals_workflows_pass_actionlint():
+    workflows = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
+    assert len(workflows) == 2
+    for workflow in workflows:
+        lint = [ROOT / ".tools/bin/actionlint", "-"]
+        done = subprocess.run(lint, input=workflow, text=True, capture_output=True)
+        assert done.returncode == 0, done.stdout

@@ -1,0 +1,103 @@
+"""`--notify`, through the real Apprise to a webhook on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from support import cli, costing, python, run_dir, run_dirs
+
+RETRYING = "--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"
+
+
+class Webhook(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        self.server.messages.append(
+            json.loads(self.rfile.read(int(self.headers["content-length"])))
+        )
+        Path("notified").touch()
+        if self.path.endswith("hang"):
+            self.server.released.wait()
+            return
+        self.send_response(500 if self.path.endswith("fail") else 200)
+        self.end_headers()
+
+
+@pytest.fixture
+def webhook():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as server:
+        server.messages, server.released = [], threading.Event()
+        server.url = f"json://127.0.0.1:{server.server_port}/hunter2"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.released.set()
+        server.shutdown()
+
+
+def titles(webhook):
+    return [message["title"] for message in webhook.messages]
+
+
+def test_the_warning_arrives_while_the_agent_runs_and_then_the_stop(webhook):
+    agent = python("""
+        cost(0.85)
+        while not os.path.exists("notified"):
+            time.sleep(0.02)
+        cost(1.1)
+    """)
+    about = "--name", "fix", "--work-item-id", "example/api#7"
+    done = cli("run", "--notify", webhook.url, *about, *RETRYING, "--", *agent)
+    assert done.returncode == 124 and "--notify" not in done.stderr
+    assert titles(webhook) == [
+        "fullsend-otel budget warning: fix on example/api#7",
+        "fullsend-otel budget stop: fix on example/api#7",
+    ]
+    assert "$0.85" in webhook.messages[0]["message"]
+    assert "$1.10 of $1.00" in webhook.messages[1]["message"]
+
+
+def test_a_hard_cap_is_one_stop_and_a_name_mentions_nobody(webhook):
+    agent = python("cost(2); time.sleep(60)")
+    flags = "--hard-cap", "--name", "<!channel> @everyone", *RETRYING
+    cli("run", "--notify", webhook.url, *flags, "--", *agent)
+    (stop,) = (title for title in titles(webhook) if "stop" in title)
+    assert stop.endswith("<\u2060!channel> @\u2060everyone")
+
+
+def test_another_limit_is_a_stop_too(webhook):
+    cli("run", "--notify", webhook.url, "--timeout-minutes", 0.002, "--", "sleep", 60)
+    assert titles(webhook) == ["fullsend-otel budget stop: sleep"]
+
+
+def test_a_run_within_its_budget_sends_nothing(webhook):
+    done = cli("run", "--notify", webhook.url, "--max-cost-usd", 1, "--", *costing(0.1))
+    assert (done.returncode, webhook.messages) == (0, [])
+
+
+@pytest.mark.parametrize(("fault", "said"), [("hang", "had not yet"), ("fail", "did not accept")])
+def test_a_dead_target_holds_up_neither_the_run_nor_other_targets(webhook, fault, said):
+    """The webhook hangs until the test is over, and Apprise would wait for ten minutes."""
+    env = {"FULLSEND_OTEL_NOTIFY": f"{webhook.url}/{fault}?rto=600 {webhook.url}"}
+    done = cli("run", *RETRYING, "--", *python("cost(1); print(os.environ)"), env=env)
+    assert done.returncode == 124 and len(webhook.messages) == 4
+    assert f"--notify URL 1 {said}" in done.stderr and "URL 2" not in done.stderr
+    files = [path.read_text() for path in run_dir().rglob("*") if path.is_file()]
+    assert "hunter2" not in done.stdout + done.stderr + "".join(files)
+
+
+def test_a_bad_url_is_refused_without_being_quoted():
+    done = cli("run", "--notify", "nonsense://hunter2", "--", "true")
+    assert done.returncode == 2 and "--notify URL 1" in done.stderr
+    assert "hunter2" not in done.stderr and not run_dirs()
+
+
+def test_apprise_is_needed_only_with_a_url(webhook):
+    Path("apprise.py").write_text("raise ImportError")  # `python -m` finds this one first
+    assert cli("run", "--notify", "", "--", "true").returncode == 0
+    done = cli("run", "--notify", webhook.url, "--", "true")
+    assert done.returncode == 2 and "notify extra" in done.stderr
