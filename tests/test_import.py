@@ -161,6 +161,22 @@ def test_rounded_spans_share_the_exact_total():
     assert (metrics()["total_cost_usd"], metrics()["outcome"]) == (0.829, "complete")
 
 
+@pytest.mark.parametrize("missing", ["run-telemetry.jsonl", "nothing"])
+def test_a_little_more_in_the_total_does_not_pay_for_a_cancelled_iteration(missing):
+    folder = cancelled_in_second_iteration()
+    (folder / missing).unlink(missing_ok=True)
+    upstream({"total_cost_usd": FINISHED + 0.001, "iterations": 2})
+    imported()
+    assert metrics()["spend_usd"] == pytest.approx(FINISHED + 0.001 + CUT_OFF)
+
+
+def test_tokens_that_were_paid_for_are_not_priced_again():
+    totals = {"total_cost_usd": 0.5, "model": "claude-opus-4-6", "token_usage": {"input": 10**5}}
+    upstream(totals, [agent(1, 0.5), agent(2, 0.0), root("context canceled")])
+    imported()
+    assert (metrics()["spend_usd"], metrics()["cost_source"]) == (0.5, "unknown")
+
+
 def test_cost_that_the_output_lacks_is_still_counted():
     """pi's subagents are in upstream's total only."""
     upstream({"total_cost_usd": 2.5, "iterations": 1}, outputs=["pi/success.jsonl"])
@@ -193,6 +209,7 @@ def test_an_unknown_cost_is_mended_by_importing_again_with_the_model():
     assert metrics()["cost_source"] == "unknown"
     assert "1 updated" in imported("--model", "gpt-5")
     assert metrics()["cost_source"] == "estimated"
+    assert "(estimated)" in imported()
 
 
 def test_importing_twice_adds_nothing(collector):

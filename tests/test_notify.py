@@ -90,8 +90,9 @@ def test_a_dead_target_holds_up_neither_the_run_nor_other_targets(webhook, fault
     assert "hunter2" not in done.stdout + done.stderr + "".join(files)
 
 
-def test_a_bad_url_is_refused_without_being_quoted():
-    done = cli("run", "--notify", "nonsense://hunter2", "--", "true")
+@pytest.mark.parametrize("url", ["nonsense://hunter2", "json://127.0.0.1/hunter2\udcff"], ids=ascii)
+def test_a_bad_url_is_refused_without_being_quoted(url):
+    done = cli("run", "--notify", url, "--", "true")
     assert done.returncode == 2 and "--notify URL 1" in done.stderr
     assert "hunter2" not in done.stderr and not run_dirs()
 

@@ -50,7 +50,7 @@ class Notifier(logging.Handler):
                 "--notify needs Apprise: install the notify extra, or pip install apprise"
             ) from None
         for place, url in enumerate(urls, 1):
-            if not apprise.Apprise(url):
+            if not (url.isprintable() and apprise.Apprise(url)):
                 raise ConfigError(
                     f"--notify URL {place} is not one that Apprise knows; "
                     "a plain webhook is jsons://HOST/PATH, or json:// without TLS"

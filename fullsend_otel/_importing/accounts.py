@@ -37,6 +37,16 @@ class Account(Attempt):
         # Its output stops before the agent's last word.
         self.cut_short = False
 
+    @property
+    def tokens(self) -> Tokens:
+        return self.state.usage.tokens
+
+    def may_have_reported(self, cost_usd: float) -> bool:
+        """Whether neither its output nor its span, which rounds to cents, speaks against that."""
+        if self.span_cost or (self.stream and self.stream.recognised):
+            return False
+        return self.span is None or max(cost_usd, self.state.usage.spend_usd) < 2 * HALF_A_CENT
+
     def read(self, output: Iterable[bytes], runtime: str) -> None:
         self.stream = stream = Stream(Invocation(env=None))
         for chunk in output:
@@ -47,7 +57,7 @@ class Account(Attempt):
         state.runtime = state.runtime or span.runtime or runtime
         state.provider = state.provider or span.provider
         if not state.usage.reported_usd:
-            self.add_tokens(in_our_terms(span.tokens, state.runtime).beyond(state.usage.tokens))
+            self.add_tokens(in_our_terms(span.tokens, state.runtime).beyond(self.tokens))
         self.add([Counts(tool_calls=max(0, span.tool_calls - state.usage.tool_calls))])
 
     def add_tokens(self, tokens: Tokens, model: str = "", cost_usd: float = 0.0) -> None:
@@ -70,42 +80,44 @@ def in_our_terms(tokens: Tokens, runtime: str) -> Tokens:
 
 def settle(accounts: list[Account], totals: Recorded, tolerance: float) -> None:
     """Book what the run's `totals` have beyond the iterations' own figures."""
-    last = accounts[-1]
-    if not any(account.state.usage.tokens.total for account in accounts):
+    if len(accounts) == 1 and not accounts[0].tokens.total:
         for model, (tokens, cost) in totals.models.items():
-            last.add_tokens(tokens, model, 0.0 if len(accounts) > 1 else cost)
+            accounts[0].add_tokens(tokens, model, cost)
 
     unpaid = [account for account in accounts if not account.state.usage.reported_usd]
     shares = _shares(accounts, unpaid, totals.cost_usd, tolerance)
-    counted = sum((account.state.usage.tokens for account in accounts), NO_TOKENS)
-    left_over = in_our_terms(totals.tokens, last.state.runtime).beyond(counted)
-    blank = [account for account in unpaid if not account.state.usage.tokens.total]
-    if holders := blank or unpaid or [account for account, _ in shares]:
+    counted = sum((account.tokens for account in accounts), NO_TOKENS)
+    left_over = in_our_terms(totals.tokens, accounts[-1].state.runtime).beyond(counted)
+    # Tokens that a reported cost may have paid for must not be priced on top of it.
+    holders = (
+        [account for account in shares if not account.tokens.total]
+        or [account for account in unpaid if not account.tokens.total]
+        or unpaid
+        or list(shares)
+    )
+    if holders:
         holders[-1].add_tokens(left_over)
-    for account, cost in shares:
+    for account, cost in shares.items():
         account.add_reported(cost)
 
 
 def _shares(
     accounts: list[Account], unpaid: list[Account], total: float, tolerance: float
-) -> list[tuple[Account, float]]:
+) -> dict[Account, float]:
     """Who pays the part of the `total` that no output states."""
     rest = total - sum(account.state.usage.reported_usd for account in accounts)
-    rounded = [account for account in unpaid if account.span_cost]
-    by_spans = [(account, account.span_cost) for account in rounded]
+    by_spans = {account: account.span_cost for account in unpaid if account.span_cost}
     if rest <= tolerance:
         return by_spans
-    beyond_spans = rest - sum(account.span_cost for account in rounded)
-    # A span that says $0 rules its iteration out, unless the amount would round to that.
-    silent = [each for each in unpaid if each.span is None or rest < HALF_A_CENT]
-    if rounded and not (silent and beyond_spans > HALF_A_CENT * len(rounded)):
-        weights = [account.span_cost for account in rounded]
-        return list(zip(rounded, split(rest, weights), strict=True))
-    payers = (
-        [account for account in silent if not account.state.usage.tokens.total]
-        or silent
-        or [account for account in accounts if account.state.usage.reported_usd]
-        or accounts
-    )
-    weights = [account.state.usage.spend_usd or HALF_A_CENT for account in payers]
-    return by_spans + list(zip(payers, split(beyond_spans, weights), strict=True))
+    beyond_spans = rest - sum(by_spans.values())
+    unseen = [account for account in unpaid if account.may_have_reported(beyond_spans)]
+    if by_spans and not (unseen and beyond_spans > HALF_A_CENT * len(by_spans)):
+        return _split(rest, by_spans)
+    # Subagents' cost is in the total, but not in the output of the iteration that ran them.
+    payers = unseen or [each for each in accounts if each.state.usage.reported_usd] or accounts
+    weights = {account: account.state.usage.spend_usd or HALF_A_CENT for account in payers}
+    return by_spans | _split(beyond_spans, weights)
+
+
+def _split(total: float, weights: dict[Account, float]) -> dict[Account, float]:
+    return dict(zip(weights, split(total, list(weights.values())), strict=True))

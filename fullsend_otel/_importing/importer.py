@@ -44,6 +44,7 @@ class Importer:
             run = convert(source, self._settings)
             directory = RunDirectory(self.output_dir / run.start.run_id)
             verdict = self._store(source, run, directory)
+            stored = metrics_of(run.start, run.state) | directory.read_metrics()
         except AlreadyOurs:
             log.info(f"{path} is a run of fullsend-otel's, and needs no import")
             return None
@@ -52,12 +53,12 @@ class Importer:
             self.counts["skipped"] += 1
             return None
         self.counts[verdict] += 1
-        self._describe(path, run, verdict)
+        self._describe(f"{path.name} ({run.start.name})", stored, verdict, run.unpriced)
         return directory
 
     def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
         existed = directory.path.exists()
-        with suppress(FileNotFoundError, DamagedRun):
+        with suppress(FileNotFoundError, DamagedRun, TypeError):
             if _knowledge(directory.read_metrics()) >= _knowledge(metrics_of(run.start, run.state)):
                 return "already imported"
         # Readers pass over hidden folders, so none of them sees half a run.
@@ -81,20 +82,17 @@ class Importer:
                 return "already imported"  # by another process, just now
         return "updated" if existed else "imported"
 
-    def _describe(self, path: Path, run: Converted, verdict: str) -> None:
-        state, cap = run.state, self._settings.limits.max_cost_usd
-        spend = spend_text(state.usage.spend_usd, state.cost_source)
-        name = f"{path.name} ({run.start.name})"
-        log.info(
-            f"{name}: {verdict} as {run.start.run_id}; {state.outcome} ({state.stop_reason}), "
-            f"spent {spend}"
-        )
-        if run.unpriced and verdict != "already imported":
-            log.warning(f"{name} has tokens that cannot be priced: {run.unpriced}")
-        if cap and reached(state.usage.spend_usd, cap):
+    def _describe(self, name: str, run: dict[str, Any], verdict: str, unpriced: str) -> None:
+        cap, unknown = self._settings.limits.max_cost_usd, run["cost_source"] == "unknown"
+        spend = spend_text(run["spend_usd"], run["cost_source"])
+        ending = f"{run['outcome']} ({run['stop_reason']})"
+        log.info(f"{name}: {verdict} as {run['run_id']}; {ending}, spent {spend}")
+        if unpriced and unknown:
+            log.warning(f"{name} has tokens that cannot be priced: {unpriced}")
+        if cap and reached(run["spend_usd"], cap):
             self.past_cap += 1
             log.warning(f"{name} passed the {dollars(cap)} cap: it spent {spend}")
-        elif cap and state.cost_source == "unknown":
+        elif cap and unknown:
             log.warning(f"{name} cannot be checked against the cap: it spent {spend}")
 
 
@@ -104,6 +102,5 @@ def _knowledge(metrics: dict[str, Any]) -> tuple[object, ...]:
         metrics.get("stop_reason") != "killed",
         metrics.get("iterations", 0),
         -metrics.get("unknown_cost_iterations", 0),
-        metrics.get("spent", {}).get("tokens", 0),
-        "max_cost_usd" in metrics,
+        metrics.get("num_turns", 0),
     )

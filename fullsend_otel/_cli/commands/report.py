@@ -12,7 +12,7 @@ from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to
 from fullsend_otel._cli.output import deliver
 from fullsend_otel._cli.progress import with_progress
-from fullsend_otel._core.text import plural
+from fullsend_otel._core.text import plural, valid_unicode
 from fullsend_otel._log import log
 from fullsend_otel._reports import data, markdown
 from fullsend_otel._reports.runs import load_runs
@@ -28,7 +28,7 @@ def _groupings(ctx: click.Context, param: click.Parameter, given: tuple[str, ...
     for by in given:
         if by not in GROUPINGS and not (by.startswith(LABEL) and by != LABEL):
             raise click.BadParameter(f"{by!r} is not one of {', '.join(GROUPINGS)}, {LABEL}KEY.")
-    return list(given)
+    return list(map(valid_unicode, given))
 
 
 def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> datetime | None:
