@@ -74,6 +74,15 @@ def test_another_limit_is_a_stop_too(webhook):
     assert titles(webhook) == ["fullsend-otel budget stop: sleep"]
 
 
+def test_a_shared_budgets_refusal_is_a_stop(webhook):
+    Path("budgets.yaml").write_text("budgets: [{name: daily, window: day, max_cost_usd: 1}]")
+    env = {"FULLSEND_OTEL_BUDGETS": "budgets.yaml"}
+    cli("run", "--", *costing(1), env=env)
+    assert cli("run", "--notify", webhook.url, "--", "true", env=env).returncode == 124
+    assert titles(webhook) == ["fullsend-otel budget stop: true"]
+    assert "daily" in webhook.messages[0]["message"]
+
+
 def test_a_run_within_its_budget_sends_nothing(webhook):
     done = cli("run", "--notify", webhook.url, "--max-cost-usd", 1, "--", *costing(0.1))
     assert (done.returncode, webhook.messages) == (0, [])

@@ -223,6 +223,7 @@ def test_bad_arguments_are_named(args):
 
 def test_long_work_shows_progress(monkeypatch, caplog):
     monkeypatch.setattr(progress, "_SECONDS", 0.01)
+    monkeypatch.setattr(progress.log, "propagate", True)
     caplog.set_level(logging.INFO, "fullsend_otel")
     for number in progress.with_progress(range(2), "reading", 2):
         wait_for(lambda number=number: f"reading: {number} of 2" in caplog.messages)

@@ -35,7 +35,7 @@ def test_a_run_is_named_by_its_id_the_start_of_it_or_its_path():
 def test_unknown_cost_is_not_zero_and_a_name_is_no_command():
     cli("run", "--name", "a\x1b[2J\n::error::b", "--", "true")
     shown = cli("show").stdout
-    assert "$" not in shown and "Spend:     unknown" in shown
+    assert "$" not in shown and "Spend:     an unknown amount" in shown
     assert "a\\x1b[2J\\n: :error: :b" in shown
 
 

@@ -39,8 +39,6 @@ class Converted:
     start: RunStart
     state: RunState = field(default_factory=RunState)
     spans: list[spans.Span] = field(default_factory=list)
-    # Why a part of the cost is unknown, if the user can mend that.
-    unpriced: str = ""
 
 
 def convert(source: Source, settings: Settings) -> Converted:
@@ -141,8 +139,6 @@ def _count(run: Converted, account: Account) -> None:
     if mismatch := account.tally.mismatch():
         announcement = announce.cost_mismatch(iteration, *mismatch)
         iteration.events.append(_event(announcement, iteration.end_ns))
-    if iteration.usage.unpriced_tokens:
-        run.unpriced = announce.unpriced(iteration)
     run.state.add(iteration)
     # Recorded output does not say when each request was made, so each model has one span.
     for call in reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns):

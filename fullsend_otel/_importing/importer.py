@@ -11,6 +11,7 @@ from typing import Any
 
 from fullsend_otel._core.budget import reached
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.state import RunState
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._importing.convert import Converted, Settings, convert
 from fullsend_otel._importing.source import OUTPUT, Source
@@ -53,7 +54,7 @@ class Importer:
             self.counts["skipped"] += 1
             return None
         self.counts[verdict] += 1
-        self._describe(f"{path.name} ({run.start.name})", stored, verdict, run.unpriced)
+        self._describe(f"{path.name} ({run.start.name})", stored, verdict, run.state)
         return directory
 
     def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
@@ -82,13 +83,15 @@ class Importer:
                 return "already imported"  # by another process, just now
         return "updated" if existed else "imported"
 
-    def _describe(self, name: str, run: dict[str, Any], verdict: str, unpriced: str) -> None:
+    def _describe(self, name: str, run: dict[str, Any], verdict: str, state: RunState) -> None:
         cap, unknown = self._settings.limits.max_cost_usd, run["cost_source"] == "unknown"
         spend = spend_text(run["spend_usd"], run["cost_source"])
         ending = f"{run['outcome']} ({run['stop_reason']})"
         log.info(f"{name}: {verdict} as {run['run_id']}; {ending}, spent {spend}")
-        if unpriced and unknown:
-            log.warning(f"{name} has tokens that cannot be priced: {unpriced}")
+        for model, usage in state.models.items():
+            if unknown and usage.unpriced_tokens:
+                remedy = f"--prices for {model}" if model else "--model to name its model"
+                log.warning(f"{name} has tokens with no known price; import it again with {remedy}")
         if cap and reached(run["spend_usd"], cap):
             self.past_cap += 1
             log.warning(f"{name} passed the {dollars(cap)} cap: it spent {spend}")

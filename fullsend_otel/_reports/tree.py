@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fullsend_otel._core.text import dollars, plural, printable
+from fullsend_otel._core.text import dollars, plural, printable, spend_text
 from fullsend_otel._reports import words
 from fullsend_otel._reports.runs import Facts, LoadedRun
 from fullsend_otel._reports.summary import concerns, total_of
@@ -27,7 +27,7 @@ def render(run: LoadedRun) -> str:
 
 
 def describe(run: Facts) -> list[tuple[str, str]]:
-    spend = words.spend(run.spend_usd, run.cost_source)
+    spend = spend_text(run.spend_usd, run.cost_source)
     if run.max_cost_usd:
         spend += f" of a {dollars(run.max_cost_usd)} cap"
     if run.total_cost_usd and run.estimated_usd:
