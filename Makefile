@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Runs a command in a network namespace that has only loopback.
+OFFLINE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: demo test lint test-agents test-postgres
+.PHONY: demo test lint test-agents test-postgres test-browser test-kills test-mlflow bench bench-admission
 
 # One stamp for each set of extras, so that the demo installs no test tools.
 .venv/.base: pyproject.toml
@@ -26,6 +28,7 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 .tools/agents/.installed: tests/agent-clis/package.json
 	mkdir -p $(@D) && cp $< $(@D)/
@@ -34,8 +37,40 @@ lint: .venv/.lint
 
 # Needs npm, and the right to make a network namespace.
 test-agents: .venv/.test .tools/agents/.installed
-	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -q -m agents'
+	$(OFFLINE) $(BIN)/pytest -q -m agents
 
 # Needs PostgreSQL's server programs; it starts a server of its own.
 test-postgres: .venv/.test
 	$(BIN)/pytest -q -m postgres
+
+.tools/bin/actionlint:
+	GOBIN=$(abspath $(@D)) go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+
+# Needs Go, and chromium on PATH or its path in CHROMIUM.
+test-browser: .venv/.test .tools/bin/actionlint
+	$(BIN)/pytest -q -m browser
+
+test-kills: .venv/.test
+	PYTHONPATH=tests $(BIN)/python -m support.kill_runs
+
+.tools/mlflow/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet mlflow
+	@touch $@
+
+test-mlflow: .venv/.base .tools/mlflow/.installed
+	$(OFFLINE) .tools/mlflow/bin/python tests/backends/mlflow_round_trip.py $(BIN)/fullsend-otel
+
+# An environment of its own, as logfire pins the SDK. The install is a user's, not an editable one.
+.tools/bench/.installed: pyproject.toml $(shell find fullsend_otel -name '*.py')
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet '.[bench]'
+	@touch $@
+
+bench: .tools/bench/.installed
+	.tools/bench/bin/python benchmarks/wrapper.py $(ONLY)
+
+bench-admission: .tools/bench/.installed
+	PYTHONPATH=tests .tools/bench/bin/python benchmarks/admission.py
+
+include collector-config/stack.mk
