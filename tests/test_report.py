@@ -3,6 +3,7 @@
 import csv
 import json
 import logging
+import os
 import shutil
 import subprocess
 from io import StringIO
@@ -169,6 +170,23 @@ def test_a_damaged_run_is_skipped_and_named(damage):
     done = cli("report")
     assert done.returncode == 0 and f"{broken} is skipped" in done.stderr
     assert "Spend: $1.00" in done.stdout and "Not counted: 1 folder" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("replace", "cause"),
+    [
+        (lambda path: None, "it has no metrics.json"),
+        (os.mkfifo, "it has no metrics.json"),
+        (lambda path: path.touch() or os.truncate(path, 2**27), "metrics.json is over 64 MiB"),
+    ],
+    ids=["missing", "a pipe", "huge"],
+)
+def test_a_run_with_no_usable_metrics_file_is_not_passed_over_in_silence(replace, cause):
+    broken = make("bad", [2]).run_dir
+    (broken / "metrics.json").unlink()
+    replace(broken / "metrics.json")
+    assert f"{broken} is skipped: {cause}" in cli("report").stderr
+    assert cli("send").returncode == 1
 
 
 def test_a_copy_counts_once_however_it_was_saved():

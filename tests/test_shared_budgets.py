@@ -54,6 +54,13 @@ def spend(each, **arguments):
     return run.result
 
 
+def test_the_flag_outranks_the_variable():
+    define("{name: roomy, max_runs: 100}")
+    Path("other.yaml").write_text("budgets: [{name: once, max_runs: 1}]")
+    assert [cli("run", "--budgets", "other.yaml", "true").returncode for _ in "12"] == [0, 124]
+    assert shown("runs") == [(0,)]
+
+
 def test_a_run_is_held_to_what_is_left_and_the_next_is_refused(store):
     define("{name: daily, window: day, max_cost_usd: 1}")
     first, second = spend(0.25, max_cost_usd=0.75), spend(0.125, max_cost_usd=0.75)

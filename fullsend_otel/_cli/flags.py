@@ -1,4 +1,4 @@
-"""Kinds of flag value that several commands take."""
+"""Flags, and kinds of flag value, that several commands take."""
 
 from __future__ import annotations
 
@@ -26,8 +26,17 @@ PATH = click.Path(path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
-def labels(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+def _labels(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     pairs = [label.partition("=") for label in given]
     if not all(key and equals for key, equals, _ in pairs):
         raise click.BadParameter("it must be KEY=VALUE.")
     return {key: value for key, _, value in pairs}
+
+
+label = click.option(
+    "--label", "labels", metavar="KEY=VALUE", multiple=True, callback=_labels, help="Repeatable."
+)
+output_dir = click.option(
+    "--output-dir", type=PATH, help="Where run directories go.  [env: FULLSEND_OTEL_DIR]"
+)
+prices = click.option("--prices", type=PATH, help="A file that adds or overrides models' prices.")

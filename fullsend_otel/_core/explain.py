@@ -66,6 +66,8 @@ def next_step(start: RunStart, state: RunState) -> str:
         )
     if state.stop_reason in DOLLAR_METERS and not hit and state.usage.unpriced_tokens:
         advice = "give the model's price with --prices (prices= in Python), then run again"
+    elif state.stop_reason == "unverified" and start.imported:
+        advice = "see the job's log for whether the work was verified"
     elif state.stop_reason == "shared_budget" and not (state.shared_budget or hit):
         advice = "make the budget store reachable, then run again"
     elif state.stop_reason == "shared_budget" and hit and not start.limits.max_cost_usd:

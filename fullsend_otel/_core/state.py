@@ -40,6 +40,8 @@ class RunStart(Struct, frozen=True, omit_defaults=True):
     labels: dict[str, str] = {}
     limits: Limits = Limits()
     steps: list[Any] | None = None
+    # Made from upstream fullsend's files.
+    imported: bool = False
 
 
 class IterationState(Struct, omit_defaults=True):

@@ -90,6 +90,7 @@ def _start(source: Source, settings: Settings, start_ns: int) -> RunStart:
         trace.work_item_id or "unknown",
         settings.labels,
         settings.limits,
+        imported=True,
     )
 
 

@@ -59,7 +59,7 @@ class Importer:
 
     def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
         existed = directory.path.exists()
-        with suppress(FileNotFoundError, DamagedRun, TypeError):
+        with suppress(DamagedRun, TypeError):
             if _knowledge(directory.read_metrics()) >= _knowledge(metrics_of(run.start, run.state)):
                 return "already imported"
         # Readers pass over hidden folders, so none of them sees half a run.

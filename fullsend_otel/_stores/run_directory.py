@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from fullsend_otel._core.state import IterationState, RunStart, RunState
+from fullsend_otel._log import log
 from fullsend_otel._stores import run_lock
 from fullsend_otel._stores.files import append_lines, open_private, replace_file
 from fullsend_otel._stores.metrics import FORMAT_VERSION, metrics_of
@@ -24,6 +25,7 @@ BOOKING = "booking.json"
 _LOCK = ".lock"
 _DELIVERED = "delivered"
 _JOURNAL_BYTES = 2**20
+_METRICS_BYTES = 64 * 2**20
 _NEWER = "it was written by a newer fullsend-otel"
 
 
@@ -50,15 +52,23 @@ def run_id_for(name: str, unique: str) -> str:
 
 def find_runs(folders: Iterable[Path]) -> Iterator[RunDirectory]:
     """Each run directory that is one of `folders` or somewhere below one, once."""
-    seen = set()
+    seen, locked_out = set(), set()
+
+    def unreadable(error: OSError) -> None:
+        if os.path.basename(error.filename).startswith("fs-"):
+            locked_out.add(error.filename)  # the caller will count it among the damaged runs
+        elif not isinstance(error, FileNotFoundError):
+            log.warning(f"{error.filename} is skipped: {error.strerror}")
+
     for folder in folders:
-        for path, subfolders, files in os.walk(os.path.realpath(folder)):
+        for path, subfolders, files in os.walk(os.path.realpath(folder), onerror=unreadable):
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-            if METRICS in files or JOURNAL in files:
+            if METRICS in files or JOURNAL in files or TELEMETRY in files:
                 subfolders.clear()
                 if path not in seen:
                     seen.add(path)
                     yield RunDirectory(Path(path))
+    yield from (RunDirectory(Path(path)) for path in sorted(locked_out))
 
 
 class RunDirectory:
@@ -89,8 +99,14 @@ class RunDirectory:
         return (self.path / JOURNAL).exists() or "format_version" in self.read_metrics()
 
     def read_metrics(self) -> dict[str, Any]:
+        path = self.path / METRICS
+        if not path.is_file():  # a pipe of that name would hang us
+            raise DamagedRun(f"it has no {METRICS}")
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > _METRICS_BYTES:
+                raise DamagedRun(f"{METRICS} is over {_METRICS_BYTES >> 20} MiB")
+            content = file.read().removeprefix(b"\xef\xbb\xbf")
         try:
-            content = (self.path / METRICS).read_bytes().removeprefix(b"\xef\xbb\xbf")
             metrics = msgspec.json.decode(content, type=dict[str, Any])
         except (ValueError, RecursionError):
             raise DamagedRun(f"{METRICS} is not a JSON object") from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -99,6 +98,8 @@ def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> S
         attributes["fullsend.iteration.cost_usd"] = usage.reported_usd
     if usage.spend_usd or iteration.cost_source != "unknown":
         attributes["fullsend.iteration.spend_usd"] = usage.spend_usd
+    if usage.spend_usd and not usage.tokens.total:  # no `chat` span will carry this cost
+        attributes |= _mlflow_cost(usage.spend_usd)
     attributes |= _model(iteration.model, iteration.provider)
     if iteration.runtime:
         attributes["fullsend.runtime"] = iteration.runtime
@@ -134,7 +135,7 @@ def chat_span(iteration: IterationState, call: Call) -> Span:
         attributes["fullsend.usage.remainder"] = True
     if call.usage.spend_usd or not call.usage.unpriced_tokens:
         attributes["fullsend.request.spend_usd"] = call.usage.spend_usd
-        attributes["mlflow.llm.cost"] = json.dumps({"total_cost": call.usage.spend_usd})
+        attributes |= _mlflow_cost(call.usage.spend_usd)
     name = f"chat {call.model}".rstrip()
     return Span(name, new_id(), iteration.span_id, call.start_ns, call.end_ns, attributes)
 
@@ -180,6 +181,10 @@ def _progress(start: RunStart, state: RunState) -> Attributes:
     }
     if start.limits.max_cost_usd:
         attributes["fullsend.max_cost_usd"] = start.limits.max_cost_usd
+    if start.limits.hard_cap:
+        attributes["fullsend.hard_cap"] = True
+    if start.imported:
+        attributes["fullsend.imported"] = True
     for key, value in start.labels.items():
         attributes[f"fullsend.label.{key}"] = value
     return attributes
@@ -202,6 +207,10 @@ def _model(model: str, provider: str) -> Attributes:
     if provider:
         attributes["gen_ai.system"] = attributes["gen_ai.provider.name"] = provider
     return attributes
+
+
+def _mlflow_cost(usd: float) -> Attributes:
+    return {"mlflow.llm.cost": f'{{"total_cost": {usd}}}'}
 
 
 def _cents(usd: float) -> float:

@@ -66,9 +66,8 @@ class UpstreamTrace:
     def merged_with(self, ours: list[Span]) -> list[Span]:
         """Our spans of the imported run, and upstream's of the kinds that we cannot rebuild."""
         for span in ours:
-            if span.name in ("run", "agent"):
-                theirs = self.spans.get(span.span_id)
-                span.attributes |= (_kept(theirs) if theirs else {}) | {"fullsend.imported": True}
+            if theirs := self.spans.get(span.span_id):
+                span.attributes |= _kept(theirs)
         others = [
             # An error's own words can quote a prompt or a secret.
             replace(span, attributes=_kept(span), events=(), error=span.error and "failed")

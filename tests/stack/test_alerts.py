@@ -9,6 +9,7 @@ import yaml
 from local_stack import CONFIG
 
 from fullsend_otel import Run
+
 from stack import real_runs
 from stack.handmade import UPSTREAM_SCOPE, Trace, request
 from stack.real_runs import NEVER_PASSES
@@ -52,7 +53,9 @@ def test_zero_cost_over_grpc_is_told_of_as_unknown_spend(stack):
 def test_runs_within_budget_raise_nothing(stack):
     real_runs.run(stack, "thrifty", 0.25, "--max-cost-usd", "1")
     real_runs.run(stack, "uncapped", None)
-    assert stack.spend() == {"thrifty": 0.25, "uncapped": 0}
+    hard_cap = ("--max-cost-usd", "1", "--hard-cap")
+    real_runs.start(stack, "priced", f"echo '{claude_message(10_000)}'", *hard_cap).wait()
+    assert stack.spend() == pytest.approx({"thrifty": 0.25, "uncapped": 0, "priced": 0.15})
     assert stack.firing() == []
 
     # What comes through the same pipe afterwards shows that nothing was merely on its way.

@@ -9,7 +9,6 @@ from local_stack import StackError
 
 from stack.handmade import Trace, request
 from stack.watched import WatchedStack, eventually, free_ports
-
 from support.collector import GrpcCollector, HttpCollector
 
 pytestmark = pytest.mark.stack

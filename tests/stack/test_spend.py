@@ -2,8 +2,10 @@
 
 import json
 import math
+import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from local_stack import CONFIG
@@ -12,6 +14,7 @@ from stack import real_runs
 from stack.handmade import UPSTREAM_SCOPE, Trace, request
 from stack.real_runs import NEVER_PASSES
 from stack.watched import eventually
+from support import RECORDINGS
 
 pytestmark = pytest.mark.stack
 
@@ -104,6 +107,21 @@ def test_imported_run_replaces_upstreams_export_whether_higher_or_lower(stack):
     stack.send(upstream)
 
     assert stack.spend() == {trace.agent: spend for trace, spend in figures.items()}
+
+
+@pytest.mark.parametrize("has_root", [True, False])
+def test_a_real_import_replaces_upstreams_export(stack, has_root):
+    trace, folder = Trace("code"), Path("fs-cod-0123456789ab")
+    spans = [trace.upstream_iteration(1, 0.05), *[trace.upstream_root(0.05)] * has_root]
+    exported = request(*spans, scope=UPSTREAM_SCOPE)
+    (folder / "iteration-1").mkdir(parents=True)
+    (folder / "run-telemetry.jsonl").write_text(json.dumps(exported))
+    shutil.copy(RECORDINGS / "claude/success.jsonl", folder / "iteration-1/output.jsonl")
+    stack.send(exported)
+    assert stack.spend() == {"code": 0.05}
+
+    assert stack.command("import", folder).wait() == 0
+    assert stack.spend() == pytest.approx({"code": 0.053925})
 
 
 def test_runs_that_share_a_trace_count_apart_and_old_runs_are_not_todays(stack):

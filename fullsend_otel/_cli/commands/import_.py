@@ -24,22 +24,13 @@ from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_envir
 
 @click.command("import")
 @click.argument("folders", metavar="PATH...", nargs=-1, required=True, type=flags.FOLDER)
-@click.option(
-    "--output-dir", type=flags.PATH, help="Where run directories go.  [env: FULLSEND_OTEL_DIR]"
-)
+@flags.output_dir
 @click.option("--max-cost-usd", type=flags.AMOUNT, help="Say which runs passed this cap.")
 @click.option("--harness", type=flags.PATH, help="Take that cap from a fullsend harness file.")
 @click.option("--fullsend-dir", type=flags.FOLDER, help="Where the harness's config.yaml is.")
 @click.option("--model", default="", help="The model to price, if a run's files do not name it.")
-@click.option("--prices", type=flags.PATH, help="A file that adds or overrides models' prices.")
-@click.option(
-    "--label",
-    "labels",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=flags.labels,
-    help="For every run. Repeatable.",
-)
+@flags.prices
+@flags.label
 def command(
     folders: tuple[Path, ...],
     output_dir: Path | None,

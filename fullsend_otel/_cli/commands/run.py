@@ -62,20 +62,14 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
     "--runtime", type=click.Choice(list(RUNTIMES)), help="Read the output as this agent's."
 )
 @click.option("--model", help="The model to price, if the agent does not name it.")
-@click.option("--prices", type=flags.PATH, help="A file that adds or overrides models' prices.")
+@flags.prices
+@click.option(
+    "--budgets", type=flags.PATH, help="A shared budgets file.  [env: FULLSEND_OTEL_BUDGETS]"
+)
 @click.option("--name", help="The agent's name.  [default: the harness's or the program's]")
 @click.option("--work-item-id", help="The issue or pull request that the run is for.")
-@click.option(
-    "--label",
-    "labels",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=flags.labels,
-    help="Repeatable.",
-)
-@click.option(
-    "--output-dir", type=flags.PATH, help="Where run directories go.  [env: FULLSEND_OTEL_DIR]"
-)
+@flags.label
+@flags.output_dir
 @click.option(
     "--export-timeout",
     type=flags.AMOUNT,
