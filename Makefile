@@ -3,7 +3,8 @@ BIN := .venv/bin
 # Runs a command in a network namespace that has only loopback.
 OFFLINE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: demo test lint test-agents test-postgres test-browser test-kills test-mlflow bench bench-admission
+.PHONY: demo test lint test-agents test-postgres test-browser test-kills test-mlflow bench \
+	bench-admission bench-deadlines
 
 # One stamp for each set of extras, so that the demo installs no test tools.
 .venv/.base: pyproject.toml
@@ -70,7 +71,7 @@ test-mlflow: .venv/.base .tools/mlflow/.installed
 bench: .tools/bench/.installed
 	.tools/bench/bin/python benchmarks/wrapper.py $(ONLY)
 
-bench-admission: .tools/bench/.installed
-	PYTHONPATH=tests .tools/bench/bin/python benchmarks/admission.py
+bench-admission bench-deadlines: .tools/bench/.installed
+	PYTHONPATH=tests .tools/bench/bin/python benchmarks/$(@:bench-%=%).py
 
 include collector-config/stack.mk

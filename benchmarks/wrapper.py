@@ -139,7 +139,7 @@ def report(folder):
 
 
 def long_run(folder):
-    times = interleaved(1, short=python(LOOP, 10_000), long=python(LOOP, 100_000))
+    times = interleaved(3, short=python(LOOP, 10_000), long=python(LOOP, 100_000))
     row("100,000 iterations / 10,000", times["long"], times["short"], 11)
     peaks = [peak_megabytes(sys.executable, "-c", LOOP, count) for count in (10_000, 100_000)]
     print(f"  peak memory: {peaks[0]:.0f} MB at 10,000, {peaks[1]:.0f} MB at 100,000")
