@@ -3,8 +3,8 @@ BIN := .venv/bin
 # Runs a command in a network namespace that has only loopback.
 OFFLINE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: demo test lint test-agents test-postgres test-browser test-kills test-mlflow bench \
-	bench-admission bench-deadlines
+.PHONY: demo test lint test-agents test-postgres test-browser test-lowest test-kills \
+	test-mlflow bench bench-admission bench-deadlines
 
 # One stamp for each set of extras, so that the demo installs no test tools.
 .venv/.base: pyproject.toml
@@ -50,6 +50,14 @@ test-postgres: .venv/.test
 # Needs Go, and chromium on PATH or its path in CHROMIUM.
 test-browser: .venv/.test .tools/bin/actionlint
 	$(BIN)/pytest -q -m browser
+
+# pydantic-ai would pull the floors up, so the tests of Python agents are left out.
+test-lowest:
+	$(PYTHON) -m venv --clear .tools/lowest
+	sed -nE 's/.*"([a-z-]+)(\[binary\])?>=([0-9.]+)".*/\1==\3/p' pyproject.toml > .tools/lowest/floors
+	.tools/lowest/bin/pip install --quiet --constraint .tools/lowest/floors -e '.[notify,postgres]' \
+		hatchling inline-snapshot playwright pytest pytest-timeout pytest-xdist trustme
+	.tools/lowest/bin/pytest -q -n 3 --ignore tests/test_python_agents.py
 
 test-kills: .venv/.test
 	PYTHONPATH=tests $(BIN)/python -m support.kill_runs

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 from datetime import UTC, datetime
@@ -14,7 +15,7 @@ from fullsend_otel._core.shared_budget import NANO, Account, Budget
 from fullsend_otel._stores import ledger
 from fullsend_otel._stores.database import Database
 
-from support import COMMAND, cli, costing, metrics, root_span, run_dir, run_dirs, wait_for
+from support import COMMAND, STORED, cli, costing, metrics, root_span, run_dir, run_dirs, wait_for
 from support.postgres import PASSWORD, Postgres
 
 
@@ -52,6 +53,18 @@ def spend(each, **arguments):
         for iteration in run:
             iteration.record(cost_usd=each)
     return run.result
+
+
+def test_a_store_of_version_1_opens_whole(store):
+    def restore(db):
+        for statement in (STORED / "budgets.sql").read_text().split(";")[1:-2]:
+            db.exec_driver_sql(statement)
+
+    Database(store).transact(restore)
+    shutil.copy(STORED / "budgets.yaml", ".")
+    assert shown("spent_usd", "reserved_usd", "runs") == [(1.25, 0, 2)]
+    spend(1, max_cost_usd=1, labels={"repo": "api"})
+    assert shown("spent_usd", "left_usd", "runs") == [(2.25, 7.75, 3)]
 
 
 def test_the_flag_outranks_the_variable():

@@ -1,4 +1,4 @@
-"""Sends one run to a real MLflow server and reads it back. `make test-mlflow` runs it."""
+"""Sends runs to a real MLflow server and reads them back. `make test-mlflow` runs it."""
 
 import json
 import math
@@ -24,27 +24,34 @@ def eventually(attempt):
     return attempt()
 
 
-def round_trip(command, folder):
+def round_trip(command, *agent):
+    """Returns the run's metrics.json, and its trace as MLflow has it."""
     import mlflow
 
-    eventually(lambda: urllib.request.urlopen(f"{URL}/health").close())
-    env = {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": URL,
-        "OTEL_EXPORTER_OTLP_HEADERS": "x-mlflow-experiment-id=0",
-        "FULLSEND_OTEL_DIR": folder,
-    }
     flags = ["-q", "--export-timeout", "60", "--max-iterations", "2", "--validate", "false"]
-    subprocess.run(
-        [command, "run", *flags, "/bin/cat", RECORDING], env=env, stdin=subprocess.DEVNULL
-    )
-    (directory,) = Path(folder).glob("fs-*")
-    ours = json.loads((directory / "metrics.json").read_text())
-
+    with tempfile.TemporaryDirectory() as folder:
+        env = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": URL,
+            "OTEL_EXPORTER_OTLP_HEADERS": "x-mlflow-experiment-id=0",
+            "FULLSEND_OTEL_DIR": folder,
+        }
+        subprocess.run([command, "run", *flags, *agent], env=env, stdin=subprocess.DEVNULL)
+        (path,) = Path(folder).glob("*/metrics.json")
+        ours = json.loads(path.read_text())
     mlflow.set_tracking_uri(URL)
     trace = mlflow.get_trace(f"tr-{ours['trace_id']}")
+    print(f"MLflow {mlflow.__version__}:", trace.info.token_usage, trace.info.cost)
+    return ours, trace
+
+
+def check(command):
+    eventually(lambda: urllib.request.urlopen(f"{URL}/health").close())
+    _, trace = round_trip(command, "/bin/echo", '{"total_cost_usd": 0.25}')
+    assert trace.info.cost["total_cost"] == 0.5
+
+    ours, trace = round_trip(command, "/bin/cat", RECORDING)
     names = {span.span_id: span.name.split()[0] for span in trace.data.spans}
     edges = {(names.get(span.parent_id), names[span.span_id]) for span in trace.data.spans}
-    print(f"MLflow {mlflow.__version__}:", trace.info.token_usage, trace.info.cost)
     assert edges == {
         (None, "run"),
         ("run", "agent"),
@@ -65,6 +72,6 @@ if __name__ == "__main__":
             [sys.executable, *serve.split()], cwd=scratch, env=env, start_new_session=True
         ) as server:
             try:
-                round_trip(Path(sys.argv[1]).absolute(), scratch)
+                check(Path(sys.argv[1]).absolute())
             finally:
                 os.killpg(server.pid, 15)

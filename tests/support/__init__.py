@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 RECORDINGS = ROOT / "tests/recordings"
+STORED = ROOT / "tests/stored/v1"
 COMMAND = [sys.executable, "-m", "fullsend_otel"]
 
 

@@ -1,0 +1,122 @@
+"""The manual's examples run, and it names all that is public."""
+
+import inspect
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import click
+import pytest
+
+import fullsend_otel
+from fullsend_otel import Iteration, Run, RunResult, idempotent
+from fullsend_otel._cli import main
+from fullsend_otel._runtimes import RUNTIMES
+
+from support import COMMAND, RECORDINGS, ROOT, cli, run_dir
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SUBCOMMANDS = main.list_commands(click.Context(main))
+ARTIFACT = "artifacts/fullsend-code/fs-cod-0123456789ab/iteration-1"
+CLAUDE, CODEX = (
+    shlex.quote(str(RECORDINGS / name / "success.jsonl")) for name in ("claude", "codex")
+)
+STAND_INS = {
+    "fullsend-otel": f'exec {shlex.join(COMMAND)} "$@"',
+    "claude": f"cat {CLAUDE}",
+    "codex": f"cat {CODEX}",
+    "pytest": "true",
+    "gh": f"mkdir -p {ARTIFACT} && cp {CLAUDE} {ARTIFACT}/output.jsonl",
+}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def shell(collector):
+    """Runs an example with stand-ins for other programs, and our collector for any server."""
+    Path("bin").mkdir()
+    for name, script in STAND_INS.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    env = os.environ | {"PATH": f"{Path('bin').absolute()}{os.pathsep}{os.defpath}"}
+    env["FULLSEND_OTEL_EXPORT_TIMEOUT"] = "30"
+
+    def run(script):
+        script = re.sub(r"s?://[\w.:]+", f"://127.0.0.1:{collector.port}", script)
+        done = subprocess.run(
+            ["sh", "-ec", script], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        assert done.returncode == 0, f"{script}\n{done.stderr}"
+
+    assert cli("run", "true").returncode == 0  # something for reports to show
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_print_what_is_shown(page, shell):
+    program = printed = previous = ""
+    for language, code in blocks(page):
+        if named := re.match(r"# (\S+\.yaml)\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "sh" and "fullsend-otel " in code:
+            shell(code)
+        elif language == "python":
+            program += code
+        elif (previous, language) == ("python", "text"):
+            printed += code
+        previous = language
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, printed), done.stderr
+
+
+@pytest.mark.parametrize("name", ["", *SUBCOMMANDS])
+def test_every_help_has_an_example_that_runs(name, shell):
+    Path("budgets.yaml").write_text("budgets: [{name: all, max_runs: 5}]")
+    example = re.search(r"Example.*:\n((?: {4}.+\n)+)", cli(*name.split(), "--help").stdout)[1]
+    if name == "hook":
+        example = """echo '{"session_id": "s"}' | """ + re.search('"(fullsend.*)"', example)[1]
+    shell(example.replace("fs-cla-3f9a", run_dir().name[:11]))
+
+
+def test_the_example_runtime_is_recognised_and_priced(monkeypatch):
+    (source,) = (code for kind, code in blocks(ROOT / "docs/architecture.md") if kind == "python")
+    exec(source, names := {})
+    monkeypatch.setitem(RUNTIMES, "acme", names["Acme"])
+    with Run(prices={"m": {"input": 1, "output": 2}}) as run, run.iteration() as iteration:
+        iteration.feed({"type": "acme.reply", "model": "m", "in": 10**6, "out": 10**6})
+    assert run.result.spend_usd == 3
+
+
+def test_every_flag_and_public_name_is_in_the_manual():
+    commands = [main.get_command(click.Context(main), name) for name in SUBCOMMANDS]
+    public = {flag for each in commands for option in each.params for flag in option.opts}
+    public = {flag for flag in public if flag.startswith("-")}
+    public |= {*fullsend_otel.__all__, *dir(Run), *dir(Iteration)}
+    public |= {field.name for field in fields(RunResult)}
+    for function in (Run, Iteration.record, idempotent):
+        public |= set(inspect.signature(function).parameters) - {"self", "function"}
+    words = set(re.findall(r"[\w-]+", " ".join(page.read_text() for page in PAGES)))
+    assert {name for name in public if not name.startswith("_")} - words == set()
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_the_readme_lists_the_page(page):
+    assert f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in slugs, (page.name, path, anchor)

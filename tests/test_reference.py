@@ -1,0 +1,77 @@
+"""docs/trace.md lists exactly what is emitted."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fullsend_otel import Run, ToolBudget, idempotent
+
+from support import RECORDINGS, ROOT, cli, metrics, run_dirs, spans, wait_for
+
+PROGRESS = "run, agent, budget_warning"
+
+
+def table(heading):
+    section = (ROOT / "docs/trace.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    return [line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| `")]
+
+
+def names(cell):
+    return re.findall("`(.*?)`", cell)
+
+
+def paths(value, path=""):
+    if not isinstance(value, dict) or path == "labels":
+        return {re.sub(r"^(per_model_usage)\..*\.", r"\1.MODEL.", path)}
+    return {each for key in value for each in paths(value[key], f"{path}.{key}".lstrip("."))}
+
+
+@pytest.fixture
+def runs():
+    """Between them, these do everything that leaves a mark."""
+    Path("budgets.yaml").write_text("budgets: [{name: all, max_runs: 9}]")
+    limits = {"max_cost_usd": 1, "hard_cap": True, "budgets": "budgets.yaml"}
+    with Run(steps=["a", "b", "c", "d"], labels={"KEY": "v"}, **limits) as run:
+        for iteration in run:
+            if iteration.step == "a":
+                iteration.record(cost_usd=0.01)
+                act, tools = idempotent(lambda: None), ToolBudget(1)
+                act(), act(), tools.allow(), tools.allow()
+            elif iteration.step == "b":
+                iteration.feed((RECORDINGS / "claude/sigkill.jsonl").read_bytes())
+            else:
+                tokens = {"output_tokens": 2, "reasoning_tokens": 1}
+                iteration.record(cost_usd=2, model="claude-sonnet-4-6", turns=2, **tokens)
+                wait_for(lambda: spans(name="budget_warning"))
+                iteration.succeed()
+                iteration.check()
+            iteration.succeed()
+    cli("run", "--validate", "true", "true")
+    source = Path("fs-cod-0123456789ab/iteration-1")
+    source.mkdir(parents=True)
+    shutil.copy(RECORDINGS / "claude/success.jsonl", source / "output.jsonl")
+    cli("import", source.parent)
+    return run_dirs()
+
+
+def test_the_reference_equals_what_is_emitted(runs):
+    emitted = [span for run in runs for span in spans(run)]
+    documented = {
+        (kind, name)
+        for attributes, kinds, _ in table("Attributes")
+        for name in names(attributes)
+        for kind in kinds.replace("progress", PROGRESS).split(", ")
+    }
+    documented.remove(("budget_warning", "fullsend.imported"))  # only a live run has that span
+    assert documented == {(s["name"].split()[0], name) for s in emitted for name in s["attributes"]}
+
+    events = [event for span in emitted for event in span["events"]]
+    assert {(*names(event), key) for event, keys, _ in table("Events") for key in names(keys)} == {
+        (event["name"], key) for event in events for key in event["attributes"]
+    }
+
+    assert {key for keys, _ in table("metrics.json") for key in names(keys)} == {
+        path for run in runs for path in paths(metrics(run))
+    }
