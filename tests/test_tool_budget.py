@@ -64,7 +64,7 @@ def test_idle_sessions_are_pruned():
     count_call("old", ToolQuota(1), now=0)
     count_call("new", ToolQuota(1), now=8 * 86400)
     with closing(sqlite3.connect(store_path())) as database:
-        assert database.execute("SELECT id FROM tool_sessions").fetchall() == [("new",)]
+        assert database.execute("SELECT seen_at FROM tool_sessions").fetchall() == [(8 * 86400,)]
 
 
 @pytest.mark.parametrize(

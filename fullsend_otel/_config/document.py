@@ -118,6 +118,21 @@ class Field:
             self.fail("must be a list")
         return [Field(n, self.source, f"{self.name}[{i}]") for i, n in enumerate(self._node.value)]
 
+    def keys_below(self, depth: int) -> Iterator[tuple[str, str]]:
+        """Each key inside it, with its full name. What an alias repeats is given once."""
+        level, seen = [(self.name, self._node)], set()
+        for _ in range(depth):
+            level, above = [], level
+            for name, node in above:
+                if isinstance(node, yaml.CollectionNode) and id(node) not in seen:
+                    seen.add(id(node))
+                    for index, item in enumerate(node.value):
+                        if isinstance(node, yaml.SequenceNode):
+                            level.append((f"{name}[{index}]", item))
+                        elif isinstance(item[0], yaml.ScalarNode):
+                            level.append((f"{name}.{item[0].value[:60]}", item[1]))
+                            yield item[0].value, level[-1][0]
+
     def only(self, known: Collection[str]) -> None:
         for key, field in self.entries().items():
             if key not in known:

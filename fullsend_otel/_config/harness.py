@@ -136,17 +136,15 @@ def _warn_of_ignored_keys(fields: Field) -> None:
                 log.warning(f"{field.source}: {field.name} is ignored; did you mean {meant}?")
     if fields["max_iterations"]:
         log.warning(f"{fields.source}: max_iterations is ignored; it belongs under validation_loop")
-    sections = [loop]
-    sections += fields["forge"].entries().values() if fields["forge"].is_mapping else ()
-    sections += fields["overlays"].items() if fields["overlays"].is_list else ()
-    for section in sections:
-        if section.is_mapping and section["max_cost_usd"]:
-            log.warning(
-                f"{fields.source}: {section['max_cost_usd'].name} has no effect; "
-                "max_cost_usd works only at the top level"
-            )
-        if section.is_mapping and section["validation_loop"]:
-            log.warning(f"{fields.source}: {section['validation_loop'].name} is not applied")
+    for section in (loop, fields["forge"], fields["overlays"]):
+        for key, name in section.keys_below(depth=3):
+            if key == "validation_loop":
+                log.warning(f"{fields.source}: {name} is not applied")
+            elif not key.isupper() and _near_miss(key, ("max_cost_usd",)):  # not a variable
+                log.warning(
+                    f"{fields.source}: {name} has no effect; "
+                    "max_cost_usd works only at the top level"
+                )
 
 
 def _near_miss(key: str, known: tuple[str, ...]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,13 +23,19 @@ _SNAPSHOT_DATE = re.compile(r"[-@](\d{8}|\d{4}-\d\d-\d\d)$")
 class Prices:
     def __init__(self, own: PricesArgument = None) -> None:
         self._own = {} if own is None else _own_prices(own)
-        self.find = functools.lru_cache(maxsize=256)(self._find)
+        # For agents that leave the provider out. Of several providers' prices, the dearest wins.
+        ranked = sorted(
+            self._own.items(), key=lambda item: item[1].base.input + item[1].base.output
+        )
+        self._without_provider = {name.rpartition("/")[2]: price for name, price in ranked}
 
-    def _find(self, model: str) -> Price | None:
-        bare = model.lower().rpartition("/")[2]
-        for name in (model.lower(), bare, _SNAPSHOT_DATE.sub("", bare)):
-            if name in self._own:
-                return self._own[name]
+    def find(self, model: str) -> Price | None:
+        if self._own:
+            bare = model.lower().rpartition("/")[2]
+            for prices in (self._own, {} if "/" in model else self._without_provider):
+                for name in (model.lower(), bare, _SNAPSHOT_DATE.sub("", bare)):
+                    if name in prices:
+                        return prices[name]
         return _listed(model)[0] if model else None
 
 
@@ -41,22 +48,26 @@ def preload() -> None:
     _listed("gpt-4o")
 
 
-@functools.lru_cache(maxsize=256)
 def _listed(model: str) -> tuple[Price | None, str]:
+    return _listed_at(model, time.time() // 1800 * 1800)  # some prices go by the time of day
+
+
+@functools.lru_cache(maxsize=256)
+def _listed_at(model: str, moment: float) -> tuple[Price | None, str]:
     from genai_prices import Usage, calc_price
 
     prefix, _, rest = model.partition("/")
     guesses: list[tuple[str, str | None]] = [(rest, prefix)] if rest else []
     guesses += [(model, None), (model.rpartition("/")[2], None)]
-    if "anthropic." in model:
-        guesses.append((model, "aws"))
+    # The list knows these names only if it is told the provider.
+    guesses.append((model, "aws" if "anthropic." in model else "openai"))
     for name, provider in guesses:
         try:
             found = calc_price(
                 Usage(input_tokens=0),
                 name,
                 provider_id=provider,
-                genai_request_timestamp=datetime.now(UTC),
+                genai_request_timestamp=datetime.fromtimestamp(moment, UTC),
             )
         except (LookupError, ValueError):
             continue

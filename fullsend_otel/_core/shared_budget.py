@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
-from fullsend_otel._core.text import dollars, plural
+from fullsend_otel._core.text import dollars, plural, spend_text
 
 WINDOWS = ("hour", "day", "week", "month")
 NANO = 10**9
@@ -79,6 +79,7 @@ class Balance(Struct, frozen=True):
     spent: int = 0
     reserved: int = 0
     runs: int = 0
+    unknown_cost_runs: int = 0
 
     @property
     def left(self) -> int | None:
@@ -92,7 +93,8 @@ class Balance(Struct, frozen=True):
 
     def __str__(self) -> str:
         budget, resets_at = self.account.budget, self.account.resets_at
-        text = f"{dollars(self.spent / NANO)} spent and {dollars(self.reserved / NANO)} reserved"
+        spent = spend_text(self.spent / NANO, "unknown" if self.unknown_cost_runs else "reported")
+        text = f"{spent} spent and {dollars(self.reserved / NANO)} reserved"
         if budget.max_nanos:
             text += f" of {dollars(budget.max_nanos / NANO)}"
         if budget.max_runs:

@@ -100,7 +100,7 @@ class RunState(Struct, omit_defaults=True):
 
     @property
     def cost_source(self) -> CostSource:
-        if self.unknown_cost_iterations:
+        if self.unknown_cost_iterations or self.usage.unpriced_tokens:
             return "unknown"
         return "estimated" if self.usage.estimated_usd else "reported"
 

@@ -55,8 +55,10 @@ class Tally:
         self._price_of = price_of
         self._idle_since_ns = start_ns
         self._settled: dict[str, Usage] = {}
-        self._awaiting_report: dict[str, Usage] = {}
-        self._revisable: dict[str, Call] = {}
+        # Both by batch, and then by model or by request id.
+        self._awaiting_report: dict[tuple[str, str], Usage] = {}
+        self._revisable: dict[tuple[str, str], Call] = {}
+        self._witnessed: dict[str, int] = {}
         self._seen_ids: dict[str, bool] = {}
         self._turns = self._tool_calls = 0
         self._cost_stated = False
@@ -80,6 +82,10 @@ class Tally:
             self._cost_stated = True
             if event.cost_usd:
                 self._running_total = event.cost_usd, sum(self._models().values(), NO_USAGE)
+        elif isinstance(event, Counts) and event.witness:
+            self._witnessed[event.witness] = (
+                self._witnessed.get(event.witness, 0) + event.tool_calls
+            )
         elif isinstance(event, Counts):
             self._turns += event.turns
             self._tool_calls += event.tool_calls
@@ -89,8 +95,9 @@ class Tally:
         """The total, its split by model, and how well its cost is known."""
         models = self._models()
         usage = sum(models.values(), NO_USAGE)
-        if self._turns or self._tool_calls:
-            usage += Usage(turns=self._turns, tool_calls=self._tool_calls)
+        if self._turns or self._tool_calls or self._witnessed:
+            tool_calls = max([self._tool_calls, *self._witnessed.values()])
+            usage += Usage(turns=self._turns, tool_calls=tool_calls)
         if self._running_total:
             # It covers what came before it, such as the stream of an agent that the program ran.
             total, covered = self._running_total
@@ -118,14 +125,14 @@ class Tally:
 
     def _models(self) -> dict[str, Usage]:
         models = dict(self._settled)
-        for model, usage in self._awaiting_report.items():
+        for (_, model), usage in self._awaiting_report.items():
             add_usage(models, model, usage)
         for call in self._revisable.values():
             add_usage(models, call.model, call.usage)
         return models
 
     def _add_request(self, request: Request, now_ns: int) -> None:
-        call = self._revisable.pop(request.id, None)
+        call = self._revisable.pop((request.batch, request.id), None)
         if request.id and not request.provisional and self._is_repeat(request):
             return
         model = self.last_model = request.model or self.model
@@ -148,10 +155,14 @@ class Tally:
         if not request.provisional:
             add_usage(self._settled, model, usage)
             return
-        self._revisable[request.id] = call
+        self._revisable[request.batch, request.id] = call
         if len(self._revisable) > _REVISABLE:
-            oldest = self._revisable.pop(next(iter(self._revisable)))
-            add_usage(self._awaiting_report, oldest.model, oldest.usage)
+            self._stop_revising(next(iter(self._revisable)))
+
+    def _stop_revising(self, key: tuple[str, str]) -> None:
+        call = self._revisable.pop(key)
+        place = key[0], call.model
+        self._awaiting_report[place] = self._awaiting_report.get(place, NO_USAGE) + call.usage
 
     def _is_repeat(self, request: Request) -> bool:
         """Whether both the caller and its instrumentation have told us of this response."""
@@ -163,10 +174,11 @@ class Tally:
         return False
 
     def _add_report(self, report: Report) -> None:
-        seen, self._awaiting_report = self._awaiting_report, {}
-        for call in self._revisable.values():
-            add_usage(seen, call.model, call.usage)
-        self._revisable.clear()
+        for key in [key for key in self._revisable if key[0] in report.batches]:
+            self._stop_revising(key)
+        seen: dict[str, Usage] = {}
+        for key in [key for key in self._awaiting_report if key[0] in report.batches]:
+            add_usage(seen, key[1], self._awaiting_report.pop(key))
         self._cost_stated |= report.cost_usd is not None
         self._turns += sum(u.turns for u in seen.values()) if report.turns is None else report.turns
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -109,18 +109,21 @@ class Request(Struct, frozen=True, gc=False):
     id: str = ""
     turns: int = 1
     summed: bool = False
-    # A later Request with the same id replaces a provisional one, and a Report replaces them all.
+    # A later Request with the same id replaces a provisional one, as does a Report.
     provisional: bool = False
     # The caller's own instrumentation has a span for it.
     traced: bool = False
+    # Names the Report that will replace it: several agents may share one output.
+    batch: str = ""
 
 
 class Report(Struct, frozen=True):
-    """A runtime's own account of everything since its last one. An empty one changes no figure."""
+    """A runtime's own account of the provisional requests in `batches`, and of any unseen."""
 
     cost_usd: float | None = None
     models: Mapping[str, tuple[Tokens, float]] = {}
     turns: int | None = None
+    batches: Collection[str] = ()
 
 
 class RunningTotal(Struct, frozen=True):
@@ -144,6 +147,8 @@ class Counts(Struct, frozen=True):
 
     turns: int = 0
     tool_calls: int = 0
+    # Set by an onlooker, who may be counting the same tool calls as the others.
+    witness: str = ""
 
 
 class Notice(Struct, frozen=True):

@@ -47,8 +47,8 @@ class Account(Attempt):
             return False
         return self.span is None or max(cost_usd, self.state.usage.spend_usd) < 2 * HALF_A_CENT
 
-    def read(self, output: Iterable[bytes], runtime: str) -> None:
-        self.stream = stream = Stream(Invocation(env=None))
+    def read(self, output: Iterable[bytes], runtime: str, invocation: Invocation) -> None:
+        self.stream = stream = Stream(invocation)
         for chunk in output:
             self.add(stream.feed(chunk))
         self.close_stream()

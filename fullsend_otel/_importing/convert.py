@@ -17,6 +17,7 @@ from fullsend_otel._importing.ending import ending
 from fullsend_otel._importing.source import Source
 from fullsend_otel._log import log
 from fullsend_otel._run import announce
+from fullsend_otel._runtimes.base import Invocation
 from fullsend_otel._stores.run_directory import DamagedRun, run_id_for
 from fullsend_otel._telemetry import spans, tracing
 from fullsend_otel._telemetry.upstream import Recorded, recorded_in
@@ -32,6 +33,8 @@ class Settings:
     prices: Prices
     model: str
     labels: dict[str, str]
+    # The user gave a model or prices, which outrank those of an earlier import.
+    reprices: bool
 
 
 @dataclass
@@ -114,6 +117,7 @@ def _accounts(
         log.warning(f"{source.path}: {message}")
 
     accounts, clock = [], start.start_ns if length else end_ns
+    invocation = Invocation(env=None)  # one for all, as they may resume one conversation
     for number in order:
         if span := agents.get(number):
             state = IterationState(number, span.span_id, span.start_ns, span.end_ns)
@@ -124,7 +128,7 @@ def _accounts(
             state = IterationState(0, start.span_id, start.start_ns, end_ns)
         recorded, model = span and recorded_in(span), totals.model or settings.model
         account = Account(state, recorded or None, settings.prices, model, warn)
-        account.read(source.output(number), totals.runtime)
+        account.read(source.output(number), totals.runtime, invocation)
         if span and recorded:
             state.exit_code = recorded.exit_code
             state.stream_error |= recorded.stream_error

@@ -60,7 +60,9 @@ class Importer:
     def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
         existed = directory.path.exists()
         with suppress(DamagedRun, TypeError):
-            if _knowledge(directory.read_metrics()) >= _knowledge(metrics_of(run.start, run.state)):
+            old, new = directory.read_metrics(), metrics_of(run.start, run.state)
+            repriced = self._settings.reprices and old.get("spend_usd") != new["spend_usd"]
+            if (_knowledge(old), False) >= (_knowledge(new), repriced):
                 return "already imported"
         # Readers pass over hidden folders, so none of them sees half a run.
         with tempfile.TemporaryDirectory(prefix=".import-", dir=self.output_dir) as staging:

@@ -13,12 +13,19 @@ from pathlib import Path
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._importing.upstream_metrics import AlreadyOurs, read_upstream_metrics
 from fullsend_otel._log import log
-from fullsend_otel._stores.run_directory import JOURNAL, METRICS, TELEMETRY, DamagedRun, run_id_for
+from fullsend_otel._stores.run_directory import (
+    ITERATION,
+    JOURNAL,
+    METRICS,
+    TELEMETRY,
+    DamagedRun,
+    run_id_for,
+    walk,
+)
 from fullsend_otel._telemetry.upstream import Recorded, UpstreamTrace
 
 OUTPUT = "output.jsonl"
 _MAX_MIB = {METRICS: 16, TELEMETRY: 256}
-_ITERATION = re.compile(r"iteration-([1-9][0-9]*)")
 _RUN_NAME = re.compile(
     r"fs-(?P<slug>[a-z0-9]{3})-[0-9a-f]+|agent-(?P<agent>.+)-[0-9]+-(?P<unix>[0-9]{1,10})"
 )
@@ -28,19 +35,14 @@ def find_sources(folders: Iterable[Path]) -> list[Path]:
     def unreadable(error: OSError) -> None:
         log.warning(f"{error.filename} is skipped: {error.strerror}")
 
-    found = {}
-    for folder in folders:
-        for path, subfolders, files in os.walk(os.path.realpath(folder), onerror=unreadable):
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-            if (
-                METRICS in files
-                or TELEMETRY in files
-                or any(map(_ITERATION.fullmatch, subfolders))
-                or (_RUN_NAME.fullmatch(os.path.basename(path)) and "logs" in subfolders)
-            ):
-                subfolders.clear()  # an agent's own files below are never taken for a run
-                found[path] = Path(path)
-    return list(found.values())
+    return [
+        Path(path)
+        for path, subfolders, files in walk(folders, unreadable)
+        if METRICS in files
+        or TELEMETRY in files
+        or any(map(ITERATION.fullmatch, subfolders))
+        or (_RUN_NAME.fullmatch(os.path.basename(path)) and "logs" in subfolders)
+    ]
 
 
 class Source:
@@ -119,7 +121,7 @@ class Source:
         """For each iteration that has a folder, its output if it has that too."""
         outputs: dict[int, Path | None] = {}
         for folder in self.path.iterdir():
-            if match := _ITERATION.fullmatch(folder.name):
+            if match := ITERATION.fullmatch(folder.name):
                 if folder.is_symlink():
                     log.warning(f"{folder} is ignored: it is a link")
                     outputs[int(match[1])] = None

@@ -56,6 +56,7 @@ class Facts(Struct, gc=False):
     next_step: str = ""
     over_budget: bool = False
     max_cost_usd: _Amount = 0.0
+    reserved_usd: _Amount = 0.0
     iterations: _Count = 0
     unknown_cost_iterations: _Count = 0
     mismatch_iterations: _Count = 0

@@ -103,10 +103,13 @@ def concerns(run: Facts) -> dict[str, str]:
         found["over_budget"] = "over budget: the cap suppressed a retry"
     elif run.max_cost_usd and reached(run.spend_usd, run.max_cost_usd):
         found["passed_cap"] = f"passed its {dollars(run.max_cost_usd)} cap"
+    if run.stop_reason == "shared_budget":
+        found["shared_budget"] = "refused or stopped by a shared budget"
+    elif run.reserved_usd and not reached(run.reserved_usd, run.spend_usd):
+        found["shared_budget"] = f"passed the {dollars(run.reserved_usd)} that it had reserved"
     if run.cost_source == "unknown" and run.outcome != RUNNING:
-        found["unknown_cost"] = "unknown cost in " + plural(
-            run.unknown_cost_iterations, "iteration"
-        )
+        iterations = plural(run.unknown_cost_iterations or 1, "iteration")
+        found["unknown_cost"] = f"unknown cost in {iterations}"
     if run.mismatch_iterations:
         found["cost_mismatch"] = "cost mismatch: what was reported is far from its tokens' price"
     if run.stop_reason == "killed":

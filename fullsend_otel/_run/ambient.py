@@ -1,10 +1,21 @@
+"""Reaches the run that the calling code is inside."""
+
 from __future__ import annotations
 
 from fullsend_otel._core.state import Event
 from fullsend_otel._run.announce import Announcement
 from fullsend_otel._run.books import Books
 from fullsend_otel._run.iteration import Iteration
+from fullsend_otel._run.letters import Letter
 from fullsend_otel._telemetry import tracing
+
+
+def charge(owner: object, letter: Letter) -> None:
+    """To an iteration, or to a run between two. Anything else is outside any run."""
+    if isinstance(owner, Iteration):
+        owner._engine.books.record(owner._attempt, letter)
+    elif isinstance(owner, Books):
+        owner.record(None, letter)
 
 
 def announce_here(announcement: Announcement) -> None:

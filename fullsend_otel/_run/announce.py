@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.budget import Limits, reached
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import Usage
@@ -90,12 +91,22 @@ def stopped(start: RunStart, state: RunState) -> None:
     )
 
 
-def blind_cap(state: IterationState) -> str:
-    return f"the cap cannot count iteration {state.number}: {_unpriced(state)}"
+def overdrawn(limits: Limits, state: RunState) -> None:
+    """Warn if the run has taken more from the shared budgets than they granted."""
+    if limits.shared_budget and not reached(limits.shared_budget, state.usage.spend_usd):
+        log.warning(
+            f"this run spent {dollars(state.usage.spend_usd)}, but had reserved only "
+            f"{dollars(limits.shared_budget)} of the shared budgets"
+            + ("" if limits.hard_cap else "; --hard-cap holds it to that within an iteration")
+        )
 
 
-def _unpriced(state: IterationState) -> str:
-    names = [model for model, usage in state.models.items() if usage.unpriced_tokens]
+def blind_cap(number: int, models: Mapping[str, Usage]) -> str:
+    return f"the cap cannot count iteration {number}: {_unpriced(models)}"
+
+
+def _unpriced(models: Mapping[str, Usage]) -> str:
+    names = [model for model, usage in models.items() if usage.unpriced_tokens]
     if not any(names):
         return f"the model is not known; name it with --model, or price it with {PRICES_FLAG}"
     return f"{', '.join(filter(None, names))} has no known price; give one with {PRICES_FLAG}"
@@ -104,7 +115,8 @@ def _unpriced(state: IterationState) -> str:
 def zero_cost(attempt: Attempt, limits: Limits) -> Announcement:
     state, usage = attempt.state, attempt.state.usage
     if usage.unpriced_tokens:
-        advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {_unpriced(state)}"
+        cause = _unpriced(state.models)
+        advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {cause}"
         advice += "" if limits.hard_cap else ", and add --hard-cap"
     elif not usage.tokens.total:
         advice = f"The cap cannot count it. {_how_to_report(attempt)}"
@@ -126,7 +138,7 @@ def blind_meters(attempt: Attempt, limits: Limits) -> list[str]:
     """The limits that are set, but of which the iteration said nothing."""
     usage = attempt.state.usage
     # No tool calls is a true answer only from output that shows each request.
-    saw_requests = usage.requests if attempt.stream else usage.turns
+    saw_requests = usage.requests if attempt.stream else attempt.tools_reported
     seen = {
         "max_tokens": usage.tokens.total,
         "max_turns": usage.turns,

@@ -27,6 +27,9 @@ class Attempt:
         self.verified = False
         # The agent never started, so its cost is known to be nothing.
         self.never_started = False
+        # The caller has said how many tools a model call asked for, even if none.
+        self.tools_reported = False
+        self._prices = prices
         self._warn = warn
         self._runtime: Runtime | None = None
         self._started = time.monotonic_ns()
@@ -40,9 +43,9 @@ class Attempt:
         now_ns, changed = self.now_ns(), False
         for event in events:
             changed = True
-            if self.stream and self.stream.runtime is not self._runtime:
+            if self.stream and self.stream.runtime and self.stream.runtime is not self._runtime:
                 self._runtime = self.stream.runtime
-                self.tally.model = self.stream.invocation.model_argument() or self.tally.model
+                self.tally.model = self._default_model(self._runtime)
             if isinstance(event, Notice):
                 self._warn(event.text)
             else:
@@ -50,6 +53,12 @@ class Attempt:
         if changed:
             self.update_state()
         return changed
+
+    def _default_model(self, runtime: Runtime) -> str:
+        ours, theirs = self.tally.model, runtime.invocation.model_argument(runtime.name)
+        # Behind a script, an -m may be anybody's: a module's name, or a memory limit.
+        doubtful = ours and runtime.invocation.arguments_of(runtime.name) is None
+        return ours if not theirs or (doubtful and not self._prices.find(theirs)) else theirs
 
     def update_state(self) -> None:
         state, runtime = self.state, self.stream and self.stream.runtime

@@ -25,8 +25,16 @@ from fullsend_otel._runtimes.stream import Stream
 from fullsend_otel._telemetry import spans, tracing
 
 _TICK_SECONDS = 0.25
+# The journal is written at least this often, so that it tells how long a killed run lived.
+_HEARTBEAT_SECONDS = 5
 # An iteration that ends sooner than this after the budget warning carries the news itself.
 _WARNING_SPAN_DELAY_NS = 10**9
+_open: set[Books] = set()
+
+
+def open_books() -> list[Books]:
+    """Those of every run that is going on in this process."""
+    return list(_open)
 
 
 class Books:
@@ -72,6 +80,7 @@ class Books:
         self.recorder = Recorder(self.start, options.output_dir, self.tracing, self.warnings)
         self._inbox = Inbox(self.recorder.path)
         self.save()
+        _open.add(self)
         threading.Thread(target=self._keep_up, name="fullsend-run", daemon=True).start()
 
     @property
@@ -105,7 +114,8 @@ class Books:
 
     def open_stream(self, attempt: Attempt, argv: Sequence[str] = ()) -> Stream:
         if attempt.stream is None:
-            invocation = Invocation(argv, os.environ, attempt.state.start_ns, self._conversations)
+            start_ns, watched = attempt.state.start_ns, self._watches_dollars
+            invocation = Invocation(argv, os.environ, start_ns, self._conversations, watched)
             attempt.stream = Stream(invocation, self._options.runtime)
         return attempt.stream
 
@@ -153,6 +163,7 @@ class Books:
 
     def close(self) -> None:
         self.closed.set()
+        _open.discard(self)
         self.recorder.finish(self.state, spans.run_span(self.start, self.state))
 
     def announce(self, announcement: announce.Announcement) -> None:
@@ -204,17 +215,20 @@ class Books:
             self.announce(warning)
             self.recorder.leave_budget_warning(warning.message)
         if self.current and self.current.state.usage.unpriced_tokens and self._watches_dollars:
-            self.warnings.once(
-                f"in flight, {announce.blind_cap(self.current.state)}", kind="unpriced"
-            )
+            blind = announce.blind_cap(self.current.state.number, self.current.state.models)
+            self.warnings.once(f"in flight, {blind}", kind="unpriced")
         self.save()
         if self._on_spend:
             self._on_spend(usage.spend_usd)
 
     def _keep_up(self) -> None:
+        ticks = 0
         while not self.closed.wait(_TICK_SECONDS):
             self.poll()
+            ticks += 1
             with self.lock:
+                if not (ticks % (_HEARTBEAT_SECONDS / _TICK_SECONDS) or self.closed.is_set()):
+                    self.save()
                 current, now_ns = self.current, time.time_ns()
                 if current and 0 < self._warned_ns < now_ns - _WARNING_SPAN_DELAY_NS:
                     self._warned_ns = 0

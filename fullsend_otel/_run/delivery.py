@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._run.recovery import recover
-from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
+from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
@@ -34,7 +34,11 @@ class Courier:
             if not directory.is_ours():
                 log.warning(f"{directory.path} is not a run of ours; see fullsend-otel import")
             elif not directory.lock():
-                self.running += 1
+                if (directory.path / JOURNAL).exists():
+                    self.running += 1
+                else:
+                    log.warning(f"{directory.path} is being sent by another process")
+                    self.remaining += 1
             else:
                 try:
                     self.recovered += recover(directory)
@@ -61,6 +65,8 @@ class Courier:
         return True
 
     def _deliver(self, directory: RunDirectory) -> bool:
+        if directory.is_exported():
+            return True
         position, portion, sent, refusal = directory.delivered(), bytearray(), False, ""
         for line in directory.telemetry_lines(position):
             position += len(line)

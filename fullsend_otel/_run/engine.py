@@ -92,9 +92,9 @@ class Engine:
         # From here on, the iteration is otherwise due.
         self.books.poll()
         hit = limits.hit(self.state.usage)
-        if not hit and last and last.state.usage.unpriced_tokens and limits.counts_estimates:
+        if not hit and last and self.state.usage.unpriced_tokens and limits.counts_estimates:
             hit = [limits.counts_estimates]
-            self.state.detail = announce.blind_cap(last.state)
+            self.state.detail = announce.blind_cap(last.state.number, self.state.models)
         if "max_cost_usd" in hit:
             self.state.over_budget = True
             cause = self.state.detail or explain.limits_reached(limits, self.state.usage)
@@ -206,6 +206,7 @@ class Engine:
             state.end_ns = max(time.time_ns(), books.last.state.end_ns if books.last else 0)
             if state.outcome == "degraded" and not state.over_budget:
                 announce.stopped(books.start, state)
+            announce.overdrawn(self.limits, state)
             books.close()
 
     def close(self) -> None:
@@ -214,7 +215,7 @@ class Engine:
         hurried = self.state.stop_reason == "cancelled"  # SIGKILL is on its way
         try:
             if self._reservation and not self._reservation.refusal:
-                if cause := self._reservation.close(hurried):
+                if cause := self._reservation.close(self.state.cost_source == "unknown", hurried):
                     log.warning(f"this run's spend is not booked: {cause}; {recorder.remedy}")
                 else:
                     recorder.drop_booking()

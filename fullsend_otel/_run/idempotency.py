@@ -7,9 +7,11 @@ import inspect
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast, overload
@@ -24,6 +26,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _KEY_ARGUMENT = "idempotency_key"
 _POLL_SECONDS = 0.01
+_CUT_OFF = re.compile("^OSError$|Timeout|TimedOut|Deadline|Connection|Transport")
+_acting: ContextVar[tuple[_Call, ...]] = ContextVar("fullsend-otel-acting", default=())
 
 
 class ActionUnknown(Exception):
@@ -50,7 +54,7 @@ def idempotent(
     ttl_seconds: float | None = ...,
     key: Callable[..., str] | None = ...,
     name: str | None = ...,
-    unknown_on: tuple[type[Exception], ...] = ...,
+    unknown_on: tuple[type[Exception], ...] | None = ...,
     clock: Callable[[], float] = ...,
 ) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
 def idempotent(
@@ -61,7 +65,7 @@ def idempotent(
     ttl_seconds: float | None = None,
     key: Callable[..., str] | None = None,
     name: str | None = None,
-    unknown_on: tuple[type[Exception], ...] = (OSError,),
+    unknown_on: tuple[type[Exception], ...] | None = None,
     clock: Callable[[], float] = time.time,
 ) -> Any:
     """Make a function, sync or async, act once for each intent; a repeat gets the stored result.
@@ -70,8 +74,8 @@ def idempotent(
     them, or else the caller's `idempotency_key=`. A function with that parameter gets the key.
     `store` is an SQLite file, without which results last as long as the process.
 
-    A call that raises may be made again, except after `unknown_on`, cancellation or a crash: then
-    nobody knows whether it acted, and a repeat raises `ActionUnknown`.
+    A call that raises may be made again, except after a crash, a cancellation or `unknown_on`, by
+    default any timeout or I/O fault. Then it may have acted, and a repeat raises `ActionUnknown`.
     """
     ttl = math.inf if ttl_seconds is None else amount("ttl_seconds", ttl_seconds)
     if not ttl:
@@ -120,6 +124,7 @@ class _Call:
     # The key's place in the store, which several functions may share.
     slot: str
     returned: bool = False
+    over: bool = False
     result: str | None = None
 
     def value(self) -> Any:
@@ -134,7 +139,7 @@ class _Action:
     store: MemoryActions | SqliteActions
     key_function: Callable[..., str] | None
     ttl: float
-    unknown_on: tuple[type[Exception], ...]
+    unknown_on: tuple[type[Exception], ...] | None
     clock: Callable[[], float]
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
@@ -150,13 +155,19 @@ class _Action:
         if takes_key:
             bound.arguments[_KEY_ARGUMENT] = key
         self.signature.bind(*bound.args, **bound.kwargs)  # a wrong call must not count as begun
-        return _Call(bound, key, _digest([self.name, key]))
+        slot = _digest([self.name, key])
+        if any(call.slot == slot and not call.over for call in _acting.get()):
+            raise RuntimeError(
+                f"{self.name} calls itself with the same key, and would wait for ever"
+            )
+        return _Call(bound, key, slot)
 
     def _canonical(self, bound: inspect.BoundArguments) -> dict[str, str]:
         canonical = {}
         for parameter, value in bound.arguments.items():
             try:
-                canonical[parameter] = json.dumps(value, sort_keys=True, allow_nan=False)
+                plain = json.loads(json.dumps(value, allow_nan=False), parse_float=_number)
+                canonical[parameter] = json.dumps(plain, sort_keys=True)
             except (TypeError, ValueError, RecursionError) as error:
                 raise TypeError(
                     f"argument {parameter} of {self.name} is not JSON ({error}), so it cannot be "
@@ -166,6 +177,8 @@ class _Action:
 
     @contextmanager
     def guard(self, call: _Call, release: Release) -> Iterator[None]:
+        outer = _acting.get()
+        _acting.set((*outer, call))
         try:
             if earlier := self.store.begin(call.slot, self.clock()):
                 if earlier.result is None:
@@ -180,13 +193,25 @@ class _Action:
             try:
                 yield
             except Exception as error:
-                if not (call.returned or isinstance(error, self.unknown_on)):
+                if not (call.returned or self._leaves_unknown(error)):
                     self.store.forget(call.slot)
                 raise
         finally:
+            call.over = True
+            _acting.set(outer)
             release()
 
+    def _leaves_unknown(self, error: BaseException) -> bool:
+        if self.unknown_on is not None:
+            return isinstance(error, self.unknown_on)
+        # By name, because HTTP clients and SDKs each have their own, with no base in common.
+        kinds = (*type(error).__mro__, *type(error.__cause__).__mro__)
+        return any(_CUT_OFF.search(kind.__name__) for kind in kinds)
+
     def keep(self, call: _Call, value: object) -> None:
+        if inspect.iscoroutine(value):
+            value.close()
+            raise TypeError(f"{self.name} has not acted: put @idempotent right above its async def")
         call.returned = True
         try:
             call.result = json.dumps(value)
@@ -195,6 +220,11 @@ class _Action:
                 f"{self.name} has acted, but its result is not JSON ({error}) and is not stored"
             ) from None
         self.store.finish(call.slot, call.result, self.clock() + self.ttl)
+
+
+def _number(text: str) -> float:
+    """10.0 is the same intent as 10."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _digest(value: object) -> str:

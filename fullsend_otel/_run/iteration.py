@@ -106,6 +106,7 @@ class Iteration:
             turns=turns,
             summed=turns > 1,
         )
+        self._attempt.tools_reported |= response is not None or tool_calls is not None
         tool_calls = (
             asked_for if tool_calls is None else whole("tool_calls", tool_calls, ValueError)
         )

@@ -17,10 +17,13 @@ class Letter(msgspec.Struct, omit_defaults=True):
     tool_calls: int = 0
     denied_tool: str = ""
     denied_by: str = ""
+    witness: str = ""
 
     def events(self) -> list[UsageEvent]:
-        counts: list[UsageEvent] = [Counts(tool_calls=self.tool_calls)] if self.tool_calls else []
-        return [self.request, *counts] if self.request else counts
+        events: list[UsageEvent] = [self.request] if self.request else []
+        if self.tool_calls:
+            events.append(Counts(tool_calls=self.tool_calls, witness=self.witness))
+        return events
 
     def only_adds(self) -> bool:
         """The agent can write to the inbox too, and must not be able to win back budget."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -56,7 +58,9 @@ class Recorder:
     def checkpoint(self, state: RunState, iteration: IterationState | None = None) -> None:
         if self.directory:
             self._on_disk(
-                self.directory.write_checkpoint, self._start, Checkpoint(state, iteration)
+                self.directory.write_checkpoint,
+                self._start,
+                Checkpoint(state, iteration, time.time_ns()),
             )
 
     def sync(self) -> None:
@@ -108,11 +112,16 @@ class Recorder:
                 log.warning(
                     f"the collector has not accepted the whole trace ({cause}); {self.remedy}"
                 )
+            elif self._exporter and self.directory and not self._telemetry_whole:
+                self._on_disk(self.directory.mark_exported)
         finally:
             if self.directory:
                 self._on_disk(self.directory.unlock)
 
     def disk_fault(self, error: OSError) -> None:
+        if self.directory:
+            with suppress(OSError):
+                self.directory.mark_behind()
         self._warnings.once(
             f"cannot write the run directory {self.path}: {error.strerror}; "
             "the run and its limits go on, but its files will be incomplete",
@@ -136,7 +145,18 @@ class Recorder:
 
     def _on_disk(self, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
-            return action(*args, **kwargs)
+            try:
+                return action(*args, **kwargs)
+            except FileNotFoundError:
+                if self.directory is None or self.directory.path.exists():
+                    raise
+                self._telemetry_whole = False
+                self.directory.create()
+                log.warning(
+                    f"{self.path} was deleted, and is made again without its earlier files; "
+                    "keep the output directory out of the agent's working tree"
+                )
+                return action(*args, **kwargs)
         except OSError as error:
             self.disk_fault(error)
             return None

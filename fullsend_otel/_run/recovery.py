@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
-from fullsend_otel._stores.run_directory import JOURNAL, RunDirectory
+from fullsend_otel._stores.run_directory import RunDirectory
 from fullsend_otel._telemetry import otlp, spans
 
 
@@ -14,8 +14,7 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
     if journal is None:
         return None
     start, state, iteration = journal[0], journal[1].state, journal[1].iteration
-    last_written_ns = (directory.path / JOURNAL).stat().st_mtime_ns
-    died_ns = max(last_written_ns, iteration.start_ns if iteration else start.start_ns)
+    died_ns = max(journal[1].time_ns, iteration.start_ns if iteration else start.start_ns)
     if iteration and iteration.number > state.iterations:
         iteration.end_ns, iteration.error, iteration.exit_code = died_ns, "killed", -1
         if start.limits.dollar_cap and not iteration.usage.reported_usd:
@@ -23,6 +22,9 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
         state.add(iteration)
     if not state.stop_reason:
         state.stop_reason, state.detail = "killed", ""
+        if directory.is_behind():
+            state.unknown_cost_iterations = max(1, state.unknown_cost_iterations)
+            state.detail = "its files could not be written, so its end and full cost are not known"
         state.end_ns = max(died_ns, iteration.end_ns if iteration else 0)
     return start, state, iteration
 

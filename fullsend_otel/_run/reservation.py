@@ -115,11 +115,11 @@ class Reservation:
     def spent(self, usd: float) -> None:
         self._spent = nanos(usd)
 
-    def close(self, hurried: bool) -> str:
+    def close(self, unknown_cost: bool, hurried: bool) -> str:
         """Book the total and release the rest. Returns why that failed, or nothing."""
         self._ended.set()
         try:
-            self._book(self._spent, 0, *((0.5, 0.5) if hurried else ()))
+            self._book(self._spent, 0, unknown_cost, *((0.5, 0.5) if hurried else ()))
         except StoreError as error:
             return str(error)
         return ""
@@ -130,16 +130,16 @@ class Reservation:
             spent = self._spent
             if spent != self._booked or time.monotonic() - renewed > self._lease / 4:
                 try:
-                    self._book(spent, time.time() + self._lease)
+                    self._book(spent, time.time() + self._lease, False)
                     self._booked, renewed = spent, time.monotonic()
                 except StoreError as error:
                     if not self._ended.is_set():
                         self._warnings.once(f"{error}; the run goes on", kind="store")
 
-    def _book(self, spent: int, until: float, *seconds: float) -> None:
+    def _book(self, spent: int, until: float, unknown_cost: bool, *seconds: float) -> None:
         run_id, accounts = self._booking.run_id, self._booking.accounts
         self._database.transact(
-            lambda db: ledger.book(db, run_id, accounts, self._granted, spent, until),
+            lambda db: ledger.book(db, run_id, accounts, self._granted, spent, until, unknown_cost),
             *seconds,
         )
 
@@ -148,14 +148,17 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
     try:
         booking = msgspec.json.decode((directory.path / BOOKING).read_bytes(), type=Booking)
-        spent = nanos(float(directory.read_metrics()["spend_usd"]))
+        metrics = directory.read_metrics()
+        spent, unknown = nanos(float(metrics["spend_usd"])), metrics["cost_source"] == "unknown"
     except (ValueError, KeyError, TypeError):
         raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
     database = _database_for(booking)
     if database.name in unreachable:
         raise StoreError(unreachable[database.name])
     try:
-        database.transact(lambda db: ledger.book(db, booking.run_id, booking.accounts, 0, spent, 0))
+        database.transact(
+            lambda db: ledger.book(db, booking.run_id, booking.accounts, 0, spent, 0, unknown)
+        )
     except StoreError as error:
         unreachable[database.name] = str(error)
         raise
@@ -164,11 +167,11 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
 
 def _database_for(booking: Booking) -> Database:
     """The password is not in the run directory, so it comes from where a new run would find it."""
-    if not booking.store.startswith("sqlite"):
-        if store := os.environ.get("FULLSEND_OTEL_STORE"):
-            return Database(store, "FULLSEND_OTEL_STORE")
-        for path in filter(None, (booking.budgets_file, os.environ.get("FULLSEND_OTEL_BUDGETS"))):
-            with suppress(ConfigError):
-                if (shared := SharedBudgets(Path(path))).file.store:
-                    return shared.database
+    with suppress(ConfigError):
+        if (named := Database(os.environ.get("FULLSEND_OTEL_STORE", ""))).name == booking.store:
+            return named
+    for path in filter(None, (booking.budgets_file, os.environ.get("FULLSEND_OTEL_BUDGETS"))):
+        with suppress(ConfigError):
+            if (named := SharedBudgets(Path(path)).database).name == booking.store:
+                return named
     return Database(booking.store)

@@ -142,16 +142,19 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        from asyncio import shield, to_thread
+        import asyncio
 
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:  # another framework, such as trio
+            return self.__exit__(kind, error, traceback)
         if self._engine.books.forked:
             return None
         try:
             return self._finish(error)
         finally:
-            await shield(
-                to_thread(self._engine.close)
-            )  # other tasks go on while the collector answers
+            # Other tasks go on while the collector answers.
+            await asyncio.shield(asyncio.to_thread(self._engine.close))
 
     @property
     def _engine(self) -> Engine:

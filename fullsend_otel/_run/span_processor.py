@@ -7,15 +7,17 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from fullsend_otel._log import log
-from fullsend_otel._run.books import Books
+from fullsend_otel._run.ambient import charge
+from fullsend_otel._run.books import Books, open_books
 from fullsend_otel._run.iteration import Iteration
 from fullsend_otel._run.letters import Letter
-from fullsend_otel._telemetry.model_spans import request_of
+from fullsend_otel._telemetry.model_spans import is_tool_call, request_of
 from fullsend_otel._telemetry.tracing import current_owner
 
 
 @dataclass
 class _OpenSpan:
+    span: Span
     owner: Iteration | Books
     parent: _OpenSpan | None
     # A span inside it was charged, so its own usage would be the same tokens again.
@@ -25,6 +27,10 @@ class _OpenSpan:
 # Shared by all processors, so that adding two charges nothing twice.
 _open: dict[tuple[int, int], _OpenSpan] = {}
 _lock = threading.Lock()
+_OUTSIDE = (
+    "a model span outside any run is not counted; if it belongs to this one, start its thread "
+    "with contextvars.copy_context().run or asyncio.to_thread"
+)
 
 
 class UsageSpanProcessor(SpanProcessor):
@@ -40,21 +46,27 @@ class UsageSpanProcessor(SpanProcessor):
             parent = _open.get((ids.trace_id, span.parent.span_id)) if span.parent else None
             owner = owner or (parent and parent.owner)
             if isinstance(owner, Iteration | Books):
-                _open[ids.trace_id, ids.span_id] = _OpenSpan(owner, parent)
+                _open[ids.trace_id, ids.span_id] = _OpenSpan(span, owner, parent)
 
     def on_end(self, span: ReadableSpan) -> None:
+        request = request_of(span)
         with _lock:
             ended = _open.pop((span.context.trace_id, span.context.span_id), None)
-            if ended is None or ended.covered or (request := request_of(span)) is None:
-                return
-            ancestor = ended.parent
-            while ancestor:
+            # What a tool spends is not part of the model call that asked for it.
+            ancestor = ended.parent if ended and request else None
+            while ancestor and not is_tool_call(ancestor.span):
                 ancestor.covered, ancestor = True, ancestor.parent
-        owner = ended.owner
-        try:
-            if isinstance(owner, Books):
-                owner.record(None, Letter(request))
-            else:
-                owner._engine.books.record(owner._attempt, Letter(request))
-        except (RuntimeError, OSError) as error:
-            log.warning(f"{request.tokens.total:,} tokens of a model span are not counted: {error}")
+        if ended is None:
+            for books in open_books() if request else ():
+                books.warnings.once(_OUTSIDE)
+        elif request and not ended.covered:
+            _charge(ended.owner, Letter(request))
+        elif is_tool_call(span):
+            _charge(ended.owner, Letter(tool_calls=1, witness="spans"))
+
+
+def _charge(owner: Iteration | Books, letter: Letter) -> None:
+    try:
+        charge(owner, letter)
+    except (RuntimeError, OSError) as error:
+        log.warning(f"the usage in a span is not counted: {error}")

@@ -3,6 +3,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from fullsend_otel._core.budget import amount, whole
@@ -10,7 +11,9 @@ from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.tool_quota import ToolQuota
 from fullsend_otel._run import announce
-from fullsend_otel._run.ambient import announce_here
+from fullsend_otel._run.ambient import announce_here, charge
+from fullsend_otel._run.letters import Letter
+from fullsend_otel._telemetry.tracing import current_owner
 
 
 class ToolDecision(NamedTuple):
@@ -53,6 +56,9 @@ class ToolBudget:
             if denial is None:
                 self._total += 1
                 self._recent.append(now)
-                return ToolDecision(True)
+        if denial is None:
+            with suppress(RuntimeError, OSError):  # its run has ended, or is out of reach
+                charge(current_owner(), Letter(tool_calls=1, witness="tool budget"))
+            return ToolDecision(True)
         announce_here(announce.tool_denied(valid_unicode(tool), denial.limit))
         return ToolDecision(False, denial.reason)

@@ -23,10 +23,17 @@ class Invocation:
     start_ns: int = 0
     # Lasts for the whole run, so that a resumed conversation can be told from a new one.
     memory: dict[str, Any] = field(default_factory=dict)
+    # Limits are to hold while it runs, so usage that is not seen in time needs a warning.
+    hard_cap: bool = False
 
-    def model_argument(self) -> str:
-        model = ""
-        words = ["", *self.argv, ""]
+    def arguments_of(self, program: str) -> Sequence[str] | None:
+        """What follows `program` on the command line, or None if it is behind a script."""
+        names = [PurePath(word).name for word in self.argv]
+        return self.argv[names.index(program) + 1 :] if program in names else None
+
+    def model_argument(self, program: str) -> str:
+        model, own = "", self.arguments_of(program)
+        words = ["", *(self.argv if own is None else own), ""]
         for before, word, after in zip(words, words[1:], words[2:], strict=False):
             if word == "--model" or (word == "-m" and "python" not in PurePath(before).name):
                 model = after

@@ -20,6 +20,7 @@ from fullsend_otel._core.usage import (
     UsageEvent,
 )
 from fullsend_otel._runtimes.base import Invocation, Runtime
+from fullsend_otel._runtimes.claude_batches import Batches
 from fullsend_otel._runtimes.fields import Json, count, label, money, table, tables
 from fullsend_otel._runtimes.responses import anthropic_tokens
 
@@ -30,6 +31,10 @@ _REMEMBERED = 32
 _OVER_COUNT = Notice(
     "Claude Code's total may include spend from before this iteration, as in a resumed "
     "conversation, and all of it is counted; --output-format stream-json --verbose tells them apart"
+)
+_NO_LIVE_OUTPUT = Notice(
+    "the hard cap cannot see Claude Code's output tokens before its result; have the script pass "
+    '--include-partial-messages or --max-budget-usd "$FULLSEND_REMAINING_USD", if it does not'
 )
 
 
@@ -47,10 +52,11 @@ class Claude(Runtime):
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
-        self._session = ""
+        self._batches = Batches()
         self._totals: dict[str, _Totals] = {}
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[tuple[str, str], Request] = {}
         self._streaming_id = ""
+        self._must_warn = invocation.hard_cap and _BUDGET_FLAG not in " ".join(invocation.argv)
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -76,9 +82,7 @@ class Claude(Runtime):
         if kind == "system" and event.get("subtype") == "init":
             self.model = _model(event.get("model")) or self.model
             self.finished = False
-            previous, self._session = self._session, label(event.get("session_id"))
-            if previous not in ("", self._session):
-                return [Report()]  # the next result will not cover a session that died without one
+            self._batches.begin(label(event.get("session_id")))
         return ()
 
     def _message(self, message: Json, event: Json) -> list[UsageEvent]:
@@ -86,18 +90,25 @@ class Claude(Runtime):
         if model == "<synthetic>":
             return []
         events: list[UsageEvent] = []
+        if self._must_warn and not self._streaming_id:
+            self._must_warn = False
+            events.append(_NO_LIVE_OUTPUT)
+        batch = self._batches.current(label(event.get("session_id")))
         message_id = label(message.get("id"))
         tokens = anthropic_tokens(table(message.get("usage")))
         if tokens.output == 1:  # the placeholder of `message_start`
             tokens = replace(tokens, output=0)
         # Each content block repeats its message's usage.
-        known = self._requests.get(message_id)
+        known = self._requests.get((batch, message_id))
         if known is None or tokens.output > known.tokens.output:
             self.finished = False
             main = not event.get("parent_tool_use_id")
             if main:
                 self.model = model or self.model
-            events.append(self._remember(Request(model, tokens, None, message_id, int(main))))
+            if known is None:
+                self._batches.prompt_tokens[batch] += tokens.prompt
+            request = Request(model, tokens, None, message_id, int(main), batch=batch)
+            events.append(self._remember(request))
         for block in tables(message.get("content")):
             if block.get("type") == "tool_use":
                 events.append(ToolStart(label(block.get("id")), label(block.get("name"))))
@@ -110,8 +121,9 @@ class Claude(Runtime):
             self._streaming_id = label(message.get("id"))
             return self._message(message, event)
         if kind == "message_delta":
-            known = self._requests.get(label(event.get("api_message_id")) or self._streaming_id)
-            if known:
+            message_id = label(event.get("api_message_id")) or self._streaming_id
+            batch = self._batches.current(label(event.get("session_id")))
+            if known := self._requests.get((batch, message_id)):
                 final = anthropic_tokens(table(inner.get("usage")))
                 tokens = known.tokens + final.beyond(known.tokens)
                 return [self._remember(replace(known, tokens=tokens))]
@@ -119,8 +131,8 @@ class Claude(Runtime):
 
     def _remember(self, request: Request) -> Request:
         request = replace(request, provisional=True)
-        self._requests.pop(request.id, None)
-        self._requests[request.id] = request
+        self._requests.pop((request.batch, request.id), None)
+        self._requests[request.batch, request.id] = request
         if len(self._requests) > _REMEMBERED:
             del self._requests[next(iter(self._requests))]
         return request
@@ -132,9 +144,9 @@ class Claude(Runtime):
         self.error = f"claude reported {cause}" if failed else ""
         self.finished = True
         self.out_of_budget = subtype == "error_max_budget_usd"
-        self._requests.clear()
 
         session = label(event.get("session_id"))
+        streamed = bool(self._requests)
         cost = money(event.get("total_cost_usd"))
         now = _Totals(cost or 0.0, _shares(event.get("modelUsage")))
         own_tokens = anthropic_tokens(table(event.get("usage")))
@@ -145,7 +157,7 @@ class Claude(Runtime):
                 cost = cost and max(share, cost - _cost(now.models) + share)
         else:
             before = self._baseline(session, now, own_tokens)
-            if before is None and self._may_be_resumed(event, session, now, own_tokens):
+            if before is None and self._may_be_resumed(event, session, now, own_tokens, streamed):
                 yield _OVER_COUNT
             before = before or _Totals(0.0, {})
             models = _since(now.models, before.models)
@@ -158,7 +170,8 @@ class Claude(Runtime):
             models = {self.model: (own_tokens, 0.0)}
         if not self.model and models:
             self.model = max(models, key=lambda model: models[model][1])
-        yield Report(cost, models, count(event["num_turns"]) if "num_turns" in event else None)
+        turns = count(event["num_turns"]) if "num_turns" in event else None
+        yield Report(cost, models, turns, self._batches.close(session, _tokens(models).prompt))
 
     def _baseline(self, session: str, now: _Totals, own_tokens: Tokens) -> _Totals | None:
         """The earlier totals that `now` builds on, if we have seen them."""
@@ -173,16 +186,17 @@ class Claude(Runtime):
             return before if _tokens(now.models).covers(_tokens(before.models)) else None
         return None
 
-    def _may_be_resumed(self, event: Json, session: str, now: _Totals, own: Tokens) -> bool:
+    def _may_be_resumed(
+        self, event: Json, session: str, now: _Totals, own: Tokens, streamed: bool
+    ) -> bool:
         if session in self._totals:
             return False  # the total was reset
-        arguments = self.invocation.argv
-        if f"claude {session}" in self.invocation.memory or (
-            arguments and "claude" in arguments[0] and not _RESUME_FLAGS.isdisjoint(arguments)
-        ):
+        if f"claude {session}" in self.invocation.memory:
             return True
+        if (arguments := self.invocation.arguments_of(self.name)) is not None:
+            return any(word.partition("=")[0] in _RESUME_FLAGS for word in arguments)
         # `usage` also leaves out subagents and a request that was cut off.
-        if self.error or count(table(event.get("subagent_stats")).get("spawned")):
+        if streamed and (self.error or count(table(event.get("subagent_stats")).get("spawned"))):
             return False
         return bool(own.total) and any(t.total > own.total for t, _ in now.models.values())
 

@@ -5,25 +5,12 @@ Its rollout file has the model and every request, so that is read too while it c
 
 from __future__ import annotations
 
-import json
-import re
-import time
 from collections.abc import Iterable, Iterator
-from datetime import datetime
-from pathlib import Path
 
-from fullsend_otel._core.usage import (
-    NO_TOKENS,
-    Counts,
-    Notice,
-    Request,
-    Tokens,
-    ToolEnd,
-    ToolStart,
-    UsageEvent,
-)
+from fullsend_otel._core.usage import Counts, Notice, Tokens, ToolEnd, ToolStart, UsageEvent
 from fullsend_otel._runtimes.base import Invocation, Runtime
-from fullsend_otel._runtimes.fields import Json, count, label, table, tables
+from fullsend_otel._runtimes.codex_thread import Thread, tokens_in
+from fullsend_otel._runtimes.fields import Json, label, table, tables
 
 _KINDS = frozenset(
     {"thread.started", "turn.started", "turn.completed", "turn.failed"}
@@ -46,39 +33,42 @@ class Codex(Runtime):
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
         self._running: set[str] = set()
-        self._begin_thread("")
-
-    def _begin_thread(self, thread: str) -> None:
-        self._thread = thread
-        self._rollout: Path | None = None
-        self._offset = 0
-        self._next_search = 0.0
-        self._rollout_has_usage = False
-        # The thread's total that is already charged, or is not ours to charge.
-        self._counted: Tokens = self.invocation.memory.get(f"codex {thread}", NO_TOKENS)
-        self._before_last_turn = self._rollout_total = NO_TOKENS
-        self._answered = self._charged_this_turn = False
+        self._answered = False
+        # A script may run several at once, and only their first events say which is which.
+        self._threads: dict[str, Thread] = {}
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
         return kind in _KINDS
 
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
-        if kind == "thread.started":
-            yield from self.poll()
-            self._begin_thread(label(event.get("thread_id")))
-        elif kind == "turn.started":
-            self.finished = False
+        if kind == "thread.started" or not self._threads:
+            thread_id, self._answered = label(event.get("thread_id")), False
+            known = self._threads.pop(thread_id, None)
+            self._threads[thread_id] = known or Thread(thread_id, self.invocation, self.model)
+        latest = next(reversed(self._threads.values()))
+        if kind in ("thread.started", "turn.started"):
+            self.finished, latest.mid_turn = False, True
         elif kind in ("item.started", "item.completed"):
             if not self._answered and table(event.get("item")).get("type") != "error":
                 self._answered = True
-                yield from self._catch_up()
+                yield from self._catch_up([latest])
             yield from self._item(kind, table(event.get("item")))
         elif kind in ("turn.completed", "turn.failed"):
-            self.finished = True
             self.error = "codex reported a failed turn" if kind == "turn.failed" else ""
-            yield from self._catch_up()
-            yield from self._turn_end(_tokens(table(event.get("usage"))))
+            yield from self._turn_end(
+                self._mid_turn() or [latest], tokens_in(table(event.get("usage")))
+            )
+            self.finished = True
+
+    def poll(self) -> Iterator[UsageEvent]:
+        for thread in self._mid_turn():
+            yield from thread.poll()
+            self.model = thread.model or self.model
+
+    def close(self) -> Iterable[UsageEvent]:
+        super().close()
+        return self._catch_up(self._threads.values())
 
     def _item(self, kind: str, item: Json) -> Iterator[UsageEvent]:
         tool, item_id = label(item.get("type")), label(item.get("id"))
@@ -92,99 +82,25 @@ class Codex(Runtime):
             yield ToolEnd(item_id, item.get("status") in ("failed", "declined"))
             yield Counts(tool_calls=max(0, len(tables(item.get("changes"))) - 1))
 
-    def _turn_end(self, total: Tokens) -> Iterator[UsageEvent]:
-        if total.total:
-            if not self._rollout_has_usage and self.invocation.env is not None:
-                yield _NO_ROLLOUT
-            if not self._charged_this_turn and self._counted.covers(total):
-                # A turn is never free, so this total does not build on the one that we know.
-                earlier = self._before_last_turn
-                self._counted = NO_TOKENS if earlier.covers(total) else earlier
-            yield from self._charge(total, summed=True)
-        if not self._charged_this_turn:
-            yield Counts(turns=1)
-        self._charged_this_turn = False
-
-    def _charge(self, total: Tokens, *, summed: bool) -> Iterator[UsageEvent]:
-        tokens = total.beyond(self._counted)
-        if tokens.total:
-            self._counted += tokens
-            if self._thread:
-                self.invocation.memory[f"codex {self._thread}"] = self._counted
-            self._charged_this_turn = True
-            yield Request(self.model, tokens, summed=summed)
-
-    def poll(self) -> Iterator[UsageEvent]:
-        for entry in self._new_entries():
-            payload = table(entry.get("payload"))
-            if entry.get("type") == "turn_context":
-                self.model = label(payload.get("model")) or self.model
-            elif payload.get("type") == "task_started":
-                self._before_last_turn = self._rollout_total
-            elif payload.get("type") == "token_count":
-                total = _tokens(table(table(payload.get("info")).get("total_token_usage")))
-                if not total.total:
-                    continue
-                self._rollout_has_usage, self._rollout_total = True, total
-                if self._predates_us(entry):
-                    self._counted = total
-                else:
-                    yield from self._charge(total, summed=False)
-
-    def close(self) -> Iterable[UsageEvent]:
-        super().close()
-        return self._catch_up()
-
-    def _catch_up(self) -> Iterator[UsageEvent]:
-        """Read the rollout file at a moment when it must exist."""
-        self._next_search = 0.0
-        yield from self.poll()
-        if self._rollout is None and self.invocation.env is not None:
+    def _turn_end(self, candidates: list[Thread], total: Tokens) -> Iterator[UsageEvent]:
+        yield from self._catch_up(candidates)
+        if not total.total and len(candidates) > 1:
+            return  # nothing says which one has ended, so all are still followed
+        thread = max(
+            reversed(candidates),
+            key=lambda each: (each.rollout_total == total, not each.rollout_total.total),
+        )
+        if total.total and not thread.rollout_total.total and self.invocation.env is not None:
             yield _NO_ROLLOUT
+        yield from thread.end_turn(total)
 
-    def _predates_us(self, entry: Json) -> bool:
-        try:
-            written = datetime.fromisoformat(label(entry.get("timestamp"))).timestamp()
-        except ValueError:
-            return False
-        return written + 0.001 < self.invocation.start_ns / 1e9
+    def _mid_turn(self) -> list[Thread]:
+        return [thread for thread in self._threads.values() if thread.mid_turn]
 
-    def _new_entries(self) -> Iterator[Json]:
-        env = self.invocation.env
-        if env is None or not re.fullmatch(r"[\w-]+", self._thread):
-            return
-        try:
-            if self._rollout is None and time.monotonic() >= self._next_search:
-                self._next_search = time.monotonic() + 0.2  # there can be many sessions
-                home = Path(env.get("CODEX_HOME") or Path(env.get("HOME") or Path.home(), ".codex"))
-                self._rollout = next(home.glob(f"sessions/**/rollout-*-{self._thread}.jsonl"), None)
-            if self._rollout is None or not self._rollout.is_file():
-                self._rollout = None
-                return
-            with self._rollout.open("rb") as file:
-                file.seek(self._offset)
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        return
-                    self._offset += len(line)
-                    if re.search(rb'"(token_count|turn_context|task_started)"', line):
-                        yield _decode(line)
-        except (OSError, RuntimeError):
-            self._rollout = None
-
-
-def _decode(line: bytes) -> Json:
-    try:
-        return table(json.loads(line))
-    except (ValueError, RecursionError):
-        return {}
-
-
-def _tokens(usage: Json) -> Tokens:
-    return Tokens.from_prompt(
-        count(usage.get("input_tokens")),
-        count(usage.get("output_tokens")),
-        count(usage.get("cached_input_tokens")),
-        count(usage.get("cache_write_input_tokens")),
-        count(usage.get("reasoning_output_tokens")),
-    )
+    def _catch_up(self, threads: Iterable[Thread]) -> Iterator[UsageEvent]:
+        """Read the rollout files at a moment when they must exist."""
+        for thread in threads:
+            yield from thread.poll(must_exist=True)
+            self.model = thread.model or self.model
+            if thread.rollout is None and self.invocation.env is not None:
+                yield _NO_ROLLOUT

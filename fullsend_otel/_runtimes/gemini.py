@@ -4,9 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fullsend_otel._core.usage import Counts, Request, Tokens, ToolEnd, ToolStart, UsageEvent
+from fullsend_otel._core.usage import (
+    Counts,
+    Notice,
+    Request,
+    Tokens,
+    ToolEnd,
+    ToolStart,
+    UsageEvent,
+)
 from fullsend_otel._runtimes.base import Invocation, Runtime
 from fullsend_otel._runtimes.fields import Json, count, label, table
+
+_NOT_LIVE = Notice(
+    "Gemini CLI gives its usage only at its end, so the hard cap counts its dollars and tokens "
+    "only between iterations; --max-turns and --max-tool-calls do hold while it runs"
+)
 
 
 class Gemini(Runtime):
@@ -31,6 +44,8 @@ class Gemini(Runtime):
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         if kind == "init":
             self.model, self.finished = label(event.get("model")), False
+            if self.invocation.hard_cap:
+                yield _NOT_LIVE
         elif kind == "tool_result":
             self._answering = False
             yield ToolEnd(label(event.get("tool_id")), event.get("status") == "error")

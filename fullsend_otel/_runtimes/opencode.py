@@ -17,7 +17,7 @@ class Opencode(Runtime):
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
-        provider, slash, model = invocation.model_argument().partition("/")
+        provider, slash, model = invocation.model_argument(self.name).partition("/")
         if slash:
             self.provider, self.model = provider, model
 

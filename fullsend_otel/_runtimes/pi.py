@@ -23,7 +23,7 @@ class Pi(Runtime):
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
         self._requests = 0
-        self._answered = self._ended = self._input_known = False
+        self._is_pi = self._answered = self._ended = self._input_known = False
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -31,9 +31,10 @@ class Pi(Runtime):
             return (
                 "timestamp" in (message := table(event.get("message"))) or "stopReason" in message
             )
-        return kind in _KINDS
+        return kind in _KINDS or (kind == "session" and "version" in event and "cwd" in event)
 
     def read(self, kind: str, event: Json) -> Iterable[UsageEvent]:
+        self._is_pi |= kind in ("session", "message_start", "message_end")
         if kind in ("message_start", "message_end"):
             return self._message(kind, table(event.get("message")))
         if kind == "message_update" and not self._input_known:
@@ -65,7 +66,7 @@ class Pi(Runtime):
         self.error = f"pi stopped with {stop}" if stop in ("error", "aborted") else ""
         self.finished = stop == "stop"
         self._answered = self._input_known = True
-        return [Request(self.model, _tokens(usage), _cost(usage), f"pi {self._requests}")]
+        return [self._request(_tokens(usage), _cost(usage))]
 
     def _in_flight(self, usage: Json) -> Iterable[UsageEvent]:
         """The input is paid for even if the answer never ends."""
@@ -73,9 +74,14 @@ class Pi(Runtime):
         self._input_known = bool(tokens.total)
         if not tokens.total:
             return ()
-        return [Request(self.model, tokens, None, f"pi {self._requests}", 0, provisional=True)]
+        return [replace(self._request(tokens, None), turns=0, provisional=True)]
+
+    def _request(self, tokens: Tokens, cost: float | None) -> Request:
+        return Request(self.model, tokens, cost, f"pi {self._requests}")
 
     def close(self) -> Iterable[UsageEvent]:
+        if not self._is_pi:
+            return ()  # other programs log an `agent_start` too
         self.finished = self._answered and self._ended
         return super().close()
 

@@ -23,7 +23,8 @@ def _openai_tokens(usage: Json, prompt: str, output: str) -> Tokens:
     details = table(usage.get(f"{prompt}_details"))
     return Tokens.from_prompt(
         count(usage.get(prompt)),
-        count(usage.get(output)),
+        # xAI and Google count reasoning in the total only.
+        max(count(usage.get(output)), count(usage.get("total_tokens")) - count(usage.get(prompt))),
         count(details.get("cached_tokens")),
         count(details.get("cache_write_tokens")),
         count(table(usage.get(f"{output}_details")).get("reasoning_tokens")),

@@ -47,8 +47,11 @@ class Stream:
             if type(kind) is not str:
                 kind = ""
             runtime = self.runtime
-            if (runtime and runtime.recognises(kind, event)) or (
-                runtime := self._switch(kind, event)
+            # Only Claude Code's `result` means something else by this key.
+            plain = kind != "result" and "total_cost_usd" in event
+            if not plain and (
+                (runtime and runtime.recognises(kind, event))
+                or (runtime := self._switch(kind, event))
             ):
                 self.recognised = True
                 yield from runtime.read(kind, event)

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._stores.locations import state_dir
 from fullsend_otel._stores.sqlite import create_private
+from fullsend_otel._waiting import wait
 
 T = TypeVar("T")
 # With the time to start and to load the drivers, a refusal comes within 5 s.
@@ -63,7 +64,7 @@ class Database:
         It runs in a thread, because no driver bounds a name lookup or a server that goes quiet.
         """
         result: Future[T] = Future()
-        connected = threading.Event()
+        connected, ended = threading.Event(), threading.Event()
         deadline = time.monotonic() + connect_seconds
         causes = ["it did not answer in time"]
 
@@ -80,11 +81,13 @@ class Database:
                         result.set_exception(StoreError())
                         break
                     time.sleep(0.2)
+            ended.set()
             connected.set()
 
         threading.Thread(target=attempt, name="fullsend-store", daemon=True).start()
-        with suppress(TimeoutError, StoreError):
-            return result.result(busy_seconds if connected.wait(connect_seconds) else 0)
+        if wait(connected.wait, connect_seconds) and wait(ended.wait, busy_seconds):
+            with suppress(StoreError):
+                return result.result()
         raise StoreError(f"the budget store {self.name} cannot be used: {causes[-1]}")
 
     def _transaction(self, work: Callable[[sa.Connection], T]) -> T:

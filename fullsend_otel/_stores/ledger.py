@@ -27,6 +27,7 @@ accounts = sa.Table(
     sa.Column("scope", sa.Text, nullable=False),
     sa.Column("spent_nanos", sa.BigInteger, nullable=False),
     sa.Column("runs", sa.BigInteger, nullable=False),
+    sa.Column("unknown_cost_runs", sa.BigInteger, nullable=False),
 )
 holds = sa.Table(
     "fullsend_holds",
@@ -35,6 +36,7 @@ holds = sa.Table(
     sa.Column("account_id", sa.String(32), primary_key=True),
     sa.Column("granted_nanos", sa.BigInteger, nullable=False),
     sa.Column("booked_nanos", sa.BigInteger, nullable=False),
+    sa.Column("unknown_cost", sa.Integer, nullable=False, server_default="0"),
     # Unix milliseconds, or 0 once the run has ended.
     sa.Column("lease_until", sa.BigInteger, nullable=False),
     sa.Index("fullsend_holds_by_lease", "account_id", "lease_until"),
@@ -71,12 +73,21 @@ def reserve(
 
 
 def book(
-    db: sa.Connection, run_id: str, held: Sequence[Account], granted: int, spent: int, until: float
+    db: sa.Connection,
+    run_id: str,
+    held: Sequence[Account],
+    granted: int,
+    spent: int,
+    until: float,
+    unknown_cost: bool = False,
 ) -> None:
     """Set the run's whole spend, so a repeat changes nothing. `until=0` releases the rest."""
     prepare(db)
     _lock(db, held)
-    _set_holds(db, run_id, held, granted, spent, until)
+    if unknown_cost:  # `spent` is only a floor, and the store may have heard of more
+        mine = sa.select(sa.func.max(holds.c.booked_nanos)).where(holds.c.run_id == run_id)
+        spent = max(spent, db.scalar(mine) or 0)
+    _set_holds(db, run_id, held, granted, spent, until, unknown_cost)
 
 
 def balances(db: sa.Connection, budgets: Sequence[Budget], now: float) -> list[Balance]:
@@ -105,6 +116,7 @@ def _lock(db: sa.Connection, wanted: Sequence[Account]) -> None:
             scope=json.dumps(account.scope),
             spent_nanos=0,
             runs=0,
+            unknown_cost_runs=0,
         )
         db.execute(row.on_conflict_do_update(index_elements=["id"], set_={"runs": accounts.c.runs}))
 
@@ -120,11 +132,17 @@ def _balances(now: float) -> sa.Select[tuple[object, ...]]:
 
 
 def _balance(account: Account, row: sa.Row[tuple[object, ...]]) -> Balance:
-    return Balance(account, row.spent_nanos, int(row.reserved), row.runs)
+    return Balance(account, row.spent_nanos, int(row.reserved), row.runs, row.unknown_cost_runs)
 
 
 def _set_holds(
-    db: sa.Connection, run_id: str, held: Sequence[Account], granted: int, spent: int, until: float
+    db: sa.Connection,
+    run_id: str,
+    held: Sequence[Account],
+    granted: int,
+    spent: int,
+    until: float,
+    unknown_cost: bool = False,
 ) -> None:
     before = {
         row.account_id: row for row in db.execute(holds.select().where(holds.c.run_id == run_id))
@@ -133,7 +151,11 @@ def _set_holds(
         earlier = before.get(account.id)
         if earlier and earlier.lease_until == _RELEASED and until:
             continue  # a renewal that was overtaken by the run's end
-        values = {"booked_nanos": spent, "lease_until": int(until * 1000)}
+        values = {
+            "booked_nanos": spent,
+            "unknown_cost": int(unknown_cost),
+            "lease_until": int(until * 1000),
+        }
         hold = _insert(db, holds).values(
             run_id=run_id, account_id=account.id, granted_nanos=granted, **values
         )
@@ -145,5 +167,7 @@ def _set_holds(
                 spent_nanos=accounts.c.spent_nanos
                 + (spent - (earlier.booked_nanos if earlier else 0)),
                 runs=accounts.c.runs + (0 if earlier else 1),
+                unknown_cost_runs=accounts.c.unknown_cost_runs
+                + (unknown_cost - (earlier.unknown_cost if earlier else 0)),
             )
         )

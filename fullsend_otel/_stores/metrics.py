@@ -54,6 +54,7 @@ def metrics_of(start: RunStart, state: RunState) -> dict[str, Any]:
         "duration_seconds": state.duration_seconds,
         "max_cost_usd": start.limits.max_cost_usd,
         "shared_budget": state.shared_budget,
+        "reserved_usd": start.limits.shared_budget,
         "imported": start.imported,
         "per_model_usage": {
             model or "unknown": _model_usage(share)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -22,8 +22,12 @@ METRICS = "metrics.json"
 TELEMETRY = "run-telemetry.jsonl"
 JOURNAL = "journal.jsonl"
 BOOKING = "booking.json"
+ITERATION = re.compile(r"iteration-([1-9][0-9]*)")
 _LOCK = ".lock"
 _DELIVERED = "delivered"
+# Both are empty, so that a full disk has room for them.
+_BEHIND = "incomplete"
+_EXPORTED_LIVE = "exported"
 _JOURNAL_BYTES = 2**20
 _METRICS_BYTES = 64 * 2**20
 _NEWER = "it was written by a newer fullsend-otel"
@@ -42,6 +46,7 @@ class Checkpoint(msgspec.Struct):
     state: RunState
     # The iteration that is open or, if `state` counts it already, has just ended.
     iteration: IterationState | None = None
+    time_ns: int = 0
 
 
 def run_id_for(name: str, unique: str) -> str:
@@ -50,9 +55,25 @@ def run_id_for(name: str, unique: str) -> str:
     return f"fs-{letters.ljust(3, letters[-1])}-{unique}"
 
 
+def walk(
+    folders: Iterable[Path], unreadable: Callable[[OSError], None]
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As `os.walk`, each folder once, and not into a run: agents' own files are no runs."""
+    seen = set()
+    for folder in folders:
+        for path, subfolders, files in os.walk(os.path.realpath(folder), onerror=unreadable):
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            if path not in seen:
+                seen.add(path)
+                yield path, subfolders, files
+            # Not by metrics.json alone: other programs leave files of that name too.
+            if JOURNAL in files or TELEMETRY in files or any(map(ITERATION.fullmatch, subfolders)):
+                subfolders.clear()
+
+
 def find_runs(folders: Iterable[Path]) -> Iterator[RunDirectory]:
     """Each run directory that is one of `folders` or somewhere below one, once."""
-    seen, locked_out = set(), set()
+    locked_out = set()
 
     def unreadable(error: OSError) -> None:
         if os.path.basename(error.filename).startswith("fs-"):
@@ -60,14 +81,9 @@ def find_runs(folders: Iterable[Path]) -> Iterator[RunDirectory]:
         elif not isinstance(error, FileNotFoundError):
             log.warning(f"{error.filename} is skipped: {error.strerror}")
 
-    for folder in folders:
-        for path, subfolders, files in os.walk(os.path.realpath(folder), onerror=unreadable):
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-            if METRICS in files or JOURNAL in files or TELEMETRY in files:
-                subfolders.clear()
-                if path not in seen:
-                    seen.add(path)
-                    yield RunDirectory(Path(path))
+    for path, _, files in walk(folders, unreadable):
+        if METRICS in files or JOURNAL in files or TELEMETRY in files:
+            yield RunDirectory(Path(path))
     yield from (RunDirectory(Path(path)) for path in sorted(locked_out))
 
 
@@ -82,6 +98,7 @@ class RunDirectory:
     def create(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700)
+        self._header = b""
         self.lock()
 
     def lock(self) -> bool:
@@ -187,6 +204,20 @@ class RunDirectory:
             return max(0, int((self.path / _DELIVERED).read_bytes()))
         except (FileNotFoundError, ValueError):
             return 0
+
+    def mark_behind(self) -> None:
+        open_private(self.path / _BEHIND, "w").close()
+
+    def is_behind(self) -> bool:
+        """A write has failed, so the journal may lack costs."""
+        return (self.path / _BEHIND).exists()
+
+    def mark_exported(self) -> None:
+        open_private(self.path / _EXPORTED_LIVE, "w").close()
+
+    def is_exported(self) -> bool:
+        """A collector has the whole trace, and so more than these files hold."""
+        return (self.path / _EXPORTED_LIVE).exists()
 
     def mark_delivered(self, size: int) -> None:
         replace_file(self.path / _DELIVERED, str(size).encode(), sync=False)

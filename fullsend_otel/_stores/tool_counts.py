@@ -26,10 +26,12 @@ def count_call(
     session: str, quota: ToolQuota, now: float, warning_run: str = ""
 ) -> tuple[Denial | None, bool]:
     """Count the call unless it is denied. Also: is `warning_run`'s warning new to the session?"""
+    # Several hooks may see one call, or different tools' calls: each quota has a count of its own.
+    key = f"{session} {quota.max_calls} {quota.per_window}/{quota.window_seconds}"
     with transaction(store_path(), _SCHEMA) as database:
         database.execute("DELETE FROM tool_sessions WHERE seen_at < ?", [now - _KEEP_SECONDS])
         calls, stored, warned_of = database.execute(
-            "SELECT calls, recent, warned_of FROM tool_sessions WHERE id = ?", [session]
+            "SELECT calls, recent, warned_of FROM tool_sessions WHERE id = ?", [key]
         ).fetchone() or (0, "[]", "")
         recent = quota.in_window(json.loads(stored), now)
         denial = quota.denial(calls, recent, now)
@@ -38,6 +40,6 @@ def count_call(
             calls, recent = calls + 1, [*recent, now]
         database.execute(
             "REPLACE INTO tool_sessions VALUES (?, ?, ?, ?, ?)",
-            [session, calls, json.dumps(recent), warning_run if warn else warned_of, now],
+            [key, calls, json.dumps(recent), warning_run if warn else warned_of, now],
         )
     return denial, warn

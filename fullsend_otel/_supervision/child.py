@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
@@ -42,14 +42,15 @@ class Host:
     console: Console
     signals: Signals
     guard: Guard
+    mark: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
-def _in_foreground() -> bool:
+def _has_terminal() -> bool:
     try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
         return False
+    return True
 
 
 class Child:
@@ -61,9 +62,9 @@ class Child:
         """With no `stdin` it is a validation: it reads nothing, and its stderr joins its stdout."""
         self._host = host
         self._stdin = stdin
-        # Only the terminal's foreground group may read from it.
-        self._shares_group = _in_foreground()
-        mark = os.urandom(8).hex()
+        # A shell gives the terminal, Ctrl-Z and `fg` to our process group only.
+        self._shares_group = _has_terminal()
+        mark = host.mark
         host.guard.watch(mark)
         self._process = subprocess.Popen(
             argv,
@@ -175,12 +176,7 @@ class Child:
         """The child is gone or lost; what it started gets a moment to leave in good order."""
         if self._process.returncode is None:
             self._tree.remember_descendants()
-        if self._tree.alive():
-            self._tree.send(signal.SIGTERM)
-            deadline = time.monotonic() + 0.5
-            while self._tree.alive() and time.monotonic() < deadline:
-                time.sleep(0.02)
-            self._tree.kill()
+        self._tree.end(grace_seconds=0.5)
 
     def _release(self, still_open: Mapping[int, object]) -> None:
         for pipe in (self._process.stdout, self._process.stderr):

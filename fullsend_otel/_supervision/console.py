@@ -61,6 +61,10 @@ def _same_file(one: int, other: int) -> bool:
 
 class Console:
     def __init__(self) -> None:
+        # If one of the standard three is closed, the next pipe or file would take its place.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+            os.set_inheritable(spare, True)
+        os.close(spare)
         self.live = os.isatty(STDERR) and os.environ.get("TERM") != "dumb"
         self._err = _Writer()
         self._out = self._err if _same_file(STDOUT, STDERR) else _Writer()

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.iteration import Iteration
@@ -25,6 +27,8 @@ from fullsend_otel._supervision.stdin import Recording, Replay
 from fullsend_otel._telemetry import spans
 
 _OURS = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD")
+# This run books all that its children spend, and the store's URL holds a password.
+_SHARED_BUDGETS = ("FULLSEND_OTEL_BUDGETS", "FULLSEND_OTEL_STORE")
 
 
 @dataclass
@@ -49,7 +53,7 @@ class Supervisor:
         self._validation = validation
         self._quiet = quiet
         self._host = Host(console, Signals(), Guard())
-        self._stdin = Recording()
+        self._stdin = Recording(needed_again=run._options.limits.max_iterations > 1)
         self._feedback = b""
         self._feedback_file = os.devnull
         self._agent_status = self._cannot_start = 0
@@ -193,14 +197,14 @@ class Supervisor:
         return self._cannot_start
 
     def _env(self, iteration: Iteration) -> dict[str, str]:
-        inherited = {name: value for name, value in os.environ.items() if name not in _OURS}
+        withheld = (*_OURS, *_SHARED_BUDGETS) if self._run._options.budgets else _OURS
+        inherited = {name: value for name, value in os.environ.items() if name not in withheld}
         return {**inherited, **iteration.env, "FULLSEND_FEEDBACK_FILE": self._feedback_file}
 
     def _status_line(self, iteration: Iteration) -> str:
-        usage, cap = iteration._engine.books.usage, iteration._engine.limits.dollar_cap
-        source = "estimated" if usage.estimated_usd else "reported"
-        if usage.unpriced_tokens or iteration._engine.state.unknown_cost_iterations:
-            source = "unknown"
+        engine = iteration._engine
+        usage, cap = engine.books.usage, engine.limits.dollar_cap
+        source = replace(engine.state, usage=usage).cost_source
         spend = spend_text(usage.spend_usd, source) if usage.spend_usd else "no cost reported"
         return f"fullsend-otel: iteration {iteration.number}, {spend} so far" + (
             f" of a {dollars(cap)} cap" if cap else ""

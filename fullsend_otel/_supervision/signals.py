@@ -2,9 +2,10 @@ from __future__ import annotations
 
 import os
 import signal
-import time
 from contextlib import suppress
 from types import FrameType
+
+from fullsend_otel import _waiting
 
 
 class Signals:
@@ -12,7 +13,6 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = 0
-        self.received_at = 0.0
         self.fd, write_end = os.pipe()
         os.set_blocking(self.fd, False)
         os.set_blocking(write_end, False)
@@ -29,4 +29,5 @@ class Signals:
 
     def _cancel(self, number: int, frame: FrameType | None) -> None:
         if not self.received:
-            self.received, self.received_at = number, time.monotonic()
+            self.received = number
+            _waiting.cancel()

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import suppress
 from typing import IO
 
+from fullsend_otel._log import log
+
 _STDIN = 0
 _CHUNK = 2**16
 
@@ -15,10 +17,12 @@ _CHUNK = 2**16
 class Recording:
     """Our standard input, read only as fast as a child takes it."""
 
-    def __init__(self) -> None:
-        self.is_terminal = os.isatty(_STDIN)
-        self.ended = self.is_terminal
-        self._file = tempfile.SpooledTemporaryFile(16 * 2**20)  # noqa: SIM115
+    def __init__(self, needed_again: bool) -> None:
+        # A child that inherits it takes only what it wants, and leaves the rest to our caller.
+        self.inherited = not needed_again or os.isatty(_STDIN)
+        self.ended = self.inherited
+        self._file = tempfile.SpooledTemporaryFile(16 * 2**20, buffering=0)  # noqa: SIM115
+        self._whole = True
 
     def read_at(self, offset: int) -> bytes:
         """Empty if there is nothing more for now."""
@@ -33,7 +37,12 @@ class Recording:
         except OSError:
             data = b""
         self.ended = not data
-        self._file.write(data)
+        try:
+            if self._whole:
+                self._file.write(data)
+        except OSError as error:
+            self._whole = False
+            log.warning(f"stdin cannot be saved: {error.strerror}; a retry gets only a part of it")
         return data
 
 
@@ -49,7 +58,7 @@ class Replay:
 
     @property
     def needs_pipe(self) -> bool:
-        return bool(self._feedback) or not self._recording.is_terminal
+        return bool(self._feedback) or not self._recording.inherited
 
     def attach(self, pipe: IO[bytes]) -> None:
         os.set_blocking(pipe.fileno(), False)

@@ -57,7 +57,11 @@ class Tree:
                 if only_group in (None, os.getpgid(process.pid)):
                     process.send_signal(number)
 
-    def kill(self) -> None:
+    def end(self, grace_seconds: float) -> None:
+        self.send(signal.SIGTERM)
+        deadline = time.monotonic() + grace_seconds
+        while self.alive() and time.monotonic() < deadline:
+            time.sleep(0.02)
         # More than once, as one may fork between being found and being killed.
         for _ in range(20):
             if not self.alive():
@@ -77,11 +81,7 @@ def _end_orphans(mark: str, pid: str = "0") -> None:
     tree = Tree(int(pid), mark)
     if int(pid):
         tree.remember_descendants()
-    tree.send(signal.SIGTERM)
-    deadline = time.monotonic() + 1
-    while tree.alive() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    tree.kill()
+    tree.end(grace_seconds=1)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from fullsend_otel._telemetry.endpoint import Endpoint
+from fullsend_otel._waiting import wait
 
 _BATCH_BYTES = 2**20
 _QUEUE_BYTES = 16 * 2**20
@@ -28,8 +29,8 @@ class Exporter:
         self._trouble = "it did not answer in time"
         # True once it is known that more lines would fare no better.
         self.unreachable = False
-        self._thread = threading.Thread(target=self._work, name="fullsend-export", daemon=True)
-        self._thread.start()
+        self._done = threading.Event()
+        threading.Thread(target=self._work, name="fullsend-export", daemon=True).start()
 
     def submit(self, lines: bytes, end_position: int) -> None:
         with self._changed:
@@ -49,11 +50,10 @@ class Exporter:
         with self._changed:
             self._deadline = time.monotonic() + timeout
             self._changed.notify()
-        self._thread.join(min(timeout, threading.TIMEOUT_MAX))
+        done = wait(self._done.wait, timeout)
         with self._changed:
             self._on_accepted = lambda position: None  # the caller's files may be closed by then
-            if self._thread.is_alive():
-                self.unreachable = True
+            self.unreachable |= not done
             return self._trouble if self.unreachable else self._lost
 
     def _work(self) -> None:
@@ -61,6 +61,7 @@ class Exporter:
             self._deliver_all()
         except Exception as error:
             self._trouble, self.unreachable = f"the exporter raised {type(error).__name__}", True
+        self._done.set()
 
     def _deliver_all(self) -> None:
         from fullsend_otel._telemetry.transport import NotAccepted, connect

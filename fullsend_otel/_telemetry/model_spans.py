@@ -12,11 +12,18 @@ from fullsend_otel._telemetry.spans import SCOPE
 _MODEL_OPERATIONS = (None, "chat", "text_completion", "generate_content", "embeddings")
 
 
+def is_tool_call(span: ReadableSpan) -> bool:
+    operation = (span.attributes or {}).get("gen_ai.operation.name")
+    return operation == "execute_tool" and not _is_ours(span)
+
+
+def _is_ours(span: ReadableSpan) -> bool:
+    return bool(span.instrumentation_scope and span.instrumentation_scope.name == SCOPE)
+
+
 def request_of(span: ReadableSpan) -> Request | None:
     attributes = span.attributes or {}
-    if attributes.get("gen_ai.operation.name") not in _MODEL_OPERATIONS or (
-        span.instrumentation_scope and span.instrumentation_scope.name == SCOPE
-    ):
+    if attributes.get("gen_ai.operation.name") not in _MODEL_OPERATIONS or _is_ours(span):
         return None
 
     def count(*names: str) -> int:

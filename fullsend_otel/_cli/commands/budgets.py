@@ -8,7 +8,7 @@ import click
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
-from fullsend_otel._core.text import dollars, printable
+from fullsend_otel._core.text import dollars, printable, spend_text
 from fullsend_otel._log import log
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ def _row(balance: Balance) -> dict[str, Any]:
         "left_usd": None if balance.left is None else balance.left / NANO,
         "max_runs": budget.max_runs or None,
         "runs": balance.runs,
+        "unknown_cost_runs": balance.unknown_cost_runs,
         "resets_at": account.resets_at and f"{account.resets_at:%Y-%m-%dT%H:%M:%SZ}",
     }
 
@@ -84,7 +85,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
         table.add_row(
             printable(row["name"]),
             printable(", ".join(f"{key}={value}" for key, value in row["per"].items())) or "-",
-            dollars(row["spent_usd"]),
+            spend_text(row["spent_usd"], "unknown" if row["unknown_cost_runs"] else "reported"),
             dollars(row["reserved_usd"]),
             "-" if row["left_usd"] is None else dollars(row["left_usd"]),
             f"{row['runs']}" + (f" of {row['max_runs']}" if row["max_runs"] else ""),

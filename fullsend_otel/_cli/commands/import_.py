@@ -61,7 +61,9 @@ def command(
             if not max_cost_usd:
                 log.warning(f"{harness} gives no cap; give one with --max-cost-usd")
         limits, model = Limits(max_cost_usd or 0.0), options.text("--model", model)
-        settings = Settings(limits, Prices(prices), model, options.labels(labels))
+        settings = Settings(
+            limits, Prices(prices), model, options.labels(labels), bool(model or prices)
+        )
         sources = find_sources(folders)
         if not sources:
             raise ConfigError(f"no fullsend run directory is in {', '.join(map(str, folders))}")

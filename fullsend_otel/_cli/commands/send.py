@@ -18,7 +18,7 @@ from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_envir
 @click.argument("folders", metavar="[DIR]...", nargs=-1, type=flags.FOLDER)
 @click.option(
     "--timeout",
-    type=flags.AMOUNT,
+    type=flags.POSITIVE,
     default=10,
     show_default=True,
     help="Seconds to keep trying a collector that accepts nothing.",
