@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from support import COMMAND, RECORDINGS, cli, costing, metrics, python, run_dir, run_dirs, spans
+from support import (
+    COMMAND,
+    RECORDINGS,
+    cli,
+    costing,
+    metrics,
+    python,
+    run_dir,
+    run_dirs,
+    spans,
+    wait_for,
+)
 from support.kill_runs import kill_runs
 
 LIBRARY_RUN = """
@@ -131,6 +142,32 @@ def test_a_full_disk_leaves_the_cap_and_the_export(collector):
     flags = [*OVER_BUDGET, "--export-timeout", 30]
     done = cli("run", *flags, *costing(1), env=env, preexec_fn=fill_disk)
     check_only_one_fault_was_reported(done, collector, "cannot write")
+
+
+def test_a_run_directory_that_the_agent_deletes_is_made_again(collector):
+    agent = ["sh", "-c", '[ "$FULLSEND_ITERATION" = 1 ] || rm -r runs; "$@"', "sh", *costing(1)]
+    done = cli("run", *OVER_BUDGET, "--export-timeout", 30, *agent, env=collector.env)
+    assert cli("send", env=collector.env).returncode == 0
+    check_only_one_fault_was_reported(done, collector, "was deleted")
+    assert metrics()["total_cost_usd"] == 2
+
+
+def test_a_run_whose_files_fell_behind_is_not_recovered_as_cheap():
+    fill_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))"
+    with started(
+        python(LIBRARY_RUN.format(last=f"{fill_disk}; iteration.record(cost_usd=5)"))
+    ) as process:
+        wait_for((run_dir() / "incomplete").exists)
+        process.kill()
+    cli("send")
+    assert (metrics()["spend_usd"], metrics()["cost_source"]) == (2.5, "unknown")
+
+
+def test_another_programs_metrics_json_hides_no_run(collector):
+    cli("run", *costing(1))
+    Path("runs/metrics.json").write_text('{"accuracy": 0.9}')
+    cli("send", env=collector.env)
+    assert len(collector.named("run")) == 1
 
 
 def test_a_name_that_is_not_unicode_loses_no_span(collector):

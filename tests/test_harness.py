@@ -129,6 +129,8 @@ def test_a_link_out_of_the_fullsend_directory_is_refused():
         ("validation_loop: {max_iteration: 2}", "did you mean max_iterations?"),
         ("forge: {github: {max_cost_usd: 5}}", "forge.github.max_cost_usd has no effect"),
         ("overlays: [{when: x, max_cost_usd: 5}]", "overlays[0].max_cost_usd has no effect"),
+        ("forge: {max_cost_usd: 5}", "forge.max_cost_usd has no effect"),
+        ("overlays: [{set: {max-cost-usd: 5}}]", "overlays[0].set.max-cost-usd has no effect"),
     ],
 )
 def test_a_cap_that_does_nothing_is_warned_of(content, warning, caplog):

@@ -106,6 +106,41 @@ def test_a_plain_failure_may_be_repeated_but_a_timeout_is_unknown(store):
     assert act() == "done"
 
 
+def wrapped_reset():
+    error = RuntimeError()
+    error.__cause__ = ConnectionResetError()
+    return error
+
+
+@pytest.mark.parametrize(
+    "error",
+    [subprocess.TimeoutExpired("gh", 1), type("ReadTimeout", (Exception,), {})(), wrapped_reset()],
+)
+def test_other_libraries_timeouts_are_unknown_too(error):
+    @idempotent
+    def act():
+        raise error
+
+    for expected in (type(error), ActionUnknown):
+        with pytest.raises(expected):
+            act()
+
+
+def test_10_and_10_point_0_are_one_intent():
+    counter = iter(range(9))
+    pay = idempotent(lambda amount: next(counter))
+    assert [pay(10), pay(10.0), pay(10.5)] == [0, 0, 1]
+
+
+def test_an_action_that_calls_itself_does_not_hang(store):
+    @idempotent(store=store)
+    def act():
+        return act()
+
+    with pytest.raises(RuntimeError, match="calls itself"):
+        act()
+
+
 def test_a_result_that_is_not_json_is_never_repeated(store):
     act = idempotent(store=store)(lambda: object())
     with pytest.raises(TypeError, match="has acted, but its result is not JSON"):

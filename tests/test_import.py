@@ -361,3 +361,11 @@ def test_upstreams_own_fixtures(name, spend, source):
     imported()
     assert metrics()["spend_usd"] == pytest.approx(spend)
     assert (metrics()["cost_source"], metrics()["outcome"]) == (source, "complete")
+
+
+def test_importing_again_with_other_prices_corrects_the_run():
+    upstream({"total_cost_usd": 0, "iterations": 1}, outputs=["codex/success.jsonl"])
+    imported("--model", "gpt-4o")
+    first = metrics()["spend_usd"]
+    imported("--model", "gpt-5.5")
+    assert first < metrics()["spend_usd"] == pytest.approx(0.0573, abs=1e-4)

@@ -75,6 +75,12 @@ def test_own_prices_add_and_override():
     assert price("new", {"new": {"input": 1, "output": 2}}, output_tokens=10**6) == 2
 
 
+def test_own_prices_may_name_a_provider():
+    prices = {"cheap/m": {"input": 1, "output": 1}, "dear/m": {"input": 3, "output": 3}}
+    found = [price(model, prices, input_tokens=10**6) for model in ("cheap/m", "m", "other/m")]
+    assert found == [1, 3, None]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -111,6 +117,7 @@ def test_an_over_reporting_runtime_is_noticed(cost, fires):
         ([], ["-m", "gpt-5.5"], "gpt-5.5"),
         (["--model", "gpt-4o"], ["--model=gpt-5.5"], "gpt-5.5"),
         (["--model", "gpt-4o"], ["python3", "-m", "agent"], "gpt-4o"),
+        (["--model", "gpt-4o"], ["docker", "run", "-m", "4g"], "gpt-4o"),
     ],
 )
 def test_where_the_model_comes_from(ours, agents, model):

@@ -1,6 +1,7 @@
 """The real OpenAI and Anthropic clients, and pydantic-ai, against the mock model server."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -98,7 +99,7 @@ def test_pydantic_ai_needs_no_adapter():
     with model_api(steps * 5) as url:
         result = asyncio.run(work(url))
     assert (result.iterations, result.over_budget) == (2, True)
-    assert result.spend_usd == pytest.approx(4 * GPT_COST)
+    assert (result.spend_usd, result.spent["tool_calls"]) == (pytest.approx(4 * GPT_COST), 2)
     chats = [span for span in exporter.get_finished_spans() if span.name.startswith("chat")]
     assert sum(span.attributes["gen_ai.usage.output_tokens"] for span in chats) == 4 * 500
 
@@ -124,3 +125,11 @@ def test_a_model_call_is_charged_once_however_it_is_seen():
         iteration.record(model="gpt-5.5", input_tokens=7)
     assert run.result.spent["tokens"] == 1007
     assert [span["attributes"]["gen_ai.usage.input_tokens"] for span in spans(name="chat")] == [7]
+
+
+def test_a_model_span_in_a_thread_that_lost_the_run_is_warned_of(caplog):
+    tracer = instrumented()[0].get_tracer("framework")
+    usage = {"gen_ai.usage.input_tokens": 1000}
+    with Run("test") as run, run.iteration(), ThreadPoolExecutor() as pool:
+        pool.submit(lambda: tracer.start_span("chat", attributes=usage).end()).result()
+    assert "a model span outside any run is not counted" in caplog.text

@@ -31,7 +31,7 @@ def paths(value, path=""):
 @pytest.fixture
 def runs():
     """Between them, these do everything that leaves a mark."""
-    Path("budgets.yaml").write_text("budgets: [{name: all, max_runs: 9}]")
+    Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 9}]")
     limits = {"max_cost_usd": 1, "hard_cap": True, "budgets": "budgets.yaml"}
     with Run(steps=["a", "b", "c", "d"], labels={"KEY": "v"}, **limits) as run:
         for iteration in run:

@@ -147,6 +147,42 @@ def test_a_live_run_renews_its_lease_and_a_killed_one_loses_it(store):
     assert shown("spent_usd", "runs") == [(1, 1)]
 
 
+def test_spend_of_unknown_cost_is_shown_as_a_floor(store):
+    define("{name: all, max_cost_usd: 10}")
+    spend(1, max_cost_usd=1)
+    cli("run", "true")
+    assert shown("spent_usd", "unknown_cost_runs") == [(1, 1)]
+    assert "at least $1.00" in cli("budgets").stdout
+
+
+def test_a_run_that_passes_its_reservation_is_told_of_and_booked_whole():
+    define("{name: all, max_cost_usd: 1}")
+    assert (
+        "spent $3.00, but had reserved only $1.00"
+        in cli("run", "--max-cost-usd", 5, *costing(3)).stderr
+    )
+    assert shown("spent_usd") == [(3,)]
+    assert "passed the $1.00 that it had reserved" in cli("report").stdout
+
+
+def test_a_run_inside_a_run_is_booked_once():
+    define("{name: all, max_cost_usd: 10}")
+    cli("run", "--", *COMMAND, "run", *costing(1))
+    assert shown("spent_usd", "runs") == [(1, 1)]
+
+
+@pytest.mark.postgres
+def test_send_books_in_no_other_store_than_the_runs(postgres, monkeypatch):
+    define("{name: all, max_cost_usd: 10}", settings="if_unreachable: run")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"postgresql://u@127.0.0.1:{closed.getsockname()[1]}/d"
+        cli("run", *costing(1), env={"FULLSEND_OTEL_STORE": url})
+        monkeypatch.setenv("FULLSEND_OTEL_STORE", postgres.new_database())
+        assert cli("send").returncode == 1
+    assert (shown("runs"), (run_dir() / "booking.json").exists()) == ([(0,)], True)
+
+
 def test_reserving_and_booking_are_safe_to_repeat(store):
     database, budget = Database(store), Budget("all", max_nanos=5 * NANO)
     held = [Account.of(budget, {}, 0)]

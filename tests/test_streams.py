@@ -4,6 +4,7 @@ import json
 import os
 import random
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,44 @@ def test_a_script_may_run_several_agents():
     assert result.spend_usd - result.total_cost_usd == pytest.approx(0.052725)
 
 
+def in_session(name, recording):
+    return [{**json.loads(line), "session_id": name} for line in (RECORDINGS / recording).open()]
+
+
+def test_a_result_does_not_settle_the_killed_process_that_it_resumed():
+    killed = in_session("one", "claude/sigkill_partial.jsonl")
+    result = read(*killed, *in_session("one", "claude/success.jsonl"))
+    assert result.spend_usd == pytest.approx(0.052725 + 0.053925)
+
+
+@pytest.mark.parametrize(
+    ("other", "spend"), [("claude/success.jsonl", 0.053925), ("claude/sigkill.jsonl", 0.047175)]
+)
+def test_two_claude_sessions_may_share_one_output(other, spend):
+    both = zip_longest(in_session("one", "claude/success.jsonl"), in_session("two", other))
+    result = read(*(event for pair in both for event in pair if event))
+    assert result.spend_usd == pytest.approx(0.053925 + spend)
+
+
+@pytest.mark.parametrize("kind", ["agent_end", "turn.completed", "step_finish", "assistant"])
+def test_a_programs_total_counts_whatever_it_calls_the_line(kind):
+    assert read({"type": kind, "total_cost_usd": 2}).total_cost_usd == 2
+
+
+@pytest.mark.parametrize(
+    ("recording", "flag", "warns"),
+    [
+        ("claude/success.jsonl", "--verbose", True),
+        ("claude/success.jsonl", "--max-budget-usd", False),
+        ("claude/sigkill_partial.jsonl", "--verbose", False),
+    ],
+)
+def test_a_hard_cap_that_cannot_see_output_tokens_says_so(recording, flag, warns):
+    agent = ["sh", "-c", 'cat "$0"', RECORDINGS / recording, flag]
+    words = cli("run", "--hard-cap", "--max-cost-usd", 9, *agent).stderr
+    assert ("cannot see Claude Code's output tokens" in words) == warns
+
+
 def test_a_scripts_own_total_covers_the_agent_that_it_ran():
     result = read(
         (RECORDINGS / "codex/success.jsonl").read_text(), {"total_cost_usd": 0.06}, model="gpt-5.5"
@@ -106,9 +145,9 @@ def test_fields_of_any_type_break_nothing():
         )
 
 
-def rollout(*totals, timestamp=None):
+def rollout(*totals, timestamp=None, thread="thread-1"):
     """Append to Codex's rollout file as it does: the model, then the total after each request."""
-    path = Path(os.environ["CODEX_HOME"], "sessions/2026/01/01/rollout-0-thread-1.jsonl")
+    path = Path(os.environ["CODEX_HOME"], f"sessions/2026/01/01/rollout-0-{thread}.jsonl")
     path.parent.mkdir(parents=True, exist_ok=True)
     usages = [{"total_token_usage": {"input_tokens": total}} for total in totals]
     entries = [
@@ -131,6 +170,17 @@ def test_a_killed_codex_is_charged_its_own_requests_from_the_rollout_file(caplog
         iteration.feed(THREAD)
         rollout(250_000, 250_000, 450_000)
     assert (run.result.spend_usd, len(spans(name="chat gpt-5.5")), caplog.text) == (2, 2, "")
+
+
+def test_two_codex_threads_may_share_one_output():
+    with Run("test") as run, run.iteration() as iteration:
+        iteration.feed(THREAD)
+        iteration.feed({**THREAD, "thread_id": "thread-2"})
+        rollout(200_000)
+        rollout(100_000, thread="thread-2")
+        for total in (200_000, 100_000):
+            iteration.feed({"type": "turn.completed", "usage": {"input_tokens": total}})
+    assert run.result.spend_usd == 1.5
 
 
 def test_a_turn_that_ran_before_the_iteration_is_not_free():

@@ -3,6 +3,7 @@
 import os
 import pty
 import signal
+import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -113,6 +114,27 @@ def test_a_background_process_that_holds_the_pipe_is_neither_awaited_nor_killed(
     done = cli("run", "sh", "-c", "sleep 100 2>/dev/null & echo $! > pids")
     assert (done.returncode, gone()) == (0, False)
     os.kill(int(Path("pids").read_text()), signal.SIGKILL)
+
+
+def test_a_signal_cuts_short_the_wait_for_a_collector():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        with start("--export-timeout", 1000, "true", env=os.environ | env) as wrapper:
+            wait_for(lambda: list(Path("runs").glob("*/metrics.json")))
+            wrapper.terminate()
+            assert wrapper.wait(60) == 0
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-"])
+def test_a_standard_descriptor_may_be_closed(closed):
+    argv = [*COMMAND, "run", "--max-iterations", "2", "sh", "-c", 'cat; "$@"', "sh", *costing(1)]
+    subprocess.run(["sh", "-c", f'"$@" {closed}', "sh", *argv], input=b"", timeout=60, check=True)
+    assert metrics()["total_cost_usd"] == 1
+
+
+def test_a_single_iteration_leaves_unread_input_to_the_caller():
+    argv = ["sh", "-c", '"$@"; cat', "sh", *COMMAND, "run", "sleep", "0.2"]
+    assert subprocess.check_output(argv, input=b"next line") == b"next line"
 
 
 def test_both_pipes_flooding():

@@ -29,6 +29,16 @@ def test_the_total_denies_with_a_reason_and_an_event():
     assert denied["attributes"] == {"fullsend.tool": "search", "fullsend.limit": "total"}
 
 
+def test_allowed_calls_count_toward_the_runs_limit_once():
+    budget = ToolBudget(9)
+    with Run("test", max_tool_calls=4, max_iterations=9) as run:
+        for iteration in run:
+            iteration.record(tool_calls=1)
+            assert budget.allow() and budget.allow()
+    assert (run.result.stop_reason, run.result.iterations) == ("max_tool_calls", 2)
+    assert run.result.spent["tool_calls"] == 4
+
+
 def test_the_rate_window_slides_and_denials_use_nothing():
     times = iter([0, 5, 9.999, 10, 14, 15, 99])
     budget = ToolBudget(4, rate=(2, 10), clock=lambda: next(times))
@@ -58,6 +68,12 @@ def test_the_hook_has_a_rate():
     first, second = (cli("hook", "--rate", "1/600", input=event()) for _ in range(2))
     assert (first.returncode, first.stdout, first.stderr) == (0, "", "")
     assert (second.returncode, "rate limit of 1 per 600 s" in second.stderr) == (2, True)
+
+
+def test_two_hooks_on_one_call_do_not_share_a_count():
+    quotas = ToolQuota(2), ToolQuota(100)
+    denied = [[bool(count_call("one", quota, now=0)[0]) for quota in quotas] for _ in range(3)]
+    assert denied == [[False, False], [False, False], [True, False]]
 
 
 def test_idle_sessions_are_pruned():
