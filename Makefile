@@ -54,7 +54,7 @@ test-browser: .venv/.test .tools/bin/actionlint
 # pydantic-ai would pull the floors up, so the tests of Python agents are left out.
 test-lowest:
 	$(PYTHON) -m venv --clear .tools/lowest
-	sed -nE 's/.*"([a-z-]+)(\[binary\])?>=([0-9.]+)".*/\1==\3/p' pyproject.toml > .tools/lowest/floors
+	sed -nE 's/.*"([a-z0-9-]+)(\[binary\])?>=([0-9.]+)".*/\1==\3/p' pyproject.toml > .tools/lowest/floors
 	.tools/lowest/bin/pip install --quiet --constraint .tools/lowest/floors -e '.[notify,postgres]' \
 		hatchling inline-snapshot playwright pytest pytest-timeout pytest-xdist trustme
 	.tools/lowest/bin/pytest -q -n 3 --ignore tests/test_python_agents.py

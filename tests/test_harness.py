@@ -124,6 +124,8 @@ def test_a_link_out_of_the_fullsend_directory_is_refused():
     ("content", "warning"),
     [
         ("max-cost-usd: 5", "max-cost-usd is ignored; did you mean max_cost_usd?"),
+        ("max_cost_usd:", "max_cost_usd is empty"),
+        ("", "is empty, and so sets no cap"),
         ("maxCostUSD: 5", "did you mean max_cost_usd?"),
         ("max_budget_usd: 5", "did you mean max_cost_usd?"),
         ("validation_loop: {max_iteration: 2}", "did you mean max_iterations?"),

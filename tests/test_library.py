@@ -327,7 +327,7 @@ def test_the_library_runs_without_posix_only_modules():
     program = """
         for name in ("fcntl", "termios", "pwd", "grp", "resource", "pty", "tty"):
             sys.modules[name] = None
-        del os.register_at_fork
+        del os.fork, os.register_at_fork
         from fullsend_otel import Run
         with Run("test", max_cost_usd=1, max_iterations=3) as run:
             for iteration in run:

@@ -153,7 +153,7 @@ class Field:
     def number(self) -> float:
         node = self._node
         if not isinstance(node, yaml.ScalarNode):
-            self.fail("must be a number" if node else "is missing")
+            self.fail("must be a number" if node else "has no value")
         if node.style:
             self.fail(f"must be a number, but {node.value[:40]!r} is quoted text")
         if _NOT_FINITE.fullmatch(node.value):

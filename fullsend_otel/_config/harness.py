@@ -129,6 +129,11 @@ def _apply_loop(harness: Harness, loop: Field, root: Path, remote: bool) -> None
 
 
 def _warn_of_ignored_keys(fields: Field) -> None:
+    # Both are legal, but are also what a template or an export leaves when it fails.
+    if not fields:
+        log.warning(f"{fields.source} is empty, and so sets no cap")
+    elif "max_cost_usd" in fields.entries() and not fields["max_cost_usd"]:
+        log.warning(f"{fields.source}: max_cost_usd is empty, and so counts as absent")
     loop = fields["validation_loop"]
     for section, known in ((fields, _KEYS), (loop, _LOOP_KEYS)):
         for key, field in section.entries().items():
