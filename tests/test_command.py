@@ -163,3 +163,12 @@ def test_the_zero_cost_warning_names_the_missing_flag():
 def test_every_help_has_an_example(subcommand):
     done = cli(subcommand, "--help")
     assert (done.returncode, "Example" in done.stdout) == (0, True)
+
+
+def test_a_cap_after_the_command_is_warned_of():
+    assert "this run has no cap" in cli("run", "true", "--max-cost-usd", 1).stderr
+
+
+def test_a_mistyped_validation_is_warned_of_once():
+    done = cli("run", "--max-iterations", 2, "--validate", "pytst -q", "true")
+    assert done.stderr.count("the validation may be mistyped") == 1

@@ -126,6 +126,8 @@ def test_a_link_out_of_the_fullsend_directory_is_refused():
         ("max-cost-usd: 5", "max-cost-usd is ignored; did you mean max_cost_usd?"),
         ("max_cost_usd:", "max_cost_usd is empty"),
         ("", "is empty, and so sets no cap"),
+        ("limits: {max_cost_usd: 5}", "limits.max_cost_usd has no effect"),
+        ("hard_cap: true", "hard_cap is ignored"),
         ("maxCostUSD: 5", "did you mean max_cost_usd?"),
         ("max_budget_usd: 5", "did you mean max_cost_usd?"),
         ("validation_loop: {max_iteration: 2}", "did you mean max_iterations?"),
@@ -138,6 +140,11 @@ def test_a_link_out_of_the_fullsend_directory_is_refused():
 def test_a_cap_that_does_nothing_is_warned_of(content, warning, caplog):
     assert load(content).max_cost_usd == 0
     assert warning in caplog.text
+
+
+def test_a_cap_that_is_merged_from_an_anchor_is_not_warned_of(caplog):
+    assert load("defaults: &d {max_cost_usd: 5}\n<<: *d").max_cost_usd == 5
+    assert caplog.text == ""
 
 
 def test_the_command_takes_all_from_the_harness_and_a_flag_outranks_it():

@@ -369,3 +369,11 @@ def test_importing_again_with_other_prices_corrects_the_run():
     first = metrics()["spend_usd"]
     imported("--model", "gpt-5.5")
     assert first < metrics()["spend_usd"] == pytest.approx(0.0573, abs=1e-4)
+
+
+def test_other_prices_never_replace_a_reported_cost():
+    upstream(trace=[agent(1, 0.54), root()])
+    imported()
+    upstream(trace=[agent(1, 0.0, **{"gen_ai.usage.input_tokens": 100}), root()])
+    assert "already imported" in imported("--model", "gpt-5.5")
+    assert metrics()["spend_usd"] == 0.54

@@ -335,3 +335,18 @@ def test_the_library_runs_without_posix_only_modules():
     """
     subprocess.run(python(program), check=True)
     assert metrics()["over_budget"]
+
+
+@pytest.mark.parametrize(
+    "bad", [{"steps": 5}, {"budgets": {"a": 1}}, {"budgets": ""}, {"hard_cap": "false"}], ids=str
+)
+def test_an_argument_of_the_wrong_kind_is_named(bad):
+    with pytest.raises(ConfigError, match=next(iter(bad))):
+        Run("test", **bad)
+
+
+def test_a_tilde_in_the_output_directory_is_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with Run("test", output_dir="~/mine") as run:
+        pass
+    assert run.result.run_dir.parent == tmp_path / "mine"

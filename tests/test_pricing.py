@@ -75,6 +75,11 @@ def test_own_prices_add_and_override():
     assert price("new", {"new": {"input": 1, "output": 2}}, output_tokens=10**6) == 2
 
 
+def test_prices_per_token_are_warned_of(caplog):
+    Run("test", prices={"m": {"input": 4e-6, "output": 24e-6}})
+    assert "m looks priced per token" in caplog.text
+
+
 def test_own_prices_may_name_a_provider():
     prices = {"cheap/m": {"input": 1, "output": 1}, "dear/m": {"input": 3, "output": 3}}
     found = [price(model, prices, input_tokens=10**6) for model in ("cheap/m", "m", "other/m")]

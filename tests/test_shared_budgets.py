@@ -194,6 +194,16 @@ def test_reserving_and_booking_are_safe_to_repeat(store):
     assert (balance.spent, balance.reserved, balance.runs) == (3, 0, 1)
 
 
+@pytest.mark.parametrize(
+    ("url", "warns"), [("sqlite:///tmp/b", True), ("sqlite:///b", False), ("sqlite:///~/b", False)]
+)
+def test_a_store_path_that_is_relative_by_mistake_is_warned_of(url, warns, monkeypatch, caplog):
+    monkeypatch.setenv("HOME", os.getcwd())
+    define("{name: all, max_runs: 9}", settings=f"store: {url}")
+    spend(1, max_cost_usd=1)
+    assert ("four slashes" in caplog.text, Path("b").exists()) == (warns, not warns)
+
+
 def test_a_newer_schema_is_refused(store):
     define("{name: all, max_cost_usd: 10}")
     assert shown("runs") == [(0,)]

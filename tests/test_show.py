@@ -1,6 +1,6 @@
 import re
 
-from support import RECORDINGS, cli, costing, run_dir, run_dirs
+from support import RECORDINGS, cli, costing, metrics, run_dir, run_dirs
 
 
 def test_the_latest_run_is_drawn_with_time_and_cost():
@@ -25,7 +25,7 @@ def test_a_run_is_named_by_its_id_the_start_of_it_or_its_path():
     for name in ("alpha", "beta"):
         cli("run", "--name", name, "--", "true")
     alpha = run_dirs()[0]
-    for given in (alpha.name, "fs-alp", alpha):
+    for given in (alpha.name, "fs-alp", alpha, alpha / "metrics.json", metrics(alpha)["trace_id"]):
         assert f"Run:       {alpha.name}" in cli("show", given).stdout
     for given in ("fs-", "fs-gam"):
         done = cli("show", given)

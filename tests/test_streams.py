@@ -109,6 +109,18 @@ def test_a_scripts_own_total_covers_the_agent_that_it_ran():
     assert (result.spend_usd, result.cost_source) == (0.06, "reported")
 
 
+def test_feed_takes_many_lines_or_events_but_no_path():
+    lines = SUCCESS.splitlines()
+    assert read(lines).total_cost_usd == read(map(json.loads, lines)).total_cost_usd == 0.053925
+    with pytest.raises(TypeError, match="lines or decoded events"):
+        read(RECORDINGS / "claude/success.jsonl")
+
+
+def test_record_does_not_drop_the_cost_of_an_agents_event():
+    with Run("test") as run, run.iteration() as iteration, pytest.raises(ValueError, match="feed"):
+        iteration.record(json.loads(SUCCESS.splitlines()[-1]))
+
+
 def test_a_forced_runtime_ignores_the_others():
     assert read((RECORDINGS / "pi/success.jsonl").read_text(), runtime="codex").spend_usd == 0
 

@@ -84,7 +84,8 @@ def test_a_signal_cancels_the_run(number, collector):
 def test_a_cancelled_agent_can_report_its_cost_first():
     agent = """
         try:
-            print("working", flush=True); time.sleep(100)
+            print("working", flush=True)
+            while True: time.sleep(0.01)
         except KeyboardInterrupt:
             cost(3)
     """

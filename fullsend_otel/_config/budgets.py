@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from fullsend_otel._config import document
 from fullsend_otel._config.document import Field
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.shared_budget import MAX_USD, WINDOWS, Budget, nanos
+from fullsend_otel._log import log
 
 _KEYS = ("store", "budgets", "if_unreachable", "default_run_usd", "lease_seconds")
 _BUDGET_KEYS = ("name", "per", "window", "max_cost_usd", "max_runs")
@@ -60,6 +62,15 @@ def load_budgets(path: Path) -> BudgetsFile:
     store, origin = fields["store"].text(), f"{path}: store"
     if from_environment := os.environ.get("FULLSEND_OTEL_STORE"):
         store, origin = from_environment, "FULLSEND_OTEL_STORE"
+    if relative := re.fullmatch(r"sqlite:///([^/~][^/]*)(/.*)?", store.strip()):
+        top_folder = (
+            relative[2] and relative[1] not in (".", "..") and os.path.isdir(f"/{relative[1]}")
+        )
+        if from_environment or top_folder:
+            log.warning(
+                f"{origin} is a relative path, so runs in other folders have other budgets; "
+                "an absolute one has four slashes, as in sqlite:////var/budgets.sqlite"
+            )
     return BudgetsFile(
         path.absolute(),
         budgets,
@@ -86,6 +97,8 @@ def _budget(entry: Field) -> Budget:
     per = tuple(key.text() for key in entry["per"].items())
     if not all(per):
         entry["per"].fail("has an empty name")
+    if "work-item" in per:
+        entry["per"].fail("has work-item; did you mean work_item?")
     return Budget(
         entry["name"].text(),
         per,

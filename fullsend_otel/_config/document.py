@@ -130,7 +130,7 @@ class Field:
                         if isinstance(node, yaml.SequenceNode):
                             level.append((f"{name}[{index}]", item))
                         elif isinstance(item[0], yaml.ScalarNode):
-                            level.append((f"{name}.{item[0].value[:60]}", item[1]))
+                            level.append((f"{name}.{item[0].value[:60]}".lstrip("."), item[1]))
                             yield item[0].value, level[-1][0]
 
     def only(self, known: Collection[str]) -> None:

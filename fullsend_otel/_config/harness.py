@@ -19,6 +19,7 @@ _MAX_ANCESTORS = 5
 _DEFAULT_TIMEOUT_MINUTES = 30
 _KEYS = ("max_cost_usd", "timeout_minutes", "validation_loop", "model", "base")
 _LOOP_KEYS = ("script", "max_iterations", "feedback_mode", "schema")
+_NOT_IN_A_HARNESS = ("hard_cap", "max_tokens", "max_turns", "max_tool_calls")
 _CAP_LOOKALIKE = re.compile(r"(max)?(cost|budget|spend)(usd|limit|cap)?")
 
 
@@ -141,15 +142,20 @@ def _warn_of_ignored_keys(fields: Field) -> None:
                 log.warning(f"{field.source}: {field.name} is ignored; did you mean {meant}?")
     if fields["max_iterations"]:
         log.warning(f"{fields.source}: max_iterations is ignored; it belongs under validation_loop")
-    for section in (loop, fields["forge"], fields["overlays"]):
-        for key, name in section.keys_below(depth=3):
+    for key in fields.entries().keys() & _NOT_IN_A_HARNESS:
+        log.warning(f"{fields.source}: {key} is ignored; give it as a flag, or to Run")
+    for key, name in fields.keys_below(depth=4):
+        if name.startswith(("validation_loop.", "forge.", "overlays[", "overlays.")):
             if key == "validation_loop":
                 log.warning(f"{fields.source}: {name} is not applied")
-            elif not key.isupper() and _near_miss(key, ("max_cost_usd",)):  # not a variable
-                log.warning(
-                    f"{fields.source}: {name} has no effect; "
-                    "max_cost_usd works only at the top level"
-                )
+            is_variable = key.isupper()
+            misplaced = bool(_near_miss(key, ("max_cost_usd",))) and not is_variable
+        else:  # it may be in an anchor that the top level merges
+            misplaced = key == "max_cost_usd" and key not in fields.entries()
+        if misplaced:
+            log.warning(
+                f"{fields.source}: {name} has no effect; max_cost_usd works only at the top level"
+            )
 
 
 def _near_miss(key: str, known: tuple[str, ...]) -> str:

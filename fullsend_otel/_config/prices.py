@@ -14,6 +14,7 @@ from typing import Any
 from fullsend_otel._core.budget import amount
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.price import Price, Rates
+from fullsend_otel._log import log
 
 PricesArgument = str | os.PathLike[str] | Mapping[str, Mapping[str, float]] | None
 _RATES = Rates.__struct_fields__
@@ -127,5 +128,7 @@ def _own_prices(own: PricesArgument) -> dict[str, Price]:
                 f"and may have {', '.join(_RATES[2:])}"
             )
         checked = {name: amount(f"{source}: {model}.{name}", rate) for name, rate in rates.items()}
+        if 0 < max(checked.values()) < 0.001:
+            log.warning(f"{source}: {model} looks priced per token; prices are per million tokens")
         prices[str(model).lower()] = Price(_complete(checked))
     return prices

@@ -23,7 +23,7 @@ _NEXT_STEPS = {
     "cancelled": "check what the agent left half done, then run again",
     "killed": "check what the agent left half done, then run again",
     "timeout": "narrow the task or raise timeout_minutes, then run again",
-    "shared_budget": "wait for the budget to reset, or have its owner raise it in the budgets file",
+    "shared_budget": "have the budget's owner raise it in its file, or wait if it resets",
 }
 
 

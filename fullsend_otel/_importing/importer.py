@@ -61,7 +61,11 @@ class Importer:
         existed = directory.path.exists()
         with suppress(DamagedRun, TypeError):
             old, new = directory.read_metrics(), metrics_of(run.start, run.state)
-            repriced = self._settings.reprices and old.get("spend_usd") != new["spend_usd"]
+            repriced = (
+                self._settings.reprices
+                and old.get("total_cost_usd") == new["total_cost_usd"]
+                and old.get("spend_usd") != new["spend_usd"]
+            )
             if (_knowledge(old), False) >= (_knowledge(new), repriced):
                 return "already imported"
         # Readers pass over hidden folders, so none of them sees half a run.

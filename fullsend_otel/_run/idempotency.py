@@ -80,12 +80,16 @@ def idempotent(
     ttl = math.inf if ttl_seconds is None else amount("ttl_seconds", ttl_seconds)
     if not ttl:
         raise ConfigError("ttl_seconds must be above 0; None keeps results for ever")
+    if function is not None and not callable(function):
+        raise ConfigError("idempotent takes its settings by name, as in store=")
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         action = _Action(
             name or f"{function.__module__}.{function.__qualname__}",
             inspect.signature(function),
-            MemoryActions() if store is None else SqliteActions(Path(store).absolute()),
+            MemoryActions()
+            if store is None
+            else SqliteActions(Path(os.path.expanduser(store)).absolute()),
             key,
             ttl,
             unknown_on,

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from types import TracebackType
 from typing import Any, Self
@@ -15,6 +15,9 @@ from fullsend_otel._run.attempt import Attempt
 from fullsend_otel._run.engine import Engine
 from fullsend_otel._run.letters import Letter
 from fullsend_otel._runtimes.responses import read_response
+
+_Output = str | bytes | Mapping[str, Any]
+_ONE_PART = (str, bytes, bytearray, Mapping)
 
 
 class Iteration:
@@ -112,12 +115,15 @@ class Iteration:
         )
         self._engine.books.record(self._attempt, Letter(request, tool_calls))
 
-    def feed(self, lines: str | bytes | Mapping[str, Any]) -> None:
-        """Read usage from one or more whole lines of an agent CLI's output, or a decoded event."""
-        if isinstance(lines, Mapping):
-            lines = json.dumps(dict(lines))
-        data = lines.encode(errors="replace") if isinstance(lines, str) else bytes(lines)
-        self._engine.books.feed(self._attempt, data if data.endswith(b"\n") else data + b"\n")
+    def feed(self, lines: _Output | Iterable[_Output]) -> None:
+        """Read usage from an agent CLI's output: whole lines or decoded events, one or many."""
+        many = isinstance(lines, Iterable) and not isinstance(lines, _ONE_PART)
+        for part in lines if many else (lines,):
+            if not isinstance(part, _ONE_PART):
+                raise TypeError(f"feed() takes lines or decoded events, not {type(part).__name__}")
+            text = json.dumps(dict(part)) if isinstance(part, Mapping) else part
+            data = text.encode(errors="replace") if isinstance(text, str) else bytes(text)
+            self._engine.books.feed(self._attempt, data if data.endswith(b"\n") else data + b"\n")
 
     def check(self) -> None:
         """Raise `BudgetExhausted` if a limit is reached or `timeout_minutes` has passed."""

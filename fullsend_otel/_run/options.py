@@ -52,6 +52,20 @@ def text(name: str, value: object) -> str:
     return valid
 
 
+def path(name: str, value: object) -> Path:
+    if not value or not isinstance(value, str | os.PathLike):
+        raise ConfigError(
+            f"{name} must be a path, not {type(value).__name__ if value else repr(value)}"
+        )
+    return Path(os.path.expanduser(value))
+
+
+def switch(name: str, value: object) -> bool:
+    if isinstance(value, str):  # "false" would be true
+        raise ConfigError(f"{name} must be True or False, not text")
+    return bool(value)
+
+
 def labels(given: Mapping[str, object] | None) -> dict[str, str]:
     if given is not None and not isinstance(given, Mapping):
         raise ConfigError(f"labels must be a mapping, not {type(given).__name__}")
@@ -77,6 +91,8 @@ def warn_at(share: object) -> float:
 def steps(given: Iterable[Any] | None) -> list[Any] | None:
     if isinstance(given, str | bytes):
         raise ConfigError("steps must be a list of steps, not one string")
+    if not isinstance(given, Iterable | None):
+        raise ConfigError(f"steps must be a list of steps, not {type(given).__name__}")
     return None if given is None else list(given)
 
 
@@ -89,16 +105,15 @@ def storable(step: object) -> Any:
 
 
 def output_dir(given: str | os.PathLike[str] | Literal[False] | None) -> Path | None:
-    return None if given is False else Path(given or default_output_dir()).absolute()
+    return None if given is False else path("output_dir", given or default_output_dir()).absolute()
 
 
 def budgets(given: str | os.PathLike[str] | None, run: Options) -> SharedBudgets | None:
-    path = given or os.environ.get("FULLSEND_OTEL_BUDGETS")
-    if not path:
+    if given is None and not (given := os.environ.get("FULLSEND_OTEL_BUDGETS")):
         return None
     from fullsend_otel._run.reservation import SharedBudgets
 
-    shared = SharedBudgets(Path(path))
+    shared = SharedBudgets(path("budgets", given))
     shared.scopes = shared.file.scopes(run.name, run.work_item_id, run.labels)
     return shared
 

@@ -56,7 +56,7 @@ class Run:
             0 if max_tool_calls is None else whole("max_tool_calls", max_tool_calls),
             0 if max_iterations is None else whole("max_iterations", max_iterations, least=1),
             0.0 if timeout_minutes is None else amount("timeout_minutes", timeout_minutes),
-            bool(hard_cap),
+            options.switch("hard_cap", hard_cap),
             options.warn_at(warn_at),
         )
         self._options = options.Options(

@@ -40,6 +40,8 @@ def read_response(response: object) -> tuple[Request, int]:
             f"record() takes an OpenAI or Anthropic response, not {type(response).__name__}; "
             "give a cost as cost_usd="
         )
+    if "total_cost_usd" in response:
+        raise ValueError("this is an agent's event and no API response; pass it to feed()")
     usage = table(response.get("usage"))
     if "prompt_tokens" in usage:
         tokens = _openai_tokens(usage, "prompt_tokens", "completion_tokens")

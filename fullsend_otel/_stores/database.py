@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
 import threading
 import time
@@ -117,13 +118,14 @@ def _url(store: str, origin: str, base: Path) -> sa.URL:
     with suppress(sa.exc.ArgumentError, ValueError):
         url = sa.make_url(store.strip())
         if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
-            return sa.URL.create("sqlite", database=str((base / str(url.database)).absolute()))
+            path = base / os.path.expanduser(str(url.database))
+            return sa.URL.create("sqlite", database=str(path.absolute()))
         # An @ that is left over means that part of a password was taken for something else.
         if url.get_backend_name() in ("postgresql", "postgres") and (
             "@" not in f"{url.host}{url.database}{url.query}"
         ):
             return url.set(drivername="postgresql+psycopg")
     raise ConfigError(
-        f"{origin} must be like postgresql://user:password@host/database or sqlite:///path, "
+        f"{origin} must be like postgresql://user:password@host/database or sqlite:////path, "
         "with any @ or / in the password percent-encoded"
     )

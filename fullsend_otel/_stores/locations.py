@@ -10,4 +10,4 @@ def state_dir() -> Path:
 
 def default_output_dir() -> Path:
     """Not the current directory: that is the repository which the agent is editing."""
-    return Path(os.environ.get("FULLSEND_OTEL_DIR") or state_dir() / "runs")
+    return Path(os.path.expanduser(os.environ.get("FULLSEND_OTEL_DIR") or state_dir() / "runs"))

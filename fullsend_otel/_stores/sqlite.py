@@ -20,7 +20,7 @@ def create_private(path: Path) -> None:
 def transaction(path: Path, schema: Sequence[str]) -> Iterator[sqlite3.Connection]:
     """One writer at a time, across processes. `schema` must be safe to repeat."""
     create_private(path)
-    with closing(sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)) as database:
+    with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)) as database:
         database.execute("BEGIN IMMEDIATE")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:

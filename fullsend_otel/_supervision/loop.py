@@ -177,6 +177,11 @@ class Supervisor:
                 ended = child.wait(on_output, validation.timeout_minutes * 60)
         problem = {"timeout": "timed out", "cancelled": "cancelled"}.get(ended.stopped, "")
         problem = problem or (f"failed (exit status {ended.status})" if ended.status else "")
+        if ended.status in (126, 127) and not self._cannot_start:
+            engine.books.warnings.once(
+                "the validation may be mistyped: its exit status is a shell's for a command "
+                "that is not found or not executable. Retries are paid for all the same"
+            )
         times = start_ns, time.time_ns()
         engine.books.emit(
             spans.validation_span(

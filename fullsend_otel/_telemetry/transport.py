@@ -55,7 +55,7 @@ def _protobuf(lines: Sequence[bytes]) -> ExportTraceServiceRequest:
                 for holder in (span, *span.get("links", ())):
                     # Protobuf's JSON parser reads ids as base64, but OTLP writes them in hex.
                     for key in {"traceId", "spanId", "parentSpanId"}.intersection(holder):
-                        holder[key] = base64.b64encode(bytes.fromhex(holder[key])).decode()
+                        holder[key] = base64.urlsafe_b64encode(bytes.fromhex(holder[key])).decode()
             message.MergeFrom(json_format.ParseDict(request, ExportTraceServiceRequest(), True))
     return message
 

@@ -121,6 +121,10 @@ def command(
             validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
         validation = _validation(validate, validate_timeout_minutes, feedback, loaded)
         run = Run(**arguments)
+        if not run._options.limits.max_cost_usd and any(
+            word.partition("=")[0] == "--max-cost-usd" for word in argv
+        ):
+            log.warning("this run has no cap: --max-cost-usd goes before the command, not after")
         notifier = _notifier(notify, run)
 
     console = Console()

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 import click
@@ -24,7 +25,7 @@ from fullsend_otel._stores.run_directory import find_runs
 def command(run: str, output_dir: Path | None) -> None:
     """Draw one run as a tree with time and cost, by default the latest.
 
-    RUN is a run's id or the start of it, its directory, or a folder whose latest run is meant.
+    RUN is a run's id or the start of it, or else a trace id or a path, whose latest run is meant.
 
     \b
     Example:
@@ -33,16 +34,19 @@ def command(run: str, output_dir: Path | None) -> None:
     """
     log_to()
     with refusing_bad_configuration():
-        if os.path.isdir(run):
-            chosen = _choose(Path(run), "")
+        if os.path.exists(run):
+            chosen = _choose(Path(run) if os.path.isdir(run) else Path(run).parent, "")
         else:
             chosen = _choose(output_dir or default_output_dir(), run)
     deliver(tree.render(chosen))
 
 
 def _choose(folder: Path, prefix: str) -> LoadedRun:
-    named = (each for each in find_runs([folder]) if each.path.name.startswith(prefix))
+    by_trace = re.fullmatch("[0-9a-f]{32}", prefix)
+    named = (each for each in find_runs([folder]) if by_trace or each.path.name.startswith(prefix))
     runs, _ = load_runs(with_progress(named, "reading runs"))
+    if by_trace:  # runs under one TRACEPARENT share it
+        runs = [run for run in runs if run.facts.trace_id == prefix][-1:]
     if not runs:
         raise ConfigError(f"no readable run{prefix and f' named {prefix}'} is in {folder}")
     if prefix and len(runs) > 1:
