@@ -73,14 +73,18 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
     def meters(self, usage: Usage) -> list[tuple[str, float, float]]:
         """The name, the use and the size of every limit that is set."""
-        meters = (
-            ("max_cost_usd", self.counted_usd(usage), self.max_cost_usd),
-            ("shared_budget", usage.spend_usd, self.shared_budget),
-            ("max_tokens", usage.tokens.total, self.max_tokens),
-            ("max_turns", usage.turns, self.max_turns),
-            ("max_tool_calls", usage.tool_calls, self.max_tool_calls),
-        )
-        return [meter for meter in meters if meter[2]]
+        meters: list[tuple[str, float, float]] = []
+        if self.max_cost_usd:
+            meters.append(("max_cost_usd", self.counted_usd(usage), self.max_cost_usd))
+        if self.shared_budget:
+            meters.append(("shared_budget", usage.spend_usd, self.shared_budget))
+        if self.max_tokens:
+            meters.append(("max_tokens", usage.tokens.total, self.max_tokens))
+        if self.max_turns:
+            meters.append(("max_turns", usage.turns, self.max_turns))
+        if self.max_tool_calls:
+            meters.append(("max_tool_calls", usage.tool_calls, self.max_tool_calls))
+        return meters
 
     def hit(self, usage: Usage) -> list[str]:
         names = [

@@ -136,6 +136,8 @@ def zero_cost(attempt: Attempt, limits: Limits) -> Announcement:
 
 def blind_meters(attempt: Attempt, limits: Limits) -> list[str]:
     """The limits that are set, but of which the iteration said nothing."""
+    if not (limits.max_tokens or limits.max_turns or limits.max_tool_calls):
+        return []
     usage = attempt.state.usage
     # No tool calls is a true answer only from output that shows each request.
     saw_requests = usage.requests if attempt.stream else attempt.tools_reported
