@@ -141,3 +141,15 @@ def test_a_refusal_inside_a_task_group_ends_the_run_quietly():
         return run.result
 
     assert asyncio.run(main()).stop_reason == "max_cost_usd"
+
+
+def test_a_small_reported_cost_does_not_hide_a_large_estimate(caplog):
+    with Run("test", max_cost_usd=1) as run, run.iteration() as iteration:
+        iteration.record(cost_usd=0.01)
+        iteration.record(model="claude-sonnet-4-6", output_tokens=200_000)
+    assert "price at $3.00, which it counts only with --hard-cap" in caplog.text
+
+
+@pytest.mark.parametrize(("cost", "warns"), [(1.1, False), (5, True)])
+def test_usage_that_came_too_late_to_stop_is_warned_of(cost, warns):
+    assert ("past the hard cap" in cli(*HARD, *python(f"cost({cost})")).stderr) == warns

@@ -172,3 +172,11 @@ def test_an_action_that_died_midway_is_unknown():
     first, second = (subprocess.run(argv, capture_output=True, text=True) for _ in range(2))
     assert (first.returncode, "ActionUnknown" in second.stderr) == (-9, True)
     assert Path("acted").read_text() == "x"
+
+
+def test_two_scripts_with_one_store_both_act():
+    for script in ("one.py", "two.py", "one.py"):
+        interpreter, _, source = python(ACTION.format(body="pass"))
+        Path(script).write_text(source)
+        subprocess.run([interpreter, script], check=True)
+    assert Path("acted").read_text() == "xx"

@@ -211,3 +211,33 @@ def test_without_the_rollout_file_codex_falls_back_with_one_warning():
         2,
         1,
     )
+
+
+def test_codex_output_that_lags_turns_behind_the_rollout_file_counts_once():
+    with Run("test") as run, run.iteration() as iteration:
+        rollout(100_000, 200_000)
+        rollout(300_000, 400_000)
+        for total in (200_000, 400_000):
+            iteration.feed([THREAD, {"type": "turn.completed", "usage": {"input_tokens": total}}])
+    assert (run.result.spend_usd, run.result.spent["turns"]) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "source"),
+    [
+        ("codex/turn_failed.jsonl", "codex/success.jsonl", "unknown"),
+        ("codex/sigkill.jsonl", "claude/success.jsonl", "unknown"),
+        ("codex/failed_before_resume.jsonl", "codex/resume_after_failure.jsonl", "estimated"),
+        ("gemini/success.jsonl", "gemini/success.jsonl", "estimated"),
+    ],
+)
+def test_a_start_that_gave_no_usage_makes_the_cost_a_floor(first, second, source, caplog):
+    outputs = ((RECORDINGS / file).read_text() for file in (first, second))
+    result = read(*outputs, model="gpt-5.5", max_cost_usd=9)
+    assert (result.cost_source, result.spend_usd > 0) == (source, True)
+    assert ("ended before it gave its usage" in caplog.text) == (source == "unknown")
+
+
+def test_a_gemini_that_was_cut_off_is_not_hidden_by_the_next():
+    lines = (RECORDINGS / "gemini/success.jsonl").read_text().splitlines()
+    assert read(lines[:-1], lines).cost_source == "unknown"

@@ -117,6 +117,18 @@ def test_a_background_process_that_holds_the_pipe_is_neither_awaited_nor_killed(
     os.kill(int(Path("pids").read_text()), signal.SIGKILL)
 
 
+def test_a_cost_that_comes_after_the_agents_exit_is_warned_of():
+    late = '(until [ -f exited ]; do sleep 0.05; done; "$@") &'
+    validation = "touch exited; until grep -q 'not counted' words; do sleep 0.05; done"
+    flags = ["--validate", validation, "--validate-timeout-minutes", 0.5]
+    with (
+        open("words", "w") as words,
+        start(*flags, "sh", "-c", late, "sh", *costing(2), stderr=words) as wrapper,
+    ):
+        assert wrapper.wait(60) == 0
+    assert "printed after the agent had exited" in Path("words").read_text()
+
+
 def test_a_signal_cuts_short_the_wait_for_a_collector():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}

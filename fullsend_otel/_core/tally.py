@@ -18,6 +18,7 @@ from fullsend_otel._core.usage import (
     RunningTotal,
     ToolEnd,
     ToolStart,
+    Unseen,
     Usage,
     UsageEvent,
     add_usage,
@@ -61,7 +62,7 @@ class Tally:
         self._witnessed: dict[str, int] = {}
         self._seen_ids: dict[str, bool] = {}
         self._turns = self._tool_calls = 0
-        self._cost_stated = False
+        self._cost_stated = self._part_unseen = False
         self._running_total: tuple[float, Usage] | None = None
         self._compared_reported = self._compared_priced = 0.0
 
@@ -89,6 +90,8 @@ class Tally:
         elif isinstance(event, Counts):
             self._turns += event.turns
             self._tool_calls += event.tool_calls
+        elif isinstance(event, Unseen):
+            self._part_unseen = True
         self._idle_since_ns = now_ns
 
     def read(self) -> tuple[Usage, dict[str, Usage], CostSource]:
@@ -110,7 +113,7 @@ class Tally:
             )
             models = _spread(usage, models or {self.model: NO_USAGE})
         source: CostSource = "reported" if self._cost_stated else "unknown"
-        if usage.unpriced_tokens:
+        if usage.unpriced_tokens or (self._part_unseen and not self._running_total):
             source = "unknown"
         elif usage.estimated_usd or (usage.tokens.total and not usage.reported_usd):
             source = "estimated"

@@ -151,10 +151,14 @@ class Counts(Struct, frozen=True):
     witness: str = ""
 
 
+class Unseen(Struct, frozen=True):
+    """A start of the agent has ended without telling what it used."""
+
+
 class Notice(Struct, frozen=True):
     """Something that the user must know about how far the figures can be trusted."""
 
     text: str
 
 
-UsageEvent = Request | Report | RunningTotal | ToolStart | ToolEnd | Counts | Notice
+UsageEvent = Request | Report | RunningTotal | ToolStart | ToolEnd | Counts | Unseen | Notice

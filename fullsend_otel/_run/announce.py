@@ -17,6 +17,7 @@ from fullsend_otel._runtimes import RUNTIMES
 from fullsend_otel._runtimes.stream import runtime_of_command
 
 MAX_EVENTS = 100
+_UNSEEN = "a start of the agent ended before it gave its usage"
 PRICES_FLAG = "--prices (prices= in Python)"
 
 
@@ -120,6 +121,8 @@ def zero_cost(attempt: Attempt, limits: Limits) -> Announcement:
         advice += "" if limits.hard_cap else ", and add --hard-cap"
     elif not usage.tokens.total:
         advice = f"The cap cannot count it. {_how_to_report(attempt)}"
+    elif state.cost_source == "unknown":
+        advice = f"The cap cannot count all of it: {_UNSEEN}"
     elif limits.hard_cap or not limits.max_cost_usd:
         advice = f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts"
     else:
@@ -132,6 +135,22 @@ def zero_cost(attempt: Attempt, limits: Limits) -> Announcement:
         f"iteration {state.number} reported no cost. {advice}",
         {"estimated_usd": usage.estimated_usd} if state.cost_source == "estimated" else {},
     )
+
+
+def partly_counted(state: IterationState, limits: Limits) -> None:
+    """Warn if the cap misses a part of an iteration that did report a cost."""
+    if state.usage.unpriced_tokens:
+        cause = _unpriced(state.models)
+    elif state.cost_source == "unknown":
+        cause = _UNSEEN
+    elif state.usage.estimated_usd and limits.max_cost_usd and not limits.hard_cap:
+        cause = (
+            f"tokens that came with no cost price at {dollars(state.usage.estimated_usd)}, "
+            "which it counts only with --hard-cap (hard_cap=True in Python)"
+        )
+    else:
+        return
+    log.warning(f"the cap counts only a part of iteration {state.number}: {cause}")
 
 
 def blind_meters(attempt: Attempt, limits: Limits) -> list[str]:

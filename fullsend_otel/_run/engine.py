@@ -171,6 +171,8 @@ class Engine:
     def _review(self, attempt: Attempt) -> None:
         if self.limits.dollar_cap and not attempt.state.usage.reported_usd:
             self.books.announce(announce.zero_cost(attempt, self.limits))
+        elif self.limits.dollar_cap:
+            announce.partly_counted(attempt.state, self.limits)
         if mismatch := attempt.tally.mismatch():
             self.books.announce(announce.cost_mismatch(attempt.state, *mismatch))
         for meter in announce.blind_meters(attempt, self.limits):

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,7 +86,7 @@ def idempotent(
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         action = _Action(
-            name or f"{function.__module__}.{function.__qualname__}",
+            name or _name_of(function),
             inspect.signature(function),
             MemoryActions()
             if store is None
@@ -224,6 +225,18 @@ class _Action:
                 f"{self.name} has acted, but its result is not JSON ({error}) and is not stored"
             ) from None
         self.store.finish(call.slot, call.result, self.clock() + self.ttl)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """A script's functions get the name that importing it would give them."""
+    if not hasattr(function, "__qualname__"):
+        raise ConfigError(f"a {type(function).__name__} has no name; give idempotent a name=")
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):
+        main = sys.modules[module]
+        spec = getattr(main, "__spec__", None)
+        module = spec.name if spec else Path(getattr(main, "__file__", "__main__")).stem
+    return f"{module}.{function.__qualname__}"
 
 
 def _number(text: str) -> float:

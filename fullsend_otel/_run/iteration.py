@@ -79,6 +79,8 @@ class Iteration:
         `cache_write_tokens` includes `cache_write_1h_tokens`. A call is one turn unless `turns`
         says otherwise. A bad value raises `ValueError` and changes no total.
         """
+        if model and not isinstance(model, str):
+            raise ValueError(f"model must be text, not {type(model).__name__}")
         cost = None if cost_usd is None else amount("cost_usd", cost_usd, ValueError)
         counts = {
             "input_tokens": input_tokens,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from fullsend_otel._core.usage import Counts, Notice, Tokens, ToolEnd, ToolStart, UsageEvent
+from fullsend_otel._core.usage import Counts, Notice, Tokens, ToolEnd, ToolStart, Unseen, UsageEvent
 from fullsend_otel._runtimes.base import Invocation, Runtime
 from fullsend_otel._runtimes.codex_thread import Thread, tokens_in
 from fullsend_otel._runtimes.fields import Json, label, table, tables
@@ -66,9 +66,11 @@ class Codex(Runtime):
             yield from thread.poll()
             self.model = thread.model or self.model
 
-    def close(self) -> Iterable[UsageEvent]:
+    def close(self) -> Iterator[UsageEvent]:
         super().close()
-        return self._catch_up(self._threads.values())
+        yield from self._catch_up(self._threads.values())
+        if any(thread.lacks_usage for thread in self._threads.values()):
+            yield Unseen()
 
     def _item(self, kind: str, item: Json) -> Iterator[UsageEvent]:
         tool, item_id = label(item.get("type")), label(item.get("id"))

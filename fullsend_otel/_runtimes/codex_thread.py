@@ -26,7 +26,13 @@ class Thread:
         self._next_search = 0.0
         # The part of its total that is already charged, or is not ours to charge.
         self._counted: Tokens = invocation.memory.get(f"codex {thread_id}", NO_TOKENS)
-        self._charged_this_turn = False
+        self._charged_this_turn = self._ended_with_total = False
+        # Output that is held back can be turns behind the rollout file.
+        self._charged_ahead: set[Tokens] = set()
+
+    @property
+    def lacks_usage(self) -> bool:
+        return self.rollout is None and (self.mid_turn or not self._ended_with_total)
 
     def poll(self, *, must_exist: bool = False) -> Iterator[Request]:
         if must_exist:
@@ -45,10 +51,15 @@ class Thread:
                 if self._predates_us(entry):
                     self._counted = total
                 else:
+                    self._charged_ahead.add(total)
                     yield from self._charge(total, summed=False)
 
     def end_turn(self, total: Tokens) -> Iterator[Request | Counts]:
-        if total.total:
+        self._ended_with_total = bool(total.total)
+        if total in self._charged_ahead:
+            self._charged_ahead = {each for each in self._charged_ahead if not total.covers(each)}
+            self._charged_this_turn = True
+        elif total.total:
             if not self._charged_this_turn and self._counted.covers(total):
                 # A turn is never free, so this total does not build on the one that we know.
                 earlier = self._before_last_turn

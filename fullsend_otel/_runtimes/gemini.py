@@ -11,6 +11,7 @@ from fullsend_otel._core.usage import (
     Tokens,
     ToolEnd,
     ToolStart,
+    Unseen,
     UsageEvent,
 )
 from fullsend_otel._runtimes.base import Invocation, Runtime
@@ -30,6 +31,7 @@ class Gemini(Runtime):
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
         self._answering = False
+        self._awaited_results = 0
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -44,6 +46,7 @@ class Gemini(Runtime):
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         if kind == "init":
             self.model, self.finished = label(event.get("model")), False
+            self._awaited_results += 1
             if self.invocation.hard_cap:
                 yield _NOT_LIVE
         elif kind == "tool_result":
@@ -57,9 +60,14 @@ class Gemini(Runtime):
                 yield ToolStart(label(event.get("tool_id")), label(event.get("tool_name")))
         elif kind == "result" or (not kind and self.recognises(kind, event)):
             self.finished, self._answering = True, False
+            self._awaited_results -= bool(kind)
             failed = event.get("status") == "error" or event.get("error")
             self.error = "gemini reported an error" if failed else ""
             yield from self._statistics(table(event.get("stats")))
+
+    def close(self) -> list[UsageEvent]:
+        super().close()
+        return [Unseen()] if self._awaited_results > 0 else []
 
     def _statistics(self, stats: Json) -> Iterator[UsageEvent]:
         for model, usage in (table(stats.get("models")) or {self.model: stats}).items():

@@ -21,7 +21,11 @@ def transaction(path: Path, schema: Sequence[str]) -> Iterator[sqlite3.Connectio
     """One writer at a time, across processes. `schema` must be safe to repeat."""
     create_private(path)
     with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)) as database:
-        database.execute("BEGIN IMMEDIATE")
+        try:
+            database.execute("BEGIN IMMEDIATE")
+        except sqlite3.Error as error:
+            error.add_note(f"in {path}")
+            raise
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise sqlite3.DatabaseError(f"{path} was written by a newer fullsend-otel")

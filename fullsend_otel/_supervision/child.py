@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import select
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
+from fullsend_otel._log import Warnings
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
 from fullsend_otel._supervision.guard import Guard
 from fullsend_otel._supervision.signals import Signals
@@ -26,6 +28,7 @@ _SECONDS_TO_SIGKILL = 3.0
 # How long to read on after the exit, for output that passes through another process like `tee`.
 _LINGER_SECONDS = 0.3
 _CHUNK = 2**18
+_USAGE = re.compile(rb'"(total_cost_usd|usage|tokens|input_tokens)":')
 
 
 class Exit(NamedTuple):
@@ -188,6 +191,11 @@ class Child:
 
 
 def _discard(pipe: IO[bytes]) -> None:
+    warnings = Warnings()
     with pipe:
-        while pipe.read(_CHUNK):
-            pass
+        while data := pipe.read(_CHUNK):
+            if _USAGE.search(data):
+                warnings.once(
+                    "usage that was printed after the agent had exited is not counted; "
+                    "have the agent's script wait for what it starts"
+                )

@@ -26,6 +26,7 @@ from fullsend_otel._supervision.signals import Signals
 from fullsend_otel._supervision.stdin import Recording, Replay
 from fullsend_otel._telemetry import spans
 
+_NOTABLE_OVERSHOOT = 1.25
 _OURS = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD")
 # This run books all that its children spend, and the store's URL holds a password.
 _SHARED_BUDGETS = ("FULLSEND_OTEL_BUDGETS", "FULLSEND_OTEL_STORE")
@@ -100,6 +101,13 @@ class Supervisor:
             state.stopped_by = "timeout"
         status = f"exit status {ended.status}" if ended.status else ""
         iteration._end("cancelled" if ended.stopped == "cancelled" else status)
+
+        cap, spent = engine.limits.max_cost_usd, engine.state.usage.spend_usd
+        if engine.limits.hard_cap and 0 < cap * _NOTABLE_OVERSHOOT < spent:
+            log.warning(
+                f"spend was {dollars(spent - cap)} past the hard cap before it could be seen; "
+                "the agent, and any script around it, must print usage as it goes"
+            )
 
         # A signal that came as the agent was finishing has cost nothing.
         finished = stream and stream.runtime and stream.runtime.finished and not stream.error
