@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-_SECONDS_ONCE_CANCELLED = 1.5
+SECONDS_ONCE_CANCELLED = 1.5
 _cancelled = False
 
 
@@ -16,7 +16,7 @@ def cancel() -> None:
 def wait(done_within: Callable[[float], bool], seconds: float) -> bool:
     started = time.monotonic()
     while True:
-        allowed = min(seconds, _SECONDS_ONCE_CANCELLED) if _cancelled else seconds
+        allowed = min(seconds, SECONDS_ONCE_CANCELLED) if _cancelled else seconds
         left = started + allowed - time.monotonic()
         if done_within(max(0.0, min(left, 0.1))):
             return True

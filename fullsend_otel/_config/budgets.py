@@ -26,6 +26,8 @@ class BudgetsFile:
     # Empty for the default store.
     store: str = field(repr=False)
     store_origin: str
+    # Where a relative SQLite path starts.
+    store_base: Path
     run_if_unreachable: bool
     # What a run with no cap of its own reserves.
     default_run_nanos: int
@@ -59,9 +61,24 @@ def load_budgets(path: Path) -> BudgetsFile:
         default.fail("must be above 0")
     if lease and not 1 <= lease.amount() <= 86400:
         lease.fail("must be from 1 to 86400")
-    store, origin = fields["store"].text(), f"{path}: store"
+    store, origin, base = _store(fields, path)
+    return BudgetsFile(
+        path.absolute(),
+        budgets,
+        store,
+        origin,
+        base,
+        fields["if_unreachable"].choice("refuse", "run") == "run",
+        _money(default) if default else -(-smallest // 10),
+        lease.amount() if lease else _DEFAULT_LEASE_SECONDS,
+    )
+
+
+def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
+    """Its URL, the name of the place that gave it, and the base of a relative path."""
+    store, origin, base = fields["store"].text(), f"{path}: store", path.absolute().parent
     if from_environment := os.environ.get("FULLSEND_OTEL_STORE"):
-        store, origin = from_environment, "FULLSEND_OTEL_STORE"
+        store, origin, base = from_environment, "FULLSEND_OTEL_STORE", Path()
     if relative := re.fullmatch(r"sqlite:///([^/~][^/]*)(/.*)?", store.strip()):
         top_folder = (
             relative[2] and relative[1] not in (".", "..") and os.path.isdir(f"/{relative[1]}")
@@ -71,15 +88,7 @@ def load_budgets(path: Path) -> BudgetsFile:
                 f"{origin} is a relative path, so runs in other folders have other budgets; "
                 "an absolute one has four slashes, as in sqlite:////var/budgets.sqlite"
             )
-    return BudgetsFile(
-        path.absolute(),
-        budgets,
-        store,
-        origin,
-        fields["if_unreachable"].choice("refuse", "run") == "run",
-        _money(default) if default else -(-smallest // 10),
-        lease.amount() if lease else _DEFAULT_LEASE_SECONDS,
-    )
+    return store, origin, base
 
 
 def _budget(entry: Field) -> Budget:

@@ -96,14 +96,6 @@ class Field:
     def fail(self, cause: str) -> NoReturn:
         raise ConfigError(f"{self.source}: {self.name or 'the file'} {cause}")
 
-    @property
-    def is_mapping(self) -> bool:
-        return isinstance(self._node, yaml.MappingNode)
-
-    @property
-    def is_list(self) -> bool:
-        return isinstance(self._node, yaml.SequenceNode)
-
     def entries(self) -> dict[str, Field]:
         if self._entries is None:
             self._entries = {}
@@ -114,7 +106,7 @@ class Field:
     def items(self) -> list[Field]:
         if self._node is None:
             return []
-        if not self.is_list:
+        if not isinstance(self._node, yaml.SequenceNode):
             self.fail("must be a list")
         return [Field(n, self.source, f"{self.name}[{i}]") for i, n in enumerate(self._node.value)]
 

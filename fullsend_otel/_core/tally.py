@@ -164,8 +164,7 @@ class Tally:
 
     def _stop_revising(self, key: tuple[str, str]) -> None:
         call = self._revisable.pop(key)
-        place = key[0], call.model
-        self._awaiting_report[place] = self._awaiting_report.get(place, NO_USAGE) + call.usage
+        add_usage(self._awaiting_report, (key[0], call.model), call.usage)
 
     def _is_repeat(self, request: Request) -> bool:
         """Whether both the caller and its instrumentation have told us of this response."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
@@ -94,10 +94,11 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 NO_USAGE = Usage()
+_Key = TypeVar("_Key")
 
 
-def add_usage(by_model: dict[str, Usage], model: str, usage: Usage) -> None:
-    by_model[model] = by_model.get(model, NO_USAGE) + usage
+def add_usage(totals: dict[_Key, Usage], key: _Key, usage: Usage) -> None:
+    totals[key] = totals.get(key, NO_USAGE) + usage
 
 
 class Request(Struct, frozen=True, gc=False):

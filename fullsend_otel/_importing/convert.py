@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.calls import reconcile
-from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
+from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._importing.accounts import HALF_A_CENT, Account, settle
 from fullsend_otel._importing.ending import ending
 from fullsend_otel._importing.source import Source
@@ -45,7 +45,8 @@ class Converted:
 
 
 def convert(source: Source, settings: Settings) -> Converted:
-    totals = source.metrics or recorded_in(source.trace.root)
+    root = recorded_in(source.trace.root)
+    totals = source.metrics or root
     start_ns, end_ns = source.times(int(totals.duration_seconds * 1e9))
     run = Converted(_start(source, settings, start_ns))
     accounts = _accounts(source, settings, totals, run.start, end_ns)
@@ -54,7 +55,7 @@ def convert(source: Source, settings: Settings) -> Converted:
     for account in accounts:
         _count(run, account)
 
-    state, root = run.state, recorded_in(source.trace.root)
+    state = run.state
     state.iterations = max([totals.iterations, *(account.state.number for account in accounts)])
     if not (accounts or source.metrics or source.trace.root):
         state.unknown_cost_iterations = 1  # nothing says that the agent never ran
@@ -74,7 +75,7 @@ def convert(source: Source, settings: Settings) -> Converted:
         source, accounts[-1] if accounts else None, state.over_budget
     )
     if state.over_budget:
-        state.events.append(_event(announce.retry_suppressed(state.iterations + 1, ""), end_ns))
+        state.events.append(announce.retry_suppressed(state.iterations + 1, "").event(end_ns))
     run.spans = source.trace.merged_with([*run.spans, spans.run_span(run.start, state)])
     return run
 
@@ -140,10 +141,10 @@ def _accounts(
 def _count(run: Converted, account: Account) -> None:
     iteration, limits = account.state, run.start.limits
     if limits.max_cost_usd and not iteration.usage.reported_usd:
-        iteration.events.append(_event(announce.zero_cost(account, limits), iteration.end_ns))
+        iteration.events.append(announce.zero_cost(account, limits).event(iteration.end_ns))
     if mismatch := account.tally.mismatch():
         announcement = announce.cost_mismatch(iteration, *mismatch)
-        iteration.events.append(_event(announcement, iteration.end_ns))
+        iteration.events.append(announcement.event(iteration.end_ns))
     run.state.add(iteration)
     # Recorded output does not say when each request was made, so each model has one span.
     for call in reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns):
@@ -153,10 +154,6 @@ def _count(run: Converted, account: Account) -> None:
         run.spans.append(spans.agent_span(run.start, run.state, iteration))
     else:
         run.state.duration_seconds -= iteration.duration_seconds  # that is the whole run's time
-
-
-def _event(announcement: announce.Announcement, time_ns: int) -> Event:
-    return Event(announcement.name, time_ns, announcement.details)
 
 
 def _span_id(parent_id: str, child: int | str) -> str:

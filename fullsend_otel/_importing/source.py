@@ -17,6 +17,7 @@ from fullsend_otel._stores.run_directory import (
     ITERATION,
     JOURNAL,
     METRICS,
+    OUTPUT,
     TELEMETRY,
     DamagedRun,
     run_id_for,
@@ -24,7 +25,6 @@ from fullsend_otel._stores.run_directory import (
 )
 from fullsend_otel._telemetry.upstream import Recorded, UpstreamTrace
 
-OUTPUT = "output.jsonl"
 _MAX_MIB = {METRICS: 16, TELEMETRY: 256}
 _RUN_NAME = re.compile(
     r"fs-(?P<slug>[a-z0-9]{3})-[0-9a-f]+|agent-(?P<agent>.+)-[0-9]+-(?P<unix>[0-9]{1,10})"

@@ -27,10 +27,13 @@ class Announcement(NamedTuple):
     details: dict[str, Scalar]
     level: int = logging.WARNING
 
+    def event(self, time_ns: int) -> Event:
+        return Event(self.name, time_ns, self.details)
+
     def make(self, events: list[Event], now_ns: int) -> None:
         # Only the kinds that can repeat are bounded, so that they never crowd out the others.
         if len(events) < MAX_EVENTS or self.name not in ("tool_denied", "action_replayed"):
-            events.append(Event(self.name, now_ns, self.details))
+            events.append(self.event(now_ns))
         log.log(self.level, self.message, extra={"fullsend_event": self.name})
 
 

@@ -18,6 +18,7 @@ from fullsend_otel._run.books import Books
 from fullsend_otel._run.options import Options
 from fullsend_otel._stores.run_directory import run_id_for
 from fullsend_otel._telemetry.spans import new_id
+from fullsend_otel._waiting import SECONDS_ONCE_CANCELLED
 
 if TYPE_CHECKING:
     from fullsend_otel._run.reservation import Reservation
@@ -222,7 +223,7 @@ class Engine:
                 else:
                     recorder.drop_booking()
         finally:
-            recorder.close(min(timeout, 1.5) if hurried else timeout)
+            recorder.close(min(timeout, SECONDS_ONCE_CANCELLED) if hurried else timeout)
 
     def snapshot(self) -> RunState:
         """The state as it would be if the run ended now."""

@@ -102,7 +102,6 @@ class Recorder:
         if self.directory:
             try:
                 self.directory.finish(self._start, state)
-                self.directory.drop_journal()
             except OSError as error:
                 self.disk_fault(error)
 

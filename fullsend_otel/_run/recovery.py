@@ -62,5 +62,4 @@ def recover(directory: RunDirectory) -> bool:
     if lines := missing_spans(directory, *last):
         directory.append_telemetry(lines)
     directory.finish(start, state)
-    directory.drop_journal()
     return True

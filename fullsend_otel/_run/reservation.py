@@ -37,8 +37,7 @@ class SharedBudgets:
 
     def __init__(self, path: Path) -> None:
         self.file: BudgetsFile = load_budgets(path)
-        base = Path() if os.environ.get("FULLSEND_OTEL_STORE") else self.file.path.parent
-        self.database = Database(self.file.store, self.file.store_origin, base)
+        self.database = Database(self.file.store, self.file.store_origin, self.file.store_base)
         # Those of the run that is to reserve.
         self.scopes: list[dict[str, str]] = []
 
@@ -67,7 +66,7 @@ class Reservation:
         # Why the run may not start, or nothing if it may.
         self.refusal = ""
         self._tightest: Balance | None = None
-        self._spent = self._booked = 0
+        self._spent = 0
         self._ended = threading.Event()
         self._warnings = Warnings()
 
@@ -125,13 +124,13 @@ class Reservation:
         return ""
 
     def _keep_booking(self) -> None:
-        renewed = time.monotonic()
+        booked, renewed = 0, time.monotonic()
         while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, self._lease / 8)):
             spent = self._spent
-            if spent != self._booked or time.monotonic() - renewed > self._lease / 4:
+            if spent != booked or time.monotonic() - renewed > self._lease / 4:
                 try:
                     self._book(spent, time.time() + self._lease, False)
-                    self._booked, renewed = spent, time.monotonic()
+                    booked, renewed = spent, time.monotonic()
                 except StoreError as error:
                     if not self._ended.is_set():
                         self._warnings.once(f"{error}; the run goes on", kind="store")

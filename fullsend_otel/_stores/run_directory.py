@@ -22,6 +22,7 @@ METRICS = "metrics.json"
 TELEMETRY = "run-telemetry.jsonl"
 JOURNAL = "journal.jsonl"
 BOOKING = "booking.json"
+OUTPUT = "output.jsonl"
 ITERATION = re.compile(r"iteration-([1-9][0-9]*)")
 _LOCK = ".lock"
 _DELIVERED = "delivered"
@@ -180,11 +181,9 @@ class RunDirectory:
         return header.start, Checkpoint(RunState())
 
     def finish(self, start: RunStart, state: RunState) -> None:
-        """The one writer of metrics.json."""
+        """The one writer of metrics.json. The journal goes only once that is whole."""
         content = msgspec.json.format(msgspec.json.encode(metrics_of(start, state))) + b"\n"
         replace_file(self.path / METRICS, content)
-
-    def drop_journal(self) -> None:
         (self.path / JOURNAL).unlink(missing_ok=True)
 
     def drop_booking(self) -> None:

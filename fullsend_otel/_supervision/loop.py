@@ -17,6 +17,7 @@ from fullsend_otel._log import log
 from fullsend_otel._run.iteration import Iteration
 from fullsend_otel._run.run import Run
 from fullsend_otel._runtimes.stream import runtime_of_command
+from fullsend_otel._stores.run_directory import OUTPUT
 from fullsend_otel._supervision.capture import Capture, Excerpt
 from fullsend_otel._supervision.child import Child, Exit, Host
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
@@ -155,7 +156,7 @@ class Supervisor:
             return limits.hard_cap and interrupter.must_stop()
 
         interrupter = Interrupter(engine, attempt)
-        with closing(Capture(engine.books.recorder, iteration.number, "output.jsonl")) as capture:
+        with closing(Capture(engine.books.recorder, iteration.number, OUTPUT)) as capture:
             poll_seconds = 0.01 if limits.hard_cap else 0.25
             return child.wait(on_output, limits.timeout_minutes * 60, must_stop, poll_seconds)
 

@@ -11,8 +11,8 @@ from fullsend_otel._core.state import RunStart, Scalar
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._telemetry.spans import SCOPE, Span, event_attributes, event_name
 
-_INTERNAL, _CONSUMER = 1, 5
-_OK, _ERROR = 1, 2
+_INTERNAL, CONSUMER = 1, 5
+_OK, ERROR = 1, 2
 
 
 def encode(start: RunStart, spans: Iterable[Span]) -> bytes:
@@ -67,11 +67,11 @@ def _span(trace_id: str, span: Span) -> dict[str, Any]:
         "traceId": trace_id,
         "spanId": span.span_id,
         "name": span.name,
-        "kind": _CONSUMER if span.consumer else _INTERNAL,
+        "kind": CONSUMER if span.consumer else _INTERNAL,
         "startTimeUnixNano": str(span.start_ns),
         "endTimeUnixNano": str(span.end_ns),
         "attributes": key_values(span.attributes),
-        "status": {"code": _ERROR, "message": span.error} if span.error else {"code": _OK},
+        "status": {"code": ERROR, "message": span.error} if span.error else {"code": _OK},
     }
     if span.parent_id:
         encoded["parentSpanId"] = span.parent_id

@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from fullsend_otel._core.state import Event, Scalar
+from fullsend_otel._telemetry.otlp import CONSUMER, ERROR
 from fullsend_otel._telemetry.spans import Attributes, Span
 
 _Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-_CONSUMER, _ERROR = 5, 2
 
 
 class _Value(Struct, rename="camel"):
@@ -109,8 +109,8 @@ def _span(span: _Span) -> Span:
         max(span.start_time_unix_nano, span.end_time_unix_nano),
         _attributes(span.attributes),
         [Event(each.name.removeprefix("fullsend."), each.time_unix_nano) for each in span.events],
-        (span.status.message or "failed") if span.status.code == _ERROR else "",
-        span.kind == _CONSUMER,
+        (span.status.message or "failed") if span.status.code == ERROR else "",
+        span.kind == CONSUMER,
     )
 
 
