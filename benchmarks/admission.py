@@ -4,9 +4,9 @@ import tempfile
 import time
 import uuid
 
+from fullsend_otel._budgets import ledger
+from fullsend_otel._budgets.database import Database
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
-from fullsend_otel._stores import ledger
-from fullsend_otel._stores.database import Database
 
 from measure import interleaved, row
 from support.postgres import Postgres

@@ -7,12 +7,12 @@ from fullsend_otel._core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from fullsend_otel._core.errors import BudgetExhausted, ConfigError
-    from fullsend_otel._run.idempotency import ActionUnknown, idempotent
+    from fullsend_otel._guards.idempotency import ActionUnknown, idempotent
+    from fullsend_otel._guards.tool_budget import ToolBudget, ToolDecision
+    from fullsend_otel._instrumentation.span_processor import UsageSpanProcessor
     from fullsend_otel._run.iteration import Iteration
     from fullsend_otel._run.result import RunResult
     from fullsend_otel._run.run import Run
-    from fullsend_otel._run.span_processor import UsageSpanProcessor
-    from fullsend_otel._run.tool_budget import ToolBudget, ToolDecision
 
 __all__ = [
     "ActionUnknown",
@@ -30,16 +30,16 @@ __all__ = [
 
 # Loaded on first use: the hook starts on every tool call, and needs none of them.
 _MODULES = {
-    "ActionUnknown": "_run.idempotency",
+    "ActionUnknown": "_guards.idempotency",
     "BudgetExhausted": "_core.errors",
     "ConfigError": "_core.errors",
     "Iteration": "_run.iteration",
     "Run": "_run.run",
     "RunResult": "_run.result",
-    "ToolBudget": "_run.tool_budget",
-    "ToolDecision": "_run.tool_budget",
-    "UsageSpanProcessor": "_run.span_processor",
-    "idempotent": "_run.idempotency",
+    "ToolBudget": "_guards.tool_budget",
+    "ToolDecision": "_guards.tool_budget",
+    "UsageSpanProcessor": "_instrumentation.span_processor",
+    "idempotent": "_guards.idempotency",
 }
 
 if not TYPE_CHECKING:

@@ -15,7 +15,7 @@ import pytest
 import fullsend_otel
 from fullsend_otel import Iteration, Run, RunResult, idempotent
 from fullsend_otel._cli import main
-from fullsend_otel._runtimes import RUNTIMES
+from fullsend_otel._sources import RUNTIMES
 
 from support import COMMAND, RECORDINGS, ROOT, cli, run_dir
 

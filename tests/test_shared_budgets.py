@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from fullsend_otel import ConfigError, Run
+from fullsend_otel._budgets import ledger
+from fullsend_otel._budgets.database import Database
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
-from fullsend_otel._stores import ledger
-from fullsend_otel._stores.database import Database
 
 from support import COMMAND, STORED, cli, costing, metrics, root_span, run_dir, run_dirs, wait_for
 from support.postgres import PASSWORD, Postgres

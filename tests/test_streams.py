@@ -184,7 +184,7 @@ def test_a_killed_codex_is_charged_its_own_requests_from_the_rollout_file(caplog
     assert (run.result.spend_usd, len(spans(name="chat gpt-5.5")), caplog.text) == (2, 2, "")
 
 
-def test_two_codex_threads_may_share_one_output():
+def test_two_codex_conversations_may_share_one_output():
     with Run("test") as run, run.iteration() as iteration:
         iteration.feed(THREAD)
         iteration.feed({**THREAD, "thread_id": "thread-2"})

@@ -33,7 +33,7 @@ def render_json(summary: Summary) -> str:
             for run in summary.needing_attention()
         ],
         "skipped": summary.skipped,
-        "runs": [run.metrics for run in summary.runs],
+        "runs": [run.stored for run in summary.runs],
     }
     return msgspec.json.format(json.dumps(report)) + "\n"  # in ASCII, so safe for any terminal
 
@@ -66,15 +66,15 @@ def _groups(summary: Summary, by: str) -> list[dict[str, Any]]:
 
 
 def _run_row(run: LoadedRun) -> dict[str, Any]:
-    facts, figures = run.facts, _figures(total_of(run.facts))
-    return run.metrics | {
-        "spend_usd": figures["spend_usd"] and facts.spend_usd,
+    metrics, figures = run.metrics, _figures(total_of(run.metrics))
+    return run.stored | {
+        "spend_usd": figures["spend_usd"] and metrics.spend_usd,
         "total_cost_usd": figures["reported_usd"],
         "estimated_usd": figures["estimated_usd"],
-        "over_budget": "true" if facts.over_budget else "false",
-        "attention": " ".join(concerns(facts)),
-        "tokens": facts.spent.tokens,
-        "labels": json.dumps(facts.labels, ensure_ascii=False) if facts.labels else "",
+        "over_budget": "true" if metrics.over_budget else "false",
+        "attention": " ".join(concerns(metrics)),
+        "tokens": metrics.spent.tokens,
+        "labels": json.dumps(metrics.labels, ensure_ascii=False) if metrics.labels else "",
     }
 
 

@@ -22,7 +22,7 @@ class Section:
 
 def headlines(summary: Summary) -> list[str]:
     lines = [words.period(summary)]
-    if summary.facts:
+    if summary.metrics:
         parts = words.parts(summary.total)
         lines.append(f"Spend: {words.total_spend(summary.total)}" + (parts and f" ({parts})"))
         outcomes = summary.groups("outcome").items()

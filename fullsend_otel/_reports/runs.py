@@ -15,10 +15,10 @@ from msgspec import Meta, Struct
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._log import log
-from fullsend_otel._run.recovery import last_state, missing_spans
+from fullsend_otel._recovery.killed_runs import last_state, missing_spans
+from fullsend_otel._reports.timeline import Step, read_timeline
 from fullsend_otel._stores.metrics import metrics_of
 from fullsend_otel._stores.run_directory import JOURNAL, METRICS, DamagedRun, RunDirectory
-from fullsend_otel._telemetry.timeline import Step, read_timeline
 
 RUNNING = "running"
 _Amount = Annotated[float, Meta(ge=0, le=1e300)]
@@ -37,7 +37,7 @@ class Spent(Struct, frozen=True, gc=False):
     tokens: _Count = 0
 
 
-class Facts(Struct, gc=False):
+class RunMetrics(Struct, gc=False):
     """The keys of metrics.json that reports use, checked."""
 
     run_id: str
@@ -78,8 +78,8 @@ class Facts(Struct, gc=False):
 
 
 class LoadedRun(Struct, gc=False):
-    facts: Facts
-    metrics: dict[str, Any]
+    metrics: RunMetrics
+    stored: dict[str, Any]
     directory: RunDirectory
     unfinished: _Unfinished | None
 
@@ -108,10 +108,10 @@ def load_runs(directories: Iterable[RunDirectory]) -> tuple[list[LoadedRun], int
             log.warning(f"{directory.path} is skipped: {getattr(error, 'strerror', error)}")
             skipped += 1
             continue
-        copy = runs.get(run.facts.run_id)
-        if copy is None or (copy.unfinished and run.facts.spend_usd >= copy.facts.spend_usd):
-            runs[run.facts.run_id] = run
-    return sorted(runs.values(), key=lambda run: run.facts.started_at), skipped
+        copy = runs.get(run.metrics.run_id)
+        if copy is None or (copy.unfinished and run.metrics.spend_usd >= copy.metrics.spend_usd):
+            runs[run.metrics.run_id] = run
+    return sorted(runs.values(), key=lambda run: run.metrics.started_at), skipped
 
 
 def _load(directory: RunDirectory) -> LoadedRun:
@@ -122,17 +122,17 @@ def _load(directory: RunDirectory) -> LoadedRun:
         unfinished = _so_far(directory) if alive else last_state(directory)
     if unfinished:
         start, state, _ = unfinished
-        metrics = metrics_of(start, state)
+        stored = metrics_of(start, state)
         if alive and not state.stop_reason:
-            metrics |= {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
-    elif "format_version" not in (metrics := directory.read_metrics()):
+            stored |= {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
+    elif "format_version" not in (stored := directory.read_metrics()):
         raise DamagedRun("it is not a run of ours; see fullsend-otel import")
     try:
-        facts = msgspec.convert(metrics, Facts)
+        metrics = msgspec.convert(stored, RunMetrics)
     except msgspec.ValidationError as error:
         raise DamagedRun(f"{METRICS} is damaged: {error}") from None
-    facts.started_at = facts.started_at.astimezone(UTC)
-    return LoadedRun(facts, metrics, directory, unfinished)
+    metrics.started_at = metrics.started_at.astimezone(UTC)
+    return LoadedRun(metrics, stored, directory, unfinished)
 
 
 def _so_far(directory: RunDirectory) -> _Unfinished | None:

@@ -11,11 +11,11 @@ from datetime import datetime
 from fullsend_otel._core.budget import reached
 from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._core.usage import CostSource
-from fullsend_otel._reports.runs import RUNNING, Facts, LoadedRun
+from fullsend_otel._reports.runs import RUNNING, LoadedRun, RunMetrics
 
 NONE = "(none)"
 LABEL = "label:"
-_KEYS: dict[str, Callable[[Facts], str]] = {
+_KEYS: dict[str, Callable[[RunMetrics], str]] = {
     "agent": lambda run: run.agent,
     "model": lambda run: run.model,
     "work-item": lambda run: run.work_item_id,
@@ -52,7 +52,7 @@ class Total:
         self.unknown_cost_runs += other.unknown_cost_runs
 
 
-def total_of(run: Facts) -> Total:
+def total_of(run: RunMetrics) -> Total:
     return Total(1, run.total_cost_usd, run.estimated_usd, int(run.cost_source == "unknown"))
 
 
@@ -60,20 +60,20 @@ class Summary:
     def __init__(
         self, runs: list[LoadedRun], skipped: int, since: datetime | None, by: Sequence[str]
     ) -> None:
-        self.runs = [run for run in runs if since is None or run.facts.started_at >= since]
-        self.facts = [run.facts for run in self.runs]
+        self.runs = [run for run in runs if since is None or run.metrics.started_at >= since]
+        self.metrics = [run.metrics for run in self.runs]
         self.skipped = skipped
         self.since = since
         # Empty if the user asked for no grouping.
         self.by = list(dict.fromkeys(by))
         self.total = Total()
-        for run in self.facts:
+        for run in self.metrics:
             self.total.add(total_of(run))
 
     def groups(self, by: str, most: int = 0) -> dict[str, Total]:
         """Days in order, and all else costliest first. Those past `most` become one."""
         groups: dict[str, Total] = defaultdict(Total)
-        for run in self.facts:
+        for run in self.metrics:
             for name, share in _shares(run, by):
                 groups[name or NONE].add(share)
         if by == "day":
@@ -86,17 +86,17 @@ class Summary:
             ranked[most - 1 :] = [(f"({len(ranked) - most + 1:,} others)", others)]
         return dict(ranked)
 
-    def costliest(self, most: int) -> list[Facts]:
-        spenders = (run for run in self.facts if run.spend_usd)
+    def costliest(self, most: int) -> list[RunMetrics]:
+        spenders = (run for run in self.metrics if run.spend_usd)
         return heapq.nlargest(most, spenders, key=lambda run: run.spend_usd)
 
-    def needing_attention(self) -> list[Facts]:
+    def needing_attention(self) -> list[RunMetrics]:
         """Those that a cap stopped first, and then the costliest."""
-        runs = [run for run in self.facts if concerns(run)]
+        runs = [run for run in self.metrics if concerns(run)]
         return sorted(runs, key=lambda run: (not run.over_budget, -run.spend_usd))
 
 
-def concerns(run: Facts) -> dict[str, str]:
+def concerns(run: RunMetrics) -> dict[str, str]:
     """What needs attention in a run, by kind."""
     found = {}
     if run.over_budget:
@@ -117,7 +117,7 @@ def concerns(run: Facts) -> dict[str, str]:
     return found
 
 
-def _shares(run: Facts, by: str) -> Iterator[tuple[str, Total]]:
+def _shares(run: RunMetrics, by: str) -> Iterator[tuple[str, Total]]:
     if by.startswith(LABEL):
         yield run.labels.get(by.removeprefix(LABEL), ""), total_of(run)
     elif by == "model" and run.per_model_usage:
@@ -126,7 +126,7 @@ def _shares(run: Facts, by: str) -> Iterator[tuple[str, Total]]:
         yield _KEYS[by](run), total_of(run)
 
 
-def _model_shares(run: Facts) -> dict[str, Total]:
+def _model_shares(run: RunMetrics) -> dict[str, Total]:
     shares = {
         model: Total(
             1, each.cost_usd, max(0.0, each.spend_usd - each.cost_usd), each.unpriced_tokens > 0

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from fullsend_otel._core.text import dollars, plural, printable, spend_text
 from fullsend_otel._reports import words
-from fullsend_otel._reports.runs import Facts, LoadedRun
+from fullsend_otel._reports.runs import LoadedRun, RunMetrics
 from fullsend_otel._reports.summary import concerns, total_of
-from fullsend_otel._telemetry.timeline import Step
+from fullsend_otel._reports.timeline import Step
 
 
 def render(run: LoadedRun) -> str:
-    lines = [f"{name + ':':<11}{value}" for name, value in describe(run.facts)]
+    lines = [f"{name + ':':<11}{value}" for name, value in describe(run.metrics)]
     lines += [f"{'Files:':<11}{run.directory.path}", ""]
     if root := run.timeline():
         rows = [(title[:70], *rest) for title, *rest in _rows(root, "", "")]
@@ -26,7 +26,7 @@ def render(run: LoadedRun) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def describe(run: Facts) -> list[tuple[str, str]]:
+def describe(run: RunMetrics) -> list[tuple[str, str]]:
     spend = spend_text(run.spend_usd, run.cost_source)
     if run.max_cost_usd:
         spend += f" of a {dollars(run.max_cost_usd)} cap"

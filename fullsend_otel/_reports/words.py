@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fullsend_otel._core.text import dollars, plural, printable, spend_text
-from fullsend_otel._reports.runs import Facts
+from fullsend_otel._reports.runs import RunMetrics
 from fullsend_otel._reports.summary import LABEL, Summary, Total
 
 NOTHING = "-"
@@ -44,11 +44,11 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
-def started(run: Facts) -> str:
+def started(run: RunMetrics) -> str:
     return f"{run.started_at:%Y-%m-%d %H:%M}"
 
 
-def ending(run: Facts) -> str:
+def ending(run: RunMetrics) -> str:
     return run.outcome + (
         f" ({run.stop_reason})" if run.stop_reason not in ("", "verified") else ""
     )
@@ -59,10 +59,10 @@ def grouping(by: str) -> str:
 
 
 def period(summary: Summary) -> str:
-    if not summary.facts:
+    if not summary.metrics:
         return "No runs" + (f" since {summary.since:%Y-%m-%d %H:%M} UTC" if summary.since else "")
-    days = dict.fromkeys(f"{summary.facts[end].started_at:%Y-%m-%d}" for end in (0, -1))
-    return f"{plural(len(summary.facts), 'run')}, {' to '.join(days)} (UTC)"
+    days = dict.fromkeys(f"{summary.metrics[end].started_at:%Y-%m-%d}" for end in (0, -1))
+    return f"{plural(len(summary.metrics), 'run')}, {' to '.join(days)} (UTC)"
 
 
 def skipped(summary: Summary) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fullsend_otel._core.state import Event
 from fullsend_otel._run.announce import Announcement
 from fullsend_otel._run.books import Books
+from fullsend_otel._run.inbox import Letter
 from fullsend_otel._run.iteration import Iteration
-from fullsend_otel._run.letters import Letter
 from fullsend_otel._telemetry import tracing
 
 

@@ -13,8 +13,8 @@ from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import Usage
 from fullsend_otel._log import log
 from fullsend_otel._run.attempt import Attempt
-from fullsend_otel._runtimes import RUNTIMES
-from fullsend_otel._runtimes.stream import runtime_of_command
+from fullsend_otel._sources import RUNTIMES
+from fullsend_otel._sources.stream import runtime_of_command
 
 MAX_EVENTS = 100
 _UNSEEN = "a start of the agent ended before it gave its usage"

@@ -10,8 +10,8 @@ from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.tally import Tally
 from fullsend_otel._core.usage import Notice, UsageEvent
-from fullsend_otel._runtimes.base import Runtime
-from fullsend_otel._runtimes.stream import Stream
+from fullsend_otel._sources.base import Runtime
+from fullsend_otel._sources.stream import Stream
 from fullsend_otel._telemetry import spans
 
 

@@ -17,11 +17,11 @@ from fullsend_otel._core.usage import Usage, UsageEvent
 from fullsend_otel._log import Warnings
 from fullsend_otel._run import announce
 from fullsend_otel._run.attempt import Attempt
-from fullsend_otel._run.letters import Inbox, Letter
+from fullsend_otel._run.inbox import Inbox, Letter
 from fullsend_otel._run.options import Options, storable
 from fullsend_otel._run.recorder import Recorder
-from fullsend_otel._runtimes.base import Invocation
-from fullsend_otel._runtimes.stream import Stream
+from fullsend_otel._sources.base import Invocation
+from fullsend_otel._sources.stream import Stream
 from fullsend_otel._telemetry import spans, tracing
 
 _TICK_SECONDS = 0.25

@@ -21,7 +21,7 @@ from fullsend_otel._telemetry.spans import new_id
 from fullsend_otel._waiting import SECONDS_ONCE_CANCELLED
 
 if TYPE_CHECKING:
-    from fullsend_otel._run.reservation import Reservation
+    from fullsend_otel._budgets.reservation import Reservation
 
 
 class Engine:

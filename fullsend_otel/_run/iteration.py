@@ -13,8 +13,8 @@ from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.usage import NO_TOKENS, Request, Tokens
 from fullsend_otel._run.attempt import Attempt
 from fullsend_otel._run.engine import Engine
-from fullsend_otel._run.letters import Letter
-from fullsend_otel._runtimes.responses import read_response
+from fullsend_otel._run.inbox import Letter
+from fullsend_otel._sources.responses import read_response
 
 _Output = str | bytes | Mapping[str, Any]
 _ONE_PART = (str, bytes, bytearray, Mapping)

@@ -17,11 +17,11 @@ from fullsend_otel._core.budget import Limits, amount
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._log import log
-from fullsend_otel._runtimes import RUNTIMES
+from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.locations import default_output_dir
 
 if TYPE_CHECKING:
-    from fullsend_otel._run.reservation import SharedBudgets
+    from fullsend_otel._budgets.reservation import SharedBudgets
 
 # With the time to stop the exporter's thread, this keeps a dead collector's cost under 2 s.
 DEFAULT_EXPORT_TIMEOUT = 1.5
@@ -111,7 +111,7 @@ def output_dir(given: str | os.PathLike[str] | Literal[False] | None) -> Path | 
 def budgets(given: str | os.PathLike[str] | None, run: Options) -> SharedBudgets | None:
     if given is None and not (given := os.environ.get("FULLSEND_OTEL_BUDGETS")):
         return None
-    from fullsend_otel._run.reservation import SharedBudgets
+    from fullsend_otel._budgets.reservation import SharedBudgets
 
     shared = SharedBudgets(path("budgets", given))
     shared.scopes = shared.file.scopes(run.name, run.work_item_id, run.labels)

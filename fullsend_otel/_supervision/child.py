@@ -39,7 +39,7 @@ class Exit(NamedTuple):
 
 
 @dataclass
-class Host:
+class ChildContext:
     """What all children of one run share."""
 
     console: Console
@@ -60,25 +60,31 @@ class Child:
     """Starting it raises `OSError` if the command cannot be run."""
 
     def __init__(
-        self, host: Host, argv: Sequence[str], env: Mapping[str, str], stdin: Replay | None
+        self,
+        context: ChildContext,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        stdin: Replay | None,
     ) -> None:
         """With no `stdin` it is a validation: it reads nothing, and its stderr joins its stdout."""
-        self._host = host
+        self._context = context
         self._stdin = stdin
         # A shell gives the terminal, Ctrl-Z and `fg` to our process group only.
         self._shares_group = _has_terminal()
-        mark = host.mark
-        host.guard.watch(mark)
+        mark = context.mark
+        context.guard.watch(mark)
         self._process = subprocess.Popen(
             argv,
             env={**env, MARK: f"{env.get(MARK, '')} {mark}".strip()},
             bufsize=0,
             stdin=(subprocess.PIPE if stdin.needs_pipe else None) if stdin else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=(subprocess.PIPE if host.console.live else None) if stdin else subprocess.STDOUT,
+            stderr=(subprocess.PIPE if context.console.live else None)
+            if stdin
+            else subprocess.STDOUT,
             process_group=None if self._shares_group else 0,
         )
-        host.guard.watch(mark, self._process.pid)
+        context.guard.watch(mark, self._process.pid)
         if stdin and self._process.stdin:
             stdin.attach(self._process.stdin)
         self._tree = Tree(self._process.pid, mark)
@@ -92,7 +98,7 @@ class Child:
         must_stop: Callable[[], bool] = lambda: False,
         poll_seconds: float = 0.25,
     ) -> Exit:
-        process, console = self._process, self._host.console
+        process, console = self._process, self._context.console
         assert process.stdout
         # Each pipe with what takes its bytes, and where those end up.
         pipes = {process.stdout.fileno(): (on_output, STDOUT if self._stdin else STDERR)}
@@ -105,7 +111,7 @@ class Child:
                 self._pump(
                     pipes, min(poll_seconds, 0.05 if self._stopped else deadline - time.monotonic())
                 )
-            if self._host.signals.received and not self._stopped:
+            if self._context.signals.received and not self._stopped:
                 self._stop("cancelled")  # Ctrl-C reached it first, but maybe not its tools
             # Whatever holds the pipes open, the child's exit is the end.
             linger = time.monotonic() + _LINGER_SECONDS
@@ -115,7 +121,7 @@ class Child:
         finally:
             if self._stopped or process.poll() is None:
                 self._end_tree()
-            self._host.guard.watch()
+            self._context.guard.watch()
             if self._stdin:
                 self._stdin.close()
             self._release(pipes)
@@ -128,7 +134,7 @@ class Child:
         timeout: float,
         draining: bool = False,
     ) -> None:
-        console, signals = self._host.console, self._host.signals
+        console, signals = self._context.console, self._context.signals
         to_read, to_write = self._stdin.advance() if self._stdin and not draining else ([], [])
         open_pipes = [fd for fd, (_, sink) in pipes.items() if draining or console.has_room(sink)]
         if len(open_pipes) < len(pipes):
@@ -145,7 +151,7 @@ class Child:
 
     def _stop_if_due(self, deadline: float, must_stop: Callable[[], bool]) -> None:
         if not self._stopped:
-            if self._host.signals.received:
+            if self._context.signals.received:
                 self._stop("cancelled")
             elif time.monotonic() >= deadline:
                 self._stop("timeout")
@@ -159,7 +165,7 @@ class Child:
         if self._process.returncode is None:
             self._tree.remember_descendants()
         # Ctrl-C has reached the whole group, and a second one makes agents quit without a report.
-        typed = self._shares_group and self._host.signals.received == signal.SIGINT
+        typed = self._shares_group and self._context.signals.received == signal.SIGINT
         self._due_signals = [
             (now + (1 if typed else 0), signal.SIGINT),
             (now + _SECONDS_TO_SIGTERM, signal.SIGTERM),

@@ -16,10 +16,10 @@ from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.iteration import Iteration
 from fullsend_otel._run.run import Run
-from fullsend_otel._runtimes.stream import runtime_of_command
+from fullsend_otel._sources.stream import runtime_of_command
 from fullsend_otel._stores.run_directory import OUTPUT
 from fullsend_otel._supervision.capture import Capture, Excerpt
-from fullsend_otel._supervision.child import Child, Exit, Host
+from fullsend_otel._supervision.child import Child, ChildContext, Exit
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
 from fullsend_otel._supervision.guard import Guard
 from fullsend_otel._supervision.interrupter import Interrupter
@@ -54,7 +54,7 @@ class Supervisor:
         self._argv = argv
         self._validation = validation
         self._quiet = quiet
-        self._host = Host(console, Signals(), Guard())
+        self._context = ChildContext(console, Signals(), Guard())
         self._stdin = Recording(needed_again=run._options.limits.max_iterations > 1)
         self._feedback = b""
         self._feedback_file = os.devnull
@@ -62,8 +62,8 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the command's exit status."""
-        signals = self._host.signals
-        with closing(self._host.guard), self._run as run:
+        signals = self._context.signals
+        with closing(self._context.guard), self._run as run:
             for iteration in run if not signals.received else ():
                 self._iterate(iteration)
                 if self._cannot_start or (signals.received and not run._engine.verified):
@@ -81,9 +81,9 @@ class Supervisor:
 
     def flush(self) -> None:
         """Wait for our readers, as any program does, unless the job is being ended."""
-        signals, started = self._host.signals, time.monotonic()
+        signals, started = self._context.signals, time.monotonic()
         timed_out = self._run.result.stop_reason == "timeout"
-        self._host.console.flush(
+        self._context.console.flush(
             lambda: bool(signals.received) or (timed_out and time.monotonic() - started > 2)
         )
 
@@ -92,7 +92,7 @@ class Supervisor:
         try:
             ended = self._run_agent(iteration)
         finally:
-            self._host.console.status("")
+            self._context.console.status("")
         if ended is None:
             return
         state, stream = attempt.state, attempt.stream
@@ -114,7 +114,7 @@ class Supervisor:
         finished = stream and stream.runtime and stream.runtime.finished and not stream.error
         succeeded = not state.error or (ended == (0, "limit") and finished)
         verdict = "ok" if succeeded else state.error
-        if self._validation and not self._host.signals.received:
+        if self._validation and not self._context.signals.received:
             verdict = "" if succeeded else f"{verdict}, "
             problem = self._validate(iteration, self._validation)
             succeeded, verdict = not problem, f"{verdict}validation {problem or 'passed'}"
@@ -129,7 +129,7 @@ class Supervisor:
         )
 
     def _run_agent(self, iteration: Iteration) -> Exit | None:
-        engine, attempt, console = iteration._engine, iteration._attempt, self._host.console
+        engine, attempt, console = iteration._engine, iteration._attempt, self._context.console
         argv, limits = self._argv, engine.limits
         remaining, runtime = iteration.remaining_usd, runtime_of_command(argv)
         if limits.hard_cap and runtime and remaining:
@@ -137,7 +137,7 @@ class Supervisor:
         engine.books.open_stream(attempt, argv)
         try:
             child = Child(
-                self._host, argv, self._env(iteration), Replay(self._stdin, self._feedback)
+                self._context, argv, self._env(iteration), Replay(self._stdin, self._feedback)
             )
         except OSError as error:
             attempt.never_started = True
@@ -173,13 +173,13 @@ class Supervisor:
         def on_output(data: bytes) -> None:
             capture.write(data)
             excerpt.add(data)
-            self._host.console.write(STDERR, data)
+            self._context.console.write(STDERR, data)
 
         with closing(
             Capture(engine.books.recorder, iteration.number, "validation-feedback.txt")
         ) as capture:
             try:
-                child = Child(self._host, validation.argv, env, None)
+                child = Child(self._context, validation.argv, env, None)
             except OSError as error:
                 ended = Exit(self._failed_to_start(validation.argv[0], error), "")
             else:

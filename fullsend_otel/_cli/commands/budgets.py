@@ -35,8 +35,8 @@ def command(path: Path, form: str) -> None:
     Example:
       fullsend-otel budgets --budgets budgets.yaml
     """
-    from fullsend_otel._run.reservation import SharedBudgets
-    from fullsend_otel._stores.database import StoreError
+    from fullsend_otel._budgets.database import StoreError
+    from fullsend_otel._budgets.reservation import SharedBudgets
 
     log_to()
     with refusing_bad_configuration():

@@ -10,7 +10,7 @@ import click
 
 from fullsend_otel._core.text import printable
 from fullsend_otel._core.tool_quota import ToolQuota
-from fullsend_otel._run import hook
+from fullsend_otel._guards import hook
 from fullsend_otel._stores.tool_counts import store_path
 
 _BLOCK = 2

@@ -11,12 +11,12 @@ from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._importing.convert import Settings
-from fullsend_otel._importing.importer import Importer
-from fullsend_otel._importing.source import find_sources
+from fullsend_otel._fullsend.convert import Settings
+from fullsend_otel._fullsend.importer import Importer
+from fullsend_otel._fullsend.source import find_sources
 from fullsend_otel._log import log
+from fullsend_otel._recovery.sender import Sender
 from fullsend_otel._run import options
-from fullsend_otel._run.delivery import Courier
 from fullsend_otel._stores.locations import default_output_dir
 from fullsend_otel._stores.run_directory import RunDirectory
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
@@ -89,10 +89,10 @@ def _export(runs: list[RunDirectory], output_dir: Path) -> None:
         log.warning(f"{error}; {remedy}")
         return
     if endpoint:
-        courier = Courier(endpoint, patience=5)
+        sender = Sender(endpoint, patience=5)
         for run in with_progress(runs, "exporting", len(runs)):
-            courier.attend(run)
-        log.info(f"exported {plural(courier.delivered, 'run')}")
-        if courier.remaining:
-            cause = courier.gave_up and f" ({courier.gave_up})"
-            log.warning(f"{plural(courier.remaining, 'run')} not exported{cause}; {remedy}")
+            sender.send(run)
+        log.info(f"exported {plural(sender.delivered, 'run')}")
+        if sender.remaining:
+            cause = sender.gave_up and f" ({sender.gave_up})"
+            log.warning(f"{plural(sender.remaining, 'run')} not exported{cause}; {remedy}")

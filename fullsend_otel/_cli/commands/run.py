@@ -12,7 +12,7 @@ from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._run.result import RunResult
 from fullsend_otel._run.run import Run
-from fullsend_otel._runtimes import RUNTIMES
+from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.run_directory import TELEMETRY
 from fullsend_otel._supervision.console import Console
 from fullsend_otel._supervision.loop import Supervisor, Validation

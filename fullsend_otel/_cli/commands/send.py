@@ -8,7 +8,7 @@ from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to
 from fullsend_otel._core.text import plural
 from fullsend_otel._log import log
-from fullsend_otel._run.delivery import Courier
+from fullsend_otel._recovery.sender import Sender
 from fullsend_otel._stores.locations import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
@@ -39,16 +39,16 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
         endpoint = endpoint_from_environment()
     except EndpointError as error:
         no_endpoint = str(error)
-    courier = Courier(endpoint, timeout)
+    sender = Sender(endpoint, timeout)
     for directory in find_runs(folders or [default_output_dir()]):
-        courier.attend(directory)
+        sender.send(directory)
     log.info(
-        f"delivered {plural(courier.delivered, 'run')}, recovered {courier.recovered}"
-        + (f", booked {courier.booked}" if courier.booked else "")
-        + (f", left {courier.running} still running" if courier.running else "")
+        f"delivered {plural(sender.delivered, 'run')}, recovered {sender.recovered}"
+        + (f", booked {sender.booked}" if sender.booked else "")
+        + (f", left {sender.running} still running" if sender.running else "")
     )
-    if courier.remaining:
-        cause = courier.gave_up and f"gave up on {endpoint and endpoint.address}: {courier.gave_up}"
+    if sender.remaining:
+        cause = sender.gave_up and f"gave up on {endpoint and endpoint.address}: {sender.gave_up}"
         cause = cause if endpoint else no_endpoint
-        log.error(f"{plural(courier.remaining, 'run')} not delivered" + (cause and f"; {cause}"))
+        log.error(f"{plural(sender.remaining, 'run')} not delivered" + (cause and f"; {cause}"))
         raise SystemExit(1)

@@ -46,10 +46,10 @@ def _choose(folder: Path, prefix: str) -> LoadedRun:
     named = (each for each in find_runs([folder]) if by_trace or each.path.name.startswith(prefix))
     runs, _ = load_runs(with_progress(named, "reading runs"))
     if by_trace:  # runs under one TRACEPARENT share it
-        runs = [run for run in runs if run.facts.trace_id == prefix][-1:]
+        runs = [run for run in runs if run.metrics.trace_id == prefix][-1:]
     if not runs:
         raise ConfigError(f"no readable run{prefix and f' named {prefix}'} is in {folder}")
     if prefix and len(runs) > 1:
-        some = ", ".join(run.facts.run_id for run in runs[-3:])
+        some = ", ".join(run.metrics.run_id for run in runs[-3:])
         raise ConfigError(f"{prefix} is the start of {len(runs):,} runs' ids, such as {some}")
     return runs[-1]

@@ -38,7 +38,7 @@ def render(summary: Summary, runs: Iterable[LoadedRun]) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.from_string(template).render(
         summary=summary,
-        chart=spend_over_time(summary.facts),
+        chart=spend_over_time(summary.metrics),
         breakdowns={
             words.grouping(by): summary.groups(by, _MOST_GROUPS)
             for by in (*summary.by, *_BREAKDOWNS)
@@ -59,24 +59,27 @@ def render(summary: Summary, runs: Iterable[LoadedRun]) -> str:
 
 
 def _row(run: LoadedRun, most_steps: int) -> dict[str, Any]:
-    facts, root, visible = run.facts, run.timeline(), words.visible
-    unknown = facts.cost_source == "unknown" and not facts.spend_usd
+    metrics, root, visible = run.metrics, run.timeline(), words.visible
+    unknown = metrics.cost_source == "unknown" and not metrics.spend_usd
     return {
-        "id": facts.run_id,
-        "outcome": facts.outcome,
-        "attention": bool(concerns(facts)),
+        "id": metrics.run_id,
+        "outcome": metrics.outcome,
+        "attention": bool(concerns(metrics)),
         # For each column, its text and what it sorts by.
         "cells": [
-            [words.started(facts), facts.started_at.timestamp()],
-            [visible(facts.agent)],
-            [visible(facts.work_item_id)],
-            [visible(facts.model)],
-            [visible(words.ending(facts))],
-            [f"{facts.iterations:,}", facts.iterations],
-            [words.duration(facts.elapsed_seconds), facts.elapsed_seconds],
-            [words.spend(facts.spend_usd, facts.cost_source), -1 if unknown else facts.spend_usd],
-            [words.part(facts.max_cost_usd), facts.max_cost_usd],
+            [words.started(metrics), metrics.started_at.timestamp()],
+            [visible(metrics.agent)],
+            [visible(metrics.work_item_id)],
+            [visible(metrics.model)],
+            [visible(words.ending(metrics))],
+            [f"{metrics.iterations:,}", metrics.iterations],
+            [words.duration(metrics.elapsed_seconds), metrics.elapsed_seconds],
+            [
+                words.spend(metrics.spend_usd, metrics.cost_source),
+                -1 if unknown else metrics.spend_usd,
+            ],
+            [words.part(metrics.max_cost_usd), metrics.max_cost_usd],
         ],
-        "facts": [(name, visible(value)) for name, value in tree.describe(facts)],
-        "waterfall": root and waterfall(root, facts, most_steps),
+        "facts": [(name, visible(value)) for name, value in tree.describe(metrics)],
+        "waterfall": root and waterfall(root, metrics, most_steps),
     }

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from fullsend_otel._reports.runs import Facts
+from fullsend_otel._reports.runs import RunMetrics
 from fullsend_otel._reports.summary import Total, total_of
 
 _MOST_BARS = 92
@@ -22,7 +22,7 @@ class Chart:
     marks: list[float]
 
 
-def spend_over_time(runs: list[Facts]) -> Chart | None:
+def spend_over_time(runs: list[RunMetrics]) -> Chart | None:
     """`runs` are oldest first."""
     if not runs:
         return None

@@ -9,11 +9,11 @@ from typing import Any
 
 from fullsend_otel._core.text import dollars
 from fullsend_otel._reports import tree, words
-from fullsend_otel._reports.runs import Facts
-from fullsend_otel._telemetry.timeline import Step
+from fullsend_otel._reports.runs import RunMetrics
+from fullsend_otel._reports.timeline import Step
 
 
-def waterfall(root: Step, run: Facts, most: int) -> dict[str, Any]:
+def waterfall(root: Step, run: RunMetrics, most: int) -> dict[str, Any]:
     def place(time_ns: int) -> float:
         share = (time_ns - root.start_ns) / max(1, root.end_ns - root.start_ns)
         return round(100 * min(1, max(0, share)), 2)

@@ -10,11 +10,11 @@ from datetime import datetime
 from pathlib import Path
 
 from fullsend_otel._core.usage import NO_TOKENS, Counts, Request, Tokens
-from fullsend_otel._runtimes.base import Invocation
-from fullsend_otel._runtimes.fields import Json, count, label, table
+from fullsend_otel._sources.base import Invocation
+from fullsend_otel._sources.fields import Json, count, label, table
 
 
-class Thread:
+class Conversation:
     def __init__(self, thread_id: str, invocation: Invocation, model: str) -> None:
         self.model = model
         self.mid_turn = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fullsend_otel._core.usage import Request, Tokens
-from fullsend_otel._runtimes.fields import Json, count, label, money, table, tables
+from fullsend_otel._sources.fields import Json, count, label, money, table, tables
 
 
 def anthropic_tokens(usage: Json) -> Tokens:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import msgspec
 
+from fullsend_otel._budgets import ledger
+from fullsend_otel._budgets.database import Database, StoreError
 from fullsend_otel._config.budgets import BudgetsFile, load_budgets
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.shared_budget import NANO, Account, Balance, nanos
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._stores import ledger
-from fullsend_otel._stores.database import Database, StoreError
 from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
 
 _BOOKING_INTERVAL_SECONDS = 0.25

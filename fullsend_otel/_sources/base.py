@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any, ClassVar
 
 from fullsend_otel._core.usage import UsageEvent
-from fullsend_otel._runtimes.fields import Json
+from fullsend_otel._sources.fields import Json
 
 _MODEL_NAME = re.compile(r"[\w.:/@\[\]-]{1,100}")
 

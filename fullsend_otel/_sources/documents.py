@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from fullsend_otel._runtimes.fields import Json, tables
+from fullsend_otel._sources.fields import Json, tables
 
 MAX_LINE_BYTES = 64 * 2**20
 _BOM = b"\xef\xbb\xbf"

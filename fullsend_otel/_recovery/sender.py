@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
-from fullsend_otel._run.recovery import recover
+from fullsend_otel._recovery.killed_runs import recover
 from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import Endpoint
@@ -16,7 +16,7 @@ _PORTION_BYTES = 2**20
 
 
 @dataclass
-class Courier:
+class Sender:
     endpoint: Endpoint | None
     # How long to keep trying while the collector accepts nothing.
     patience: float
@@ -29,7 +29,7 @@ class Courier:
     booked: int = 0
     _unreachable_stores: dict[str, str] = field(default_factory=dict)
 
-    def attend(self, directory: RunDirectory) -> None:
+    def send(self, directory: RunDirectory) -> None:
         try:
             if not directory.is_ours():
                 log.warning(f"{directory.path} is not a run of ours; see fullsend-otel import")
@@ -53,8 +53,8 @@ class Courier:
     def _book(self, directory: RunDirectory) -> bool:
         if not (directory.path / BOOKING).exists():
             return True
-        from fullsend_otel._run.reservation import book_later
-        from fullsend_otel._stores.database import StoreError
+        from fullsend_otel._budgets.database import StoreError
+        from fullsend_otel._budgets.reservation import book_later
 
         try:
             book_later(directory, self._unreachable_stores)

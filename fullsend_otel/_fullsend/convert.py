@@ -12,15 +12,15 @@ from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._importing.accounts import HALF_A_CENT, Account, settle
-from fullsend_otel._importing.ending import ending
-from fullsend_otel._importing.source import Source
+from fullsend_otel._fullsend.ending import ending
+from fullsend_otel._fullsend.iterations import HALF_A_CENT, ImportedIteration, settle
+from fullsend_otel._fullsend.source import Source
+from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
 from fullsend_otel._log import log
 from fullsend_otel._run import announce
-from fullsend_otel._runtimes.base import Invocation
+from fullsend_otel._sources.base import Invocation
 from fullsend_otel._stores.run_directory import DamagedRun, run_id_for
 from fullsend_otel._telemetry import spans, tracing
-from fullsend_otel._telemetry.upstream import Recorded, recorded_in
 
 MAX_ITERATIONS = 1000
 
@@ -49,15 +49,15 @@ def convert(source: Source, settings: Settings) -> Converted:
     totals = source.metrics or root
     start_ns, end_ns = source.times(int(totals.duration_seconds * 1e9))
     run = Converted(_start(source, settings, start_ns))
-    accounts = _accounts(source, settings, totals, run.start, end_ns)
-    if accounts:
-        settle(accounts, totals, 1e-9 if source.metrics else HALF_A_CENT)
-    for account in accounts:
-        _count(run, account)
+    iterations = _iterations(source, settings, totals, run.start, end_ns)
+    if iterations:
+        settle(iterations, totals, 1e-9 if source.metrics else HALF_A_CENT)
+    for imported in iterations:
+        _count(run, imported)
 
     state = run.state
-    state.iterations = max([totals.iterations, *(account.state.number for account in accounts)])
-    if not (accounts or source.metrics or source.trace.root):
+    state.iterations = max([totals.iterations, *(imported.state.number for imported in iterations)])
+    if not (iterations or source.metrics or source.trace.root):
         state.unknown_cost_iterations = 1  # nothing says that the agent never ran
     reported = state.usage.reported_usd
     state.usage = replace(
@@ -72,7 +72,7 @@ def convert(source: Source, settings: Settings) -> Converted:
     state.end_ns = end_ns
     state.over_budget = totals.over_budget or root.over_budget
     state.stop_reason, state.detail = ending(
-        source, accounts[-1] if accounts else None, state.over_budget
+        source, iterations[-1] if iterations else None, state.over_budget
     )
     if state.over_budget:
         state.events.append(announce.retry_suppressed(state.iterations + 1, "").event(end_ns))
@@ -98,9 +98,9 @@ def _start(source: Source, settings: Settings, start_ns: int) -> RunStart:
     )
 
 
-def _accounts(
+def _iterations(
     source: Source, settings: Settings, totals: Recorded, start: RunStart, end_ns: int
-) -> list[Account]:
+) -> list[ImportedIteration]:
     """One for each iteration that left a span or output, and one for all that left neither."""
     agents = source.trace.agents
     numbers = {*agents, *filter(source.outputs.get, source.outputs)}
@@ -117,7 +117,7 @@ def _accounts(
     def warn(message: str) -> None:
         log.warning(f"{source.path}: {message}")
 
-    accounts, clock = [], start.start_ns if length else end_ns
+    iterations, clock = [], start.start_ns if length else end_ns
     invocation = Invocation(env=None)  # one for all, as they may resume one conversation
     for number in order:
         if span := agents.get(number):
@@ -128,21 +128,21 @@ def _accounts(
         else:
             state = IterationState(0, start.span_id, start.start_ns, end_ns)
         recorded, model = span and recorded_in(span), totals.model or settings.model
-        account = Account(state, recorded or None, settings.prices, model, warn)
-        account.read(source.output(number), totals.runtime, invocation)
+        imported = ImportedIteration(state, recorded or None, settings.prices, model, warn)
+        imported.read(source.output(number), totals.runtime, invocation)
         if span and recorded:
             state.exit_code = recorded.exit_code
             state.stream_error |= recorded.stream_error
             state.error = span.error and (state.error or "failed")
-        accounts.append(account)
-    return accounts
+        iterations.append(imported)
+    return iterations
 
 
-def _count(run: Converted, account: Account) -> None:
-    iteration, limits = account.state, run.start.limits
+def _count(run: Converted, imported: ImportedIteration) -> None:
+    iteration, limits = imported.state, run.start.limits
     if limits.max_cost_usd and not iteration.usage.reported_usd:
-        iteration.events.append(announce.zero_cost(account, limits).event(iteration.end_ns))
-    if mismatch := account.tally.mismatch():
+        iteration.events.append(announce.zero_cost(imported, limits).event(iteration.end_ns))
+    if mismatch := imported.tally.mismatch():
         announcement = announce.cost_mismatch(iteration, *mismatch)
         iteration.events.append(announcement.event(iteration.end_ns))
     run.state.add(iteration)

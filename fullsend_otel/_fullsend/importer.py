@@ -13,9 +13,9 @@ from fullsend_otel._core.budget import reached
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.state import RunState
 from fullsend_otel._core.text import dollars, spend_text
-from fullsend_otel._importing.convert import Converted, Settings, convert
-from fullsend_otel._importing.source import Source
-from fullsend_otel._importing.upstream_metrics import AlreadyOurs
+from fullsend_otel._fullsend.convert import Converted, Settings, convert
+from fullsend_otel._fullsend.source import Source
+from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs
 from fullsend_otel._log import log
 from fullsend_otel._stores.files import write_all
 from fullsend_otel._stores.metrics import metrics_of

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from fullsend_otel._budgets.database import StoreError
 from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant, decide
-from fullsend_otel._stores.database import StoreError
 
 SCHEMA_VERSION = 1
 _RELEASED = 0

@@ -14,15 +14,15 @@ from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.tally import split
 from fullsend_otel._core.usage import NO_TOKENS, Counts, Request, RunningTotal, Tokens
+from fullsend_otel._fullsend.upstream_trace import Recorded
 from fullsend_otel._run.attempt import Attempt
-from fullsend_otel._runtimes.base import Invocation
-from fullsend_otel._runtimes.stream import Stream
-from fullsend_otel._telemetry.upstream import Recorded
+from fullsend_otel._sources.base import Invocation
+from fullsend_otel._sources.stream import Stream
 
 HALF_A_CENT = 0.005
 
 
-class Account(Attempt):
+class ImportedIteration(Attempt):
     def __init__(
         self,
         state: IterationState,
@@ -78,46 +78,49 @@ def in_our_terms(tokens: Tokens, runtime: str) -> Tokens:
     )
 
 
-def settle(accounts: list[Account], totals: Recorded, tolerance: float) -> None:
+def settle(iterations: list[ImportedIteration], totals: Recorded, tolerance: float) -> None:
     """Book what the run's `totals` have beyond the iterations' own figures."""
-    if len(accounts) == 1 and not accounts[0].tokens.total:
+    if len(iterations) == 1 and not iterations[0].tokens.total:
         for model, (tokens, cost) in totals.models.items():
-            accounts[0].add_tokens(tokens, model, cost)
+            iterations[0].add_tokens(tokens, model, cost)
 
-    unpaid = [account for account in accounts if not account.state.usage.reported_usd]
-    shares = _shares(accounts, unpaid, totals.cost_usd, tolerance)
-    counted = sum((account.tokens for account in accounts), NO_TOKENS)
-    left_over = in_our_terms(totals.tokens, accounts[-1].state.runtime).beyond(counted)
+    unpaid = [imported for imported in iterations if not imported.state.usage.reported_usd]
+    shares = _shares(iterations, unpaid, totals.cost_usd, tolerance)
+    counted = sum((imported.tokens for imported in iterations), NO_TOKENS)
+    left_over = in_our_terms(totals.tokens, iterations[-1].state.runtime).beyond(counted)
     # Tokens that a reported cost may have paid for must not be priced on top of it.
     holders = (
-        [account for account in shares if not account.tokens.total]
-        or [account for account in unpaid if not account.tokens.total]
+        [imported for imported in shares if not imported.tokens.total]
+        or [imported for imported in unpaid if not imported.tokens.total]
         or unpaid
         or list(shares)
     )
     if holders:
         holders[-1].add_tokens(left_over)
-    for account, cost in shares.items():
-        account.add_reported(cost)
+    for imported, cost in shares.items():
+        imported.add_reported(cost)
 
 
 def _shares(
-    accounts: list[Account], unpaid: list[Account], total: float, tolerance: float
-) -> dict[Account, float]:
+    iterations: list[ImportedIteration],
+    unpaid: list[ImportedIteration],
+    total: float,
+    tolerance: float,
+) -> dict[ImportedIteration, float]:
     """Who pays the part of the `total` that no output states."""
-    rest = total - sum(account.state.usage.reported_usd for account in accounts)
-    by_spans = {account: account.span_cost for account in unpaid if account.span_cost}
+    rest = total - sum(imported.state.usage.reported_usd for imported in iterations)
+    by_spans = {imported: imported.span_cost for imported in unpaid if imported.span_cost}
     if rest <= tolerance:
         return by_spans
     beyond_spans = rest - sum(by_spans.values())
-    unseen = [account for account in unpaid if account.may_have_reported(beyond_spans)]
+    unseen = [imported for imported in unpaid if imported.may_have_reported(beyond_spans)]
     if by_spans and not (unseen and beyond_spans > HALF_A_CENT * len(by_spans)):
         return _split(rest, by_spans)
     # Subagents' cost is in the total, but not in the output of the iteration that ran them.
-    payers = unseen or [each for each in accounts if each.state.usage.reported_usd] or accounts
-    weights = {account: account.state.usage.spend_usd or HALF_A_CENT for account in payers}
+    payers = unseen or [each for each in iterations if each.state.usage.reported_usd] or iterations
+    weights = {imported: imported.state.usage.spend_usd or HALF_A_CENT for imported in payers}
     return by_spans | _split(beyond_spans, weights)
 
 
-def _split(total: float, weights: dict[Account, float]) -> dict[Account, float]:
+def _split(total: float, weights: dict[ImportedIteration, float]) -> dict[ImportedIteration, float]:
     return dict(zip(weights, split(total, list(weights.values())), strict=True))

@@ -14,8 +14,8 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
-from fullsend_otel._runtimes.base import Invocation, Runtime
-from fullsend_otel._runtimes.fields import Json, count, label, table
+from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._sources.fields import Json, count, label, table
 
 _NOT_LIVE = Notice(
     "Gemini CLI gives its usage only at its end, so the hard cap counts its dollars and tokens "

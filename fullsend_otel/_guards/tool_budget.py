@@ -12,7 +12,7 @@ from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.tool_quota import ToolQuota
 from fullsend_otel._run import announce
 from fullsend_otel._run.ambient import announce_here, charge
-from fullsend_otel._run.letters import Letter
+from fullsend_otel._run.inbox import Letter
 from fullsend_otel._telemetry.tracing import current_owner
 
 

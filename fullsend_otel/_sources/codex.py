@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from fullsend_otel._core.usage import Counts, Notice, Tokens, ToolEnd, ToolStart, Unseen, UsageEvent
-from fullsend_otel._runtimes.base import Invocation, Runtime
-from fullsend_otel._runtimes.codex_thread import Thread, tokens_in
-from fullsend_otel._runtimes.fields import Json, label, table, tables
+from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._sources.codex_conversation import Conversation, tokens_in
+from fullsend_otel._sources.fields import Json, label, table, tables
 
 _KINDS = frozenset(
     {"thread.started", "turn.started", "turn.completed", "turn.failed"}
@@ -35,7 +35,7 @@ class Codex(Runtime):
         self._running: set[str] = set()
         self._answered = False
         # A script may run several at once, and only their first events say which is which.
-        self._threads: dict[str, Thread] = {}
+        self._threads: dict[str, Conversation] = {}
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -45,7 +45,7 @@ class Codex(Runtime):
         if kind == "thread.started" or not self._threads:
             thread_id, self._answered = label(event.get("thread_id")), False
             known = self._threads.pop(thread_id, None)
-            self._threads[thread_id] = known or Thread(thread_id, self.invocation, self.model)
+            self._threads[thread_id] = known or Conversation(thread_id, self.invocation, self.model)
         latest = next(reversed(self._threads.values()))
         if kind in ("thread.started", "turn.started"):
             self.finished, latest.mid_turn = False, True
@@ -84,7 +84,7 @@ class Codex(Runtime):
             yield ToolEnd(item_id, item.get("status") in ("failed", "declined"))
             yield Counts(tool_calls=max(0, len(tables(item.get("changes"))) - 1))
 
-    def _turn_end(self, candidates: list[Thread], total: Tokens) -> Iterator[UsageEvent]:
+    def _turn_end(self, candidates: list[Conversation], total: Tokens) -> Iterator[UsageEvent]:
         yield from self._catch_up(candidates)
         if not total.total and len(candidates) > 1:
             return  # nothing says which one has ended, so all are still followed
@@ -96,10 +96,10 @@ class Codex(Runtime):
             yield _NO_ROLLOUT
         yield from thread.end_turn(total)
 
-    def _mid_turn(self) -> list[Thread]:
+    def _mid_turn(self) -> list[Conversation]:
         return [thread for thread in self._threads.values() if thread.mid_turn]
 
-    def _catch_up(self, threads: Iterable[Thread]) -> Iterator[UsageEvent]:
+    def _catch_up(self, threads: Iterable[Conversation]) -> Iterator[UsageEvent]:
         """Read the rollout files at a moment when they must exist."""
         for thread in threads:
             yield from thread.poll(must_exist=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from fullsend_otel._core.usage import Request, Tokens, ToolEnd, ToolStart, UsageEvent
-from fullsend_otel._runtimes.base import Invocation, Runtime
-from fullsend_otel._runtimes.fields import Json, count, label, money, table
+from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._sources.fields import Json, count, label, money, table
 
 _KINDS = frozenset(
     {"agent_start", "agent_end", "message_update", "compaction_start", "compaction_end"}

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
+from fullsend_otel._instrumentation.model_spans import is_tool_call, request_of
 from fullsend_otel._log import log
 from fullsend_otel._run.ambient import charge
 from fullsend_otel._run.books import Books, open_books
+from fullsend_otel._run.inbox import Letter
 from fullsend_otel._run.iteration import Iteration
-from fullsend_otel._run.letters import Letter
-from fullsend_otel._telemetry.model_spans import is_tool_call, request_of
 from fullsend_otel._telemetry.tracing import current_owner
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from fullsend_otel._core.usage import Notice, RunningTotal, UsageEvent
-from fullsend_otel._runtimes import RUNTIMES
-from fullsend_otel._runtimes.base import Invocation, Runtime
-from fullsend_otel._runtimes.documents import MAX_LINE_BYTES, Documents
-from fullsend_otel._runtimes.fields import Json, money
+from fullsend_otel._sources import RUNTIMES
+from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._sources.documents import MAX_LINE_BYTES, Documents
+from fullsend_otel._sources.fields import Json, money
 
 _LONG_LINE = Notice(
     f"a line of the agent's output is over {MAX_LINE_BYTES >> 20} MiB and was not read; "

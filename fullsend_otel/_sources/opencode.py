@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fullsend_otel._core.usage import Notice, Request, Tokens, ToolEnd, ToolStart, UsageEvent
-from fullsend_otel._runtimes.base import Invocation, Runtime
-from fullsend_otel._runtimes.fields import Json, count, label, money, table
+from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._sources.fields import Json, count, label, money, table
 
 _SUBAGENT = Notice("opencode ran a subagent, whose spend is not in its output and is not counted")
 

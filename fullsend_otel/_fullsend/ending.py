@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fullsend_otel._importing.accounts import Account
-from fullsend_otel._importing.source import Source
-from fullsend_otel._telemetry.upstream import recorded_in
+from fullsend_otel._fullsend.iterations import ImportedIteration
+from fullsend_otel._fullsend.source import Source
+from fullsend_otel._fullsend.upstream_trace import recorded_in
 
 _OVER_BUDGET = "max_cost_usd", "fullsend's cap suppressed a retry"
 _TIMEOUT = "timeout", "the last iteration ran past timeout_minutes"
@@ -15,7 +15,7 @@ _BY_ERROR = {
 }
 
 
-def ending(source: Source, last: Account | None, over_budget: bool) -> tuple[str, str]:
+def ending(source: Source, last: ImportedIteration | None, over_budget: bool) -> tuple[str, str]:
     """The stop reason, and words for it where the usual ones do not fit."""
     root = source.trace.root
     if root and not root.error:

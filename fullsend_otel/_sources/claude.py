@@ -19,10 +19,10 @@ from fullsend_otel._core.usage import (
     ToolStart,
     UsageEvent,
 )
-from fullsend_otel._runtimes.base import Invocation, Runtime
-from fullsend_otel._runtimes.claude_batches import Batches
-from fullsend_otel._runtimes.fields import Json, count, label, money, table, tables
-from fullsend_otel._runtimes.responses import anthropic_tokens
+from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._sources.claude_batches import Batches
+from fullsend_otel._sources.fields import Json, count, label, money, table, tables
+from fullsend_otel._sources.responses import anthropic_tokens
 
 Shares = dict[str, tuple[Tokens, float]]
 _BUDGET_FLAG = "--max-budget-usd"

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._importing.upstream_metrics import AlreadyOurs, read_upstream_metrics
+from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs, read_upstream_metrics
+from fullsend_otel._fullsend.upstream_trace import Recorded, UpstreamTrace
 from fullsend_otel._log import log
 from fullsend_otel._stores.run_directory import (
     ITERATION,
@@ -23,7 +24,6 @@ from fullsend_otel._stores.run_directory import (
     run_id_for,
     walk,
 )
-from fullsend_otel._telemetry.upstream import Recorded, UpstreamTrace
 
 _MAX_MIB = {METRICS: 16, TELEMETRY: 256}
 _RUN_NAME = re.compile(

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fullsend_otel._core.usage import Tokens
-from fullsend_otel._telemetry.upstream import Recorded
+from fullsend_otel._fullsend.upstream_trace import Recorded
 
 _Count = Annotated[int, Meta(ge=0, le=10**15)]
 _Amount = Annotated[float, Meta(ge=0, le=1e9)]

@@ -1,0 +1,1 @@
+"""Budgets that many runs share: reservations, and the database that keeps them."""

@@ -1,0 +1,1 @@
+"""Guards beside the cap: idempotent actions, tool budgets and the hook."""

@@ -1,0 +1,1 @@
+"""Finds the model calls that a Python program makes, and charges them to its run."""

@@ -1,0 +1,1 @@
+"""Finishes runs that were killed, and sends what no collector or store has accepted yet."""
