@@ -59,6 +59,8 @@ def reason(start: RunStart, state: RunState) -> str:
 
 def next_step(start: RunStart, state: RunState) -> str:
     hit = start.limits.hit(state.usage)
+    if state.advice:
+        return state.advice
     advice = _NEXT_STEPS.get(state.stop_reason)
     if advice is None:
         advice = (

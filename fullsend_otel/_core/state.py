@@ -42,6 +42,9 @@ class RunStart(Struct, frozen=True, omit_defaults=True):
     steps: list[Any] | None = None
     # Made from upstream fullsend's files.
     imported: bool = False
+    # The run that this one is inside, and whose spend includes this one's.
+    outer_run_id: str = ""
+    proxy: bool = False
 
 
 class IterationState(Struct, omit_defaults=True):
@@ -89,6 +92,14 @@ class RunState(Struct, omit_defaults=True):
     stop_reason: str = ""
     # Why it stopped, where `stop_reason` and the figures do not say it all.
     detail: str = ""
+    # What to do next, where the usual advice for `stop_reason` does not fit.
+    advice: str = ""
+    # The limit that refused a request or cut a reply, though the spend may be below it.
+    refused_by: str = ""
+    # Its requests were read on the wire.
+    metered: bool = False
+    # fullsend's pre-script found nothing to do.
+    skipped: bool = False
     end_ns: int = 0
     events: list[Event] = []
 

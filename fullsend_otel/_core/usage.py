@@ -101,6 +101,18 @@ def add_usage(totals: dict[_Key, Usage], key: _Key, usage: Usage) -> None:
     totals[key] = totals.get(key, NO_USAGE) + usage
 
 
+class Billing(Struct, frozen=True, gc=False):
+    """What a price depends on, besides the model. Each is as the API or the agent names it."""
+
+    # Such as "aws", "google", "azure" or "openrouter", or the API's URL.
+    provider: str = ""
+    service_tier: str = ""
+    speed: str = ""
+
+
+STANDARD = Billing()
+
+
 class Request(Struct, frozen=True, gc=False):
     """One call to a model or, if `summed`, several that cannot be told apart."""
 
@@ -116,6 +128,10 @@ class Request(Struct, frozen=True, gc=False):
     traced: bool = False
     # Names the Report that will replace it: several agents may share one output.
     batch: str = ""
+    billing: Billing = STANDARD
+    # Tools that the provider ran, and charges a fee for.
+    web_searches: int = 0
+    file_searches: int = 0
 
 
 class Report(Struct, frozen=True):
@@ -125,6 +141,12 @@ class Report(Struct, frozen=True):
     models: Mapping[str, tuple[Tokens, float]] = {}
     turns: int | None = None
     batches: Collection[str] = ()
+    # For the tokens that no provisional request showed.
+    billing: Billing = STANDARD
+    # By model.
+    web_searches: Mapping[str, int] = {}
+    # The models whose cost the runtime marks as a guess.
+    guessed: Collection[str] = ()
 
 
 class RunningTotal(Struct, frozen=True):
@@ -153,7 +175,9 @@ class Counts(Struct, frozen=True):
 
 
 class Unseen(Struct, frozen=True):
-    """A start of the agent has ended without telling what it used."""
+    """A sign that some spend was missed. It makes the cost a floor, and gives one warning."""
+
+    cause: str = "a start of the agent ended before it gave its usage"
 
 
 class Notice(Struct, frozen=True):

@@ -56,6 +56,8 @@ def metrics_of(start: RunStart, state: RunState) -> dict[str, Any]:
         "shared_budget": state.shared_budget,
         "reserved_usd": start.limits.shared_budget,
         "imported": start.imported,
+        "skipped": state.skipped,
+        "outer_run_id": start.outer_run_id,
         "per_model_usage": {
             model or "unknown": _model_usage(share)
             for model, share in state.models.items()
