@@ -2,11 +2,11 @@
 
 import logging
 
-from fullsend_otel._core.text import printable
+from fullsend_otel._core.text import one_line
 
 
 def _disarm(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
+    record.msg, record.args = one_line(record.getMessage()), ()
     return True
 
 
@@ -22,6 +22,10 @@ class Warnings:
         self._given: set[str] = set()
 
     def once(self, message: str, *, kind: str = "") -> None:
-        if (kind or message) not in self._given:
-            self._given.add(kind or message)
+        if self.is_first(kind or message):
             log.warning(message)
+
+    def is_first(self, kind: str) -> bool:
+        first = kind not in self._given
+        self._given.add(kind)
+        return first

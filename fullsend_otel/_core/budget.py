@@ -97,6 +97,19 @@ class Limits(Struct, frozen=True, omit_defaults=True):
             del names[1]
         return names
 
+    def held(self, usage: Usage) -> list[tuple[str, float, float]]:
+        """The meters whose limits hold before each request on the wire."""
+        return [each for each in self.meters(usage) if self.hard_cap or each[0] == "shared_budget"]
+
+    def passed_by(self, usage: Usage, more: Usage) -> str:
+        """The first held limit that is reached already, or that `more` would pass."""
+        for (name, used, limit), (_, then, _) in zip(
+            self.held(usage), self.held(usage + more), strict=True
+        ):
+            if reached(used, limit) or not reached(limit, then):
+                return name
+        return ""
+
     def remaining_usd(self, usage: Usage) -> float | None:
         return min(
             (
@@ -113,3 +126,4 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
 
 DOLLAR_METERS = ("max_cost_usd", "shared_budget")
+METERS = (*DOLLAR_METERS, "max_tokens", "max_turns", "max_tool_calls")

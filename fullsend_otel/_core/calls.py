@@ -1,13 +1,40 @@
-"""Lists an iteration's model calls so that their tokens and dollars add up to its totals."""
+"""An iteration's model calls and tool calls, one by one, as its spans show them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from fullsend_otel._core.tally import MAX_DETAILS, Call, split
+from fullsend_otel._core.price import split
 from fullsend_otel._core.usage import NO_USAGE, Usage
+
+MAX_DETAILS = 1024
+
+
+class Call(Struct, gc=False):
+    model: str
+    usage: Usage
+    start_ns: int
+    end_ns: int
+    # It carries tokens that the runtime reported only as a total.
+    remainder: bool = False
+    # It has a span already.
+    traced: bool = False
+
+    def merged(self, other: Call) -> Call:
+        """This call, with what another source knows of it."""
+        model = other.model if self.usage.unpriced_tokens else self.model
+        usage, traced = self.usage.best(other.usage), self.traced or other.traced
+        return replace(self, model=model, usage=usage, traced=traced)
+
+
+class Tool(Struct, gc=False):
+    name: str
+    start_ns: int
+    end_ns: int = 0
+    failed: bool = False
 
 
 def reconcile(
@@ -17,7 +44,7 @@ def reconcile(
     start_ns: int,
     end_ns: int,
 ) -> list[Call]:
-    """At most `MAX_DETAILS` calls: those seen, and per model one for what they leave out."""
+    """The calls seen, and per model one for what they leave out: they add up to `models`."""
     by_model: dict[str, list[Call]] = {}
     for call in calls[: max(0, MAX_DETAILS - len(models))]:
         by_model.setdefault(call.model, []).append(replace(call))
@@ -33,12 +60,10 @@ def reconcile(
             own, seen = [], NO_USAGE
         spend = max(0.0, total.spend_usd - elsewhere.spend_usd)
         rest = Usage(tokens.beyond(seen.tokens), estimated_usd=max(0.0, spend - seen.spend_usd))
-        if rest.tokens.prompt or not own:
+        if len(own) == 1 and not rest.tokens.prompt:
+            own[0].usage += rest  # output counts that came late, and can only be this call's
+        elif rest.tokens.total:
             own.append(Call(model, rest, own[-1].end_ns if own else start_ns, end_ns, True))
-        elif rest.tokens.output or rest.tokens.reasoning:
-            # No request is missing, only output counts that came too late to be told apart.
-            own[-1].usage += rest
-            own[-1].remainder = True
         weights = [
             call.usage.spend_usd if seen.spend_usd else call.usage.tokens.total for call in own
         ]

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from fullsend_otel._core.budget import DOLLAR_METERS, Limits
+from collections.abc import Mapping
+
+from fullsend_otel._core.budget import DOLLAR_METERS, Limits, reached
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._core.usage import Usage
 
+PRICES_FLAG = "--prices (prices= in Python)"
+GIVE_A_PRICE = f"give the model's price with {PRICES_FLAG}, then run again"
 _REASONS = {
     "verified": "the work was verified",
     "unverified": "the loop was left with no verified result",
@@ -38,11 +42,36 @@ def limits_reached(limits: Limits, usage: Usage) -> str:
     )
 
 
+def unpriced(models: Mapping[str, Usage]) -> str:
+    names = [model for model, usage in models.items() if usage.unpriced_tokens]
+    if not any(names):
+        return f"the model is not known; name it with --model, or price it with {PRICES_FLAG}"
+    return f"{', '.join(filter(None, names))} has no known price; give one with {PRICES_FLAG}"
+
+
+def blind_cap(number: int, models: Mapping[str, Usage]) -> str:
+    return f"the cap cannot count iteration {number}: {unpriced(models)}"
+
+
+def floor(cause: str) -> str:
+    return f"the real cost may be higher than the one shown: {cause}"
+
+
+def _estimates_passed_cap(limits: Limits, usage: Usage) -> bool:
+    cap = limits.max_cost_usd
+    return (
+        bool(cap) and reached(usage.spend_usd, cap) and not reached(limits.counted_usd(usage), cap)
+    )
+
+
 def reason(start: RunStart, state: RunState) -> str:
     if state.detail:
         return state.detail
     if state.stop_reason == "max_iterations":
-        return f"no verified result after {plural(state.iterations, 'iteration')}"
+        text = f"no verified result after {plural(state.iterations, 'iteration')}"
+        if _estimates_passed_cap(start.limits, state.usage):
+            text += "; the estimated spend passed the cap, which counts only reported costs"
+        return text
     if state.stop_reason == "timeout":
         minutes = start.limits.timeout_minutes
         return f"iteration {state.iterations} ran past timeout_minutes ({minutes:g})"
@@ -58,16 +87,16 @@ def reason(start: RunStart, state: RunState) -> str:
 
 
 def next_step(start: RunStart, state: RunState) -> str:
-    hit = start.limits.hit(state.usage)
-    if state.advice:
-        return state.advice
+    hit = state.limits_hit(start.limits)
     advice = _NEXT_STEPS.get(state.stop_reason)
     if advice is None:
         advice = (
             f"narrow the task or raise {' and '.join(hit or [state.stop_reason])}, then run again"
         )
-    if state.stop_reason in DOLLAR_METERS and not hit and state.usage.unpriced_tokens:
-        advice = "give the model's price with --prices (prices= in Python), then run again"
+    if state.advice:
+        advice = state.advice
+    elif state.stop_reason == "max_iterations" and _estimates_passed_cap(start.limits, state.usage):
+        advice = "add --hard-cap (hard_cap=True in Python), so that the cap counts estimates too"
     elif state.stop_reason == "unverified" and start.imported:
         advice = "see the job's log for whether the work was verified"
     elif state.stop_reason == "shared_budget" and not (state.shared_budget or hit):

@@ -113,7 +113,11 @@ class RunState(Struct, omit_defaults=True):
     def cost_source(self) -> CostSource:
         if self.unknown_cost_iterations or self.usage.unpriced_tokens:
             return "unknown"
-        return "estimated" if self.usage.estimated_usd else "reported"
+        return "estimated" if self.usage.is_estimated else "reported"
+
+    def limits_hit(self, limits: Limits) -> list[str]:
+        hit = limits.hit(self.usage)
+        return [self.refused_by] if self.refused_by and not hit else hit
 
     def add_usage(self, usage: Usage, models: dict[str, Usage]) -> None:
         self.usage += usage

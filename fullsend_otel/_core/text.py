@@ -12,10 +12,14 @@ def valid_unicode(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def one_line(text: str) -> str:
+    """One line with no control characters."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def printable(text: str) -> str:
-    """One line that neither a terminal nor a CI runner takes for a command."""
-    text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-    return _CI_COMMAND.sub("## ", text).replace("::", ": :")
+    """For the command's output: one line that no CI runner takes for a command."""
+    return _CI_COMMAND.sub("## ", one_line(text)).replace("::", ": :")
 
 
 def dollars(amount: float) -> str:

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Collection, Mapping
 from typing import Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 CostSource = Literal["reported", "estimated", "unknown"]
+
+# The sources of usage. Each instrumentation that makes spans is a source too, under its own name.
+OUTPUT = "output"
+RECORD = "record"
+PROXY = "proxy"
+HTTP = "http"
+INNER_RUN = "inner run"
+WIRE = (PROXY, HTTP)
 
 
 class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -46,6 +57,9 @@ class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
             self.reasoning + other.reasoning,
         )
 
+    def __sub__(self, other: Tokens) -> Tokens:
+        return Tokens(*map(operator.sub, astuple(self), astuple(other)))
+
     def beyond(self, other: Tokens) -> Tokens:
         """What these counters have more than `other`'s, none below zero."""
         return Tokens(
@@ -69,6 +83,7 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
 
     tokens: Tokens = NO_TOKENS
     reported_usd: float = 0.0
+    # The spend beyond what was reported. It is negative where a runtime guessed too high.
     estimated_usd: float = 0.0
     unpriced_tokens: int = 0
     requests: int = 0
@@ -78,6 +93,26 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
     @property
     def spend_usd(self) -> float:
         return self.reported_usd + self.estimated_usd
+
+    @property
+    def is_estimated(self) -> bool:
+        return abs(self.estimated_usd) > 1e-12  # less is what rounding leaves of a correction
+
+    def best(self, other: Usage) -> Usage:
+        """Of two accounts of the same work, the one figure that is below neither."""
+        reported = max(self.reported_usd, other.reported_usd)
+        spend = max(self.spend_usd, other.spend_usd)
+        return Usage(
+            other.tokens if other.tokens.total >= self.tokens.total else self.tokens,
+            reported,
+            0.0 if math.isclose(spend, reported, rel_tol=1e-6) else spend - reported,
+            min(self.unpriced_tokens, other.unpriced_tokens),
+            max(self.requests, other.requests),
+            max(self.turns, other.turns),
+        )
+
+    def __sub__(self, other: Usage) -> Usage:
+        return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
     def __add__(self, other: Usage) -> Usage:
         if self is NO_USAGE:
@@ -124,7 +159,7 @@ class Request(Struct, frozen=True, gc=False):
     summed: bool = False
     # A later Request with the same id replaces a provisional one, as does a Report.
     provisional: bool = False
-    # The caller's own instrumentation has a span for it.
+    # It has a span already.
     traced: bool = False
     # Names the Report that will replace it: several agents may share one output.
     batch: str = ""
@@ -132,6 +167,8 @@ class Request(Struct, frozen=True, gc=False):
     # Tools that the provider ran, and charges a fee for.
     web_searches: int = 0
     file_searches: int = 0
+    # When it was sent, if that is known.
+    start_ns: int = 0
 
 
 class Report(Struct, frozen=True):
@@ -153,6 +190,18 @@ class RunningTotal(Struct, frozen=True):
     """A program's word on all that it has cost so far."""
 
     cost_usd: float
+    # It is known to include the agents' own events before it.
+    covers_all: bool = False
+
+
+class InnerUsage(Struct, frozen=True, omit_defaults=True):
+    """More usage of a run that is going on inside this one."""
+
+    model: str
+    usage: Usage
+    # How to know it in our own agent's output: by this response id, or as usage with no id ("").
+    # None if the inner run prints none of it.
+    printed_id: str | None = None
 
 
 class ToolStart(Struct, frozen=True, gc=False):
@@ -170,8 +219,6 @@ class Counts(Struct, frozen=True):
 
     turns: int = 0
     tool_calls: int = 0
-    # Set by an onlooker, who may be counting the same tool calls as the others.
-    witness: str = ""
 
 
 class Unseen(Struct, frozen=True):
@@ -186,4 +233,6 @@ class Notice(Struct, frozen=True):
     text: str
 
 
-UsageEvent = Request | Report | RunningTotal | ToolStart | ToolEnd | Counts | Unseen | Notice
+UsageEvent = (
+    Request | Report | RunningTotal | InnerUsage | ToolStart | ToolEnd | Counts | Unseen | Notice
+)

@@ -17,7 +17,7 @@ from fullsend_otel._fullsend.iterations import HALF_A_CENT, ImportedIteration, s
 from fullsend_otel._fullsend.source import Source
 from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
 from fullsend_otel._log import log
-from fullsend_otel._run import announce
+from fullsend_otel._run import announce, review
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._stores.run_directory import DamagedRun, run_id_for
 from fullsend_otel._telemetry import spans, tracing
@@ -141,7 +141,7 @@ def _iterations(
 def _count(run: Converted, imported: ImportedIteration) -> None:
     iteration, limits = imported.state, run.start.limits
     if limits.max_cost_usd and not iteration.usage.reported_usd:
-        iteration.events.append(announce.zero_cost(imported, limits).event(iteration.end_ns))
+        iteration.events.append(review.zero_cost(imported, limits).event(iteration.end_ns))
     if mismatch := imported.tally.mismatch():
         announcement = announce.cost_mismatch(iteration, *mismatch)
         iteration.events.append(announcement.event(iteration.end_ns))

@@ -11,18 +11,20 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from fullsend_otel._config.prices import Prices
+from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.price import split
 from fullsend_otel._core.state import IterationState
-from fullsend_otel._core.tally import split
 from fullsend_otel._core.usage import NO_TOKENS, Counts, Request, RunningTotal, Tokens
 from fullsend_otel._fullsend.upstream_trace import Recorded
-from fullsend_otel._run.attempt import Attempt
+from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.stream import Stream
 
 HALF_A_CENT = 0.005
 
 
-class ImportedIteration(Attempt):
+class ImportedIteration(LiveIteration):
     def __init__(
         self,
         state: IterationState,
@@ -31,7 +33,7 @@ class ImportedIteration(Attempt):
         model: str,
         warn: Callable[[str], None],
     ) -> None:
-        super().__init__(state, prices, (span and span.model) or model, warn)
+        super().__init__(state, Meter(prices.find, Limits()), (span and span.model) or model, warn)
         self.span = span
         self.span_cost = span.cost_usd if span else 0.0
         # Its output stops before the agent's last word.
@@ -68,7 +70,7 @@ class ImportedIteration(Attempt):
     def add_reported(self, cost_usd: float) -> None:
         """The runtime's figure pays for all of the iteration's tokens."""
         if cost_usd:
-            self.add([RunningTotal(self.state.usage.reported_usd + cost_usd)])
+            self.add([RunningTotal(self.state.usage.reported_usd + cost_usd, covers_all=True)])
 
 
 def in_our_terms(tokens: Tokens, runtime: str) -> Tokens:

@@ -10,10 +10,9 @@ from fullsend_otel._core.budget import amount, whole
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.tool_quota import ToolQuota
+from fullsend_otel._core.usage import Counts
 from fullsend_otel._run import announce
-from fullsend_otel._run.ambient import announce_here, charge
-from fullsend_otel._run.inbox import Letter
-from fullsend_otel._telemetry.tracing import current_owner
+from fullsend_otel._run.ambient import announce_here, here
 
 
 class ToolDecision(NamedTuple):
@@ -58,7 +57,8 @@ class ToolBudget:
                 self._recent.append(now)
         if denial is None:
             with suppress(RuntimeError, OSError):  # its run has ended, or is out of reach
-                charge(current_owner(), Letter(tool_calls=1, witness="tool budget"))
+                if place := here():
+                    place.charge("tool budget", Counts(tool_calls=1))
             return ToolDecision(True)
         announce_here(announce.tool_denied(valid_unicode(tool), denial.limit))
         return ToolDecision(False, denial.reason)

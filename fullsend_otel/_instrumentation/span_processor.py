@@ -6,19 +6,17 @@ from dataclasses import dataclass
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
+from fullsend_otel._core.usage import Counts, UsageEvent
 from fullsend_otel._instrumentation.model_spans import is_tool_call, request_of
 from fullsend_otel._log import log
-from fullsend_otel._run.ambient import charge
-from fullsend_otel._run.books import Books, open_books
-from fullsend_otel._run.inbox import Letter
-from fullsend_otel._run.iteration import Iteration
-from fullsend_otel._telemetry.tracing import current_owner
+from fullsend_otel._run.ambient import Place, here
+from fullsend_otel._run.live_run import live_runs
 
 
 @dataclass
 class _OpenSpan:
     span: Span
-    owner: Iteration | Books
+    place: Place
     parent: _OpenSpan | None
     # A span inside it was charged, so its own usage would be the same tokens again.
     covered: bool = False
@@ -41,12 +39,11 @@ class UsageSpanProcessor(SpanProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         ids = span.get_span_context()
-        owner = current_owner(parent_context)
+        place = here(parent_context)
         with _lock:
             parent = _open.get((ids.trace_id, span.parent.span_id)) if span.parent else None
-            owner = owner or (parent and parent.owner)
-            if isinstance(owner, Iteration | Books):
-                _open[ids.trace_id, ids.span_id] = _OpenSpan(span, owner, parent)
+            if place := place or (parent.place if parent else None):
+                _open[ids.trace_id, ids.span_id] = _OpenSpan(span, place, parent)
 
     def on_end(self, span: ReadableSpan) -> None:
         request = request_of(span)
@@ -57,16 +54,17 @@ class UsageSpanProcessor(SpanProcessor):
             while ancestor and not is_tool_call(ancestor.span):
                 ancestor.covered, ancestor = True, ancestor.parent
         if ended is None:
-            for books in open_books() if request else ():
-                books.warnings.once(_OUTSIDE)
+            for run in live_runs() if request else ():
+                run.warnings.once(_OUTSIDE)
         elif request and not ended.covered:
-            _charge(ended.owner, Letter(request))
+            _charge(ended.place, span, request)
         elif is_tool_call(span):
-            _charge(ended.owner, Letter(tool_calls=1, witness="spans"))
+            _charge(ended.place, span, Counts(tool_calls=1))
 
 
-def _charge(owner: Iteration | Books, letter: Letter) -> None:
+def _charge(place: Place, span: ReadableSpan, event: UsageEvent) -> None:
+    scope = span.instrumentation_scope
     try:
-        charge(owner, letter)
+        place.charge(f"spans of {scope.name if scope else ''}", event)
     except (RuntimeError, OSError) as error:
         log.warning(f"the usage in a span is not counted: {error}")

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from opentelemetry.context import Context
+
 from fullsend_otel._core.state import Event
+from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._run.announce import Announcement
-from fullsend_otel._run.books import Books
-from fullsend_otel._run.inbox import Letter
-from fullsend_otel._run.iteration import Iteration
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._telemetry import tracing
 
 
-def charge(owner: object, letter: Letter) -> None:
-    """To an iteration, or to a run between two. Anything else is outside any run."""
-    if isinstance(owner, Iteration):
-        owner._engine.books.record(owner._attempt, letter)
-    elif isinstance(owner, Books):
-        owner.record(None, letter)
+class Place(NamedTuple):
+    run: LiveRun
+    # None between two iterations.
+    iteration: LiveIteration | None
+
+    def charge(self, source: str, *events: UsageEvent) -> None:
+        self.run.charge(self.iteration, events, source)
+
+
+def here(within: Context | None = None) -> Place | None:
+    run, iteration = tracing.current_run(within)
+    return Place(run, iteration) if run else None
 
 
 def announce_here(announcement: Announcement) -> None:
     """Tell the run that the caller is inside or, outside any, the host's current span."""
-    owner = tracing.current_owner()
-    books = owner._engine.books if isinstance(owner, Iteration) else owner
-    if isinstance(books, Books):
-        books.announce(announcement)
+    if place := here():
+        place.run.announce(announcement)
     else:
         events: list[Event] = []
         announcement.make(events, 0)

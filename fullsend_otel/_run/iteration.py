@@ -10,52 +10,62 @@ from msgspec.structs import replace
 
 from fullsend_otel._core.budget import amount, whole
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._core.usage import NO_TOKENS, Request, Tokens
-from fullsend_otel._run.attempt import Attempt
-from fullsend_otel._run.engine import Engine
-from fullsend_otel._run.inbox import Letter
+from fullsend_otel._core.usage import NO_TOKENS, RECORD, Counts, Request, Tokens, UsageEvent
+from fullsend_otel._run.exceptions import describe, is_clean_exit
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.responses import read_response
 
 _Output = str | bytes | Mapping[str, Any]
 _ONE_PART = (str, bytes, bytearray, Mapping)
 
 
+class Entered:
+    """Keeps an iteration's span current in the caller's context."""
+
+    def __init__(self, run: LiveRun, iteration: LiveIteration) -> None:
+        self.run, self.iteration = run, iteration
+        self._outside = run.tracing.enter(iteration.state.span_id, iteration)
+
+    def end(self, error: str = "") -> None:
+        try:
+            self.run.end(self.iteration, error)
+        finally:
+            self.run.tracing.restore(self._outside, self.iteration)
+
+    def leave(self) -> None:
+        """The caller has left the loop. Only the `Run` block will learn whether by an exception."""
+        state = self.iteration.state
+        state.end_ns = state.end_ns or self.iteration.now_ns()
+        self.run.tracing.restore(self._outside, self.iteration)
+
+
 class Iteration:
     """One try at the work, and one `agent` span. A `Run` makes these."""
 
-    def __init__(self, engine: Engine, attempt: Attempt) -> None:
-        self._engine = engine
-        self._attempt = attempt
-        self._outside = engine.books.tracing.enter(attempt.state.span_id, self)
+    def __init__(self, entered: Entered) -> None:
+        self._run, self._live, self._end = entered.run, entered.iteration, entered.end
 
     @property
     def number(self) -> int:
         """Counts from 1."""
-        return self._attempt.state.number
+        return self._live.state.number
 
     @property
     def step(self) -> Any:
         """The one of the run's `steps` to work on, or None if it has none."""
-        steps = self._engine.options.steps
-        return None if steps is None else steps[self._attempt.step_index]
+        steps = self._run.options.steps
+        return None if steps is None else steps[self._live.step_index]
 
     @property
     def remaining_usd(self) -> float | None:
         """What is left of the run's cap right now, or None if it has none."""
-        return self._engine.remaining_usd()
+        return self._run.remaining_usd()
 
     @property
     def env(self) -> dict[str, str]:
         """The variables to add to the environment of a process that this iteration starts."""
-        env = {
-            "TRACEPARENT": self._engine.books.tracing.traceparent(self._attempt.state.span_id),
-            "FULLSEND_ITERATION": str(self.number),
-        }
-        if run_dir := self._engine.books.recorder.path:
-            env["FULLSEND_RUN_DIR"] = str(run_dir)
-        if (remaining := self.remaining_usd) is not None:
-            env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
-        return env
+        return self._run.env(self._live)
 
     def record(
         self,
@@ -111,11 +121,14 @@ class Iteration:
             turns=turns,
             summed=turns > 1,
         )
-        self._attempt.tools_reported |= response is not None or tool_calls is not None
+        self._live.tools_reported |= response is not None or tool_calls is not None
         tool_calls = (
             asked_for if tool_calls is None else whole("tool_calls", tool_calls, ValueError)
         )
-        self._engine.books.record(self._attempt, Letter(request, tool_calls))
+        events: list[UsageEvent] = (
+            [request, Counts(tool_calls=tool_calls)] if tool_calls else [request]
+        )
+        self._run.charge(self._live, events, RECORD)
 
     def feed(self, lines: _Output | Iterable[_Output]) -> None:
         """Read usage from an agent CLI's output: whole lines or decoded events, one or many."""
@@ -125,20 +138,20 @@ class Iteration:
                 raise TypeError(f"feed() takes lines or decoded events, not {type(part).__name__}")
             text = json.dumps(dict(part)) if isinstance(part, Mapping) else part
             data = text.encode(errors="replace") if isinstance(text, str) else bytes(text)
-            self._engine.books.feed(self._attempt, data if data.endswith(b"\n") else data + b"\n")
+            self._run.feed(self._live, data if data.endswith(b"\n") else data + b"\n")
 
     def check(self) -> None:
         """Raise `BudgetExhausted` if a limit is reached or `timeout_minutes` has passed."""
-        self._engine.check(self._attempt)
+        self._run.check(self._live)
 
     def succeed(self) -> None:
         """The work is verified. The loop ends, or goes on to the next step."""
-        self._engine.judge(self._attempt, verified=True)
+        self._run.judge(self._live, verified=True)
 
     def fail(self, reason: str = "failed") -> None:
         """The iteration went wrong, so a retry is due. `reason` becomes its span's status."""
-        self._engine.judge(self._attempt, verified=False)
-        self._attempt.state.error = valid_unicode(str(reason))[:500] or "failed"
+        self._run.judge(self._live, verified=False)
+        self._live.state.error = valid_unicode(str(reason))[:500] or "failed"
 
     def __enter__(self) -> Self:
         return self
@@ -161,29 +174,3 @@ class Iteration:
         traceback: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, traceback)
-
-    def _end(self, error: str = "") -> None:
-        try:
-            self._engine.end(self._attempt, error)
-        finally:
-            self._engine.books.tracing.restore(self._outside, self)
-
-    def _leave(self) -> None:
-        """The caller has left the loop. Only the `Run` block will learn whether by an exception."""
-        state = self._attempt.state
-        state.end_ns = state.end_ns or self._attempt.now_ns()
-        self._engine.books.tracing.restore(self._outside, self)
-
-
-def is_clean_exit(error: BaseException) -> bool:
-    return isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
-
-
-def is_cancellation(error: BaseException) -> bool:
-    """Ctrl-C, and the cancellation of asyncio, trio or any other framework."""
-    return not isinstance(error, Exception | SystemExit | GeneratorExit)
-
-
-def describe(error: BaseException) -> str:
-    # Never the message, which can quote a prompt or a key.
-    return "cancelled" if is_cancellation(error) else type(error).__name__

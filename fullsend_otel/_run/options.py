@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from opentelemetry.trace import TracerProvider
 
 from fullsend_otel._config.prices import Prices
-from fullsend_otel._core.budget import Limits, amount
+from fullsend_otel._core.budget import Limits, amount, whole
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._log import log
@@ -41,6 +42,39 @@ class Options:
     tracer_provider: TracerProvider | None
     export_timeout: float
     budgets: SharedBudgets | None = None
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    """`given` has the arguments of `Run`. Any may be missing."""
+
+    def limit(name: str, check: Callable[[str, object], Any], default: float = 0) -> Any:
+        return default if given.get(name) is None else check(name, given[name])
+
+    limits = Limits(
+        limit("max_cost_usd", amount, 0.0),
+        limit("max_tokens", whole),
+        limit("max_turns", whole),
+        limit("max_tool_calls", whole),
+        limit("max_iterations", partial(whole, least=1)),
+        limit("timeout_minutes", amount, 0.0),
+        switch("hard_cap", given.get("hard_cap")),
+        warn_at(given.get("warn_at", 0.8)),
+    )
+    options = Options(
+        name=text("name", given.get("name", "")) or "agent",
+        limits=limits,
+        steps=steps(given.get("steps")),
+        model=text("model", given.get("model") or ""),
+        runtime=runtime(given.get("runtime")),
+        prices=Prices(given.get("prices")),
+        work_item_id=work_item(given.get("work_item_id")),
+        labels=labels(given.get("labels")),
+        output_dir=output_dir(given.get("output_dir")),
+        tracer_provider=given.get("tracer_provider"),
+        export_timeout=export_timeout(given.get("export_timeout")),
+    )
+    options.budgets = budgets(given.get("budgets"), options)
+    return options
 
 
 def text(name: str, value: object) -> str:

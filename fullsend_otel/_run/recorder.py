@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._log import Warnings, log
+from fullsend_otel._run.lock import RunLock
 from fullsend_otel._stores.files import replace_file
 from fullsend_otel._stores.inbox import BUDGET_WARNING
 from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, RunDirectory
@@ -35,6 +36,8 @@ class Recorder:
         self._warnings = warnings
         self._exporter: Exporter | None = None
         self._telemetry_whole = True
+        # Keeps the file and the exporter's queue in one order.
+        self._emitting = RunLock()
         self.directory = RunDirectory(output_dir / start.run_id) if output_dir else None
         if self.directory:
             try:
@@ -67,16 +70,17 @@ class Recorder:
         if self.directory:
             self._on_disk(self.directory.sync_journal)
 
-    def emit(self, spans: list[Span]) -> None:
+    def emit(self, spans: Sequence[Span]) -> None:
         for span in spans:
             self._tracing.end(span)
-        if self._start.resource is None or not (self.directory or self._exporter):
+        if not spans or self._start.resource is None or not (self.directory or self._exporter):
             return
         lines = otlp.encode(self._start, spans)
-        size = self._on_disk(self.directory.append_telemetry, lines) if self.directory else None
-        self._telemetry_whole &= size is not None
-        if self._exporter:
-            self._exporter.submit(lines, size or 0)
+        with self._emitting:
+            size = self.directory and self._on_disk(self.directory.append_telemetry, lines)
+            self._telemetry_whole &= size is not None
+            if self._exporter:
+                self._exporter.submit(lines, size or 0)
 
     def open_iteration_file(self, number: int, name: str) -> FileIO | None:
         if self.directory is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.state import Outcome, RunStart, RunState
-from fullsend_otel._core.text import dollars, plural, printable, spend_text
+from fullsend_otel._core.text import dollars, one_line, plural, spend_text
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._run.options import storable
 from fullsend_otel._stores.metrics import spent
@@ -50,7 +50,7 @@ class RunResult:
             lines += [_steps("done", self.done), _steps("remaining", self.remaining)]
         if self.next_step:
             lines.append(f"next: {self.next_step}")
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(one_line, lines))
 
 
 def _steps(title: str, steps: list[Any]) -> str:
@@ -67,7 +67,7 @@ def result_of(
         reason=explain.reason(start, state),
         next_step=explain.next_step(start, state),
         over_budget=state.over_budget,
-        limits_hit=start.limits.hit(state.usage),
+        limits_hit=state.limits_hit(start.limits),
         total_cost_usd=state.usage.reported_usd,
         spend_usd=state.usage.spend_usd,
         cost_source=state.cost_source,

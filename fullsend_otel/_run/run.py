@@ -1,21 +1,25 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from opentelemetry.trace import TracerProvider
 
-from fullsend_otel._config.prices import Prices, PricesArgument
-from fullsend_otel._core.budget import Limits, amount, whole
-from fullsend_otel._core.errors import BudgetExhausted
-from fullsend_otel._run import options
-from fullsend_otel._run.engine import Engine
-from fullsend_otel._run.iteration import Iteration, describe, is_cancellation, is_clean_exit
-from fullsend_otel._run.result import RunResult, result_of
+from fullsend_otel._config.prices import PricesArgument
+from fullsend_otel._run import exceptions
+from fullsend_otel._run.admission import Admission
+from fullsend_otel._run.iteration import Entered, Iteration
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.options import read_options
+from fullsend_otel._run.result import RunResult
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 
 class Run:
@@ -49,32 +53,8 @@ class Run:
         tracer_provider: TracerProvider | None = None,
         export_timeout: float | None = None,
     ) -> None:
-        limits = Limits(
-            0.0 if max_cost_usd is None else amount("max_cost_usd", max_cost_usd),
-            0 if max_tokens is None else whole("max_tokens", max_tokens),
-            0 if max_turns is None else whole("max_turns", max_turns),
-            0 if max_tool_calls is None else whole("max_tool_calls", max_tool_calls),
-            0 if max_iterations is None else whole("max_iterations", max_iterations, least=1),
-            0.0 if timeout_minutes is None else amount("timeout_minutes", timeout_minutes),
-            options.switch("hard_cap", hard_cap),
-            options.warn_at(warn_at),
-        )
-        self._options = options.Options(
-            name=options.text("name", name) or "agent",
-            limits=limits,
-            steps=options.steps(steps),
-            model=options.text("model", model or ""),
-            runtime=options.runtime(runtime),
-            prices=Prices(prices),
-            work_item_id=options.work_item(work_item_id),
-            labels=options.labels(labels),
-            output_dir=options.output_dir(output_dir),
-            tracer_provider=tracer_provider,
-            export_timeout=options.export_timeout(export_timeout),
-        )
-        self._options.budgets = options.budgets(budgets, self._options)
-        self._started: Engine | None = None
-        self._left_open: Iteration | None = None
+        self._options = read_options(locals())
+        self._started: _Loops | None = None
 
     @classmethod
     def from_harness(
@@ -94,30 +74,28 @@ class Run:
     @property
     def result(self) -> RunResult:
         """How the run ended or, inside its block, how it would end now."""
-        engine = self._engine
-        steps = self._options.steps or []
-        return result_of(engine.books.start, engine.snapshot(), steps, engine.books.recorder.path)
+        return self._loops.run.result
 
     @property
     def remaining_usd(self) -> float | None:
         """What is left of the cap right now, or None if there is none."""
-        return self._engine.remaining_usd()
+        return self._loops.run.remaining_usd()
 
     def iteration(self) -> Iteration:
         """Open the next iteration, for a `with` block. A refusal raises `BudgetExhausted`."""
-        self._end_left_open()
-        return Iteration(self._engine, self._engine.begin())
+        loops = self._loops
+        loops.end_open_iteration()
+        return Iteration(Entered(loops.run, loops.run.begin()))
 
     def __iter__(self) -> Iterator[Iteration]:
-        return _Loop(self)
+        return _Loop(self._loops)
 
     def __aiter__(self) -> AsyncIterator[Iteration]:
-        return _Loop(self)
+        return _Loop(self._loops)
 
     def __enter__(self) -> Self:
-        if self._started:
-            raise RuntimeError("a Run is used once; make a new one")
-        self._started = Engine(self._options)
+        self._require_unused()
+        self._started = _Loops(LiveRun(self._options))
         return self
 
     def __exit__(
@@ -126,15 +104,28 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        if self._engine.books.forked:
+        run = self._loops.run
+        if run.forked:
             return None
         try:
-            return self._finish(error)
+            return exceptions.finish(run, error)
         finally:
-            self._engine.close()
+            run.close()
 
     async def __aenter__(self) -> Self:
-        return self.__enter__()
+        import asyncio
+
+        if not _in_asyncio():
+            return self.__enter__()
+        self._require_unused()
+        admitting = asyncio.ensure_future(asyncio.to_thread(Admission, self._options))
+        try:
+            admission = await asyncio.shield(admitting)
+        except asyncio.CancelledError:
+            admitting.add_done_callback(_give_up)
+            raise
+        self._started = _Loops(LiveRun(self._options, admission))
+        return self
 
     async def __aexit__(
         self,
@@ -144,62 +135,59 @@ class Run:
     ) -> bool | None:
         import asyncio
 
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:  # another framework, such as trio
+        run = self._loops.run
+        if run.forked or not _in_asyncio():
             return self.__exit__(kind, error, traceback)
-        if self._engine.books.forked:
-            return None
         try:
-            return self._finish(error)
+            return exceptions.finish(run, error)
         finally:
             # Other tasks go on while the collector answers.
-            await asyncio.shield(asyncio.to_thread(self._engine.close))
+            await asyncio.shield(asyncio.to_thread(run.close))
 
     @property
-    def _engine(self) -> Engine:
+    def _loops(self) -> _Loops:
         if self._started is None:
             raise RuntimeError("the run has not started; use it as `with Run(...) as run:`")
         return self._started
 
-    def _finish(self, error: BaseException | None) -> bool:
-        """Returns whether `error` was only this run's refusal."""
-        refusal = self._refusal_in(error)
-        stop_reason = detail = ""
-        if refusal:
-            stop_reason = refusal.stop_reason
-        elif error and is_cancellation(error):
-            stop_reason = "cancelled"
-        elif error and not is_clean_exit(error):
-            stop_reason, detail = "error", f"{describe(error)} was raised"
-        try:
-            self._engine.finish(stop_reason, detail)
-        finally:
-            self._engine.books.tracing.leave()
-        return refusal is not None
+    def _require_unused(self) -> None:
+        if self._started:
+            raise RuntimeError("a Run is used once; make a new one")
 
-    def _refusal_in(self, error: BaseException | None) -> BudgetExhausted | None:
-        if isinstance(error, BaseExceptionGroup):  # from a task group
-            refusals = [self._refusal_in(each) for each in error.exceptions]
-            return refusals[0] if all(refusals) else None
-        ours = (
-            isinstance(error, BudgetExhausted) and error.run_id == self._engine.books.start.run_id
-        )
-        return error if ours else None  # type: ignore[return-value]
 
-    def _end_left_open(self) -> None:
-        if self._left_open:
-            self._left_open._end()
-            self._left_open = None
+def _in_asyncio() -> bool:
+    import asyncio
+
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:  # another framework, such as trio
+        return False
+
+
+def _give_up(admitting: Future[Admission]) -> None:
+    if not admitting.cancelled() and not admitting.exception():
+        threading.Thread(target=admitting.result().give_up).start()
+
+
+class _Loops:
+    """A live run, and the iteration that its last `for` loop opened."""
+
+    def __init__(self, run: LiveRun) -> None:
+        self.run = run
+        self.open: Entered | None = None
+
+    def end_open_iteration(self) -> None:
+        if self.open:
+            self.open.end()
+            self.open = None
 
 
 class _Loop:
     """Not a generator: an async one is closed by another task, in another context."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._open: Iteration | None = None
-        run._engine.max_iterations = run._engine.max_iterations or 1
+    def __init__(self, loops: _Loops) -> None:
+        self._loops = loops
+        self._open: Entered | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -208,16 +196,13 @@ class _Loop:
         return self
 
     def __next__(self) -> Iteration:
-        run = self._run
-        run._end_left_open()
+        loops = self._loops
+        loops.end_open_iteration()
         self._open = None
-        if run._engine.verified:
+        if (iteration := loops.run.next_iteration()) is None:
             raise StopIteration
-        try:
-            self._open = run._left_open = run.iteration()
-        except BudgetExhausted:
-            raise StopIteration from None
-        return self._open
+        self._open = loops.open = Entered(loops.run, iteration)
+        return Iteration(self._open)
 
     async def __anext__(self) -> Iteration:
         try:
@@ -228,4 +213,4 @@ class _Loop:
     def __del__(self) -> None:
         # `break`, `return` and exceptions all drop the iterator at once, in the caller's context.
         if self._open:
-            self._open._leave()
+            self._open.leave()

@@ -27,7 +27,7 @@ def metrics_of(start: RunStart, state: RunState) -> dict[str, Any]:
         "stop_reason": state.stop_reason,
         "reason": explain.reason(start, state),
         "next_step": explain.next_step(start, state),
-        "limits_hit": start.limits.hit(usage),
+        "limits_hit": state.limits_hit(start.limits),
         "hard_cap": start.limits.hard_cap,
         "total_cost_usd": usage.reported_usd,
         "spend_usd": usage.spend_usd,

@@ -3,8 +3,8 @@ from __future__ import annotations
 import time
 
 from fullsend_otel._core.usage import Usage
-from fullsend_otel._run.attempt import Attempt
-from fullsend_otel._run.engine import Engine
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
 
 _EXIT_SECONDS = 2.0
 _PLAIN_EXIT_SECONDS = 0.1
@@ -17,22 +17,19 @@ class Interrupter:
     failed by a signal. So such an agent gets a moment to exit, which ends as soon as it uses more.
     """
 
-    def __init__(self, engine: Engine, attempt: Attempt) -> None:
-        self._engine = engine
-        self._attempt = attempt
+    def __init__(self, run: LiveRun, iteration: LiveIteration) -> None:
+        self._run = run
+        self._iteration = iteration
         self._reached: tuple[float, Usage] | None = None
 
     def must_stop(self) -> bool:
-        self._engine.books.poll()
-        usage, runtime = (
-            self._engine.books.usage,
-            self._engine.books.open_stream(self._attempt).runtime,
-        )
-        if not self._engine.limits.hit(usage):
+        self._run.poll()
+        usage, runtime = self._run.usage, self._iteration.runtime
+        if not self._run.limits.hit(usage):
             self._reached = None
             return False
         since, usage_then = self._reached = self._reached or (time.monotonic(), usage)
         grace = _PLAIN_EXIT_SECONDS if runtime is None else _EXIT_SECONDS if runtime.finished else 0
         if usage == usage_then and time.monotonic() - since < grace:
             return False
-        return bool(self._engine.interrupt(self._attempt))
+        return bool(self._run.interrupt(self._iteration))

@@ -14,8 +14,11 @@ from msgspec.structs import replace
 
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
-from fullsend_otel._run.iteration import Iteration
-from fullsend_otel._run.run import Run
+from fullsend_otel._run.exceptions import started
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.options import Options
+from fullsend_otel._run.result import RunResult
 from fullsend_otel._sources.stream import runtime_of_command
 from fullsend_otel._stores.run_directory import OUTPUT
 from fullsend_otel._supervision.capture import Capture, Excerpt
@@ -42,36 +45,39 @@ class Validation:
 
 
 class Supervisor:
+    _run: LiveRun
+
     def __init__(
         self,
-        run: Run,
+        options: Options,
         argv: Sequence[str],
         validation: Validation | None,
         console: Console,
         quiet: bool,
     ) -> None:
-        self._run = run
+        self._options = options
         self._argv = argv
         self._validation = validation
         self._quiet = quiet
         self._context = ChildContext(console, Signals(), Guard())
-        self._stdin = Recording(needed_again=run._options.limits.max_iterations > 1)
+        self._stdin = Recording(needed_again=options.limits.max_iterations > 1)
         self._feedback = b""
         self._feedback_file = os.devnull
         self._agent_status = self._cannot_start = 0
 
+    @property
+    def result(self) -> RunResult:
+        return self._run.result
+
     def run(self) -> int:
         """Returns the command's exit status."""
         signals = self._context.signals
-        with closing(self._context.guard), self._run as run:
-            for iteration in run if not signals.received else ():
-                self._iterate(iteration)
-                if self._cannot_start or (signals.received and not run._engine.verified):
-                    break
-            if signals.received and not run._engine.verified:
-                run._engine.abort(
-                    "cancelled", f"cancelled by {signal.Signals(signals.received).name}"
-                )
+        with closing(self._context.guard), started(self._options) as run:
+            self._run, run.prints_output = run, not self._quiet
+            while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
+                self._iterate(each)
+            if signals.received and not run.verified:
+                run.abort("cancelled", f"cancelled by {signal.Signals(signals.received).name}")
         result = run.result
         if result.stop_reason == "cancelled":
             return 128 + signals.received
@@ -87,24 +93,22 @@ class Supervisor:
             lambda: bool(signals.received) or (timed_out and time.monotonic() - started > 2)
         )
 
-    def _iterate(self, iteration: Iteration) -> None:
-        engine, attempt = iteration._engine, iteration._attempt
+    def _iterate(self, iteration: LiveIteration) -> None:
+        run = self._run
         try:
             ended = self._run_agent(iteration)
         finally:
             self._context.console.status("")
         if ended is None:
             return
-        state, stream = attempt.state, attempt.stream
+        state, stream, timed_out = iteration.state, iteration.stream, ended.stopped == "timeout"
         self._agent_status = ended.status
-        state.exit_code = -1 if ended.stopped == "timeout" else ended.status
-        if ended.stopped == "timeout":
-            state.stopped_by = "timeout"
         status = f"exit status {ended.status}" if ended.status else ""
-        iteration._end("cancelled" if ended.stopped == "cancelled" else status)
+        error = "cancelled" if ended.stopped == "cancelled" else status
+        run.end(iteration, error, exit_code=-1 if timed_out else ended.status, timed_out=timed_out)
 
-        cap, spent = engine.limits.max_cost_usd, engine.state.usage.spend_usd
-        if engine.limits.hard_cap and 0 < cap * _NOTABLE_OVERSHOOT < spent:
+        cap, spent = run.limits.max_cost_usd, run.state.usage.spend_usd
+        if run.limits.hard_cap and 0 < cap * _NOTABLE_OVERSHOOT < spent:
             log.warning(
                 f"spend was {dollars(spent - cap)} past the hard cap before it could be seen; "
                 "the agent, and any script around it, must print usage as it goes"
@@ -121,31 +125,34 @@ class Supervisor:
         elif self._validation:
             succeeded = False
         if succeeded:
-            iteration.succeed()
+            run.judge(iteration, verified=True)
         cost = spend_text(state.usage.spend_usd, state.cost_source)
         log.info(
-            f"iteration {state.number} of {engine.limits.max_iterations or 1}: {verdict}; "
+            f"iteration {state.number} of {run.limits.max_iterations or 1}: {verdict}; "
             f"cost {cost}, {state.duration_seconds:.1f} s"
         )
 
-    def _run_agent(self, iteration: Iteration) -> Exit | None:
-        engine, attempt, console = iteration._engine, iteration._attempt, self._context.console
-        argv, limits = self._argv, engine.limits
-        remaining, runtime = iteration.remaining_usd, runtime_of_command(argv)
+    def _run_agent(self, iteration: LiveIteration) -> Exit | None:
+        run, console = self._run, self._context.console
+        argv, limits = self._argv, run.limits
+        remaining, runtime = run.remaining_usd(), runtime_of_command(argv)
         if limits.hard_cap and runtime and remaining:
             argv = runtime.with_budget(argv, remaining)
-        engine.books.open_stream(attempt, argv)
+        run.open_stream(iteration, argv)
         try:
             child = Child(
                 self._context, argv, self._env(iteration), Replay(self._stdin, self._feedback)
             )
         except OSError as error:
-            attempt.never_started = True
-            attempt.state.exit_code = self._failed_to_start(argv[0], error)
+            iteration.never_started = True
+            status = self._failed_to_start(argv[0], error)
+            run.end(
+                iteration, f"a command could not be started: {error.strerror}", exit_code=status
+            )
             return None
 
         def on_output(data: bytes) -> None:
-            engine.books.feed(attempt, data)
+            run.feed(iteration, data)
             capture.write(data)
             if not self._quiet:
                 console.write(STDOUT, data)
@@ -155,19 +162,19 @@ class Supervisor:
                 console.status(self._status_line(iteration))
             return limits.hard_cap and interrupter.must_stop()
 
-        interrupter = Interrupter(engine, attempt)
-        with closing(Capture(engine.books.recorder, iteration.number, OUTPUT)) as capture:
+        interrupter = Interrupter(run, iteration)
+        with closing(Capture(run.recorder, iteration.state.number, OUTPUT)) as capture:
             poll_seconds = 0.01 if limits.hard_cap else 0.25
             return child.wait(on_output, limits.timeout_minutes * 60, must_stop, poll_seconds)
 
-    def _validate(self, iteration: Iteration, validation: Validation) -> str:
+    def _validate(self, iteration: LiveIteration, validation: Validation) -> str:
         """Returns what went wrong, or nothing if it passed."""
-        engine, excerpt, start_ns = iteration._engine, Excerpt(), time.time_ns()
-        span_id = engine.books.tracing.start("validation", start_ns)
+        run, excerpt, start_ns = self._run, Excerpt(), time.time_ns()
+        span_id = run.tracing.start("validation", start_ns)
         env = {
             **self._env(iteration),
             **validation.env,
-            "TRACEPARENT": engine.books.tracing.traceparent(span_id),
+            "TRACEPARENT": run.tracing.traceparent(span_id),
         }
 
         def on_output(data: bytes) -> None:
@@ -176,7 +183,7 @@ class Supervisor:
             self._context.console.write(STDERR, data)
 
         with closing(
-            Capture(engine.books.recorder, iteration.number, "validation-feedback.txt")
+            Capture(run.recorder, iteration.state.number, "validation-feedback.txt")
         ) as capture:
             try:
                 child = Child(self._context, validation.argv, env, None)
@@ -187,14 +194,14 @@ class Supervisor:
         problem = {"timeout": "timed out", "cancelled": "cancelled"}.get(ended.stopped, "")
         problem = problem or (f"failed (exit status {ended.status})" if ended.status else "")
         if ended.status in (126, 127) and not self._cannot_start:
-            engine.books.warnings.once(
+            run.warnings.once(
                 "the validation may be mistyped: its exit status is a shell's for a command "
                 "that is not found or not executable. Retries are paid for all the same"
             )
         times = start_ns, time.time_ns()
-        engine.books.emit(
+        run.emit(
             spans.validation_span(
-                engine.books.start, span_id, times, iteration.number, ended.status, problem
+                run.start, span_id, times, iteration.state.number, ended.status, problem
             )
         )
         self._feedback_file = str(capture.path or os.devnull)
@@ -207,19 +214,23 @@ class Supervisor:
     def _failed_to_start(self, program: str, error: OSError) -> int:
         self._cannot_start = 127 if error.errno == errno.ENOENT else 126
         log.error(f"cannot start {program}: {error.strerror}")
-        self._run._engine.abort("error", f"a command could not be started: {error.strerror}")
+        self._run.abort("error", f"a command could not be started: {error.strerror}")
         return self._cannot_start
 
-    def _env(self, iteration: Iteration) -> dict[str, str]:
-        withheld = (*_OURS, *_SHARED_BUDGETS) if self._run._options.budgets else _OURS
+    def _env(self, iteration: LiveIteration) -> dict[str, str]:
+        withheld = (*_OURS, *_SHARED_BUDGETS) if self._options.budgets else _OURS
         inherited = {name: value for name, value in os.environ.items() if name not in withheld}
-        return {**inherited, **iteration.env, "FULLSEND_FEEDBACK_FILE": self._feedback_file}
+        return {
+            **inherited,
+            **self._run.env(iteration),
+            "FULLSEND_FEEDBACK_FILE": self._feedback_file,
+        }
 
-    def _status_line(self, iteration: Iteration) -> str:
-        engine = iteration._engine
-        usage, cap = engine.books.usage, engine.limits.dollar_cap
-        source = replace(engine.state, usage=usage).cost_source
+    def _status_line(self, iteration: LiveIteration) -> str:
+        run = self._run
+        usage, cap = run.usage, run.limits.dollar_cap
+        source = replace(run.state, usage=usage).cost_source
         spend = spend_text(usage.spend_usd, source) if usage.spend_usd else "no cost reported"
-        return f"fullsend-otel: iteration {iteration.number}, {spend} so far" + (
+        return f"fullsend-otel: iteration {iteration.state.number}, {spend} so far" + (
             f" of a {dollars(cap)} cap" if cap else ""
         )

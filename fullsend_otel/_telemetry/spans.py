@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from fullsend_otel._core.calls import Call, Tool
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, Scalar
-from fullsend_otel._core.tally import Call, Tool
 from fullsend_otel._core.usage import Tokens
 
 Attributes = dict[str, Scalar]
@@ -59,7 +59,7 @@ def run_span(start: RunStart, state: RunState) -> Span:
         "fullsend.num_turns": usage.turns,
         "fullsend.tool_calls": usage.tool_calls,
     }
-    if hit := start.limits.hit(usage):
+    if hit := state.limits_hit(start.limits):
         attributes["fullsend.limits_hit"] = ",".join(hit)
     if state.shared_budget:
         attributes["fullsend.shared_budget"] = state.shared_budget
@@ -183,6 +183,10 @@ def _progress(start: RunStart, state: RunState) -> Attributes:
         attributes["fullsend.max_cost_usd"] = start.limits.max_cost_usd
     if start.limits.hard_cap:
         attributes["fullsend.hard_cap"] = True
+    if state.metered:
+        attributes["fullsend.metered"] = True
+    if start.outer_run_id:
+        attributes["fullsend.outer_run_id"] = start.outer_run_id
     if start.imported:
         attributes["fullsend.imported"] = True
     for key, value in start.labels.items():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -20,8 +21,8 @@ from fullsend_otel._log import Warnings
 from fullsend_otel._telemetry.spans import SCOPE, Span, event_attributes, event_name, new_id
 
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
-_OWNER = context.create_key("fullsend-otel")
-_TRACING = context.create_key("fullsend-otel-tracing")
+# Holds the run, and its iteration or None.
+_RUN = context.create_key("fullsend-otel")
 _OK = trace.Status(trace.StatusCode.OK)
 
 
@@ -29,9 +30,9 @@ def disabled() -> bool:
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
-def current_owner(within: context.Context | None = None) -> object:
-    """The run or iteration that the caller's code is inside."""
-    return context.get_value(_OWNER, within) or context.get_value(_OWNER)
+def current_run(within: context.Context | None = None) -> Any:
+    """The run and the iteration that the caller's code is inside. Either may be None."""
+    return context.get_value(_RUN, within) or context.get_value(_RUN) or (None, None)
 
 
 def add_to_current_span(event: Event) -> None:
@@ -60,9 +61,10 @@ class Tracing:
         self,
         provider: trace.TracerProvider | None,
         start_ns: int,
-        owner: object,
+        run: object,
         warnings: Warnings,
     ) -> None:
+        self._run = run
         self._warnings = warnings
         self._outside = context.get_current()
         self._open: dict[str, trace.Span] = {}
@@ -85,8 +87,8 @@ class Tracing:
         root = self._start_host_root(parent, start_ns)
         self.span_id = self._register(root) if root else new_id()
         self.trace_id = f"{self._trace_id:032x}"
-        self._inside = context.set_value(_TRACING, self, self._context(self.span_id, self._outside))
-        self._inside = context.set_value(_OWNER, owner, self._inside)
+        inside = self._context(self.span_id, self._outside)
+        self._inside = context.set_value(_RUN, (run, None), inside)
         context.attach(self._inside)
 
     @property
@@ -96,8 +98,8 @@ class Tracing:
     def traceparent(self, span_id: str) -> str:
         return f"00-{self.trace_id}-{span_id}-01"
 
-    def start(self, name: str, start_ns: int) -> str:
-        """Open a child of the root, and return its id."""
+    def start(self, name: str, start_ns: int, span_id: str = "") -> str:
+        """Open a child of the root. Returns its id, which is the host's if the host has a copy."""
         if self._tracer:
             try:
                 return self._register(
@@ -105,22 +107,22 @@ class Tracing:
                 )
             except Exception as error:
                 self._host_failed(error)
-        return new_id()
+        return span_id or new_id()
 
-    def enter(self, span_id: str, owner: object) -> context.Context:
+    def enter(self, span_id: str, iteration: object) -> context.Context:
         """Make an open span current. Returns the context to `restore` afterwards."""
         before = context.get_current()
-        inside = context.set_value(_OWNER, owner, self._context(span_id, before))
-        context.attach(context.set_value(_TRACING, self, inside))
+        inside = self._context(span_id, before)
+        context.attach(context.set_value(_RUN, (self._run, iteration), inside))
         return before
 
-    def restore(self, before: context.Context, owner: object) -> None:
+    def restore(self, before: context.Context, iteration: object) -> None:
         # Not `detach`, whose token is void in another task, as when an async generator is closed.
-        if context.get_value(_OWNER) is owner:
+        if current_run()[1] is iteration:
             context.attach(before)
 
     def leave(self) -> None:
-        if context.get_value(_TRACING) is self:
+        if current_run()[0] is self._run:
             context.attach(self._outside)
 
     def end(self, span: Span) -> None:

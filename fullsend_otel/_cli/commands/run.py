@@ -10,8 +10,8 @@ from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
+from fullsend_otel._run.options import Options, read_options
 from fullsend_otel._run.result import RunResult
-from fullsend_otel._run.run import Run
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.run_directory import TELEMETRY
 from fullsend_otel._supervision.console import Console
@@ -120,24 +120,24 @@ def command(
         if validate_timeout_minutes is None:
             validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
         validation = _validation(validate, validate_timeout_minutes, feedback, loaded)
-        run = Run(**arguments)
-        if not run._options.limits.max_cost_usd and any(
+        options = read_options(arguments)
+        if not options.limits.max_cost_usd and any(
             word.partition("=")[0] == "--max-cost-usd" for word in argv
         ):
             log.warning("this run has no cap: --max-cost-usd goes before the command, not after")
-        notifier = _notifier(notify, run)
+        notifier = _notifier(notify, options)
 
     console = Console()
     log_to(console.say)
     if step:
         step.speak_through(console.say)
-    supervisor = Supervisor(run, argv, validation, console, quiet)
+    supervisor = Supervisor(options, argv, validation, console, quiet)
     status = supervisor.run()
-    _summarise(run.result)
+    _summarise(supervisor.result)
     if notifier:
         notifier.finish()
     if step:
-        step.finish(run._options.name, run.result)
+        step.finish(options.name, supervisor.result)
     supervisor.flush()
     if notifier and notifier.busy:
         os._exit(status)  # Python would wait for Apprise's threads, as long as the target hangs
@@ -152,13 +152,13 @@ def _github_step() -> GitHubStep | None:
     return GitHubStep()
 
 
-def _notifier(given: tuple[str, ...], run: Run) -> Notifier | None:
+def _notifier(given: tuple[str, ...], options: Options) -> Notifier | None:
     os.environ.pop(_NOTIFY_VARIABLE, None)  # a secret, which the agent would inherit
     if not (urls := [url for url in given if url.strip()]):  # an unset CI secret is empty
         return None
     from fullsend_otel._cli.notify import Notifier
 
-    notifier = Notifier(urls, run._options.name, run._options.work_item_id)
+    notifier = Notifier(urls, options.name, options.work_item_id)
     log.addHandler(notifier)
     return notifier
 

@@ -1,0 +1,130 @@
+"""Looks a model up in the price list that genai-prices ships."""
+
+from __future__ import annotations
+
+import functools
+import re
+import time
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from fullsend_otel._core.price import Price, Rates
+from fullsend_otel._core.usage import STANDARD, Billing
+
+RATES = Rates.__struct_fields__
+_STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
+# Such as us.amazon.nova-pro-v1:0.
+_BEDROCK_NAME = re.compile(r"[a-z-]+\.[a-z]")
+
+
+class Listed(NamedTuple):
+    price: Price | None = None
+    provider: str = ""
+    # The list has a price for the tier and speed that were asked for.
+    knows_tier: bool = False
+
+
+def look_up(model: str, billing: Billing = STANDARD) -> Listed:
+    half_hour = time.time() // 1800 * 1800  # some prices go by the time of day
+    return _look_up(model.lower(), billing, half_hour) if model else Listed()
+
+
+def preload() -> None:
+    """Load the list, which takes as long as several model requests, before it is needed."""
+    look_up("gpt-4o")
+
+
+def price_context(billing: Billing) -> dict[str, str]:
+    """What sets this request apart from a standard one, in the list's terms."""
+    tier, speed = billing.service_tier.lower(), billing.speed.lower()
+    context = {"processing" if tier == "batch" else "service_tier": tier, "speed": speed}
+    return {key: value for key, value in context.items() if value not in _STANDARD_TIERS}
+
+
+def complete(rates: Mapping[str, float]) -> Rates:
+    write = rates.get("cache_write", rates["input"])
+    return Rates(
+        rates["input"],
+        rates.get("output", 0.0),
+        rates.get("cache_read", rates["input"]),
+        write,
+        rates.get("cache_write_1h", write),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _look_up(model: str, billing: Billing, moment: float) -> Listed:
+    from genai_prices import Usage, calc_price
+
+    context = price_context(billing)
+    for name, provider, exactly in _readings(model, billing.provider):
+        where: Any = {"provider_api_url" if "://" in provider else "provider_id": provider or None}
+        try:
+            found = calc_price(
+                Usage(input_tokens=0),
+                name,
+                genai_request_timestamp=datetime.fromtimestamp(moment, UTC),
+                price_context=context,
+                **where,
+            )
+        except (LookupError, ValueError):
+            continue
+        if exactly and found.model.id != name:
+            continue
+        # The list applies no variants to a model that one provider borrows from another.
+        own = any(each is found.model for each in found.provider.models)
+        variants = [dict(each.when) for each in found.model.price_variants or () if own]
+        knows_tier = all({key: value} in variants for key, value in context.items())
+        price = _price(found.model_price)
+        price = price and replace(price, context_window=found.model.context_window or 0)
+        return Listed(price, found.provider.id, knows_tier)
+    return Listed()
+
+
+def _readings(model: str, provider: str) -> Iterator[tuple[str, str, bool]]:
+    """The name and provider that `model` may stand for, likeliest first.
+
+    The third value asks for the list's very name: the list also matches by prefix, and would
+    take OpenRouter's anthropic/claude-opus-4.6-fast for the model that costs a sixth as much.
+    """
+    prefix, _, rest = model.partition("/")
+    bare = model.rpartition("/")[2]
+    if provider:
+        yield model, provider, False
+    if rest:
+        yield rest, prefix, True
+        yield model, "openrouter", False
+        yield rest, prefix, False
+        yield bare, prefix, False
+    if _BEDROCK_NAME.match(bare):
+        yield bare, "aws", False
+    elif "@" in bare:
+        yield bare, "google", False
+    yield model, "", False
+    yield bare, "", False
+    yield bare, "openai", False
+
+
+def _price(listed: Any) -> Price | None:
+    """The list's own arithmetic is too slow for every request, and cannot price a sum."""
+    rates = {name: rate for name in RATES if (rate := getattr(listed, f"{name}_mtok")) is not None}
+    if "input" not in rates:
+        return None
+
+    def above(size: int) -> Rates:
+        return complete({name: float(_tier(rate, size)) for name, rate in rates.items()})
+
+    def fee(name: str) -> float:
+        return float(_tier(getattr(listed, f"{name}_kcount", None) or 0, -1)) / 1000
+
+    starts = sorted({tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())})
+    tiers = tuple((start, above(start)) for start in starts)
+    return Price(above(-1), tiers, fee("web_searches"), fee("storage_searches"), fee("requests"))
+
+
+def _tier(rate: Any, size: int) -> Any:
+    reached = [tier.price for tier in getattr(rate, "tiers", ()) if tier.start <= size]
+    return reached[-1] if reached else getattr(rate, "base", rate)

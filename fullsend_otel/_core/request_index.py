@@ -1,0 +1,67 @@
+"""Remembers a run's requests, so that one which several sources tell of is known to be one."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+from msgspec import Struct
+
+from fullsend_otel._core.calls import Call
+from fullsend_otel._core.usage import HTTP, OUTPUT, PROXY, WIRE, Request, Usage
+
+MAX_KEYS = 50_000
+# Some gateways give every response the same id.
+_MAX_PER_KEY = 32
+
+
+class Seen(Struct, gc=False):
+    """One request."""
+
+    sources: tuple[str, ...]
+    # The number of the tally that counts it.
+    tally: int
+    # The best that the sources other than the output have said of it.
+    call: Call | None = None
+
+    @property
+    def by_agent(self) -> bool:
+        return OUTPUT in self.sources or PROXY in self.sources
+
+
+class RequestIndex:
+    def __init__(self) -> None:
+        self._seen: OrderedDict[object, list[Seen]] = OrderedDict()
+
+    def find(self, source: str, request: Request, tally: int) -> Seen | None:
+        """The known request that `source` is telling of, if any."""
+        same_id = self._seen.get(request.id) or []
+        if source == OUTPUT:
+            # A replayed or cached output repeats its ids, so only this iteration's wire matches.
+            matches = [seen for seen in same_id if seen.tally == tally or not seen.by_agent]
+            return matches[-1] if matches else None
+        if source in WIRE:  # whatever its id, a request that was sent is paid for
+            matches = [seen for seen in same_id if seen.tally == tally]
+            return next((seen for seen in matches if source not in seen.sources), None)
+        # Frameworks drop or rewrite ids, so a request on the wire is also known by its size.
+        candidates = [*same_id, *self._seen.get(_size(request), ())]
+        new_to_source = [seen for seen in candidates if source not in seen.sources]
+        for seen in (*new_to_source, *same_id):
+            if seen.call and _size(seen.call.usage) == _size(request):
+                return seen
+        return new_to_source[0] if new_to_source else None
+
+    def add(self, source: str, request: Request, seen: Seen) -> None:
+        for key in (request.id, source == HTTP and request.tokens.total and _size(request)):
+            if key:
+                known = self._seen.setdefault(key, [])
+                known.append(seen)
+                del known[:-_MAX_PER_KEY]
+                if len(self._seen) > MAX_KEYS:
+                    self._seen.popitem(last=False)
+
+    def output_told(self, request_id: str) -> bool:
+        return any(OUTPUT in seen.sources for seen in self._seen.get(request_id, ()))
+
+
+def _size(used: Request | Usage) -> tuple[int, int]:
+    return used.tokens.prompt, used.tokens.output

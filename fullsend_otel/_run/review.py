@@ -1,0 +1,96 @@
+"""What to say of an ended iteration: how far its cost is known, and what the cap missed."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from fullsend_otel._core import explain
+from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.text import dollars
+from fullsend_otel._log import Warnings
+from fullsend_otel._run import announce
+from fullsend_otel._run.announce import Announcement
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._sources import RUNTIMES
+from fullsend_otel._sources.stream import runtime_of_command
+
+_HARD_CAP_FLAG = "--hard-cap (hard_cap=True in Python)"
+
+
+def findings(
+    iteration: LiveIteration, limits: Limits, warnings: Warnings
+) -> Iterator[Announcement]:
+    """The iteration's span events. Findings that have no event go to `warnings`."""
+    state, usage = iteration.state, iteration.state.usage
+    if limits.dollar_cap and not usage.reported_usd:
+        event = zero_cost(iteration, limits)
+        routine = event.level < logging.WARNING
+        yield (
+            event._replace(message="") if routine and not warnings.is_first("zero_cost") else event
+        )
+    elif usage.unpriced_tokens and limits.dollar_cap:
+        warnings.once(explain.floor(explain.unpriced(state.models)))
+    elif iteration.tally.unseen:
+        warnings.once(explain.floor(iteration.tally.unseen))
+    elif usage.estimated_usd > 1e-9 and limits.max_cost_usd and not limits.hard_cap:
+        warnings.once(
+            f"the cap counts only a part of iteration {state.number}: tokens that came with no "
+            f"cost price at {dollars(usage.estimated_usd)}, which it counts only with "
+            f"{_HARD_CAP_FLAG}"
+        )
+    if mismatch := iteration.tally.mismatch():
+        yield announce.cost_mismatch(state, *mismatch)
+    if limits.max_tokens or limits.max_turns or limits.max_tool_calls:
+        for meter in _blind_meters(iteration, limits):
+            warnings.once(f"{meter} cannot count an iteration that does not report it")
+
+
+def zero_cost(iteration: LiveIteration, limits: Limits) -> Announcement:
+    state, usage, level = iteration.state, iteration.state.usage, logging.WARNING
+    priced = f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts"
+    if usage.unpriced_tokens:
+        cause = explain.unpriced(state.models)
+        advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {cause}"
+        advice += "" if limits.hard_cap else ", and add --hard-cap"
+    elif not usage.tokens.total:
+        advice = f"The cap cannot count it. {_how_to_report(iteration)}"
+    elif state.cost_source == "unknown":
+        advice = f"The cap cannot count all of it: {iteration.tally.unseen}"
+    elif limits.hard_cap or not limits.max_cost_usd:
+        advice, level = priced, logging.INFO
+    else:
+        advice = f"{priced} only with {_HARD_CAP_FLAG}"
+    return Announcement(
+        "zero_cost",
+        f"iteration {state.number} reported no cost. {advice}",
+        {"estimated_usd": usage.estimated_usd} if state.cost_source == "estimated" else {},
+        level,
+    )
+
+
+def _blind_meters(iteration: LiveIteration, limits: Limits) -> list[str]:
+    """The limits that are set, but of which the iteration said nothing."""
+    usage = iteration.state.usage
+    # No tool calls is a true answer only from output that shows each request.
+    saw_requests = iteration.tools_reported or (iteration.stream and usage.requests)
+    seen = {
+        "max_tokens": usage.tokens.total,
+        "max_turns": usage.turns,
+        "max_tool_calls": usage.tool_calls or saw_requests,
+    }
+    return [name for name, _, _ in limits.meters(usage) if not seen.get(name, True)]
+
+
+def _how_to_report(iteration: LiveIteration) -> str:
+    stream = iteration.stream
+    if stream is None:
+        return "Call iteration.record() with cost_usd=, a response or token counts"
+    if stream.recognised:
+        return "The agent's output ended before it gave any usage"
+    if runtime := stream.runtime or runtime_of_command(stream.invocation.argv):
+        return f"Run {runtime.name} with {runtime.output_flags}, so that it prints its usage"
+    return (
+        'Have the agent print a JSON line like {"total_cost_usd": 0.25}, or turn on its JSON '
+        f"output (claude: {RUNTIMES['claude'].output_flags})"
+    )
