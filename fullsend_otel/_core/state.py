@@ -100,6 +100,9 @@ class RunState(Struct, omit_defaults=True):
     metered: bool = False
     # fullsend's pre-script found nothing to do.
     skipped: bool = False
+    # The run of fullsend's that this one wraps or imports: "<trace id>-<root span id>", or else
+    # the name of its directory.
+    upstream_run: str = ""
     end_ns: int = 0
     events: list[Event] = []
 

@@ -119,6 +119,11 @@ class LiveRun:
         return self.state.steps_done >= (1 if steps is None else len(steps))
 
     @property
+    def barred(self) -> bool:
+        """No further iteration can start. From the start, if a shared budget refused the run."""
+        return self._stop is not None
+
+    @property
     def result(self) -> RunResult:
         """How the run ended, or how it would end now."""
         state = self.state

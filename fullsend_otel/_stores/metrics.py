@@ -57,6 +57,7 @@ def metrics_of(start: RunStart, state: RunState) -> dict[str, Any]:
         "reserved_usd": start.limits.shared_budget,
         "imported": start.imported,
         "skipped": state.skipped,
+        "upstream_run": state.upstream_run,
         "outer_run_id": start.outer_run_id,
         "per_model_usage": {
             model or "unknown": _model_usage(share)

@@ -185,6 +185,8 @@ def _progress(start: RunStart, state: RunState) -> Attributes:
         attributes["fullsend.hard_cap"] = True
     if state.metered:
         attributes["fullsend.metered"] = True
+    if state.upstream_run:
+        attributes["fullsend.upstream_run"] = state.upstream_run
     if start.outer_run_id:
         attributes["fullsend.outer_run_id"] = start.outer_run_id
     if start.imported:
