@@ -1,8 +1,11 @@
-"""Waits for the network, cut short once the command is cancelled: SIGKILL will follow."""
+"""Waits with a deadline. Once the command is cancelled they are short, as SIGKILL will follow."""
 
+import threading
 import time
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
+T = TypeVar("T")
 SECONDS_ONCE_CANCELLED = 1.5
 _cancelled = False
 
@@ -22,3 +25,27 @@ def wait(done_within: Callable[[float], bool], seconds: float) -> bool:
             return True
         if left <= 0:
             return False
+
+
+class BackgroundCall(Generic[T]):
+    """Runs `work` in a thread, since no socket timeout bounds a name lookup or a slow reply."""
+
+    def __init__(self, work: Callable[[], T], name: str) -> None:
+        self._done = threading.Event()
+        self._error: Exception | None = None
+        threading.Thread(target=self._run, args=(work,), name=name, daemon=True).start()
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._value = work()
+        except Exception as error:
+            self._error = error
+        self._done.set()
+
+    def result(self, seconds: float) -> T:
+        """Return or raise what `work` did. After a `TimeoutError`, the work is still going on."""
+        if not wait(self._done.wait, seconds):
+            raise TimeoutError
+        if self._error:
+            raise self._error
+        return self._value

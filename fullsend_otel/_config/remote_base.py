@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import re
-import threading
-from concurrent.futures import Future
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from fullsend_otel._config import document
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._waiting import BackgroundCall
 
 FETCH_SECONDS = 15
 
@@ -55,29 +54,21 @@ def _allowed(url: str, config: Path) -> bool:
 def _fetch(url: str, shown: str) -> bytes:
     import requests
 
-    result: Future[bytes] = Future()
+    def download() -> bytes:
+        with requests.get(url, stream=True, timeout=FETCH_SECONDS, allow_redirects=False) as reply:
+            if reply.status_code != 200:
+                raise ConfigError(f"{shown} answered HTTP {reply.status_code}")
+            content = b""
+            for chunk in reply.iter_content(2**16):
+                if len(content := content + chunk) > document.MAX_BYTES:
+                    break
+            return content
 
-    def download() -> None:
-        try:
-            with requests.get(
-                url, stream=True, timeout=FETCH_SECONDS, allow_redirects=False
-            ) as reply:
-                if reply.status_code != 200:
-                    raise ConfigError(f"{shown} answered HTTP {reply.status_code}")
-                content = b""
-                for chunk in reply.iter_content(2**16):
-                    content += chunk
-                    if len(content) > document.MAX_BYTES:
-                        break
-                result.set_result(content)
-        except ConfigError as error:
-            result.set_exception(error)
-        except Exception as error:
-            result.set_exception(ConfigError(f"{shown} cannot be fetched ({type(error).__name__})"))
-
-    # A socket's timeout starts again with every byte, so only a thread can bound the whole.
-    threading.Thread(target=download, daemon=True).start()
     try:
-        return result.result(FETCH_SECONDS)
+        return BackgroundCall(download, "fullsend-fetch").result(FETCH_SECONDS)
+    except ConfigError:
+        raise
     except TimeoutError:
         raise ConfigError(f"{shown} was not fetched within {FETCH_SECONDS} s") from None
+    except Exception as error:  # the library's own words can quote a password in the URL
+        raise ConfigError(f"{shown} cannot be fetched ({type(error).__name__})") from None
