@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
-from fullsend_otel._stores.run_directory import RunDirectory
+from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp, spans
+from fullsend_otel._telemetry.reading import read_trace
 
 
 def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationState | None] | None:
@@ -37,11 +38,11 @@ def missing_spans(
         return b""
     wanted = {start.span_id, iteration.span_id if iteration else ""}
     written, has_calls = set(), False
-    for request in filter(None, map(otlp.decode, directory.telemetry_lines())):
-        for span in otlp.spans_in(request):
-            written |= wanted & {span["spanId"]}
-            if iteration and span.get("parentSpanId") == iteration.span_id:
-                has_calls |= str(span.get("name")).startswith("chat")
+    for line in directory.telemetry_lines():  # one at a time, as a trace can be very long
+        for span in read_trace([line]).spans.values():
+            written |= wanted & {span.span_id}
+            if iteration and span.parent_id == iteration.span_id:
+                has_calls |= span.name.startswith("chat")
     missing = []
     if iteration and iteration.span_id not in written:
         if not has_calls:
@@ -60,6 +61,8 @@ def recover(directory: RunDirectory) -> bool:
         return False
     start, state, _ = last
     if lines := missing_spans(directory, *last):
+        if read_trace(lines.splitlines()).damaged_lines:
+            raise DamagedRun(f"{JOURNAL} holds a time or a number that cannot be right")
         directory.append_telemetry(lines)
     directory.finish(start, state)
     return True

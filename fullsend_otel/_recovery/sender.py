@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
+from itertools import islice
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._recovery.killed_runs import recover
+from fullsend_otel._recovery.lost_root import restore_root
 from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, RunDirectory
-from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
+from fullsend_otel._telemetry.reading import read_trace
 
-_PORTION_BYTES = 2**20
+_PORTION_LINES = 500
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Sender:
     delivered: int = 0
     running: int = 0
     remaining: int = 0
+    rejected: int = 0
     # Why the collector is not being tried any more.
     gave_up: str = ""
     booked: int = 0
@@ -33,22 +37,30 @@ class Sender:
         try:
             if not directory.is_ours():
                 log.warning(f"{directory.path} is not a run of ours; see fullsend-otel import")
-            elif not directory.lock():
-                if (directory.path / JOURNAL).exists():
-                    self.running += 1
-                else:
-                    log.warning(f"{directory.path} is being sent by another process")
-                    self.remaining += 1
-            else:
+            elif self._lock(directory):
                 try:
                     self.recovered += recover(directory)
                     booked = self._book(directory)
                     self.remaining += not (self._deliver(directory) and booked)
                 finally:
                     directory.unlock()
-        except (OSError, DamagedRun) as error:
+        except (OSError, ValueError, OverflowError) as error:
             log.warning(f"{directory.path} cannot be sent: {getattr(error, 'strerror', error)}")
             self.remaining += 1
+
+    def _lock(self, directory: RunDirectory) -> bool:
+        """Waits for another sender, for as long as that one is making progress."""
+        position, deadline = -1, 0.0
+        while not directory.lock():
+            if (directory.path / JOURNAL).exists():
+                self.running += 1
+                return False
+            if position != (position := directory.delivered()):
+                deadline = time.monotonic() + self.patience + 1
+            if time.monotonic() > deadline:
+                raise DamagedRun("another process is still sending it")
+            time.sleep(0.05)
+        return True
 
     def _book(self, directory: RunDirectory) -> bool:
         if not (directory.path / BOOKING).exists():
@@ -65,34 +77,30 @@ class Sender:
         return True
 
     def _deliver(self, directory: RunDirectory) -> bool:
-        if directory.is_exported():
+        """Returns False if some of the run's spans are still owed."""
+        position = directory.delivered()
+        settled = position and not any(directory.telemetry_lines(position))
+        if directory.is_exported() or (settled and not directory.is_behind()):
             return True
-        position, portion, sent, refusal = directory.delivered(), bytearray(), False, ""
-        for line in directory.telemetry_lines(position):
-            position += len(line)
-            if not otlp.decode(line):
-                continue
+        restore_root(directory)
+        lines, sent, damaged, owed, rejected = directory.telemetry_lines(position), 0, 0, "", ""
+        while portion := list(islice(lines, _PORTION_LINES)):
             if self.endpoint is None or self.gave_up:
                 return False
-            portion += line.rstrip(b"\n") + b"\n"
-            if len(portion) >= _PORTION_BYTES:
-                refusal = self._post(directory, portion, position, refusal)
-                portion, sent = bytearray(), True
-        if portion:
-            refusal, sent = self._post(directory, portion, position, refusal), True
-        if refusal and not self.gave_up:
-            log.warning(f"the collector did not accept {directory.path}: {refusal}")
-        self.delivered += sent and not refusal
-        return not refusal
-
-    def _post(self, directory: RunDirectory, portion: bytearray, end: int, refusal: str) -> str:
-        """After a `refusal` the rest is still sent, as the root span comes last, but not marked."""
-        assert self.endpoint
-        exporter = Exporter(self.endpoint, lambda position: None)
-        exporter.submit(bytes(portion), end)
-        cause = exporter.close(self.patience)
-        if exporter.unreachable:
-            self.gave_up = cause
-        if not (cause or refusal):
-            directory.mark_delivered(end)
-        return refusal or cause
+            whole = [line for line in portion if read_trace([line]).spans]
+            sent += len(whole)
+            damaged += sum(not line.isspace() for line in portion) - len(whole)
+            position += sum(map(len, portion))
+            exporter = Exporter(self.endpoint, lambda position: None, patient=True)
+            exporter.submit(b"".join(whole), position)
+            owed, rejected = exporter.close(self.patience) or owed, exporter.rejection or rejected
+            self.gave_up = owed if exporter.unreachable else ""
+            if not owed:  # after a gap the rest is still sent, as the root span comes last
+                directory.mark_delivered(position)
+        if damaged:
+            log.warning(f"the trace of {directory.path} has damaged lines ({damaged:,}), left out")
+        if owed and not self.gave_up:
+            log.warning(f"the collector did not accept {directory.path}: {owed}")
+        self.delivered += bool(sent and not (owed or rejected))
+        self.rejected += bool(rejected)
+        return not owed

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
 
 def open_private(path: Path, mode: str) -> FileIO:
-    return FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+    """Refuses a pipe, which would hang us, and reads no device, which may never end."""
+    no_wait = getattr(os, "O_NONBLOCK", 0)
+    file = FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | no_wait, 0o600))
+    kind = os.fstat(file.fileno()).st_mode
+    if not (stat.S_ISREG(kind) or (stat.S_ISCHR(kind) and mode != "r")):
+        file.close()
+        raise OSError(errno.EINVAL, f"{path.name} is not a regular file")
+    return file
 
 
 def write_all(file: FileIO, data: bytes) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from io import FileIO
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,8 @@ _DELIVERED = "delivered"
 _BEHIND = "incomplete"
 _EXPORTED_LIVE = "exported"
 _JOURNAL_BYTES = 2**20
-_METRICS_BYTES = 64 * 2**20
+# The limit for a file that is read whole, and for one line of the trace.
+_READ_BYTES = 64 * 2**20
 _NEWER = "it was written by a newer fullsend-otel"
 
 
@@ -116,17 +117,18 @@ class RunDirectory:
         """Upstream fullsend's directories have the same files, but no format version."""
         return (self.path / JOURNAL).exists() or "format_version" in self.read_metrics()
 
+    def read(self, name: str) -> str:
+        with open_private(self.path / name, "r") as file:
+            if os.fstat(file.fileno()).st_size > _READ_BYTES:
+                raise DamagedRun(f"{name} is over {_READ_BYTES >> 20} MiB")
+            return file.readall().decode("utf-8-sig", "replace")
+
     def read_metrics(self) -> dict[str, Any]:
-        path = self.path / METRICS
-        if not path.is_file():  # a pipe of that name would hang us
-            raise DamagedRun(f"it has no {METRICS}")
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > _METRICS_BYTES:
-                raise DamagedRun(f"{METRICS} is over {_METRICS_BYTES >> 20} MiB")
-            content = file.read().removeprefix(b"\xef\xbb\xbf")
         try:
-            metrics = msgspec.json.decode(content, type=dict[str, Any])
-        except (ValueError, RecursionError):
+            metrics = msgspec.json.decode(self.read(METRICS), type=dict[str, Any])
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedRun(f"it has no {METRICS}") from None
+        except (msgspec.DecodeError, RecursionError):
             raise DamagedRun(f"{METRICS} is not a JSON object") from None
         if metrics.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise DamagedRun(_NEWER)
@@ -166,7 +168,7 @@ class RunDirectory:
     def read_journal(self) -> tuple[RunStart, Checkpoint] | None:
         """The last that is known of a run which has not been finished."""
         try:
-            first, *lines = (self.path / JOURNAL).read_bytes().split(b"\n")
+            first, *lines = self.read(JOURNAL).split("\n")
         except FileNotFoundError:
             return None
         try:
@@ -176,7 +178,7 @@ class RunDirectory:
         if header.format_version > FORMAT_VERSION:
             raise DamagedRun(_NEWER)
         for line in reversed(lines):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 return header.start, msgspec.json.decode(line, type=Checkpoint)
         return header.start, Checkpoint(RunState())
 
@@ -193,16 +195,18 @@ class RunDirectory:
         return append_lines(self.path / TELEMETRY, lines)
 
     def telemetry_lines(self, offset: int = 0) -> Iterator[bytes]:
-        with suppress(FileNotFoundError), (self.path / TELEMETRY).open("rb") as file:
+        with suppress(FileNotFoundError), open_private(self.path / TELEMETRY, "r") as file:
             file.seek(offset)
-            yield from file
+            buffered = BufferedReader(file)
+            yield from iter(lambda: buffered.readline(_READ_BYTES), b"")
 
     def delivered(self) -> int:
-        """How many bytes of the telemetry file a collector has accepted."""
-        try:
-            return max(0, int((self.path / _DELIVERED).read_bytes()))
-        except (FileNotFoundError, ValueError):
-            return 0
+        """How many bytes of the trace a collector has answered for: 0 unless they end a line."""
+        with suppress(OSError, ValueError, OverflowError):
+            size = int(self.read(_DELIVERED))
+            if len(next(self.telemetry_lines(size - 1), b"")) == 1:
+                return size
+        return 0
 
     def mark_behind(self) -> None:
         open_private(self.path / _BEHIND, "w").close()

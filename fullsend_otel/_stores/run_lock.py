@@ -27,7 +27,7 @@ def try_lock(path: Path, *, shared: bool = False) -> FileIO | None:
 
     A `shared` lock changes nothing on disk, and keeps out only those who would write.
     """
-    file = FileIO(path) if shared else open_private(path, "a+")
+    file = open_private(path, "r" if shared else "a+")
     _held.add(file)
     try:
         import fcntl

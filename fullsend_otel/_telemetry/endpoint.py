@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from fullsend_otel._telemetry.tracing import disabled
 
@@ -13,7 +13,7 @@ _PROTOCOLS = ("http/protobuf", "grpc", "http/json")
 
 
 class EndpointError(ValueError):
-    """A variable is wrong. The message never quotes it: it may hold a secret."""
+    """A variable is wrong. The message quotes no URL or header, as they may hold a secret."""
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,26 @@ class Endpoint:
     url: str = field(repr=False)
     protocol: str
     headers: dict[str, str] = field(repr=False)
-    certificate: str
-    client_certificate: str
-    client_key: str
     gzip: bool
     timeout: float
+    certificate: str
+    client_key: str
+    client_certificate: str
 
     @property
     def address(self) -> str:
         """The host and port, which is all of the URL that is safe to print."""
         return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    def redact(self, text: str) -> str:
+        """A collector's words, cut short, and without any header value or secret of the URL."""
+        url = urlsplit(self.url)
+        secrets = [*self.headers.values(), *dict(parse_qsl(url.query)).values(), url.password or ""]
+        for word in sorted(" ".join(secrets).split(), key=len, reverse=True):
+            # A value as short as an experiment's id is hidden only where it stands alone.
+            pattern = re.escape(word) if len(word) > 3 else rf"\b{re.escape(word)}\b"
+            text = re.sub(pattern, "***", text)
+        return text.strip()[:300]
 
 
 def _setting(name: str) -> str:
@@ -43,9 +53,10 @@ def _variable(name: str) -> str:
 
 def endpoint_from_environment() -> Endpoint | None:
     url = _setting("ENDPOINT")
-    if not url or disabled() or os.environ.get("OTEL_TRACES_EXPORTER", "").strip() == "none":
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
+    if not url or disabled() or exporter == "none":
         return None
-    protocol = _setting("PROTOCOL") or "http/protobuf"
+    protocol = _setting("PROTOCOL").lower() or "http/protobuf"
     if protocol not in _PROTOCOLS:
         raise EndpointError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be one of {', '.join(_PROTOCOLS)}")
     if protocol == "grpc" and "://" not in url:
@@ -59,16 +70,12 @@ def endpoint_from_environment() -> Endpoint | None:
         raise EndpointError("OTEL_EXPORTER_OTLP_ENDPOINT is not a URL like http://localhost:4318")
     if protocol != "grpc" and not _variable("TRACES_ENDPOINT"):
         url = parts._replace(path=parts.path.rstrip("/") + "/v1/traces").geturl()
-    return Endpoint(
-        url,
-        protocol,
-        _headers(_setting("HEADERS")),
-        _setting("CERTIFICATE"),
-        _setting("CLIENT_CERTIFICATE"),
-        _setting("CLIENT_KEY"),
-        _setting("COMPRESSION").lower() == "gzip",
-        _timeout(_setting("TIMEOUT")),
-    )
+    files = [_setting(name) for name in ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")]
+    for path in files:
+        if path and not os.path.isfile(path):
+            raise EndpointError(f"the OTLP certificate or key {path} is not a file")
+    headers, gzip = _headers(_setting("HEADERS")), _setting("COMPRESSION").lower() == "gzip"
+    return Endpoint(url, protocol, headers, gzip, _timeout(_setting("TIMEOUT")), *files)
 
 
 def _headers(text: str) -> dict[str, str]:
@@ -85,10 +92,9 @@ def _headers(text: str) -> dict[str, str]:
 
 
 def _timeout(text: str) -> float:
-    """The specification says milliseconds and the Python SDK reads seconds, so both are met."""
+    """The specification means milliseconds and the Python SDK seconds. The size tells which."""
     try:
-        number = float(text or 10)
+        number = float(text)
     except ValueError:
         return 10.0
-    seconds = number / 1000 if number >= 100 else number
-    return seconds if 0 < seconds < 3600 else 10.0
+    return min(3600, number / 1000 if number >= 1000 else number or 3600) if number >= 0 else 10.0

@@ -8,29 +8,37 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from fullsend_otel._log import log
 from fullsend_otel._telemetry.endpoint import Endpoint
-from fullsend_otel._waiting import wait
+from fullsend_otel._telemetry.reading import read_trace
+from fullsend_otel._waiting import BackgroundCall
 
 _BATCH_BYTES = 2**20
 _QUEUE_BYTES = 16 * 2**20
+_NO_ANSWER = "it did not answer in time"
 
 
 class Exporter:
-    """Each line comes with a position. `on_accepted` hears how far all were accepted, gap-free."""
+    """Each line comes with its position in the trace file.
 
-    def __init__(self, endpoint: Endpoint, on_accepted: Callable[[int], None]) -> None:
-        self._endpoint = endpoint
-        self._on_accepted = on_accepted
+    `on_accepted` hears the position up to which no line needs sending again. Unless it is
+    `patient`, a closed exporter does not wait for a collector that is down to come back.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, on_accepted: Callable[[int], None], patient: bool = False
+    ) -> None:
+        self._endpoint, self._on_accepted, self._patient = endpoint, on_accepted, patient
         self._queue: deque[tuple[bytes, int]] = deque()
         self._queued_bytes = 0
         self._changed = threading.Condition()
         self._deadline = math.inf
-        self._lost = ""
-        self._trouble = "it did not answer in time"
+        # Why some lines were left behind, and why the current ones are not through yet.
+        self._lost, self._trouble = "", _NO_ANSWER
+        self.rejection = ""
         # True once it is known that more lines would fare no better.
         self.unreachable = False
-        self._done = threading.Event()
-        threading.Thread(target=self._work, name="fullsend-export", daemon=True).start()
+        self._delivery = BackgroundCall(self._deliver_all, "fullsend-export")
 
     def submit(self, lines: bytes, end_position: int) -> None:
         with self._changed:
@@ -46,49 +54,52 @@ class Exporter:
             self._changed.notify()
 
     def close(self, timeout: float) -> str:
-        """Wait for delivery. Returns why not everything was accepted, or nothing."""
+        """Wait for delivery. Returns why some lines are still owed, or else nothing."""
         with self._changed:
             self._deadline = time.monotonic() + timeout
             self._changed.notify()
-        done = wait(self._done.wait, timeout)
+        try:
+            self.unreachable = not self._delivery.result(timeout)
+        except TimeoutError:
+            self.unreachable = True
+        except Exception as error:  # its words can quote a header
+            self._trouble, self.unreachable = f"the exporter raised {type(error).__name__}", True
         with self._changed:
             self._on_accepted = lambda position: None  # the caller's files may be closed by then
-            self.unreachable |= not done
-            return self._trouble if self.unreachable else self._lost
+        if self.rejection:
+            log.warning(self.rejection)
+        return self._trouble if self.unreachable else self._lost
 
-    def _work(self) -> None:
-        try:
-            self._deliver_all()
-        except Exception as error:
-            self._trouble, self.unreachable = f"the exporter raised {type(error).__name__}", True
-        self._done.set()
+    def _deliver_all(self) -> bool:
+        """Returns False if it gave up on the collector."""
+        from fullsend_otel._telemetry.sdk_exporters import NotAccepted, Rejected, connect
 
-    def _deliver_all(self) -> None:
-        from fullsend_otel._telemetry.transport import NotAccepted, connect
-
-        post = None
+        post = connect(self._endpoint)
         while batch := self._next_batch():
-            pause, gap_before = 0.2, self._lost
-            while True:
+            trace, gap, pause = read_trace(line for line, _ in batch), self._lost, 0.1
+            while trace.spans:
                 try:
-                    post = post or connect(self._endpoint)
-                    timeout = min(self._endpoint.timeout, self._deadline - time.monotonic())
-                    post([line for line, _ in batch], max(0.01, timeout))
-                except NotAccepted as refusal:
-                    self._trouble = str(refusal)
-                    if refusal.retry_after is None:
-                        self._lost = self._trouble
-                        break
-                    if not self._wait(refusal.retry_after, pause):
-                        self.unreachable = True
-                        return
-                    pause = min(pause * 2, 10)
-                else:
-                    with self._changed:
-                        self._trouble = "it did not answer in time"
-                        if not gap_before:
-                            self._on_accepted(batch[-1][1])
-                    break
+                    post(trace)
+                except Rejected as rejection:
+                    self.rejection = self.rejection or (
+                        f"the collector rejected {rejection.args[0]} in trace {trace.trace_id} "
+                        f"({self._endpoint.redact(rejection.args[1]) or 'it gave no reason'}); "
+                        "to send them again, delete the file named delivered in the run's directory"
+                    )
+                except NotAccepted as failure:
+                    self._trouble, pause = str(failure), min(pause * 2, 10)
+                    if failure.retry_after is None:
+                        gap = self._lost = self._trouble
+                    elif self._wait(min(failure.retry_after, 3600), pause, failure.down):
+                        continue
+                    else:
+                        return False
+                break
+            with self._changed:
+                self._trouble = _NO_ANSWER
+                if not gap:
+                    self._on_accepted(batch[-1][1])
+        return True
 
     def _next_batch(self) -> list[tuple[bytes, int]]:
         with self._changed:
@@ -100,19 +111,18 @@ class Exporter:
             self._queued_bytes -= size
             return batch
 
-    def _wait(self, retry_after: float, pause: float) -> bool:
-        """Wait for the next try; False if that is past the deadline."""
+    def _wait(self, retry_after: float, pause: float, down: bool) -> bool:
+        """Wait until the next try is due. Returns False if there is to be none."""
         now = time.monotonic()
-        allowed, planned = now + retry_after, now + max(retry_after, pause)
         with self._changed:
-            was_open = self._deadline == math.inf
-            while True:
-                if was_open and self._deadline < math.inf:
-                    planned = (
-                        allowed  # the run is ending: cut our own pause short, not the server's
-                    )
-                if planned >= self._deadline:
-                    return False
-                if (left := planned - time.monotonic()) <= 0:
-                    return True
-                self._changed.wait(min(left, 60))
+            if self._deadline == math.inf:
+                # The end of the run cuts our own pause short, but not the collector's.
+                self._changed.wait_for(lambda: self._deadline < math.inf, max(retry_after, pause))
+                pause = 0
+            elif down and not self._patient:
+                return False
+        due = now + max(retry_after, pause)
+        if due >= self._deadline:
+            return False
+        time.sleep(max(0, due - time.monotonic()))
+        return True

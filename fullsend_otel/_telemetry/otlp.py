@@ -1,8 +1,8 @@
-"""OTLP JSON lines, as `run-telemetry.jsonl` holds them: ids in hex, integers as strings."""
+"""Writes spans as the OTLP JSON lines of `run-telemetry.jsonl`. `reading` reads them back."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -17,35 +17,16 @@ _OK, ERROR = 1, 2
 
 def encode(start: RunStart, spans: Iterable[Span]) -> bytes:
     """A line for each span, so that a torn line loses one span only."""
-    resource = {"attributes": key_values(start.resource or {})}
-    scope = {"name": SCOPE, "version": VERSION}
+    resource = key_values(start.resource or {})
     return msgspec.json.Encoder().encode_lines(
-        {
-            "resourceSpans": [
-                {
-                    "resource": resource,
-                    "scopeSpans": [{"scope": scope, "spans": [_span(start.trace_id, span)]}],
-                }
-            ]
-        }
-        for span in spans
+        request(start.trace_id, resource, [span]) for span in spans
     )
 
 
-def decode(line: bytes) -> dict[str, Any] | None:
-    """One line's export request, or None if it is torn or blank."""
-    try:
-        request = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
-        msgspec.convert(request, _Request)
-    except (ValueError, RecursionError):
-        return None
-    return request  # type: ignore[no-any-return]
-
-
-def spans_in(request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for resource in request["resourceSpans"]:
-        for scope in resource.get("scopeSpans", ()):
-            yield from scope.get("spans", ())
+def request(trace_id: str, resource: list[dict[str, Any]], spans: Iterable[Span]) -> object:
+    scope = {"name": SCOPE, "version": VERSION}
+    scopes = [{"scope": scope, "spans": [_span(trace_id, span) for span in spans]}]
+    return {"resourceSpans": [{"resource": {"attributes": resource}, "scopeSpans": scopes}]}
 
 
 def key_values(attributes: Mapping[str, Scalar]) -> list[dict[str, Any]]:
@@ -85,20 +66,3 @@ def _span(trace_id: str, span: Span) -> dict[str, Any]:
             for event in span.events
         ]
     return encoded
-
-
-class _Span(msgspec.Struct, rename="camel"):
-    trace_id: str
-    span_id: str
-
-
-class _ScopeSpans(msgspec.Struct):
-    spans: list[_Span] = []
-
-
-class _ResourceSpans(msgspec.Struct, rename="camel"):
-    scope_spans: list[_ScopeSpans] = []
-
-
-class _Request(msgspec.Struct, rename="camel"):
-    resource_spans: list[_ResourceSpans]

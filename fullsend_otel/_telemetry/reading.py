@@ -1,14 +1,15 @@
-"""Reads `run-telemetry.jsonl`, ours or upstream's, back into spans."""
+"""The one reader of OTLP JSON lines, ours or upstream fullsend's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import astuple
 
-from fullsend_otel._core.state import Event, Scalar
+from fullsend_otel._core.state import Event
 from fullsend_otel._telemetry.otlp import CONSUMER, ERROR
 from fullsend_otel._telemetry.spans import Attributes, Span
 
@@ -18,7 +19,7 @@ _Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 class _Value(Struct, rename="camel"):
     string_value: str | None = None
     bool_value: bool | None = None
-    int_value: int | None = None
+    int_value: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     double_value: float | None = None
 
 
@@ -30,6 +31,7 @@ class _Pair(Struct):
 class _Event(Struct, rename="camel"):
     name: str = ""
     time_unix_nano: _Nanoseconds = 0
+    attributes: list[_Pair] = []
 
 
 class _Status(Struct):
@@ -85,12 +87,10 @@ class Trace(Struct):
 def read_trace(lines: Iterable[bytes]) -> Trace:
     trace = Trace()
     for line in lines:
-        if not (line := line.removeprefix(b"\xef\xbb\xbf").strip()):
-            continue
         try:
-            request = _decode(line)
+            request = _decode(decoded := line.decode("utf-8-sig", "replace"))
         except (ValueError, RecursionError):
-            trace.damaged_lines += 1
+            trace.damaged_lines += bool(decoded.strip())
             continue
         for group in request.resource_spans:
             trace.resource = trace.resource or _attributes(group.resource.attributes)
@@ -108,19 +108,20 @@ def _span(span: _Span) -> Span:
         span.start_time_unix_nano,
         max(span.start_time_unix_nano, span.end_time_unix_nano),
         _attributes(span.attributes),
-        [Event(each.name.removeprefix("fullsend."), each.time_unix_nano) for each in span.events],
+        [_event(each) for each in span.events],
         (span.status.message or "failed") if span.status.code == ERROR else "",
         span.kind == CONSUMER,
     )
 
 
-def _attributes(pairs: list[_Pair]) -> dict[str, Scalar]:
-    values: dict[str, Any] = {}
-    for pair in pairs:
-        for value in msgspec.structs.astuple(pair.value):
-            if value is not None:
-                values[pair.key] = value
-    return values
+def _event(event: _Event) -> Event:
+    details = _attributes(event.attributes).items()
+    name = event.name.removeprefix("fullsend.")
+    return Event(name, event.time_unix_nano, {k.removeprefix("fullsend."): v for k, v in details})
+
+
+def _attributes(pairs: list[_Pair]) -> Attributes:
+    return {pair.key: value for pair in pairs for value in astuple(pair.value) if value is not None}
 
 
 def number(span: Span, key: str) -> float:

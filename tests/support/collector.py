@@ -11,20 +11,24 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 from google.protobuf.json_format import MessageToDict
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from support import flatten
 
-REJECTION = otlp.ExportTraceServiceResponse(partial_success={"rejected_spans": 1})
-
 
 class Collector:
-    """`mode` is "ok", "hang", "503", "partial" or, over HTTP, "redirect" or "html"."""
+    """`mode` is "ok", "hang", "slow", "503", "401", "400" or "partial".
+
+    Over HTTP it can also be "redirect" or "html".
+    """
 
     def __init__(self):
         self.mode = "ok"
         self.retry_after = None
+        self.reason = "too old"
         self.spans = []
         self.requests = []
         self.port = 0
@@ -36,13 +40,17 @@ class Collector:
     def _arrived(self, **request):
         self.requests.append({**request, "time": time.monotonic()})
         mode = self.mode
-        if mode == "hang":
-            self._stopped.wait(120)
+        self._stopped.wait({"hang": 120, "slow": 2}.get(mode, 0))
         return mode
+
+    def _partial_success(self):
+        rejection = {"rejected_spans": 1, "error_message": self.reason}
+        return otlp.ExportTraceServiceResponse(partial_success=rejection)
 
     def _keep(self, message):
         spans = flatten(MessageToDict(message, use_integers_for_enums=True))
         for span in spans:
+            span.pop("flags", None)  # the exporter adds these, and the trace file has none
             for key in {"traceId", "spanId", "parentSpanId"} & span.keys():
                 span[key] = base64.b64decode(span[key]).hex()
         self.spans += spans
@@ -104,7 +112,9 @@ class HttpCollector(Collector):
         elif mode == "html":
             extra, reply = {"content-type": "text/html"}, b"<p>Please sign in</p>"
         elif mode == "partial":
-            reply = REJECTION.SerializeToString()
+            reply = self._partial_success().SerializeToString()
+        elif mode in ("400", "401"):
+            status, reply = int(mode), Status(message=self.reason).SerializeToString()
         else:
             body = gzip.decompress(body) if "content-encoding" in headers else body
             if headers["content-type"] == "application/json":
@@ -148,12 +158,13 @@ class GrpcCollector(Collector, otlp_grpc.TraceServiceServicer):
         mode = self._arrived(headers=dict(context.invocation_metadata()))
         if mode in ("503", "hang"):
             if self.retry_after:
-                from google.rpc.error_details_pb2 import RetryInfo
-
                 info = RetryInfo(retry_delay={"seconds": self.retry_after}).SerializeToString()
                 context.set_trailing_metadata([("google.rpc.retryinfo-bin", info)])
             context.abort(grpc.StatusCode.UNAVAILABLE, "not now")
         if mode == "partial":
-            return REJECTION
+            return self._partial_success()
+        if mode in ("400", "401"):
+            code = "INVALID_ARGUMENT" if mode == "400" else "UNAUTHENTICATED"
+            context.abort(grpc.StatusCode[code], self.reason)
         self._keep(request)
         return otlp.ExportTraceServiceResponse()

@@ -44,6 +44,7 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
         sender.send(directory)
     log.info(
         f"delivered {plural(sender.delivered, 'run')}, recovered {sender.recovered}"
+        + (f", had spans of {sender.rejected} rejected" if sender.rejected else "")
         + (f", booked {sender.booked}" if sender.booked else "")
         + (f", left {sender.running} still running" if sender.running else "")
     )
@@ -51,4 +52,4 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
         cause = sender.gave_up and f"gave up on {endpoint and endpoint.address}: {sender.gave_up}"
         cause = cause if endpoint else no_endpoint
         log.error(f"{plural(sender.remaining, 'run')} not delivered" + (cause and f"; {cause}"))
-        raise SystemExit(1)
+    raise SystemExit(1 if sender.remaining or sender.rejected else 0)

@@ -1,0 +1,207 @@
+"""Tries one export with OpenTelemetry's exporters, and finds out how it went.
+
+Left alone, they take a redirect, a web page or a partial rejection for success, and retry on
+their own schedule. So we check each reply on its way to them, and raise what is wrong with it.
+"""
+
+from __future__ import annotations
+
+import gzip
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+from google.protobuf import json_format
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
+from opentelemetry import trace as api
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+from fullsend_otel._core.text import plural
+from fullsend_otel._core.version import VERSION
+from fullsend_otel._telemetry import otlp
+from fullsend_otel._telemetry.endpoint import Endpoint
+from fullsend_otel._telemetry.reading import Trace
+from fullsend_otel._telemetry.spans import SCOPE, event_attributes, event_name
+
+_GRPC_RETRYABLE = "CANCELLED DEADLINE_EXCEEDED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS"
+
+# The SDK logs a header that it cannot parse, secret and all. A host's own exports still log.
+logging.getLogger("opentelemetry.util.re").addFilter(
+    lambda record: record.threadName != "fullsend-export"
+)
+
+
+# Neither is an `Exception`, as the exporters catch those and tell only that they failed.
+class NotAccepted(BaseException):
+    """The spans are still owed. `retry_after` is None if a setting must be corrected first."""
+
+    def __init__(self, cause: str, retry_after: float | None = None, down: bool = False) -> None:
+        super().__init__(cause)
+        self.retry_after, self.down = retry_after, down
+
+
+class Rejected(BaseException):
+    """The collector found fault with the spans, and OTLP forbids sending them again."""
+
+
+def connect(endpoint: Endpoint) -> Callable[[Trace], None]:
+    """A function that exports a trace's spans, or raises `NotAccepted` or `Rejected`."""
+    return _grpc(endpoint) if endpoint.protocol == "grpc" else _http(endpoint)
+
+
+def _export(exporter: Any, trace: Trace) -> None:
+    def context(span_id: str, remote: bool = False) -> api.SpanContext:
+        return api.SpanContext(int(trace.trace_id, 16), int(span_id, 16), remote)
+
+    resource, scope = Resource(trace.resource), InstrumentationScope(SCOPE, VERSION)
+    spans = [
+        ReadableSpan(
+            span.name,
+            context(span.span_id),
+            context(span.parent_id, span.consumer) if span.parent_id else None,
+            resource,
+            span.attributes,
+            [Event(event_name(each), event_attributes(each), each.time_ns) for each in span.events],
+            kind=api.SpanKind.CONSUMER if span.consumer else api.SpanKind.INTERNAL,
+            status=api.Status(api.StatusCode["ERROR" if span.error else "OK"], span.error or None),
+            start_time=span.start_ns,
+            end_time=span.end_ns,
+            instrumentation_scope=scope,
+        )
+        for span in trace.spans.values()
+    ]
+    if exporter.export(spans).name != "SUCCESS":
+        raise NotAccepted("the OTLP exporter failed")
+
+
+def _check(response: ExportTraceServiceResponse) -> None:
+    if count := response.partial_success.rejected_spans:
+        raise Rejected(plural(count, "span"), response.partial_success.error_message)
+
+
+def _http(endpoint: Endpoint) -> Callable[[Trace], None]:
+    import requests
+    from opentelemetry.exporter.otlp.proto.http import Compression
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+    # Given with each request, or REQUESTS_CA_BUNDLE and ~/.netrc would outrank the settings.
+    fixed: dict[str, Any] = {"verify": endpoint.certificate or True, "allow_redirects": False}
+    if endpoint.client_certificate:
+        fixed["cert"] = endpoint.client_certificate, endpoint.client_key or None
+    if "authorization" in endpoint.headers:
+        fixed["auth"] = lambda request: request
+
+    class Session(requests.Session):
+        def request(self, *args: Any, **options: Any) -> Any:
+            try:
+                return _checked(super().request(*args, **options | fixed))
+            except requests.exceptions.SSLError:
+                raise NotAccepted("TLS failed; see OTEL_EXPORTER_OTLP_CERTIFICATE") from None
+            except requests.Timeout:
+                raise NotAccepted("it did not answer in time", 0) from None
+            except requests.RequestException:  # its words can quote the URL
+                raise NotAccepted("it cannot be reached", 0, down=True) from None
+
+    session = Session()
+
+    def post_json(trace: Trace) -> None:
+        resource = otlp.key_values(trace.resource)
+        body = msgspec.json.encode(otlp.request(trace.trace_id, resource, trace.spans.values()))
+        headers = endpoint.headers | {"content-type": "application/json"}
+        if endpoint.gzip:
+            body, headers["content-encoding"] = gzip.compress(body), "gzip"
+        session.post(endpoint.url, data=body, headers=headers, timeout=endpoint.timeout)
+
+    if endpoint.protocol == "http/json":  # the exporter speaks protobuf only
+        return post_json
+    exporter = OTLPSpanExporter(
+        endpoint.url,
+        headers=endpoint.headers,
+        timeout=endpoint.timeout,
+        compression=Compression.Gzip if endpoint.gzip else Compression.NoCompression,
+        session=session,
+    )
+    return lambda trace: _export(exporter, trace)
+
+
+def _checked(reply: Any) -> Any:
+    from urllib3 import Retry
+
+    status, body, retry_after = reply.status_code, reply.content, None
+    web_page = "html" in reply.headers.get("content-type", "") and body.lstrip().startswith(b"<")
+    if status == 400 and not web_page:
+        raise Rejected("spans with HTTP 400", _parse(body, Status).message or reply.text)
+    if status in (429, 502, 503, 504):
+        retry_after = 0.0
+        with suppress(Exception):
+            retry_after = Retry().parse_retry_after(reply.headers["retry-after"])
+    if not 200 <= status < 300:
+        raise NotAccepted(f"it answered HTTP {status}", retry_after)
+    if web_page:
+        raise NotAccepted("it answered with a web page, not as a collector")
+    _check(_parse(body, ExportTraceServiceResponse))
+    return reply
+
+
+def _parse(body: bytes, kind: Any) -> Any:
+    with suppress(Exception):  # some backends answer just "OK"
+        as_json = body.lstrip(b" ").startswith(b"{")
+        return json_format.Parse(body, kind(), True) if as_json else kind.FromString(body)
+    return kind()
+
+
+def _grpc(endpoint: Endpoint) -> Callable[[Trace], None]:
+    import grpc
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+
+    class Checking(OTLPSpanExporter):
+        _client: Any
+
+        def export(self, spans: Any) -> Any:
+            # The exporter drops the reply, and has no hook for it but its client.
+            if client := getattr(self, "_client", None):
+                self._client = SimpleNamespace(Export=partial(call, client.Export))
+            try:
+                return super().export(spans)
+            finally:
+                self.shutdown()
+
+    def call(export: Any, **request: Any) -> None:
+        try:
+            _check(export(**request))
+        except grpc.RpcError as error:
+            raise _grpc_failure(error) from None
+
+    files = endpoint.certificate, endpoint.client_key, endpoint.client_certificate
+    options: dict[str, Any] = {
+        "insecure": endpoint.url.lower().startswith("http://"),
+        "credentials": grpc.ssl_channel_credentials(
+            *(Path(file).read_bytes() if file else None for file in files)
+        ),
+        "headers": endpoint.headers,
+        "timeout": endpoint.timeout,
+        "compression": grpc.Compression.Gzip if endpoint.gzip else grpc.Compression.NoCompression,
+    }
+    # An exporter for each request: a channel that is kept backs off for minutes after an outage.
+    return lambda trace: _export(Checking(f"//{endpoint.address}", **options), trace)
+
+
+def _grpc_failure(error: Any) -> BaseException:
+    code, trailers = error.code().name, dict(error.trailing_metadata() or ())
+    if code == "INVALID_ARGUMENT":
+        return Rejected(f"spans with {code}", error.details())
+    info = _parse(trailers.get("google.rpc.retryinfo-bin", b""), RetryInfo)
+    for detail in _parse(trailers.get("grpc-status-details-bin", b""), Status).details:
+        detail.Unpack(info)
+    retry = code in _GRPC_RETRYABLE.split() or info.HasField("retry_delay")
+    delay = info.retry_delay.ToNanoseconds() / 1e9 if retry else None
+    return NotAccepted(f"gRPC gave {code}", delay, "failed to connect" in str(error.details()))
