@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import shutil
+import sys
+from contextlib import nullcontext
+from io import BytesIO
 from pathlib import Path
-
-import click
+from typing import IO
 
 from fullsend_otel._log import log
 
 
-def deliver(text: str, path: Path | None = None) -> None:
-    content = text.encode(errors="replace")
+def deliver(content: str | IO[bytes], path: Path | None = None) -> None:
+    source = BytesIO(content.encode(errors="replace")) if isinstance(content, str) else content
     try:
-        if path:
-            path.write_bytes(content)
-        else:
-            click.echo(content, nl=False)
+        with path.open("wb") if path else nullcontext(sys.stdout.buffer) as target:
+            shutil.copyfileobj(source, target)
+            target.flush()
     except BrokenPipeError:
         raise  # as after `| head`; click exits quietly
     except OSError as error:
