@@ -45,6 +45,12 @@ OWN_COST = {
     "claude/resume_second.jsonl": 0.00582,
     "claude/resume_budget.jsonl": 0.0417,
 }
+# The stream shows that it lacks some usage.
+FLOORS = {
+    *(file for file, (cause, _) in EXCEPTIONS.items() if cause == NO_FINAL_OUTPUT),
+    *("claude/sigkill_partial.jsonl", "pi/sigint.jsonl", "pi/sigkill.jsonl"),
+    "opencode/subagent.jsonl",
+}
 UNPRICED = {"codex/unknown_model.jsonl", "pi/unpriced_model.jsonl"}
 
 
@@ -92,12 +98,13 @@ def test_cost_and_tokens_equal_the_truth(file):
     reported = OWN_COST.get(file, case["reported_cost_usd"] or 0)
     assert result.total_cost_usd == pytest.approx(reported, abs=1e-12)
     if file in UNPRICED or not any(tokens):
-        assert (result.cost_source, result.spend_usd) == ("unknown", 0)
+        source, spend = "unknown", 0
     elif not reported or (case["runtime"] == "pi" and case["served_incomplete"]):
-        assert result.cost_source == "estimated"
-        assert result.spend_usd == pytest.approx(listed_price(next(iter(case["served"])), tokens))
+        source, spend = "estimated", listed_price(next(iter(case["served"])), tokens)
     else:
-        assert (result.cost_source, result.spend_usd) == ("reported", result.total_cost_usd)
+        source, spend = "reported", reported
+    assert result.cost_source == ("unknown" if file in FLOORS else source)
+    assert result.spend_usd == pytest.approx(spend)
     assert "fullsend.cost_mismatch" not in events()
 
     def total(key):

@@ -181,7 +181,9 @@ def test_a_killed_codex_is_charged_its_own_requests_from_the_rollout_file(caplog
     with Run("test") as run, run.iteration() as iteration:
         iteration.feed(THREAD)
         rollout(250_000, 250_000, 450_000)
-    assert (run.result.spend_usd, len(spans(name="chat gpt-5.5")), caplog.text) == (2, 2, "")
+    assert run.result.spend_usd == 2
+    assert len(spans(name="chat gpt-5.5")) == 2
+    assert caplog.text == ""
 
 
 def test_two_codex_conversations_may_share_one_output():

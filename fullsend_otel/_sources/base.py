@@ -2,15 +2,17 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from fullsend_otel._core.usage import UsageEvent
-from fullsend_otel._sources.fields import Json
+from fullsend_otel._sources.fields import Json, label, table
+from fullsend_otel._sources.launchers import launched
 
 _MODEL_NAME = re.compile(r"[\w.:/@\[\]-]{1,100}")
+_TELLING_INPUTS = "command", "file_path", "filePath", "path", "pattern", "query", "url"
 
 
 @dataclass
@@ -23,11 +25,14 @@ class Invocation:
     start_ns: int = 0
     # Lasts for the whole run, so that a resumed conversation can be told from a new one.
     memory: dict[str, Any] = field(default_factory=dict)
-    # Limits are to hold while it runs, so usage that is not seen in time needs a warning.
+    # Limits are to hold while the agent runs, so usage that is not seen in time needs a warning.
     hard_cap: bool = False
 
     def arguments_of(self, program: str) -> Sequence[str] | None:
         """What follows `program` on the command line, or None if it is behind a script."""
+        name, arguments = launched(self.argv)
+        if name == program:
+            return arguments
         names = [PurePath(word).name for word in self.argv]
         return self.argv[names.index(program) + 1 :] if program in names else None
 
@@ -43,23 +48,48 @@ class Invocation:
         return model if _MODEL_NAME.fullmatch(model) else ""
 
 
+class Said(NamedTuple):
+    """Something to show a person who watches the agent. It never reaches a span."""
+
+    # A "fragment" is a piece of a message, and "text" is a line of output that is no event.
+    kind: Literal["message", "fragment", "tool", "answer", "text"]
+    text: str
+
+
+def said(kind: Literal["message", "fragment", "answer"], text: object) -> list[Said]:
+    return [Said(kind, text)] if type(text) is str and text else []
+
+
+def tool_said(name: object, inputs: object) -> Said:
+    subjects = (label(table(inputs).get(key)) for key in (*_TELLING_INPUTS, "description"))
+    return Said("tool", f"{label(name)} {next(filter(None, subjects), '')}")
+
+
 class Runtime(ABC):
     """Reads one iteration's output of one agent CLI."""
 
     name: ClassVar[str]
-    # What makes the CLI print its usage.
+    # The flags that make the CLI print its usage, and those that let it change files.
     output_flags: ClassVar[str]
+    permission_flags: ClassVar[str] = ""
     provider = ""
 
     def __init__(self, invocation: Invocation) -> None:
         self.invocation = invocation
         self.model = ""
-        # Never the agent's own words: they can quote a prompt or a secret.
+        # This reaches a span, so it is never the agent's own words: they can quote a secret.
         self.error = ""
-        # The agent has said its last word, and should exit by itself.
+        # The agent's own words for that error, and when the limit behind it resets, in Unix time.
+        self.error_text = ""
+        self.resets_at = 0.0
+        # The agent has given its result, and should exit by itself.
         self.finished = False
-        # It stopped itself at a budget given on its command line.
+        # The agent stopped itself at a budget given on its command line.
         self.out_of_budget = False
+        # The tools that the agent asked for and was not permitted to use.
+        self.denied: set[str] = set()
+        # The agent was told that it may change no file, so it may not even have tried.
+        self.read_only = False
 
     @staticmethod
     @abstractmethod
@@ -68,6 +98,14 @@ class Runtime(ABC):
 
     @abstractmethod
     def read(self, kind: str, event: Json) -> Iterable[UsageEvent]: ...
+
+    def identity(self, kind: str, event: Json) -> Hashable:
+        """What this event shares only with a second printing of itself, or None."""
+        return None
+
+    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
+        """The messages and tool calls in an event. It is called before `read`."""
+        return ()
 
     def poll(self) -> Iterable[UsageEvent]:
         """Usage that has become known by other means than the output."""
@@ -78,9 +116,19 @@ class Runtime(ABC):
             self.error = f"{self.name}'s output ended before its result"
         return ()
 
+    @property
+    def idle(self) -> bool:
+        """Whether the agent has given its last result, and has nothing left to wait for."""
+        return self.finished
+
     def traces_itself(self) -> bool:
         """Whether the agent exports usage spans of its own into our trace."""
         return False
+
+    @staticmethod
+    def prints_usage(arguments: Sequence[str]) -> bool:
+        """Whether these arguments of the CLI turn on the output that `read` needs."""
+        return True
 
     @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:

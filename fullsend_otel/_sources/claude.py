@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,21 +13,25 @@ from fullsend_otel._core.usage import (
     NO_TOKENS,
     Notice,
     Report,
-    Request,
     Tokens,
     ToolEnd,
     ToolStart,
+    Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import Invocation, Runtime
-from fullsend_otel._sources.claude_batches import Batches
+from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
+from fullsend_otel._sources.claude_requests import Requests, model_name
 from fullsend_otel._sources.fields import Json, count, label, money, table, tables
+from fullsend_otel._sources.launchers import flag_value, launched, with_flag
 from fullsend_otel._sources.responses import anthropic_tokens
 
 Shares = dict[str, tuple[Tokens, float]]
 _BUDGET_FLAG = "--max-budget-usd"
 _RESUME_FLAGS = frozenset({"--resume", "-r", "--continue", "-c"})
-_REMEMBERED = 32
+_PROVIDERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": "azure"}
+# After one of these, Claude Code waits for a time to come.
+_TIMER_TOOLS = ("ScheduleWakeup", "CronCreate")
+_NO_RESULT = Unseen("Claude Code ended before its result, which has the output tokens")
 _OVER_COUNT = Notice(
     "Claude Code's total may include spend from before this iteration, as in a resumed "
     "conversation, and all of it is counted; --output-format stream-json --verbose tells them apart"
@@ -48,14 +52,17 @@ class _Totals(NamedTuple):
 class Claude(Runtime):
     name = "claude"
     output_flags = "--output-format stream-json --verbose"
+    permission_flags = "--permission-mode acceptEdits, and --allowedTools Bash for commands"
     provider = "anthropic"
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
-        self._batches = Batches()
+        used = (ours for name, ours in _PROVIDERS.items() if self._on(f"CLAUDE_CODE_USE_{name}"))
+        self._requests = Requests(next(used, ""))
         self._totals: dict[str, _Totals] = {}
-        self._requests: dict[tuple[str, str], Request] = {}
-        self._streaming_id = ""
+        self._last_result: Json = {}
+        self._open_tasks: set[str] = set()
+        self._error_code = ""
         self._must_warn = invocation.hard_cap and _BUDGET_FLAG not in " ".join(invocation.argv)
 
     @staticmethod
@@ -65,6 +72,26 @@ class Claude(Runtime):
         if kind == "result":
             return "total_cost_usd" in event or "modelUsage" in event or "is_error" in event
         return kind in ("system", "user", "stream_event") and "session_id" in event
+
+    @staticmethod
+    def prints_usage(arguments: Sequence[str]) -> bool:
+        return flag_value(arguments, "--output-format") in ("json", "stream-json")
+
+    def identity(self, kind: str, event: Json) -> Hashable:
+        if kind == "user" or type(uuid := event.get("uuid")) is not str:
+            return None
+        subject = table(event.get("message")).get("id") or event.get("total_cost_usd")
+        return f"{event.get('session_id')} {uuid} {subject}"
+
+    def narrate(self, kind: str, event: Json) -> Iterator[Said]:
+        if kind == "result" and not event.get("is_error"):
+            yield from said("answer", event.get("result"))
+        elif kind == "assistant" and not event.get("error"):
+            for block in tables(table(event.get("message")).get("content")):
+                if block.get("type") == "tool_use":
+                    yield tool_said(block.get("name"), block.get("input"))
+                elif block.get("type") == "text":
+                    yield from said("message", block.get("text"))
 
     def read(self, kind: str, event: Json) -> Iterable[UsageEvent]:
         if kind == "assistant":
@@ -77,76 +104,80 @@ class Claude(Runtime):
             ]
         if kind == "stream_event":
             return self._partial(table(event.get("event")), event)
-        if kind == "result":
+        if kind == "result" and event != self._last_result:
+            self._last_result = event
             return self._result(event)
-        if kind == "system" and event.get("subtype") == "init":
-            self.model = _model(event.get("model")) or self.model
-            self.finished = False
-            self._batches.begin(label(event.get("session_id")))
+        if kind == "system":
+            self._system(label(event.get("subtype")), event)
+        elif kind == "rate_limit_event":
+            limit = table(event.get("rate_limit_info"))
+            self.resets_at = count(limit.get("resetsAt")) * (limit.get("status") == "rejected")
         return ()
 
-    def _message(self, message: Json, event: Json) -> list[UsageEvent]:
-        model = _model(message.get("model"))
-        if model == "<synthetic>":
+    def close(self) -> list[UsageEvent]:
+        super().close()
+        return [_NO_RESULT] if self._requests.incomplete else []
+
+    @property
+    def idle(self) -> bool:
+        arguments = self.invocation.arguments_of(self.name) or ()
+        awaits_input = flag_value(arguments, "--input-format") == "stream-json"
+        return self.finished and not self._open_tasks and not awaits_input
+
+    def _system(self, subtype: str, event: Json) -> None:
+        if subtype == "init":
+            self.model = model_name(event.get("model")) or self.model
+            self.finished, self._last_result = False, {}
+            self._requests.begin(label(event.get("session_id")))
+        elif subtype == "task_started":
+            self._open_tasks.add(label(event.get("task_id")))
+        elif subtype == "task_notification":
+            self._open_tasks.discard(label(event.get("task_id")))
+        elif subtype == "permission_denied":
+            self.denied.add(label(event.get("tool_name")))
+        elif subtype == "api_retry":
+            self.error_text = f"{label(event.get('error'))} (status {event.get('error_status')})"
+
+    def _message(self, message: Json, event: Json, begins: bool = False) -> list[UsageEvent]:
+        if message.get("model") == "<synthetic>":
+            self._error_code = label(event.get("error"))
             return []
-        events: list[UsageEvent] = []
-        if self._must_warn and not self._streaming_id:
+        events = self._requests.message(message, event, begins)
+        if events:
+            self.finished, self.resets_at = False, 0
+            self.error_text = self._error_code = ""
+            self.model = self._requests.main_model or self.model
+            if self._must_warn and not begins:
+                events.append(_NO_LIVE_OUTPUT)
             self._must_warn = False
-            events.append(_NO_LIVE_OUTPUT)
-        batch = self._batches.current(label(event.get("session_id")))
-        message_id = label(message.get("id"))
-        tokens = anthropic_tokens(table(message.get("usage")))
-        if tokens.output == 1:  # the placeholder of `message_start`
-            tokens = replace(tokens, output=0)
-        # Each content block repeats its message's usage.
-        known = self._requests.get((batch, message_id))
-        if known is None or tokens.output > known.tokens.output:
-            self.finished = False
-            main = not event.get("parent_tool_use_id")
-            if main:
-                self.model = model or self.model
-            if known is None:
-                self._batches.prompt_tokens[batch] += tokens.prompt
-            request = Request(model, tokens, None, message_id, int(main), batch=batch)
-            events.append(self._remember(request))
         for block in tables(message.get("content")):
             if block.get("type") == "tool_use":
-                events.append(ToolStart(label(block.get("id")), label(block.get("name"))))
+                events.append(start := ToolStart(label(block.get("id")), label(block.get("name"))))
+                if start.name in _TIMER_TOOLS:
+                    self._open_tasks.add(start.name)
         return events
 
     def _partial(self, inner: Json, event: Json) -> Iterable[UsageEvent]:
-        kind = inner.get("type")
-        if kind == "message_start":
-            message = table(inner.get("message"))
-            self._streaming_id = label(message.get("id"))
-            return self._message(message, event)
-        if kind == "message_delta":
-            message_id = label(event.get("api_message_id")) or self._streaming_id
-            batch = self._batches.current(label(event.get("session_id")))
-            if known := self._requests.get((batch, message_id)):
-                final = anthropic_tokens(table(inner.get("usage")))
-                tokens = known.tokens + final.beyond(known.tokens)
-                return [self._remember(replace(known, tokens=tokens))]
+        if inner.get("type") == "message_start":
+            return self._message(table(inner.get("message")), event, begins=True)
+        if inner.get("type") == "message_delta":
+            return self._requests.final_usage(table(inner.get("usage")), event)
         return ()
-
-    def _remember(self, request: Request) -> Request:
-        request = replace(request, provisional=True)
-        self._requests.pop((request.batch, request.id), None)
-        self._requests[request.batch, request.id] = request
-        if len(self._requests) > _REMEMBERED:
-            del self._requests[next(iter(self._requests))]
-        return request
 
     def _result(self, event: Json) -> Iterator[UsageEvent]:
         subtype = label(event.get("subtype"))
         failed = event.get("is_error") is True or subtype.startswith("error")
         cause = subtype if subtype.startswith("error") and subtype.isidentifier() else "an error"
         self.error = f"claude reported {cause}" if failed else ""
+        words = event.get("result") or event.get("errors") or ""
+        status = f"(status {event['api_error_status']})" if event.get("api_error_status") else ""
+        self.error_text = f"{self._error_code} {words} {status}".strip()
         self.finished = True
         self.out_of_budget = subtype == "error_max_budget_usd"
+        denials = tables(event.get("permission_denials"))
+        self.denied.update(label(denial.get("tool_name")) for denial in denials)
 
-        session = label(event.get("session_id"))
-        streamed = bool(self._requests)
+        session, streamed = label(event.get("session_id")), self._requests.streamed
         cost = money(event.get("total_cost_usd"))
         now = _Totals(cost or 0.0, _shares(event.get("modelUsage")))
         own_tokens = anthropic_tokens(table(event.get("usage")))
@@ -171,7 +202,23 @@ class Claude(Runtime):
         if not self.model and models:
             self.model = max(models, key=lambda model: models[model][1])
         turns = count(event["num_turns"]) if "num_turns" in event else None
-        yield Report(cost, models, turns, self._batches.close(session, _tokens(models).prompt))
+        yield from self._requests.side_requests(table(event.get("usage")), self.model, session)
+        batches = self._requests.close(session, _tokens(models).prompt)
+        yield self._with_billing(Report(cost, models, turns, batches), event)
+
+    def _with_billing(self, report: Report, event: Json) -> Report:
+        """Add what the result says about how its tokens are priced."""
+        shares = event.get("model_usage_since_last_result") or event.get("modelUsage")
+        entries = {model_name(name): table(entry) for name, entry in table(shares).items()}
+        providers = (_PROVIDERS.get(label(entry.get("provider"))) for entry in entries.values())
+        provider = next(filter(None, providers), "")
+        searches = {name: count(entry.get("webSearchRequests")) for name, entry in entries.items()}
+        return replace(
+            report,
+            billing=self._requests.billing(table(event.get("usage")), provider),
+            web_searches={} if self._requests.showed_searches else searches,
+            guessed=[name for name, e in entries.items() if e.get("costBasis") == "unknown"],
+        )
 
     def _baseline(self, session: str, now: _Totals, own_tokens: Tokens) -> _Totals | None:
         """The earlier totals that `now` builds on, if we have seen them."""
@@ -201,46 +248,32 @@ class Claude(Runtime):
         return bool(own.total) and any(t.total > own.total for t, _ in now.models.values())
 
     def traces_itself(self) -> bool:
-        env = self.invocation.env or {}
-
-        def on(name: str) -> bool:
-            return env.get(name, "").lower() in ("1", "true", "yes", "on")
-
+        beta = "CLAUDE_CODE_ENHANCED_TELEMETRY_BETA", "ENABLE_ENHANCED_TELEMETRY_BETA"
         return (
-            on("CLAUDE_CODE_ENABLE_TELEMETRY")
-            and (on("CLAUDE_CODE_ENHANCED_TELEMETRY_BETA") or on("ENABLE_ENHANCED_TELEMETRY_BETA"))
-            and "otlp" in env.get("OTEL_TRACES_EXPORTER", "")
+            self._on("CLAUDE_CODE_ENABLE_TELEMETRY")
+            and any(map(self._on, beta))
+            and "otlp" in (self.invocation.env or {}).get("OTEL_TRACES_EXPORTER", "")
         )
+
+    def _on(self, variable: str) -> bool:
+        value = (self.invocation.env or {}).get(variable.upper(), "")
+        return value.lower() in ("1", "true", "yes", "on")
 
     @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:
-        words = list(argv)
-        ours = f"{max(remaining_usd, 1e-9):.9f}".rstrip("0").rstrip(".")  # it rejects 0
-        end = words.index("--") if "--" in words else len(words)
-        given = False
-        for index, word in enumerate(words[:end]):
-            if word == _BUDGET_FLAG and index + 1 < end:
-                place, prefix = index + 1, ""
-            elif word.startswith(f"{_BUDGET_FLAG}="):
-                place, prefix = index, f"{_BUDGET_FLAG}="
-            else:
-                continue
-            given = True
-            with suppress(ValueError):  # Claude Code will say what is wrong with it
-                if float(words[place].removeprefix(prefix)) > remaining_usd:
-                    words[place] = prefix + ours
-        return words if given else [*words[:end], _BUDGET_FLAG, ours, *words[end:]]
-
-
-def _model(value: object) -> str:
-    return label(value).removesuffix("[1m]")
+        theirs = flag_value(launched(argv)[1], _BUDGET_FLAG)
+        with suppress(ValueError):  # Claude Code or the shell will deal with what is no number
+            if theirs is None or float(theirs) > remaining_usd:
+                ours = f"{max(remaining_usd, 1e-9):.9f}".rstrip("0").rstrip(".")  # it rejects 0
+                return with_flag(argv, _BUDGET_FLAG, ours)
+        return argv
 
 
 def _shares(value: object) -> Shares:
     shares: Shares = {}
     for name, usage in table(value).items():
         usage = table(usage)
-        tokens, cost = shares.get(_model(name), (NO_TOKENS, 0.0))
+        tokens, cost = shares.get(model_name(name), (NO_TOKENS, 0.0))
         tokens += Tokens(
             count(usage.get("inputTokens")),
             count(usage.get("outputTokens")),
@@ -249,7 +282,7 @@ def _shares(value: object) -> Shares:
             count(usage.get("cacheCreationEphemeral1hInputTokens")),
             count(usage.get("thinkingTokens")),
         )
-        shares[_model(name)] = tokens, cost + (money(usage.get("costUSD")) or 0.0)
+        shares[model_name(name)] = tokens, cost + (money(usage.get("costUSD")) or 0.0)
     return shares
 
 

@@ -1,14 +1,25 @@
 """Codex. Its output has no cost or model, and usage only at a turn's end, summed over the thread.
 
-Its rollout file has the model and every request, so that is read too while it can be.
+Its rollout file has the model and every request, so that is read too, and so are those of its
+subagents.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from fullsend_otel._core.usage import Counts, Notice, Tokens, ToolEnd, ToolStart, Unseen, UsageEvent
-from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._core.usage import (
+    Counts,
+    Notice,
+    Request,
+    Tokens,
+    ToolEnd,
+    ToolStart,
+    Unseen,
+    UsageEvent,
+)
+from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
 from fullsend_otel._sources.codex_conversation import Conversation, tokens_in
 from fullsend_otel._sources.fields import Json, label, table, tables
 
@@ -23,23 +34,51 @@ _NO_ROLLOUT = Notice(
     "Codex's rollout file is missing or unreadable, so usage is known only when a turn completes, "
     "and includes a resumed thread's turns from before this run; set CODEX_HOME as Codex has it"
 )
+_SUBAGENT = Unseen("Codex ran a subagent, whose rollout file is missing or stops in mid-request")
+_UNFINISHED = Unseen("a start of Codex ended before it gave its usage")
+_REROUTED = re.compile(r"model rerouted: ([\w.:/-]+) -> ([\w.:/-]+)")
 
 
 class Codex(Runtime):
     name = "codex"
     output_flags = "exec --json"
+    permission_flags = "--sandbox workspace-write"
     provider = "openai"
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
         self._running: set[str] = set()
         self._answered = False
+        self._turns = 0
         # A script may run several at once, and only their first events say which is which.
         self._threads: dict[str, Conversation] = {}
+        self._subagents: dict[str, Conversation] = {}
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
         return kind in _KINDS
+
+    @staticmethod
+    def prints_usage(arguments: Sequence[str]) -> bool:
+        return "--json" in arguments or "--experimental-json" in arguments
+
+    def identity(self, kind: str, event: Json) -> Hashable:
+        # Ids start again in each turn, and agents that run at once use the same ones.
+        if kind == "turn.completed" or "id" in table(event.get("item")):
+            return (self._turns, repr(event)) if len(self._mid_turn()) < 2 else None
+        return None
+
+    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
+        item = table(event.get("item"))
+        tool = label(item.get("type"))
+        if tool in ("web_search", "file_change") and kind == "item.completed":
+            paths = " ".join(label(change.get("path")) for change in tables(item.get("changes")))
+            return [tool_said(tool, {"path": paths, **item})]
+        if tool in _TOOLS - {"web_search", "file_change"}:
+            begins = label(item.get("id")) not in self._running
+            return [tool_said(item.get("tool") or "shell", item)] if begins else ()
+        answers = tool == "agent_message" and kind == "item.completed"
+        return said("message", item.get("text")) if answers else ()
 
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         if kind == "thread.started" or not self._threads:
@@ -49,13 +88,12 @@ class Codex(Runtime):
         latest = next(reversed(self._threads.values()))
         if kind in ("thread.started", "turn.started"):
             self.finished, latest.mid_turn = False, True
+            self._turns += 1
         elif kind in ("item.started", "item.completed"):
-            if not self._answered and table(event.get("item")).get("type") != "error":
-                self._answered = True
-                yield from self._catch_up([latest])
-            yield from self._item(kind, table(event.get("item")))
+            yield from self._item(kind, table(event.get("item")), latest)
         elif kind in ("turn.completed", "turn.failed"):
             self.error = "codex reported a failed turn" if kind == "turn.failed" else ""
+            self.error_text = str(table(event.get("error")).get("message") or "")
             yield from self._turn_end(
                 self._mid_turn() or [latest], tokens_in(table(event.get("usage")))
             )
@@ -64,18 +102,33 @@ class Codex(Runtime):
     def poll(self) -> Iterator[UsageEvent]:
         for thread in self._mid_turn():
             yield from thread.poll()
-            self.model = thread.model or self.model
+            self.model = thread.rerouted.get(thread.model, thread.model) or self.model
+        yield from self._poll_subagents(must_exist=False)
 
     def close(self) -> Iterator[UsageEvent]:
         super().close()
         yield from self._catch_up(self._threads.values())
+        yield from self._poll_subagents(must_exist=True)
+        if any(thread.write_refused for thread in self._threads.values()):
+            self.denied.add("writing files")
+        self.read_only = any(thread.read_only for thread in self._threads.values())
         if any(thread.lacks_usage for thread in self._threads.values()):
-            yield Unseen()
+            yield _UNFINISHED
+        elif any(thread.lacks_usage for thread in self._subagents.values()):
+            yield _SUBAGENT
 
-    def _item(self, kind: str, item: Json) -> Iterator[UsageEvent]:
+    def _item(self, kind: str, item: Json, thread: Conversation) -> Iterator[UsageEvent]:
         tool, item_id = label(item.get("type")), label(item.get("id"))
+        if tool == "error" and (route := _REROUTED.match(label(item.get("message")))):
+            thread.rerouted[route[1]] = route[2]
+            thread.model = thread.model or route[1]
+            yield Notice(f"Codex was rerouted from {route[1]} to {route[2]}, whose price counts")
+        elif tool != "error" and not self._answered:
+            self._answered = True
+            yield from self._catch_up([thread])
         if tool not in _TOOLS:
             return
+        thread.note_subagents(item)
         if item_id not in self._running:
             self._running.add(item_id)
             yield ToolStart(item_id, label(item.get("tool")) or tool)
@@ -83,6 +136,11 @@ class Codex(Runtime):
             self._running.discard(item_id)
             yield ToolEnd(item_id, item.get("status") in ("failed", "declined"))
             yield Counts(tool_calls=max(0, len(tables(item.get("changes"))) - 1))
+            if item.get("status") == "declined":
+                self.denied.add(tool)
+            # Opening a page that was found has no fee.
+            if tool == "web_search" and table(item.get("action")).get("type", "search") == "search":
+                yield Request(thread.model, turns=0, billing=thread.billing, web_searches=1)
 
     def _turn_end(self, candidates: list[Conversation], total: Tokens) -> Iterator[UsageEvent]:
         yield from self._catch_up(candidates)
@@ -99,10 +157,20 @@ class Codex(Runtime):
     def _mid_turn(self) -> list[Conversation]:
         return [thread for thread in self._threads.values() if thread.mid_turn]
 
+    def _poll_subagents(self, must_exist: bool) -> Iterator[UsageEvent]:
+        threads = [*self._threads.values(), *self._subagents.values()]
+        for thread in threads:  # the list grows, as subagents start subagents
+            if thread.is_subagent:
+                yield from thread.poll(must_exist=must_exist)
+            for new in sorted(thread.subagents - self._subagents.keys() - self._threads.keys()):
+                subagent = Conversation(new, self.invocation, thread.model, is_subagent=True)
+                subagent.billing, self._subagents[new] = thread.billing, subagent
+                threads.append(subagent)
+
     def _catch_up(self, threads: Iterable[Conversation]) -> Iterator[UsageEvent]:
         """Read the rollout files at a moment when they must exist."""
         for thread in threads:
             yield from thread.poll(must_exist=True)
-            self.model = thread.model or self.model
-            if thread.rollout is None and self.invocation.env is not None:
+            self.model = thread.rerouted.get(thread.model, thread.model) or self.model
+            if thread.rollout.path is None and self.invocation.env is not None:
                 yield _NO_ROLLOUT

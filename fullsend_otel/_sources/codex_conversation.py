@@ -1,60 +1,83 @@
-"""One Codex conversation's usage, from its rollout file and from the totals in the output."""
+"""One Codex thread's usage, from its rollout file and from the totals in the output."""
 
 from __future__ import annotations
 
-import json
 import re
-import time
 from collections.abc import Iterator
-from datetime import datetime
-from pathlib import Path
 
-from fullsend_otel._core.usage import NO_TOKENS, Counts, Request, Tokens
+from msgspec.structs import replace
+
+from fullsend_otel._core.usage import (
+    NO_TOKENS,
+    STANDARD,
+    Billing,
+    Counts,
+    Request,
+    Tokens,
+    Unseen,
+    UsageEvent,
+)
 from fullsend_otel._sources.base import Invocation
+from fullsend_otel._sources.codex_rollout import TORN, Rollout, written_before
 from fullsend_otel._sources.fields import Json, count, label, table
+from fullsend_otel._sources.recent import Recent
+
+_REFUSED_WRITE = re.compile("Read-only file system|Operation not permitted|patch rejected")
+_TORN = Unseen("a line of Codex's rollout file that held usage is torn, and could not be read")
 
 
 class Conversation:
-    def __init__(self, thread_id: str, invocation: Invocation, model: str) -> None:
+    def __init__(
+        self, thread_id: str, invocation: Invocation, model: str, is_subagent: bool = False
+    ) -> None:
         self.model = model
-        self.mid_turn = True
-        self.rollout: Path | None = None
+        self.billing: Billing = STANDARD
+        self.is_subagent = is_subagent
+        self.mid_turn = not is_subagent
+        self.rollout = Rollout(thread_id, invocation.env)
         self.rollout_total = self._before_last_turn = NO_TOKENS
+        self.subagents: set[str] = set()
+        # The model that answers in this turn, by the model that was asked for.
+        self.rerouted: dict[str, str] = {}
+        self.read_only = self.write_refused = False
         self._id = thread_id
         self._invocation = invocation
-        self._offset = 0
-        self._next_search = 0.0
         # The part of its total that is already charged, or is not ours to charge.
         self._counted: Tokens = invocation.memory.get(f"codex {thread_id}", NO_TOKENS)
-        self._charged_this_turn = self._ended_with_total = False
+        self._charged_this_turn = self._ended_with_total = self._has_records = False
+        self._awaits_response = True
         # Output that is held back can be turns behind the rollout file.
         self._charged_ahead: set[Tokens] = set()
+        self._records = Recent()
 
     @property
     def lacks_usage(self) -> bool:
-        return self.rollout is None and (self.mid_turn or not self._ended_with_total)
+        if self.rollout.path is None:
+            return self.mid_turn or not self._ended_with_total
+        return self._awaits_response and (self.mid_turn or self.is_subagent)
 
-    def poll(self, *, must_exist: bool = False) -> Iterator[Request]:
-        if must_exist:
-            self._next_search = 0.0
-        for entry in self._new_entries():
+    def poll(self, *, must_exist: bool = False) -> Iterator[UsageEvent]:
+        search = self.rollout.may_search(now=must_exist)
+        entries = list(self.rollout.new_entries(search))
+        self._has_records |= any(entry.get("type") == "token_usage_record" for entry in entries)
+        for entry in entries:
             payload = table(entry.get("payload"))
-            if entry.get("type") == "turn_context":
-                self.model = label(payload.get("model")) or self.model
-            elif payload.get("type") == "task_started":
-                self._before_last_turn = self.rollout_total
-            elif payload.get("type") == "token_count":
-                total = tokens_in(table(table(payload.get("info")).get("total_token_usage")))
-                if not total.total:
-                    continue
-                self.rollout_total = total
-                if self._predates_us(entry):
-                    self._counted = total
-                else:
-                    self._charged_ahead.add(total)
-                    yield from self._charge(total, summed=False)
+            kind = label(payload.get("type") or entry.get("type"))
+            ours = not written_before(entry, self._invocation.start_ns)
+            if kind == "token_usage_record":
+                yield from self._record(payload, ours)
+            elif kind == "token_count":
+                yield from self._total(table(payload.get("info")), ours)
+            elif entry is TORN:
+                yield _TORN
+            else:
+                self._note_settings(kind, payload)
+                if ours:
+                    self._note_progress(kind, payload)
+        if search:
+            self.subagents.update(self.rollout.new_subagents(self._invocation.start_ns))
 
-    def end_turn(self, total: Tokens) -> Iterator[Request | Counts]:
+    def end_turn(self, total: Tokens) -> Iterator[UsageEvent]:
         self._ended_with_total = bool(total.total)
         if total in self._charged_ahead:
             self._charged_ahead = {each for each in self._charged_ahead if not total.covers(each)}
@@ -64,56 +87,79 @@ class Conversation:
                 # A turn is never free, so this total does not build on the one that we know.
                 earlier = self._before_last_turn
                 self._counted = NO_TOKENS if earlier.covers(total) else earlier
-            yield from self._charge(total, summed=True)
+            yield from self._charge(total.beyond(self._counted), total, self.model, summed=True)
         if not self._charged_this_turn:
             yield Counts(turns=1)
         self._charged_this_turn = self.mid_turn = False
+        self.rerouted = {}
 
-    def _charge(self, total: Tokens, *, summed: bool) -> Iterator[Request]:
-        tokens = total.beyond(self._counted)
-        if tokens.total:
-            self._counted += tokens
-            if self._id:
-                self._invocation.memory[f"codex {self._id}"] = self._counted
-            self._charged_this_turn = True
-            yield Request(self.model, tokens, summed=summed)
+    def note_subagents(self, item: Json) -> None:
+        receivers = item.get("receiver_thread_ids")
+        ids = [item.get("agent_thread_id"), *(receivers if type(receivers) is list else ())]
+        self.subagents.update(filter(None, map(label, ids)))
 
-    def _predates_us(self, entry: Json) -> bool:
-        try:
-            written = datetime.fromisoformat(label(entry.get("timestamp"))).timestamp()
-        except ValueError:
-            return False
-        return written + 0.001 < self._invocation.start_ns / 1e9
-
-    def _new_entries(self) -> Iterator[Json]:
-        env = self._invocation.env
-        if env is None or not re.fullmatch(r"[\w-]+", self._id):
+    def _record(self, record: Json, ours: bool) -> Iterator[Request]:
+        """One request's own usage. A fork's file may repeat those of the thread that it forked."""
+        tokens = tokens_in(table(record.get("usage")))
+        total = tokens_in(table(record.get("thread_token_usage")))
+        response_id = label(record.get("response_id"))
+        if (response_id or total.total) and self._records.count((response_id, tokens, total)) > 1:
             return
-        try:
-            if self.rollout is None and time.monotonic() >= self._next_search:
-                self._next_search = time.monotonic() + 0.2  # there can be many sessions
-                home = Path(env.get("CODEX_HOME") or Path(env.get("HOME") or Path.home(), ".codex"))
-                self.rollout = next(home.glob(f"sessions/**/rollout-*-{self._id}.jsonl"), None)
-            if self.rollout is None or not self.rollout.is_file():
-                self.rollout = None
-                return
-            with self.rollout.open("rb") as file:
-                file.seek(self._offset)
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        return
-                    self._offset += len(line)
-                    if re.search(rb'"(token_count|turn_context|task_started)"', line):
-                        yield _decode(line)
-        except (OSError, RuntimeError):
-            self.rollout = None
+        if ours and record.get("thread_id", self._id) == self._id:
+            model = label(record.get("model")) or self.model
+            total = total if total.total else self._counted + tokens
+            for request in self._charge(tokens, total, model, summed=False):
+                yield replace(request, id=response_id)
 
+    def _total(self, info: Json, ours: bool) -> Iterator[Request]:
+        """The thread's total so far, which is all that older versions of Codex write."""
+        if not (total := tokens_in(table(info.get("total_token_usage")))).total:
+            return
+        self.rollout_total, tokens = total, total.beyond(self._counted)
+        if not ours:
+            self._counted = total
+            return
+        self._charged_ahead.add(total)
+        # The first total of a fork includes the history that it inherited.
+        last = tokens_in(table(info.get("last_token_usage")))
+        tokens = last if last.total and tokens.covers(last) else tokens
+        yield from self._charge(NO_TOKENS if self._has_records else tokens, total, self.model)
 
-def _decode(line: bytes) -> Json:
-    try:
-        return table(json.loads(line))
-    except (ValueError, RecursionError):
-        return {}
+    def _charge(
+        self, tokens: Tokens, total: Tokens, model: str, summed: bool = False
+    ) -> Iterator[Request]:
+        self._counted += total.beyond(self._counted)
+        if self._id:
+            self._invocation.memory[f"codex {self._id}"] = self._counted
+        if tokens.total:
+            self._charged_this_turn, self._awaits_response = True, False
+            model, turns = self.rerouted.get(model, model), int(not self.is_subagent)
+            yield Request(model, tokens, turns=turns, summed=summed, billing=self.billing)
+
+    def _note_settings(self, kind: str, payload: Json) -> None:
+        if kind == "task_started":
+            self._before_last_turn = self.rollout_total
+        elif kind == "session_meta":
+            self.billing = replace(self.billing, provider=label(payload.get("model_provider")))
+        elif kind == "turn_context":
+            self.model = label(payload.get("model")) or self.model
+            self.read_only = table(payload.get("sandbox_policy")).get("type") == "read-only"
+        elif kind == "thread_settings_applied":
+            settings = table(payload.get("thread_settings"))
+            self.model = label(settings.get("model")) or self.model
+            provider = label(settings.get("model_provider_id")) or self.billing.provider
+            self.billing = Billing(provider, label(settings.get("service_tier")))
+
+    def _note_progress(self, kind: str, payload: Json) -> None:
+        self.note_subagents(table(payload.get("item")) or payload)
+        if kind in ("task_started", "task_complete"):
+            self._awaits_response = kind == "task_started"
+        elif kind == "model_reroute":
+            self.rerouted[label(payload.get("from_model"))] = label(payload.get("to_model"))
+        elif kind.endswith("_call_output"):
+            self._awaits_response = True
+            refused = self.read_only and _REFUSED_WRITE.search(str(payload.get("output")))
+            self.write_refused |= bool(refused)
 
 
 def tokens_in(usage: Json) -> Tokens:

@@ -1,76 +1,184 @@
-"""Finds the JSON in a program's output: one value a line, or one spread over indented lines."""
+"""Finds the JSON in a program's output: on a line, behind other text, or over indented lines."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import re
+import time
+from typing import NamedTuple
 
 import msgspec
 
+from fullsend_otel._core.usage import Notice, Unseen
 from fullsend_otel._sources.fields import Json, tables
 
 MAX_LINE_BYTES = 64 * 2**20
-_BOM = b"\xef\xbb\xbf"
+# A program prints a quoted block at once. A fence that stays open for longer quotes nothing.
+_QUOTE_SECONDS = 1.0
+_QUOTE_OBJECTS = 50
+# Each try at a damaged line may read all of it.
+_TRIES_PER_LINE = 20
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[()]?[0-Z\\^-z])")
+_FENCE = re.compile(r"(?:```+|~~~+) ?([\w+-]*)")
+# An object that is not a value inside another.
+_OBJECT = re.compile(r'\{(?<![\[,]\{)(?<!, \{)(?<!":\{)(?<!": \{) ?"')
+_SENTENCE_END = re.compile(r"(?:[A-Za-z]+ [A-Za-z]+[:,]? ['\"]?|`)$")
+_SIGN_OF_USAGE = re.compile(
+    r'"(?:total_cost_usd|input_tokens|inputTokens|cacheRead|usage|tokens)": ?[\d{]'
+    r'|"type": ?"(?:result|step_finish|turn\.completed)"'
+)
+_TOO_LONG = f"a line of the agent's output is over {MAX_LINE_BYTES >> 20} MiB and was not read"
 _decode = msgspec.json.Decoder().decode
+# The fast decoder refuses NaN, and the half of a surrogate pair that JavaScript prints when it
+# cuts a string. This one takes both, so that the cost beside them still counts.
+_lenient = json.JSONDecoder(strict=False)
+
+
+class Inline(NamedTuple):
+    """An object that shares its line with other text."""
+
+    event: Json
+    in_sentence: bool
+
+
+class Torn(NamedTuple):
+    """Text that is not whole JSON, but looks like a piece of an event with usage."""
+
+    names_a_total: bool
+
+
+# A `str` is a line of plain text.
+Found = Json | Inline | Torn | Notice | Unseen | str
 
 
 class Documents:
     def __init__(self) -> None:
-        self.skipped_long_line = False
+        self.keep_text = False
         self._partial = bytearray()
         self._skipping = False
-        self._indented: bytearray | None = None
+        self._indented: list[str] = []
+        self._indented_size = 0
+        # What has come since a Markdown fence opened. It is dropped when the fence closes.
+        self._quoted: list[Found] | None = None
+        self._quoted_since = 0.0
 
-    def from_chunk(self, chunk: bytes) -> Iterator[Json]:
-        """The objects that `chunk` completes. Only a line feed ends a line."""
+    def from_chunk(self, chunk: bytes) -> list[Found]:
+        """What `chunk` completes. Only a line feed ends a line."""
+        found: list[Found] = []
         *lines, rest = chunk.split(b"\n")
         if lines and (self._partial or self._skipping):
-            self._keep(lines[0])
+            found += self._keep(lines[0])
             lines[0] = bytes(self._partial)
             self._partial, self._skipping = bytearray(), False
         for line in lines:
             if len(line) > MAX_LINE_BYTES:
-                self.skipped_long_line = True
-            elif type(value := self._value(line)) is dict:
-                yield value
-            elif value:
-                yield from tables(value)
-        self._keep(rest)
+                found.append(_too_long(line))
+                continue
+            if line[:2] == b'{"' and self._quoted is None and not self._indented:
+                try:
+                    found.append(_decode(line))
+                    continue
+                except (ValueError, RecursionError):
+                    pass
+            found += self._other_line(line.decode("utf-8-sig", "replace"))
+        return found + self._keep(rest)
 
-    def _keep(self, part: bytes) -> None:
-        if len(self._partial) + len(part) > MAX_LINE_BYTES:
-            self._partial = bytearray()
-            self._skipping = self.skipped_long_line = True
-        elif not self._skipping:
-            self._partial += part
+    def overdue(self) -> list[Found]:
+        """What a fence has held back for too long."""
+        return self._unquote() if time.monotonic() - self._quoted_since > _QUOTE_SECONDS else []
 
-    def _value(self, line: bytes) -> object:
-        if (document := self._indented) is not None:
-            if line[:1] in b" \t\r":
-                document += line
-                if len(document) > MAX_LINE_BYTES:
-                    self._indented, self.skipped_long_line = None, True
-                return None
-            self._indented = None
-            if line[:1] in b"}]":
-                return _parse(bytes(document + line))
-        if not line.startswith(b'{"'):
-            line = line.removeprefix(_BOM).strip()
-            if line in (b"{", b"["):
-                self._indented = bytearray(line)
-                return None
-            if not line.startswith((b"{", b"[")):
-                return None
-        return _parse(line)
+    def close(self) -> list[Found]:
+        last = self.from_chunk(b"\n") if self._partial else []
+        return last + self._unquote() + self._abandon_indented()
+
+    def _keep(self, part: bytes) -> list[Found]:
+        if self._skipping:
+            return []
+        self._partial += part
+        if len(self._partial) <= MAX_LINE_BYTES:
+            return []
+        start, self._partial, self._skipping = bytes(self._partial[:1]), bytearray(), True
+        return [_too_long(start)]
+
+    def _other_line(self, line: str) -> list[Found]:
+        if "\x1b" in line:
+            line = _ESCAPE.sub("", line)
+        if fence := _FENCE.fullmatch(line.strip()):
+            self._hold(found := self._abandon_indented())
+            if self._quoted is None or fence[1]:
+                found += self._unquote()
+                self._quoted, self._quoted_since = [], time.monotonic()
+            else:
+                self._quoted = None
+            return found + self._text(line)
+        found = self._objects(line)
+        self._hold(found)
+        return found + self._unquote() if len(self._quoted or ()) > _QUOTE_OBJECTS else found
+
+    def _hold(self, found: list[Found]) -> None:
+        if self._quoted is not None:
+            self._quoted += [each for each in found if type(each) is not str]
+            found[:] = [each for each in found if type(each) is str]
+
+    def _unquote(self) -> list[Found]:
+        held, self._quoted = self._quoted or [], None
+        return held
+
+    def _objects(self, line: str) -> list[Found]:
+        found: list[Found] = []
+        if self._indented:
+            if line[:1] in " \t\r}]":
+                self._indented.append(line)
+                self._indented_size += len(line) + 64  # with what Python needs for a string
+                if line[:1] in ("}", "]") and (whole := _whole("\n".join(self._indented))):
+                    self._indented = []
+                    return whole
+                if line[:1] in " \t\r" and self._indented_size < MAX_LINE_BYTES:
+                    return []
+                return self._abandon_indented()
+            found = self._abandon_indented()
+        stripped = line.strip()
+        if stripped in ("{", "["):
+            self._indented, self._indented_size = [stripped], 0
+            return found
+        if '"' not in stripped:
+            return found + self._text(line)
+        return found + ((stripped[0] in "{[" and _whole(stripped)) or self._pieces(line))
+
+    def _abandon_indented(self) -> list[Found]:
+        lines, self._indented = self._indented, []
+        return [each for line in lines for each in self._pieces(line)]
+
+    def _pieces(self, line: str) -> list[Found]:
+        """The whole objects in a line that holds something else as well."""
+        found: list[Found] = []
+        rest, taken, position, tries = "", 0, 0, _TRIES_PER_LINE
+        while tries and (start := _OBJECT.search(line, position)):
+            try:
+                event, position = _lenient.raw_decode(line, start.start())
+            except (ValueError, RecursionError):
+                position, tries = start.end(), tries - 1
+                continue
+            before, taken = line[taken : start.start()], position
+            found.append(Inline(event, bool(_SENTENCE_END.search(before[-60:]))))
+            rest += before
+        rest += line[taken:]
+        if _SIGN_OF_USAGE.search(rest):
+            found.append(Torn('"total_cost_usd"' in rest))
+        quotes = any(type(each) is Inline and each.in_sentence for each in found)
+        return self._text(line if quotes else rest) + found
+
+    def _text(self, line: str) -> list[Found]:
+        return [line] if self.keep_text else []
 
 
-def _parse(text: bytes) -> object:
+def _whole(text: str) -> list[Found]:
     try:
-        try:
-            return _decode(text)
-        except ValueError:
-            # The fast decoder refuses NaN and half a surrogate pair, which JavaScript prints when
-            # it cuts a string. The cost beside them still counts.
-            return json.loads(text.decode(errors="replace"), strict=False)
+        value = _lenient.decode(text)
     except (ValueError, RecursionError):
-        return None
+        return []
+    return [value] if type(value) is dict else [*tables(value)]
+
+
+def _too_long(line: bytes) -> Found:
+    return Unseen(_TOO_LONG) if line[:1] in (b"{", b"[") else Notice(_TOO_LONG)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from fullsend_otel._core.usage import (
     Counts,
@@ -14,23 +14,29 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
 from fullsend_otel._sources.fields import Json, count, label, table
+from fullsend_otel._sources.launchers import flag_value
 
 _NOT_LIVE = Notice(
     "Gemini CLI gives its usage only at its end, so the hard cap counts its dollars and tokens "
     "only between iterations; --max-turns and --max-tool-calls do hold while it runs"
 )
 
+_NO_RESULT = Unseen("Gemini CLI ended before it gave its usage")
+# Where it cannot ask for permission, Gemini CLI takes these tools away.
+_NEED_PERMISSION = ("write_file", "replace", "run_shell_command")
+
 
 class Gemini(Runtime):
     name = "gemini"
     output_flags = "--output-format stream-json"
+    permission_flags = "--approval-mode auto_edit, or --approval-mode yolo for commands too"
     provider = "gcp.gemini"
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
-        self._answering = False
+        self._answering = self._at_work = False
         self._awaited_results = 0
 
     @staticmethod
@@ -43,7 +49,25 @@ class Gemini(Runtime):
             "models" in table(event.get("stats")) or ("session_id" in event and "error" in event)
         )
 
+    @staticmethod
+    def prints_usage(arguments: Sequence[str]) -> bool:
+        return flag_value(arguments, "--output-format", "-o") in ("json", "stream-json")
+
+    def identity(self, kind: str, event: Json) -> Hashable:
+        if kind == "init" and self._at_work and self._awaited_results > 0:
+            return None  # the start before this one was cut off
+        stamp = label(event.get("timestamp") or event.get("session_id"))
+        return repr(event) if stamp and kind != "message" else None
+
+    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
+        if kind == "tool_use":
+            return [tool_said(event.get("tool_name"), event.get("parameters"))]
+        if kind == "message" and event.get("role") == "assistant":
+            return said("fragment", event.get("content"))
+        return said("answer", event.get("response"))
+
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
+        self._at_work = kind in ("message", "tool_use", "tool_result")
         if kind == "init":
             self.model, self.finished = label(event.get("model")), False
             self._awaited_results += 1
@@ -52,6 +76,7 @@ class Gemini(Runtime):
         elif kind == "tool_result":
             self._answering = False
             yield ToolEnd(label(event.get("tool_id")), event.get("status") == "error")
+            self._note_denial(table(event.get("error")))
         elif kind == "tool_use" or (kind == "message" and event.get("role") == "assistant"):
             if not self._answering:
                 self._answering = True
@@ -63,11 +88,17 @@ class Gemini(Runtime):
             self._awaited_results -= bool(kind)
             failed = event.get("status") == "error" or event.get("error")
             self.error = "gemini reported an error" if failed else ""
+            self.error_text = str(event.get("error"))
             yield from self._statistics(table(event.get("stats")))
 
     def close(self) -> list[UsageEvent]:
         super().close()
-        return [Unseen()] if self._awaited_results > 0 else []
+        return [_NO_RESULT] if self._awaited_results > 0 else []
+
+    def _note_denial(self, error: Json) -> None:
+        if error.get("type") in ("tool_not_registered", "policy_violation"):
+            message = label(error.get("message")).partition("Did you mean")[0]
+            self.denied.update(tool for tool in _NEED_PERMISSION if f'"{tool}"' in message)
 
     def _statistics(self, stats: Json) -> Iterator[UsageEvent]:
         for model, usage in (table(stats.get("models")) or {self.model: stats}).items():

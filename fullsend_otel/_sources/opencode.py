@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from time import time
 
-from fullsend_otel._core.usage import Notice, Request, Tokens, ToolEnd, ToolStart, UsageEvent
-from fullsend_otel._sources.base import Invocation, Runtime
+from fullsend_otel._core.usage import (
+    Billing,
+    Request,
+    Tokens,
+    ToolEnd,
+    ToolStart,
+    Unseen,
+    UsageEvent,
+)
+from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
 from fullsend_otel._sources.fields import Json, count, label, money, table
+from fullsend_otel._sources.launchers import flag_value
 
-_SUBAGENT = Notice("opencode ran a subagent, whose spend is not in its output and is not counted")
+_SUBAGENT = Unseen("opencode ran a subagent, whose spend is not in its output")
+_UNFINISHED = Unseen("opencode began a step, and ended before it gave that step's usage")
 
 
 class Opencode(Runtime):
     name = "opencode"
     output_flags = "run --format json"
+    permission_flags = "--auto"
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
         provider, slash, model = invocation.model_argument(self.name).partition("/")
         if slash:
             self.provider, self.model = provider, model
+        self._open_steps: Counter[str] = Counter()
+        self._erred_in_step = False
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -27,26 +42,58 @@ class Opencode(Runtime):
             "sessionID" in event and ("part" in event or kind == "error")
         )
 
-    def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
+    @staticmethod
+    def prints_usage(arguments: Sequence[str]) -> bool:
+        return flag_value(arguments, "--format") == "json"
+
+    def identity(self, kind: str, event: Json) -> Hashable:
+        part_id = label(table(event.get("part")).get("id"))
+        return (kind, label(event.get("sessionID")), part_id) if part_id else None
+
+    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
         part = table(event.get("part"))
+        if kind == "tool_use":
+            return [tool_said(part.get("tool"), table(part.get("state")).get("input"))]
+        return said("message", part.get("text")) if kind == "text" else ()
+
+    def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
+        part, session = table(event.get("part")), label(event.get("sessionID"))
         if kind == "step_start":
-            self.finished = False
+            # Only a whole new step shows that opencode has got past an error.
+            self.finished, self._erred_in_step = False, False
+            self._open_steps[session] += 1
         elif kind == "step_finish":
             self.finished = part.get("reason") != "tool-calls"
-            if self.finished:
+            if part.get("reason") == "error":
+                self.error = "opencode reported an error"
+            elif self.finished and not self._erred_in_step:
                 self.error = ""
-            yield Request(self.model, _tokens(table(part.get("tokens"))), money(part.get("cost")))
+            self._open_steps[session] = max(0, self._open_steps[session] - 1)
+            tokens, cost = _tokens(table(part.get("tokens"))), money(part.get("cost"))
+            yield Request(self.model, tokens, cost, billing=Billing(self.provider))
         elif kind == "tool_use":
             call_id, tool = label(part.get("callID")), label(part.get("tool"))
+            state = table(part.get("state"))
             yield ToolStart(call_id, tool)
-            yield ToolEnd(call_id, table(part.get("state")).get("status") == "error")
-            if tool == "task":
+            yield ToolEnd(call_id, state.get("status") == "error")
+            if "rejected permission" in label(state.get("error")):
+                self.denied.add(tool)
+            elif tool == "task":
                 yield _SUBAGENT
         elif kind == "error":
-            self.error = "opencode reported an error"
+            self._note_error(table(event.get("error")))
 
-    def close(self) -> tuple[()]:
-        return ()  # it has no closing event whose absence would tell of a failure
+    def close(self) -> list[UsageEvent]:
+        # opencode has no closing event whose absence would tell of a failure.
+        return [_UNFINISHED] if self._open_steps.total() else []
+
+    def _note_error(self, error: Json) -> None:
+        data = table(error.get("data"))
+        self.error, self._erred_in_step = "opencode reported an error", True
+        words = data.get("responseBody") or data.get("message") or ""
+        self.error_text = f"{error.get('name')} (status {data.get('statusCode')}): {words}"
+        wait = label(table(data.get("responseHeaders")).get("retry-after"))
+        self.resets_at = time() + int(wait) if wait.isdecimal() else 0.0
 
 
 def _tokens(tokens: Json) -> Tokens:

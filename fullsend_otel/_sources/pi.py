@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from fullsend_otel._core.usage import Request, Tokens, ToolEnd, ToolStart, UsageEvent
-from fullsend_otel._sources.base import Invocation, Runtime
-from fullsend_otel._sources.fields import Json, count, label, money, table
+from fullsend_otel._core.usage import (
+    Billing,
+    Request,
+    Tokens,
+    ToolEnd,
+    ToolStart,
+    Unseen,
+    UsageEvent,
+)
+from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
+from fullsend_otel._sources.fields import Json, count, label, money, table, tables
+from fullsend_otel._sources.launchers import flag_value
+from fullsend_otel._sources.recent import Recent
 
 _KINDS = frozenset(
     {"agent_start", "agent_end", "message_update", "compaction_start", "compaction_end"}
-    | {"tool_execution_start", "tool_execution_end"}
+    | {"tool_execution_start", "tool_execution_end", "entry_appended"}
 )
+# The usual names of extensions' tools that start another pi.
+_SUBAGENT_TOOLS = ("subagent", "agent", "task")
+_SUBAGENT = Unseen("pi ran a subagent, whose spend is not in its output")
+_UNFINISHED = Unseen("pi began a request, and ended before it gave that request's usage")
 
 
 class Pi(Runtime):
@@ -22,8 +36,12 @@ class Pi(Runtime):
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
-        self._requests = 0
-        self._is_pi = self._answered = self._ended = self._input_known = False
+        # A script may run several agents at once. Each open request is beside its timestamp.
+        self._open: list[tuple[object, Request]] = []
+        self._seen = Recent()
+        self._requests = self._compacting = self._subagents = 0
+        self._copies = 1
+        self._is_pi = self._answered = self._ended = False
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -33,57 +51,125 @@ class Pi(Runtime):
             )
         return kind in _KINDS or (kind == "session" and "version" in event and "cwd" in event)
 
+    @staticmethod
+    def prints_usage(arguments: Sequence[str]) -> bool:
+        return flag_value(arguments, "--mode") in ("json", "rpc")
+
+    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
+        message = table(event.get("message"))
+        if kind == "tool_execution_start":
+            return [tool_said(event.get("toolName"), event.get("args"))]
+        if kind == "message_end" and message.get("role") == "assistant":
+            texts = (block.get("text") for block in tables(message.get("content")))
+            return said("message", "".join(text for text in texts if type(text) is str))
+        return ()
+
     def read(self, kind: str, event: Json) -> Iterable[UsageEvent]:
         self._is_pi |= kind in ("session", "message_start", "message_end")
-        if kind in ("message_start", "message_end"):
-            return self._message(kind, table(event.get("message")))
-        if kind == "message_update" and not self._input_known:
+        if kind == "message_update":
             return self._in_flight(table(event.get("usage")))
-        if kind == "tool_execution_start":
-            return [ToolStart(label(event.get("toolCallId")), label(event.get("toolName")))]
-        if kind == "tool_execution_end":
-            return [ToolEnd(label(event.get("toolCallId")), event.get("isError") is True)]
-        if kind == "compaction_end":
-            usage = table(table(event.get("result")).get("usage"))
-            return [Request(self.model, _tokens(usage), _cost(usage), turns=0)] if usage else []
         if kind == "agent_start":
             self.finished = self._ended = False
         elif kind == "agent_end":
             self.finished = self._ended = event.get("willRetry") is not True
+        elif kind == "compaction_start":
+            self._compacting += 1
+        elif kind == "session":
+            # pi's events name no session. Agents that print the same header may agree in all else.
+            self._copies = max(self._copies, self._seen.count(repr(event)))
+        elif self.recognises(kind, event) and not self._is_repeat(kind, event):
+            return self._news(kind, event)
         return ()
 
-    def _message(self, kind: str, message: Json) -> Iterable[UsageEvent]:
-        if message.get("role") != "assistant":
-            return ()
-        self.model = label(message.get("model")) or self.model
-        self.provider = label(message.get("provider")) or self.provider
-        usage = table(message.get("usage"))
-        if kind == "message_start":
-            self._requests += 1
-            self.finished = False
-            return self._in_flight(usage)
-        stop = label(message.get("stopReason"))
-        self.error = f"pi stopped with {stop}" if stop in ("error", "aborted") else ""
-        self.finished = stop == "stop"
-        self._answered = self._input_known = True
-        return [self._request(_tokens(usage), _cost(usage))]
-
-    def _in_flight(self, usage: Json) -> Iterable[UsageEvent]:
-        """The input is paid for even if the answer never ends."""
-        tokens = replace(_tokens(usage), output=0)
-        self._input_known = bool(tokens.total)
-        if not tokens.total:
-            return ()
-        return [replace(self._request(tokens, None), turns=0, provisional=True)]
-
-    def _request(self, tokens: Tokens, cost: float | None) -> Request:
-        return Request(self.model, tokens, cost, f"pi {self._requests}")
-
-    def close(self) -> Iterable[UsageEvent]:
+    def close(self) -> list[UsageEvent]:
         if not self._is_pi:
-            return ()  # other programs log an `agent_start` too
+            return []  # other programs log an `agent_start` too
         self.finished = self._answered and self._ended
-        return super().close()
+        super().close()
+        if self._subagents > 0:
+            return [_SUBAGENT]
+        return [_UNFINISHED] if self._open or self._compacting > 0 else []
+
+    @property
+    def idle(self) -> bool:
+        awaits_input = flag_value(self.invocation.arguments_of(self.name) or (), "--mode") == "rpc"
+        return self._ended and self._compacting <= 0 and not awaits_input
+
+    def _is_repeat(self, kind: str, event: Json) -> bool:
+        inner = table(event.get("message") or event.get("entry") or event.get("result"))
+        stamp = inner.get("timestamp") or inner.get("firstKeptEntryId") or event.get("toolCallId")
+        if not stamp or self._seen.count(repr(event)) <= self._copies:
+            return False
+        if inner.get("role") != "assistant":
+            return True
+        # A response that begins and ends again is another one, however alike it looks.
+        still_open = sum(begun == stamp for begun, _ in self._open)
+        return still_open >= self._copies if kind == "message_start" else not still_open
+
+    def _news(self, kind: str, event: Json) -> Iterable[UsageEvent]:
+        if kind == "tool_execution_start":
+            self._subagents += label(event.get("toolName")).lower() in _SUBAGENT_TOOLS
+            return [ToolStart(label(event.get("toolCallId")), label(event.get("toolName")))]
+        if kind == "tool_execution_end":
+            return [ToolEnd(label(event.get("toolCallId")), event.get("isError") is True)]
+        if kind == "compaction_end":
+            self._compacting -= 1
+            return self._side_request(table(event.get("result")))
+        if kind == "entry_appended":
+            return self._side_request(table(event.get("entry")))
+        message = table(event.get("message"))
+        if message.get("role") == "assistant":
+            return self._start(message) if kind == "message_start" else self._end(message)
+        if kind == "message_end" and message.get("role") == "toolResult" and message.get("usage"):
+            self._subagents -= label(message.get("toolName")).lower() in _SUBAGENT_TOOLS
+            return self._side_request(message)
+        return ()
+
+    def _start(self, message: Json) -> Iterable[UsageEvent]:
+        self.finished = False
+        self._open.append((message.get("timestamp"), self._new_request(message)))
+        return self._in_flight(table(message.get("usage")), new=True)
+
+    def _in_flight(self, usage: Json, new: bool = False) -> Iterable[UsageEvent]:
+        """The input is paid for even if the answer never ends."""
+        waiting = [index for index, (_, each) in enumerate(self._open) if not each.tokens.total]
+        if not waiting or not (tokens := replace(_tokens(usage), output=0)).total:
+            return ()
+        if not new and any(each.tokens == tokens for _, each in self._open):
+            return ()  # an update of another agent's request
+        stamp, request = self._open[waiting[-1]]
+        self._open[waiting[-1]] = stamp, (request := replace(request, tokens=tokens))
+        return [replace(request, turns=0, provisional=True)]
+
+    def _end(self, message: Json) -> Iterable[UsageEvent]:
+        stop, usage = label(message.get("stopReason")), table(message.get("usage"))
+        self.error = f"pi stopped with {stop}" if stop in ("error", "aborted") else ""
+        self.error_text = str(message.get("errorMessage") or "")
+        self.finished, self._answered = stop == "stop", True
+        request = replace(self._new_request(message), tokens=_tokens(usage), cost_usd=_cost(usage))
+        if self._open:
+            stamps = [stamp for stamp, _ in self._open]
+            stamp = message.get("timestamp")
+            _, begun = self._open.pop(stamps.index(stamp) if stamp in stamps else -1)
+            request = replace(request, id=begun.id)
+        return [request]
+
+    def _new_request(self, message: Json) -> Request:
+        self.model = label(message.get("responseModel") or message.get("model")) or self.model
+        self.provider = label(message.get("provider")) or self.provider
+        self._requests += 1
+        return Request(self.model, id=f"pi {self._requests}", billing=Billing(self.provider))
+
+    def _side_request(self, holder: Json) -> Iterable[UsageEvent]:
+        """Usage that is no turn: a compaction, a tool's own model calls, or cache warming."""
+        if not (usage := table(holder.get("usage"))):
+            return ()
+        model = label(holder.get("model")) or self.model
+        billing = Billing(label(holder.get("provider")) or self.provider)
+        summed = "toolCallId" in holder
+        return [
+            Request(model, _tokens(usage), _cost(usage), turns=0, summed=summed, billing=billing)
+        ]
 
 
 def _cost(usage: Json) -> float | None:

@@ -1,0 +1,95 @@
+"""Codex's rollout files: one for each thread, with a line for all that happens in it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from fullsend_otel._sources.fields import Json, label, table
+
+# There can be many sessions to search through.
+_SEARCH_SECONDS = 0.2
+_WANTED = re.compile(
+    rb'"(session_meta|turn_context|thread_settings_applied|task_started|task_complete|token_count'
+    rb'|token_usage_record|model_reroute|\w+_call_output|receiver_thread_ids|agent_thread_id)"'
+)
+# Stands for a line that held usage and is not JSON.
+TORN: Json = {"type": "torn"}
+
+
+class Rollout:
+    def __init__(self, thread_id: str, env: Mapping[str, str] | None) -> None:
+        """With no `env`, the output was recorded elsewhere, and there is no file to find."""
+        self.path: Path | None = None
+        self._id = thread_id
+        self._sessions: Path | None = None
+        self._offset = 0
+        self._next_search = 0.0
+        self._examined: set[str] = set()
+        if env is not None and re.fullmatch(r"[\w-]+", thread_id):
+            home = env.get("CODEX_HOME") or Path(
+                env.get("HOME") or os.path.expanduser("~"), ".codex"
+            )
+            self._sessions = Path(home, "sessions")
+
+    def may_search(self, now: bool) -> bool:
+        if not now and time.monotonic() < self._next_search:
+            return False
+        self._next_search = time.monotonic() + _SEARCH_SECONDS
+        return True
+
+    def new_entries(self, search: bool) -> Iterator[Json]:
+        try:
+            if self.path is None and self._sessions and search:
+                self.path = next(self._sessions.glob(f"**/rollout-*-{self._id}.jsonl"), None)
+            if self.path is None or not self.path.is_file():
+                self.path = None
+                return
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        return
+                    self._offset += len(line)
+                    if wanted := _WANTED.search(line):
+                        yield _decode(line) or (TORN if wanted[1].startswith(b"token") else {})
+        except OSError:
+            self.path = None
+
+    def new_subagents(self, since_ns: int) -> Iterator[str]:
+        """Threads whose files name this one as their parent. No event tells of a review's."""
+        if not (self.path and self._sessions):
+            return
+        for folder in {self.path.parent, self._sessions / time.strftime("%Y/%m/%d")}:
+            with suppress(OSError):
+                for name in set(os.listdir(folder)) - self._examined:
+                    path, header = folder / name, b"{}\n"
+                    if path.is_file() and path.stat().st_mtime_ns > since_ns - 10**9:
+                        with path.open("rb") as file:
+                            header = file.readline()
+                    if header.endswith(b"\n"):
+                        self._examined.add(name)
+                        meta = table(_decode(header).get("payload"))
+                        if meta.get("parent_thread_id") == self._id:
+                            yield label(meta.get("id"))
+
+
+def written_before(entry: Json, time_ns: int) -> bool:
+    try:
+        written = datetime.fromisoformat(label(entry.get("timestamp"))).timestamp()
+    except ValueError:
+        return False
+    return written + 0.001 < time_ns / 1e9
+
+
+def _decode(line: bytes) -> Json:
+    try:
+        return table(json.loads(line))
+    except (ValueError, RecursionError):
+        return {}

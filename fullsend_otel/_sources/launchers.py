@@ -1,0 +1,94 @@
+"""Finds the program that a command line really runs, behind `npx`, `env`, `sh -c` and the like."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import PurePath
+
+# Each launcher, with those of its options that take the next word as a value.
+_LAUNCHERS = {
+    "env": "-u --unset -C --chdir",
+    "timeout": "-s --signal -k --kill-after",
+    "gtimeout": "-s --signal -k --kill-after",
+    "nice": "-n --adjustment",
+    "ionice": "-c -n",
+    "stdbuf": "-i -o -e",
+    "time": "-f --format -o --output",
+    "sudo": "-u --user -g --group",
+    "npx": "-p --package --registry",
+    "npm": "--package --registry",
+    "bunx": "-p --package",
+    **dict.fromkeys(["nohup", "setsid", "caffeinate", "exec", "command", "node", "bun"], ""),
+    **dict.fromkeys(["pnpm", "pnpx", "yarn", "mise", "uv", "poetry"], ""),
+}
+_SKIPPED = re.compile(r"-.*|\w+=.*|[\d.]+[smhd]?|x|dlx|run", re.DOTALL)
+_PACKAGE = re.compile(
+    r"(?:^|/)(?:@anthropic-ai/(claude)-code|@openai/(codex)|@[\w-]+/(pi)-coding-agent"
+    r"|(opencode)-ai|@google/(gemini)-cli)(?:$|[@/])"
+)
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\d?>&\d""", re.DOTALL)
+
+
+def launched(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The name of the program, and its own arguments."""
+    words, index = list(argv), 0
+    takes_value: list[str] | None = None  # until a launcher is met
+    while index < len(words):
+        word, name = words[index], PurePath(words[index]).name
+        if script := _simple_script(words[index:]):
+            words, takes_value, index = script, [], 0
+            continue
+        if takes_value is not None and (word in takes_value or _SKIPPED.fullmatch(word)):
+            index += word in takes_value
+        elif name in _LAUNCHERS:
+            takes_value = _LAUNCHERS[name].split()
+        else:
+            package = _PACKAGE.search(word)
+            return package[package.lastindex or 0] if package else name, words[index + 1 :]
+        index += 1
+    return "", ()
+
+
+def with_flag(argv: Sequence[str], flag: str, value: str) -> Sequence[str]:
+    """`argv` with this value for a flag of the launched program."""
+    own = list(launched(argv)[1])
+    if _simple_script(argv[-3:]):
+        # The shell has yet to expand the script, so it is only added to. The last flag counts.
+        return argv if "--" in own else [*argv[:-1], f"{argv[-1].strip()} {flag} {value}"]
+    launcher = argv[: len(argv) - len(own)]
+    end = own.index("--") if "--" in own else len(own)
+    for index in reversed(range(end)):
+        if own[index] == flag:
+            return [*launcher, *own[: index + 1], value, *own[index + 2 :]]
+        if own[index].startswith(f"{flag}="):
+            return [*launcher, *own[:index], f"{flag}={value}", *own[index + 1 :]]
+    return [*launcher, *own[:end], flag, value, *own[end:]]
+
+
+def flag_value(arguments: Sequence[str], *names: str) -> str | None:
+    """The value of the last of these flags, or None if there is none."""
+    found = None
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if word == "--":
+            break
+        name, equals, value = word.partition("=")
+        if name in names:
+            found = value if equals else following
+    return found
+
+
+def _simple_script(words: Sequence[str]) -> list[str]:
+    """The words of the script, if this is `sh -c SCRIPT` and the script is a single command."""
+    if len(words) != 3 or PurePath(words[0]).name not in ("sh", "bash", "zsh", "dash"):
+        return []
+    script = words[2].strip()
+    if not re.fullmatch(r"-[a-z]*c", words[1]) or re.search(
+        r"[;&|()`#\n]", _QUOTED.sub("", script)
+    ):
+        return []
+    try:
+        return shlex.split(script.replace("\\\n", ""))
+    except ValueError:
+        return []
