@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -68,7 +69,10 @@ def test_validation_has_a_timeout():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_cancels_the_run(number, collector):
     flags = ["--max-cost-usd", 1, "--max-iterations", 3, "--validate", "touch validated"]
-    with start(*flags, *python(STUBBORN), env=os.environ | collector.env) as wrapper:
+    # The tests themselves may run under nohup, and a child inherits an ignored SIGHUP.
+    heed = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    env = os.environ | collector.env
+    with start(*flags, *python(STUBBORN), env=env, preexec_fn=heed) as wrapper:
         wrapper.stdout.readline()
         wrapper.send_signal(number)
         assert wrapper.wait(60) == 128 + number

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import math
 import os
 import re
@@ -19,7 +20,7 @@ from fullsend_otel._log import Warnings
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
 from fullsend_otel._supervision.guard import Guard
 from fullsend_otel._supervision.signals import Signals
-from fullsend_otel._supervision.stdin import Replay
+from fullsend_otel._supervision.stdin import Replay, unread_bytes
 from fullsend_otel._supervision.tree import MARK, Tree
 
 # SIGINT lets an agent report its cost. With the export, all fits in the 7.5 s that CI allows.
@@ -28,13 +29,16 @@ _SECONDS_TO_SIGKILL = 3.0
 # How long to read on after the exit, for output that passes through another process like `tee`.
 _LINGER_SECONDS = 0.3
 _CHUNK = 2**18
+# A Node.js program that exits right after a large write loses what does not fit in the pipe.
+# Linux allows the first of these sizes to root only.
+_PIPE_SIZES = 2**24, 2**20
 _USAGE = re.compile(rb'"(total_cost_usd|usage|tokens|input_tokens)":')
 
 
 class Exit(NamedTuple):
     # As a shell gives it: 128 plus the number of a fatal signal.
     status: int
-    # "cancelled", "timeout", "limit", or empty if it ended by itself.
+    # "cancelled", "timeout", "limit", "idle", or empty if it ended by itself.
     stopped: str
 
 
@@ -47,6 +51,11 @@ class ChildContext:
     guard: Guard
     mark: str = field(default_factory=lambda: os.urandom(8).hex())
 
+    def flush(self, timed_out: bool) -> None:
+        """Wait for the readers of our output, as any program does, unless the job is ending."""
+        deadline = time.monotonic() + (2 if timed_out else math.inf)
+        self.console.flush(lambda: bool(self.signals.received) or time.monotonic() > deadline)
+
 
 def _has_terminal() -> bool:
     try:
@@ -54,6 +63,15 @@ def _has_terminal() -> bool:
     except OSError:
         return False
     return True
+
+
+def _large_pipe() -> tuple[int, int]:
+    read_end, write_end = os.pipe()
+    for size in _PIPE_SIZES:
+        with suppress(OSError, AttributeError):  # only Linux can resize a pipe
+            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, size)
+            break
+    return read_end, write_end
 
 
 class Child:
@@ -73,20 +91,26 @@ class Child:
         self._shares_group = _has_terminal()
         mark = context.mark
         context.guard.watch(mark)
-        self._process = subprocess.Popen(
-            argv,
-            env={**env, MARK: f"{env.get(MARK, '')} {mark}".strip()},
-            bufsize=0,
-            stdin=(subprocess.PIPE if stdin.needs_pipe else None) if stdin else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=(subprocess.PIPE if context.console.live else None)
-            if stdin
-            else subprocess.STDOUT,
-            process_group=None if self._shares_group else 0,
-        )
+        read_end, write_end = _large_pipe()
+        self._stdout = open(read_end, "rb", buffering=0)  # noqa: SIM115
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                env={**env, MARK: f"{env.get(MARK, '')} {mark}".strip()},
+                bufsize=0,
+                stdin=stdin.open() if stdin else subprocess.DEVNULL,
+                stdout=write_end,
+                stderr=(subprocess.PIPE if context.console.live else None) if stdin else write_end,
+                process_group=None if self._shares_group else 0,
+            )
+        except OSError:
+            self._stdout.close()
+            if stdin:
+                stdin.close()
+            raise
+        finally:
+            os.close(write_end)
         context.guard.watch(mark, self._process.pid)
-        if stdin and self._process.stdin:
-            stdin.attach(self._process.stdin)
         self._tree = Tree(self._process.pid, mark)
         self._stopped = ""
         self._due_signals: list[tuple[float, signal.Signals]] = []
@@ -95,13 +119,13 @@ class Child:
         self,
         on_output: Callable[[bytes], None],
         timeout_seconds: float,
-        must_stop: Callable[[], bool] = lambda: False,
+        must_stop: Callable[[], bool | str] = lambda: False,
         poll_seconds: float = 0.25,
     ) -> Exit:
+        """`must_stop` is asked every `poll_seconds`. It gives a cause, or True for "limit"."""
         process, console = self._process, self._context.console
-        assert process.stdout
         # Each pipe with what takes its bytes, and where those end up.
-        pipes = {process.stdout.fileno(): (on_output, STDOUT if self._stdin else STDERR)}
+        pipes = {self._stdout.fileno(): (on_output, STDOUT if self._stdin else STDERR)}
         if process.stderr:
             pipes[process.stderr.fileno()] = (lambda data: console.write(STDERR, data), STDERR)
         deadline = time.monotonic() + (timeout_seconds or math.inf)
@@ -113,9 +137,10 @@ class Child:
                 )
             if self._context.signals.received and not self._stopped:
                 self._stop("cancelled")  # Ctrl-C reached it first, but maybe not its tools
-            # Whatever holds the pipes open, the child's exit is the end.
+            # Whatever holds the pipes open, the child's exit is the end. All that it wrote is read.
+            for _ in range(math.ceil(unread_bytes(self._stdout.fileno()) / _CHUNK) + 1):
+                self._pump(pipes, 0, draining=True)
             linger = time.monotonic() + _LINGER_SECONDS
-            self._pump(pipes, 0, draining=True)
             while pipes and (left := linger - time.monotonic()) > 0:
                 self._pump(pipes, left, draining=True)
         finally:
@@ -149,14 +174,14 @@ class Child:
                 else:
                     del pipes[fd]
 
-    def _stop_if_due(self, deadline: float, must_stop: Callable[[], bool]) -> None:
+    def _stop_if_due(self, deadline: float, must_stop: Callable[[], bool | str]) -> None:
         if not self._stopped:
             if self._context.signals.received:
                 self._stop("cancelled")
             elif time.monotonic() >= deadline:
                 self._stop("timeout")
-            elif must_stop():
-                self._stop("limit")
+            elif cause := must_stop():
+                self._stop("limit" if cause is True else cause)
         while self._due_signals and self._due_signals[0][0] <= time.monotonic():
             self._send(self._due_signals.pop(0)[1])
 
@@ -175,11 +200,11 @@ class Child:
     def _send(self, number: signal.Signals) -> None:
         if number != signal.SIGINT:
             self._tree.send(number)
-        elif self._shares_group:
+            return
+        if self._shares_group:
             self._tree.send(number, only_group=os.getpgrp())
-        else:
-            with suppress(OSError):
-                os.killpg(self._process.pid, number)
+        with suppress(OSError):  # `timeout` makes a group of its own, even on a terminal
+            os.killpg(self._process.pid, number)
 
     def _end_tree(self) -> None:
         """The child is gone or lost; what it started gets a moment to leave in good order."""
@@ -188,7 +213,7 @@ class Child:
         self._tree.end(grace_seconds=0.5)
 
     def _release(self, still_open: Mapping[int, object]) -> None:
-        for pipe in (self._process.stdout, self._process.stderr):
+        for pipe in (self._stdout, self._process.stderr):
             if pipe and pipe.fileno() in still_open:
                 # A server that the child left running would die of SIGPIPE at its next log line.
                 threading.Thread(target=_discard, args=(pipe,), daemon=True).start()

@@ -1,16 +1,23 @@
-"""Our stdout and stderr. A reader that stalls holds back the agent, but not our deadlines."""
+"""Our stdout and stderr. A reader that stalls never holds back a deadline or a hard cap."""
 
 from __future__ import annotations
 
 import os
 import select
 import shutil
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
+from io import FileIO
+
+from fullsend_otel._log import log
+from fullsend_otel._stores.files import write_all
 
 STDOUT, STDERR = 1, 2
+# Output that waits for its reader is kept in memory up to this size, and in a file beyond it.
 _BACKLOG_BYTES = 4 * 2**20
+_MEMORY_BYTES = 2 * _BACKLOG_BYTES
 _CLEAR_LINE = b"\r\x1b[K"
 
 
@@ -19,16 +26,32 @@ class _Writer:
 
     def __init__(self) -> None:
         self.backlog = 0
-        self._queue: deque[tuple[int, bytes]] = deque()
+        # Each part is its bytes, or where they are in the overflow file.
+        self._queue: deque[tuple[int, bytes | range]] = deque()
+        self._overflow: FileIO | None = None
         self._changed = threading.Condition()
         self._broken: set[int] = set()
+        self._losing = False
         threading.Thread(target=self._work, name="fullsend-output", daemon=True).start()
 
-    def write(self, fd: int, data: bytes) -> None:
+    def write(self, fd: int, data: bytes) -> OSError | None:
+        """Returns an error the first time that output is lost."""
         with self._changed:
-            self._queue.append((fd, data))
-            self.backlog += len(data)
+            try:
+                part = data if self.backlog < _MEMORY_BYTES else self._set_aside(data)
+            except OSError as error:
+                first, self._losing = not self._losing, True
+                return error if first else None
+            self._queue.append((fd, part))
+            self.backlog += len(part)
             self._changed.notify_all()
+        return None
+
+    def _set_aside(self, data: bytes) -> range:
+        self._overflow = self._overflow or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        start = self._overflow.tell()
+        write_all(self._overflow, data)
+        return range(start, start + len(data))
 
     def wait_below(self, size: int, timeout: float) -> bool:
         with self._changed:
@@ -39,6 +62,9 @@ class _Writer:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
                 fd, data = self._queue.popleft()
+            if isinstance(data, range):
+                assert self._overflow
+                data = os.pread(self._overflow.fileno(), len(data), data.start)
             view = memoryview(data)
             while view and fd not in self._broken:
                 try:
@@ -49,6 +75,9 @@ class _Writer:
                     self._broken.add(fd)
             with self._changed:
                 self.backlog -= len(data)
+                if self._overflow and not self.backlog:
+                    self._overflow.close()
+                    self._overflow = None
                 self._changed.notify_all()
 
 
@@ -71,17 +100,24 @@ class Console:
         self._lock = threading.Lock()
         self._status = self._drawn = ""
         self._at_line_start = True
+        # Under a hard cap the agent's output must be read, however slow our own reader is.
+        self.may_hold_back = True
 
     def write(self, fd: int, data: bytes) -> None:
         """Pass on a child's bytes."""
         if fd == STDOUT and self._out is not self._err:
-            self._out.write(fd, data)
-            return
-        with self._lock:
-            self._draw("")
-            self._err.write(fd, data)
-            self._at_line_start = data.endswith(b"\n")
-            self._draw(self._status)
+            error = self._out.write(fd, data)
+        else:
+            with self._lock:
+                self._draw("")
+                error = self._err.write(fd, data)
+                self._at_line_start = data.endswith(b"\n")
+                self._draw(self._status)
+        if error:
+            log.warning(
+                f"output that its reader is too slow for cannot be kept, and is left out: "
+                f"{error.strerror}"
+            )
 
     def say(self, line: str) -> None:
         start = "\n" if self.live and not self._at_line_start else ""
@@ -95,7 +131,8 @@ class Console:
                 self._draw(self._status)
 
     def has_room(self, fd: int) -> bool:
-        return (self._out if fd == STDOUT else self._err).backlog < _BACKLOG_BYTES
+        backlog = (self._out if fd == STDOUT else self._err).backlog
+        return backlog < _BACKLOG_BYTES or not self.may_hold_back
 
     def flush(self, give_up: Callable[[], bool]) -> None:
         for writer in (self._err, self._out):

@@ -1,4 +1,4 @@
-"""The command's loop: agent, validation, and again while the `Run` allows it."""
+"""The command's loop: agent, validation, and again while the run allows it."""
 
 from __future__ import annotations
 
@@ -10,30 +10,34 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from fullsend_otel._core.text import dollars, spend_text
+from fullsend_otel._core.text import plural, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.result import RunResult
-from fullsend_otel._sources.stream import runtime_of_command
-from fullsend_otel._stores.run_directory import OUTPUT
+from fullsend_otel._supervision import diagnosis
+from fullsend_otel._supervision.agent import AgentProcess, Display
 from fullsend_otel._supervision.capture import Capture, Excerpt
 from fullsend_otel._supervision.child import Child, ChildContext, Exit
-from fullsend_otel._supervision.console import STDERR, STDOUT, Console
+from fullsend_otel._supervision.console import STDERR, Console
+from fullsend_otel._supervision.environment import child_environment
 from fullsend_otel._supervision.guard import Guard
-from fullsend_otel._supervision.interrupter import Interrupter
 from fullsend_otel._supervision.signals import Signals
 from fullsend_otel._supervision.stdin import Recording, Replay
+from fullsend_otel._supervision.work_tree import WorkTree
 from fullsend_otel._telemetry import spans
 
-_NOTABLE_OVERSHOOT = 1.25
-_OURS = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD")
-# This run books all that its children spend, and the store's URL holds a password.
-_SHARED_BUDGETS = ("FULLSEND_OTEL_BUDGETS", "FULLSEND_OTEL_STORE")
+
+@dataclass
+class Agent:
+    argv: Sequence[str]
+    # The command from the second iteration on, if that is another.
+    retry_argv: Sequence[str] = ()
+    display: Display = "raw"
+    # Why the command is not to be run. Its words may hold a secret, and are never repeated.
+    refusal: str = ""
 
 
 @dataclass
@@ -44,26 +48,35 @@ class Validation:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass
+class StuckLimit:
+    """How many iterations in a row may fail and leave the work tree as it was."""
+
+    iterations: int
+    work_tree: WorkTree = field(default_factory=WorkTree)
+
+
 class Supervisor:
     _run: LiveRun
 
     def __init__(
         self,
         options: Options,
-        argv: Sequence[str],
+        agent: Agent,
         validation: Validation | None,
         console: Console,
-        quiet: bool,
+        stuck_limit: StuckLimit | None = None,
     ) -> None:
         self._options = options
-        self._argv = argv
+        self._agent = agent
         self._validation = validation
-        self._quiet = quiet
+        self._stuck_limit = stuck_limit
+        console.may_hold_back = not options.limits.hard_cap
         self._context = ChildContext(console, Signals(), Guard())
         self._stdin = Recording(needed_again=options.limits.max_iterations > 1)
         self._feedback = b""
         self._feedback_file = os.devnull
-        self._agent_status = self._cannot_start = 0
+        self._agent_status = self._cannot_start = self._stuck_iterations = 0
 
     @property
     def result(self) -> RunResult:
@@ -73,7 +86,12 @@ class Supervisor:
         """Returns the command's exit status."""
         signals = self._context.signals
         with closing(self._context.guard), started(self._options) as run:
-            self._run, run.prints_output = run, not self._quiet
+            self._run, run.prints_output = run, self._agent.display == "raw"
+            if refusal := self._agent.refusal:
+                self._cannot_start = 2
+                run.abort("error", f"the command is refused: {refusal}", "correct the command")
+            for argv in (self._agent.argv, self._agent.retry_argv):
+                diagnosis.warn_if_usage_is_hidden(run, argv)
             while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
                 self._iterate(each)
             if signals.received and not run.verified:
@@ -86,86 +104,68 @@ class Supervisor:
         return 124 if result.outcome == "degraded" else 0
 
     def flush(self) -> None:
-        """Wait for our readers, as any program does, unless the job is being ended."""
-        signals, started = self._context.signals, time.monotonic()
-        timed_out = self._run.result.stop_reason == "timeout"
-        self._context.console.flush(
-            lambda: bool(signals.received) or (timed_out and time.monotonic() - started > 2)
-        )
+        self._context.flush(timed_out=self._run.result.stop_reason == "timeout")
 
     def _iterate(self, iteration: LiveIteration) -> None:
-        run = self._run
+        run, state, validation = self._run, iteration.state, self._validation
+        argv = (state.number > 1 and self._agent.retry_argv) or self._agent.argv
+        agent = AgentProcess(run, iteration, self._context, argv, self._agent.display)
+        stdin, tree_before = Replay(self._stdin, self._feedback), self._work_tree()
         try:
-            ended = self._run_agent(iteration)
-        finally:
-            self._context.console.status("")
-        if ended is None:
-            return
-        state, stream, timed_out = iteration.state, iteration.stream, ended.stopped == "timeout"
-        self._agent_status = ended.status
-        status = f"exit status {ended.status}" if ended.status else ""
-        error = "cancelled" if ended.stopped == "cancelled" else status
-        run.end(iteration, error, exit_code=-1 if timed_out else ended.status, timed_out=timed_out)
-
-        cap, spent = run.limits.max_cost_usd, run.state.usage.spend_usd
-        if run.limits.hard_cap and 0 < cap * _NOTABLE_OVERSHOOT < spent:
-            log.warning(
-                f"spend was {dollars(spent - cap)} past the hard cap before it could be seen; "
-                "the agent, and any script around it, must print usage as it goes"
-            )
-
-        # A signal that came as the agent was finishing has cost nothing.
-        finished = stream and stream.runtime and stream.runtime.finished and not stream.error
-        succeeded = not state.error or (ended == (0, "limit") and finished)
-        verdict = "ok" if succeeded else state.error
-        if self._validation and not self._context.signals.received:
-            verdict = "" if succeeded else f"{verdict}, "
-            problem = self._validate(iteration, self._validation)
-            succeeded, verdict = not problem, f"{verdict}validation {problem or 'passed'}"
-        elif self._validation:
-            succeeded = False
-        if succeeded:
-            run.judge(iteration, verified=True)
-        cost = spend_text(state.usage.spend_usd, state.cost_source)
-        log.info(
-            f"iteration {state.number} of {run.limits.max_iterations or 1}: {verdict}; "
-            f"cost {cost}, {state.duration_seconds:.1f} s"
-        )
-
-    def _run_agent(self, iteration: LiveIteration) -> Exit | None:
-        run, console = self._run, self._context.console
-        argv, limits = self._argv, run.limits
-        remaining, runtime = run.remaining_usd(), runtime_of_command(argv)
-        if limits.hard_cap and runtime and remaining:
-            argv = runtime.with_budget(argv, remaining)
-        run.open_stream(iteration, argv)
-        try:
-            child = Child(
-                self._context, argv, self._env(iteration), Replay(self._stdin, self._feedback)
-            )
+            child = agent.start(self._env(iteration), stdin)
         except OSError as error:
             iteration.never_started = True
             status = self._failed_to_start(argv[0], error)
             run.end(
                 iteration, f"a command could not be started: {error.strerror}", exit_code=status
             )
-            return None
+            return
+        ended = agent.wait(child)
+        self._agent_status, succeeded = ended.status, agent.succeeded(ended)
+        cancelled = bool(self._context.signals.received)
+        # What the validation writes, such as a log or a cache, is not the agent's work.
+        unchanged = not cancelled and tree_before == self._work_tree()
+        if stdin.feedback_lost and not ended.stopped:
+            diagnosis.warn_of_lost_feedback(run, argv)
 
-        def on_output(data: bytes) -> None:
-            run.feed(iteration, data)
-            capture.write(data)
-            if not self._quiet:
-                console.write(STDOUT, data)
+        verdict = "ok" if succeeded else state.error
+        if validation and not cancelled:
+            verdict = "" if succeeded else f"{verdict}, "
+            problem = self._validate(iteration, validation)
+            succeeded, verdict = not problem, f"{verdict}validation {problem or 'passed'}"
+        elif validation:
+            succeeded = False
+        if not (validation and succeeded):
+            diagnosis.warn_of_denied_tools(run, iteration, failed_validation=bool(validation))
+        if succeeded:
+            run.judge(iteration, verified=True)
+            if not validation:
+                did = "gave its result" if ended.stopped == "idle" else "exited 0"
+                run.abort("verified", f"the agent {did}, and nothing checked its work")
+        elif dead_end := agent.dead_end(ended):
+            run.stop("error", f"a retry cannot help the agent: {dead_end.cause}", dead_end.advice)
+        else:
+            diagnosis.stop_if_usage_was_hidden(run, iteration, argv)
+            self._stop_if_stuck(unchanged and ended.stopped != "limit")
+        cost = spend_text(state.usage.spend_usd, state.cost_source)
+        log.info(
+            f"iteration {state.number} of {run.limits.max_iterations or 1}: {verdict}; "
+            f"cost {cost}, {state.duration_seconds:.1f} s"
+        )
 
-        def must_stop() -> bool:
-            if console.live:
-                console.status(self._status_line(iteration))
-            return limits.hard_cap and interrupter.must_stop()
+    def _work_tree(self) -> object:
+        limit = self._stuck_limit
+        return limit and limit.work_tree.fingerprint(left_out=self._run.recorder.path)
 
-        interrupter = Interrupter(run, iteration)
-        with closing(Capture(run.recorder, iteration.state.number, OUTPUT)) as capture:
-            poll_seconds = 0.01 if limits.hard_cap else 0.25
-            return child.wait(on_output, limits.timeout_minutes * 60, must_stop, poll_seconds)
+    def _stop_if_stuck(self, unchanged: bool) -> None:
+        self._stuck_iterations = self._stuck_iterations + 1 if unchanged else 0
+        if self._stuck_limit and self._stuck_iterations >= self._stuck_limit.iterations:
+            self._run.stop(
+                "stuck",
+                f"the last {plural(self._stuck_iterations, 'iteration')} failed and left the work "
+                "tree as it was",
+                "read the agent's last answer for what it lacks, change the task, then run again",
+            )
 
     def _validate(self, iteration: LiveIteration, validation: Validation) -> str:
         """Returns what went wrong, or nothing if it passed."""
@@ -218,19 +218,5 @@ class Supervisor:
         return self._cannot_start
 
     def _env(self, iteration: LiveIteration) -> dict[str, str]:
-        withheld = (*_OURS, *_SHARED_BUDGETS) if self._options.budgets else _OURS
-        inherited = {name: value for name, value in os.environ.items() if name not in withheld}
-        return {
-            **inherited,
-            **self._run.env(iteration),
-            "FULLSEND_FEEDBACK_FILE": self._feedback_file,
-        }
-
-    def _status_line(self, iteration: LiveIteration) -> str:
-        run = self._run
-        usage, cap = run.usage, run.limits.dollar_cap
-        source = replace(run.state, usage=usage).cost_source
-        spend = spend_text(usage.spend_usd, source) if usage.spend_usd else "no cost reported"
-        return f"fullsend-otel: iteration {iteration.state.number}, {spend} so far" + (
-            f" of a {dollars(cap)} cap" if cap else ""
-        )
+        env = child_environment(self._run, iteration)
+        return {**env, diagnosis.FEEDBACK_FILE: self._feedback_file}

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
+import sys
 import tempfile
+import termios
 from contextlib import suppress
 from typing import IO
 
@@ -12,6 +15,10 @@ from fullsend_otel._log import log
 
 _STDIN = 0
 _CHUNK = 2**16
+
+
+def unread_bytes(pipe: int) -> int:
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 class Recording:
@@ -55,14 +62,18 @@ class Replay:
         self._offset = 0
         self._unsent = b""
         self._pipe: IO[bytes] | None = None
+        self._read_end: int | None = None
+        self._has_feedback = bool(feedback)
+        # After `close`: the child left the feedback unread.
+        self.feedback_lost = False
 
-    @property
-    def needs_pipe(self) -> bool:
-        return bool(self._feedback) or not self._recording.inherited
-
-    def attach(self, pipe: IO[bytes]) -> None:
-        os.set_blocking(pipe.fileno(), False)
-        self._pipe = pipe
+    def open(self) -> int | None:
+        """The descriptor for the child's stdin, or None if it inherits ours."""
+        if self._has_feedback or not self._recording.inherited:
+            self._read_end, write_end = os.pipe()
+            os.set_blocking(write_end, False)
+            self._pipe = open(write_end, "wb", buffering=0)  # noqa: SIM115
+        return self._read_end
 
     def advance(self) -> tuple[list[int], list[int]]:
         """Write what can be written. Returns the descriptors to wait on, to read and to write."""
@@ -76,14 +87,21 @@ class Replay:
         if not self._unsent and not self._recording.ended:
             return [_STDIN], []
         if self._unsent:
-            with suppress(BrokenPipeError):
-                with suppress(BlockingIOError):
-                    self._unsent = self._unsent[os.write(self._pipe.fileno(), self._unsent) :]
-                return [], [self._pipe.fileno()]
-        self.close()
+            with suppress(BlockingIOError):
+                self._unsent = self._unsent[os.write(self._pipe.fileno(), self._unsent) :]
+            return [], [self._pipe.fileno()]
+        self._end_input()
         return [], []
 
     def close(self) -> None:
+        self._end_input()
+        if self._read_end is not None:
+            unread = unread_bytes(self._read_end)
+            self.feedback_lost = self._has_feedback and bool(unread or self._feedback)
+            os.close(self._read_end)
+            self._read_end = None
+
+    def _end_input(self) -> None:
         if self._pipe:
             self._pipe.close()
             self._pipe = None

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import os
+import re
+import shutil
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +16,9 @@ from fullsend_otel._run.options import Options, read_options
 from fullsend_otel._run.result import RunResult
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.run_directory import TELEMETRY
+from fullsend_otel._supervision.agent import Display
 from fullsend_otel._supervision.console import Console
-from fullsend_otel._supervision.loop import Supervisor, Validation
+from fullsend_otel._supervision.loop import Agent, StuckLimit, Supervisor, Validation
 
 if TYPE_CHECKING:
     from fullsend_otel._cli.github import GitHubStep
@@ -54,6 +57,17 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
     default=None,
     help="Add the last validation's output to the agent's stdin.",
 )
+@click.option(
+    "--retry-command",
+    metavar="CMD",
+    help="A shell command to run in place of COMMAND from the second iteration on.",
+)
+@click.option(
+    "--stop-if-stuck",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="End the run after N iterations in a row that fail and change no file of the git tree.",
+)
 @click.option("--harness", type=flags.PATH, help="A fullsend harness file. Flags outrank it.")
 @click.option(
     "--fullsend-dir", type=flags.FOLDER, help="Where the harness's config.yaml and scripts are."
@@ -83,6 +97,11 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
     help="Send the budget warning and a budget stop to this Apprise URL. Repeatable.  "
     f"[env: {_NOTIFY_VARIABLE}]",
 )
+@click.option(
+    "--progress",
+    is_flag=True,
+    help="Show a line for each message and tool call, in place of the agent's JSON.",
+)
 @click.option("--quiet", "-q", is_flag=True, help="Hide the agent's stdout.")
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -90,27 +109,34 @@ def command(
     validate: str | None,
     validate_timeout_minutes: float | None,
     feedback: bool | None,
+    retry_command: str | None,
+    stop_if_stuck: int | None,
     harness: Path | None,
     fullsend_dir: Path | None,
     notify: tuple[str, ...],
+    progress: bool,
     quiet: bool,
     **arguments: Any,
 ) -> None:
     """Run an agent until its work is verified or a limit stops it.
 
-    Exits 0 if verified, 124 if a limit stopped it, and 2 on bad flags or configuration.
+    Exits 0 if --validate passed (with no --validate, if the agent succeeded), 124 if a limit
+    stopped the run, and 2 on bad flags or configuration.
 
     \b
     Example:
-      fullsend-otel run --max-cost-usd 5 --max-iterations 4 --validate 'pytest -q' -- \\
-          claude -p 'Fix the failing tests' --output-format stream-json --verbose
+      fullsend-otel run --max-cost-usd 5 --max-iterations 4 --validate 'pytest -q' --progress -- \\
+          claude -p 'Fix the failing tests' --output-format stream-json --verbose \\
+          --permission-mode acceptEdits --allowedTools 'Bash(pytest:*)'
     """
     log_to()
     step = _github_step()
     with refusing_bad_configuration():
         if os.name != "posix":
             raise ConfigError("run needs Linux or macOS; on Windows, use WSL or the Python library")
-        loaded, defaults = None, {"name": PurePath(argv[0]).name}
+        agent = _agent(argv, retry_command, progress, quiet)
+        stuck_limit = StuckLimit(stop_if_stuck) if stop_if_stuck else None
+        loaded, defaults = None, {"name": "agent" if agent.refusal else PurePath(argv[0]).name}
         if harness:
             from fullsend_otel._config.harness import load_harness
 
@@ -125,13 +151,15 @@ def command(
             word.partition("=")[0] == "--max-cost-usd" for word in argv
         ):
             log.warning("this run has no cap: --max-cost-usd goes before the command, not after")
+        if retry_command and options.limits.max_iterations < 2:
+            log.warning("--retry-command will not be used: raise --max-iterations above 1")
         notifier = _notifier(notify, options)
 
     console = Console()
     log_to(console.say)
     if step:
         step.speak_through(console.say)
-    supervisor = Supervisor(options, argv, validation, console, quiet)
+    supervisor = Supervisor(options, agent, validation, console, stuck_limit)
     status = supervisor.run()
     _summarise(supervisor.result)
     if notifier:
@@ -142,6 +170,25 @@ def command(
     if notifier and notifier.busy:
         os._exit(status)  # Python would wait for Apprise's threads, as long as the target hangs
     raise SystemExit(status)
+
+
+def _agent(argv: tuple[str, ...], retry_command: str | None, progress: bool, quiet: bool) -> Agent:
+    if retry_command is not None and not retry_command.strip():
+        raise ConfigError("--retry-command is empty")
+    if progress and quiet:
+        raise ConfigError("--progress shows what --quiet hides; give one of them")
+    retry_argv = ("/bin/sh", "-c", retry_command) if retry_command else ()
+    display: Display = "progress" if progress else "quiet" if quiet else "raw"
+    return Agent(argv, retry_argv, display, _slip_in(argv[0]))
+
+
+def _slip_in(program: str) -> str:
+    """Advice, if the command's first word is no program and may hold a secret."""
+    if not re.search(r"[=\s]|^sk-", program) or shutil.which(program) or os.path.lexists(program):
+        return ""
+    if re.match(r"\w+=", program):
+        return "it starts with NAME=VALUE; set the variable before fullsend-otel, or put env first"
+    return "its first word is no program; leave out the quotes around it, or give it to sh -c"
 
 
 def _github_step() -> GitHubStep | None:

@@ -1,0 +1,151 @@
+"""Runs the agent for one iteration: its output is counted, saved and shown."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Literal
+
+from msgspec.structs import replace
+
+from fullsend_otel._core.text import dollars, spend_text
+from fullsend_otel._log import log
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._sources.dead_ends import DeadEnd, dead_end
+from fullsend_otel._sources.stream import runtime_of_command
+from fullsend_otel._stores.run_directory import OUTPUT
+from fullsend_otel._supervision.capture import Capture
+from fullsend_otel._supervision.child import Child, ChildContext, Exit
+from fullsend_otel._supervision.console import STDOUT
+from fullsend_otel._supervision.interrupter import Interrupter
+from fullsend_otel._supervision.narrator import Narrator
+from fullsend_otel._supervision.stdin import Replay
+
+# What goes to our stdout: the agent's own bytes, a line for each of its steps, or nothing.
+Display = Literal["raw", "progress", "quiet"]
+IDLE_SECONDS = 30.0
+_NOTABLE_OVERSHOOT = 1.25
+_LAST_WORDS_BYTES = 400
+
+
+class AgentProcess:
+    def __init__(
+        self,
+        run: LiveRun,
+        iteration: LiveIteration,
+        context: ChildContext,
+        argv: Sequence[str],
+        display: Display,
+    ) -> None:
+        # None for an agent behind a script, which may have more to do after the agent's result.
+        self._direct = runtime_of_command(argv)
+        if run.limits.hard_cap and self._direct and (remaining := run.remaining_usd()):
+            argv = self._direct.with_budget(argv, remaining)
+        self._run, self._iteration, self._context = run, iteration, context
+        self._argv, self._display = argv, display
+        self._stream = run.open_stream(iteration, argv)
+        self._interrupter = Interrupter(run, iteration)
+        self._narrator = None
+        if display == "progress":
+            self._narrator = Narrator(self._stream, context.console, self._spend_so_far)
+        self._last_words, self._last_output = b"", time.monotonic()
+        self._error_when_idle = ""
+
+    def start(self, env: Mapping[str, str], stdin: Replay) -> Child:
+        """Raises `OSError` if the command cannot be run."""
+        # Python holds back what it prints to a pipe, so its costs would come only at its exit.
+        return Child(self._context, self._argv, {"PYTHONUNBUFFERED": "1", **env}, stdin)
+
+    def wait(self, child: Child) -> Exit:
+        """Also ends the iteration."""
+        run, iteration, limits = self._run, self._iteration, self._run.limits
+        with closing(Capture(run.recorder, iteration.state.number, OUTPUT)) as capture:
+
+            def on_output(data: bytes) -> None:
+                self._read(data)
+                capture.write(data)
+
+            try:
+                poll_seconds = 0.01 if limits.hard_cap else 0.25
+                ended = child.wait(on_output, limits.timeout_minutes * 60, self._tick, poll_seconds)
+            finally:
+                self._context.console.status("")
+        if ended.stopped == "idle" and (runtime := self._stream.runtime):
+            # What the agent makes of our signal does not change the result that it gave.
+            runtime.error, runtime.finished = self._error_when_idle, True
+            ended = Exit(int(bool(runtime.error)), ended.stopped)
+        if self._narrator:
+            self._read(b"\n")
+            self._narrator.finish()
+
+        status = f"exit status {ended.status}" if ended.status else ""
+        error = "cancelled" if ended.stopped == "cancelled" else status
+        timed_out = ended.stopped == "timeout"
+        run.end(iteration, error, exit_code=-1 if timed_out else ended.status, timed_out=timed_out)
+        cap, spent = limits.max_cost_usd, run.state.usage.spend_usd
+        if limits.hard_cap and 0 < cap * _NOTABLE_OVERSHOOT < spent:
+            log.warning(
+                f"spend was {dollars(spent - cap)} past the hard cap before it could be seen; "
+                "the agent, and any script around it, must print usage as it goes"
+            )
+        return ended
+
+    def succeeded(self, ended: Exit) -> bool:
+        runtime = self._stream.runtime
+        # A signal that came as the agent was finishing has cost nothing.
+        finished = runtime is not None and runtime.finished and not self._stream.error
+        return not self._iteration.state.error or (ended == (0, "limit") and finished)
+
+    def dead_end(self, ended: Exit) -> DeadEnd | None:
+        """The cause of the agent's failure, if it is one that a retry cannot mend."""
+        if (runtime := self._stream.runtime) and self._stream.error:
+            return dead_end(runtime.error_text, runtime.resets_at)
+        if self._direct and not self._stream.recognised and ended.status and not ended.stopped:
+            return dead_end(self._last_words.decode(errors="replace"))
+        return None
+
+    def _read(self, data: bytes) -> None:
+        self._last_words = (self._last_words + data[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]
+        self._last_output = time.monotonic()
+        if self._narrator:
+            for line in data.splitlines(keepends=True):  # so that each shows the spend at its time
+                self._run.feed(self._iteration, line)
+                self._narrator.show()
+            return
+        self._run.feed(self._iteration, data)
+        if self._display == "raw":
+            self._context.console.write(STDOUT, data)
+
+    def _tick(self) -> str:
+        """Returns the cause for which the agent must stop, if there is one."""
+        console, runtime = self._context.console, self._stream.runtime
+        if console.live:
+            console.status(self._status_line())
+        if self._run.limits.hard_cap and self._interrupter.must_stop():
+            return "limit"
+        if not console.has_room(STDOUT):
+            self._last_output = time.monotonic()  # the agent is not silent: we are not reading
+        silent = time.monotonic() - self._last_output >= IDLE_SECONDS
+        if silent and self._direct and runtime and runtime.idle:
+            log.warning(
+                f"{runtime.name} gave its result {IDLE_SECONDS:g} s ago and has not exited, so it "
+                "is stopped; its result stands"
+            )
+            self._error_when_idle = runtime.error
+            return "idle"
+        return ""
+
+    def _spend_so_far(self) -> str:
+        self._run.poll()
+        usage = self._run.usage
+        source = replace(self._run.state, usage=usage).cost_source
+        if self._iteration.tally.unseen:
+            source = "unknown"
+        return spend_text(usage.spend_usd, source) if usage.spend_usd else "no cost reported"
+
+    def _status_line(self) -> str:
+        number, cap = self._iteration.state.number, self._run.limits.dollar_cap
+        line = f"fullsend-otel: iteration {number}, {self._spend_so_far()} so far"
+        return line + (f" of a {dollars(cap)} cap" if cap else "")

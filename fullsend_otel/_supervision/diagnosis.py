@@ -1,0 +1,60 @@
+"""Tells the user when an agent is set up so that money would be spent unseen or for nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._sources.base import Runtime
+from fullsend_otel._sources.launchers import launched
+from fullsend_otel._sources.stream import runtime_of_command
+
+FEEDBACK_FILE = "FULLSEND_FEEDBACK_FILE"
+
+
+def warn_if_usage_is_hidden(run: LiveRun, argv: Sequence[str]) -> None:
+    if runtime := _hiding_usage(run, argv):
+        run.warnings.once(
+            f"{runtime.name} will not print its usage, so its spend cannot be counted or capped; "
+            f"{_how_to_show(runtime)}"
+        )
+
+
+def stop_if_usage_was_hidden(run: LiveRun, iteration: LiveIteration, argv: Sequence[str]) -> None:
+    """Under a hard cap or a shared budget, each retry would get the whole remainder again."""
+    usage, limit = iteration.state.usage, run.limits.counts_estimates
+    runtime = _hiding_usage(run, argv)
+    if limit and runtime and not (usage.spend_usd or usage.tokens.total):
+        cause = f"{runtime.name} did not print its usage"
+        detail = f"the cap cannot count iteration {iteration.state.number}: {cause}"
+        run.stop(limit, detail, f"{_how_to_show(runtime)}, then run again")
+
+
+def warn_of_denied_tools(run: LiveRun, iteration: LiveIteration, failed_validation: bool) -> None:
+    if not (runtime := iteration.runtime):
+        return
+    advice = f"to permit that, run it with {runtime.permission_flags}"
+    if runtime.denied:
+        tools = ", ".join(sorted(runtime.denied)[:5])
+        run.warnings.once(f"{runtime.name} was denied its tools ({tools}); {advice}", kind="denied")
+    elif runtime.read_only and failed_validation:
+        run.warnings.once(f"{runtime.name} may not write any file; {advice}", kind="denied")
+
+
+def warn_of_lost_feedback(run: LiveRun, argv: Sequence[str]) -> None:
+    if any(FEEDBACK_FILE in word for word in argv):
+        return
+    advice = f'have it read stdin, or put "$(cat "${FEEDBACK_FILE}")" in the prompt of a script'
+    if launched(argv)[0] == "codex":
+        advice = "`codex exec resume` reads stdin only if its prompt is -"
+    run.warnings.once(f"the agent did not read the feedback on its stdin; {advice}")
+
+
+def _hiding_usage(run: LiveRun, argv: Sequence[str]) -> type[Runtime] | None:
+    runtime, arguments = runtime_of_command(argv), launched(argv)[1]
+    return runtime if runtime and not runtime.prints_usage(arguments) else None
+
+
+def _how_to_show(runtime: type[Runtime]) -> str:
+    return f"run {runtime.name} with {runtime.output_flags}, or give fullsend-otel run --proxy"

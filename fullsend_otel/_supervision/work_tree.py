@@ -1,0 +1,63 @@
+"""Tells whether an agent has changed anything in a git work tree."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from fullsend_otel._core.errors import ConfigError
+
+
+class WorkTree:
+    """The one that holds the current directory. Nothing is written to the repository."""
+
+    def __init__(self) -> None:
+        if not (root := _git(Path(), "rev-parse", "--show-toplevel")):
+            raise ConfigError("--stop-if-stuck needs git, and a current directory in a work tree")
+        self._root = Path(os.fsdecode(root.removesuffix(b"\n")))
+
+    def fingerprint(self, left_out: Path | None) -> object:
+        """It changes with the commit, the index and each file that git does not ignore.
+
+        `left_out` is our run directory. Our own log is left out too, as it may be in the tree.
+        """
+        return _fingerprint(self._root, left_out and left_out.resolve())
+
+
+def _fingerprint(root: Path, left_out: Path | None) -> object:
+    status = _git(root, "status", "--porcelain", "-z", "--untracked-files=all", "--no-renames")
+    if status is None:
+        return object()  # equal to no other, so that a fault of git's never ends a run
+    changes = {entry: root / os.fsdecode(entry[3:]) for entry in status.split(b"\0") if entry}
+    return _git(root, "rev-parse", "HEAD"), {
+        entry: _content(path, left_out)
+        for entry, path in changes.items()
+        if not (left_out and path.is_relative_to(left_out))
+    }
+
+
+def _content(path: Path, left_out: Path | None) -> object:
+    with suppress(OSError):
+        status = path.lstat()
+        if stat.S_ISLNK(status.st_mode):
+            return path.readlink()
+        if (path / ".git").exists():
+            return _fingerprint(path, left_out)
+        is_our_log = any(os.path.samestat(status, os.fstat(fd)) for fd in (1, 2))
+        if stat.S_ISREG(status.st_mode) and not is_our_log:
+            with path.open("rb") as file:
+                return status.st_mode, hashlib.file_digest(file, "sha256").digest()
+    return None
+
+
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        argv = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.check_output(
+            argv, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=120
+        )
+    return None
