@@ -93,7 +93,8 @@ def _readings(model: str, provider: str) -> Iterator[tuple[str, str, bool]]:
     prefix, _, rest = model.partition("/")
     bare = model.rpartition("/")[2]
     if provider:
-        yield model, provider, False
+        # Agents have longer names for some, such as azure-openai-responses.
+        yield model, "azure" if provider.startswith("azure") else provider, False
     if rest:
         yield rest, prefix, True
         yield model, "openrouter", False

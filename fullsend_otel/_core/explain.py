@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fullsend_otel._core.budget import DOLLAR_METERS, Limits, reached
+from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._core.usage import Usage
@@ -51,6 +52,14 @@ def unpriced(models: Mapping[str, Usage]) -> str:
 
 def blind_cap(number: int, models: Mapping[str, Usage]) -> str:
     return f"the cap cannot count iteration {number}: {unpriced(models)}"
+
+
+def cautious_rate(model: str) -> str:
+    rates = CAUTIOUS.base
+    return (
+        f"{model or 'the model'} has no known price, so it is charged at ${rates.input:g} for a "
+        f"million input tokens and ${rates.output:g} for output; give its price with {PRICES_FLAG}"
+    )
 
 
 def floor(cause: str) -> str:

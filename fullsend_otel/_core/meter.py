@@ -18,6 +18,8 @@ class Room(NamedTuple):
 
     usd: float = math.inf
     tokens: float = math.inf
+    # The limit that leaves the fewest dollars.
+    dollar_limit: str = "max_cost_usd"
 
 
 class Hold:
@@ -70,8 +72,8 @@ class Meter:
 
     def room(self) -> Room:
         left = {name: limit - used for name, used, limit in self.limits.held(self.usage)}
-        usd = min(left.get(name, math.inf) for name in DOLLAR_METERS)
-        return Room(usd, left.get("max_tokens", math.inf))
+        tightest = min(DOLLAR_METERS, key=lambda name: left.get(name, math.inf))
+        return Room(left.get(tightest, math.inf), left.get("max_tokens", math.inf), tightest)
 
     def hold(self, most: Usage) -> Hold | Refused | None:
         """None means that only others' holds are in the way: ask again when one has ended."""

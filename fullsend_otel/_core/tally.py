@@ -55,6 +55,8 @@ class Tally:
         # The sign that some spend was missed, if there is one.
         self.unseen = ""
         self.proxied_requests = 0
+        # These get their spans at once. The reader empties the list.
+        self.proxied_calls: list[Call] = []
         # The output shows more than the proxy read.
         self.bypassed = False
         self._number = number
@@ -148,7 +150,9 @@ class Tally:
 
     def _add_request(self, source: str, request: Request, now_ns: int) -> str:
         call = self._priced(source, request, now_ns)
-        self.proxied_requests += source == PROXY
+        if source == PROXY:
+            self.proxied_requests += 1
+            self.proxied_calls.append(call)
         seen = self._index.find(source, request, self._number)
         if source == OUTPUT:
             self._output_lacks_ids |= not request.id
@@ -185,7 +189,7 @@ class Tally:
     def _priced(self, source: str, request: Request, now_ns: int) -> Call:
         model = self.last_model = request.model or self.model
         tokens, reported, priced = request.tokens, request.cost_usd, None
-        if tokens.total:
+        if tokens.total or request.web_searches:
             price = self._price_of(model, request.billing) or (source in WIRE and CAUTIOUS)
             priced = price.of(request) if price else None
             if reported and priced is not None and price is not CAUTIOUS:
@@ -193,7 +197,9 @@ class Tally:
         self._cost_stated |= reported is not None
         usage = usage_of(tokens, reported, priced, int(bool(tokens.total)), request.turns)
         start_ns = request.start_ns or self._idle_since_ns
-        return Call(model, usage, start_ns, now_ns, request.summed, request.traced)
+        return Call(
+            model, usage, start_ns, now_ns, request.summed, request.traced or source == PROXY
+        )
 
     def _larger_account(self, requests: dict[str, Usage]) -> tuple[Usage, dict[str, Usage]]:
         told, told_models = self._output.read(self.model) if self._output else (NO_USAGE, {})

@@ -84,6 +84,10 @@ def interrupting(state: IterationState, limits: Limits, usage: Usage) -> None:
     log.warning(message, extra={"fullsend_event": "interrupting"})
 
 
+def refused(detail: str) -> None:
+    log.warning(detail, extra={"fullsend_event": "interrupting"})
+
+
 def stopped(start: RunStart, state: RunState) -> None:
     log.warning(
         f"the run stops: {explain.reason(start, state)}", extra={"fullsend_event": "stopped"}

@@ -83,7 +83,7 @@ class Iteration:
         turns: int | None = None,
         tool_calls: int | None = None,
     ) -> None:
-        """Add one model call: an OpenAI or Anthropic response, a cost, or token counts to price.
+        """Add one model call: an API's response, a cost, or token counts to price.
 
         `input_tokens` leaves out the cached ones. `output_tokens` includes `reasoning_tokens`, and
         `cache_write_tokens` includes `cache_write_1h_tokens`. A call is one turn unless `turns`
@@ -107,11 +107,12 @@ class Iteration:
             )
             if tokens.cache_write_1h > tokens.cache_write:
                 raise ValueError("cache_write_tokens must include cache_write_1h_tokens")
-        request, asked_for = Request(tokens=tokens), 0
+        requests, asked_for = [Request(tokens=tokens)], 0
         if response is not None:
             if tokens.total:
                 raise ValueError("give a response or token counts, not both")
-            request, asked_for = read_response(response)
+            requests, asked_for = read_response(response)
+        request, *side_requests = requests
         used_a_model = cost is not None or bool(request.tokens.total)
         turns = int(used_a_model) if turns is None else whole("turns", turns, ValueError)
         request = replace(
@@ -125,9 +126,9 @@ class Iteration:
         tool_calls = (
             asked_for if tool_calls is None else whole("tool_calls", tool_calls, ValueError)
         )
-        events: list[UsageEvent] = (
-            [request, Counts(tool_calls=tool_calls)] if tool_calls else [request]
-        )
+        events: list[UsageEvent] = [request, *side_requests] if cost is None else [request]
+        if tool_calls:
+            events.append(Counts(tool_calls=tool_calls))
         self._run.charge(self._live, events, RECORD)
 
     def feed(self, lines: _Output | Iterable[_Output]) -> None:

@@ -73,6 +73,13 @@ class LiveIteration:
             self.state.error = self.state.error or self.stream.error
         return events
 
+    def proxied_spans(self) -> list[spans.Span]:
+        """For the requests that the proxy has read since the last call."""
+        calls, self.tally.proxied_calls = self.tally.proxied_calls, []
+        if self.runtime and self.runtime.traces_itself():
+            return []
+        return [spans.chat_span(self.state, call) for call in calls]
+
     def child_spans(self) -> list[spans.Span]:
         state, tally, runtime = self.state, self.tally, self.runtime
         if not (state.usage.tokens.total or tally.tools) or (runtime and runtime.traces_itself()):

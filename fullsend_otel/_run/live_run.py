@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,9 +17,10 @@ from fullsend_otel._config import price_list
 from fullsend_otel._core import explain
 from fullsend_otel._core.contract import Stop, stop_before_iteration
 from fullsend_otel._core.errors import BudgetExhausted
-from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.meter import Hold, Meter
+from fullsend_otel._core.price import CAUTIOUS, Price
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._core.usage import OUTPUT, Usage, UsageEvent
+from fullsend_otel._core.usage import OUTPUT, PROXY, Billing, Usage, UsageEvent
 from fullsend_otel._log import Warnings
 from fullsend_otel._run import announce, review
 from fullsend_otel._run.admission import Admission
@@ -32,6 +34,9 @@ from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.stream import Stream
 from fullsend_otel._telemetry import spans, tracing
 from fullsend_otel._waiting import SECONDS_ONCE_CANCELLED
+
+if TYPE_CHECKING:
+    from fullsend_otel._run.wire import Wire
 
 _TICK_SECONDS = 0.25
 # The journal is written at least this often, so that it tells how long a killed run lived.
@@ -53,7 +58,7 @@ class LiveRun:
         """Makes the run's span the caller's current one. End it with `finish`, then `close`."""
         self._admission = admission = admission or Admission(options)
         self.options = options
-        self.state = RunState(shared_budget=admission.budget_name)
+        self.state = RunState(shared_budget=admission.budget_name, metered=bool(options.proxy))
         self.current: LiveIteration | None = None
         self.last: LiveIteration | None = None
         self.warnings = Warnings()
@@ -62,7 +67,8 @@ class LiveRun:
         # The agent's output is passed on to our own stdout, where an outer run may read it.
         self.prints_output = True
         self.limits = admission.limits
-        self._meter = Meter(options.prices.find, self.limits)
+        self._meter = Meter(self._price, self.limits)
+        self._wire: Wire | None = None
         self._lock = RunLock()
         self._closed = threading.Event()
         self._pid = os.getpid()
@@ -74,6 +80,8 @@ class LiveRun:
         self._asked: Stop | None = None
         self._aborted: Stop | None = None
 
+        if options.proxy:
+            self.wire()
         start_ns = time.time_ns()
         self.tracing = tracing.Tracing(options.tracer_provider, start_ns, self, self.warnings)
         self.start = RunStart(
@@ -90,6 +98,7 @@ class LiveRun:
             self.limits,
             None if options.steps is None else [storable(step) for step in options.steps],
             outer_run_id=admission.outer_run_id,
+            proxy=bool(options.proxy),
         )
         self.recorder = Recorder(self.start, options.output_dir, self.tracing, self.warnings)
         self._inbox = Inbox(self.recorder.path)
@@ -145,7 +154,7 @@ class LiveRun:
             env["FULLSEND_RUN_DIR"] = str(self.recorder.path)
         if (remaining := self.remaining_usd()) is not None:
             env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
-        return env
+        return env | self._wire.env if self._wire else env
 
     # The loop
 
@@ -188,6 +197,8 @@ class LiveRun:
             raise self._exhausted(Stop("timeout"))
         if limit := self.interrupt(iteration):
             raise self._exhausted(Stop(limit))
+        if self.state.refused_by:
+            raise self._exhausted(self._likely_stop())
 
     def interrupt(self, iteration: LiveIteration) -> str:
         """If a limit is reached, mark the iteration as cut short by it, and return its name."""
@@ -202,6 +213,8 @@ class LiveRun:
         """Also after its end: that is the contract's post-loop sweep."""
         self._require_open()
         with self._lock:
+            if iteration is self.current and iteration.refused_at:
+                verified = False  # a framework may have swallowed the refusal
             ahead = self.state.steps_done - iteration.step_index
             if verified and ahead == 0:
                 self.state.steps_done += 1
@@ -222,6 +235,8 @@ class LiveRun:
         """A process that was supervised has an `exit_code`, and was stopped if it was late."""
         if self.forked:
             return
+        if self._wire and iteration is self.current:
+            self._wire.let_requests_settle()
         with self._lock:
             if iteration is not self.current:
                 return
@@ -240,7 +255,9 @@ class LiveRun:
             if iteration.never_started:
                 state.cost_source = "reported"
             else:
-                for announcement in review.findings(iteration, self.limits, self.warnings):
+                for announcement in review.findings(
+                    iteration, self.start, self.limits, self.warnings
+                ):
                     self.announce(announcement)
                 self._announce_cap()
             self._meter.close(iteration.tally)
@@ -261,6 +278,8 @@ class LiveRun:
         """End the run. `limit` is the one that threw the caller out of its loop, if any."""
         aborted, state = self._aborted, self.state
         try:
+            if self._wire:
+                self._wire.close()
             with self._lock:
                 if self.current:
                     self.end(self.current, (aborted.detail or aborted.reason) if aborted else limit)
@@ -347,6 +366,46 @@ class LiveRun:
             if self.current and self.current.stream:
                 self.charge(self.current, self.current.stream.poll())
 
+    # Requests on the wire
+
+    def wire(self) -> Wire:
+        if self._wire is None:
+            from fullsend_otel._run.wire import Wire
+
+            with nullcontext() if self.forked else self._lock:
+                self._wire = self._wire or Wire(self)
+        return self._wire
+
+    @contextmanager
+    def locked_meter(self) -> Iterator[Meter]:
+        with self._lock:
+            yield self._meter
+
+    def settle(
+        self,
+        hold: Hold | None,
+        iteration: LiveIteration | None,
+        events: Sequence[UsageEvent],
+        source: str,
+    ) -> None:
+        """Replace a request's hold by its usage, in one step."""
+        with nullcontext() if self.forked else self._lock:
+            if hold:
+                self._meter.release(hold)
+            if events and not self._closed.is_set():
+                self.charge(iteration, events, source)
+
+    def refuse(self, iteration: LiveIteration | None, limit: str, detail: str) -> None:
+        """A limit has refused a request or cut its reply, so no further iteration starts."""
+        with self._lock:
+            if not self.state.refused_by:
+                announce.refused(detail)
+            self.state.refused_by, self.state.interrupted = self.state.refused_by or limit, True
+            self.stop(limit, detail)
+            if iteration and iteration is self.current:
+                iteration.state.stopped_by = iteration.state.stopped_by or limit
+                iteration.refused_at = iteration.refused_at or time.monotonic()
+
     # Telemetry going out
 
     def announce(self, announcement: announce.Announcement) -> None:
@@ -362,6 +421,12 @@ class LiveRun:
     @property
     def _watches_dollars(self) -> bool:
         return self.limits.hard_cap and bool(self.limits.dollar_cap)
+
+    def _price(self, model: str, billing: Billing) -> Price | None:
+        # The output of a proxied agent is priced as its requests are, so that the two compare.
+        return self.options.prices.find(model, billing) or (
+            CAUTIOUS if self.options.proxy else None
+        )
 
     def _require_open(self) -> None:
         if self.forked:
@@ -439,6 +504,8 @@ class LiveRun:
             blind = explain.blind_cap(state.number, state.models)
             self.warnings.once(f"in flight, {blind}", kind="unpriced")
         self._save()
+        if source == PROXY:
+            self.emit(*iteration.proxied_spans())
         self._admission.spent(usage)
         if outer := self._admission.outer:
             outer.tell(iteration, events if source == OUTPUT else (), self.prints_output)

@@ -23,6 +23,7 @@ from fullsend_otel._stores.locations import default_output_dir
 
 if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import SharedBudgets
+    from fullsend_otel._proxy.settings import Settings
 
 # With the time to stop the exporter's thread, this keeps a dead collector's cost under 2 s.
 DEFAULT_EXPORT_TIMEOUT = 1.5
@@ -41,6 +42,7 @@ class Options:
     output_dir: Path | None
     tracer_provider: TracerProvider | None
     export_timeout: float
+    proxy: Settings | None = None
     budgets: SharedBudgets | None = None
 
 
@@ -50,6 +52,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
     def limit(name: str, check: Callable[[str, object], Any], default: float = 0) -> Any:
         return default if given.get(name) is None else check(name, given[name])
 
+    settings = proxy(given.get("proxy"), given.get("proxy_hosts"))
     limits = Limits(
         limit("max_cost_usd", amount, 0.0),
         limit("max_tokens", whole),
@@ -57,7 +60,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         limit("max_tool_calls", whole),
         limit("max_iterations", partial(whole, least=1)),
         limit("timeout_minutes", amount, 0.0),
-        switch("hard_cap", given.get("hard_cap")),
+        switch("hard_cap", given.get("hard_cap")) or bool(settings),
         warn_at(given.get("warn_at", 0.8)),
     )
     options = Options(
@@ -72,6 +75,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         output_dir=output_dir(given.get("output_dir")),
         tracer_provider=given.get("tracer_provider"),
         export_timeout=export_timeout(given.get("export_timeout")),
+        proxy=settings,
     )
     options.budgets = budgets(given.get("budgets"), options)
     return options
@@ -150,6 +154,20 @@ def budgets(given: str | os.PathLike[str] | None, run: Options) -> SharedBudgets
     shared = SharedBudgets(path("budgets", given))
     shared.scopes = shared.file.scopes(run.name, run.work_item_id, run.labels)
     return shared
+
+
+def proxy(wanted: object, hosts: Iterable[str] | None) -> Settings | None:
+    if isinstance(hosts, str) or not isinstance(hosts, Iterable | None):
+        raise ConfigError(f"proxy_hosts must be a list of hosts, not {type(hosts).__name__}")
+    if not switch("proxy", wanted):
+        if hosts:
+            raise ConfigError(
+                "--proxy-host needs --proxy (proxy_hosts= needs proxy=True in Python)"
+            )
+        return None
+    from fullsend_otel._proxy.settings import Settings
+
+    return Settings(hosts or (), os.environ)
 
 
 def export_timeout(given: float | None) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.state import RunStart
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings
 from fullsend_otel._run import announce
@@ -19,12 +20,17 @@ _HARD_CAP_FLAG = "--hard-cap (hard_cap=True in Python)"
 
 
 def findings(
-    iteration: LiveIteration, limits: Limits, warnings: Warnings
+    iteration: LiveIteration, start: RunStart, limits: Limits, warnings: Warnings
 ) -> Iterator[Announcement]:
     """The iteration's span events. Findings that have no event go to `warnings`."""
     state, usage = iteration.state, iteration.state.usage
+    bypassed = start.proxy and _bypassed_proxy(iteration)
+    if bypassed:
+        warnings.once(bypassed)
     if limits.dollar_cap and not usage.reported_usd:
         event = zero_cost(iteration, limits)
+        if bypassed or (iteration.refused_at and not usage.tokens.total):
+            event = event._replace(message="")  # its cause has been said
         routine = event.level < logging.WARNING
         yield (
             event._replace(message="") if routine and not warnings.is_first("zero_cost") else event
@@ -66,6 +72,20 @@ def zero_cost(iteration: LiveIteration, limits: Limits) -> Announcement:
         f"iteration {state.number} reported no cost. {advice}",
         {"estimated_usd": usage.estimated_usd} if state.cost_source == "estimated" else {},
         level,
+    )
+
+
+def _bypassed_proxy(iteration: LiveIteration) -> str:
+    tally = iteration.tally
+    if tally.proxied_requests and tally.bypassed:
+        finding = "the agent's output shows more usage than came through the proxy"
+    elif not (tally.proxied_requests or iteration.refused_at):
+        finding = "no model request came through the proxy"
+    else:
+        return ""
+    return (
+        f"{finding}. If the agent bypassed it, only the usage that it prints is counted; name the "
+        "model's host with --proxy-host, and check the agent's own proxy settings"
     )
 
 

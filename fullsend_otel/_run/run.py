@@ -52,6 +52,8 @@ class Run:
         output_dir: str | os.PathLike[str] | Literal[False] | None = None,
         tracer_provider: TracerProvider | None = None,
         export_timeout: float | None = None,
+        proxy: bool = False,
+        proxy_hosts: Iterable[str] | None = None,
     ) -> None:
         self._options = read_options(locals())
         self._started: _Loops | None = None

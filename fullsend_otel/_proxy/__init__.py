@@ -1,0 +1,1 @@
+"""The metering proxy: a door to the gate for other processes. It loads only when used."""

@@ -1,0 +1,90 @@
+"""One end of an HTTP/1.1 connection, and tunnels between two."""
+
+from __future__ import annotations
+
+import selectors
+import socket
+import ssl
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import h11
+
+_CHUNK_BYTES = 2**18
+
+
+class ClientGone(Exception):
+    """The client hung up while we were waiting for, or passing on, its reply."""
+
+
+class Peer:
+    def __init__(self, sock: socket.socket, role: Any) -> None:
+        self.socket = sock
+        self.http = h11.Connection(role)
+
+    def send(self, *events: h11.Event) -> None:
+        self.socket.settimeout(None)
+        self.socket.sendall(b"".join(self.http.send(event) or b"" for event in events))
+
+    def receive(self, client: Peer | None = None) -> Any:
+        """The next event. Raises `ClientGone` if `client` hangs up in the meantime."""
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            if self.read_available() is None:
+                self._wait(client)
+        return event
+
+    def body(self, client: Peer | None = None) -> Iterator[bytes]:
+        while isinstance(event := self.receive(client), h11.Data):
+            yield bytes(event.data)
+
+    def read_available(self) -> bytes | None:
+        """Hands what has come to the parser. Empty if the other end has closed."""
+        self.socket.setblocking(False)
+        try:
+            data = self.socket.recv(_CHUNK_BYTES)
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            return None
+        except (ConnectionError, ssl.SSLEOFError):
+            data = b""
+        self.http.receive_data(data)
+        return data
+
+    def require_present(self) -> None:
+        if self.read_available() == b"":
+            raise ClientGone
+
+    def start_next(self) -> bool:
+        """Whether the connection can carry another request."""
+        if reusable := self.http.our_state is self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+        return reusable
+
+    def _wait(self, client: Peer | None) -> None:
+        with selectors.DefaultSelector() as selector:
+            for peer in filter(None, (self, client)):
+                selector.register(peer.socket, selectors.EVENT_READ)
+            selector.select()
+        if client:
+            client.require_present()
+
+
+def tunnel(one: socket.socket, other: socket.socket) -> None:
+    """Copy bytes both ways until both ends have closed."""
+
+    def copy(source: socket.socket, target: socket.socket) -> None:
+        how = socket.SHUT_RDWR
+        with suppress(OSError):
+            while data := source.recv(_CHUNK_BYTES):
+                target.sendall(data)
+            how = socket.SHUT_WR
+        with suppress(OSError):
+            target.shutdown(how)
+
+    one.settimeout(None)
+    other.settimeout(None)
+    back = threading.Thread(target=copy, args=(other, one), name="fullsend-proxy", daemon=True)
+    back.start()
+    copy(one, other)
+    back.join()

@@ -1,0 +1,243 @@
+"""Serves one of the agent's connections: tunnels it, or takes its requests to the gate."""
+
+from __future__ import annotations
+
+import hmac
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import h11
+
+from fullsend_otel._gate.encodings import decoder
+from fullsend_otel._gate.exchange import WAIT_SECONDS, Answer, Count, Cut, Exchange, Send
+from fullsend_otel._gate.gate import costs_money
+from fullsend_otel._gate.model_request import MAX_REQUEST_BYTES
+from fullsend_otel._proxy.authority import Authority
+from fullsend_otel._proxy.peer import ClientGone, Peer, tunnel
+from fullsend_otel._proxy.settings import Address, Settings, address_of
+from fullsend_otel._proxy.upstream import Upstreams
+
+_TLS_HANDSHAKE = b"\x16"
+_FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
+_FRAMING = (b"content-length", b"transfer-encoding")
+_NETWORK_ERRORS = (OSError, h11.ProtocolError)
+
+
+@dataclass
+class Shared:
+    """What all the connections of one proxy use."""
+
+    settings: Settings
+    authority: Authority
+    upstreams: Upstreams
+    authorization: bytes
+    open_exchange: Callable[[str, dict[str, str], bytes], Exchange | Answer | None]
+    warn: Callable[[str], None]
+
+
+class Session:
+    def __init__(self, shared: Shared, sock: socket.socket) -> None:
+        self._shared = shared
+        self._client = Peer(sock, h11.SERVER)
+        self._upstream: Peer | None = None
+        # The scheme and address that the current request is for, and that `_upstream` leads to.
+        self._origin = "", Address("", 0)
+        self._in_tunnel = False
+
+    def serve(self) -> None:
+        try:
+            with suppress(ClientGone, Cut, *_NETWORK_ERRORS):
+                while isinstance(request := self._client.receive(), h11.Request):
+                    client = self._client
+                    self._serve_request(request)
+                    if client is self._client and not client.start_next():
+                        return
+        finally:
+            self._client.socket.close()
+            self._drop_upstream()
+
+    def _serve_request(self, request: h11.Request) -> None:
+        headers, target = _as_dict(request), request.target.decode("latin-1")
+        if not self._in_tunnel:
+            given = headers.get("proxy-authorization", "").encode("latin-1")
+            if not hmac.compare_digest(given, self._shared.authorization):
+                challenge = ("Proxy-Authenticate", 'Basic realm="fullsend-otel"')
+                return self._answer(Answer(407, "it lacks this run's secret"), challenge)
+            try:
+                url = urlsplit(f"https://{target}" if request.method == b"CONNECT" else target)
+                origin = url.scheme, address_of(url)
+            except ValueError:
+                origin = "", Address("", 0)
+            if origin[0] not in ("http", "https") or not origin[1].host:
+                return self._answer(Answer(400, "it names no host"))
+            if request.method == b"CONNECT":
+                return self._connect(origin[1])
+            if origin != self._origin:
+                self._drop_upstream()
+            self._origin = origin
+            target = target.partition(url.netloc)[2] or "/"
+
+        scheme, address = self._origin
+        url_text = f"{scheme}://{address}{target}"
+        model_host = self._shared.settings.is_model_host(address)
+        if model_host and "upgrade" in headers and "h2c" not in headers["upgrade"]:
+            return self._answer(Answer(426, "a websocket cannot be metered; use plain HTTP"))
+        if self._client.http.they_are_waiting_for_100_continue:
+            self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        if not (model_host and costs_money(request.method.decode(), url_text)):
+            return self._relay(request, target, self._client.body(), None)
+        body = bytearray()
+        for chunk in self._client.body():
+            body += chunk[: MAX_REQUEST_BYTES + 1 - len(body)]
+        if len(body) > MAX_REQUEST_BYTES:
+            return self._answer(Answer(413, f"it is over {MAX_REQUEST_BYTES >> 20} MiB"))
+        opened = self._shared.open_exchange(url_text, headers, bytes(body))
+        if isinstance(opened, Answer):
+            return self._answer(opened)
+        if opened is None:
+            return self._relay(request, target, bytes(body), None)
+        with closing(opened):
+            return self._admit(request, target, opened)
+
+    def _connect(self, address: Address) -> None:
+        client = self._client
+        established = h11.Response(status_code=200, headers=[], reason="Connection established")
+        client.receive()
+        if not self._shared.settings.is_model_host(address):
+            try:
+                upstream, early = self._shared.upstreams.tunnel_to(address)
+            except _NETWORK_ERRORS as error:
+                self._answer(Answer(502, f"{address} cannot be reached: {_cause(error)}"))
+                return
+            with upstream:
+                client.send(established)
+                client.socket.sendall(early)
+                upstream.sendall(client.http.trailing_data[0])
+                tunnel(client.socket, upstream)
+            return
+        client.send(established)
+        sock, scheme = client.socket, "http"  # some clients tunnel plain HTTP too
+        if sock.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+            context, scheme = self._shared.authority.server_context(address.host), "https"
+            try:
+                sock = context.wrap_socket(sock, server_side=True)
+            except ssl.SSLError as error:
+                if "ALERT" in (error.reason or ""):
+                    self._shared.warn(
+                        f"a client does not trust the proxy's certificate for {address.host}, so "
+                        "its requests fail; have it use the CA bundle in $SSL_CERT_FILE"
+                    )
+                raise
+        self._drop_upstream()
+        self._client, self._origin, self._in_tunnel = (
+            Peer(sock, h11.SERVER),
+            (scheme, address),
+            True,
+        )
+
+    def _admit(self, request: h11.Request, target: str, exchange: Exchange) -> None:
+        for step in exchange.admit():
+            if isinstance(step, Send):
+                self._relay(request, target, step.body, exchange)
+            elif isinstance(step, Answer):
+                self._answer(step)
+            elif isinstance(step, Count):
+                exchange.counted(self._count(request, target, step))
+            else:
+                time.sleep(WAIT_SECONDS)
+                self._client.require_present()
+
+    def _count(self, request: h11.Request, target: str, count: Count) -> bytes:
+        path, mark, query = target.partition("?")
+        try:
+            upstream, response = self._ask(request, path + count.suffix + mark + query, count.body)
+            decode = decoder(_as_dict(response).get("content-encoding", ""), 2**20)
+            return decode(b"".join(upstream.body(self._client)))
+        except (ValueError, *_NETWORK_ERRORS):
+            return b""
+
+    def _relay(
+        self,
+        request: h11.Request,
+        target: str,
+        body: bytes | Iterable[bytes],
+        exchange: Exchange | None,
+    ) -> None:
+        try:
+            upstream, response = self._ask(request, target, body)
+        except _NETWORK_ERRORS as error:
+            problem = f"{self._origin[1]} cannot be reached: {_cause(error)}"
+            if exchange:
+                exchange.close(sent=False)
+                self._shared.warn(f"the model host {problem}")
+            self._answer(Answer(502, problem))
+            return
+        if exchange:
+            exchange.reply_started(response.status_code, _as_dict(response))
+        status, headers = response.status_code, response.headers.raw_items()
+        self._client.send(h11.Response(status_code=status, headers=headers, reason=response.reason))
+        for chunk in upstream.body(self._client):
+            if data := exchange.relay(chunk) if exchange else chunk:
+                self._client.send(h11.Data(data))
+        rest = exchange.relay(b"") if exchange else b""
+        if exchange:
+            exchange.close()  # the client's next request must find this one booked
+        self._client.send(*[h11.Data(rest)] * bool(rest), h11.EndOfMessage())
+
+    def _ask(
+        self, request: h11.Request, target: str, body: bytes | Iterable[bytes]
+    ) -> tuple[Peer, h11.Response]:
+        """Send the request upstream, and wait for the head of its reply."""
+        scheme, address = self._origin
+        dropped = _FOR_THE_PROXY + (_FRAMING if isinstance(body, bytes) else ())
+        headers = [pair for pair in request.headers.raw_items() if pair[0].lower() not in dropped]
+        if isinstance(body, bytes):
+            headers.append((b"Content-Length", b"%d" % len(body)))
+            body = [body]
+        if not any(name.lower() == b"host" for name, _ in headers):
+            headers.append((b"Host", str(address).encode()))
+        if scheme == "http" and (proxy := self._shared.settings.user_proxy(scheme, address)):
+            headers += [(name.encode(), value.encode()) for name, value in proxy.headers]
+            target = f"http://{address}{target}"
+
+        upstream = self._upstream
+        if not (upstream and upstream.start_next() and upstream.read_available() is None):
+            self._drop_upstream()
+            upstream = self._upstream = self._shared.upstreams.open(scheme, address)
+        upstream.send(h11.Request(method=request.method, target=target, headers=headers))
+        for chunk in body:
+            upstream.send(h11.Data(chunk))
+        upstream.send(h11.EndOfMessage())
+        while not isinstance(response := upstream.receive(self._client), h11.Response):
+            if not isinstance(response, h11.InformationalResponse):
+                raise ConnectionError(0, "it sent no reply")
+        return upstream, response
+
+    def _answer(self, answer: Answer, *more: tuple[str, str]) -> None:
+        if self._client.http.their_state is h11.SEND_BODY:
+            for _ in self._client.body():
+                pass  # a client that is still sending would miss the answer
+        headers = [*answer.headers, *more, ("content-length", str(len(answer.body)))]
+        response = h11.Response(status_code=answer.status, headers=headers)
+        self._client.send(response, h11.Data(answer.body), h11.EndOfMessage())
+
+    def _drop_upstream(self) -> None:
+        if self._upstream:
+            self._upstream.socket.close()
+            self._upstream = None
+
+
+def _as_dict(message: h11.Request | h11.Response) -> dict[str, str]:
+    return {name.decode(): value.decode("latin-1") for name, value in message.headers}
+
+
+def _cause(error: Exception) -> str:
+    """Never a protocol error's own words, which can quote a header."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message})"
+    return getattr(error, "strerror", None) or type(error).__name__

@@ -1,0 +1,167 @@
+"""Which hosts the proxy decrypts, and how the user's own proxy and CA settings carry over."""
+
+from __future__ import annotations
+
+import base64
+import re
+import ssl
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+import certifi
+
+from fullsend_otel._core.errors import ConfigError
+
+_PROVIDERS = (
+    *("api.anthropic.com", "api.openai.com", "chatgpt.com", "openrouter.ai", "api.x.ai"),
+    *("generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com", "api.mistral.ai"),
+    *("api.deepseek.com", "api.groq.com", "api.githubcopilot.com"),
+)
+# Hosts that are named by region or by customer. A certificate can only be limited to their domain.
+_FAMILIES = {
+    "googleapis.com": r"([a-z0-9-]+-)?aiplatform(\.[a-z]+\.rep)?",
+    "amazonaws.com": r"bedrock-runtime(-fips)?\.[a-z0-9-]+",
+    "openai.azure.com": r"[a-z0-9-]+",
+    "services.ai.azure.com": r"[a-z0-9-]+",
+    "cognitiveservices.azure.com": r"[a-z0-9-]+",
+}
+_BASE_URL_VARIABLE = re.compile(
+    r"(ANTHROPIC|OPENAI|GEMINI|GOOGLE_(GEMINI|VERTEX)|OPENROUTER|AZURE|LITELLM_PROXY)(_\w+)?"
+    r"_(BASE_URL|API_BASE)|AZURE_OPENAI_ENDPOINT|CODE_ASSIST_ENDPOINT"
+    r"|AWS_ENDPOINT_URL_BEDROCK_RUNTIME"
+)
+# Node adds its file to its own roots. Each of the others replaces them.
+NODE_CA_VARIABLE = "NODE_EXTRA_CA_CERTS"
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class UserProxy(NamedTuple):
+    address: Address
+    headers: list[tuple[str, str]]
+
+
+def address_of(url: SplitResult) -> Address:
+    return Address(url.hostname or "", url.port or (80 if url.scheme == "http" else 443))
+
+
+class Settings:
+    """Making one checks everything that can be wrong, before the run starts."""
+
+    def __init__(self, hosts: Iterable[str], env: Mapping[str, str]) -> None:
+        # A port of 0 stands for any.
+        self._named = {Address(host, 443) for host in _PROVIDERS}
+        for given in hosts:
+            url = _parse("--proxy-host (proxy_hosts= in Python)", given, "")
+            self._named.add(
+                address_of(url) if url.scheme else Address(url.hostname or "", url.port or 0)
+            )
+        for name, value in env.items():
+            if value and _BASE_URL_VARIABLE.fullmatch(name):
+                self._named.add(address_of(_parse(name, value, "https:")))
+        self._no_proxy = env.get("no_proxy") or env.get("NO_PROXY") or ""
+        self._proxies = {scheme: _user_proxy(scheme, env) for scheme in ("http", "https")}
+
+        own = {name: _read_bundle(name, env) for name in (*_CA_VARIABLES, NODE_CA_VARIABLE)}
+        roots = own["SSL_CERT_FILE"] or _default_roots()
+        # The certificates that each variable is to name, beside this run's CA.
+        self.bundles = {name: own[name] or roots for name in _CA_VARIABLES}
+        self.bundles[NODE_CA_VARIABLE] = own[NODE_CA_VARIABLE]
+        if codex := _read_bundle("CODEX_CA_CERTIFICATE", env):
+            self.bundles["CODEX_CA_CERTIFICATE"] = codex
+
+    @property
+    def domains(self) -> list[str]:
+        """All that this run's CA may vouch for."""
+        return sorted({*_FAMILIES, *(address.host for address in self._named)})
+
+    def is_model_host(self, address: Address) -> bool:
+        if address in self._named or Address(address.host, 0) in self._named:
+            return True
+        return address.port == 443 and any(
+            re.fullmatch(rf"{pattern}\.{re.escape(domain)}", address.host)
+            for domain, pattern in _FAMILIES.items()
+        )
+
+    def user_proxy(self, scheme: str, address: Address) -> UserProxy | None:
+        direct = address.host in _LOOPBACK or _bypasses(self._no_proxy, address)
+        return None if direct else self._proxies[scheme]
+
+    def no_proxy(self) -> str:
+        """The user's list and loopback, less any entry that would hide a model host from us."""
+        hosts = [*self._named, *(Address(f"any.{domain}", 443) for domain in _FAMILIES)]
+        entries = dict.fromkeys([*re.findall(r"[^,\s]+", self._no_proxy), *_LOOPBACK])
+        on_loopback = any(address.host in _LOOPBACK for address in self._named)
+
+        def hides(entry: str) -> bool:
+            name = entry.lstrip("*.").partition(":")[0]
+            return (
+                any(_bypasses(entry.lstrip("*") or "*", address) for address in hosts)
+                or self.is_model_host(Address(name, 443))
+                or (on_loopback and entry in _LOOPBACK)
+                or ("/" in entry and any(host[-1].isdigit() for host, _ in self._named))
+            )
+
+        return ",".join(entry for entry in entries if not hides(entry))
+
+
+def _bypasses(no_proxy: str, address: Address) -> bool:
+    return bool(proxy_bypass_environment(str(address), {"no": no_proxy}))
+
+
+def _parse(origin: str, text: object, scheme: str) -> SplitResult:
+    """The message leaves the value out: a URL can hold a password."""
+    try:
+        if isinstance(text, str):
+            url = urlsplit(text.strip() if "://" in text else f"{scheme}//{text.strip()}")
+            if re.fullmatch(r"[\w:-]+(\.[\w-]+)*", url.hostname or "", re.ASCII) and url.port != 0:
+                return url
+    except ValueError:
+        pass
+    raise ConfigError(f"{origin} must be a host name with an optional port, or a URL")
+
+
+def _user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
+    names = (f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
+    if not (name := next((name for name in names if env.get(name)), "")):
+        return None
+    url = _parse(name, env[name], "http:")
+    if url.scheme != "http":
+        raise ConfigError(
+            f"{name} must be an http:// proxy for the metering proxy to go through it"
+        )
+    login = base64.b64encode(
+        f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode()
+    )
+    headers = [("Proxy-Authorization", f"Basic {login.decode()}")] if url.username else []
+    return UserProxy(address_of(url), headers)
+
+
+def _read_bundle(name: str, env: Mapping[str, str]) -> str:
+    try:
+        return _certificates(env[name]) if env.get(name) else ""
+    except OSError as error:
+        raise ConfigError(f"{name}: cannot read {env[name]}: {error.strerror}") from None
+
+
+def _default_roots() -> str:
+    system = ssl.get_default_verify_paths().cafile
+    return _certificates(*filter(None, (system, certifi.where())))
+
+
+def _certificates(*paths: str) -> str:
+    """Only the certificates, each once: a user's file may hold a key as well."""
+    text = "".join(Path(path).read_text("latin-1") for path in paths)
+    found = re.findall(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text)
+    return "".join(f"{certificate}\n" for certificate in dict.fromkeys(found))

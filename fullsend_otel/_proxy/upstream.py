@@ -1,0 +1,59 @@
+"""Connects to the hosts that the agent asks for, through the user's own proxy if there is one."""
+
+from __future__ import annotations
+
+import socket
+import ssl
+from functools import cached_property
+
+import h11
+
+from fullsend_otel._proxy.peer import Peer
+from fullsend_otel._proxy.settings import Address, Settings
+
+_CONNECT_SECONDS = 30
+
+
+class Upstreams:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def tunnel_to(self, address: Address) -> tuple[socket.socket, bytes]:
+        """A plain connection, and any bytes that have come over it already."""
+        if not (proxy := self._settings.user_proxy("https", address)):
+            return _connect(address), b""
+        peer = Peer(_connect(proxy.address), h11.CLIENT)
+        try:
+            headers = [("Host", str(address)), *proxy.headers]
+            request = h11.Request(method="CONNECT", target=str(address), headers=headers)
+            peer.send(request, h11.EndOfMessage())
+            if (status := peer.receive().status_code) != 200:
+                raise OSError(0, f"the user's own proxy answered {status}")
+        except BaseException:
+            peer.socket.close()
+            raise
+        return peer.socket, peer.http.trailing_data[0]
+
+    def open(self, scheme: str, address: Address) -> Peer:
+        if scheme == "http":
+            proxy = self._settings.user_proxy(scheme, address)
+            return Peer(_connect(proxy.address if proxy else address), h11.CLIENT)
+        plain = self.tunnel_to(address)[0]
+        plain.settimeout(_CONNECT_SECONDS)
+        return Peer(self._tls.wrap_socket(plain, server_hostname=address.host), h11.CLIENT)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        """Trusts what any of the agent's own clients would have trusted."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        for bundle in filter(None, set(self._settings.bundles.values())):
+            context.load_verify_locations(cadata=bundle)
+        if folder := ssl.get_default_verify_paths().capath:
+            context.load_verify_locations(capath=folder)
+        return context
+
+
+def _connect(address: Address) -> socket.socket:
+    connection = socket.create_connection(address, _CONNECT_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection

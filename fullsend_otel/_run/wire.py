@@ -1,0 +1,92 @@
+"""Joins a live run to the gate, and to the proxy if it has one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from fullsend_otel._core.meter import Hold, Refused, Room
+from fullsend_otel._core.price import Price
+from fullsend_otel._core.usage import HTTP, PROXY, Billing, Usage, UsageEvent
+from fullsend_otel._gate.exchange import Answer, Exchange
+from fullsend_otel._gate.gate import Gate
+
+if TYPE_CHECKING:
+    from fullsend_otel._proxy.server import Proxy
+    from fullsend_otel._run.live_iteration import LiveIteration
+    from fullsend_otel._run.live_run import LiveRun
+
+# An agent that has exited has closed its connections, but the proxy may not have seen that yet.
+_SETTLING_SECONDS = 1.0
+_FORKED = (
+    "a forked process's model requests are counted, but cannot be refused before they are sent; "
+    "use threads or tasks, or Run(proxy=True) with iteration.env"
+)
+
+
+class Wire:
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self._gate = Gate()
+        self._proxy: Proxy | None = None
+        self.env: dict[str, str] = {}
+        if run.options.proxy:
+            from fullsend_otel._proxy.server import Proxy
+
+            self._proxy = Proxy(run.options.proxy, self._from_proxy, run.warnings.once)
+            self.env = self._proxy.env
+
+    def from_client(
+        self, iteration: LiveIteration | None, url: str, headers: Mapping[str, str], body: bytes
+    ) -> Exchange | Answer | None:
+        """A request that this process is about to send."""
+        budget = _Budget(self._run, iteration, HTTP)
+        return self._gate.open(budget, url, headers, body, model_host=False)
+
+    def let_requests_settle(self) -> None:
+        if self._proxy:
+            self._gate.wait_until_idle(_SETTLING_SECONDS)
+
+    def close(self) -> None:
+        if self._proxy:
+            self._proxy.close()
+        self._gate.close()
+
+    def _from_proxy(
+        self, url: str, headers: dict[str, str], body: bytes
+    ) -> Exchange | Answer | None:
+        if self._gate.has_admitted(body):  # this process is using its own proxy
+            return None
+        budget = _Budget(self._run, self._run.current, PROXY)
+        return self._gate.open(budget, url, headers, body, model_host=True)
+
+
+class _Budget:
+    def __init__(self, run: LiveRun, iteration: LiveIteration | None, source: str) -> None:
+        self._run, self._iteration, self._source = run, iteration, source
+
+    def price(self, model: str, billing: Billing) -> Price | None:
+        return self._run.options.prices.find(model, billing)
+
+    def room(self) -> Room:
+        if self._run.forked:
+            return Room()
+        with self._run.locked_meter() as meter:
+            return meter.room()
+
+    def hold(self, most: Usage) -> Hold | Refused | None:
+        run = self._run
+        if run.forked:
+            if run.limits.held(most):
+                run.warnings.once(_FORKED)
+            return Hold(most)
+        run.poll()
+        with run.locked_meter() as meter:
+            run.state.metered = True
+            return meter.hold(most)
+
+    def settle(self, hold: Hold | None, events: Sequence[UsageEvent]) -> None:
+        self._run.settle(hold, self._iteration, events, self._source)
+
+    def stop(self, limit: str, detail: str) -> None:
+        self._run.refuse(self._iteration, limit, detail)
