@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fullsend_otel._core.errors import BudgetExhausted, ConfigError
     from fullsend_otel._guards.idempotency import ActionUnknown, idempotent
     from fullsend_otel._guards.tool_budget import ToolBudget, ToolDecision
+    from fullsend_otel._instrumentation.http import instrument_http
     from fullsend_otel._instrumentation.span_processor import UsageSpanProcessor
     from fullsend_otel._run.iteration import Iteration
     from fullsend_otel._run.result import RunResult
@@ -26,6 +27,7 @@ __all__ = [
     "UsageSpanProcessor",
     "__version__",
     "idempotent",
+    "instrument_http",
 ]
 
 # Loaded on first use: the hook starts on every tool call, and needs none of them.
@@ -40,6 +42,7 @@ _MODULES = {
     "ToolDecision": "_guards.tool_budget",
     "UsageSpanProcessor": "_instrumentation.span_processor",
     "idempotent": "_guards.idempotency",
+    "instrument_http": "_instrumentation.http",
 }
 
 if not TYPE_CHECKING:

@@ -9,8 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from fullsend_otel._core.usage import Counts, UsageEvent
 from fullsend_otel._instrumentation.model_spans import is_tool_call, request_of
 from fullsend_otel._log import log
-from fullsend_otel._run.ambient import Place, here
-from fullsend_otel._run.live_run import live_runs
+from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
 
 
 @dataclass
@@ -25,10 +24,6 @@ class _OpenSpan:
 # Shared by all processors, so that adding two charges nothing twice.
 _open: dict[tuple[int, int], _OpenSpan] = {}
 _lock = threading.Lock()
-_OUTSIDE = (
-    "a model span outside any run is not counted; if it belongs to this one, start its thread "
-    "with contextvars.copy_context().run or asyncio.to_thread"
-)
 
 
 class UsageSpanProcessor(SpanProcessor):
@@ -54,8 +49,8 @@ class UsageSpanProcessor(SpanProcessor):
             while ancestor and not is_tool_call(ancestor.span):
                 ancestor.covered, ancestor = True, ancestor.parent
         if ended is None:
-            for run in live_runs() if request else ():
-                run.warnings.once(_OUTSIDE)
+            if request:
+                warn_of_lost_context("a model span")
         elif request and not ended.covered:
             _charge(ended.place, span, request)
         elif is_tool_call(span):

@@ -10,7 +10,7 @@ from fullsend_otel._core.state import Event
 from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._run.announce import Announcement
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.live_run import LiveRun, live_runs
 from fullsend_otel._telemetry import tracing
 
 
@@ -26,6 +26,15 @@ class Place(NamedTuple):
 def here(within: Context | None = None) -> Place | None:
     run, iteration = tracing.current_run(within)
     return Place(run, iteration) if run else None
+
+
+def warn_of_lost_context(what: str) -> None:
+    for run in live_runs():
+        run.warnings.once(
+            f"{what} outside any run is not counted; if it belongs to this one, start its thread "
+            "with contextvars.copy_context().run or asyncio.to_thread",
+            kind="context",
+        )
 
 
 def announce_here(announcement: Announcement) -> None:

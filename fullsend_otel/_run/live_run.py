@@ -123,6 +123,10 @@ class LiveRun:
             return self._meter.usage
 
     @property
+    def ended(self) -> bool:
+        return self._closed.is_set()
+
+    @property
     def verified(self) -> bool:
         steps = self.options.steps
         return self.state.steps_done >= (1 if steps is None else len(steps))

@@ -1,0 +1,116 @@
+"""Takes the model requests of one httpx-like package to the gate."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+import anyio
+
+from fullsend_otel._gate.exchange import WAIT_SECONDS, Answer, Count, Exchange, Send
+from fullsend_otel._gate.gate import costs_money
+from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream, idle_streams
+from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
+
+
+class Hook:
+    """Wraps the client's last step, after its auth and before any transport, the user's own too."""
+
+    def __init__(self, httpx: ModuleType) -> None:
+        self._httpx = httpx
+        self._sync = type("MeteredStream", (SyncStream, httpx.SyncByteStream), {})
+        self._async = type("MeteredStream", (AsyncStream, httpx.AsyncByteStream), {})
+
+    def send(self, original: Callable[[Any], Any], request: Any) -> Any:
+        if not (place := _place_of(request)):
+            return original(request)
+        exchange = _open(place, request, request.read())
+        if not isinstance(exchange, Exchange):
+            return self._answer(request, exchange) if exchange else original(request)
+        with self._closing_on_error(exchange):
+            for step in exchange.admit():
+                if isinstance(step, Count):
+                    with suppress(self._httpx.HTTPError):
+                        exchange.counted(original(self._copy(request, *step)).read())
+                elif step is None:
+                    streams = idle_streams(SyncStream)
+                    streams[0].read_ahead() if streams else time.sleep(WAIT_SECONDS)
+            if not isinstance(step, Send):
+                exchange.close()
+                return self._answer(request, step)
+            exchange.sent_by_client = step.body
+            return self._metered(original(self._copy(request, "", step.body)), exchange, self._sync)
+
+    async def send_async(self, original: Callable[[Any], Any], request: Any) -> Any:
+        if not (place := _place_of(request)):
+            return await original(request)
+        exchange = _open(place, request, await request.aread())
+        if not isinstance(exchange, Exchange):
+            return self._answer(request, exchange) if exchange else await original(request)
+        with self._closing_on_error(exchange):
+            for step in exchange.admit():
+                if isinstance(step, Count):
+                    with suppress(self._httpx.HTTPError):
+                        exchange.counted(await (await original(self._copy(request, *step))).aread())
+                elif step is None:
+                    streams = idle_streams(AsyncStream)
+                    await (streams[0].read_ahead() if streams else anyio.sleep(WAIT_SECONDS))
+            if not isinstance(step, Send):
+                exchange.close()
+                return self._answer(request, step)
+            exchange.sent_by_client = step.body
+            response = await original(self._copy(request, "", step.body))
+            return self._metered(response, exchange, self._async)
+
+    @contextmanager
+    def _closing_on_error(self, exchange: Exchange) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # After a cancellation or a read timeout, the provider goes on and sends its bill.
+            gave_up = isinstance(error, self._httpx.ReadTimeout) or not isinstance(error, Exception)
+            exchange.close(sent=gave_up)
+            raise
+
+    def _copy(self, request: Any, path_suffix: str, body: bytes) -> Any:
+        if not path_suffix and body == request.content:
+            return request
+        headers = request.headers.copy()
+        headers.pop("transfer-encoding", None)
+        headers["content-length"] = str(len(body))
+        path, mark, query = request.url.raw_path.partition(b"?")
+        url = request.url.copy_with(raw_path=path + path_suffix.encode() + mark + query)
+        return self._httpx.Request(
+            request.method, url, headers=headers, content=body, extensions=request.extensions
+        )
+
+    def _answer(self, request: Any, answer: Any) -> Any:
+        status, headers = answer.status, answer.headers
+        return self._httpx.Response(status, headers=headers, content=answer.body, request=request)
+
+    def _metered(self, response: Any, exchange: Exchange, stream_type: type) -> Any:
+        headers = dict(response.headers)
+        if response.is_stream_consumed:  # a transport that reads the whole body itself
+            exchange.reply_started(response.status_code, headers | {"content-encoding": ""})
+            exchange.relay(response.content)
+            exchange.close()
+        else:
+            exchange.reply_started(response.status_code, headers)
+            response.stream = stream_type(response.stream, exchange, self._httpx.ReadError)
+        return response
+
+
+def _place_of(request: Any) -> Place | None:
+    if request.method != "POST" or not costs_money("POST", str(request.url)):
+        return None
+    if (place := here()) is None:
+        warn_of_lost_context("a model request")
+    return None if place is None or place.run.ended else place
+
+
+def _open(place: Place, request: Any, body: bytes) -> Exchange | Answer | None:
+    url, headers = str(request.url), dict(request.headers)
+    return place.run.wire().from_client(place.iteration, url, headers, body)

@@ -1,0 +1,132 @@
+"""The body of a model's reply, read by the gate on its way to the SDK."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import anyio
+
+from fullsend_otel._gate.exchange import Cut, Exchange
+
+# A caller may open a stream, and send another request before it reads it. If that request has to
+# wait for the stream's hold, it reads the stream ahead, as nobody else would.
+_IDLE_SECONDS = 0.5
+_open: weakref.WeakSet[_Stream] = weakref.WeakSet()
+_open_lock = threading.Lock()
+
+
+def idle_streams(kind: type[_Stream]) -> list[Any]:
+    with _open_lock:
+        streams = list(_open)
+    return [stream for stream in streams if isinstance(stream, kind) and stream.can_read_ahead()]
+
+
+class _Stream:
+    def __init__(self, inner: Any, exchange: Exchange, cut_error: type[Exception]) -> None:
+        self._inner, self._exchange, self._cut_error = inner, exchange, cut_error
+        self._ready: deque[bytes | Exception] = deque()
+        self._ended = False
+        self._last_used = time.monotonic()
+        # A stream that is dropped unread must not keep its hold. The collector can run inside the
+        # run's own lock, so the booking is left to a thread.
+        self._on_drop = weakref.finalize(self, _close_in_thread, exchange)
+        self._on_drop.atexit = False
+        with _open_lock:
+            _open.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def can_read_ahead(self) -> bool:
+        return not self._ended and time.monotonic() - self._last_used > _IDLE_SECONDS
+
+    def _take(self, chunk: bytes | Exception | None) -> None:
+        """None is the end of the reply."""
+        try:
+            if isinstance(chunk, Exception):
+                raise chunk
+            if chunk != b"":
+                self._ready.append(self._exchange.relay(chunk or b""))
+        except Exception as error:
+            cut = isinstance(error, Cut)
+            self._ready.append(self._cut_error("the run's cap cut this reply") if cut else error)
+            chunk = None
+        if chunk is None:
+            self._end()
+
+    def _next_ready(self) -> bytes:
+        self._last_used = time.monotonic()
+        if isinstance(chunk := self._ready.popleft(), Exception):
+            raise chunk
+        return chunk
+
+    def _end(self) -> None:
+        self._ended = True
+        self._on_drop.detach()
+        self._exchange.close()
+
+
+class SyncStream(_Stream):
+    def __init__(self, inner: Any, exchange: Exchange, cut_error: type[Exception]) -> None:
+        self._chunks, self._reading = iter(inner), threading.Lock()
+        super().__init__(inner, exchange, cut_error)
+
+    def __iter__(self) -> Iterator[bytes]:
+        while self._ready or not self._ended:
+            if not self._ready:
+                self.read_ahead()
+            elif chunk := self._next_ready():
+                yield chunk
+
+    def read_ahead(self) -> None:
+        with self._reading:
+            if not self._ended:
+                try:
+                    self._take(next(self._chunks, None))
+                except Exception as error:
+                    self._take(error)
+
+    def close(self) -> None:
+        self._end()
+        self._inner.close()
+
+
+class AsyncStream(_Stream):
+    def __init__(self, inner: Any, exchange: Exchange, cut_error: type[Exception]) -> None:
+        self._chunks, self._reading = aiter(inner), anyio.Lock()
+        self._thread = threading.get_ident()
+        super().__init__(inner, exchange, cut_error)
+
+    def can_read_ahead(self) -> bool:
+        return self._thread == threading.get_ident() and super().can_read_ahead()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while self._ready or not self._ended:
+            if not self._ready:
+                await self.read_ahead()
+            elif chunk := self._next_ready():
+                yield chunk
+
+    async def read_ahead(self) -> None:
+        async with self._reading:
+            if not self._ended:
+                try:
+                    self._take(await anext(self._chunks, None))
+                except Exception as error:
+                    self._take(error)
+                except BaseException:  # a cancellation ends the inner stream too
+                    self._take(self._cut_error("the reading of this reply was cancelled"))
+                    raise
+
+    async def aclose(self) -> None:
+        self._end()
+        await self._inner.aclose()
+
+
+def _close_in_thread(exchange: Exchange) -> None:
+    threading.Thread(target=exchange.close, daemon=True).start()
