@@ -4,8 +4,9 @@ import tempfile
 import time
 import uuid
 
-from fullsend_otel._budgets import ledger
+from fullsend_otel._budgets import schema
 from fullsend_otel._budgets.database import Database
+from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
 
 from measure import interleaved, row
@@ -19,21 +20,21 @@ def admission(store, past_runs):
     database = Database(store)
 
     def fill(db):
-        ledger.book(db, "first", [ACCOUNT], NANO, NANO, 0)
+        RunAccounts(db, "first", [ACCOUNT], time.time()).settle(NANO, NANO, False)
         ended = {
             "account_id": ACCOUNT.id,
             "granted_nanos": NANO,
             "booked_nanos": 1,
             "lease_until": 0,
         }
-        db.execute(ledger.holds.insert(), [{"run_id": f"{n}", **ended} for n in range(past_runs)])
+        db.execute(schema.holds.insert(), [{"run_id": f"{n}", **ended} for n in range(past_runs)])
 
     def admit():
         run_id = uuid.uuid4().hex
-        grant = database.transact(
-            lambda db: ledger.reserve(db, run_id, [ACCOUNT], NANO, time.time(), 60)
+        admission = database.transact(
+            lambda db: RunAccounts(db, run_id, [ACCOUNT], time.time()).reserve(NANO, 60)
         )
-        assert grant.admitted
+        assert admission.admitted
 
     database.transact(fill, busy_seconds=300)
     return admit

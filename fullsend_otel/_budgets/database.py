@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import sqlite3
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,17 +15,30 @@ import sqlalchemy as sa
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._stores.locations import state_dir
 from fullsend_otel._stores.sqlite import create_private
-from fullsend_otel._waiting import wait
+from fullsend_otel._waiting import BackgroundCall, wait
 
 T = TypeVar("T")
 # With the time to start and to load the drivers, a refusal comes within 5 s.
 CONNECT_SECONDS = 3.0
 # A store that answers but is busy gets longer: many runs may be starting at once.
 BUSY_SECONDS = 20.0
+_SECRETS = ("password", "sslpassword")
+_POSTGRES_ARGUMENTS = {
+    "connect_timeout": 10,
+    # PgBouncer in transaction mode hands one server connection to many clients, so the names
+    # of prepared statements would clash.
+    "prepare_threshold": None,
+    # Otherwise the driver gives bytes for the text of a database in the SQL_ASCII encoding.
+    "client_encoding": "utf8",
+}
 
 
 class StoreError(Exception):
     """Its text is safe to show."""
+
+
+class UncertainCommit(StoreError):
+    """The store was told to commit, and may have done so or may yet do so."""
 
 
 class Database:
@@ -35,24 +46,22 @@ class Database:
         """A relative SQLite path starts from `base`."""
         self._url = _url(store, origin, base)
         self.is_sqlite = self._url.drivername == "sqlite"
-        public = self._url.difference_update_query(["password", "sslpassword"])
+        public = self._url.difference_update_query(_SECRETS)
         self.name = public._replace(
             password=None, drivername=public.get_backend_name()
         ).render_as_string()
         try:
             self._engine = sa.create_engine(
                 self._url,
-                poolclass=sa.NullPool,  # a fresh connection is the one that survives a restart
-                connect_args={"timeout": BUSY_SECONDS}
-                if self.is_sqlite
-                else {"connect_timeout": 10},
+                poolclass=sa.NullPool,  # Only a fresh connection survives the server's restart.
+                connect_args={"timeout": BUSY_SECONDS} if self.is_sqlite else _POSTGRES_ARGUMENTS,
             )
         except ImportError:
             raise ConfigError(
                 f"{origin}: PostgreSQL needs fullsend-otel's postgres extra"
             ) from None
         self._connected = threading.local()
-        sa.event.listen(self._engine, "connect", lambda *_: self._connected.flag.set(), insert=True)
+        sa.event.listen(self._engine, "connect", self._on_connect, insert=True)
 
     def transact(
         self,
@@ -60,54 +69,86 @@ class Database:
         connect_seconds: float = CONNECT_SECONDS,
         busy_seconds: float = BUSY_SECONDS,
     ) -> T:
-        """Do `work`, which must be safe to repeat, in a transaction, or raise `StoreError`.
-
-        It runs in a thread, because no driver bounds a name lookup or a server that goes quiet.
-        """
-        result: Future[T] = Future()
-        connected, ended = threading.Event(), threading.Event()
+        """Do `work`, which must be safe to repeat, in a transaction, or raise `StoreError`."""
+        connected, committing, abandoned = (threading.Event() for _ in range(3))
         deadline = time.monotonic() + connect_seconds
-        causes = ["it did not answer in time"]
+        cause = "it did not answer in time"
 
-        def attempt() -> None:
+        def attempt() -> T:
+            with self._transaction() as connection:
+                result = work(connection)
+                committing.set()
+                if abandoned.is_set():
+                    raise StoreError("its caller has given up")
+                return result
+
+        def keep_trying() -> T:
+            nonlocal cause
             self._connected.flag = connected
             while True:
                 try:
-                    result.set_result(self._transaction(work))
-                    break
+                    return attempt()
                 except Exception as error:
-                    causes.append(self._describe(error))
+                    cause = self._describe(error)
                     passing = isinstance(error, sa.exc.OperationalError) and not self.is_sqlite
                     if not passing or time.monotonic() + 0.3 > deadline:
-                        result.set_exception(StoreError())
-                        break
+                        connected.set()
+                        raise StoreError from None
                     time.sleep(0.2)
-            ended.set()
-            connected.set()
 
-        threading.Thread(target=attempt, name="fullsend-store", daemon=True).start()
-        if wait(connected.wait, connect_seconds) and wait(ended.wait, busy_seconds):
-            with suppress(StoreError):
-                return result.result()
-        raise StoreError(f"the budget store {self.name} cannot be used: {causes[-1]}")
+        call = BackgroundCall(keep_trying, "fullsend-store")
+        try:
+            with suppress(StoreError, TimeoutError):
+                if wait(connected.wait, connect_seconds):
+                    return call.result(busy_seconds)
+        finally:
+            abandoned.set()
+        raise self._error(cause, UncertainCommit if committing.is_set() else StoreError)
 
-    def _transaction(self, work: Callable[[sa.Connection], T]) -> T:
+    @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        """A transaction that only reads, and has no deadline."""
+        try:
+            with self._engine.begin() as connection:
+                connection.exec_driver_sql(
+                    "BEGIN"
+                    if self.is_sqlite
+                    else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
+                )
+                yield connection
+        except sa.exc.SQLAlchemyError as error:
+            raise self._error(self._describe(error)) from None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
         if self.is_sqlite:
             create_private(Path(self._url.database or ""))
         with self._engine.begin() as connection:
-            # The first takes SQLite's one lock; the second frees the locks of a frozen client.
+            # The first takes SQLite's one lock. The second frees the locks of a frozen client.
             connection.exec_driver_sql(
                 "BEGIN IMMEDIATE"
                 if self.is_sqlite
                 else "SET LOCAL idle_in_transaction_session_timeout = '15s'"
             )
-            return work(connection)
+            yield connection
+
+    def _on_connect(self, *_: object) -> None:
+        if flag := getattr(self._connected, "flag", None):
+            flag.set()
+
+    def _error(self, cause: str, kind: type[StoreError] = StoreError) -> StoreError:
+        return kind(f"the budget store {self.name} cannot be used: {cause}")
 
     def _describe(self, error: Exception) -> str:
         cause = getattr(error, "orig", None) or error
-        known = isinstance(cause, OSError | sqlite3.Error | StoreError) or cause is not error
-        text = str(cause).strip().partition("\n")[0] if known else type(cause).__name__
-        for secret in (self._url.password, *self._url.normalized_query.get("password", ())):
+        text = str(cause).strip().partition("\n")[0]
+        if not text or (cause is error and not isinstance(error, OSError | StoreError)):
+            text = f"{type(cause).__name__}: {text}".removesuffix(": ")
+        query = self._url.normalized_query
+        for secret in (
+            self._url.password,
+            *(each for key in _SECRETS for each in query.get(key, ())),
+        ):
             text = text.replace(secret, "***") if secret else text
         return text
 
@@ -120,7 +161,7 @@ def _url(store: str, origin: str, base: Path) -> sa.URL:
         if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
             path = base / os.path.expanduser(str(url.database))
             return sa.URL.create("sqlite", database=str(path.absolute()))
-        # An @ that is left over means that part of a password was taken for something else.
+        # A leftover @ means that part of the password was read as another part of the URL.
         if url.get_backend_name() in ("postgresql", "postgres") and (
             "@" not in f"{url.host}{url.database}{url.query}"
         ):

@@ -2,175 +2,313 @@
 
 from __future__ import annotations
 
-import os
+import shlex
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
 
-from fullsend_otel._budgets import ledger
-from fullsend_otel._budgets.database import Database, StoreError
-from fullsend_otel._config.budgets import BudgetsFile, load_budgets
-from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.shared_budget import NANO, Account, Balance, nanos
+from fullsend_otel._budgets import shared, summaries
+from fullsend_otel._budgets.booking import Booking, book_later
+from fullsend_otel._budgets.database import StoreError, UncertainCommit
+from fullsend_otel._budgets.ledger import RunAccounts
+from fullsend_otel._budgets.schema import RELEASED, milliseconds
+from fullsend_otel._config.work_item import earlier_name
+from fullsend_otel._core.shared_budget import (
+    NANO,
+    Account,
+    Admission,
+    Balance,
+    Budget,
+    least_left,
+    nanos,
+)
+from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
+from fullsend_otel._stores.run_summary import RunSummary, summarise
+from fullsend_otel._waiting import BackgroundCall, wait
 
+__all__ = ["Reservation", "SharedBudgets", "book_later"]
+T = TypeVar("T")
 _BOOKING_INTERVAL_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 5
+# Seconds to connect and seconds to finish, for a booking that must not hold the run up.
+_HURRIED = (0.5, 0.5)
 
 
-class Booking(msgspec.Struct):
-    """Left in the run directory until the run's spend is booked in full. It holds no password."""
+class News(NamedTuple):
+    """Something that the store told a run, for its log and its trace."""
 
-    run_id: str
-    store: str
-    budgets_file: str
-    accounts: list[Account]
-    format_version: int = 1
+    name: str
+    message: str
+    details: dict[str, Scalar]
 
 
-class SharedBudgets:
-    """A budgets file and its store. Making one checks both, but connects to nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self.file: BudgetsFile = load_budgets(path)
-        self.database = Database(self.file.store, self.file.store_origin, self.file.store_base)
-        # Those of the run that is to reserve.
-        self.scopes: list[dict[str, str]] = []
+class SharedBudgets(shared.SharedBudgets):
+    scopes: list[tuple[Budget, dict[str, str]]]
 
     def reserve(self, run_id: str, cap_usd: float) -> Reservation:
-        now, pairs = time.time(), zip(self.file.budgets, self.scopes, strict=True)
-        return Reservation(self, run_id, [Account.of(*pair, now) for pair in pairs], cap_usd)
+        self._reservation = Reservation(self, self.scopes)
+        self._reservation.reserve(run_id, cap_usd)
+        if not self._reservation.refusal:
+            self._reservation.start_booking(None)
+        return self._reservation
 
-    def balances(self) -> list[Balance]:
-        return self.database.transact(
-            lambda db: ledger.balances(db, self.file.budgets, time.time())
-        )
+    def stop_waiting(self) -> None:
+        self._reservation.stop_waiting()
 
 
 class Reservation:
+    """Call `reserve`, then `start_booking` once the run exists, and `close` when it has ended."""
+
     def __init__(
-        self,
-        shared: SharedBudgets,
-        run_id: str,
-        accounts: list[Account],
-        cap_usd: float,
+        self, budgets: shared.SharedBudgets, scopes: Sequence[tuple[Budget, dict[str, str]]]
     ) -> None:
-        file = shared.file
-        self._database = shared.database
-        self._lease = file.lease_seconds
-        self._booking = Booking(run_id, self._database.name, str(file.path), accounts)
         # Why the run may not start, or nothing if it may.
         self.refusal = ""
-        self._tightest: Balance | None = None
-        self._spent = 0
-        self._ended = threading.Event()
+        # What to do if the run is refused, or uses up a reservation that was less than it wanted.
+        self.advice = ""
+        # The budget that refused the run, or that has the least left for it.
+        self.budget_name = ""
+        self._file, self._database, self._scopes = budgets.file, budgets.database, scopes
+        self._accounts: list[Account] = []
+        self._balances: list[Balance] = []
+        self._granted = self._spent = 0
+        self._booked, self._renewed_at, self._tried_at = -1, 0.0, 0.0
+        self._store_answered = self._uncertain = False
+        self._news: dict[str, News] = {}
+        self._told: set[str] = set()
+        self._ended, self._impatient = threading.Event(), threading.Event()
         self._warnings = Warnings()
 
-        limits_dollars = any(budget.max_nanos for budget in file.budgets)
-        wanted = (max(1, nanos(cap_usd)) if cap_usd else file.default_run_nanos) * limits_dollars
-        self._granted = wanted
+    def reserve(self, run_id: str, cap_usd: float) -> None:
+        """Takes as long as `wait_seconds`, if other runs have reserved all that is left."""
+        self._run_id, self._cap_usd = run_id, cap_usd
+        limits = [budget.for_scope(scope).max_nanos for budget, scope in self._scopes]
+        smallest = min(filter(None, limits), default=0)
+        default = self._file.default_run_nanos or -(-smallest // 10)
+        self._granted = self._wanted = smallest and (max(1, nanos(cap_usd)) if cap_usd else default)
         try:
-            grant = self._database.transact(
-                lambda db: ledger.reserve(db, run_id, accounts, wanted, time.time(), self._lease)
-            )
+            if self._scopes:
+                self._accept(self._wait_for_room(self._ask()))
         except StoreError as error:
-            if file.run_if_unreachable:
+            if self._file.run_if_unreachable:
                 self._warnings.once(f"{error}; running without a reservation", kind="store")
             else:
                 self.refusal = f"not started, because {error}"
-        else:
-            self._granted, self._tightest = grant.nanos, grant.tightest
-            if not grant.admitted:
-                self.refusal = (
-                    f"shared budget {grant.tightest.account} has nothing left: {grant.tightest}"
-                )
-        whole_cap = cap_usd and self._granted == wanted > 0
-        self.granted_usd = 0.0 if self.refusal else cap_usd if whole_cap else self._granted / NANO
-        if self.refusal:
-            return
-        if self._tightest and self._granted < wanted:
-            log.warning(
-                f"this run is held to {dollars(self.granted_usd)}, all that is left of shared "
-                f"budget {self._tightest.account}: {self._tightest}"
-            )
-        elif self._granted and not cap_usd:
+        if self.refusal and self._uncertain:
+            BackgroundCall(lambda: self._transact(RunAccounts.withdraw), "fullsend-withdrawal")
+        elif self._granted == self._wanted > 0 and not (cap_usd or self.refusal):
             log.warning(
                 f"with no max_cost_usd, this run is held to {dollars(self.granted_usd)} of the "
-                f"shared budgets; see default_run_usd in {file.path}"
+                f"shared budgets; see default_run_usd in {self._file.path}"
             )
-        threading.Thread(target=self._keep_booking, name="fullsend-booking", daemon=True).start()
+
+    def stop_waiting(self) -> None:
+        """Make `reserve` return soon. Any thread may call this."""
+        self._impatient.set()
 
     @property
-    def budget_name(self) -> str:
-        return self._tightest.account.budget.name if self._tightest else ""
+    def granted_usd(self) -> float:
+        """What the run may spend in all. It shrinks if the run loses its lease, even to zero."""
+        if self.refusal:
+            return 0.0
+        whole_cap = self._cap_usd and self._granted == self._wanted > 0
+        return self._cap_usd if whole_cap else self._granted / NANO
 
     def booking(self) -> bytes:
-        return msgspec.json.encode(self._booking)
+        booking = Booking(self._run_id, self._database.name, str(self._file.path), self._accounts)
+        return msgspec.json.encode(booking)
+
+    def start_booking(self, metrics: Callable[[], dict[str, Any]] | None) -> None:
+        """`metrics` gives the run's metrics.json as it stands, and is called from any thread."""
+        self._metrics = metrics
+        if not self.refusal:
+            with suppress(StoreError):
+                self._renew(*_HURRIED)
+            threading.Thread(
+                target=self._keep_booking, name="fullsend-booking", daemon=True
+            ).start()
 
     def spent(self, usd: float) -> None:
         self._spent = nanos(usd)
 
+    def renew_if_lapsed(self) -> None:
+        """After a pause longer than the lease, ask the store what the run may still spend."""
+        if not self.refusal and time.time() - self._tried_at > self._file.lease_seconds:
+            self._try_to_renew()
+
+    def take_news(self) -> list[News]:
+        """What the run has not yet announced."""
+        fresh = {key: news for key, news in self._news.copy().items() if key not in self._told}
+        self._told.update(fresh)
+        return list(fresh.values())
+
+    def readings(self) -> list[dict[str, Scalar]]:
+        """How full each of the run's accounts was when the store last answered."""
+        return [self._reading(balance) for balance in self._balances]
+
     def close(self, unknown_cost: bool, hurried: bool) -> str:
         """Book the total and release the rest. Returns why that failed, or nothing."""
         self._ended.set()
+        if self.refusal and not self._store_answered:
+            return ""
+        summary = self._summary()
+
+        def settle(db: sa.Connection) -> list[Balance]:
+            balances = self._balances
+            if not self.refusal:
+                held = RunAccounts(db, self._run_id, self._accounts, time.time())
+                held.settle(self._granted, self._spent, unknown_cost)
+                balances = held.claim_warnings() if summary else held.balances()
+            if summary:
+                summaries.save(db, summary, RELEASED)
+            return balances
+
         try:
-            self._book(self._spent, 0, unknown_cost, *((0.5, 0.5) if hurried else ()))
+            self._note(self._database.transact(settle, *(_HURRIED if hurried else ())))
         except StoreError as error:
-            return str(error)
+            return "" if self.refusal else str(error)
         return ""
 
+    def _ask(self) -> Admission:
+        self._accounts = [_account(*each, time.time()) for each in self._scopes]
+        try:
+            return self._transact(lambda held: held.reserve(self._wanted, self._file.lease_seconds))
+        except UncertainCommit:
+            self._uncertain = True
+            raise
+
+    def _wait_for_room(self, admission: Admission) -> Admission:
+        started = asked = time.monotonic()
+
+        def settled(seconds: float) -> bool:
+            nonlocal admission, asked
+            if self._impatient.wait(seconds):
+                return True
+            if time.monotonic() - asked > min(0.2 + (asked - started) / 10, _LONGEST_PAUSE_SECONDS):
+                with suppress(StoreError):
+                    admission = self._ask()
+                asked = time.monotonic()
+            return admission.admitted or not admission.tightest.only_reserved
+
+        if self._file.wait_seconds and not settled(0):
+            log.warning(
+                f"waiting up to {self._file.wait_seconds:g} s for other runs, which have reserved "
+                f"what is left of shared budget {admission.tightest.account}"
+            )
+            wait(settled, self._file.wait_seconds)
+        return admission
+
+    def _accept(self, admission: Admission) -> None:
+        tightest = admission.tightest
+        self._granted, self._balances, self._store_answered = admission.nanos, [tightest], True
+        self._advise(tightest)
+        if not admission.admitted:
+            cause = " while other runs hold their reservations" if tightest.only_reserved else ""
+            self.refusal = f"shared budget {tightest.account} has nothing left{cause}: {tightest}"
+        elif self._granted < self._wanted:
+            log.warning(
+                f"this run is held to {dollars(self.granted_usd)}, all that is left of shared "
+                f"budget {tightest.account}: {tightest}"
+            )
+
+    def _advise(self, tightest: Balance) -> None:
+        self.budget_name, path = tightest.account.budget.name, self._file.path
+        if self._granted == self._wanted and not tightest.exhausted:
+            return
+        if tightest.reserved and not replace(tightest, reserved=0).exhausted:
+            self.advice = "run again when the other runs have ended"
+            if tightest.exhausted:
+                self.advice += f", or let runs wait longer with wait_seconds in {path}"
+        else:
+            command = f"{tightest.grant_command(self._wanted)} --budgets {shlex.quote(str(path))}"
+            reset = "wait for the budget to reset, or " if tightest.account.resets_at else ""
+            self.advice = f"{reset}have the budget's owner raise it: {command}"
+
     def _keep_booking(self) -> None:
-        booked, renewed = 0, time.monotonic()
-        while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, self._lease / 8)):
-            spent = self._spent
-            if spent != booked or time.monotonic() - renewed > self._lease / 4:
-                try:
-                    self._book(spent, time.time() + self._lease, False)
-                    booked, renewed = spent, time.monotonic()
-                except StoreError as error:
-                    if not self._ended.is_set():
-                        self._warnings.once(f"{error}; the run goes on", kind="store")
+        lease = self._file.lease_seconds
+        while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, lease / 8)):
+            # This goes by the wall clock, as the monotonic one stops while a machine sleeps.
+            if self._spent != self._booked or abs(time.time() - self._renewed_at) > lease / 4:
+                self._try_to_renew()
 
-    def _book(self, spent: int, until: float, unknown_cost: bool, *seconds: float) -> None:
-        run_id, accounts = self._booking.run_id, self._booking.accounts
-        self._database.transact(
-            lambda db: ledger.book(db, run_id, accounts, self._granted, spent, until, unknown_cost),
-            *seconds,
+    def _try_to_renew(self) -> None:
+        try:
+            self._renew()
+        except StoreError as error:
+            if not self._ended.is_set():
+                self._warnings.once(f"{error}; the run goes on", kind="store")
+
+    def _renew(self, *patience: float) -> None:
+        self._tried_at = started = time.time()
+        spent, summary, lease = self._spent, self._summary(), self._file.lease_seconds
+
+        def renew(db: sa.Connection) -> tuple[int, list[Balance]]:
+            held = RunAccounts(db, self._run_id, self._accounts, time.time())
+            granted = held.renew(self._granted, spent, lease)
+            if summary:
+                summaries.save(db, summary, milliseconds(time.time() + lease))
+            return granted, held.claim_warnings() if summary else held.balances()
+
+        granted, balances = self._database.transact(renew, *patience)
+        self._booked, self._renewed_at = spent, started
+        if granted < self._granted:
+            self._granted, tightest = granted, least_left(balances)
+            self._advise(tightest)
+            self._news[f"{granted}"] = News(
+                "shared_budget_reduced",
+                f"this run's reservation had lapsed, so it is now held to "
+                f"{dollars(granted / NANO)} by shared budget {tightest.account}: {tightest}",
+                {"shared_budget": self.budget_name, "reserved_usd": granted / NANO},
+            )
+        if not self._ended.is_set():
+            self._note(balances)
+
+    def _note(self, balances: list[Balance]) -> None:
+        self._balances = balances
+        for balance in balances:
+            if balance.warned_by == self._run_id and not self.refusal:
+                self._news[balance.account.id] = News(
+                    "shared_budget_warning",
+                    f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
+                    self._reading(balance),
+                )
+
+    def _reading(self, balance: Balance) -> dict[str, Scalar]:
+        account = balance.account
+        figures: dict[str, Scalar] = {
+            "account_id": account.id,
+            "per": ", ".join(account.pairs),
+            "spent_usd": balance.spent / NANO,
+            "max_cost_usd": balance.max_nanos / NANO,
+            "runs": balance.runs,
+            "max_runs": balance.max_runs,
+            "used_share": balance.used_share,
+            "resets_at": int(account.resets_at.timestamp()) if account.resets_at else 0,
+            "warning": balance.warned_by == self._run_id,
+        }
+        named = {f"shared_budget.{key}": value for key, value in figures.items()}
+        return {"shared_budget": account.budget.name, **named}
+
+    def _summary(self) -> RunSummary | None:
+        return summarise(self._metrics()) if self._metrics else None
+
+    def _transact(self, work: Callable[[RunAccounts], T]) -> T:
+        return self._database.transact(
+            lambda db: work(RunAccounts(db, self._run_id, self._accounts, time.time()))
         )
 
 
-def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
-    """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
-    try:
-        booking = msgspec.json.decode((directory.path / BOOKING).read_bytes(), type=Booking)
-        metrics = directory.read_metrics()
-        spent, unknown = nanos(float(metrics["spend_usd"])), metrics["cost_source"] == "unknown"
-    except (ValueError, KeyError, TypeError):
-        raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
-    database = _database_for(booking)
-    if database.name in unreachable:
-        raise StoreError(unreachable[database.name])
-    try:
-        database.transact(
-            lambda db: ledger.book(db, booking.run_id, booking.accounts, 0, spent, 0, unknown)
-        )
-    except StoreError as error:
-        unreachable[database.name] = str(error)
-        raise
-    directory.drop_booking()
-
-
-def _database_for(booking: Booking) -> Database:
-    """The password is not in the run directory, so it comes from where a new run would find it."""
-    with suppress(ConfigError):
-        if (named := Database(os.environ.get("FULLSEND_OTEL_STORE", ""))).name == booking.store:
-            return named
-    for path in filter(None, (booking.budgets_file, os.environ.get("FULLSEND_OTEL_BUDGETS"))):
-        with suppress(ConfigError):
-            if (named := SharedBudgets(Path(path)).database).name == booking.store:
-                return named
-    return Database(booking.store)
+def _account(budget: Budget, scope: dict[str, str], now: float) -> Account:
+    account = Account.of(budget, scope, now)
+    if "work_item" in scope and (name := earlier_name(scope["work_item"])) != scope["work_item"]:
+        earlier = Account.of(budget, scope | {"work_item": name}, now)
+        return replace(account, earlier_id=earlier.id)
+    return account

@@ -7,16 +7,22 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fullsend_otel._config import document
 from fullsend_otel._config.document import Field
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.shared_budget import MAX_USD, WINDOWS, Budget, nanos
+from fullsend_otel._core.shared_budget import MAX_USD, WINDOWS, Budget, Override, nanos
 from fullsend_otel._log import log
 
-_KEYS = ("store", "budgets", "if_unreachable", "default_run_usd", "lease_seconds")
-_BUDGET_KEYS = ("name", "per", "window", "max_cost_usd", "max_runs")
+_KEYS = (
+    *("store", "budgets", "if_unreachable", "if_cost_unknown"),
+    *("default_run_usd", "lease_seconds", "wait_seconds"),
+)
+_LIMIT_KEYS = ("max_cost_usd", "max_runs", "warn_at")
+_BUDGET_KEYS = ("name", "per", "window", "optional", "overrides", *_LIMIT_KEYS)
 _DEFAULT_LEASE_SECONDS = 120
+_DAY_SECONDS = 86400
 
 
 @dataclass(frozen=True)
@@ -29,48 +35,54 @@ class BudgetsFile:
     # Where a relative SQLite path starts.
     store_base: Path
     run_if_unreachable: bool
-    # What a run with no cap of its own reserves.
+    # What a run with no cap of its own reserves, or zero if the file does not say.
     default_run_nanos: int
     lease_seconds: float
+    wait_seconds: float
 
-    def scopes(self, name: str, work_item: str, labels: Mapping[str, str]) -> list[dict[str, str]]:
-        """For each budget, a run's values of its `per` keys."""
+    def scopes(
+        self, name: str, work_item: str, labels: Mapping[str, str]
+    ) -> list[tuple[Budget, dict[str, str]]]:
+        """Each budget that a run is under, with the run's values of its `per` keys."""
         values = {**labels, "agent": name, "work_item": "" if work_item == "unknown" else work_item}
+        found = []
         for budget in self.budgets:
-            for key in budget.per:
-                if not values.get(key):
-                    flag = "--work-item-id" if key == "work_item" else f"--label {key}=VALUE"
-                    raise ConfigError(
-                        f"{self.path}: budget {budget.name} is per {key}, which this run lacks; "
-                        f"give it with {flag}"
-                    )
-        return [{key: values[key] for key in budget.per} for budget in self.budgets]
+            lacking = next((key for key in budget.per if not values.get(key)), None)
+            if lacking is None:
+                found.append((budget, {key: values[key] for key in budget.per}))
+            elif not budget.optional:
+                flag = "--work-item-id" if lacking == "work_item" else f"--label {lacking}=VALUE"
+                raise ConfigError(
+                    f"{self.path}: budget {budget.name} is per {lacking}, which this run lacks; "
+                    f"give it with {flag}, or set optional: true on the budget"
+                )
+        return found
 
 
 def load_budgets(path: Path) -> BudgetsFile:
     fields = document.load(path)
     fields.only(_KEYS)
-    budgets = [_budget(entry) for entry in fields["budgets"].items()]
+    keeps = fields["if_cost_unknown"].choice("release", "keep") == "keep"
+    budgets = [_budget(entry, keeps) for entry in fields["budgets"].items()]
     if not budgets:
         fields["budgets"].fail("must list at least one budget")
     if len({budget.name for budget in budgets}) < len(budgets):
         fields["budgets"].fail("has two budgets of one name")
-    smallest = min((budget.max_nanos for budget in budgets if budget.max_nanos), default=0)
-    default, lease = fields["default_run_usd"], fields["lease_seconds"]
+    default, lease, wait = (fields[k] for k in ("default_run_usd", "lease_seconds", "wait_seconds"))
     if default and not _money(default):
         default.fail("must be above 0")
-    if lease and not 1 <= lease.amount() <= 86400:
-        lease.fail("must be from 1 to 86400")
-    store, origin, base = _store(fields, path)
+    if lease and not 1 <= lease.amount() <= _DAY_SECONDS:
+        lease.fail(f"must be from 1 to {_DAY_SECONDS}")
+    if wait and wait.amount() > _DAY_SECONDS:
+        wait.fail(f"must be at most {_DAY_SECONDS}")
     return BudgetsFile(
         path.absolute(),
         budgets,
-        store,
-        origin,
-        base,
+        *_store(fields, path),
         fields["if_unreachable"].choice("refuse", "run") == "run",
-        _money(default) if default else -(-smallest // 10),
+        _money(default) if default else 0,
         lease.amount() if lease else _DEFAULT_LEASE_SECONDS,
+        wait.amount() if wait else 0,
     )
 
 
@@ -91,30 +103,62 @@ def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
     return store, origin, base
 
 
-def _budget(entry: Field) -> Budget:
+def _budget(entry: Field, keeps_unknown_cost: bool) -> Budget:
     entry.only(_BUDGET_KEYS)
-    cost, runs = entry["max_cost_usd"], entry["max_runs"]
     if not entry["name"].text():
         entry["name"].fail("is missing")
-    for limit in {"max_cost_usd", "max_runs"} & entry.entries().keys():
-        if not entry[limit]:
-            entry[limit].fail("is empty; give a number, or 0 for unlimited")
-    if not (cost or runs):
+    limits = _limits(entry)
+    if not (entry["max_cost_usd"] or entry["max_runs"]):
         entry.fail("needs max_cost_usd or max_runs")
-    if runs and not runs.amount().is_integer():
-        runs.fail("must be a whole number")
     per = tuple(key.text() for key in entry["per"].items())
     if not all(per):
         entry["per"].fail("has an empty name")
     if "work-item" in per:
         entry["per"].fail("has work-item; did you mean work_item?")
+    optional = entry["optional"].choice("true", "false", "True", "False").lower() == "true"
+    if entry["overrides"].items() and not per:
+        entry["overrides"].fail("needs per, which names the keys that an override gives values for")
+    overrides = tuple(_override(each, per) for each in entry["overrides"].items())
+    if len({frozenset(each.scope.items()) for each in overrides}) < len(overrides):
+        entry["overrides"].fail("has two entries for the same values")
     return Budget(
         entry["name"].text(),
         per,
         entry["window"].choice(*WINDOWS),
-        _money(cost) if cost else 0,
-        int(min(runs.amount(), 2**53)) if runs else 0,
+        optional=optional,
+        keeps_unknown_cost=keeps_unknown_cost,
+        overrides=overrides,
+        **limits,
     )
+
+
+def _override(entry: Field, per: tuple[str, ...]) -> Override:
+    entry.only((*per, *_LIMIT_KEYS))
+    scope = {key: entry[key].text() for key in per if key in entry.entries()}
+    if not (scope and all(scope.values())):
+        entry.fail(f"needs a value for {' or '.join(per)}")
+    if not (limits := _limits(entry)):
+        entry.fail(f"needs one of {', '.join(_LIMIT_KEYS)}")
+    return Override(scope, limits)
+
+
+def _limits(entry: Field) -> dict[str, Any]:
+    """The fields of `Budget` that a budget or an override sets."""
+    limits: dict[str, Any] = {}
+    for key in {"max_cost_usd", "max_runs"} & entry.entries().keys():
+        if not entry[key]:
+            entry[key].fail("is empty; give a number, or 0 for unlimited")
+    if cost := entry["max_cost_usd"]:
+        limits["max_nanos"] = _money(cost)
+    if runs := entry["max_runs"]:
+        if not runs.amount().is_integer():
+            runs.fail("must be a whole number")
+        limits["max_runs"] = int(min(runs.amount(), 2**53))
+    if share := entry["warn_at"]:
+        if not 0 < share.amount() <= 1:
+            share.fail("is a share of the budget, above 0 and at most 1")
+        limits["warn_at"] = share.amount()
+    return limits
 
 
 def _money(field: Field) -> int:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+import shlex
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from fullsend_otel._core.budget import reached
 from fullsend_otel._core.text import dollars, plural, spend_text
 
 WINDOWS = ("hour", "day", "week", "month")
@@ -23,6 +28,13 @@ def nanos(usd: float) -> int:
     return round(min(usd, MAX_USD) * NANO)
 
 
+class Override(Struct, frozen=True):
+    """Replaces some of a budget's `limits` in the accounts that have the values of `scope`."""
+
+    scope: dict[str, str]
+    limits: dict[str, Any]
+
+
 class Budget(Struct, frozen=True):
     """Zero is unlimited, and an empty window is all time."""
 
@@ -31,6 +43,16 @@ class Budget(Struct, frozen=True):
     window: str = ""
     max_nanos: int = 0
     max_runs: int = 0
+    warn_at: float = 0.8
+    optional: bool = False
+    keeps_unknown_cost: bool = False
+    overrides: tuple[Override, ...] = ()
+
+    def for_scope(self, scope: Mapping[str, str]) -> Budget:
+        """The override that names the most keys applies, and of several such, the first."""
+        matching = [each for each in self.overrides if each.scope.items() <= scope.items()]
+        chosen = max(matching, key=lambda each: len(each.scope), default=Override({}, {}))
+        return replace(self, overrides=(), **chosen.limits)
 
     def bounds(self, now: float) -> tuple[datetime, datetime] | None:
         if not self.window:
@@ -59,63 +81,132 @@ class Account(Struct, frozen=True):
     scope: dict[str, str]
     period: str
     resets_at: datetime | None
+    # The account that an earlier release used for the same work. Its spend counts here too.
+    earlier_id: str = ""
 
     @classmethod
     def of(cls, budget: Budget, scope: Mapping[str, str], now: float) -> Account:
         bounds = budget.bounds(now)
-        return cls(budget, dict(scope), budget.period(now), bounds[1] if bounds else None)
+        resets_at = bounds[1] if bounds else None
+        return cls(budget.for_scope(scope), dict(scope), budget.period(now), resets_at)
 
     @property
     def id(self) -> str:
         return _digest([self.period, self.scope])
 
+    @property
+    def pairs(self) -> list[str]:
+        return [f"{key}={value}" for key, value in self.scope.items()]
+
     def __str__(self) -> str:
-        scope = ", ".join(f"{key}={value}" for key, value in self.scope.items())
-        return self.budget.name + (scope and f" ({scope})")
+        return self.budget.name + (f" ({', '.join(self.pairs)})" if self.scope else "")
 
 
-class Balance(Struct, frozen=True):
+class Grant(Struct, frozen=True):
+    """What a person added to one account."""
+
+    nanos: int
+    runs: int
+    granted_by: str
+    granted_at: datetime
+    reason: str
+
+
+class Balance(Struct):
     account: Account
     spent: int = 0
+    # What runs that are still going have reserved and not yet spent.
     reserved: int = 0
     runs: int = 0
     unknown_cost_runs: int = 0
+    # What stays reserved for runs that ended with an unknown cost.
+    kept: int = 0
+    # The part of `spent` that is booked in the earlier account.
+    carried: int = 0
+    grants: list[Grant] = []
+    # The run that gives this window's early warning, once there is one.
+    warned_by: str = ""
+
+    @property
+    def max_nanos(self) -> int:
+        limit = self.account.budget.max_nanos
+        return limit and limit + sum(grant.nanos for grant in self.grants)
+
+    @property
+    def max_runs(self) -> int:
+        limit = self.account.budget.max_runs
+        return limit and limit + sum(grant.runs for grant in self.grants)
 
     @property
     def left(self) -> int | None:
-        limit = self.account.budget.max_nanos
-        return max(0, limit - self.spent - self.reserved) if limit else None
+        taken = self.spent + self.kept + self.reserved
+        return max(0, self.max_nanos - taken) if self.max_nanos else None
+
+    @property
+    def used_share(self) -> float:
+        """How full the account is: by dollars or by runs, whichever is fuller."""
+        meters = (self.spent + self.kept, self.max_nanos), (self.runs, self.max_runs)
+        return max((used / limit for used, limit in meters if limit), default=0.0)
+
+    @property
+    def near_limit(self) -> bool:
+        return reached(self.used_share, self.account.budget.warn_at)
+
+    @property
+    def out_of_runs(self) -> bool:
+        return 0 < self.max_runs <= self.runs
 
     @property
     def exhausted(self) -> bool:
-        out_of_money = self.left is not None and self.left < _DUST
-        return out_of_money or 0 < self.account.budget.max_runs <= self.runs
+        return self.out_of_runs or (self.left is not None and self.left < _DUST)
+
+    @property
+    def only_reserved(self) -> bool:
+        """Whether the account would have room if the runs that are going released their share."""
+        return self.exhausted and not replace(self, reserved=0).exhausted
+
+    def grant_command(self, wanted: int) -> str:
+        """The command that makes room for one more run, which reserves `wanted`."""
+        words = ["fullsend-otel", "grant", self.account.budget.name, *self.account.pairs]
+        if self.left is not None and self.left < wanted:
+            lacking = wanted + max(0, self.spent + self.kept - self.max_nanos)
+            words += ["--usd", f"{math.ceil(lacking * 100 / NANO) / 100:.2f}"]
+        if self.out_of_runs:
+            words += ["--runs", str(self.runs + 1 - self.max_runs)]
+        return shlex.join([*words, "--reason", "TEXT"])
 
     def __str__(self) -> str:
-        budget, resets_at = self.account.budget, self.account.resets_at
+        resets_at = self.account.resets_at
         spent = spend_text(self.spent / NANO, "unknown" if self.unknown_cost_runs else "reported")
         text = f"{spent} spent and {dollars(self.reserved / NANO)} reserved"
-        if budget.max_nanos:
-            text += f" of {dollars(budget.max_nanos / NANO)}"
-        if budget.max_runs:
-            text += f", {self.runs} of {plural(budget.max_runs, 'run')}"
+        if self.max_nanos:
+            text += f" of {dollars(self.max_nanos / NANO)}"
+        if self.kept:
+            text += f", with {dollars(self.kept / NANO)} kept for runs of unknown cost"
+        if self.max_runs:
+            text += f", {self.runs} of {plural(self.max_runs, 'run')}"
         reset = f"resets at {resets_at:%Y-%m-%d %H:%M} UTC" if resets_at else "never resets"
         return f"{text}; it {reset}"
 
 
-class Grant(Struct, frozen=True):
+class Admission(Struct, frozen=True):
     admitted: bool
-    # Zero if no budget limits dollars.
+    # What the run may spend, or zero if no budget limits dollars.
     nanos: int
-    # The budget that refused the run, or else the one with the least left.
+    # The account that refused the run, or else the one with the least left.
     tightest: Balance
 
 
-def decide(balances: Sequence[Balance], wanted: int) -> Grant:
+def least_left(balances: Sequence[Balance]) -> Balance:
+    return min(balances, key=lambda balance: (balance.left is None, balance.left))
+
+
+def decide(balances: Sequence[Balance], wanted: int) -> Admission:
     if refusing := [balance for balance in balances if balance.exhausted]:
-        return Grant(False, 0, refusing[0])
-    tightest = min(balances, key=lambda balance: (balance.left is None, balance.left))
-    return Grant(True, min(wanted, tightest.left or 0), tightest)
+        # An account that is really spent comes first, since waiting would not help it.
+        return Admission(False, 0, min(refusing, key=lambda balance: balance.only_reserved))
+    tightest = least_left(balances)
+    return Admission(True, min(wanted, tightest.left or 0), tightest)
 
 
 def _digest(value: object) -> str:

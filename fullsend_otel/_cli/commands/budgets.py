@@ -1,6 +1,10 @@
 from __future__ import annotations
 
 import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,15 +12,14 @@ import click
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
-from fullsend_otel._core.text import dollars, printable, spend_text
+from fullsend_otel._core.shared_budget import NANO, Balance
+from fullsend_otel._core.text import dollars, plural, printable, spend_text
 from fullsend_otel._log import log
 
 if TYPE_CHECKING:
-    from fullsend_otel._core.shared_budget import Balance
+    from fullsend_otel._budgets.shared import SharedBudgets
 
-
-@click.command("budgets")
-@click.option(
+budgets_file = click.option(
     "--budgets",
     "path",
     type=flags.PATH,
@@ -25,49 +28,80 @@ if TYPE_CHECKING:
     show_envvar=True,
     help="The shared budgets file.",
 )
+
+
+@contextmanager
+def open_budgets(path: Path) -> Iterator[SharedBudgets]:
+    """Exits 2 if the block finds bad configuration, and 1 if the store cannot be used."""
+    from fullsend_otel._budgets.database import StoreError, UncertainCommit
+    from fullsend_otel._budgets.shared import SharedBudgets
+
+    log_to()
+    try:
+        with refusing_bad_configuration():
+            yield SharedBudgets(path)
+    except StoreError as error:
+        doubt = "; a change may have been stored, so look at `budgets` before you repeat it"
+        log.error(f"{error}{doubt if isinstance(error, UncertainCommit) else ''}")
+        raise SystemExit(1) from None
+
+
+@click.command("budgets")
+@budgets_file
+@click.option(
+    "--at",
+    metavar="WHEN",
+    type=click.DateTime(["%Y-%m", "%Y-%m-%d", "%Y-%m-%dT%H:%M"]),
+    help="Show the windows of this time in UTC, such as 2026-03, 2026-03-14 or 2026-03-14T09:00.",
+)
 @click.option(
     "--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True
 )
-def command(path: Path, form: str) -> None:
+def command(path: Path, at: datetime | None, form: str) -> None:
     """Show what is spent, reserved and left of the shared budgets, and when they reset.
 
     \b
     Example:
       fullsend-otel budgets --budgets budgets.yaml
     """
-    from fullsend_otel._budgets.database import StoreError
-    from fullsend_otel._budgets.reservation import SharedBudgets
-
-    log_to()
-    with refusing_bad_configuration():
-        shared = SharedBudgets(path)
-    try:
-        rows = [_row(balance) for balance in shared.balances()]
-    except StoreError as error:
-        log.error(str(error))
-        raise SystemExit(1) from None
+    moment = at.replace(tzinfo=UTC).timestamp() if at else time.time()
+    if not 0 <= moment <= time.time():
+        raise click.BadParameter("it must be in the past, and after 1970.", param_hint="--at")
+    with open_budgets(path) as shared:
+        rows = [account_row(balance) for balance in shared.balances(moment)]
     if form == "json":
         click.echo(json.dumps({"budgets": rows}, indent=2))
     else:
         _print_table(rows)
 
 
-def _row(balance: Balance) -> dict[str, Any]:
-    from fullsend_otel._core.shared_budget import NANO
-
+def account_row(balance: Balance) -> dict[str, Any]:
     account, budget = balance.account, balance.account.budget
     return {
         "name": budget.name,
         "per": account.scope,
         "window": budget.window or None,
-        "max_cost_usd": budget.max_nanos / NANO or None,
+        "max_cost_usd": balance.max_nanos / NANO or None,
         "spent_usd": balance.spent / NANO,
-        "reserved_usd": balance.reserved / NANO,
+        "carried_usd": balance.carried / NANO,
+        "reserved_usd": (balance.reserved + balance.kept) / NANO,
+        "kept_usd": balance.kept / NANO,
         "left_usd": None if balance.left is None else balance.left / NANO,
-        "max_runs": budget.max_runs or None,
+        "max_runs": balance.max_runs or None,
         "runs": balance.runs,
         "unknown_cost_runs": balance.unknown_cost_runs,
+        "used_share": balance.used_share,
         "resets_at": account.resets_at and f"{account.resets_at:%Y-%m-%dT%H:%M:%SZ}",
+        "grants": [
+            {
+                "usd": grant.nanos / NANO,
+                "runs": grant.runs,
+                "by": grant.granted_by,
+                "at": f"{grant.granted_at:%Y-%m-%dT%H:%M:%SZ}",
+                "reason": grant.reason,
+            }
+            for grant in balance.grants
+        ],
     }
 
 
@@ -77,20 +111,39 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
 
     money = [
         Column(title, justify="right", no_wrap=True)
-        for title in ("spent", "reserved", "left", "runs")
+        for title in ("limit", "spent", "reserved", "left", "runs")
     ]
     names = [Column(title, overflow="fold") for title in ("budget", "per")]
     table = Table(*names, *money, "resets (UTC)", box=None, pad_edge=False)
+    notes = []
     for row in rows:
+        scope = ", ".join(f"{key}={value}" for key, value in row["per"].items())
+        account = row["name"] + (scope and f" ({scope})")
+        for grant in row["grants"]:
+            added = [dollars(grant["usd"])] * bool(grant["usd"])
+            added += [plural(grant["runs"], "run")] * bool(grant["runs"])
+            notes.append(
+                f"{account}: {grant['by']} granted {' and '.join(added)} on "
+                f"{_minute(grant['at'])} UTC: {grant['reason']}"
+            )
+        if row["kept_usd"]:
+            notes.append(f"{account}: {dollars(row['kept_usd'])} is kept for runs of unknown cost")
         table.add_row(
             printable(row["name"]),
-            printable(", ".join(f"{key}={value}" for key, value in row["per"].items())) or "-",
+            printable(scope) or "-",
+            dollars(row["max_cost_usd"]) if row["max_cost_usd"] else "-",
             spend_text(row["spent_usd"], "unknown" if row["unknown_cost_runs"] else "reported"),
             dollars(row["reserved_usd"]),
             "-" if row["left_usd"] is None else dollars(row["left_usd"]),
             f"{row['runs']}" + (f" of {row['max_runs']}" if row["max_runs"] else ""),
-            row["resets_at"][:16].replace("T", " ") if row["resets_at"] else "never",
+            _minute(row["resets_at"]) if row["resets_at"] else "never",
         )
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)
+    if notes:
+        console.print("", *map(printable, notes), sep="\n", soft_wrap=True)
+
+
+def _minute(timestamp: str) -> str:
+    return timestamp[:16].replace("T", " ")

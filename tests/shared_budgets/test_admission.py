@@ -1,8 +1,6 @@
-"""Budgets over many runs. Each test that takes `store` runs on SQLite and on PostgreSQL."""
+"""Which runs a shared budget admits, and what it holds them to."""
 
-import json
 import os
-import shutil
 import socket
 import subprocess
 from datetime import UTC, datetime
@@ -11,81 +9,32 @@ from pathlib import Path
 import pytest
 
 from fullsend_otel import ConfigError, Run
-from fullsend_otel._budgets import ledger
 from fullsend_otel._budgets.database import Database
-from fullsend_otel._core.shared_budget import NANO, Account, Budget
+from fullsend_otel._core.shared_budget import Account, Budget
 
-from support import COMMAND, STORED, cli, costing, metrics, root_span, run_dir, run_dirs, wait_for
-from support.postgres import PASSWORD, Postgres
+from support import COMMAND, cli, costing, metrics, root_span, run_dir, run_dirs, wait_for
+from support.budgets import accounts, define, has, spend
+from support.postgres import PASSWORD
 
-
-@pytest.fixture(scope="module")
-def postgres():
-    with Postgres() as server:
-        yield server
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
-def store(request, monkeypatch):
-    if request.param == "sqlite":
-        return ""
-    url = request.getfixturevalue("postgres").new_database()
-    monkeypatch.setenv("FULLSEND_OTEL_STORE", url)
-    return url
-
-
-@pytest.fixture(autouse=True)
-def budgets_file(isolated, monkeypatch):
-    monkeypatch.setenv("FULLSEND_OTEL_BUDGETS", str(Path("budgets.yaml").absolute()))
-
-
-def define(*budgets, settings=""):
-    Path("budgets.yaml").write_text(f"{settings}\nbudgets: [{', '.join(budgets)}]")
-
-
-def shown(*keys):
-    rows = json.loads(cli("budgets", "--format", "json").stdout)["budgets"]
-    return [tuple(row[key] for key in keys) for row in rows]
-
-
-def spend(each, **arguments):
-    with Run("test", **{"max_iterations": 100, **arguments}) as run:
-        for iteration in run:
-            iteration.record(cost_usd=each)
-    return run.result
-
-
-def test_a_store_of_version_1_opens_whole(store):
-    def restore(db):
-        for statement in (STORED / "budgets.sql").read_text().split(";")[1:-2]:
-            db.exec_driver_sql(statement)
-
-    Database(store).transact(restore)
-    shutil.copy(STORED / "budgets.yaml", ".")
-    assert shown("spent_usd", "reserved_usd", "runs") == [(1.25, 0, 2)]
-    spend(1, max_cost_usd=1, labels={"repo": "api"})
-    assert shown("spent_usd", "left_usd", "runs") == [(2.25, 7.75, 3)]
+PER_TEAM = "{name: a, max_runs: 1, per: [team], overrides: [%s]}"
 
 
 def test_the_flag_outranks_the_variable():
     define("{name: roomy, max_runs: 100}")
     Path("other.yaml").write_text("budgets: [{name: once, max_runs: 1}]")
     assert [cli("run", "--budgets", "other.yaml", "true").returncode for _ in "12"] == [0, 124]
-    assert shown("runs") == [(0,)]
+    assert has(runs=0)
 
 
 def test_a_run_is_held_to_what_is_left_and_the_next_is_refused(store):
     define("{name: daily, window: day, max_cost_usd: 1}")
     first, second = spend(0.25, max_cost_usd=0.75), spend(0.125, max_cost_usd=0.75)
-    assert (first.spend_usd, first.stop_reason, first.over_budget) == (0.75, "max_cost_usd", True)
-    assert (second.spend_usd, second.stop_reason, second.over_budget) == (
-        0.25,
-        "shared_budget",
-        False,
-    )
+    assert first.spend_usd == 0.75 and first.stop_reason == "max_cost_usd" and first.over_budget
+    assert second.spend_usd == 0.25 and second.stop_reason == "shared_budget"
+    assert not second.over_budget
 
     done = cli("run", "--output-dir", "third", "touch", "ran")
-    assert (done.returncode, Path("ran").exists()) == (124, False)
+    assert done.returncode == 124 and not Path("ran").exists()
     assert (
         "daily has nothing left: $1.00 spent and $0.00 reserved of $1.00; it resets at"
         in done.stderr
@@ -95,15 +44,15 @@ def test_a_run_is_held_to_what_is_left_and_the_next_is_refused(store):
     assert found == ["degraded", "shared_budget", "daily"]
 
     define("{name: daily, window: day, max_cost_usd: 1.5}")
-    assert shown("spent_usd", "left_usd", "runs") == [(1, 0.5, 2)]
+    assert has(spent_usd=1, left_usd=0.5, runs=2)
 
 
 def test_spend_is_booked_as_it_goes_and_the_rest_is_released(store):
     define("{name: all, max_cost_usd: 10}")
     with Run("test", max_cost_usd=4) as run, run.iteration() as iteration:
         iteration.record(model="claude-sonnet-4-6", input_tokens=500_000)
-        wait_for(lambda: shown("spent_usd", "reserved_usd", "left_usd") == [(1.5, 2.5, 6)])
-    assert shown("spent_usd", "reserved_usd", "left_usd", "resets_at") == [(1.5, 0, 8.5, None)]
+        wait_for(lambda: has(spent_usd=1.5, reserved_usd=2.5, left_usd=6))
+    assert has(spent_usd=1.5, reserved_usd=0, left_usd=8.5, resets_at=None)
     assert not (run_dir() / "booking.json").exists()
 
 
@@ -117,20 +66,20 @@ def test_scopes_are_apart_and_a_refusal_takes_nothing_from_other_budgets(store):
         for item in (1, 1, 1, 2)
     ]
     assert results == ["max_cost_usd", "max_cost_usd", "shared_budget", "max_cost_usd"]
-    assert shown("per", "spent_usd", "runs") == [
-        ({"repo": odd}, 3, 3),
-        ({"work_item": "1"}, 2, 2),
-        ({"work_item": "2"}, 1, 1),
+    assert [{key: each[key] for key in ("per", "spent_usd", "runs")} for each in accounts()] == [
+        {"per": {"repo": odd}, "spent_usd": 3, "runs": 3},
+        {"per": {"work_item": "1"}, "spent_usd": 2, "runs": 2},
+        {"per": {"work_item": "2"}, "spent_usd": 1, "runs": 1},
     ]
     table = cli("budgets").stdout
-    assert ("\\x00[red]" in table, "2 of 2" in table, "$47.00" in table) == (True, True, True)
+    assert "\\x00[red]" in table and "2 of 2" in table and "$47.00" in table
 
 
 @pytest.mark.parametrize(("settings", "held_to"), [("", 5), ("default_run_usd: 7", 7)])
 def test_a_run_with_no_cap_reserves_a_share(store, settings, held_to):
     define("{name: a, max_cost_usd: 50}", "{name: b, max_cost_usd: 900}", settings=settings)
     result = spend(1)
-    assert (result.spend_usd, result.stop_reason) == (held_to, "shared_budget")
+    assert result.spend_usd == held_to and result.stop_reason == "shared_budget"
     assert "shared budget a" in result.reason
 
 
@@ -140,18 +89,18 @@ def test_a_live_run_renews_its_lease_and_a_killed_one_loses_it(store):
     argv = [*COMMAND, "run", "--max-cost-usd", "4", *agent]
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL) as process:
         wait_for(Path("outlived").exists)
-        wait_for(lambda: shown("spent_usd", "reserved_usd") == [(1, 3)])
+        wait_for(lambda: has(spent_usd=1, reserved_usd=3))
         process.kill()
-    wait_for(lambda: shown("spent_usd", "reserved_usd") == [(1, 0)])
+    wait_for(lambda: has(spent_usd=1, reserved_usd=0))
     cli("send")
-    assert shown("spent_usd", "runs") == [(1, 1)]
+    assert has(spent_usd=1, runs=1)
 
 
 def test_spend_of_unknown_cost_is_shown_as_a_floor(store):
     define("{name: all, max_cost_usd: 10}")
     spend(1, max_cost_usd=1)
     cli("run", "true")
-    assert shown("spent_usd", "unknown_cost_runs") == [(1, 1)]
+    assert has(spent_usd=1, unknown_cost_runs=1)
     assert "at least $1.00" in cli("budgets").stdout
 
 
@@ -161,14 +110,8 @@ def test_a_run_that_passes_its_reservation_is_told_of_and_booked_whole():
         "spent $3.00, but had reserved only $1.00"
         in cli("run", "--max-cost-usd", 5, *costing(3)).stderr
     )
-    assert shown("spent_usd") == [(3,)]
+    assert has(spent_usd=3)
     assert "passed the $1.00 that it had reserved" in cli("report").stdout
-
-
-def test_a_run_inside_a_run_is_booked_once():
-    define("{name: all, max_cost_usd: 10}")
-    cli("run", "--", *COMMAND, "run", *costing(1))
-    assert shown("spent_usd", "runs") == [(1, 1)]
 
 
 @pytest.mark.postgres
@@ -180,18 +123,7 @@ def test_send_books_in_no_other_store_than_the_runs(postgres, monkeypatch):
         cli("run", *costing(1), env={"FULLSEND_OTEL_STORE": url})
         monkeypatch.setenv("FULLSEND_OTEL_STORE", postgres.new_database())
         assert cli("send").returncode == 1
-    assert (shown("runs"), (run_dir() / "booking.json").exists()) == ([(0,)], True)
-
-
-def test_reserving_and_booking_are_safe_to_repeat(store):
-    database, budget = Database(store), Budget("all", max_nanos=5 * NANO)
-    held = [Account.of(budget, {}, 0)]
-    for _ in range(2):
-        assert database.transact(lambda db: ledger.reserve(db, "r", held, 5 * NANO, 0, 60)).admitted
-    for spent, until in [(2, 60), (2, 60), (3, 0), (3, 0), (2, 60)]:
-        database.transact(lambda db, s=spent, u=until: ledger.book(db, "r", held, 5 * NANO, s, u))
-    (balance,) = database.transact(lambda db: ledger.balances(db, [budget], 1))
-    assert (balance.spent, balance.reserved, balance.runs) == (3, 0, 1)
+    assert has(runs=0) and (run_dir() / "booking.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -201,12 +133,13 @@ def test_a_store_path_that_is_relative_by_mistake_is_warned_of(url, warns, monke
     monkeypatch.setenv("HOME", os.getcwd())
     define("{name: all, max_runs: 9}", settings=f"store: {url}")
     spend(1, max_cost_usd=1)
-    assert ("four slashes" in caplog.text, Path("b").exists()) == (warns, not warns)
+    assert ("four slashes" in caplog.text) == warns
+    assert Path("b").exists() != warns
 
 
 def test_a_newer_schema_is_refused(store):
     define("{name: all, max_cost_usd: 10}")
-    assert shown("runs") == [(0,)]
+    assert has(runs=0)
     Database(store).transact(
         lambda db: db.exec_driver_sql("UPDATE fullsend_schema SET version = 2")
     )
@@ -247,6 +180,16 @@ def test_windows_follow_the_utc_calendar(window, inside, reset):
         ("{name: a, max_runs: 1, per: [work_item]}", "", "--work-item-id"),
         ("{name: a, max_runs: 1}, {name: a, max_runs: 2}", "", "one name"),
         ("", "", "at least one"),
+        ("{name: a, max_runs: 1, warn_at: 80}", "", "warn_at is a share"),
+        ("{name: a, max_runs: 1, optional: maybe}", "", "optional must be one of"),
+        ("{name: a, max_runs: 1, overrides: [{max_runs: 2}]}", "", "overrides needs per"),
+        (PER_TEAM % "{taem: x, max_runs: 2}", "", "did you mean team"),
+        (PER_TEAM % "{max_runs: 2}", "", "needs a value for team"),
+        (PER_TEAM % "{team: x}", "", "needs one of max_cost_usd"),
+        (PER_TEAM % "{team: x, max_cost_usd: }", "", "max_cost_usd is empty"),
+        (PER_TEAM % "{team: x, max_runs: 2}, {team: x, max_runs: 3}", "", "same values"),
+        ("{name: a, max_runs: 1}", "wait_seconds: -1", "wait_seconds"),
+        ("{name: a, max_runs: 1}", "if_cost_unknown: hold", "release, keep"),
         ("{name: a, max_runs: 1}", "stor: x", "did you mean store"),
         ("{name: a, max_runs: 1}", f"store: mysql://u:{PASSWORD}@127.0.0.1/d", "store must be"),
         (
@@ -272,7 +215,8 @@ def test_an_unreachable_store_refuses_the_run(listening):
         url = f"postgresql://u:{PASSWORD}@127.0.0.1:{nobody.getsockname()[1]}/d?password={PASSWORD}"
         define("{name: all, max_cost_usd: 10}", settings=f"store: {url}")
         done, listing = cli("run", "touch", "ran"), cli("budgets")
-    assert (done.returncode, listing.returncode, Path("ran").exists()) == (124, 1, False)
+    assert done.returncode == 124 and not Path("ran").exists()
+    assert listing.returncode == 1
     assert "make the budget store reachable" in done.stderr
     assert PASSWORD not in done.stderr + listing.stderr + str(metrics())
 
@@ -283,14 +227,14 @@ def test_spend_that_could_not_be_booked_is_booked_by_send(store, request, collec
     request.getfixturevalue("postgres").crash() if store else blocker.write_text("")
     try:
         done = cli("run", "--max-cost-usd", 3, *costing(2))
-        assert (done.returncode, "fullsend-otel send" in done.stderr) == (0, True)
+        assert done.returncode == 0 and "fullsend-otel send" in done.stderr
         assert PASSWORD not in (run_dir() / "booking.json").read_text()
         assert cli("send", env=collector.env).returncode == 1
     finally:
         request.getfixturevalue("postgres").start() if store else blocker.unlink()
     for _ in range(2):
         assert cli("send", env=collector.env).returncode == 0
-        assert shown("spent_usd", "reserved_usd", "runs") == [(2, 0, 1)]
+        assert has(spent_usd=2, reserved_usd=0, runs=1)
 
 
 def start_24(script):
@@ -308,7 +252,7 @@ def test_of_24_runs_at_once_exactly_8_fit(store):
     define("{name: all, max_cost_usd: 2}")
     assert sorted(process.wait() for process in start_24('"$@"')) == [0] * 8 + [124] * 16
     assert refused_for_money() == 16
-    assert shown("spent_usd", "reserved_usd", "runs") == [(2, 0, 8)]
+    assert has(spent_usd=2, reserved_usd=0, runs=8)
 
 
 def test_nothing_is_lost_or_booked_twice_through_kills_and_a_restart(store, request, collector):
@@ -334,5 +278,5 @@ def test_nothing_is_lost_or_booked_twice_through_kills_and_a_restart(store, requ
     assert sorted(process.wait() for process in processes) == [-9] * 3 + [0] * 5 + [124] * 16
     for _ in range(2):
         assert cli("send", env=collector.env).returncode == 0
-        assert shown("spent_usd", "reserved_usd", "runs") == [(2, 0, 8)]
+        assert has(spent_usd=2, reserved_usd=0, runs=8)
     assert sum(metrics(each)["spend_usd"] for each in run_dirs()) == 2

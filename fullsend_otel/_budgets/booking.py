@@ -1,0 +1,71 @@
+"""Books the spend of a run that ended before its store had all of it."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import sqlalchemy as sa
+
+from fullsend_otel._budgets import summaries
+from fullsend_otel._budgets.database import Database, StoreError
+from fullsend_otel._budgets.ledger import RunAccounts
+from fullsend_otel._budgets.schema import LAPSED, RELEASED
+from fullsend_otel._budgets.shared import SharedBudgets
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.shared_budget import Account, nanos
+from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
+from fullsend_otel._stores.run_summary import summarise
+
+
+class Booking(msgspec.Struct):
+    """Left in the run directory until the run's spend is booked in full. It holds no password."""
+
+    run_id: str
+    store: str
+    budgets_file: str
+    accounts: list[Account]
+    format_version: int = 1
+
+
+def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
+    """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
+    try:
+        booking = msgspec.json.decode(directory.read(BOOKING), type=Booking)
+        run = summarise(directory.read_metrics())
+    except ValueError:
+        raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
+    spent, killed = nanos(run.spend_usd), run.stop_reason == "killed"
+
+    def book(db: sa.Connection) -> None:
+        held = RunAccounts(db, booking.run_id, booking.accounts, time.time())
+        # The directory may be an old copy, so it can only add to what the store has.
+        if not killed or spent >= held.booked:
+            summaries.save(db, run, LAPSED if killed else RELEASED)
+        total, unknown = max(spent, held.booked), run.cost_source == "unknown"
+        held.settle(nanos(run.reserved_usd), total, unknown, killed=killed)
+
+    database = _database_for(booking)
+    if database.name in unreachable:
+        raise StoreError(unreachable[database.name])
+    try:
+        database.transact(book)
+    except StoreError as error:
+        unreachable[database.name] = str(error)
+        raise
+    directory.drop_booking()
+
+
+def _database_for(booking: Booking) -> Database:
+    """The password is not in the run directory, so it comes from where a new run would find it."""
+    with suppress(ConfigError):
+        if (named := Database(os.environ.get("FULLSEND_OTEL_STORE", ""))).name == booking.store:
+            return named
+    for path in filter(None, (booking.budgets_file, os.environ.get("FULLSEND_OTEL_BUDGETS"))):
+        with suppress(ConfigError):
+            if (named := SharedBudgets(Path(path)).database).name == booking.store:
+                return named
+    return Database(booking.store)

@@ -1,0 +1,43 @@
+"""Finds the issue or pull request that a run is for, in the variables that CI sets."""
+
+import os
+import re
+
+from fullsend_otel._core.text import valid_unicode
+
+
+def from_environment(*, qualified: bool = True) -> str:
+    """The first that CI names, in upstream's order, or "unknown".
+
+    Upstream and the first release leave a bare number as it is, which `qualified=False` gives.
+    """
+    named = _variable("REPO_FULL_NAME")
+    project = (_variable("GITHUB_REPOSITORY") or _variable("CI_PROJECT_PATH")) if qualified else ""
+
+    def number_in(repository: str, name: str) -> str:
+        return repository and _variable(name) and f"{repository}#{_variable(name)}"
+
+    return (
+        _variable("ISSUE_KEY")
+        or number_in(named, "ISSUE_NUMBER")
+        or _variable("GITHUB_ISSUE_URL")
+        or number_in(project, "ISSUE_NUMBER")
+        or _variable("ISSUE_NUMBER")
+        or number_in(named, "PR_NUMBER")
+        or _variable("GITHUB_PR_URL")
+        or number_in(project, "PR_NUMBER")
+        or _variable("PR_NUMBER")
+        or _variable("ORIGINATING_URL")
+        or _variable("GITLAB_ISSUE_URL")
+        or "unknown"
+    )
+
+
+def earlier_name(work_item: str) -> str:
+    """What the first release would have called `work_item` in this job."""
+    return from_environment(qualified=False) if work_item == from_environment() else work_item
+
+
+def _variable(name: str) -> str:
+    value = valid_unicode(os.environ.get(name, "").strip())
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", value)  # A URL may hold credentials.
