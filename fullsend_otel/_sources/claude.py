@@ -78,10 +78,10 @@ class Claude(Runtime):
         return flag_value(arguments, "--output-format") in ("json", "stream-json")
 
     def identity(self, kind: str, event: Json) -> Hashable:
-        if kind == "user" or type(uuid := event.get("uuid")) is not str:
+        if kind == "user" or "uuid" not in event:
             return None
         subject = table(event.get("message")).get("id") or event.get("total_cost_usd")
-        return f"{event.get('session_id')} {uuid} {subject}"
+        return f"{event.get('session_id')} {event['uuid']} {subject}"
 
     def narrate(self, kind: str, event: Json) -> Iterator[Said]:
         if kind == "result" and not event.get("is_error"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -62,33 +63,32 @@ class Documents:
         self._quoted: list[Found] | None = None
         self._quoted_since = 0.0
 
-    def from_chunk(self, chunk: bytes) -> list[Found]:
+    def from_chunk(self, chunk: bytes) -> Iterator[Found]:
         """What `chunk` completes. Only a line feed ends a line."""
-        found: list[Found] = []
         *lines, rest = chunk.split(b"\n")
         if lines and (self._partial or self._skipping):
-            found += self._keep(lines[0])
+            yield from self._keep(lines[0])
             lines[0] = bytes(self._partial)
             self._partial, self._skipping = bytearray(), False
         for line in lines:
             if len(line) > MAX_LINE_BYTES:
-                found.append(_too_long(line))
+                yield _too_long(line)
                 continue
             if line[:2] == b'{"' and self._quoted is None and not self._indented:
                 try:
-                    found.append(_decode(line))
+                    yield _decode(line)
                     continue
                 except (ValueError, RecursionError):
                     pass
-            found += self._other_line(line.decode("utf-8-sig", "replace"))
-        return found + self._keep(rest)
+            yield from self._other_line(line.decode("utf-8-sig", "replace"))
+        yield from self._keep(rest)
 
     def overdue(self) -> list[Found]:
         """What a fence has held back for too long."""
         return self._unquote() if time.monotonic() - self._quoted_since > _QUOTE_SECONDS else []
 
     def close(self) -> list[Found]:
-        last = self.from_chunk(b"\n") if self._partial else []
+        last = list(self.from_chunk(b"\n")) if self._partial else []
         return last + self._unquote() + self._abandon_indented()
 
     def _keep(self, part: bytes) -> list[Found]:

@@ -28,4 +28,6 @@ def money(value: object) -> float | None:
 
 
 def label(value: object) -> str:
-    return valid_unicode(value[:200]) if type(value) is str else ""
+    if type(value) is not str:
+        return ""
+    return value[:200] if value.isascii() else valid_unicode(value[:200])

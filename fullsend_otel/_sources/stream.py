@@ -71,7 +71,7 @@ class Stream:
             events += runtime.close()
         return events
 
-    def _read(self, found: list[Found]) -> list[UsageEvent]:
+    def _read(self, found: Iterable[Found]) -> list[UsageEvent]:
         events: list[UsageEvent] = []
         for each in found:
             if isinstance(each, dict):
