@@ -41,7 +41,8 @@ class AgentProcess:
     ) -> None:
         # None for an agent behind a script, which may have more to do after the agent's result.
         self._direct = runtime_of_command(argv)
-        if run.limits.hard_cap and self._direct and (remaining := run.remaining_usd()):
+        own_cap = run.limits.hard_cap and not run.start.proxy
+        if own_cap and self._direct and (remaining := run.remaining_usd()):
             argv = self._direct.with_budget(argv, remaining)
         self._run, self._iteration, self._context = run, iteration, context
         self._argv, self._display = argv, display
@@ -93,6 +94,8 @@ class AgentProcess:
         return ended
 
     def succeeded(self, ended: Exit) -> bool:
+        if self._iteration.refused_at:
+            return False  # some agents exit 0 when the proxy refuses a request
         runtime = self._stream.runtime
         # A signal that came as the agent was finishing has cost nothing.
         finished = runtime is not None and runtime.finished and not self._stream.error
@@ -100,6 +103,8 @@ class AgentProcess:
 
     def dead_end(self, ended: Exit) -> DeadEnd | None:
         """The cause of the agent's failure, if it is one that a retry cannot mend."""
+        if self._iteration.refused_at:
+            return None  # the error is the proxy's refusal
         if (runtime := self._stream.runtime) and self._stream.error:
             return dead_end(runtime.error_text, runtime.resets_at)
         if self._direct and not self._stream.recognised and ended.status and not ended.stopped:

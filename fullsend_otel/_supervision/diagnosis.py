@@ -53,7 +53,7 @@ def warn_of_lost_feedback(run: LiveRun, argv: Sequence[str]) -> None:
 
 def _hiding_usage(run: LiveRun, argv: Sequence[str]) -> type[Runtime] | None:
     runtime, arguments = runtime_of_command(argv), launched(argv)[1]
-    return runtime if runtime and not runtime.prints_usage(arguments) else None
+    return None if run.start.proxy or not runtime or runtime.prints_usage(arguments) else runtime
 
 
 def _how_to_show(runtime: type[Runtime]) -> str:

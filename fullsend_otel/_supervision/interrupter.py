@@ -8,13 +8,15 @@ from fullsend_otel._run.live_run import LiveRun
 
 _EXIT_SECONDS = 2.0
 _PLAIN_EXIT_SECONDS = 0.1
+# The proxy refuses further requests, so nothing is lost by waiting. Gemini CLI takes 8 s to exit.
+_PROXY_EXIT_SECONDS = 10.0
 
 
 class Interrupter:
     """Decides when the hard cap stops an agent.
 
-    The report that reaches a limit may be the agent's last word, and finished work should not be
-    failed by a signal. So such an agent gets a moment to exit, which ends as soon as it uses more.
+    The usage that reaches a limit may come with the agent's result, and a signal should not fail
+    finished work. So such an agent gets a moment to exit, which ends as soon as it uses more.
     """
 
     def __init__(self, run: LiveRun, iteration: LiveIteration) -> None:
@@ -25,11 +27,16 @@ class Interrupter:
     def must_stop(self) -> bool:
         self._run.poll()
         usage, runtime = self._run.usage, self._iteration.runtime
+        refused_at = self._iteration.refused_at
+        if refused_at and time.monotonic() - refused_at > _PROXY_EXIT_SECONDS:
+            return True
         if not self._run.limits.hit(usage):
             self._reached = None
             return False
         since, usage_then = self._reached = self._reached or (time.monotonic(), usage)
         grace = _PLAIN_EXIT_SECONDS if runtime is None else _EXIT_SECONDS if runtime.finished else 0
+        if self._run.start.proxy and not self._iteration.tally.bypassed:
+            grace = _PROXY_EXIT_SECONDS
         if usage == usage_then and time.monotonic() - since < grace:
             return False
         return bool(self._run.interrupt(self._iteration))

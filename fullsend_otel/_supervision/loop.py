@@ -128,7 +128,7 @@ class Supervisor:
         if stdin.feedback_lost and not ended.stopped:
             diagnosis.warn_of_lost_feedback(run, argv)
 
-        verdict = "ok" if succeeded else state.error
+        verdict = "ok" if succeeded else state.error or "a request was refused"
         if validation and not cancelled:
             verdict = "" if succeeded else f"{verdict}, "
             problem = self._validate(iteration, validation)

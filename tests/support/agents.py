@@ -56,15 +56,18 @@ def tool_call(name, number):
     }[name]
 
 
-def wrap(name, url, *args, env=None):
-    """`fullsend-otel run ARGS`, where agent `name` finds its model at `url`."""
+def wrap(name, url, *args, env=None, files=None, stdin=""):
+    """`fullsend-otel run ARGS`, where agent `name` finds its model at `url`.
+
+    `files` are added under HOME. A value of None in `env` removes the variable.
+    """
     interfaces = {interface for _, interface in socket.if_nameindex()}
     assert interfaces == {"lo"}, "agents run only in a network namespace: use make test-agents"
     home, repo = Path("home").absolute(), Path("home/repo").absolute()
     for folder in (repo, home / "tmp"):
         folder.mkdir(parents=True, exist_ok=True)
-    variables, files = _settings(name, url)
-    for path, content in files.items():
+    variables, settings = _settings(name, url)
+    for path, content in (settings | (files or {})).items():
         (home / path).parent.mkdir(parents=True, exist_ok=True)
         (home / path).write_text(content if isinstance(content, str) else json.dumps(content))
     env = {
@@ -77,12 +80,13 @@ def wrap(name, url, *args, env=None):
         **variables,
         **(env or {}),
     }
+    env = {key: value for key, value in env.items() if value is not None}
     subprocess.run(["git", "init", "--quiet"], cwd=repo, env=env, check=True)
     return subprocess.run(
         [*COMMAND, "run", *map(str, args)],
         cwd=repo,
         env=env,
-        stdin=subprocess.DEVNULL,
+        input=stdin,
         capture_output=True,
         text=True,
         timeout=170,

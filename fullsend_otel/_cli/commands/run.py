@@ -36,6 +36,18 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
     is_flag=True,
     help="Count estimated spend too, and interrupt the agent at a limit.",
 )
+@click.option(
+    "--proxy",
+    is_flag=True,
+    help="Read every model request, and refuse one that could pass a limit. Implies --hard-cap.",
+)
+@click.option(
+    "--proxy-host",
+    "proxy_hosts",
+    metavar="HOST[:PORT]",
+    multiple=True,
+    help="Another model host for --proxy to read. Repeatable.",
+)
 @click.option("--max-iterations", type=click.IntRange(min=1), help="How many tries.  [default: 1]")
 @click.option(
     "--max-tokens", type=flags.COUNT, help="Limit all input, cached included, plus output."
