@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Runs a command in a network namespace that has only loopback.
-OFFLINE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
+OFFLINE := tests/support/offline.sh
 
-.PHONY: demo test lint test-agents test-postgres test-browser test-lowest test-kills \
+.PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-lowest test-kills \
 	test-mlflow bench bench-admission bench-deadlines
 
 # One stamp for each set of extras, so that the demo installs no test tools.
@@ -37,8 +36,22 @@ lint: .venv/.lint
 	@touch $@
 
 # Needs npm, and the right to make a network namespace.
-test-agents: .venv/.test .tools/agents/.installed
+test-agents: .venv/.test .tools/agents/.installed .tools/frameworks/.installed
 	$(OFFLINE) $(BIN)/pytest -q -m agents
+
+# Needs the right to make a network namespace.
+test-proxy: .venv/.test
+	$(OFFLINE) $(BIN)/pytest -q -m proxy
+
+# An environment of its own, as the frameworks pin older SDKs.
+.tools/frameworks/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check uv
+	$(@D)/bin/uv pip install --quiet --native-tls --python $(@D) --editable '.[frameworks]'
+	@touch $@
+
+test-frameworks: .tools/frameworks/.installed
+	$(OFFLINE) .tools/frameworks/bin/pytest -q -n 2 -m frameworks tests/frameworks
 
 # Needs PostgreSQL's server programs; it starts a server of its own.
 test-postgres: .venv/.test

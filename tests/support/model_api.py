@@ -1,23 +1,61 @@
 import json
+import ssl
 import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 from support.mock_model_server import Server
 
+# Dollars per million tokens of input, output, cache read, cache write and 1-hour cache write.
+RATES = {
+    "claude-sonnet-4-6": (3, 15, 0.3, 3.75, 6),
+    "claude-haiku-4-5": (1, 5, 0.1, 1.25, 2),
+    "gpt-5.5": (5, 30, 0.5, 5, 5),
+    "gemini-2.5-pro": (1.25, 10, 0.125, 1.25, 1.25),
+}
+
 
 @contextmanager
-def model_api(steps, folder=Path()):
-    """The mock model server on loopback. It keeps each request's body in `folder`."""
-    with Server(0, steps, folder.absolute() / "served.jsonl", folder.absolute()) as server:
+def model_api(steps, folder=Path(), *, sized=False, tls_host=None):
+    """The mock model server on loopback. It keeps each request's body in `folder`.
+
+    With `tls_host` it serves https under that name, and leaves its CA in `folder`/ca.pem.
+    """
+    folder = folder.absolute()
+    with Server(0, steps, folder / "served.jsonl", folder, 3.5 if sized else None) as server:
+        if tls_host:
+            import trustme
+
+            authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert(tls_host).configure_cert(context)
+            authority.cert_pem.write_to_path(folder / "ca.pem")
+            server.socket = context.wrap_socket(
+                server.socket, server_side=True, do_handshake_on_connect=False
+            )
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_address[1]}"
+            origin = f"https://{tls_host}" if tls_host else "http://127.0.0.1"
+            yield f"{origin}:{server.server_address[1]}"
         finally:
             server.shutdown()
 
 
+def server_log(folder=Path()):
+    path = folder / "served.jsonl"
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
 def served(folder=Path()):
     """The server's log of the requests that it answered in full, titles and summaries apart."""
-    log = map(json.loads, (folder / "served.jsonl").read_text().splitlines())
-    return [entry for entry in log if entry.get("complete") and not entry["side"]]
+    return [entry for entry in server_log(folder) if entry.get("complete") and not entry["side"]]
+
+
+def billed(folder=Path(), rates=RATES):
+    """What the server's log comes to in dollars, by the providers' published rates."""
+    total = 0
+    for entry in (entry for entry in server_log(folder) if "usage" in entry):
+        (rate,) = (rate for name, rate in rates.items() if name in entry["model"])
+        used, one_hour = entry["usage"], entry["usage"]["cache_write_1h"]
+        counts = used["input"], used["output"], used["cache_read"], used["cache_write"] - one_hour
+        total += sum(a * b for a, b in zip((*counts, one_hour), rate, strict=True)) / 1e6
+    return total

@@ -1,0 +1,146 @@
+"""The real agent CLIs under `--proxy`, over TLS, against a model server whose log is the truth."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, metrics, spans
+from support.agents import PROGRAMS, SONNET, command, tool_call, wrap
+from support.model_api import RATES, billed, model_api, server_log
+
+pytestmark = pytest.mark.agents
+
+CLAUDE = f"{PROGRAMS}/claude -p task --permission-mode dontAsk --allowedTools Bash,Agent"
+PYTHON_AGENT = """
+import anthropic
+client, messages = anthropic.Anthropic(timeout=60), [{"role": "user", "content": "task"}]
+tools = [{"name": "Bash", "input_schema": {"type": "object"}}]
+while True:
+    client.messages.create(model="claude-sonnet-4-6", max_tokens=8000, messages=messages, tools=tools)
+    messages += [{"role": "assistant", "content": "more"}, {"role": "user", "content": "x" * 2000}]
+"""
+
+
+def endless(name, output=3000, **more):
+    return {"repeat": True, "usage": {"output": output}, "tools": [tool_call(name, "{n}")], **more}
+
+
+def subagents(tool, count, **arguments):
+    task = {"description": "Look around", "prompt": "SUBTASK", **arguments}
+    return {"usage": {"output": 300}, "tools": [{"name": tool, "input": task}] * count}
+
+
+def capped(name, steps, argv, env=lambda url: {}, rates=RATES, flags=()):
+    with model_api(steps, sized=True, tls_host="model.test") as url:
+        flags = [*flags, "--proxy", "--max-cost-usd", 1, "--max-iterations", 2]
+        if name in ("codex", "pi", "opencode"):  # their URL is in a file, and in no variable
+            flags += ["--proxy-host", "model.test"]
+        variables = {"SSL_CERT_FILE": str(Path("ca.pem").absolute()), **env(url)}
+        done = wrap(name, url, *flags, "--", *argv, env=variables)
+    found, truth = metrics(), billed(rates=rates)
+    print(f"${truth:.3f} served, ${found['spend_usd']:.3f} counted")
+    assert 0.6 <= truth <= 1, done.stderr
+    assert found["spend_usd"] == pytest.approx(truth, abs=0.005)
+    assert done.returncode == 124
+    assert found["iterations"] == 1
+    assert found["stop_reason"] == "max_cost_usd"
+    assert found["over_budget"]
+    assert found["cost_source"] != "unknown"
+    assert len(spans(name="chat")) == sum("usage" in entry for entry in server_log())
+    assert "came through the proxy" not in done.stderr
+    return done
+
+
+def test_plain_claude_in_a_script():
+    capped("claude", [endless("claude")], ["sh", "-c", f"{CLAUDE} --model {SONNET}; true"])
+
+
+def test_claude_with_four_subagents_and_long_replies():
+    first = subagents("Agent", 4, subagent_type="general-purpose", run_in_background=False)
+    steps = [first, endless("claude", 9000, miss=True)]
+    flags = ["--model", SONNET, "--verbose", "--output-format", "stream-json"]
+    capped("claude", steps, [*shlex.split(CLAUDE), *flags])
+    assert "SUBTASK" in Path("request_2.json").read_text()
+
+
+def test_claude_codes_default_model_needs_no_price():
+    cautious = {"claude-opus": (10, 50, 1, 12.5, 20)}
+    done = capped("claude", [endless("claude", 1500)], shlex.split(CLAUDE), rates=cautious)
+    assert "has no known price" in done.stderr and "--prices" in done.stderr
+
+
+def test_claude_on_vertex():
+    def env(url):
+        return {
+            "ANTHROPIC_BASE_URL": None,
+            "CLAUDE_CODE_USE_VERTEX": "1",
+            "CLAUDE_CODE_SKIP_VERTEX_AUTH": "1",
+            "ANTHROPIC_VERTEX_BASE_URL": f"{url}/v1",
+            "ANTHROPIC_VERTEX_PROJECT_ID": "dummy",
+            "CLOUD_ML_REGION": "global",
+        }
+
+    capped("claude", [endless("claude")], command("claude"), env)
+    assert server_log()[-1]["path"].endswith(":streamRawPredict")
+
+
+def test_claude_on_bedrock():
+    def env(url):
+        return {
+            "ANTHROPIC_BASE_URL": None,
+            "CLAUDE_CODE_USE_BEDROCK": "1",
+            "CLAUDE_CODE_SKIP_BEDROCK_AUTH": "1",
+            "ANTHROPIC_BEDROCK_BASE_URL": url,
+            "AWS_BEARER_TOKEN_BEDROCK": "dummy",
+            "AWS_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    argv = [*shlex.split(CLAUDE), "--model", f"global.anthropic.{SONNET}"]
+    capped("claude", [endless("claude")], argv, env)
+    assert server_log()[-1]["path"].endswith("/invoke-with-response-stream")
+
+
+def test_plain_codex():
+    capped("codex", [endless("codex")], [PROGRAMS / "codex", "exec", "-m", "gpt-5.5", "task"])
+
+
+def test_gemini():
+    capped("gemini", [endless("gemini", 12_000)], command("gemini"))
+
+
+def test_opencode_with_a_subagent():
+    steps = [subagents("task", 1, subagent_type="general"), endless("opencode", 6000)]
+    capped("opencode", steps, command("opencode"))
+
+
+def test_pi():
+    capped("pi", [endless("pi", 6000)], command("pi"))
+
+
+def test_a_python_script():
+    capped("claude", [endless("claude", 6000)], [sys.executable, "-c", PYTHON_AGENT])
+
+
+def test_mini_swe_agent():
+    def env(url):
+        return {"MSWEA_CONFIGURED": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+
+    step = {**endless("pi", 6000), "text": "Next."}
+    mini = ROOT / ".tools/frameworks/bin/mini"
+    flags = ["--yolo", "--exit-immediately", "--cost-limit", "0", "--task", "task"]
+    capped("claude", [step], [mini, "--model", f"anthropic/{SONNET}", *flags], env)
+
+
+def test_an_agent_that_goes_round_the_proxy_is_noticed_and_counted():
+    steps = [{"usage": {"output": 10_000}, "text": "Done."}]
+    with model_api(steps, sized=True, tls_host="model.test") as url:
+        ca = str(Path("ca.pem").absolute())
+        settings = json.dumps({"env": {"NO_PROXY": "model.test", "no_proxy": "model.test"}})
+        argv = [*command("claude"), "--settings", settings]
+        done = wrap("claude", url, "--proxy", "--", *argv, env={"NODE_EXTRA_CA_CERTS": ca})
+    assert "no model request came through the proxy" in done.stderr
+    assert metrics()["spend_usd"] == pytest.approx(billed())
