@@ -17,9 +17,9 @@ CLAUDE = f"{PROGRAMS}/claude -p task --permission-mode dontAsk --allowedTools Ba
 PYTHON_AGENT = """
 import anthropic
 client, messages = anthropic.Anthropic(timeout=60), [{"role": "user", "content": "task"}]
-tools = [{"name": "Bash", "input_schema": {"type": "object"}}]
+model, tools = "claude-sonnet-4-6", [{"name": "Bash", "input_schema": {"type": "object"}}]
 while True:
-    client.messages.create(model="claude-sonnet-4-6", max_tokens=8000, messages=messages, tools=tools)
+    client.messages.create(model=model, max_tokens=8000, messages=messages, tools=tools)
     messages += [{"role": "assistant", "content": "more"}, {"role": "user", "content": "x" * 2000}]
 """
 

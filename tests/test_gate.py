@@ -1,0 +1,271 @@
+"""The gate alone, fed by the mock model server's own replies, with no sockets."""
+
+import gzip
+import json
+import random
+from contextlib import contextmanager
+
+import pytest
+
+from fullsend_otel import Run
+from fullsend_otel._gate.exchange import Answer, Count, Cut, Send
+from fullsend_otel._gate.json_edit import with_value
+from fullsend_otel._run.ambient import here
+
+from support import mock_model_server as mock
+from support.model_api import RATES
+
+SONNET = "claude-sonnet-4-6"
+MESSAGES = "https://model.test/v1/messages"
+CHAT = "https://model.test/v1/chat/completions"
+SSE = {"content-type": "text/event-stream"}
+
+
+@contextmanager
+def capped(usd=1, **arguments):
+    with Run(max_cost_usd=usd, hard_cap=True, **arguments) as run, run.iteration():
+        yield run
+
+
+def opened(body, url=MESSAGES, headers=()):
+    place, raw = here(), body if isinstance(body, bytes) else json.dumps(body).encode()
+    return place.run.wire().from_client(place.iteration, url, dict(headers), raw)
+
+
+def admitted(exchange):
+    return next(step for step in exchange.admit() if not isinstance(step, Count))
+
+
+def ask(text="Hello", **more):
+    messages = [{"role": "user", "content": text}]
+    return {"model": SONNET, "max_tokens": 100_000, "messages": messages, **more}
+
+
+def stream(api=mock.anthropic, model=SONNET, step=None, **usage):
+    counts = {key: usage.get(key, 0) for key in mock.USAGE_KEYS}
+    events = api(random.random(), model, step or {"text": "Hi"}, counts)[0]
+    return [f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n".encode() for e in events]
+
+
+def answer(exchange, chunks, headers=SSE):
+    exchange.reply_started(200, headers)
+    relayed = b"".join(map(exchange.relay, [*chunks, b""]))
+    exchange.close()
+    return relayed
+
+
+def test_only_the_digits_of_the_limit_change():
+    body = b'{ "messages" : [{"max_tokens": 100000}],\n"max_tokens" :\t100000 , "model":"%s"}'
+    with capped():
+        sent = admitted(opened(body % SONNET.encode())).body
+    limit = json.loads(sent)["max_tokens"]
+    assert 66_000 < limit <= 66_666
+    assert sent == body.replace(b"\t100000", b"\t%d" % limit) % SONNET.encode()
+
+
+def test_a_document_with_two_readings_is_not_edited():
+    with pytest.raises(ValueError, match="repeated"):
+        with_value(b'{"max_tokens": 5, "max_tokens": 5}', ["max_tokens"], 1)
+
+
+def test_a_request_that_fits_is_sent_as_it_is():
+    with capped():
+        exchange = opened(ask(max_tokens=1000))
+        assert admitted(exchange) == Send(exchange.request.body)
+
+
+def test_a_thinking_budget_stays_under_the_lowered_limit():
+    with capped(0.1):
+        sent = json.loads(admitted(opened(ask(thinking={"budget_tokens": 31_999}))).body)
+    assert 1024 <= sent["thinking"]["budget_tokens"] < sent["max_tokens"] < 6667
+
+
+@pytest.mark.parametrize(
+    ("path", "model", "keys"),
+    [
+        ("/v1/responses", "gpt-5.5", ["max_output_tokens"]),
+        ("/v1/chat/completions", "gpt-5.5", ["max_completion_tokens"]),
+        ("/v1/chat/completions", SONNET, ["max_tokens"]),
+        ("/v1/models/gemini-2.5-pro:generateContent", None, ["generationConfig", "maxOutputTokens"]),
+    ],
+)
+def test_a_limit_is_added_where_there_is_none(path, model, keys):
+    with capped(0.1):
+        limit = json.loads(admitted(opened({"model": model}, f"https://model.test{path}")).body)
+    for key in keys:
+        limit = limit[key]
+    assert 3000 < limit <= 10_000
+
+
+@pytest.mark.parametrize(("url", "status"), [(MESSAGES, 402), ("https://a.test/responses", 400)])
+def test_a_refusal_is_a_stop_by_that_limit(url, status):
+    with Run(max_cost_usd=0.01, hard_cap=True, max_iterations=2) as run:
+        for iteration in run:
+            refusal = admitted(exchange := opened(ask("x" * 5000), url))
+            exchange.close()
+            iteration.succeed()
+    assert refusal.status == status
+    assert ("x-should-retry", "false") in refusal.headers
+    assert run.result.stop_reason == "max_cost_usd"
+    assert run.result.limits_hit == ["max_cost_usd"]
+    assert run.result.over_budget
+    assert run.result.spend_usd == 0
+    assert "was not sent: it could cost $0.02" in run.result.reason
+
+
+def test_max_tokens_is_held_as_dollars_are():
+    with capped(None, max_tokens=2000) as run:
+        assert 1500 < json.loads(admitted(exchange := opened(ask())).body)["max_tokens"] < 2000
+        answer(exchange, stream(input=20, output=1800))
+        assert isinstance(admitted(opened(ask())), Answer)
+    assert run.result.stop_reason == "max_tokens"
+
+
+def test_a_counted_prefix_is_not_bounded_by_its_bytes_again():
+    text = "word " * 40_000
+    marked = ask([{"type": "text", "text": text, "cache_control": {}}], max_tokens=500)
+    longer = ask(text, max_tokens=500)
+    longer["messages"].append({"role": "user", "content": "More"})
+    with capped(0.8):
+        admitted(first := opened(marked))
+        answer(first, stream(cache_write=50_000))
+        assert isinstance(admitted(opened(longer)), Send)
+        assert isinstance(admitted(opened(ask("else " * 40_000))), Answer)
+
+
+def test_an_image_is_bounded_by_an_allowance_and_a_file_by_the_context_window():
+    source = {"type": "base64", "media_type": "image/png", "data": "A" * 2_000_000}
+    by_url = {"type": "document", "source": {"type": "url", "url": "https://other.test/a.pdf"}}
+    with capped(0.2):
+        assert isinstance(admitted(opened(ask([{"type": "image", "source": source}]))), Send)
+        assert isinstance(admitted(opened(ask([by_url]))), Answer)
+
+
+@pytest.mark.parametrize(
+    ("url", "headers", "system"),
+    [
+        (MESSAGES, {"authorization": "AWS4-HMAC-SHA256 Credential=dummy"}, ""),
+        (MESSAGES, {"content-md5": "dummy"}, ""),
+        (MESSAGES, {}, "x-anthropic-billing-header: cc_version=1; cch=4f2a1;"),
+        ("https://chatgpt.com/backend-api/codex/responses", {}, ""),
+    ],
+)
+def test_a_request_that_may_not_be_altered_is_cut_instead(url, headers, system):
+    start, _, delta, *_ = stream(input=30, step={"text": "word " * 200})
+    with capped(0.1) as run:
+        exchange = opened(ask(system=system), url, headers)
+        assert admitted(exchange).body == exchange.request.body
+        with pytest.raises(Cut):
+            answer(exchange, [start, *[delta] * 100])
+        exchange.close()
+    assert 0.05 < run.result.spend_usd < 0.1
+    assert run.result.cost_source == "unknown"
+    assert "a reply was cut short" in run.result.reason
+
+
+def test_a_chat_stream_is_asked_for_usage_that_its_client_never_sees():
+    chunks = stream(mock.chat, "gpt-5.5", input=1000, output=100)
+    with capped(10) as run:
+        exchange = opened({"model": "gpt-5.5", "stream": True}, CHAT)
+        assert json.loads(admitted(exchange).body)["stream_options"] == {"include_usage": True}
+        whole = b"".join(chunks)
+        relayed = answer(exchange, [whole[i : i + 7] for i in range(0, len(whole), 7)])
+    assert relayed.split() == b"".join(chunks[:2] + chunks[3:]).split()
+    assert run.result.spend_usd == pytest.approx(0.008)
+
+
+def test_a_dropped_stream_is_a_floor_and_an_error_is_free():
+    with capped() as run:
+        admitted(failed := opened(ask()))
+        failed.reply_started(529, {})
+        failed.close()
+        assert run.result.spend_usd == 0
+        admitted(dropped := opened(ask()))
+        answer(dropped, stream(input=10_000, output=9000, step={"text": "x" * 5000})[:-2])
+    assert run.result.spend_usd == pytest.approx(0.03 + 0.015)
+    assert run.result.cost_source == "unknown"
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "br"])
+def test_a_long_compressed_reply_is_read_by_its_end(encoding):
+    import brotli
+
+    usage = dict.fromkeys(mock.USAGE_KEYS, 0) | {"input": 1000, "output": 1000}
+    whole = json.dumps(mock.anthropic(1, SONNET, {"text": "x" * 9_000_000}, usage)[2]).encode()
+    packed = gzip.compress(whole, 1) if encoding == "gzip" else brotli.compress(whole, quality=1)
+    with capped() as run:
+        admitted(exchange := opened(ask()))
+        assert answer(exchange, [packed], {"content-encoding": encoding}) == packed
+    assert run.result.spend_usd == pytest.approx(0.018)
+
+
+def test_a_model_with_no_price_is_charged_at_the_cautious_rate(caplog):
+    with capped() as run:
+        admitted(exchange := opened(ask(model="acme-1")))
+        answer(exchange, stream(model="acme-1", input=1000, output=1000))
+    assert run.result.spend_usd == pytest.approx(0.06)
+    assert "acme-1 has no known price" in caplog.text and "--prices" in caplog.text
+
+
+@pytest.mark.parametrize("body", [b'{"model": "a", ', b'{"model": ' + b"[" * 100_000])
+def test_a_request_that_cannot_be_read_is_not_sent(body):
+    with capped():
+        assert opened(body).status == 400
+
+
+def test_half_a_surrogate_pair_is_read():
+    with capped():
+        assert isinstance(admitted(opened(ask("\ud83d"))), Send)
+
+
+def test_another_services_messages_are_no_model_request():
+    with capped():
+        assert opened({"content": "Hello"}, "https://other.test/channels/1/messages") is None
+
+
+def test_a_batch_makes_the_cost_a_floor():
+    with capped() as run:
+        assert opened({"requests": [{"params": ask()}]}, f"{MESSAGES}/batches") is None
+    assert run.result.cost_source == "unknown"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_parallel_requests_errors_and_hang_ups_never_pass_the_cap(seed):
+    """The provider is at its dearest: a token for each byte, no cache, and every limit filled."""
+    rng = random.Random(seed)
+    cap, (_, output_rate, _, write_rate, _) = rng.choice([0.05, 0.3, 2]), RATES[SONNET]
+    waiting, in_flight, history, bill, refusals = [], [], [], 0.0, 0
+    with capped(cap, output_dir=False) as run:
+        for turn in range(300):
+            if turn < 200 and rng.random() < 0.4:
+                history = [*history[: rng.choice([0, 99, 99])], "x" * rng.randint(1, 3000)]
+                exchange = opened(ask(messages=history, max_tokens=rng.choice([300, 4000, 64_000])))
+                waiting.append((exchange, exchange.admit()))
+            for exchange, steps in list(waiting):
+                step = next(steps)
+                gives_up = turn == 299 or rng.random() < 0.02
+                if isinstance(step, Send):
+                    in_flight.append((exchange, json.loads(step.body)))
+                elif isinstance(step, Answer) or gives_up:
+                    refusals += isinstance(step, Answer)
+                    exchange.close()
+                else:
+                    continue
+                waiting.remove((exchange, steps))
+            while in_flight and (turn == 299 or rng.random() < 0.4):
+                exchange, sent = in_flight.pop(rng.randrange(len(in_flight)))
+                prompt, fate = sum(map(len, sent["messages"])), rng.random()
+                output = rng.choice([sent["max_tokens"], sent["max_tokens"] // 10])
+                chunks = stream(cache_write=prompt, output=output)
+                if fate < 0.15:
+                    exchange.reply_started(500, {})
+                    exchange.close()
+                    continue
+                answer(exchange, chunks[:1] if fate < 0.3 else chunks)
+                bill += (prompt * write_rate + (1 if fate < 0.3 else output) * output_rate) / 1e6
+                assert bill <= cap
+        assert run.result.spend_usd == pytest.approx(bill)
+        with here().run.locked_meter() as meter:
+            left = type(meter.usage)(estimated_usd=meter.room().usd)
+            assert meter.hold(left) is not None, "a hold has leaked"
+    assert refusals or cap == 2

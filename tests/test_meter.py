@@ -1,0 +1,183 @@
+"""The meter alone: no clock, no files and no sockets."""
+
+import random
+
+import pytest
+
+from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.meter import Hold, Meter, Refused
+from fullsend_otel._core.price import Price, Rates
+from fullsend_otel._core.usage import (
+    HTTP,
+    OUTPUT,
+    PROXY,
+    RECORD,
+    Counts,
+    Report,
+    Request,
+    RunningTotal,
+    Tokens,
+    Unseen,
+    Usage,
+)
+
+SPANS, OTHER_SPANS = "spans of a", "spans of b"
+# A dollar for a thousand tokens.
+PRICE = Price(Rates(*[1000.0] * 5))
+
+
+def new_meter(**limits):
+    return Meter(lambda model, billing: PRICE if model == "m" else None, Limits(**limits))
+
+
+def request(usd, id="", **more):
+    return Request("m", Tokens(output=round(usd * 1000)), id=id, **more)
+
+
+def counted(*iterations):
+    """Each iteration is a list of (source, event). Returns the meter and the last tally."""
+    meter = new_meter()
+    for told in iterations:
+        tally = meter.open("m", 0)
+        for source, event in told:
+            meter.add(tally, source, [event], 0)
+        meter.close(tally)
+    return meter, tally
+
+
+def spend(*iterations):
+    return pytest.approx(counted(*iterations)[0].usage.spend_usd)
+
+
+def test_a_total_covers_only_its_own_sources_events():
+    assert spend([(RECORD, Request(cost_usd=1)), (OUTPUT, RunningTotal(2))]) == 3
+    assert spend([(RECORD, request(3)), (OUTPUT, RunningTotal(0.01))]) == 3.01
+    assert spend([(OUTPUT, request(1)), (OUTPUT, RunningTotal(1.2))]) == 1.2
+
+
+def test_a_total_too_small_to_include_the_agent_adds_to_it():
+    agent = (OUTPUT, Report(0.5))
+    assert spend([agent, (OUTPUT, RunningTotal(0.1)), (OUTPUT, RunningTotal(0.7))]) == 1.2
+    assert spend([agent, (OUTPUT, RunningTotal(0.5))]) == 0.5
+
+
+def test_a_total_that_may_or_may_not_include_the_agent_gives_a_warning():
+    meter = new_meter()
+    (warning,) = meter.add(meter.open("m", 0), OUTPUT, [Report(0.5), RunningTotal(0.9)], 0)
+    assert "taken to include" in warning
+
+
+@pytest.mark.parametrize("first", [RECORD, SPANS, HTTP, PROXY, OUTPUT])
+@pytest.mark.parametrize("second", [RECORD, SPANS])
+def test_a_request_counts_once_over_the_whole_run(first, second):
+    assert spend([(first, request(2, "a"))], [], [(second, request(2, "a"))]) == 2
+
+
+def test_output_that_shows_a_request_recorded_earlier_counts_it_once():
+    assert spend([(RECORD, request(2, "a"))], [(OUTPUT, request(2, "a"))]) == 2
+
+
+@pytest.mark.parametrize("source", [HTTP, PROXY, OUTPUT])
+def test_a_request_that_was_sent_again_is_paid_for_again(source):
+    told = [(source, request(1, "same"))] * 2
+    assert spend(told, told) == 4
+
+
+def test_one_id_with_other_tokens_is_another_request():
+    assert spend([(RECORD, request(1, "same")), (RECORD, request(2, "same"))]) == 3
+
+
+def test_a_call_without_an_id_is_known_on_the_wire_by_its_size():
+    wire = [(HTTP, request(1, "a")), (HTTP, request(1, "b"))]
+    assert spend([*wire, *[(RECORD, request(1))] * 2, (SPANS, request(1, "rewritten"))]) == 2
+    assert spend([*wire, *[(RECORD, request(1))] * 3]) == 3
+
+
+def test_of_the_wire_and_the_output_the_larger_counts():
+    _, tally = counted([(PROXY, request(2)), (OUTPUT, Report(1.5)), (OUTPUT, Unseen())])
+    assert tally.usage.spend_usd == 2
+    assert tally.usage.reported_usd == 1.5
+    assert tally.cost_source == "estimated"
+    _, tally = counted([(PROXY, request(2)), (OUTPUT, request(3)), (RECORD, request(1))])
+    assert tally.usage.spend_usd == 4
+    assert tally.bypassed
+
+
+def test_unseen_spend_makes_a_floor():
+    _, tally = counted([(PROXY, request(2)), (PROXY, Unseen("it was dropped"))])
+    assert tally.cost_source == "unknown"
+    assert tally.unseen == "it was dropped"
+
+
+def test_sources_that_only_watch_tool_calls_do_not_add_up():
+    told = [(source, Counts(tool_calls=2)) for source in (RECORD, OUTPUT, SPANS, HTTP)]
+    assert counted(told)[0].usage.tool_calls == 4
+
+
+def test_holds_wait_for_each_other_and_are_refused_only_by_spend():
+    meter = new_meter(max_cost_usd=1, hard_cap=True)
+    tally, most = meter.open("m", 0), Usage(estimated_usd=0.6)
+    first = meter.hold(most)
+    assert meter.hold(most) is None
+    meter.release(first)
+    meter.settle(meter.hold(most), tally, PROXY, [request(0.5)], 0)
+    assert meter.room().usd == 0.5
+    assert meter.hold(most) == Refused("max_cost_usd")
+    assert isinstance(meter.hold(Usage(estimated_usd=0.5)), Hold)
+
+
+def test_only_a_hard_cap_or_a_shared_budget_refuses_a_request():
+    most = Usage(Tokens(500), estimated_usd=5)
+    assert isinstance(new_meter(max_cost_usd=1, max_tokens=9).hold(most), Hold)
+    assert new_meter(shared_budget=1).hold(most) == Refused("shared_budget")
+    assert new_meter(max_tokens=9, hard_cap=True).hold(most) == Refused("max_tokens")
+
+
+def random_sources(rng):
+    """Each source's events in its own order, for requests that several of them may have seen."""
+    sources = {name: [] for name in (OUTPUT, PROXY, HTTP, RECORD, SPANS, OTHER_SPANS)}
+    for number in range(rng.randint(1, 12)):
+        usd = rng.randint(1, 99) + number / 100
+        sent_by = rng.choice([(OUTPUT, PROXY), (HTTP,)])
+        for name in (*sent_by, RECORD, SPANS, OTHER_SPANS):
+            if rng.random() < 0.5:
+                cost = rng.choice([None, usd, usd * 1.1]) if name == RECORD else None
+                provisional = name == OUTPUT and rng.random() < 0.5
+                event = request(usd, f"r{number}", cost_usd=cost, provisional=provisional)
+                sources[name].append(event)
+        if rng.random() < 0.2:
+            sources[OUTPUT].append(rng.choice([Report(usd, batches=[""]), RunningTotal(usd)]))
+        if rng.random() < 0.2:
+            sources[RECORD].append(Request(cost_usd=usd))
+    return sources
+
+
+def interleaved(rng, sources):
+    order = [name for name, events in sources.items() for _ in events]
+    rng.shuffle(order)
+    remaining = {name: iter(events) for name, events in sources.items()}
+    return [(name, next(remaining[name])) for name in order]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_order_in_which_sources_report_changes_no_total(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        sources = random_sources(rng)
+        one, other = (counted(interleaved(rng, sources))[0].usage for _ in range(2))
+        assert one.spend_usd == pytest.approx(other.spend_usd)
+        assert one.reported_usd == pytest.approx(other.reported_usd)
+        assert one.tokens == other.tokens
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_source_lowers_what_another_counted(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        told = interleaved(rng, random_sources(rng))
+        so_far = told[: rng.randint(0, len(told))]
+        meter, tally = counted(so_far)
+        assert sum(share.spend_usd for share in tally.models.values()) == spend(so_far)
+        for source in {name for name, _ in so_far}:
+            alone = counted([pair for pair in so_far if pair[0] == source])[0]
+            assert meter.usage.spend_usd >= alone.usage.spend_usd - 1e-9
