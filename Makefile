@@ -43,14 +43,15 @@ test-agents: .venv/.test .tools/agents/.installed .tools/frameworks/.installed
 test-proxy: .venv/.test
 	$(OFFLINE) $(BIN)/pytest -q -m proxy
 
-# An environment of its own, as the frameworks pin older SDKs.
-.tools/frameworks/.installed: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check uv
-	$(@D)/bin/uv pip install --quiet --native-tls --python $(@D) --editable '.[frameworks]'
+# OpenLIT pins older SDKs, so it does not share the frameworks' environment.
+.tools/frameworks/.installed: PACKAGES = '.[frameworks]'
+.tools/openlit/.installed: PACKAGES = . boto3 google-genai openlit
+.tools/frameworks/.installed .tools/openlit/.installed: pyproject.toml .venv/.test
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --native-tls --python $(@D) --editable $(PACKAGES)
 	@touch $@
 
-test-frameworks: .tools/frameworks/.installed
+test-frameworks: .tools/frameworks/.installed .tools/openlit/.installed
 	$(OFFLINE) .tools/frameworks/bin/pytest -q -n 2 -m frameworks tests/frameworks
 
 # Needs PostgreSQL's server programs; it starts a server of its own.

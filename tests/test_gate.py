@@ -86,7 +86,11 @@ def test_a_thinking_budget_stays_under_the_lowered_limit():
         ("/v1/responses", "gpt-5.5", ["max_output_tokens"]),
         ("/v1/chat/completions", "gpt-5.5", ["max_completion_tokens"]),
         ("/v1/chat/completions", SONNET, ["max_tokens"]),
-        ("/v1/models/gemini-2.5-pro:generateContent", None, ["generationConfig", "maxOutputTokens"]),
+        (
+            "/models/gemini-3.1-pro-preview:generateContent",
+            None,
+            ["generationConfig", "maxOutputTokens"],
+        ),
     ],
 )
 def test_a_limit_is_added_where_there_is_none(path, model, keys):

@@ -182,7 +182,9 @@ def test_errors_and_token_counts_are_passed_on_and_cost_nothing(model):
     with model({"side": True, "status": 529}) as url, proxied(max_cost_usd=1) as (run, session):
         assert session.post(f"{url}/v1/messages", json=ASK).status_code == 529
         assert session.post(f"{url}/v1/messages/count_tokens", json=ASK).json()["input_tokens"]
-        assert session.get(f"{url}/v1/responses", headers={"Upgrade": "websocket"}).status_code == 426
+        assert (
+            session.get(f"{url}/v1/responses", headers={"Upgrade": "websocket"}).status_code == 426
+        )
     assert run.result.spend_usd == 0
 
 
@@ -227,7 +229,9 @@ def test_it_wants_this_runs_secret_and_ends_with_the_run(model):
 
 def test_the_ca_vouches_only_for_model_hosts_and_joins_the_users_bundle(model):
     with model(), proxied() as (_, session):
-        users, ours = x509.load_pem_x509_certificates(Path(session.env["SSL_CERT_FILE"]).read_bytes())
+        users, ours = x509.load_pem_x509_certificates(
+            Path(session.env["SSL_CERT_FILE"]).read_bytes()
+        )
     assert users == x509.load_pem_x509_certificate(Path("ca.pem").read_bytes())
     constraints = ours.extensions.get_extension_for_class(x509.NameConstraints)
     names = {name.value for name in constraints.value.permitted_subtrees}

@@ -109,7 +109,8 @@ def test_plain_codex():
 
 
 def test_gemini():
-    capped("gemini", [endless("gemini", 12_000)], command("gemini"))
+    argv = [PROGRAMS / "gemini", "-m", "gemini-3.1-pro-preview", "-p", "task"]
+    capped("gemini", [endless("gemini", 12_000)], argv)
 
 
 def test_opencode_with_a_subagent():

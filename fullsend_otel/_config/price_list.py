@@ -16,8 +16,13 @@ from fullsend_otel._core.usage import STANDARD, Billing
 
 RATES = Rates.__struct_fields__
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
+_FREE = Price(Rates(0, 0, 0, 0, 0))
 # Such as us.amazon.nova-pro-v1:0.
 _BEDROCK_NAME = re.compile(r"[a-z-]+\.[a-z]")
+# The list has one price for the Gemini API and Vertex AI. After this day the former sends some
+# models' requests to cheaper ones, and the list notes that the latter does not.
+_REROUTED = datetime(2026, 11, 30, tzinfo=UTC).timestamp()
+_NOT_ON_VERTEX = "Vertex AI pricing is separate"
 
 
 class Listed(NamedTuple):
@@ -74,11 +79,18 @@ def _look_up(model: str, billing: Billing, moment: float) -> Listed:
             continue
         if exactly and found.model.id != name:
             continue
+        on_vertex = re.search("vertex|aiplatform", f"{provider} {billing.provider}")
+        if (
+            on_vertex
+            and moment > _REROUTED
+            and _NOT_ON_VERTEX in (found.model.price_comments or "")
+        ):
+            return _look_up(model, billing, _REROUTED)
         # The list applies no variants to a model that one provider borrows from another.
         own = any(each is found.model for each in found.provider.models)
         variants = [dict(each.when) for each in found.model.price_variants or () if own]
         knows_tier = all({key: value} in variants for key, value in context.items())
-        price = _price(found.model_price)
+        price = _price(found.model_price) or (_FREE if name.endswith(":free") else None)
         price = price and replace(price, context_window=found.model.context_window or 0)
         return Listed(price, found.provider.id, knows_tier)
     return Listed()
@@ -96,8 +108,10 @@ def _readings(model: str, provider: str) -> Iterator[tuple[str, str, bool]]:
         # Agents have longer names for some, such as azure-openai-responses.
         yield model, "azure" if provider.startswith("azure") else provider, False
     if rest:
-        yield rest, prefix, True
+        if prefix != "google":  # other gateways write gemini/ or vertex_ai/
+            yield rest, prefix, True
         yield model, "openrouter", False
+        yield model.partition(":")[0], "openrouter", False  # a route, such as :nitro
         yield rest, prefix, False
         yield bare, prefix, False
     if _BEDROCK_NAME.match(bare):

@@ -2,55 +2,94 @@
 
 from __future__ import annotations
 
+import re
+
 from opentelemetry.sdk.trace import ReadableSpan
 
-from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._core.usage import Request, Tokens
+from fullsend_otel._core.usage import Billing, Request, Tokens
+from fullsend_otel._sources.fields import count, label
 from fullsend_otel._telemetry.spans import SCOPE
 
 # Spans of agents and workflows repeat the usage of the model calls inside them.
-_MODEL_OPERATIONS = (None, "chat", "text_completion", "generate_content", "embeddings")
+_MODEL_OPERATIONS = re.compile(
+    r"|chat|a?(text_)?completion|a?responses|a?generate_content|a?embeddings?|anthropic_messages"
+)
+_MODEL_KINDS = (None, "LLM", "EMBEDDING")
+# Each count's names after `gen_ai.usage.`, and then OpenInference's after `llm.token_count.`.
+_NAMES = {
+    "input": ("input_tokens", "prompt_tokens", "prompt"),
+    "output": ("output_tokens", "completion_tokens", "completion"),
+    "total": ("total_tokens", "total"),
+    "read": (
+        *("cache_read.input_tokens", "cache_read_input_tokens", "details.cache_read_tokens"),
+        *("prompt_tokens_details.cached_tokens", "prompt_details.cache_read"),
+    ),
+    "write": (
+        *("cache_write.input_tokens", "cache_creation.input_tokens", "cache_creation_input_tokens"),
+        *("details.cache_write_tokens", "prompt_details.cache_write"),
+    ),
+    "reasoning": (
+        *("reasoning.output_tokens", "reasoning_tokens", "details.reasoning_tokens"),
+        *("completion_tokens_details.reasoning_tokens", "completion_details.reasoning"),
+    ),
+}
+_PREFIXES = ("gen_ai.usage.", "llm.token_count.", "llm.usage.")
+# Anthropic and Bedrock leave the cache out of their input count. These instrumentations, by their
+# source, put it back in; others pass on the provider's count or are not known.
+_ADDS_THE_CACHE = re.compile(
+    r"openinference\.|litellm|pydantic-ai"
+    r"|opentelemetry\.instrumentation\.(anthropic|langchain|openai)|openlit\.instrumentation\.litellm"
+)
+_LEAVES_OUT_THE_CACHE = re.compile(r"anthropic|claude|bedrock|aws|amazon")
+# OpenLIT gives Gemini's thinking beside its output, and no total.
+_THINKING_APART = re.compile(r"openlit\.instrumentation\.(google|vertex)")
+
+
+def scope_of(span: ReadableSpan) -> str:
+    return span.instrumentation_scope.name if span.instrumentation_scope else ""
 
 
 def is_tool_call(span: ReadableSpan) -> bool:
-    operation = (span.attributes or {}).get("gen_ai.operation.name")
-    return operation == "execute_tool" and not _is_ours(span)
-
-
-def _is_ours(span: ReadableSpan) -> bool:
-    return bool(span.instrumentation_scope and span.instrumentation_scope.name == SCOPE)
+    attributes = span.attributes or {}
+    kinds = attributes.get("gen_ai.operation.name"), attributes.get("openinference.span.kind")
+    return (kinds[0] == "execute_tool" or kinds[1] == "TOOL") and scope_of(span) != SCOPE
 
 
 def request_of(span: ReadableSpan) -> Request | None:
-    attributes = span.attributes or {}
-    if attributes.get("gen_ai.operation.name") not in _MODEL_OPERATIONS or _is_ours(span):
-        return None
-
-    def count(*names: str) -> int:
-        values = (attributes.get(f"gen_ai.usage.{name}") for name in names)
-        return next((value for value in values if type(value) is int and value > 0), 0)
+    attributes, scope = span.attributes or {}, scope_of(span)
 
     def text(*names: str) -> str:
-        values = (attributes.get(f"gen_ai.{name}") for name in names)
-        return next((valid_unicode(v[:200]) for v in values if isinstance(v, str) and v), "")
+        return next(filter(None, (label(attributes.get(name)) for name in names)), "")
 
-    prompt = count("input_tokens", "prompt_tokens")
-    read = count("cache_read.input_tokens", "cache_read_input_tokens", "details.cache_read_tokens")
-    write = count(
-        "cache_write.input_tokens",
-        "cache_creation.input_tokens",
-        "cache_creation_input_tokens",
-        "details.cache_write_tokens",
-    )
-    if prompt < read + write:  # instrumentation that follows Anthropic in leaving the cache out
-        prompt += read + write
-    output = count("output_tokens", "completion_tokens")
-    reasoning = count("reasoning.output_tokens", "reasoning_tokens", "details.reasoning_tokens")
-    if not prompt + output:
+    def tokens(kind: str) -> int:
+        keys = (prefix + name for prefix in _PREFIXES for name in _NAMES[kind])
+        return next(filter(None, (count(attributes.get(key)) for key in keys)), 0)
+
+    is_model_call = _MODEL_OPERATIONS.fullmatch(text("gen_ai.operation.name"))
+    if not is_model_call or attributes.get("openinference.span.kind") not in _MODEL_KINDS:
         return None
+    prompt, output, total, read, write, reasoning = map(tokens, _NAMES)
+    if scope == SCOPE or not prompt + output + read + write:
+        return None
+    model = text(
+        "gen_ai.response.model", "gen_ai.request.model", "llm.model_name", "embedding.model_name"
+    )
+    provider = text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system").lower()
+
+    # Where it cannot be told whether the input count includes the cache, it is taken not to.
+    in_doubt = _LEAVES_OUT_THE_CACHE.search(f"{provider} {model}") and not _ADDS_THE_CACHE.match(
+        scope
+    )
+    if in_doubt or prompt < read + write:
+        prompt += read + write
+    if _THINKING_APART.match(scope) or reasoning > output:
+        output += reasoning
+    output = max(output, total - prompt)  # Gemini's thinking is often in the total only
+    tier = text(*(f"{at}openai.response.service_tier" for at in ("", "gen_ai.")))
     return Request(
-        text("response.model", "request.model"),
+        model,
         Tokens.from_prompt(prompt, output, read, write, reasoning),
-        id=text("response.id"),
+        id=text("gen_ai.response.id"),
         traced=True,
+        billing=Billing(provider if re.search("bedrock|vertex|azure", provider) else "", tier),
     )

@@ -7,7 +7,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from fullsend_otel._core.usage import Counts, UsageEvent
-from fullsend_otel._instrumentation.model_spans import is_tool_call, request_of
+from fullsend_otel._instrumentation.model_spans import is_tool_call, request_of, scope_of
 from fullsend_otel._log import log
 from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
 
@@ -27,7 +27,7 @@ _lock = threading.Lock()
 
 
 class UsageSpanProcessor(SpanProcessor):
-    """Charges each model span with `gen_ai.usage.*` to the iteration that it ran in, once.
+    """Charges each model span that has token counts to the iteration that it ran in, once.
 
     Add it to the tracer provider that your instrumented client or framework uses.
     """
@@ -58,8 +58,7 @@ class UsageSpanProcessor(SpanProcessor):
 
 
 def _charge(place: Place, span: ReadableSpan, event: UsageEvent) -> None:
-    scope = span.instrumentation_scope
     try:
-        place.charge(f"spans of {scope.name if scope else ''}", event)
+        place.charge(f"spans of {scope_of(span)}", event)
     except (RuntimeError, OSError) as error:
         log.warning(f"the usage in a span is not counted: {error}")

@@ -54,7 +54,7 @@ def call(client, url):
         from google import genai
 
         with genai.Client(api_key="dummy", http_options={"base_url": url}) as gemini:
-            return gemini.models.generate_content(model="gemini-2.5-pro", contents="Hello")
+            return gemini.models.generate_content(model="gemini-3.1-pro-preview", contents="Hello")
     import boto3
 
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
@@ -70,10 +70,10 @@ def call_litellm(client, url, run):
     model, base = {
         "openai": ("gpt-5.5", f"{url}/v1"),
         "anthropic": ("anthropic/claude-sonnet-4-6", url),
-        "gemini": ("gemini/gemini-2.5-pro", url),
+        "gemini": ("gemini/gemini-3.1-pro-preview", url),
     }[client]
     litellm.completion(model=model, api_base=base, api_key="dummy", messages=ASK)
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + 10
     while not run.result.spend_usd and time.monotonic() < deadline:
         time.sleep(0.05)  # LiteLLM writes its spans from a thread of its own
 
