@@ -14,8 +14,9 @@ from fullsend_otel._stores.tool_counts import count_call, store_path
 from support import COMMAND, cli, events, python, spans
 
 
-def event(session="one"):
-    return json.dumps({"session_id": session, "tool_name": "Bash", "tool_input": {"c": "SECRET"}})
+def event(session="one", **more):
+    call = {"tool_name": "Bash", "tool_input": {"c": "SECRET"}}
+    return json.dumps({"session_id": session, **call, **more})
 
 
 def test_the_total_denies_with_a_reason_and_an_event():
@@ -125,6 +126,25 @@ def test_in_a_wrapped_run_the_hook_warns_once_and_its_denials_are_traced():
     assert "Wrap up" in json.loads(advice)["hookSpecificOutput"]["additionalContext"]
     assert events() == ["fullsend.budget_warning", "fullsend.tool_denied"]
     assert "SECRET" not in str(spans())
+
+
+def test_a_subagent_does_not_use_up_the_main_agents_wrap_up_message(tmp_path):
+    (tmp_path / "budget-warning.txt").write_text("spend is $0.90")
+
+    def is_told(**agent):
+        env = {"FULLSEND_RUN_DIR": str(tmp_path)}
+        return "Wrap up" in cli("hook", "--rate", "9/1", input=event(**agent), env=env).stdout
+
+    assert is_told(agent_id="a1")
+    assert is_told()
+    assert is_told(agent_id="a2")
+    assert not is_told(agent_id="a1")
+    assert not is_told()
+
+
+def test_subagents_share_their_sessions_count():
+    assert cli("hook", "--max-tool-calls", 1, input=event(agent_id="a1")).returncode == 0
+    assert cli("hook", "--max-tool-calls", 1, input=event()).returncode == 2
 
 
 def test_the_hook_loads_nothing_heavy():

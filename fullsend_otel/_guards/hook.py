@@ -38,8 +38,10 @@ def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> Answer:
     if run_dir and wrap_up:
         with suppress(OSError):
             warning = Path(run_dir, inbox.BUDGET_WARNING).read_text(errors="replace")
+    # Subagents share the session, but each has its own context and must be told for itself.
+    listener = f"{run_dir} {fields['agent_id']!r}" if fields.get("agent_id") else run_dir
     denial, warn = tool_counts.count_call(
-        valid_unicode(session), quota, time.time(), valid_unicode(warning and run_dir)
+        valid_unicode(session), quota, time.time(), valid_unicode(warning and listener)
     )
     if denial is None:
         advice = f"The budget is nearly spent: {warning}. Wrap up, and say what remains."

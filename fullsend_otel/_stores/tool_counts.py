@@ -23,9 +23,9 @@ def store_path() -> Path:
 
 
 def count_call(
-    session: str, quota: ToolQuota, now: float, warning_run: str = ""
+    session: str, quota: ToolQuota, now: float, warning: str = ""
 ) -> tuple[Denial | None, bool]:
-    """Count the call unless it is denied. Also: is `warning_run`'s warning new to the session?"""
+    """Count the call unless it is denied. Also returns whether `warning`, a key, is new."""
     # Several hooks may see one call, or different tools' calls: each quota has a count of its own.
     key = f"{session} {quota.max_calls} {quota.per_window}/{quota.window_seconds}"
     with transaction(store_path(), _SCHEMA) as database:
@@ -35,11 +35,11 @@ def count_call(
         ).fetchone() or (0, "[]", "")
         recent = quota.in_window(json.loads(stored), now)
         denial = quota.denial(calls, recent, now)
-        warn = denial is None and warning_run not in ("", warned_of)
+        warn = denial is None and warning not in ("", *warned_of.split("\n"))
         if denial is None:
             calls, recent = calls + 1, [*recent, now]
         database.execute(
             "REPLACE INTO tool_sessions VALUES (?, ?, ?, ?, ?)",
-            [key, calls, json.dumps(recent), warning_run if warn else warned_of, now],
+            [key, calls, json.dumps(recent), f"{warned_of}\n{warning}" if warn else warned_of, now],
         )
     return denial, warn
