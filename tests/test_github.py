@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from fullsend_otel import Run
+
 from support import ROOT, cli, costing, python, run_dir
 
 ACTIONS = {"GITHUB_ACTIONS": "true", "GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
@@ -50,6 +52,18 @@ def test_unknown_spend_is_empty_and_a_repeated_warning_is_annotated_once():
 def test_bad_configuration_is_an_error_annotation():
     (line,) = annotations(cli("run", "--harness", "missing.yaml", "--", "true", env=ACTIONS))
     assert line.startswith("::error ") and "missing.yaml" in line
+
+
+def test_only_the_command_breaks_up_what_a_runner_would_obey():
+    step = "a.py::test_x ##[error]"
+    with Run(steps=[step]) as run, run.iteration() as iteration:
+        iteration.succeed()
+    assert f"done (1): {step}" in str(run.result)
+
+    done = cli("run", "--harness", f"\n::add-mask::{step}", "--", "true", env=ACTIONS)
+    (line,) = annotations(done)
+    assert line.count("::") == 2
+    assert "##[" not in done.stderr
 
 
 def test_files_that_cannot_be_written_do_not_fail_the_run():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from fullsend_otel._core.text import dollars
+from fullsend_otel._core.text import dollars, printable
 from fullsend_otel._log import log
 from fullsend_otel._reports import markdown, words
 from fullsend_otel._reports.outline import Section
@@ -30,7 +30,7 @@ class GitHubStep(logging.Handler):
         log.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = printable(record.getMessage())
         # A step shows only ten warnings, and repeats must not crowd out why the run stopped.
         kind = getattr(record, "fullsend_event", message)
         if kind not in self._warnings:
