@@ -42,7 +42,6 @@ def test_the_collector_gets_what_the_file_holds(any_collector):
     headers = any_collector.requests[0]["headers"]
     assert headers["authorization"] == "Bearer abc"
     assert headers["x-team"] == "a b"
-    assert "otel-otlp-exporter-python" in headers["user-agent"].lower()
     sent = len(any_collector.requests)
     assert cli("send", env=env).returncode == 0
     assert len(any_collector.requests) == sent
@@ -289,7 +288,9 @@ def test_the_settings_may_be_in_capitals(collector):
     assert collector.requests == []
     cli("send", env=env)
     assert collector.spans == spans()
-    assert collector.requests[0]["headers"]["content-encoding"] == "gzip"
+    headers = collector.requests[0]["headers"]
+    assert headers["content-encoding"] == "gzip"
+    assert headers["user-agent"].startswith("OTel-OTLP-Exporter-Python")
 
 
 def test_netrc_does_not_replace_the_authorization_header(collector):

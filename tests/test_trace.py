@@ -132,6 +132,7 @@ def test_a_run_that_goes_over_budget():
                                     "gen_ai.usage.input_tokens": 9200,
                                     "gen_ai.usage.output_tokens": 150,
                                     "gen_ai.usage.cache_read.input_tokens": 0,
+                                    "gen_ai.usage.cache_write.input_tokens": 8000,
                                     "gen_ai.usage.cache_creation.input_tokens": 8000,
                                     "fullsend.request.spend_usd": 0.03585,
                                     "mlflow.llm.cost": '{"total_cost": 0.03585}',

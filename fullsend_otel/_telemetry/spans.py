@@ -127,6 +127,8 @@ def chat_span(iteration: IterationState, call: Call) -> Span:
         "gen_ai.usage.input_tokens": tokens.prompt,
         "gen_ai.usage.output_tokens": tokens.output,
         "gen_ai.usage.cache_read.input_tokens": tokens.cache_read,
+        "gen_ai.usage.cache_write.input_tokens": tokens.cache_write,
+        # The conventions' earlier name for the same count, which Phoenix still reads.
         "gen_ai.usage.cache_creation.input_tokens": tokens.cache_write,
     }
     if tokens.reasoning:
