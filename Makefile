@@ -3,7 +3,7 @@ BIN := .venv/bin
 OFFLINE := tests/support/offline.sh
 
 .PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-lowest test-kills \
-	test-mlflow bench bench-admission bench-deadlines
+	bench bench-admission bench-deadlines
 
 # One stamp for each set of extras, so that the demo installs no test tools.
 .venv/.base: pyproject.toml
@@ -76,14 +76,6 @@ test-lowest:
 test-kills: .venv/.test
 	PYTHONPATH=tests $(BIN)/python -m support.kill_runs
 
-.tools/mlflow/.installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet mlflow
-	@touch $@
-
-test-mlflow: .venv/.base .tools/mlflow/.installed
-	$(OFFLINE) .tools/mlflow/bin/python tests/backends/mlflow_round_trip.py $(BIN)/fullsend-otel
-
 # An environment of its own, as logfire pins the SDK. The install is a user's, not an editable one.
 .tools/bench/.installed: pyproject.toml $(shell find fullsend_otel -name '*.py')
 	$(PYTHON) -m venv $(@D)
@@ -97,3 +89,4 @@ bench-admission bench-deadlines: .tools/bench/.installed
 	PYTHONPATH=tests .tools/bench/bin/python benchmarks/$(@:bench-%=%).py
 
 include collector-config/stack.mk
+include tests/backends/backends.mk

@@ -28,7 +28,7 @@ services:
     restart: unless-stopped
 
   prometheus:
-    image: prom/prometheus:v2.42.0
+    image: prom/prometheus:v3.16.0
     command:
       - --config.file=/etc/fullsend/prometheus.yml
       - --storage.tsdb.path=/prometheus
@@ -44,7 +44,7 @@ services:
     restart: unless-stopped
 
   alertmanager:
-    image: prom/alertmanager:v0.25.0
+    image: prom/alertmanager:v0.35.1
     command:
       - --config.file=/etc/fullsend/alertmanager.yml
       - --storage.path=/alertmanager
@@ -57,7 +57,7 @@ services:
     restart: unless-stopped
 
   grafana:
-    image: grafana/grafana:12.3.1
+    image: grafana/grafana:13.2.3
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer

@@ -176,7 +176,7 @@ class Stack:
 
     def _alertmanager_command(self) -> list[str]:
         return [
-            program("prometheus-alertmanager", "alertmanager"),
+            program("alertmanager", "prometheus-alertmanager"),
             "--config.file=alertmanager.yml",
             "--storage.path=alertmanager",
             f"--web.listen-address=127.0.0.1:{self.ports.alertmanager}",

@@ -78,3 +78,10 @@ def test_compose_pins_images_mounts_real_files_and_publishes_on_loopback():
     assert set(re.findall(r" v(0\.\S+)", manifest)) == {
         services["collector"]["image"].split(":")[1]
     }
+
+
+def test_compose_pins_the_releases_that_the_alert_tests_are_built_from():
+    services = yaml.safe_load((CONFIG / "compose.yaml").read_text())["services"]
+    targets = (CONFIG.parent / "tests/backends/backends.mk").read_text()
+    for name in ("prometheus", "alertmanager"):
+        assert f".tools/{name}-{services[name]['image'].split(':v')[1]}/" in targets

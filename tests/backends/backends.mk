@@ -1,0 +1,64 @@
+# Checks against other people's programs, at the releases that people run today.
+
+.PHONY: test-stack-current test-jaeger test-mlflow test-phoenix test-action
+
+# The compose file's releases. Prometheus 3.16.0 is v0.316.0 as a Go module.
+PROMETHEUS_MODULE := github.com/prometheus/prometheus@v0.316.0
+PROMETHEUS := .tools/prometheus-3.16.0/prometheus
+ALERTMANAGER_MODULE := github.com/prometheus/alertmanager@v0.35.1
+ALERTMANAGER := .tools/alertmanager-0.35.1/alertmanager
+JAEGER_MODULE := github.com/jaegertracing/jaeger@v1.76.0
+JAEGER := .tools/jaeger-2.13.0/jaeger
+ACT ?= $(or $(shell command -v act),.tools/act/bin/act)
+
+# Builds the commands $(2) of the Go module $(1) into $(@D), after the shell command $(3).
+# It works in a copy, since `go install` refuses a module that has `replace` lines.
+define build_go_module
+	go mod download $(1)
+	rm -rf $(@D)/source && mkdir -p $(@D)
+	cp -R "$$(go list -m -f '{{.Dir}}' $(1))" $(@D)/source && chmod -R u+w $(@D)/source
+	cd $(@D)/source && $(or $(3),true) && \
+		GOWORK=off go build -trimpath -buildvcs=false -tags remove_all_sd -ldflags '-s -w' -o ../ $(2)
+	rm -rf $(@D)/source
+endef
+
+$(PROMETHEUS):
+	$(call build_go_module,$(PROMETHEUS_MODULE),./cmd/prometheus ./cmd/promtool)
+
+# The module lacks the built web page that it embeds. The tests use only the API.
+$(ALERTMANAGER):
+	$(call build_go_module,$(ALERTMANAGER_MODULE),./cmd/alertmanager ./cmd/amtool,\
+		mkdir -p ui/app/dist && touch ui/app/dist/index.html)
+
+$(JAEGER):
+	$(call build_go_module,$(JAEGER_MODULE),./cmd/jaeger)
+
+# `make test-stack` uses whichever Prometheus and Alertmanager are on PATH.
+test-stack-current: $(PROMETHEUS) $(ALERTMANAGER)
+	PATH="$(abspath $(dir $(PROMETHEUS))):$(abspath $(dir $(ALERTMANAGER))):$$PATH" $(MAKE) test-stack
+
+test-jaeger: .venv/.base $(JAEGER)
+	$(OFFLINE) $(BIN)/python tests/backends/jaeger_round_trip.py $(BIN)/fullsend-otel $(JAEGER)
+
+mlflow_PACKAGES := mlflow
+# Left free, this dependency can resolve to a release that no longer imports.
+phoenix_PACKAGES := arize-phoenix 'opentelemetry-instrumentation>=0.50b0'
+
+.tools/mlflow/.installed .tools/phoenix/.installed: .tools/%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $($*_PACKAGES)
+	@touch $@
+
+test-mlflow test-phoenix: test-%: .venv/.base .tools/%/.installed
+	$(OFFLINE) .tools/$*/bin/python tests/backends/$*_round_trip.py $(BIN)/fullsend-otel
+
+.tools/act/bin/act:
+	micromamba create --quiet --yes --prefix $(abspath .tools/act) --channel conda-forge act
+
+# The action installs from these, as the test gives it no network.
+.tools/wheels/.built: pyproject.toml .venv/.base
+	$(BIN)/pip wheel --quiet --disable-pip-version-check --wheel-dir $(@D) hatchling .
+	@touch $@
+
+test-action: .venv/.test .tools/wheels/.built $(ACT)
+	ACT=$(abspath $(ACT)) $(OFFLINE) $(BIN)/pytest -q tests/backends/action_jobs.py
