@@ -17,7 +17,7 @@ SONNET_DIME = {"input": 10_000, "cache_read": 33_334, "output": 4000}
 DIME = {
     **dict.fromkeys(["claude", "pi", "opencode"], SONNET_DIME),
     "codex": {"input": 8000, "output": 2000},
-    "gemini": {"input": 33_334, "output": 20_000},
+    "gemini": {"input": 20_000, "output": 5000},
 }
 
 

@@ -20,6 +20,7 @@ from support import (
     run_dirs,
     spans,
 )
+from support.agents import stand_in
 
 
 def test_stdout_passes_byte_for_byte_and_is_saved():
@@ -76,6 +77,8 @@ def test_a_command_that_cannot_start_is_not_retried(program, status):
         ["--validate", " "],
         ["--feedback"],
         ["--warn-at", "80"],
+        ["--retry-command", ""],
+        ["--progress", "--quiet"],
     ],
 )
 def test_a_bad_flag_exits_2_before_anything_runs(flags):
@@ -152,8 +155,7 @@ def test_a_cost_that_is_no_amount_is_unknown(figure):
 
 
 def test_the_zero_cost_warning_names_the_missing_flag():
-    Path("claude").write_text("#!/bin/sh\necho Done.\n")
-    Path("claude").chmod(0o755)
+    stand_in("claude", "echo Done.")
     done = cli("run", "--max-cost-usd", 1, "./claude", "-p", "hello")
     assert "Run claude with --output-format stream-json --verbose" in done.stderr
     assert events() == ["fullsend.zero_cost"]
@@ -172,3 +174,25 @@ def test_a_cap_after_the_command_is_warned_of():
 def test_a_mistyped_validation_is_warned_of_once():
     done = cli("run", "--max-iterations", 2, "--validate", "pytst -q", "true")
     assert done.stderr.count("the validation may be mistyped") == 1
+
+
+@pytest.mark.parametrize(
+    "command", [["API_KEY=sk-SECRET", "agent"], ["agent --key a/SECRET"], ["sk-SECRET", "agent"]]
+)
+def test_a_secret_in_place_of_the_program_is_refused_and_not_repeated(command):
+    done = cli("run", "--", *command)
+    assert done.returncode == 2
+    assert "the command is refused" in done.stderr
+    stored = [path.read_text() for path in run_dir().rglob("*") if path.is_file()]
+    assert "SECRET" not in done.stderr + str(run_dir()) + "".join(stored)
+
+
+def test_a_program_may_have_a_space_in_its_path():
+    assert cli("run", stand_in("my agent", "true")).returncode == 0
+
+
+def test_with_no_validation_the_work_is_not_called_verified():
+    words = cli("run", "true").stderr
+    assert "the agent exited 0, and nothing checked its work" in words
+    assert "verified" not in words
+    assert metrics()["stop_reason"] == "verified"

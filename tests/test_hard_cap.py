@@ -1,11 +1,13 @@
 import asyncio
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from fullsend_otel import Run
 
-from support import RECORDINGS, cli, events, metrics, python, spans, wait_for
+from support import COMMAND, RECORDINGS, cli, events, metrics, python, spans, wait_for
+from support.agents import stand_in
 
 HARD = ["run", "--hard-cap", "--max-cost-usd", 1]
 SPENDER = """
@@ -64,10 +66,7 @@ def test_a_last_word_that_reaches_the_cap_fails_nothing():
     ],
 )
 def test_claude_is_given_the_remainder(own, given):
-    Path("claude").write_text(
-        '#!/bin/sh\necho "$*" >> argv; echo \'{"total_cost_usd": 0.4}\'; false'
-    )
-    Path("claude").chmod(0o755)
+    stand_in("claude", "echo '{\"total_cost_usd\": 0.4}'; false")
     cli(*HARD, "--max-iterations", 2, "./claude", *own)
     cli("run", "--max-cost-usd", 1, "./claude", *own)
     assert Path("argv").read_text().splitlines() == [*given, " ".join(own)]
@@ -153,3 +152,18 @@ def test_a_small_reported_cost_does_not_hide_a_large_estimate(caplog):
 @pytest.mark.parametrize(("cost", "warns"), [(1.1, False), (5, True)])
 def test_usage_that_came_too_late_to_stop_is_warned_of(cost, warns):
     assert ("past the hard cap" in cli(*HARD, *python(f"cost({cost})")).stderr) == warns
+
+
+def test_a_reader_that_stalls_does_not_blind_the_cap_and_loses_nothing():
+    agent = python(
+        """
+        for number in range(400): print(f"{number:05}" * 20_000)
+        cost(1)
+        time.sleep(100)
+        """
+    )
+    with subprocess.Popen([*COMMAND, *map(str, HARD), *agent], stdout=subprocess.PIPE) as wrapper:
+        wait_for(lambda: list(Path("runs").glob("*/metrics.json")))
+        lines = wrapper.stdout.read().decode().splitlines()
+    assert metrics()["stop_reason"] == "max_cost_usd"
+    assert lines[:-1] == [f"{number:05}" * 20_000 for number in range(400)]

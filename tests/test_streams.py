@@ -1,9 +1,7 @@
 """Output of kinds that no recording shows."""
 
 import json
-import os
 import random
-from datetime import UTC, datetime
 from itertools import zip_longest
 from pathlib import Path
 
@@ -12,15 +10,9 @@ import pytest
 from fullsend_otel import Run
 
 from support import RECORDINGS, cli, metrics, spans
+from support.agents import read, recorded
 
 SUCCESS = (RECORDINGS / "claude/success.jsonl").read_text()
-
-
-def read(*lines, **arguments):
-    with Run("test", **arguments) as run, run.iteration() as iteration:
-        for line in lines:
-            iteration.feed(line)
-    return run.result
 
 
 @pytest.mark.parametrize(
@@ -42,7 +34,8 @@ def test_the_form_of_the_output_does_not_matter(text):
 @pytest.mark.parametrize("figure", ["NaN", "-0.05", '"0.05"', "null"])
 def test_a_result_with_a_bad_cost_is_priced_from_its_tokens(figure):
     result = read(SUCCESS.replace('"total_cost_usd":0.053925', f'"total_cost_usd":{figure}'))
-    assert (result.total_cost_usd, result.cost_source) == (0, "estimated")
+    assert result.total_cost_usd == 0
+    assert result.cost_source == "estimated"
     assert result.spend_usd == pytest.approx(0.053925)
 
 
@@ -106,7 +99,8 @@ def test_a_scripts_own_total_covers_the_agent_that_it_ran():
     result = read(
         (RECORDINGS / "codex/success.jsonl").read_text(), {"total_cost_usd": 0.06}, model="gpt-5.5"
     )
-    assert (result.spend_usd, result.cost_source) == (0.06, "reported")
+    assert result.spend_usd == 0.06
+    assert result.cost_source == "reported"
 
 
 def test_feed_takes_many_lines_or_events_but_no_path():
@@ -135,9 +129,10 @@ def test_detail_spans_are_bounded_and_the_totals_exact():
 
     result = read(*map(request, range(3000)))
     chats = [span["attributes"] for span in spans(name="chat")]
-    assert (len(chats), len(spans(name="execute_tool"))) == (1024, 1024)
+    assert len(chats) == len(spans(name="execute_tool")) == 1024
     assert sum(chat["gen_ai.usage.input_tokens"] for chat in chats) == 30_000
-    assert (result.spent["tool_calls"], result.spent["tokens"]) == (3000, 45_000)
+    assert result.spent["tool_calls"] == 3000
+    assert result.spent["tokens"] == 45_000
 
 
 def test_fields_of_any_type_break_nothing():
@@ -157,73 +152,6 @@ def test_fields_of_any_type_break_nothing():
         )
 
 
-def rollout(*totals, timestamp=None, thread="thread-1"):
-    """Append to Codex's rollout file as it does: the model, then the total after each request."""
-    path = Path(os.environ["CODEX_HOME"], f"sessions/2026/01/01/rollout-0-{thread}.jsonl")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    usages = [{"total_token_usage": {"input_tokens": total}} for total in totals]
-    entries = [
-        ("event_msg", {"type": "task_started"}),
-        ("turn_context", {"model": "gpt-5.5"}),
-        *(("event_msg", {"type": "token_count", "info": usage}) for usage in usages),
-    ]
-    with path.open("a") as file:
-        for kind, payload in entries:
-            when = timestamp or datetime.now(UTC).isoformat()
-            print(json.dumps({"timestamp": when, "type": kind, "payload": payload}), file=file)
-
-
-THREAD = {"type": "thread.started", "thread_id": "thread-1"}
-
-
-def test_a_killed_codex_is_charged_its_own_requests_from_the_rollout_file(caplog):
-    rollout(50_000, timestamp="2026-01-01T00:00:00Z")
-    with Run("test") as run, run.iteration() as iteration:
-        iteration.feed(THREAD)
-        rollout(250_000, 250_000, 450_000)
-    assert run.result.spend_usd == 2
-    assert len(spans(name="chat gpt-5.5")) == 2
-    assert caplog.text == ""
-
-
-def test_two_codex_conversations_may_share_one_output():
-    with Run("test") as run, run.iteration() as iteration:
-        iteration.feed(THREAD)
-        iteration.feed({**THREAD, "thread_id": "thread-2"})
-        rollout(200_000)
-        rollout(100_000, thread="thread-2")
-        for total in (200_000, 100_000):
-            iteration.feed({"type": "turn.completed", "usage": {"input_tokens": total}})
-    assert run.result.spend_usd == 1.5
-
-
-def test_a_turn_that_ran_before_the_iteration_is_not_free():
-    rollout(50_000, timestamp="2026-01-01T00:00:00Z")
-    rollout(250_000, timestamp="2026-01-01T00:01:00Z")
-    assert (
-        read(THREAD, {"type": "turn.completed", "usage": {"input_tokens": 250_000}}).spend_usd == 1
-    )
-
-
-def test_without_the_rollout_file_codex_falls_back_with_one_warning():
-    flags = ["--hard-cap", "--max-cost-usd", 0.1, "--max-iterations", 5, "--model", "gpt-5.5"]
-    done = cli("run", *flags, "--validate", "false", "cat", RECORDINGS / "codex/success.jsonl")
-    assert (done.returncode, metrics()["iterations"], done.stderr.count("rollout file")) == (
-        124,
-        2,
-        1,
-    )
-
-
-def test_codex_output_that_lags_turns_behind_the_rollout_file_counts_once():
-    with Run("test") as run, run.iteration() as iteration:
-        rollout(100_000, 200_000)
-        rollout(300_000, 400_000)
-        for total in (200_000, 400_000):
-            iteration.feed([THREAD, {"type": "turn.completed", "usage": {"input_tokens": total}}])
-    assert (run.result.spend_usd, run.result.spent["turns"]) == (2, 4)
-
-
 @pytest.mark.parametrize(
     ("first", "second", "source"),
     [
@@ -236,10 +164,133 @@ def test_codex_output_that_lags_turns_behind_the_rollout_file_counts_once():
 def test_a_start_that_gave_no_usage_makes_the_cost_a_floor(first, second, source, caplog):
     outputs = ((RECORDINGS / file).read_text() for file in (first, second))
     result = read(*outputs, model="gpt-5.5", max_cost_usd=9)
-    assert (result.cost_source, result.spend_usd > 0) == (source, True)
+    assert result.cost_source == source
+    assert result.spend_usd > 0
     assert ("ended before it gave its usage" in caplog.text) == (source == "unknown")
 
 
 def test_a_gemini_that_was_cut_off_is_not_hidden_by_the_next():
     lines = (RECORDINGS / "gemini/success.jsonl").read_text().splitlines()
     assert read(lines[:-1], lines).cost_source == "unknown"
+
+
+def claude_message(number, usage, **more):
+    message = {"id": "relay", "model": "claude-sonnet-4-6", "usage": usage}
+    message["content"] = [{"type": "tool_use", "id": f"t{number}", "name": "Bash"}]
+    return {"type": "assistant", "session_id": "s", "message": message, **more}
+
+
+@pytest.mark.parametrize("told_apart_by", ["size", "request_id", "message_start"])
+def test_a_gateway_that_gives_every_response_one_id(told_apart_by):
+    events = []
+    for number in range(20):
+        usage = {"input_tokens": 100_000 + number * (told_apart_by == "size"), "output_tokens": 1}
+        more = {"request_id": f"r{number}"} if told_apart_by == "request_id" else {}
+        block = claude_message(number, usage, **more)
+        if told_apart_by == "message_start":
+            start = {"type": "message_start", "message": block["message"] | {"content": []}}
+            events.append({"type": "stream_event", "session_id": "s", "event": start})
+        events += [block, block]
+    result = read(*events)
+    assert result.spend_usd == pytest.approx(6, abs=0.001)
+    assert result.spent["turns"] == 20
+
+
+def test_claude_codes_guess_does_not_outrank_the_users_price():
+    rates = {"input": 10, "output": 50, "cache_read": 1, "cache_write": 12.5}
+    result = read(recorded("claude/unknown_model.jsonl"), prices={"acme-unknown-1": rates})
+    assert result.spend_usd == pytest.approx(0.17975)
+    assert result.total_cost_usd == 0.0684
+
+
+def test_a_request_that_claude_code_streams_is_priced_at_its_speed_with_its_searches():
+    def spend(**more):
+        event = claude_message(1, {"input_tokens": 100_000, "output_tokens": 2000, **more})
+        event["message"]["model"] = "claude-opus-4-6"
+        return read(event).spend_usd
+
+    assert spend(speed="standard", service_tier="standard") == pytest.approx(0.55)
+    assert spend(service_tier="batch") == pytest.approx(0.275)
+    assert spend(server_tool_use={"web_search_requests": 3}) == pytest.approx(0.58)
+
+
+@pytest.mark.parametrize("in_the_result", [False, True])
+def test_a_compaction_that_only_iterations_shows_counts_once(in_the_result):
+    answer = {"input_tokens": 20_000, "output_tokens": 800}
+    compaction = {"type": "compaction", "input_tokens": 150_000, "output_tokens": 4000}
+    usage = {**answer, "iterations": [compaction, {"type": "message", **answer}]}
+    tokens, cost = ((170_000, 4800), 0.582) if in_the_result else ((20_000, 800), 0.072)
+    share = {"inputTokens": tokens[0], "outputTokens": tokens[1], "costUSD": cost}
+    last = {"type": "result", "session_id": "s", "total_cost_usd": cost, "usage": usage}
+    result = read(claude_message(1, usage), last | {"modelUsage": {"claude-sonnet-4-6": share}})
+    assert result.spend_usd == pytest.approx(0.582)
+    assert result.total_cost_usd == cost
+
+
+def pi_usage(cost):
+    return {"input": round(cost / 3e-6), "cost": {"total": cost}}
+
+
+def test_pi_also_spends_inside_tools_and_to_keep_its_cache_warm():
+    tool = {"role": "toolResult", "toolCallId": "1", "timestamp": 1, "usage": pi_usage(0.5)}
+    warming = {"type": "usage", "kind": "cache_warm", "usage": pi_usage(0.05)}
+    result = read(
+        recorded("pi/success.jsonl"),
+        *({"type": kind, "message": tool} for kind in ("message_start", "message_end")),
+        {"type": "entry_appended", "entry": warming},
+    )
+    assert result.total_cost_usd == pytest.approx(0.053925 + 0.55)
+    assert result.spent["turns"] == 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("other", ["pi/success.jsonl", "pi/cache_1h.jsonl"])
+def test_two_pi_agents_may_share_one_output(other, seed):
+    outputs = [recorded("pi/success.jsonl"), recorded(other)]
+    apart = sum(read(output).spend_usd for output in outputs)
+    turns = [index for index, output in enumerate(outputs) for _ in output]
+    random.Random(seed).shuffle(turns)
+    result = read([outputs[index].pop(0) for index in turns])
+    assert result.spend_usd == pytest.approx(apart)
+    assert result.cost_source == "reported"
+
+
+@pytest.mark.parametrize(("usage", "source"), [(None, "unknown"), (pi_usage(0.3), "reported")])
+def test_a_subagent_of_pi_makes_a_floor_unless_its_tool_gives_its_usage(usage, source):
+    call = {"toolCallId": "1", "toolName": "subagent"}
+    answer = {"role": "toolResult", "timestamp": 1, "usage": usage, **call}
+    events = [{"type": "tool_execution_start", **call}, {"type": "message_end", "message": answer}]
+    assert read(recorded("pi/success.jsonl"), events).cost_source == source
+
+
+@pytest.mark.parametrize(
+    ("after", "failed"),
+    [(["error"], True), (["stop"], True), (["error", "start", "stop"], False)],
+    ids=["its own step", "its own step that says stop", "a whole new step"],
+)
+def test_an_error_of_opencode_stands_until_a_new_step_succeeds(after, failed):
+    def event(word):
+        part = {"reason": word, "cost": 0.004}
+        return {"type": "step_start" if word == "start" else "step_finish", "part": part}
+
+    events = [event("start"), {"type": "error", "error": {}}, *map(event, after)]
+    read([each | {"sessionID": "s"} for each in events])
+    (agent,) = spans(name="agent")
+    assert agent["attributes"].get("fullsend.transcript_error", False) == failed
+
+
+@pytest.mark.parametrize(
+    ("file", "lines"),
+    [
+        ("opencode/subagent.jsonl", None),
+        ("opencode/success.jsonl", -1),
+        ("claude/success.jsonl", -1),
+        ("pi/sigkill.jsonl", None),
+    ],
+)
+def test_a_timeout_with_a_sign_of_missed_spend_shows_a_floor_and_one_warning(file, lines):
+    Path("output").write_text("\n".join(recorded(file)[:lines]) + "\n")
+    done = cli("run", "-q", "--timeout-minutes", 0.03, "sh", "-c", "cat output; exec sleep 100")
+    assert metrics()["cost_source"] == "unknown"
+    assert "spent: at least $0.0" in done.stderr
+    assert done.stderr.count("the real cost may be higher") == 1

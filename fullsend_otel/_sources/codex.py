@@ -102,7 +102,7 @@ class Codex(Runtime):
     def poll(self) -> Iterator[UsageEvent]:
         for thread in self._mid_turn():
             yield from thread.poll()
-            self.model = thread.rerouted.get(thread.model, thread.model) or self.model
+            self.model = thread.charged_model or thread.model or self.model
         yield from self._poll_subagents(must_exist=False)
 
     def close(self) -> Iterator[UsageEvent]:
@@ -150,7 +150,7 @@ class Codex(Runtime):
             reversed(candidates),
             key=lambda each: (each.rollout_total == total, not each.rollout_total.total),
         )
-        if total.total and not thread.rollout_total.total and self.invocation.env is not None:
+        if total.total and not thread.rollout_has_usage and self.invocation.env is not None:
             yield _NO_ROLLOUT
         yield from thread.end_turn(total)
 
@@ -171,6 +171,6 @@ class Codex(Runtime):
         """Read the rollout files at a moment when they must exist."""
         for thread in threads:
             yield from thread.poll(must_exist=True)
-            self.model = thread.rerouted.get(thread.model, thread.model) or self.model
+            self.model = thread.charged_model or thread.model or self.model
             if thread.rollout.path is None and self.invocation.env is not None:
                 yield _NO_ROLLOUT

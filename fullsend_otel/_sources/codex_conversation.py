@@ -31,6 +31,7 @@ class Conversation:
         self, thread_id: str, invocation: Invocation, model: str, is_subagent: bool = False
     ) -> None:
         self.model = model
+        self.charged_model = ""
         self.billing: Billing = STANDARD
         self.is_subagent = is_subagent
         self.mid_turn = not is_subagent
@@ -55,6 +56,10 @@ class Conversation:
         if self.rollout.path is None:
             return self.mid_turn or not self._ended_with_total
         return self._awaits_response and (self.mid_turn or self.is_subagent)
+
+    @property
+    def rollout_has_usage(self) -> bool:
+        return self._has_records or bool(self.rollout_total.total)
 
     def poll(self, *, must_exist: bool = False) -> Iterator[UsageEvent]:
         search = self.rollout.may_search(now=must_exist)
@@ -133,7 +138,8 @@ class Conversation:
             self._invocation.memory[f"codex {self._id}"] = self._counted
         if tokens.total:
             self._charged_this_turn, self._awaits_response = True, False
-            model, turns = self.rerouted.get(model, model), int(not self.is_subagent)
+            model = self.charged_model = self.rerouted.get(model, model)
+            turns = int(not self.is_subagent)
             yield Request(model, tokens, turns=turns, summed=summed, billing=self.billing)
 
     def _note_settings(self, kind: str, payload: Json) -> None:

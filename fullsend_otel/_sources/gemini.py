@@ -78,7 +78,8 @@ class Gemini(Runtime):
             yield ToolEnd(label(event.get("tool_id")), event.get("status") == "error")
             self._note_denial(table(event.get("error")))
         elif kind == "tool_use" or (kind == "message" and event.get("role") == "assistant"):
-            if not self._answering:
+            printed_again = self.finished and self._awaited_results <= 0
+            if not (self._answering or printed_again):
                 self._answering = True
                 yield Counts(turns=1)
             if kind == "tool_use":

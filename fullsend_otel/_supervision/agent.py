@@ -56,6 +56,8 @@ class AgentProcess:
 
     def start(self, env: Mapping[str, str], stdin: Replay) -> Child:
         """Raises `OSError` if the command cannot be run."""
+        # The agent writes to our stderr by itself, and must not get ahead of a warning about it.
+        self._context.console.flush(give_up=lambda: True)
         # Python holds back what it prints to a pipe, so its costs would come only at its exit.
         return Child(self._context, self._argv, {"PYTHONUNBUFFERED": "1", **env}, stdin)
 
@@ -73,12 +75,12 @@ class AgentProcess:
                 ended = child.wait(on_output, limits.timeout_minutes * 60, self._tick, poll_seconds)
             finally:
                 self._context.console.status("")
+        run.feed(iteration, b"\n")  # the last line may have no end
         if ended.stopped == "idle" and (runtime := self._stream.runtime):
             # What the agent makes of our signal does not change the result that it gave.
             runtime.error, runtime.finished = self._error_when_idle, True
             ended = Exit(int(bool(runtime.error)), ended.stopped)
         if self._narrator:
-            self._read(b"\n")
             self._narrator.finish()
 
         status = f"exit status {ended.status}" if ended.status else ""

@@ -1,11 +1,16 @@
-"""Starts the real agent CLIs with an empty environment, a fresh HOME and a dummy key."""
+"""Agents for tests: recorded output, stand-ins, and the real CLIs.
+
+The real ones start with an empty environment, a fresh HOME and a dummy key.
+"""
 
 import json
 import socket
 import subprocess
 from pathlib import Path
 
-from support import COMMAND, ROOT
+from fullsend_otel import Run
+
+from support import COMMAND, RECORDINGS, ROOT
 
 PROGRAMS = ROOT / ".tools/agents/node_modules/.bin"
 SONNET = "claude-sonnet-4-6"
@@ -15,7 +20,7 @@ ARGUMENTS = {
     "codex": "exec --json -m gpt-5.5 task",
     "pi": f"--mode json --model anthropic/{SONNET} task",
     "opencode": f"run --pure --format json -m anthropic/{SONNET} task",
-    "gemini": "--output-format stream-json -m gemini-2.5-pro -p task",
+    "gemini": "--output-format stream-json -m gemini-3.1-pro-preview -p task",
 }
 CODEX_CONFIG = """
 model_provider = "mock"
@@ -38,6 +43,25 @@ base_url = "{url}/v1"
 env_key = "MOCK_API_KEY"
 wire_api = "responses"
 """
+
+
+def recorded(file):
+    return (RECORDINGS / file).read_text().splitlines()
+
+
+def read(*outputs, **arguments):
+    """The result of a run of one iteration that is fed these lines, events or lists of them."""
+    with Run("test", **arguments) as run, run.iteration() as iteration:
+        for output in outputs:
+            iteration.feed(output)
+    return run.result
+
+
+def stand_in(name, script):
+    """A shell script that goes by an agent's name. It logs its arguments in the file `argv`."""
+    Path(name).write_text(f'#!/bin/sh\necho "$*" >> argv\n{script}\n')
+    Path(name).chmod(0o755)
+    return f"./{name}"
 
 
 def command(name):
