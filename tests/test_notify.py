@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from fullsend_otel import ConfigError, Run
+
 from support import cli, costing, python, run_dir, run_dirs
 
 RETRYING = "--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"
@@ -77,15 +79,41 @@ def test_another_limit_is_a_stop_too(webhook):
 def test_a_shared_budgets_refusal_is_a_stop(webhook):
     Path("budgets.yaml").write_text("budgets: [{name: daily, window: day, max_cost_usd: 1}]")
     env = {"FULLSEND_OTEL_BUDGETS": "budgets.yaml"}
-    cli("run", "--", *costing(1), env=env)
+    cli("run", "--max-cost-usd", 1, "--", *costing(1), env=env)
     assert cli("run", "--notify", webhook.url, "--", "true", env=env).returncode == 124
     assert titles(webhook) == ["fullsend-otel budget stop: true"]
     assert "daily" in webhook.messages[0]["message"]
 
 
+def test_a_shared_budgets_early_warning_names_the_team_and_the_amounts(webhook):
+    Path("budgets.yaml").write_text("budgets: [{name: monthly, per: [team], max_cost_usd: 100}]")
+    flags = "--budgets", "budgets.yaml", "--label", "team=web", "--max-cost-usd", 100
+    cli("run", *flags, "--", *costing(70))
+    for _ in range(2):
+        cli("run", "--notify", webhook.url, *flags, "--", *costing(12))
+    assert titles(webhook) == ["fullsend-otel shared budget warning: echo"]
+    text = webhook.messages[0]["message"]
+    assert "monthly (team=web) is 82% used: $82.00 spent" in text and "of $100.00" in text
+
+
+def test_a_library_run_notifies_of_itself_alone_even_if_nothing_is_logged(webhook, caplog):
+    caplog.set_level("CRITICAL", "fullsend_otel")
+    with Run("told", max_cost_usd=1, max_iterations=3, notify=webhook.url) as told:
+        with Run("other", max_cost_usd=1) as other, other.iteration() as iteration:
+            iteration.record(cost_usd=5)
+        for iteration in told:
+            iteration.record(cost_usd=0.9)
+    assert titles(webhook) == [
+        "fullsend-otel budget warning: told",
+        "fullsend-otel budget stop: told",
+    ]
+    with pytest.raises(ConfigError, match="a URL or a list"):
+        Run(notify=print)
+
+
 def test_a_run_within_its_budget_sends_nothing(webhook):
     done = cli("run", "--notify", webhook.url, "--max-cost-usd", 1, "--", *costing(0.1))
-    assert (done.returncode, webhook.messages) == (0, [])
+    assert done.returncode == 0 and webhook.messages == []
 
 
 @pytest.mark.parametrize(("fault", "said"), [("hang", "had not yet"), ("fail", "did not accept")])

@@ -5,19 +5,21 @@ from __future__ import annotations
 import shlex
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fullsend_otel._budgets import shared, summaries
+from fullsend_otel._budgets import summaries
 from fullsend_otel._budgets.booking import Booking, book_later
 from fullsend_otel._budgets.database import StoreError, UncertainCommit
 from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import RELEASED, milliseconds
+from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._config.work_item import earlier_name
 from fullsend_otel._core.shared_budget import (
     NANO,
@@ -31,15 +33,16 @@ from fullsend_otel._core.shared_budget import (
 from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._stores.run_summary import RunSummary, summarise
+from fullsend_otel._stores.run_summary import RUNNING, RunSummary, summarise
 from fullsend_otel._waiting import BackgroundCall, wait
 
-__all__ = ["Reservation", "SharedBudgets", "book_later"]
+__all__ = ["Reservation", "book_later"]
 T = TypeVar("T")
 _BOOKING_INTERVAL_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 5
 # Seconds to connect and seconds to finish, for a booking that must not hold the run up.
 _HURRIED = (0.5, 0.5)
+_STILL_RUNNING = {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
 
 
 class News(NamedTuple):
@@ -50,33 +53,21 @@ class News(NamedTuple):
     details: dict[str, Scalar]
 
 
-class SharedBudgets(shared.SharedBudgets):
-    scopes: list[tuple[Budget, dict[str, str]]]
-
-    def reserve(self, run_id: str, cap_usd: float) -> Reservation:
-        self._reservation = Reservation(self, self.scopes)
-        self._reservation.reserve(run_id, cap_usd)
-        if not self._reservation.refusal:
-            self._reservation.start_booking(None)
-        return self._reservation
-
-    def stop_waiting(self) -> None:
-        self._reservation.stop_waiting()
-
-
 class Reservation:
     """Call `reserve`, then `start_booking` once the run exists, and `close` when it has ended."""
 
-    def __init__(
-        self, budgets: shared.SharedBudgets, scopes: Sequence[tuple[Budget, dict[str, str]]]
-    ) -> None:
+    def __init__(self, path: Path, name: str, work_item: str, labels: Mapping[str, str]) -> None:
+        """Checks the budgets file against the run, but connects to nothing."""
+        budgets = SharedBudgets(path)
+        self.path = budgets.file.path
         # Why the run may not start, or nothing if it may.
         self.refusal = ""
         # What to do if the run is refused, or uses up a reservation that was less than it wanted.
         self.advice = ""
         # The budget that refused the run, or that has the least left for it.
         self.budget_name = ""
-        self._file, self._database, self._scopes = budgets.file, budgets.database, scopes
+        self._file, self._database = budgets.file, budgets.database
+        self._scopes = budgets.file.scopes(name, work_item, labels)
         self._accounts: list[Account] = []
         self._balances: list[Balance] = []
         self._granted = self._spent = 0
@@ -103,10 +94,10 @@ class Reservation:
             else:
                 self.refusal = f"not started, because {error}"
         if self.refusal and self._uncertain:
-            BackgroundCall(lambda: self._transact(RunAccounts.withdraw), "fullsend-withdrawal")
+            BackgroundCall(self.withdraw, "fullsend-withdrawal")
         elif self._granted == self._wanted > 0 and not (cap_usd or self.refusal):
             log.warning(
-                f"with no max_cost_usd, this run is held to {dollars(self.granted_usd)} of the "
+                f"with no max_cost_usd, this run is held to {dollars(self._granted / NANO)} of the "
                 f"shared budgets; see default_run_usd in {self._file.path}"
             )
 
@@ -114,24 +105,27 @@ class Reservation:
         """Make `reserve` return soon. Any thread may call this."""
         self._impatient.set()
 
+    def withdraw(self) -> None:
+        """Undo `reserve` for a run that will not start. If this fails, the lease's end does it."""
+        with suppress(StoreError):
+            self._transact(RunAccounts.withdraw)
+
     @property
-    def granted_usd(self) -> float:
-        """What the run may spend in all. It shrinks if the run loses its lease, even to zero."""
-        if self.refusal:
-            return 0.0
-        whole_cap = self._cap_usd and self._granted == self._wanted > 0
-        return self._cap_usd if whole_cap else self._granted / NANO
+    def granted_usd(self) -> float | None:
+        """What the run may spend in all, if dollars are limited. A lost lease can shrink it."""
+        if self.refusal or not self._wanted:
+            return None
+        whole_cap = self._cap_usd and self._granted == self._wanted
+        return max(self._cap_usd, 1 / NANO) if whole_cap else self._granted / NANO
 
     def booking(self) -> bytes:
         booking = Booking(self._run_id, self._database.name, str(self._file.path), self._accounts)
         return msgspec.json.encode(booking)
 
-    def start_booking(self, metrics: Callable[[], dict[str, Any]] | None) -> None:
+    def start_booking(self, metrics: Callable[[], dict[str, Any]]) -> None:
         """`metrics` gives the run's metrics.json as it stands, and is called from any thread."""
-        self._metrics = metrics
+        self._metrics, self._tried_at = metrics, time.time()
         if not self.refusal:
-            with suppress(StoreError):
-                self._renew(*_HURRIED)
             threading.Thread(
                 target=self._keep_booking, name="fullsend-booking", daemon=True
             ).start()
@@ -166,7 +160,7 @@ class Reservation:
             if not self.refusal:
                 held = RunAccounts(db, self._run_id, self._accounts, time.time())
                 held.settle(self._granted, self._spent, unknown_cost)
-                balances = held.claim_warnings() if summary else held.balances()
+                balances = held.claim_warnings()
             if summary:
                 summaries.save(db, summary, RELEASED)
             return balances
@@ -215,7 +209,7 @@ class Reservation:
             self.refusal = f"shared budget {tightest.account} has nothing left{cause}: {tightest}"
         elif self._granted < self._wanted:
             log.warning(
-                f"this run is held to {dollars(self.granted_usd)}, all that is left of shared "
+                f"this run is held to {dollars(self._granted / NANO)}, all that is left of shared "
                 f"budget {tightest.account}: {tightest}"
             )
 
@@ -234,6 +228,7 @@ class Reservation:
 
     def _keep_booking(self) -> None:
         lease = self._file.lease_seconds
+        self._try_to_renew()
         while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, lease / 8)):
             # This goes by the wall clock, as the monotonic one stops while a machine sleeps.
             if self._spent != self._booked or abs(time.time() - self._renewed_at) > lease / 4:
@@ -246,7 +241,7 @@ class Reservation:
             if not self._ended.is_set():
                 self._warnings.once(f"{error}; the run goes on", kind="store")
 
-    def _renew(self, *patience: float) -> None:
+    def _renew(self) -> None:
         self._tried_at = started = time.time()
         spent, summary, lease = self._spent, self._summary(), self._file.lease_seconds
 
@@ -255,9 +250,9 @@ class Reservation:
             granted = held.renew(self._granted, spent, lease)
             if summary:
                 summaries.save(db, summary, milliseconds(time.time() + lease))
-            return granted, held.claim_warnings() if summary else held.balances()
+            return granted, held.claim_warnings()
 
-        granted, balances = self._database.transact(renew, *patience)
+        granted, balances = self._database.transact(renew)
         self._booked, self._renewed_at = spent, started
         if granted < self._granted:
             self._granted, tightest = granted, least_left(balances)
@@ -298,7 +293,12 @@ class Reservation:
         return {"shared_budget": account.budget.name, **named}
 
     def _summary(self) -> RunSummary | None:
-        return summarise(self._metrics()) if self._metrics else None
+        metrics = self._metrics()
+        try:
+            return summarise(metrics if metrics["stop_reason"] else metrics | _STILL_RUNNING)
+        except msgspec.ValidationError as error:  # The spend must be booked all the same.
+            self._warnings.once(f"the store cannot keep this run's summary: {error}")
+            return None
 
     def _transact(self, work: Callable[[RunAccounts], T]) -> T:
         return self._database.transact(

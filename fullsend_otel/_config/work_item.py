@@ -6,7 +6,7 @@ import re
 from fullsend_otel._core.text import valid_unicode
 
 
-def from_environment(*, qualified: bool = True) -> str:
+def work_item_from_environment(*, qualified: bool = True) -> str:
     """The first that CI names, in upstream's order, or "unknown".
 
     Upstream and the first release leave a bare number as it is, which `qualified=False` gives.
@@ -35,7 +35,11 @@ def from_environment(*, qualified: bool = True) -> str:
 
 def earlier_name(work_item: str) -> str:
     """What the first release would have called `work_item` in this job."""
-    return from_environment(qualified=False) if work_item == from_environment() else work_item
+    return (
+        work_item_from_environment(qualified=False)
+        if work_item == work_item_from_environment()
+        else work_item
+    )
 
 
 def _variable(name: str) -> str:

@@ -13,6 +13,8 @@ from fullsend_otel._core.usage import Usage
 
 # The contract's tolerance: 0.1 + 0.7 is a rounding unit short of 0.8, yet spends a cap of 0.8.
 _TOLERANCE = 1e-9
+# Stands for a `shared_budget` that has shrunk to $0, since zero means unlimited.
+NOTHING_LEFT = 1e-12
 
 
 def reached(total: float, cap: float) -> bool:
@@ -77,7 +79,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         if self.max_cost_usd:
             meters.append(("max_cost_usd", self.counted_usd(usage), self.max_cost_usd))
         if self.shared_budget:
-            meters.append(("shared_budget", usage.spend_usd, self.shared_budget))
+            granted = 0.0 if self.shared_budget == NOTHING_LEFT else self.shared_budget
+            meters.append(("shared_budget", usage.spend_usd, granted))
         if self.max_tokens:
             meters.append(("max_tokens", usage.tokens.total, self.max_tokens))
         if self.max_turns:

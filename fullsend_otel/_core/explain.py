@@ -28,7 +28,7 @@ _NEXT_STEPS = {
     "cancelled": "check what the agent left half done, then run again",
     "killed": "check what the agent left half done, then run again",
     "timeout": "narrow the task or raise timeout_minutes, then run again",
-    "shared_budget": "have the budget's owner raise it in its file, or wait if it resets",
+    "shared_budget": "ask the budget's owner for a grant, or wait if it resets",
 }
 
 

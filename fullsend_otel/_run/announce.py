@@ -79,19 +79,20 @@ def action_replayed(action: str) -> Announcement:
     return Announcement("action_replayed", message, {"action": action}, logging.INFO)
 
 
-def interrupting(state: IterationState, limits: Limits, usage: Usage) -> None:
+def interrupting(state: IterationState, limits: Limits, usage: Usage) -> str:
     message = f"interrupting iteration {state.number}: {explain.limits_reached(limits, usage)}"
     log.warning(message, extra={"fullsend_event": "interrupting"})
+    return message
 
 
 def refused(detail: str) -> None:
     log.warning(detail, extra={"fullsend_event": "interrupting"})
 
 
-def stopped(start: RunStart, state: RunState) -> None:
-    log.warning(
-        f"the run stops: {explain.reason(start, state)}", extra={"fullsend_event": "stopped"}
-    )
+def stopped(start: RunStart, state: RunState) -> str:
+    message = f"the run stops: {explain.reason(start, state)}"
+    log.warning(message, extra={"fullsend_event": "stopped"})
+    return message
 
 
 def overdrawn(limits: Limits, state: RunState) -> None:

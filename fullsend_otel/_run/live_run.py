@@ -22,6 +22,7 @@ from fullsend_otel._core.price import CAUTIOUS, Price
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._core.usage import OUTPUT, PROXY, Billing, Usage, UsageEvent
 from fullsend_otel._log import Warnings
+from fullsend_otel._notify import Notifier
 from fullsend_otel._run import announce, review
 from fullsend_otel._run.admission import Admission
 from fullsend_otel._run.inbox import Inbox, Message
@@ -32,6 +33,7 @@ from fullsend_otel._run.recorder import Recorder
 from fullsend_otel._run.result import RunResult, result_of
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.stream import Stream
+from fullsend_otel._stores.metrics import metrics_of
 from fullsend_otel._telemetry import spans, tracing
 from fullsend_otel._waiting import SECONDS_ONCE_CANCELLED
 
@@ -74,6 +76,7 @@ class LiveRun:
         self._pid = os.getpid()
         self._tries_on_step = self._warned_ns = 0
         self._cap_announced = False
+        self._notifier = Notifier(options.notify, options.name, options.work_item_id)
         self._conversations: dict[str, Any] = {}
         # The stop that has barred an iteration, the one that will, and one that outranks both.
         self._stop: Stop | None = admission.refusal
@@ -103,7 +106,7 @@ class LiveRun:
         self.recorder = Recorder(self.start, options.output_dir, self.tracing, self.warnings)
         self._inbox = Inbox(self.recorder.path)
         self._save()
-        admission.started(self.recorder)
+        admission.started(self)
         _live.add(self)
         threading.Thread(target=self._keep_up, name="fullsend-run", daemon=True).start()
 
@@ -144,6 +147,14 @@ class LiveRun:
             state = self._so_far(Stop("verified") if self.verified else self._likely_stop())
         return result_of(self.start, state, self.options.steps or [], self.recorder.path)
 
+    def metrics(self) -> dict[str, Any]:
+        """The content of metrics.json, with the open iteration counted as if it ended now."""
+        with self._lock:
+            state = replace(self.state, models=dict(self.state.models))
+            if current := self.current:
+                state.add(replace(current.state, end_ns=current.now_ns()))
+            return metrics_of(self.start, state)
+
     def remaining_usd(self) -> float | None:
         self.poll()
         return self.limits.remaining_usd(self.usage)
@@ -165,6 +176,7 @@ class LiveRun:
     def begin(self) -> LiveIteration:
         """Open the next iteration, or raise `BudgetExhausted`. The contract's one boundary."""
         self._require_open()
+        self._admission.refresh()
         with self._lock:
             if self.current:
                 raise RuntimeError("an iteration is still open; parallel work goes inside one")
@@ -210,7 +222,8 @@ class LiveRun:
             hit = self.limits.hit(self._meter.usage)
             if hit and not iteration.state.stopped_by and iteration is self.current:
                 iteration.state.stopped_by, self.state.interrupted = hit[0], True
-                announce.interrupting(iteration.state, self.limits, self._meter.usage)
+                message = announce.interrupting(iteration.state, self.limits, self._meter.usage)
+                self._notifier.tell("interrupting", message)
             return hit[0] if hit else ""
 
     def judge(self, iteration: LiveIteration, verified: bool) -> None:
@@ -274,6 +287,13 @@ class LiveRun:
         """Bar further iterations. A limit's name counts as that limit being reached."""
         self._asked = self._asked or Stop(stop_reason, detail, advice)
 
+    def hold_to(self, shared_usd: float) -> None:
+        """Change what the shared budgets allow this run in all."""
+        with self._lock:
+            self.limits = self._meter.limits = replace(self.limits, shared_budget=shared_usd)
+            self.start = self.recorder.start = replace(self.start, limits=self.limits)
+            self._save()
+
     def abort(self, stop_reason: str, detail: str = "", advice: str = "") -> None:
         """Have the run end with this reason, even if its work was verified."""
         self._aborted = Stop(stop_reason, detail, advice)
@@ -293,16 +313,18 @@ class LiveRun:
                 if not stop and limit:
                     # The loop has ended, and with it any iteration that was still due.
                     stop = self._stop_before_iteration() or Stop(limit)
-                state.stop_reason, state.detail, state.advice, _ = stop or self._likely_stop()
+                stop = self._admission.explained(stop or self._likely_stop())
+                state.stop_reason, state.detail, state.advice, _ = stop
                 state.end_ns = max(time.time_ns(), self.last.state.end_ns if self.last else 0)
                 if state.outcome == "degraded" and not state.over_budget:
-                    announce.stopped(self.start, state)
+                    self._notifier.tell("stopped", announce.stopped(self.start, state))
                 announce.overdrawn(self.limits, state)
                 self._closed.set()
                 _live.discard(self)
-                once_unlocked(
-                    partial(self.recorder.finish, state, spans.run_span(self.start, state))
-                )
+                if self._admission.books:  # The last booking may add a warning to the root span.
+                    self._save()
+                else:
+                    once_unlocked(self._record_end)
         finally:
             self.tracing.leave()
 
@@ -311,9 +333,12 @@ class LiveRun:
         timeout = self.options.export_timeout
         hurried = self.state.stop_reason == "cancelled"  # SIGKILL is on its way
         try:
-            self._admission.ended(self.state, self.recorder, hurried)
+            self._admission.ended(hurried)
         finally:
+            if self._admission.books:
+                self._record_end()
             self.recorder.close(min(timeout, SECONDS_ONCE_CANCELLED) if hurried else timeout)
+            self._notifier.finish()
 
     # Usage coming in
 
@@ -365,6 +390,7 @@ class LiveRun:
         with self._lock:
             if self._closed.is_set():
                 return
+            self._admission.pass_on_news()
             for message in self._inbox.collect():
                 self._deliver(message)
             if self.current and self.current.stream:
@@ -418,6 +444,7 @@ class LiveRun:
             with self._lock:
                 owner = self.current.state if self.current else self.state
                 announcement.make(owner.events, time.time_ns())
+                self._notifier.tell(announcement.name, announcement.message)
 
     def emit(self, *ended: spans.Span) -> None:
         once_unlocked(partial(self.recorder.emit, ended))
@@ -514,12 +541,16 @@ class LiveRun:
         if outer := self._admission.outer:
             outer.tell(iteration, events if source == OUTPUT else (), self.prints_output)
 
+    def _record_end(self) -> None:
+        self.recorder.finish(self.state, spans.run_span(self.start, self.state))
+
     def _save(self) -> None:
         self.recorder.checkpoint(self.state, self.current.state if self.current else None)
 
     def _keep_up(self) -> None:
         ticks = 0
         while not self._closed.wait(_TICK_SECONDS):
+            self._admission.follow_outer_run()
             self.poll()
             ticks += 1
             with self._lock:

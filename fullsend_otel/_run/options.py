@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,15 +13,17 @@ from typing import TYPE_CHECKING, Any, Literal
 from opentelemetry.trace import TracerProvider
 
 from fullsend_otel._config.prices import Prices
+from fullsend_otel._config.work_item import work_item_from_environment
 from fullsend_otel._core.budget import Limits, amount, whole
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._log import log
+from fullsend_otel._notify import checked_urls
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.locations import default_output_dir
 
 if TYPE_CHECKING:
-    from fullsend_otel._budgets.reservation import SharedBudgets
+    from fullsend_otel._budgets.reservation import Reservation
     from fullsend_otel._proxy.settings import Settings
 
 # With the time to stop the exporter's thread, this keeps a dead collector's cost under 2 s.
@@ -42,8 +43,9 @@ class Options:
     output_dir: Path | None
     tracer_provider: TracerProvider | None
     export_timeout: float
+    notify: list[str] = field(repr=False)
     proxy: Settings | None = None
-    budgets: SharedBudgets | None = None
+    budgets: Reservation | None = None
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
@@ -75,6 +77,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         output_dir=output_dir(given.get("output_dir")),
         tracer_provider=given.get("tracer_provider"),
         export_timeout=export_timeout(given.get("export_timeout")),
+        notify=checked_urls(given.get("notify")),
         proxy=settings,
     )
     options.budgets = budgets(given.get("budgets"), options)
@@ -146,14 +149,12 @@ def output_dir(given: str | os.PathLike[str] | Literal[False] | None) -> Path | 
     return None if given is False else path("output_dir", given or default_output_dir()).absolute()
 
 
-def budgets(given: str | os.PathLike[str] | None, run: Options) -> SharedBudgets | None:
+def budgets(given: str | os.PathLike[str] | None, run: Options) -> Reservation | None:
     if given is None and not (given := os.environ.get("FULLSEND_OTEL_BUDGETS")):
         return None
-    from fullsend_otel._budgets.reservation import SharedBudgets
+    from fullsend_otel._budgets.reservation import Reservation
 
-    shared = SharedBudgets(path("budgets", given))
-    shared.scopes = shared.file.scopes(run.name, run.work_item_id, run.labels)
-    return shared
+    return Reservation(path("budgets", given), run.name, run.work_item_id, run.labels)
 
 
 def proxy(wanted: object, hosts: Iterable[str] | None) -> Settings | None:
@@ -182,27 +183,4 @@ def export_timeout(given: float | None) -> float:
 
 
 def work_item(given: str | int | None) -> str:
-    """The caller's, or else the first that CI names, in upstream's order."""
-    if given:
-        return text("work_item_id", str(given))
-
-    def variable(name: str) -> str:
-        value = valid_unicode(os.environ.get(name, "").strip())
-        return re.sub(r"(?<=://)[^/]*@|\?.*", "", value)  # a URL's credentials
-
-    def in_repo(name: str) -> str:
-        repo, number = variable("REPO_FULL_NAME"), variable(name)
-        return repo and number and f"{repo}#{number}"
-
-    return (
-        variable("ISSUE_KEY")
-        or in_repo("ISSUE_NUMBER")
-        or variable("GITHUB_ISSUE_URL")
-        or variable("ISSUE_NUMBER")
-        or in_repo("PR_NUMBER")
-        or variable("GITHUB_PR_URL")
-        or variable("PR_NUMBER")
-        or variable("ORIGINATING_URL")
-        or variable("GITLAB_ISSUE_URL")
-        or "unknown"
-    )
+    return text("work_item_id", str(given)) if given else work_item_from_environment()

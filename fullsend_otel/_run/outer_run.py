@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.state import RunStart
 from fullsend_otel._core.usage import (
     INNER_RUN,
     NO_USAGE,
@@ -19,7 +24,10 @@ from fullsend_otel._core.usage import (
 from fullsend_otel._log import Warnings
 from fullsend_otel._run.inbox import Inbox
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._stores.run_directory import DamagedRun, RunDirectory
+from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, DamagedRun, RunDirectory
+
+# A run reads its inbox four times a second.
+_COUNTING_SECONDS = 1
 
 
 def find_outer_run() -> OuterRun | None:
@@ -27,7 +35,7 @@ def find_outer_run() -> OuterRun | None:
         return None
     try:
         return OuterRun(RunDirectory(Path(path)))
-    except (DamagedRun, OSError, LookupError):  # the variable was left by a run that has ended
+    except (DamagedRun, OSError, LookupError):  # A run that has ended left the variable.
         return None
 
 
@@ -35,14 +43,10 @@ class OuterRun:
     def __init__(self, directory: RunDirectory) -> None:
         if not (directory.is_alive() and (journal := directory.read_journal())):
             raise LookupError
-        start, state, iteration = journal[0], journal[1].state, journal[1].iteration
-        self.run_id, self.budget_name = start.run_id, state.shared_budget
-        spent = state.usage.spend_usd
-        if iteration and iteration.number > state.iterations:
-            spent += iteration.usage.spend_usd
-        granted = start.limits.shared_budget
-        # None if the outer run is under no shared budget.
-        self.shared_usd_left = max(0.0, granted - spent) if granted else None
+        start, self._directory = journal[0], directory
+        self.run_id, self.budget_name = start.run_id, journal[1].state.shared_budget
+        self.is_under_budgets = bool(self.budget_name or start.limits.shared_budget)
+        self._left, self._saved_ns, self._posted_ns = _usd_left(*journal), 0, 0
         # Its proxy reads this run's requests itself.
         self._proxied = start.proxy
         self._inbox = Inbox(directory.path)
@@ -51,9 +55,21 @@ class OuterRun:
         self._told: dict[str, Usage] = {}
         self._first_id = ""
 
+    def usd_left(self) -> float | None:
+        """What the outer run has left of its shared budgets, or None if they limit no dollars."""
+        with suppress(DamagedRun, OSError):
+            if journal := self._directory.read_journal():
+                self._left, self._saved_ns = _usd_left(*journal), journal[1].time_ns
+        return self._left
+
+    def uses(self, budgets_file: Path) -> bool:
+        with suppress(DamagedRun, OSError, ValueError, LookupError, TypeError):
+            return budgets_file.samefile(json.loads(self._directory.read(BOOKING))["budgets_file"])
+        return True
+
     def tell(self, iteration: LiveIteration, output: Sequence[UsageEvent], printed: bool) -> None:
         """Post what the iteration has used since the last call."""
-        if iteration.state.number == 0:  # usage that came late, and is told only once
+        if iteration.state.number == 0:  # This usage came late, and is told only once.
             self._post(_growth(iteration.state.models, {}, None))
             return
         if iteration is not self._iteration:
@@ -65,15 +81,28 @@ class OuterRun:
             return
         self._post(_growth(iteration.state.models, self._told, printed_id))
 
-    def tell_cost_unknown(self) -> None:
-        if not self._proxied:
+    def tell_ended(self, unknown_cost: bool) -> None:
+        """Waits briefly until the outer run has counted it all, so that the next run knows."""
+        if unknown_cost and not self._proxied:
             self._post([Unseen()])
+        deadline = time.monotonic() + _COUNTING_SECONDS
+        while self.usd_left() and self._saved_ns < self._posted_ns and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def _post(self, events: Sequence[UsageEvent]) -> None:
+        if events:
+            self._posted_ns = time.time_ns()
         try:
             self._inbox.post(INNER_RUN, events)
         except OSError as error:
             self._warnings.once(f"the outer run cannot count this one's spend: {error.strerror}")
+
+
+def _usd_left(start: RunStart, checkpoint: Checkpoint) -> float | None:
+    usage, iteration = checkpoint.state.usage, checkpoint.iteration
+    if iteration and iteration.number > checkpoint.state.iterations:
+        usage += iteration.usage
+    return Limits(shared_budget=start.limits.shared_budget).remaining_usd(usage)
 
 
 def _growth(

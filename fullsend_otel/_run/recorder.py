@@ -31,7 +31,7 @@ class Recorder:
     def __init__(
         self, start: RunStart, output_dir: Path | None, tracing: Tracing, warnings: Warnings
     ) -> None:
-        self._start = start
+        self.start = start
         self._tracing = tracing
         self._warnings = warnings
         self._exporter: Exporter | None = None
@@ -62,7 +62,7 @@ class Recorder:
         if self.directory:
             self._on_disk(
                 self.directory.write_checkpoint,
-                self._start,
+                self.start,
                 Checkpoint(state, iteration, time.time_ns()),
             )
 
@@ -73,9 +73,9 @@ class Recorder:
     def emit(self, spans: Sequence[Span]) -> None:
         for span in spans:
             self._tracing.end(span)
-        if not spans or self._start.resource is None or not (self.directory or self._exporter):
+        if not spans or self.start.resource is None or not (self.directory or self._exporter):
             return
-        lines = otlp.encode(self._start, spans)
+        lines = otlp.encode(self.start, spans)
         with self._emitting:
             size = self.directory and self._on_disk(self.directory.append_telemetry, lines)
             self._telemetry_whole &= size is not None
@@ -105,7 +105,7 @@ class Recorder:
         self.emit([root])
         if self.directory:
             try:
-                self.directory.finish(self._start, state)
+                self.directory.finish(self.start, state)
             except OSError as error:
                 self.disk_fault(error)
 

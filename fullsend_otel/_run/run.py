@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from types import TracebackType
@@ -52,6 +52,7 @@ class Run:
         output_dir: str | os.PathLike[str] | Literal[False] | None = None,
         tracer_provider: TracerProvider | None = None,
         export_timeout: float | None = None,
+        notify: str | Sequence[str] | None = None,
         proxy: bool = False,
         proxy_hosts: Iterable[str] | None = None,
     ) -> None:
@@ -124,6 +125,8 @@ class Run:
         try:
             admission = await asyncio.shield(admitting)
         except asyncio.CancelledError:
+            if self._options.budgets:
+                self._options.budgets.stop_waiting()
             admitting.add_done_callback(_give_up)
             raise
         self._started = _Loops(LiveRun(self._options, admission))

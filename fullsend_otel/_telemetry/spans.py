@@ -167,6 +167,13 @@ def warning_span(start: RunStart, state: RunState, iteration: IterationState, no
     return Span("budget_warning", new_id(), iteration.span_id, now_ns, now_ns, attributes)
 
 
+def shared_budget_span(start: RunStart, reading: Attributes, now_ns: int) -> Span:
+    """Says how full one account of a shared budget is, for alerts and dashboards."""
+    attributes = {f"fullsend.{key}": value for key, value in reading.items()}
+    attributes["fullsend.run_id"] = start.run_id
+    return Span("shared_budget", new_id(), start.span_id, now_ns, now_ns, attributes)
+
+
 def _progress(start: RunStart, state: RunState) -> Attributes:
     """The running totals. Alertable events are mirrored here: metric connectors see no events."""
     attributes: Attributes = {

@@ -12,7 +12,7 @@ from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
-from fullsend_otel._run.options import Options, read_options
+from fullsend_otel._run.options import read_options
 from fullsend_otel._run.result import RunResult
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.run_directory import TELEMETRY
@@ -22,7 +22,6 @@ from fullsend_otel._supervision.loop import Agent, StuckLimit, Supervisor, Valid
 
 if TYPE_CHECKING:
     from fullsend_otel._cli.github import GitHubStep
-    from fullsend_otel._cli.notify import Notifier
     from fullsend_otel._config.harness import Harness
 
 _VALIDATE_TIMEOUT_MINUTES = 30
@@ -106,7 +105,7 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
     metavar="URL",
     multiple=True,
     envvar=_NOTIFY_VARIABLE,
-    help="Send the budget warning and a budget stop to this Apprise URL. Repeatable.  "
+    help="Send budget warnings and a budget stop to this Apprise URL. Repeatable.  "
     f"[env: {_NOTIFY_VARIABLE}]",
 )
 @click.option(
@@ -125,7 +124,6 @@ def command(
     stop_if_stuck: int | None,
     harness: Path | None,
     fullsend_dir: Path | None,
-    notify: tuple[str, ...],
     progress: bool,
     quiet: bool,
     **arguments: Any,
@@ -165,7 +163,7 @@ def command(
             log.warning("this run has no cap: --max-cost-usd goes before the command, not after")
         if retry_command and options.limits.max_iterations < 2:
             log.warning("--retry-command will not be used: raise --max-iterations above 1")
-        notifier = _notifier(notify, options)
+        os.environ.pop(_NOTIFY_VARIABLE, None)  # It is a secret, which the agent would inherit.
 
     console = Console()
     log_to(console.say)
@@ -174,13 +172,9 @@ def command(
     supervisor = Supervisor(options, agent, validation, console, stuck_limit)
     status = supervisor.run()
     _summarise(supervisor.result)
-    if notifier:
-        notifier.finish()
     if step:
         step.finish(options.name, supervisor.result)
     supervisor.flush()
-    if notifier and notifier.busy:
-        os._exit(status)  # Python would wait for Apprise's threads, as long as the target hangs
     raise SystemExit(status)
 
 
@@ -209,17 +203,6 @@ def _github_step() -> GitHubStep | None:
     from fullsend_otel._cli.github import GitHubStep
 
     return GitHubStep()
-
-
-def _notifier(given: tuple[str, ...], options: Options) -> Notifier | None:
-    os.environ.pop(_NOTIFY_VARIABLE, None)  # a secret, which the agent would inherit
-    if not (urls := [url for url in given if url.strip()]):  # an unset CI secret is empty
-        return None
-    from fullsend_otel._cli.notify import Notifier
-
-    notifier = Notifier(urls, options.name, options.work_item_id)
-    log.addHandler(notifier)
-    return notifier
 
 
 def _validation(

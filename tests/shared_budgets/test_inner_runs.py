@@ -1,0 +1,83 @@
+"""A run inside a run counts once toward the outer run's budgets, and is held to what is left."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from support import COMMAND, cli, costing, metrics, python, run_dirs
+from support.budgets import define, has
+
+RETRYING = "--max-iterations", "9", "--validate", "false"
+
+
+def inner(*arguments):
+    return [*COMMAND, "run", "--name", "inner", *map(str, arguments)]
+
+
+def by_name():
+    return {each["agent"]: each for each in map(metrics, run_dirs())}
+
+
+@pytest.mark.parametrize("place", ["agent", "quiet agent", "validation"])
+def test_it_is_booked_and_reported_once(place):
+    define("{name: all, max_cost_usd: 10}")
+    arguments = {
+        "agent": ["--", *inner(*costing(2))],
+        "quiet agent": ["--", *inner("-q", *costing(2))],
+        "validation": ["--validate", shlex.join(inner(*costing(2))), *costing(0)],
+    }[place]
+    assert cli("run", "--name", "outer", "--max-cost-usd", 5, *arguments).returncode == 0
+    assert has(spent_usd=2, runs=1, unknown_cost_runs=0)
+    assert by_name()["inner"]["outer_run_id"] == by_name()["outer"]["run_id"]
+    assert json.loads(cli("report", "--format", "json").stdout)["totals"]["spend_usd"] == 2
+
+
+def test_it_is_held_to_what_is_left_and_the_next_is_refused():
+    define("{name: all, max_cost_usd: 3}")
+    judge = shlex.join(inner("--max-cost-usd", 60, *RETRYING, *costing(1)))
+    second = shlex.join([*COMMAND, "run", "--name", "second", "touch", "ran"])
+    flags = "--name", "outer", "--max-cost-usd", 9, "--validate", f"{judge}; {second}"
+    cli("run", *flags, *costing(1))
+    runs = by_name()
+    assert runs["inner"]["spend_usd"] == 2 and runs["inner"]["stop_reason"] == "shared_budget"
+    assert "outer run" in runs["second"]["reason"] and not Path("ran").exists()
+    assert has(spent_usd=3, runs=1)
+
+
+def test_runs_that_follow_each_other_at_once_share_what_is_left():
+    define("{name: all, max_cost_usd: 3}")
+    agent = python("""
+        from fullsend_otel import Run
+        for _ in range(9):
+            with Run("inner") as run:
+                for iteration in run:
+                    iteration.record(cost_usd=1)
+    """)
+    cli("run", "--max-cost-usd", 9, "--", *agent)
+    assert has(spent_usd=3)
+
+
+def test_runs_side_by_side_share_what_is_left():
+    define("{name: all, max_cost_usd: 3}")
+    agent = python("""
+        from fullsend_otel import Run
+        with Run("slow", max_iterations=9) as slow:
+            with Run("quick") as quick, quick.iteration() as iteration:
+                iteration.record(cost_usd=2)
+            for iteration in slow:
+                iteration.record(cost_usd=1)
+    """)
+    cli("run", "--max-cost-usd", 9, "--", *agent)
+    assert by_name()["slow"]["spend_usd"] == 1 and has(spent_usd=3)
+
+
+def test_a_budgets_file_of_its_own_counts_only_if_the_outer_run_has_none(monkeypatch):
+    define("{name: all, max_cost_usd: 10}")
+    Path("own.yaml").write_text("budgets: [{name: own, max_cost_usd: 10}]")
+    agent = inner("--budgets", "own.yaml", "--max-cost-usd", 2, *costing(1))
+    assert "own.yaml is not used" in cli("run", "--", *agent).stderr
+    monkeypatch.delenv("FULLSEND_OTEL_BUDGETS")
+    cli("run", "--", *agent)
+    assert has("--budgets", "own.yaml", spent_usd=1, runs=1)

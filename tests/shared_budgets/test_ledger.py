@@ -1,0 +1,183 @@
+"""The ledger neither loses nor invents money."""
+
+import shutil
+import signal
+import socket
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from fullsend_otel import Run
+from fullsend_otel._budgets.database import Database, StoreError
+from fullsend_otel._budgets.ledger import RunAccounts
+from fullsend_otel._core.shared_budget import NANO, Account, Budget
+
+from support import cli, costing, events, metrics, wait_for
+from support.budgets import accounts, define, has, spend, started
+from support.postgres import PASSWORD, pgbouncer
+
+
+@pytest.fixture
+def ledger(store):
+    """Calls a method of a run's `RunAccounts` at a given time, on a budget of $5 and 2 runs."""
+    held = [Account.of(Budget("all", max_nanos=5 * NANO, max_runs=2), {}, 0)]
+
+    def call(run_id, now, method, *arguments):
+        return Database(store).transact(
+            lambda db: getattr(RunAccounts(db, run_id, held, now), method)(*arguments)
+        )
+
+    return call
+
+
+def test_reserving_and_booking_are_safe_to_repeat(ledger):
+    for _ in range(2):
+        assert ledger("r", 1, "reserve", 5 * NANO, 60).nanos == 5 * NANO
+    for _ in range(2):
+        ledger("r", 2, "renew", 5 * NANO, 4, 60)
+    for _ in range(2):
+        ledger("r", 3, "settle", 5 * NANO, 3, False)
+    ledger("r", 3, "renew", 5 * NANO, 2, 60)
+    (balance,) = ledger("r", 4, "balances")
+    assert balance.spent == 3 and balance.reserved == 0 and balance.runs == 1
+
+
+def test_a_run_whose_clock_is_behind_learns_that_its_lease_lapsed(ledger):
+    ledger("slow", 1, "reserve", 5 * NANO, 60)
+    assert ledger("fast", 100, "reserve", 3 * NANO, 60).admitted
+    for _ in range(2):
+        assert ledger("slow", 30, "renew", 5 * NANO, NANO, 60) == 2 * NANO
+
+
+def test_a_run_that_started_without_the_store_gets_only_what_is_left(ledger):
+    ledger("other", 1, "reserve", 4 * NANO, 60)
+    assert ledger("late", 2, "renew", 5 * NANO, 0, 60) == NANO
+
+
+def test_an_admission_that_no_run_took_up_gives_its_slot_back(ledger):
+    for run_id in ("started", "vanished"):
+        ledger(run_id, 1, "reserve", NANO, 60)
+    ledger("started", 2, "renew", NANO, 0, 60)
+    assert not ledger("early", 30, "reserve", NANO, 60).admitted
+    assert ledger("later", 100, "reserve", NANO, 60).admitted
+    assert not ledger("last", 101, "reserve", NANO, 60).admitted
+
+
+def test_work_that_was_given_up_on_is_not_committed(store):
+    database = Database(store)
+    database.transact(lambda db: db.exec_driver_sql("CREATE TABLE late (n INTEGER)"))
+
+    def slow(db):
+        db.exec_driver_sql("INSERT INTO late VALUES (1)")
+        wait_for(Path("given up").exists)
+
+    with pytest.raises(StoreError, match="did not answer in time"):
+        database.transact(slow, busy_seconds=0.5)
+    Path("given up").touch()
+    if store:
+        database.transact(lambda db: db.exec_driver_sql("LOCK TABLE late"))
+    assert database.transact(lambda db: db.exec_driver_sql("SELECT * FROM late").all()) == []
+
+
+def test_a_run_that_was_refused_while_its_commit_waited_is_withdrawn(monkeypatch):
+    define("{name: all, max_cost_usd: 50, max_runs: 2}", settings="store: sqlite:///store")
+    spend(1, max_cost_usd=1)
+    with closing(sqlite3.connect("store", isolation_level=None)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM fullsend_accounts").fetchall()  # This holds up any commit.
+        with monkeypatch.context() as patch:
+            patch.setattr(Database.transact, "__defaults__", (3, 3))
+            assert "did not answer in time" in spend(1, max_cost_usd=5).reason
+    wait_for(lambda: has(runs=1, reserved_usd=0))
+    assert spend(1, max_cost_usd=1).spend_usd == 1
+
+
+@pytest.mark.parametrize(("taken", "spent"), [(5, 0), (3, 2), (0, 5)])
+def test_a_run_that_outlives_its_lease_gets_only_what_is_left(store, taken, spent):
+    define("{name: all, max_cost_usd: 5}", settings="lease_seconds: 2")
+    agent = """
+        test -e paused || { touch paused; kill -STOP $PPID; exec echo '{"total_cost_usd": 0}'; }
+        echo '{"total_cost_usd": 1}'
+    """
+    flags = "--max-cost-usd", 5, "--max-iterations", 9, "--validate", "false"
+    with started("run", *flags, "--", "sh", "-c", agent) as process:
+        wait_for(Path("paused").exists)
+        wait_for(lambda: has(reserved_usd=0))
+        cli("run", "--output-dir", "other", "--max-cost-usd", 5, *costing(taken))
+        process.send_signal(signal.SIGCONT)
+        said = process.communicate()[1]
+    assert metrics()["spend_usd"] == spent and has(spent_usd=5)
+    assert metrics()["stop_reason"] == ("shared_budget" if taken else "max_cost_usd")
+    assert ("reservation had lapsed" in said) == bool(taken)
+    assert ("fullsend.shared_budget_reduced" in events()) == bool(taken)
+
+
+def test_a_hard_cap_interrupts_a_run_whose_reservation_is_gone():
+    define("{name: all, max_cost_usd: 5}", settings="lease_seconds: 2")
+    agent = "touch paused; kill -STOP $PPID; sleep 600"
+    with started("run", "--hard-cap", "--max-cost-usd", 5, "--", "sh", "-c", agent) as process:
+        wait_for(Path("paused").exists)
+        wait_for(lambda: has(reserved_usd=0))
+        cli("run", "--output-dir", "other", "--max-cost-usd", 5, *costing(5))
+        process.send_signal(signal.SIGCONT)
+        assert process.wait() == 124
+    assert metrics()["stop_reason"] == "shared_budget" and has(spent_usd=5)
+
+
+@pytest.mark.parametrize("ending", ["finished", "killed"])
+def test_an_old_copy_of_a_run_lowers_nothing(store, ending):
+    define("{name: all, max_cost_usd: 10}")
+    with Run("test", max_cost_usd=5) as run, run.iteration() as iteration:
+        iteration.record(cost_usd=1)
+        for copy in ("during", "after"):
+            shutil.copytree("runs", copy)
+        iteration.record(cost_usd=2)
+        wait_for(lambda: has(spent_usd=3))
+        if ending == "killed":
+            assert "booked 1" in cli("send", "during").stderr
+            assert has(spent_usd=3, runs=1)
+            iteration.record(cost_usd=1)
+            wait_for(lambda: has(spent_usd=4, reserved_usd=1))
+    assert "booked 1" in cli("send", "after").stderr
+    assert has(spent_usd=run.result.spend_usd, reserved_usd=0, runs=1, unknown_cost_runs=0)
+
+
+@pytest.mark.parametrize("variable", ["GITHUB_REPOSITORY", "CI_PROJECT_PATH"])
+def test_the_same_number_in_two_repositories_has_two_accounts(variable):
+    define("{name: pr, per: [work_item], max_runs: 1}")
+    statuses = [
+        cli("run", "true", env={"PR_NUMBER": "7", variable: repository}).returncode
+        for repository in ("acme/api", "acme/web", "acme/api")
+    ]
+    assert statuses == [0, 0, 124]
+
+
+@pytest.mark.postgres
+def test_many_budgets_work_behind_pgbouncer(postgres, monkeypatch):
+    define(*(f"{{name: b{number}, max_cost_usd: 10}}" for number in range(8)))
+    with pgbouncer(postgres, postgres.new_database()) as url:
+        monkeypatch.setenv("FULLSEND_OTEL_STORE", url)
+        assert [spend(1, max_cost_usd=2).spend_usd for _ in range(3)] == [2, 2, 2]
+        assert cli("grant", "b0", "--usd", 1, "--reason", "r").returncode == 0
+        assert [each["spent_usd"] for each in accounts()] == [6] * 8
+
+
+@pytest.mark.postgres
+def test_a_database_in_the_sql_ascii_encoding_works(postgres, monkeypatch):
+    define("{name: é, max_cost_usd: 10}")
+    url = postgres.new_database("-E", "SQL_ASCII", "-l", "C", "-T", "template0")
+    monkeypatch.setenv("FULLSEND_OTEL_STORE", url)
+    spend(1, max_cost_usd=1)
+    assert has(spent_usd=1)
+
+
+def test_any_error_names_its_cause_but_no_password():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"u:{PASSWORD}@127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(StoreError, match="Connection refused"):
+            Database(f"postgresql://{address}/d").transact(print, connect_seconds=1)
+    with pytest.raises(StoreError, match=r"TypeError: .*'NoneType'"):
+        Database("").transact(lambda db: len(None))
