@@ -14,6 +14,8 @@ TRACE, ROOT_ID, SECOND = "ab" * 16, "11" * 8, 10**9
 START = 1_780_000_000 * SECOND
 # What the recordings cost: Claude's own report, and the cut-off run's input at the listed prices.
 FINISHED, CUT_OFF = 0.053925, (1600 * 3 + 17500 * 0.3 + 9900 * 3.75) / 1e6
+REAL = RECORDINGS / "fullsend"
+TRUTH = json.loads((REAL / "truth.json").read_text())
 FIXTURES = ROOT.parent / "shared/fullsend/telemetry"
 
 
@@ -62,7 +64,8 @@ def upstream(totals=None, trace=(), outputs=(), path=f"artifacts/fullsend-code/{
 
 def imported(*args, **kwargs):
     done = cli("import", "artifacts", *args, **kwargs)
-    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert not done.stdout
     return done.stderr
 
 
@@ -85,6 +88,48 @@ def cancelled_in_second_iteration(**more):
     )
 
 
+def real(case):
+    shutil.copytree(REAL / case, "artifacts")
+    return next(Path("artifacts").glob("fs-*"))
+
+
+@pytest.mark.parametrize("case", TRUTH)
+def test_a_real_run_is_imported_as_it_happened(case):
+    real(case)
+    imported()
+    made, truth = metrics(), TRUTH[case]
+    assert ("skipped" if made.get("skipped") else made["stop_reason"]) == truth["ending"]
+    assert made["iterations"] == len(spans(name="agent")) == truth["agents_started"]
+    assert made["spend_usd"] == pytest.approx(truth["recorded_usd"])
+    assert made["num_turns"] == truth["recorded_requests"]
+    assert made["cost_source"] == truth["cost_source"]
+    assert not made.get("over_budget")
+    run = root_span()
+    for each in spans(name="agent"):
+        start, end = int(each["startTimeUnixNano"]), int(each["endTimeUnixNano"])
+        assert int(run["startTimeUnixNano"]) <= start < end - SECOND < int(run["endTimeUnixNano"])
+
+
+def test_a_real_run_without_spans_still_has_its_times_and_transcripts():
+    (real("timeout") / "run-telemetry.jsonl").unlink()
+    imported()
+    assert metrics()["started_at"].startswith("2026-12-26T08:55:39")
+    assert metrics()["duration_seconds"] == pytest.approx(3.9, abs=0.1)
+    assert metrics()["spend_usd"] == pytest.approx(0.3)
+
+
+def test_transcripts_that_arrive_later_correct_the_import_and_linked_ones_do_not():
+    transcripts = real("timeout") / "iteration-1/transcripts"
+    transcripts.symlink_to(transcripts.rename("elsewhere").resolve())
+    imported()
+    assert metrics()["spend_usd"] == pytest.approx(0.225)
+    transcripts.unlink()
+    for path in Path("elsewhere").rename(transcripts).iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n").strip())
+    assert "1 updated" in imported()
+    assert metrics()["spend_usd"] == pytest.approx(0.3)
+
+
 def test_a_cancelled_iteration_is_priced_and_ids_and_times_are_kept(collector):
     cancelled_in_second_iteration()
     before = contents("artifacts")
@@ -93,8 +138,10 @@ def test_a_cancelled_iteration_is_priced_and_ids_and_times_are_kept(collector):
     made = metrics()
     assert made["total_cost_usd"] == FINISHED
     assert made["spend_usd"] == pytest.approx(FINISHED + CUT_OFF)
-    assert (made["cost_source"], made["stop_reason"]) == ("estimated", "cancelled")
-    assert (made["agent"], made["work_item_id"]) == ("code", "example/api#7")
+    assert made["cost_source"] == "estimated"
+    assert made["stop_reason"] == "cancelled"
+    assert made["agent"] == "code"
+    assert made["work_item_id"] == "example/api#7"
     assert {each["traceId"] for each in collector.spans} == {TRACE}
     kept = {
         each["spanId"]: (int(each["startTimeUnixNano"]) - START) // SECOND
@@ -158,7 +205,8 @@ def test_rounded_spans_share_the_exact_total():
     imported()
     costs = [each["attributes"]["fullsend.iteration.cost_usd"] for each in spans(name="agent")]
     assert costs == pytest.approx([0.41, 0.42], abs=0.001)
-    assert (metrics()["total_cost_usd"], metrics()["outcome"]) == (0.829, "complete")
+    assert metrics()["total_cost_usd"] == 0.829
+    assert metrics()["outcome"] == "complete"
 
 
 @pytest.mark.parametrize("missing", ["run-telemetry.jsonl", "nothing"])
@@ -174,14 +222,16 @@ def test_tokens_that_were_paid_for_are_not_priced_again():
     totals = {"total_cost_usd": 0.5, "model": "claude-opus-4-6", "token_usage": {"input": 10**5}}
     upstream(totals, [agent(1, 0.5), agent(2, 0.0), root("context canceled")])
     imported()
-    assert (metrics()["spend_usd"], metrics()["cost_source"]) == (0.5, "unknown")
+    assert metrics()["spend_usd"] == 0.5
+    assert metrics()["cost_source"] == "unknown"
 
 
 def test_cost_that_the_output_lacks_is_still_counted():
     """pi's subagents are in upstream's total only."""
     upstream({"total_cost_usd": 2.5, "iterations": 1}, outputs=["pi/success.jsonl"])
     imported()
-    assert (metrics()["spend_usd"], metrics()["cost_source"]) == (2.5, "reported")
+    assert metrics()["spend_usd"] == 2.5
+    assert metrics()["cost_source"] == "reported"
 
 
 @pytest.mark.parametrize("output", ["codex/success.jsonl", ""])
@@ -199,7 +249,8 @@ def test_codex_is_priced_with_its_reasoning(output):
     imported("--prices", "prices.json")
     price = (tokens["input"] + cached * 0.1 + used["output_tokens"] * 10) / 1e6
     assert metrics()["spend_usd"] == pytest.approx(price)
-    assert (metrics()["total_cost_usd"], metrics()["cost_source"]) == (0, "estimated")
+    assert metrics()["total_cost_usd"] == 0
+    assert metrics()["cost_source"] == "estimated"
 
 
 def test_an_unknown_cost_is_mended_by_importing_again_with_the_model():
@@ -218,7 +269,8 @@ def test_importing_twice_adds_nothing(collector):
     before, sent = contents("runs"), len(collector.spans)
     cancelled_in_second_iteration(path="artifacts/a-copy")
     assert "imported 0 runs" in imported(env=collector.env)
-    assert (contents("runs"), len(collector.spans)) == (before, sent)
+    assert contents("runs") == before
+    assert len(collector.spans) == sent
 
 
 def test_ids_come_from_content_where_there_are_no_spans():
@@ -242,10 +294,12 @@ def test_ids_come_from_content_where_there_are_no_spans():
 def test_a_run_without_its_root_is_killed_until_a_later_copy_has_it():
     upstream(trace=[agent(1, 0.4), '{"resourceSpans": [{"sco'])
     assert "damaged lines" in imported()
-    assert (metrics()["stop_reason"], root_span()["spanId"]) == ("killed", ROOT_ID)
+    assert metrics()["stop_reason"] == "killed"
+    assert root_span()["spanId"] == ROOT_ID
     upstream(trace=[agent(1, 0.4), agent(2, 0.5), root()])
     imported()
-    assert (metrics()["outcome"], metrics()["spend_usd"]) == ("complete", 0.9)
+    assert metrics()["outcome"] == "complete"
+    assert metrics()["spend_usd"] == 0.9
 
 
 @pytest.mark.parametrize(
@@ -255,7 +309,9 @@ def test_a_run_without_its_root_is_killed_until_a_later_copy_has_it():
         ([root()], True, "verified"),
         ([root("validation failed after 1 iteration(s)")], False, "max_iterations"),
         ([root("validation failed after 1 iteration(s)")], True, "max_cost_usd"),
-        ([agent(1, 6.0, "killed", exit_code=-1), root("stripped")], False, "timeout"),
+        ([agent(1, 6.0, "killed", exit_code=-1), root("stripped")], False, "cancelled"),
+        ([agent(1, 6.0, "killed", exit_code=124), root("stripped")], False, "timeout"),
+        ([root("agent timed out after 20m0s")], False, "timeout"),
         ([root("creating sandbox")], False, "error"),
         ([], False, "unverified"),
         ([], True, "max_cost_usd"),
@@ -296,7 +352,8 @@ def test_no_link_is_followed_and_no_agents_file_is_taken_for_a_run():
     Path("artifacts/linked").symlink_to(outside)
     upstream({"total_cost_usd": 50}, path=folder / "iteration-1/output/fs-cod-aaaaaaaaaaaa")
     assert imported().count("is ignored") == 5
-    assert (metrics()["spend_usd"], metrics()["cost_source"]) == (FINISHED, "unknown")
+    assert metrics()["spend_usd"] == FINISHED
+    assert metrics()["cost_source"] == "unknown"
     assert [path.parent.name for path in run_dir().rglob("output.jsonl")] == ["iteration-1"]
 
 
@@ -360,7 +417,8 @@ def test_upstreams_own_fixtures(name, spend, source):
     shutil.copy(FIXTURES / f"{name}.jsonl", upstream() / "run-telemetry.jsonl")
     imported()
     assert metrics()["spend_usd"] == pytest.approx(spend)
-    assert (metrics()["cost_source"], metrics()["outcome"]) == (source, "complete")
+    assert metrics()["cost_source"] == source
+    assert metrics()["outcome"] == "complete"
 
 
 def test_importing_again_with_other_prices_corrects_the_run():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -12,7 +13,8 @@ from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._fullsend.ending import ending
+from fullsend_otel._fullsend.cut_short import times_in_output, usage_in_transcripts
+from fullsend_otel._fullsend.ending import ending, stopped_by
 from fullsend_otel._fullsend.iterations import HALF_A_CENT, ImportedIteration, settle
 from fullsend_otel._fullsend.source import Source
 from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
@@ -45,11 +47,28 @@ class Converted:
 
 
 def convert(source: Source, settings: Settings) -> Converted:
+    if not (source.metrics or source.trace.root_id or source.outputs):
+        raise DamagedRun("it has no usable metrics.json, run-telemetry.jsonl or iteration-N")
     root = recorded_in(source.trace.root)
     totals = source.metrics or root
+    count = max(totals.iterations, *source.trace.agents, *source.outputs, 0)
+    if count > MAX_ITERATIONS:
+        raise DamagedRun(f"it has more than {MAX_ITERATIONS:,} iterations")
+    while count and source.never_started(count):
+        count -= 1
+    totals = replace(totals, iterations=count)
     start_ns, end_ns = source.times(int(totals.duration_seconds * 1e9))
+    # An iteration that was killed, or not traced, has no span to give its time.
+    printed = {
+        number: times
+        for number in source.outputs.keys() - source.trace.agents
+        if (times := times_in_output(source, number))
+    }
+    if printed and not source.trace.root:
+        moments = [*chain(*printed.values()), *((start_ns, end_ns) if source.trace.spans else ())]
+        start_ns, end_ns = min(moments), max(moments)
     run = Converted(_start(source, settings, start_ns))
-    iterations = _iterations(source, settings, totals, run.start, end_ns)
+    iterations = _iterations(source, settings, totals, run.start, end_ns, printed)
     if iterations:
         settle(iterations, totals, 1e-9 if source.metrics else HALF_A_CENT)
     for imported in iterations:
@@ -63,16 +82,19 @@ def convert(source: Source, settings: Settings) -> Converted:
     state.usage = replace(
         state.usage,
         reported_usd=totals.cost_usd if math.isclose(reported, totals.cost_usd) else reported,
-        turns=totals.turns or state.usage.turns,
-        tool_calls=totals.tool_calls or state.usage.tool_calls,
+        # fullsend's totals lack the turns of an iteration that was cut short.
+        turns=max(totals.turns, state.usage.turns),
+        tool_calls=max(totals.tool_calls, state.usage.tool_calls),
     )
     state.duration_seconds = totals.duration_seconds or state.duration_seconds
     state.model, state.runtime = state.model or totals.model, state.runtime or totals.runtime
     state.exit_code = root.exit_code or state.exit_code
     state.end_ns = end_ns
-    state.over_budget = totals.over_budget or root.over_budget
+    state.over_budget = any(told and told.over_budget for told in (totals, root, source.stop))
+    state.skipped, state.upstream_run = source.trace.skipped, source.identity
+    last = iterations[-1] if iterations else None
     state.stop_reason, state.detail = ending(
-        source, iterations[-1] if iterations else None, state.over_budget
+        source, last.state if last else None, bool(last and last.cut_short)
     )
     if state.over_budget:
         state.events.append(announce.retry_suppressed(state.iterations + 1, "").event(end_ns))
@@ -99,15 +121,18 @@ def _start(source: Source, settings: Settings, start_ns: int) -> RunStart:
 
 
 def _iterations(
-    source: Source, settings: Settings, totals: Recorded, start: RunStart, end_ns: int
+    source: Source,
+    settings: Settings,
+    totals: Recorded,
+    start: RunStart,
+    end_ns: int,
+    printed: dict[int, tuple[int, int]],
 ) -> list[ImportedIteration]:
     """One for each iteration that left a span or output, and one for all that left neither."""
     agents = source.trace.agents
-    numbers = {*agents, *filter(source.outputs.get, source.outputs)}
     used = bool(totals.cost_usd or totals.tokens.total or totals.models)
-    count = max(totals.iterations, int(used), *agents, *source.outputs)
-    if count > MAX_ITERATIONS:
-        raise DamagedRun(f"it has more than {MAX_ITERATIONS:,} iterations")
+    count = totals.iterations or int(used)
+    numbers = [n for n in range(1, count + 1) if n in agents or source.outputs.get(n)]
     missing = [number for number in range(1, count + 1) if number not in numbers]
     # Several cannot be told apart, so they are booked to the run itself, as number 0.
     order = sorted([*numbers, *(missing if len(missing) < 2 else [0])])
@@ -124,13 +149,17 @@ def _iterations(
             state = IterationState(number, span.span_id, span.start_ns, span.end_ns)
         elif number:
             begun = clock + (number - 1) * length
-            state = IterationState(number, _span_id(start.span_id, number), begun, begun + length)
+            times = printed.get(number, (begun, begun + length))
+            state = IterationState(number, _span_id(start.span_id, number), *times)
         else:
             state = IterationState(0, start.span_id, start.start_ns, end_ns)
         recorded, model = span and recorded_in(span), totals.model or settings.model
         imported = ImportedIteration(state, recorded or None, settings.prices, model, warn)
         imported.read(source.output(number), totals.runtime, invocation)
+        if imported.cut_short:
+            imported.add(usage_in_transcripts(source, state))
         if span and recorded:
+            state.stopped_by = "timeout" if stopped_by(span) == "timeout" else ""
             state.exit_code = recorded.exit_code
             state.stream_error |= recorded.stream_error
             state.error = span.error and (state.error or "failed")

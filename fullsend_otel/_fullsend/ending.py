@@ -1,36 +1,54 @@
-"""Tells how an upstream run ended. Upstream records no outcome, only signs of one."""
+"""Tells how a run of fullsend's ended. fullsend records no outcome, only signs of one."""
 
 from __future__ import annotations
 
-from fullsend_otel._fullsend.iterations import ImportedIteration
+from fullsend_otel._core.state import IterationState
 from fullsend_otel._fullsend.source import Source
 from fullsend_otel._fullsend.upstream_trace import recorded_in
+from fullsend_otel._telemetry.spans import Span
 
-_OVER_BUDGET = "max_cost_usd", "fullsend's cap suppressed a retry"
-_TIMEOUT = "timeout", "the last iteration ran past timeout_minutes"
-_BY_ERROR = {
-    "cancel": ("cancelled", ""),
-    "timed out": _TIMEOUT,
-    "validation failed": ("max_iterations", ""),
+_DETAILS = {
+    "max_cost_usd": "the cap suppressed a retry",
+    "timeout": "the last iteration ran past timeout_minutes",
 }
+_BY_ERROR = {"context cancel": "cancelled", "timed out": "timeout"}
 
 
-def ending(source: Source, last: ImportedIteration | None, over_budget: bool) -> tuple[str, str]:
-    """The stop reason, and words for it where the usual ones do not fit."""
-    root = source.trace.root
+def ending(source: Source, last: IterationState | None, cut_short: bool) -> tuple[str, str]:
+    """The stop reason, and words for it where the usual ones do not fit.
+
+    `cut_short` says that the output of the `last` iteration stops before the agent's result.
+    """
+    root, totals = source.trace.root, source.metrics
+    if source.stop:
+        return source.stop.stop_reason, source.stop.detail
     if root and not root.error:
         return "verified", "the pre-script skipped the run" if source.trace.skipped else ""
-    if over_budget:
-        return _OVER_BUDGET
+    if recorded_in(root).over_budget or (totals and totals.over_budget):
+        return "max_cost_usd", _DETAILS["max_cost_usd"]
     if root:
-        known = (end for words, end in _BY_ERROR.items() if words in root.error.lower())
-        killed_by_runner = -1 in (recorded_in(root).exit_code, last and last.state.exit_code)
-        return next(known, _TIMEOUT if killed_by_runner else ("error", ""))
-    # Upstream writes metrics.json and the root span on every way out that it lives through.
-    if source.trace.root_id or (last and last.cut_short and not source.metrics):
+        error, span = root.error.lower(), source.trace.agents.get(last.number if last else 0)
+        stop_reason = (
+            next((reason for words, reason in _BY_ERROR.items() if words in error), "")
+            or (span and stopped_by(span))
+            or ("max_iterations" if "validation failed" in error else "error")
+        )
+        return stop_reason, _DETAILS.get(stop_reason, "")
+    # fullsend writes metrics.json and the root span on every way out that it lives through.
+    if source.trace.root_id or (cut_short and not totals):
         return "killed", ""
-    if last and last.cut_short:
+    if cut_short:
         return "cancelled", "the agent was cancelled, or timed out, before its result"
-    if last and last.state.stream_error:
-        return "error", last.state.error
+    if last and last.stream_error:
+        return "error", last.error
     return "unverified", "with no root span, fullsend's files do not say how the run ended"
+
+
+def stopped_by(agent: Span) -> str:
+    """Whether a "timeout" or being "cancelled" ended fullsend's `agent` span, if either did."""
+    exit_code = recorded_in(agent).exit_code
+    if exit_code not in (-1, 124, 130, 143):
+        return ""
+    # fullsend records both alike, but a timeout comes after a whole number of minutes.
+    minutes, seconds = divmod((agent.end_ns - agent.start_ns) / 1e9 + 0.1, 60)
+    return "timeout" if exit_code == 124 or (minutes and seconds < 2) else "cancelled"

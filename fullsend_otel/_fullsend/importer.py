@@ -59,7 +59,7 @@ class Importer:
 
     def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
         existed = directory.path.exists()
-        with suppress(DamagedRun, TypeError):
+        with suppress(DamagedRun, TypeError, AttributeError):
             old, new = directory.read_metrics(), metrics_of(run.start, run.state)
             repriced = (
                 self._settings.reprices
@@ -92,7 +92,7 @@ class Importer:
     def _describe(self, name: str, run: dict[str, Any], verdict: str, state: RunState) -> None:
         cap, unknown = self._settings.limits.max_cost_usd, run["cost_source"] == "unknown"
         spend = spend_text(run["spend_usd"], run["cost_source"])
-        ending = f"{run['outcome']} ({run['stop_reason']})"
+        ending = "skipped" if run.get("skipped") else f"{run['outcome']} ({run['stop_reason']})"
         log.info(f"{name}: {verdict} as {run['run_id']}; {ending}, spent {spend}")
         for model, usage in state.models.items():
             if unknown and usage.unpriced_tokens:
@@ -109,7 +109,10 @@ def _knowledge(metrics: dict[str, Any]) -> tuple[object, ...]:
     """Orders two imports of one run: a later copy, or a price that was missing, knows more."""
     return (
         metrics.get("stop_reason") != "killed",
+        round(metrics.get("total_cost_usd", 0), 2),
+        metrics.get("spent", {}).get("tokens", 0),
         metrics.get("iterations", 0),
         -metrics.get("unknown_cost_iterations", 0),
         metrics.get("num_turns", 0),
+        metrics.get("skipped", False),
     )

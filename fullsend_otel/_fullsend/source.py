@@ -1,4 +1,7 @@
-"""An output directory of upstream fullsend. Agents write in it, so no link is followed."""
+"""A run directory of fullsend's, finished or still growing. Import and wrapping both read it here.
+
+Agents write in that directory, so no link is followed.
+"""
 
 from __future__ import annotations
 
@@ -6,29 +9,31 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs, read_upstream_metrics
-from fullsend_otel._fullsend.upstream_trace import Recorded, UpstreamTrace
-from fullsend_otel._log import log
+from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs, read_stop, read_upstream_metrics
+from fullsend_otel._fullsend.upstream_trace import UpstreamTrace, recorded_in
+from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.run_directory import (
     ITERATION,
     JOURNAL,
     METRICS,
     OUTPUT,
     TELEMETRY,
-    DamagedRun,
     run_id_for,
     walk,
 )
 
-_MAX_MIB = {METRICS: 16, TELEMETRY: 256}
+STOP = "fullsend-otel.json"
+_MAX_MIB = {METRICS: 16, STOP: 1, TELEMETRY: 256}
 _RUN_NAME = re.compile(
     r"fs-(?P<slug>[a-z0-9]{3})-[0-9a-f]+|agent-(?P<agent>.+)-[0-9]+-(?P<unix>[0-9]{1,10})"
 )
+_T = TypeVar("_T")
 
 
 def find_sources(folders: Iterable[Path]) -> list[Path]:
@@ -51,14 +56,32 @@ class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._name = _RUN_NAME.fullmatch(path.name)
-        self._written_ns: list[int] = []
+        self._warn = Warnings().once
+        self._files: dict[Path, os.stat_result] = {}
         if os.path.lexists(path / JOURNAL):
             raise AlreadyOurs
-        self.metrics = self._read_metrics()
-        self.trace = self._read_trace()
+        self.trace = UpstreamTrace([])
+        self.stop = self._read(STOP, read_stop)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read what fullsend has written since the last call."""
+        self.metrics = self._read(METRICS, read_upstream_metrics)
+        telemetry = self.path / TELEMETRY
+        size = self._files[telemetry].st_size if telemetry in self._files else 0
+        if self._usable(telemetry) and self._files[telemetry].st_size != size:
+            self.trace = self._read(TELEMETRY, UpstreamTrace) or self.trace
+            if damaged := self.trace.damaged_lines:
+                self._warn(f"{telemetry}: damaged lines are ignored ({damaged:,})")
         self.outputs = self._find_outputs()
-        if not (self.metrics or self.trace.root_id or self.outputs):
-            raise DamagedRun(f"it has no usable {METRICS}, {TELEMETRY} or iteration-N")
+
+    @property
+    def identity(self) -> str:
+        """What a wrapped run, fullsend's export of it and its import have in common."""
+        trace = self.trace
+        if trace.root_id:
+            return f"{trace.trace_id}-{trace.root_id}"
+        return valid_unicode(self._name[0]) if self._name else ""
 
     @property
     def agent_name(self) -> str:
@@ -69,6 +92,17 @@ class Source:
             uploaded = ""
         return valid_unicode(self.trace.agent_name or legacy or uploaded or slug or "unknown")
 
+    def never_started(self, number: int) -> bool:
+        """Whether fullsend counted this iteration, though its agent did not start."""
+        if self.stop:
+            return number > self.stop.iterations
+        if number in self.trace.agents and not self.outputs.get(number):
+            span = self.trace.agents[number]
+            told = recorded_in(span)
+            at_once = span.end_ns - span.start_ns < 10e9 and "agent exited" not in span.error
+            return at_once and told.exit_code == -1 and not (told.cost_usd or told.tokens.total)
+        return False
+
     def times(self, duration_ns: int) -> tuple[int, int]:
         """When the run started and ended: by its spans, or its name, or its files' dates."""
         if root := self.trace.root:
@@ -78,7 +112,7 @@ class Source:
         if self._name and self._name["unix"]:
             start_ns = int(self._name["unix"]) * 10**9
             return start_ns, start_ns + duration_ns
-        end_ns = max(self._written_ns, default=self.path.stat().st_mtime_ns)
+        end_ns = max(status.st_mtime_ns for status in self._files.values() or [self.path.stat()])
         return max(0, end_ns - duration_ns), max(end_ns, duration_ns)
 
     def fingerprint(self) -> str:
@@ -96,26 +130,27 @@ class Source:
         return digest.hexdigest()
 
     def output(self, number: int) -> Iterator[bytes]:
-        if path := self.outputs.get(number):
-            with path.open("rb") as file:
-                yield from iter(lambda: file.read(2**20), b"")
+        return chunks(self.outputs.get(number))
 
-    def _read_metrics(self) -> Recorded | None:
-        if path := self._usable(self.path / METRICS):
+    def transcripts(self, first: int) -> list[Path]:
+        """Those of iteration `first` and the later ones, which hold earlier conversations too."""
+        folders = [self.path / f"iteration-{n}/transcripts" for n in self.outputs if n >= first]
+        return [
+            path
+            for folder in folders
+            if not (folder.is_symlink() or folder.parent.is_symlink())
+            for path in sorted(folder.glob("*.jsonl"))
+            if self._usable(path)
+        ]
+
+    def _read(self, name: str, parse: Callable[[BinaryIO], _T]) -> _T | None:
+        if path := self._usable(self.path / name):
             try:
-                return read_upstream_metrics(path.read_bytes())
+                with path.open("rb") as file:
+                    return parse(file)
             except (ValueError, RecursionError) as error:
-                log.warning(f"{path} is ignored: {error}")
+                self._warn(f"{path} is ignored: {error}")
         return None
-
-    def _read_trace(self) -> UpstreamTrace:
-        if not (path := self._usable(self.path / TELEMETRY)):
-            return UpstreamTrace([])
-        with path.open("rb") as file:
-            trace = UpstreamTrace(file)
-        if trace.damaged_lines:
-            log.warning(f"{path}: damaged lines are ignored ({trace.damaged_lines:,})")
-        return trace
 
     def _find_outputs(self) -> dict[int, Path | None]:
         """For each iteration that has a folder, its output if it has that too."""
@@ -123,7 +158,7 @@ class Source:
         for folder in self.path.iterdir():
             if match := ITERATION.fullmatch(folder.name):
                 if folder.is_symlink():
-                    log.warning(f"{folder} is ignored: it is a link")
+                    self._warn(f"{folder} is ignored: it is a link")
                     outputs[int(match[1])] = None
                 elif folder.is_dir():
                     outputs[int(match[1])] = self._usable(folder / OUTPUT)
@@ -133,10 +168,17 @@ class Source:
         with suppress(FileNotFoundError):
             status, most = path.lstat(), _MAX_MIB.get(path.name)
             if not stat.S_ISREG(status.st_mode):
-                log.warning(f"{path} is ignored: it is a link, or not a plain file")
+                self._warn(f"{path} is ignored: it is a link, or not a plain file")
             elif most and status.st_size > most * 2**20:
-                log.warning(f"{path} is ignored: it is over {most} MiB")
+                self._warn(f"{path} is ignored: it is over {most} MiB")
             else:
-                self._written_ns.append(status.st_mtime_ns)
+                self._files[path] = status
                 return path
         return None
+
+
+def chunks(path: Path | None, offset: int = 0) -> Iterator[bytes]:
+    if path:
+        with path.open("rb") as file:
+            file.seek(offset)
+            yield from iter(lambda: file.read(2**20), b"")

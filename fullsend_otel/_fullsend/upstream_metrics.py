@@ -1,8 +1,8 @@
-"""Upstream's `metrics.json`. Its versions differ only in the keys that they add."""
+"""fullsend's `metrics.json`, whose versions only add keys, and the note that we leave beside it."""
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,6 +16,20 @@ _Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 class AlreadyOurs(Exception):
     """The directory is a run of fullsend-otel's."""
+
+
+class Stop(Struct):
+    """How we stopped a wrapped run. fullsend's own files take a refused iteration for a failure."""
+
+    format_version: Annotated[int, Meta(le=1)]
+    stop_reason: Annotated[str, Meta(pattern="^[a-z_]{1,40}$")]
+    detail: Annotated[str, Meta(max_length=1000)]
+    iterations: _Count
+    over_budget: bool
+
+
+def read_stop(file: BinaryIO) -> Stop:
+    return msgspec.json.decode(file.read().decode("utf-8-sig"), type=Stop)
 
 
 class _TokenUsage(Struct, frozen=True):
@@ -54,9 +68,9 @@ class _Metrics(Struct):
     format_version: int | None = None
 
 
-def read_upstream_metrics(content: bytes) -> Recorded:
+def read_upstream_metrics(file: BinaryIO) -> Recorded:
     """Raises `ValueError` if it is damaged."""
-    metrics = msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"), type=_Metrics)
+    metrics = msgspec.json.decode(file.read().decode("utf-8-sig"), type=_Metrics)
     if metrics.format_version is not None:
         raise AlreadyOurs
     if metrics.total_cost_usd is None and not (metrics.token_usage or metrics.iterations):
