@@ -138,7 +138,7 @@ def test_a_cancelled_iteration_is_priced_and_ids_and_times_are_kept(collector):
     made = metrics()
     assert made["total_cost_usd"] == FINISHED
     assert made["spend_usd"] == pytest.approx(FINISHED + CUT_OFF)
-    assert made["cost_source"] == "estimated"
+    assert made["cost_source"] == "unknown"  # its output tokens are missing
     assert made["stop_reason"] == "cancelled"
     assert made["agent"] == "code"
     assert made["work_item_id"] == "example/api#7"
@@ -177,8 +177,7 @@ def test_any_file_may_be_missing(missing, spend):
         (folder / name).unlink()
     imported()
     assert metrics()["spend_usd"] == pytest.approx(spend)
-    lost = "iteration-2/output.jsonl" in missing
-    assert metrics()["cost_source"] == ("unknown" if lost else "estimated")
+    assert metrics()["cost_source"] == "unknown"
     assert metrics()["iterations"] == 2
 
 

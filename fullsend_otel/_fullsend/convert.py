@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._fullsend.cut_short import times_in_output, usage_in_transcripts
+from fullsend_otel._fullsend.cut_short import OutputAndTranscripts, times_in_output
 from fullsend_otel._fullsend.ending import ending, stopped_by
 from fullsend_otel._fullsend.iterations import HALF_A_CENT, ImportedIteration, settle
 from fullsend_otel._fullsend.source import Source
@@ -155,9 +156,8 @@ def _iterations(
             state = IterationState(0, start.span_id, start.start_ns, end_ns)
         recorded, model = span and recorded_in(span), totals.model or settings.model
         imported = ImportedIteration(state, recorded or None, settings.prices, model, warn)
-        imported.read(source.output(number), totals.runtime, invocation)
-        if imported.cut_short:
-            imported.add(usage_in_transcripts(source, state))
+        stream = OutputAndTranscripts(invocation, partial(source.transcripts, number))
+        imported.read(source.output(number), totals.runtime, stream)
         if span and recorded:
             state.stopped_by = "timeout" if stopped_by(span) == "timeout" else ""
             state.exit_code = recorded.exit_code

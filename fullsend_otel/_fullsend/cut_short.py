@@ -3,66 +3,80 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from itertools import chain
+from pathlib import Path
 
-from fullsend_otel._core.state import IterationState
-from fullsend_otel._core.usage import NO_USAGE, Counts, Request, Usage, UsageEvent, add_usage
+from msgspec.structs import replace
+
+from fullsend_otel._core.usage import Report, Request, Tokens, Unseen, UsageEvent
 from fullsend_otel._fullsend.source import Source, chunks
+from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.documents import Documents
-from fullsend_otel._sources.fields import Json, label, table, tables
+from fullsend_otel._sources.fields import Json, label, table
 from fullsend_otel._sources.responses import anthropic_tokens
+from fullsend_otel._sources.stream import Stream
 
 _SESSION = re.compile(rb'"session_id": ?"([\w-]+)"')
 
 
-def usage_in_transcripts(source: Source, iteration: IterationState) -> list[UsageEvent]:
-    """What Claude Code's transcripts have beyond `iteration`: chiefly its output tokens."""
-    session = _SESSION.search(next(source.output(iteration.number), b""))
-    messages: dict[str, tuple[str, Usage]] = {}
-    tools = set()
-    for path in source.transcripts(iteration.number) if session else ():
-        for entry in _objects(chunks(path)):
+class OutputAndTranscripts(Stream):
+    """Claude Code's output gives its output tokens only at the end. Its transcripts have them."""
+
+    def __init__(self, invocation: Invocation, transcripts: Callable[[], list[Path]]) -> None:
+        super().__init__(invocation)
+        self._transcripts, self._session, self._reported = transcripts, "", False
+        self._requests: dict[str, Request] = {}
+
+    def feed(self, chunk: bytes) -> list[UsageEvent]:
+        if not self._session and (match := _SESSION.search(chunk)):
+            self._session = match[1].decode()
+        return self._noted(super().feed(chunk))
+
+    def close(self) -> list[UsageEvent]:
+        events = self._noted(super().close())
+        if self._reported or not self._session:
+            return events
+        requests, confirmed = self._requests, set()
+        # Each content block repeats its message, and each iteration the earlier ones' files.
+        for entry in chain.from_iterable(_objects(chunks(path)) for path in self._transcripts()):
             message = table(entry.get("message"))
-            tokens = anthropic_tokens(table(message.get("usage")))
-            if session and entry.get("sessionId") == session[1].decode() and tokens.total:
-                # Each content block repeats its message, and each iteration the earlier files.
-                key = label(message.get("id"))
-                if key not in messages or tokens.covers(messages[key][1].tokens):
-                    usage = Usage(tokens, turns=int(not entry.get("isSidechain")))
-                    messages[key] = label(message.get("model")), usage
-                blocks = tables(message.get("content"))
-                tools |= {label(b.get("id")) for b in blocks if b.get("type") == "tool_use"}
-    models: dict[str, Usage] = {}
-    for model, usage in messages.values():
-        add_usage(models, model, usage)
-    turns, counted = sum(usage.turns for usage in models.values()), iteration.usage
-    return [
-        Counts(max(0, turns - counted.turns), max(0, len(tools) - counted.tool_calls)),
-        *(
-            Request(model, missed, turns=0, summed=True)
-            for model, usage in models.items()
-            if (missed := usage.tokens.beyond(iteration.models.get(model, NO_USAGE).tokens)).total
-        ),
-    ]
+            key, tokens = label(message.get("id")), anthropic_tokens(table(message.get("usage")))
+            if entry.get("sessionId") == self._session and tokens.output > 1:  # 1 is a placeholder
+                new = Request(label(message.get("model")), turns=int(not entry.get("isSidechain")))
+                known = requests.get(key, new)
+                requests[key] = replace(known, tokens=known.tokens + tokens.beyond(known.tokens))
+                confirmed.add(key)
+        if not confirmed:
+            return events
+        if confirmed == requests.keys():
+            events = [event for event in events if not isinstance(event, Unseen)]
+        listed, models = list(requests.values()), {each.model for each in requests.values()}
+        used = {m: (sum((r.tokens for r in listed if r.model == m), Tokens()), 0.0) for m in models}
+        turns, batches = sum(each.turns for each in listed), {each.batch for each in listed}
+        return [*events, Report(None, used, turns, batches, billing=listed[0].billing)]
+
+    def _noted(self, events: list[UsageEvent]) -> list[UsageEvent]:
+        self._requests |= {e.id: e for e in events if isinstance(e, Request) and e.id}
+        self._reported |= any(isinstance(event, Report) for event in events)
+        return events
 
 
 def times_in_output(source: Source, number: int) -> tuple[int, int] | None:
     """The first and last time that the agent printed. A copied file's own date says nothing."""
     seconds = []
     for event in _objects(source.output(number)):
-        moment = event.get("timestamp") or table(event.get("message")).get("timestamp")
+        at = event.get("timestamp") or table(event.get("message")).get("timestamp")
         with suppress(ValueError, OverflowError):  # pi gives milliseconds
-            seconds.append(
-                moment / 1e3
-                if type(moment) is int
-                else datetime.fromisoformat(str(moment)).timestamp()
-            )
+            seconds += [
+                at / 1e3 if type(at) is int else datetime.fromisoformat(str(at)).timestamp()
+            ]
     seconds = [each for each in seconds if 0 < each < 2**32]
     return (int(min(seconds) * 1e9), int(max(seconds) * 1e9)) if seconds else None
 
 
 def _objects(content: Iterable[bytes]) -> Iterator[Json]:
-    return chain.from_iterable(map(Documents().from_chunk, chain(content, [b"\n"])))
+    found = chain.from_iterable(map(Documents().from_chunk, chain(content, [b"\n"])))
+    return (each for each in found if isinstance(each, dict))

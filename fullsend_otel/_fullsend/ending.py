@@ -10,6 +10,7 @@ from fullsend_otel._telemetry.spans import Span
 _DETAILS = {
     "max_cost_usd": "the cap suppressed a retry",
     "timeout": "the last iteration ran past timeout_minutes",
+    "error": "fullsend or its agent failed; fullsend's own output says why",
 }
 _BY_ERROR = {"context cancel": "cancelled", "timed out": "timeout"}
 

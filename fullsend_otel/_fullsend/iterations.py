@@ -18,7 +18,6 @@ from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.usage import NO_TOKENS, Counts, Request, RunningTotal, Tokens
 from fullsend_otel._fullsend.upstream_trace import Recorded
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.stream import Stream
 
 HALF_A_CENT = 0.005
@@ -49,8 +48,8 @@ class ImportedIteration(LiveIteration):
             return False
         return self.span is None or max(cost_usd, self.state.usage.spend_usd) < 2 * HALF_A_CENT
 
-    def read(self, output: Iterable[bytes], runtime: str, invocation: Invocation) -> None:
-        self.stream = stream = Stream(invocation)
+    def read(self, output: Iterable[bytes], runtime: str, stream: Stream) -> None:
+        self.stream = stream
         for chunk in output:
             self.add(stream.feed(chunk))
         self.close_stream()
