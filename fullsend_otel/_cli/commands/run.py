@@ -11,6 +11,7 @@ import click
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
 from fullsend_otel._run.options import read_options
 from fullsend_otel._run.result import RunResult
@@ -152,7 +153,15 @@ def command(
 
             loaded = load_harness(harness, fullsend_dir)
             defaults = loaded.run_arguments()
-        arguments = defaults | {key: value for key, value in arguments.items() if value is not None}
+        given = {key: value for key, value in arguments.items() if value is not None}
+        arguments = defaults | given
+        if fullsend := fullsend_run(argv):
+            if validate or feedback or retry_command or stuck_limit:
+                raise ConfigError(
+                    "fullsend validates and retries by its harness; leave out --validate, "
+                    "--feedback, --retry-command and --stop-if-stuck"
+                )
+            arguments, loaded = fullsend.run_arguments(given, loaded), None
         if validate_timeout_minutes is None:
             validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
         validation = _validation(validate, validate_timeout_minutes, feedback, loaded)
@@ -169,7 +178,12 @@ def command(
     log_to(console.say)
     if step:
         step.speak_through(console.say)
-    supervisor = Supervisor(options, agent, validation, console, stuck_limit)
+    if fullsend:
+        from fullsend_otel._fullsend.wrapper import Wrapper
+
+        supervisor: Supervisor | Wrapper = Wrapper(options, fullsend, console, quiet)
+    else:
+        supervisor = Supervisor(options, agent, validation, console, stuck_limit)
     status = supervisor.run()
     _summarise(supervisor.result)
     if step:

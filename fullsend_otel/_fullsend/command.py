@@ -1,0 +1,85 @@
+"""What a `fullsend run` command line says, and the harness that it will run."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._log import log
+
+if TYPE_CHECKING:
+    from fullsend_otel._config.harness import Harness
+
+_SWITCHES = ("--offline", "--keep-sandbox", "--no-post-script", "--debug")
+
+
+class Command:
+    def __init__(self, argv: Sequence[str], arguments: Sequence[str]) -> None:
+        """`arguments` are the words of `argv` that follow `fullsend run`."""
+        self.argv, self.agent, flags, words = argv, "", {}, iter(arguments)
+        for word in words:
+            name, equals, value = word.partition("=")
+            if name.startswith("-"):
+                flags[name] = value if equals or name in _SWITCHES else next(words, "")
+            else:
+                self.agent = self.agent or word
+        temporary = Path(os.environ.get("TMPDIR") or "/tmp")
+        self.output_dir = Path(flags.get("--output-dir") or temporary / "fullsend")
+        self.fullsend_dir = Path(flags.get("--fullsend-dir", ""))
+        self.keeps_sandbox = flags.get("--keep-sandbox", "false") != "false"
+        # The harness is known to have a validation, which then guards the post-script.
+        self.validates = False
+
+    def run_arguments(self, given: dict[str, Any], harness: Harness | None) -> dict[str, Any]:
+        """The user's flags, over the agent's name and the harness's cap."""
+        if given.get("proxy") or given.get("proxy_hosts"):
+            log.warning("--proxy cannot reach into fullsend's sandbox, so --hard-cap is used")
+            given = given | {"proxy": False, "proxy_hosts": None, "hard_cap": True}
+        try:
+            own = self._harness()
+        except ConfigError as error:
+            if "max_cost_usd" not in given and not harness:
+                raise ConfigError(f"{error}; correct it, or give --max-cost-usd") from None
+            own = None
+        self.validates = bool(own and (own.script or own.remote_script))
+        cap = harness.max_cost_usd if (harness := harness or own) else 0.0
+        if not cap and "max_cost_usd" not in given:
+            log.warning(f"no max_cost_usd was found for {self.agent}; give --max-cost-usd")
+        return {"name": self.agent, "max_cost_usd": cap} | given
+
+    def _harness(self) -> Harness | None:
+        """None for a stock harness, which fullsend fetches."""
+        from fullsend_otel._config import document
+        from fullsend_otel._config.harness import load_harness
+
+        root, source = self.fullsend_dir, ""
+        config = root / "config.yaml"
+        for entry in document.load(config)["agents"].items() if config.exists() else ():
+            try:
+                name, location = "", entry.text()
+            except ConfigError:
+                if entry["enabled"].text().lower() == "false":
+                    continue
+                name, location = entry["name"].text(), entry["source"].text()
+            if (name or PurePath(location.partition("#")[0]).stem).lower() == self.agent.lower():
+                source = location  # the last entry of a name counts
+        if "://" in source:
+            # A harness at a URL reads as the base of an empty one.
+            with tempfile.NamedTemporaryFile("w", suffix=".yaml") as child:
+                print(json.dumps({"base": source}), file=child, flush=True)
+                return load_harness(Path(child.name), root)
+        path = root / (source or f"harness/{self.agent}.yaml")
+        return load_harness(path, root) if source or path.exists() else None
+
+
+def fullsend_run(argv: Sequence[str]) -> Command | None:
+    """Also behind a launcher such as `env` or `timeout`."""
+    for index, word in enumerate(argv[:-1]):
+        if PurePath(word).name == "fullsend" and argv[index + 1] == "run":
+            return None if {"-h", "--help"} & {*argv} else Command(argv, argv[index + 2 :])
+    return None

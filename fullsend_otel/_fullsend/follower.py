@@ -1,0 +1,195 @@
+"""Makes the iterations of a running fullsend those of our run, and holds them to its limits."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from fullsend_otel._core.budget import DOLLAR_METERS
+from fullsend_otel._core.errors import BudgetExhausted
+from fullsend_otel._core.usage import RunningTotal
+from fullsend_otel._fullsend.command import Command
+from fullsend_otel._fullsend.cut_short import OutputAndTranscripts
+from fullsend_otel._fullsend.ending import stopped_by
+from fullsend_otel._fullsend.iterations import HALF_A_CENT
+from fullsend_otel._fullsend.sandbox import Sandbox
+from fullsend_otel._fullsend.source import Source, chunks
+from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs
+from fullsend_otel._fullsend.upstream_trace import recorded_in
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._sources import RUNTIMES
+from fullsend_otel._sources.base import Invocation
+
+_AGENT = re.compile(
+    rf"(?:^|[&;|])\s*(?:exec )?(?:\S*/)?({'|'.join(RUNTIMES)})(?= [^&;|]*(?:--print|[ -]json\b))"
+)
+_UNGATED = (
+    "fullsend started its agent without asking, so its iterations cannot be gated. They are still "
+    "counted, and at a limit the sandbox is deleted, which loses its work and may come late"
+)
+
+
+class Follower:
+    """The caller holds one lock around every method."""
+
+    def __init__(self, run: LiveRun, command: Command, sandbox: Sandbox) -> None:
+        self.source: Source | None = None
+        self.ungated = False
+        # When we deleted the sandbox at a limit, by `time.monotonic`.
+        self.cut_at = 0.0
+        self._run, self.command, self.sandbox = run, command, sandbox
+        self._earlier = set(command.output_dir.glob("*/"))
+        # The number of the last iteration that fullsend wanted, allowed or not.
+        self._number = self._offset = self._requests_at_cap = 0
+        self._copy: Path | None = None
+        self._stops_itself = self._timed_out = False
+
+    @property
+    def running(self) -> LiveIteration | None:
+        """The open iteration, if its agent has not ended."""
+        current = self._run.current
+        return current if current and not current.state.end_ns else None
+
+    def decide(self, call: list[str]) -> list[str] | None:
+        """The arguments for the real `openshell`, or None to refuse the call."""
+        self.poll()
+        if call[1] == "download":
+            if not (self.source and self.source.trace.spans):  # else its span tells
+                self._agent_ended()
+            # With no validation, fullsend publishes whatever work it can fetch.
+            runtime = self._run.last and self._run.last.runtime
+            unchecked = runtime and runtime.out_of_budget and not self.command.validates
+            return None if unchecked else call
+        if call[1] != "exec" or self.ungated or not (agent := _AGENT.search(call[-1])):
+            return call
+        words = [word.strip("'") for word in call[-1][agent.start(1) :].split()]
+        if not self._begin(self._number + 1, words):
+            return None
+        if not (self.source and self._number in self.source.outputs):
+            self.warn_of_missing_directory()
+            self._copy = self.sandbox.copy_output()
+        remaining = self._run.limits.hard_cap and self._run.remaining_usd()
+        # Claude Code compares with no tolerance, and ten times $0.10 is just under $1.
+        flags = RUNTIMES[agent[1]].with_budget(words[:1], remaining - 1e-9)[1:] if remaining else ()
+        self._stops_itself = bool(flags)
+        before, after = call[-1][: agent.end()], call[-1][agent.end() :]
+        return [*call[:-1], f"{before} {shlex.join(flags)}{after}"] if flags else call
+
+    def poll(self) -> None:
+        if source := self.source or self.find():
+            self._follow(source)
+        if iteration := self.running:
+            self._read_output(iteration)
+            if self._must_cut(iteration):
+                self._cut()
+
+    def find(self, take_any: bool = False) -> Source | None:
+        """Other runs may be writing to the same folder, and their sandboxes are not ours."""
+        for path in self.new_directories():
+            with suppress(AlreadyOurs, OSError):
+                if not self.source and (self._is_ours(source := Source(path)) or take_any):
+                    self.source = source
+                    self.sandbox.named(path.name)
+        return self.source
+
+    def new_directories(self) -> set[Path]:
+        return set(self.command.output_dir.glob("*/")) - self._earlier
+
+    def warn_of_missing_directory(self) -> None:
+        self._run.warnings.once(
+            f"fullsend's iterations are not found in {self.command.output_dir}, so only an agent "
+            "that it starts through openshell is counted and capped, and its export counts twice"
+        )
+
+    def end_iteration(self) -> None:
+        self._agent_ended()
+        if not (iteration := self._run.current):
+            return
+        span = self.source.trace.agents.get(self._number) if self.source else None
+        told = recorded_in(span)
+        if told.cost_usd > iteration.state.usage.reported_usd + 2 * HALF_A_CENT:
+            self._run.charge(iteration, [RunningTotal(told.cost_usd, covers_all=True)])
+        exit_code, how = told.exit_code, stopped_by(span) if span else ""
+        # An agent that timed out goes on unseen, so no hard cap would hold for a retry beside it.
+        last = self._run.limits.hard_cap or self._run.limits.hit(self._run.usage)
+        timed_out = self._timed_out or bool(how == "timeout" and last)
+        error = how or (f"exit status {exit_code}" if exit_code else "")
+        self._run.end(iteration, error, exit_code=exit_code or 0, timed_out=timed_out)
+
+    def _is_ours(self, source: Source) -> bool:
+        start, root = self._run.start, source.trace.root
+        if source.path.name == self.sandbox.name or (root and root.parent_id == start.span_id):
+            return True
+        return source.trace.trace_id == start.trace_id and not start.parent_span_id
+
+    def _follow(self, source: Source) -> None:
+        run = self._run
+        source.refresh()
+        run.state.upstream_run = source.identity
+        for number in sorted(
+            n for n in {*source.outputs, *source.trace.agents} if n > self._number
+        ):
+            self.end_iteration()
+            if self.sandbox.deleting and not self.cut_at:
+                break  # the run is cancelled
+            told = recorded_in(source.trace.agents.get(number))
+            if told.cost_usd or next(source.output(number), b""):
+                self.ungated = True
+                run.warnings.once(_UNGATED)
+            # If the sandbox is gone, fullsend may give up before it asks, but a retry was due.
+            if self.ungated or self.cut_at:
+                self._begin(number, [])
+        # Once fullsend has written metrics.json, its secret scan rewrites the output in place.
+        if self._number in source.trace.agents or source.metrics:
+            self._agent_ended()
+            if (current := run.current) and current.runtime and current.runtime.finished:
+                self.end_iteration()
+
+    def _begin(self, number: int, argv: list[str]) -> bool:
+        self.end_iteration()
+        self._number, self._offset, self._copy = number, 0, None
+        try:
+            iteration = self._run.begin()
+        except BudgetExhausted:
+            if self.ungated:
+                self._cut()
+            return False
+        iteration.stream = OutputAndTranscripts(
+            Invocation(argv), lambda: self.source.transcripts(number) if self.source else []
+        )
+        iteration.stream.recognised = True  # so that nobody is advised to change the agent's flags
+        return True
+
+    def _read_output(self, iteration: LiveIteration) -> None:
+        path = self._copy or (self.source.outputs.get(self._number) if self.source else None)
+        for chunk in chunks(path, self._offset):
+            self._offset += len(chunk)
+            self._run.feed(iteration, chunk)
+
+    def _agent_ended(self) -> None:
+        if iteration := self.running:
+            self._read_output(iteration)
+            iteration.state.end_ns = iteration.now_ns()
+
+    def _must_cut(self, iteration: LiveIteration) -> bool:
+        limits, usage = self._run.limits, self._run.usage
+        if 0 < limits.timeout_minutes * 60e9 <= iteration.now_ns() - iteration.state.start_ns:
+            self._timed_out = True
+            return True
+        hit = limits.hit(usage) if limits.hard_cap else []
+        if not hit or (iteration.runtime and iteration.runtime.finished):
+            return False
+        if self._stops_itself and set(hit) <= set(DOLLAR_METERS):
+            # Its own stop keeps its work and its exact cost, so we wait for one more request.
+            self._requests_at_cap = self._requests_at_cap or usage.requests
+            if usage.requests == self._requests_at_cap:
+                return False
+        return bool(self._run.interrupt(iteration))
+
+    def _cut(self) -> None:
+        self.cut_at = self.cut_at or time.monotonic()
+        self.sandbox.delete()

@@ -1,0 +1,122 @@
+"""Our hold on fullsend's sandbox: an `openshell` of ours first on PATH, and a sure deletion."""
+
+from __future__ import annotations
+
+import os
+import select
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+# The calls that matter ask us for the shell text to run. With no answer, as when we have been
+# killed, no agent starts and no work leaves the sandbox.
+_OPENSHELL = """#!/bin/sh
+case "$*" in
+"sandbox create "*|"sandbox download "*|"sandbox exec "*json*) ;;
+*) exec {0} "$@";;
+esac
+answer=$(cd {1} && {2} -IS -c {3} "$@" 2>/dev/null)
+eval "${{answer:-echo 'fullsend-otel: refused, as the run has been stopped' >&2; exit 1}}"
+"""
+_ASK = r"""import os, socket, sys
+gate = socket.socket(socket.AF_UNIX); gate.connect("socket")
+gate.sendall(os.fsencode("\0".join(sys.argv[1:]))); gate.shutdown(socket.SHUT_WR)
+sys.stdout.buffer.write(gate.makefile("rb").read())"""
+# This deletes the sandbox on its last line when its input closes, as it does if we are killed.
+_DELETE = 'while read -r line; do name=$line; done; [ -z "$name" ] || "$0" sandbox delete "$name"'
+
+
+class Sandbox:
+    def __init__(self, folder: Path) -> None:
+        """`folder` is private, and goes first on fullsend's PATH."""
+        self.name = ""
+        self.deleting = False
+        self._folder = folder
+        self._copy: Path | None = None
+        self._deletion: subprocess.Popen[bytes] | None = None
+        real = shutil.which("openshell")
+        self._real = os.path.abspath(real) if real else "openshell"
+        self._guard = self._deleter()
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._listening: list[socket.socket] = []
+        with suppress(OSError):  # the follower warns when an agent starts without asking
+            self._socket.bind(str(folder / "socket"))
+            self._socket.listen()
+            self._listening.append(self._socket)
+            if real:
+                words = map(shlex.quote, (self._real, str(folder), sys.executable, _ASK))
+                (folder / "openshell").write_bytes(os.fsencode(_OPENSHELL.format(*words)))
+                (folder / "openshell").chmod(0o700)
+
+    def wait_for_call(self, seconds: float) -> bool:
+        return bool(select.select(self._listening, [], [], seconds)[0])
+
+    def answer(self, decide: Callable[[list[str]], list[str] | None]) -> None:
+        """`decide` gives the arguments for the real `openshell`, or None to refuse the call."""
+        with self._socket.accept()[0] as caller, caller.makefile("rb") as file:
+            call = os.fsdecode(file.read()).split("\0")
+            if "--name" in call[:-1]:
+                self.named(call[call.index("--name") + 1])
+            if self.deleting or len(call) < 2 or not (arguments := decide(call)):
+                return
+            text = f"exec {shlex.join([self._real, *arguments])}"
+            if self._copy:
+                copy, self._copy = shlex.quote(str(self._copy)), None
+                text = f"mkfifo {copy}.pipe; tee {copy} <{copy}.pipe & {text} >{copy}.pipe"
+            with suppress(OSError):  # a signal has ended the caller
+                caller.sendall(os.fsencode(text))
+
+    def copy_output(self) -> Path:
+        """Have the call that is being decided write its output to the returned file too."""
+        self._copy = self._folder / os.urandom(8).hex()
+        self._copy.touch()
+        return self._copy
+
+    def named(self, name: str) -> None:
+        """Only the first name counts: a later one may be an agent's or a script's."""
+        if not self.name:
+            self.name = name
+            _tell(self._guard, name)
+
+    def delete(self) -> None:
+        """Only this stops the agent, which outlives its client. Later calls are all refused."""
+        self.deleting = True
+        if self.name and not self._deletion:
+            self._deletion = self._deleter()
+            _tell(self._deletion, self.name, last=True)
+
+    @property
+    def delete_ended(self) -> bool:
+        return self.deleting and (not self._deletion or self._deletion.poll() is not None)
+
+    def close(self, delete: bool, seconds: float) -> None:
+        """Wait up to `seconds` for the deletion, which then goes on without us."""
+        self._socket.close()
+        # An earlier deletion may have come before the sandbox was there.
+        again = delete and not (self._deletion and self._deletion.poll() == 0)
+        _tell(self._guard, self.name if again else "", last=True)
+        with suppress(subprocess.TimeoutExpired):
+            self._guard.wait(seconds)
+
+    def _deleter(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", _DELETE, self._real],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+
+def _tell(deleter: subprocess.Popen[bytes], name: str, last: bool = False) -> None:
+    assert deleter.stdin
+    with suppress(OSError, ValueError):  # it has ended, or has had its last line
+        deleter.stdin.write(os.fsencode(f"{name}\n"))
+    if last:
+        deleter.stdin.close()

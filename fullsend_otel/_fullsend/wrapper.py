@@ -1,0 +1,165 @@
+"""Runs `fullsend run` to its end, as one run of ours."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from fullsend_otel._core.usage import Request, Unseen
+from fullsend_otel._fullsend.command import Command
+from fullsend_otel._fullsend.ending import ending
+from fullsend_otel._fullsend.follower import Follower
+from fullsend_otel._fullsend.sandbox import Sandbox
+from fullsend_otel._fullsend.source import STOP
+from fullsend_otel._fullsend.steps import Steps
+from fullsend_otel._fullsend.upstream_metrics import Stop
+from fullsend_otel._run.exceptions import started
+from fullsend_otel._run.options import Options
+from fullsend_otel._run.result import RunResult
+from fullsend_otel._stores.files import replace_file
+from fullsend_otel._supervision.child import Child, ChildContext
+from fullsend_otel._supervision.console import STDOUT, Console
+from fullsend_otel._supervision.guard import Guard
+from fullsend_otel._supervision.signals import Signals
+from fullsend_otel._supervision.stdin import Recording, Replay
+
+_POLL_SECONDS = 0.02
+
+
+class Wrapper:
+    """Stands where a `Supervisor` would, as the loop is fullsend's own."""
+
+    result: RunResult
+
+    def __init__(self, options: Options, command: Command, console: Console, quiet: bool) -> None:
+        self._options, self._command, self._quiet = options, command, quiet
+        console.may_hold_back = False  # fullsend would stop recording, but not its agent
+        self._context = ChildContext(console, Signals(), Guard())
+        self._lock, self._exited, self._fault = threading.Lock(), threading.Event(), ""
+
+    def run(self) -> int:
+        signals = self._context.signals
+        with (
+            closing(self._context.guard),
+            tempfile.TemporaryDirectory(prefix="fullsend-otel-") as folder,
+            started(self._options) as run,
+        ):
+            self._run, run.prints_output = run, False
+            self._sandbox = Sandbox(Path(folder))
+            self._follower = Follower(run, self._command, self._sandbox)
+            self._steps = Steps(run, self._follower)
+            # A shared budget may have refused the run.
+            status = 124 if run.barred or signals.received else self._run_fullsend(folder)
+            self._conclude(status)
+        self.result, state, source = run.result, run.state, self._follower.source
+        if source and (run.barred or state.interrupted or self._sandbox.deleting):
+            stop = Stop(
+                1, state.stop_reason, run.result.reason, state.iterations, state.over_budget
+            )
+            with suppress(OSError):  # only a later import needs it
+                replace_file(source.path / STOP, msgspec.json.encode(stop) + b"\n")
+        if signals.received and state.stop_reason == "cancelled":
+            return 128 + signals.received
+        return 124 if state.outcome == "degraded" else status or int(bool(self._fault))
+
+    def flush(self) -> None:
+        self._context.flush(timed_out=self.result.stop_reason == "timeout")
+
+    def _run_fullsend(self, folder: str) -> int:
+        run, signals, status = self._run, self._context.signals, 128
+        env = os.environ | {
+            "PATH": f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            "TRACEPARENT": run.tracing.traceparent(run.start.span_id),
+        }
+        thread = threading.Thread(target=self._follow, name="fullsend-follow", daemon=True)
+        thread.start()
+        try:
+            child = Child(self._context, self._command.argv, env, Replay(Recording(False), b""))
+            status = child.wait(self._on_output, 0, self._must_stop, 0.1).status
+        except OSError as error:
+            status = 127 if error.errno == errno.ENOENT else 126
+            self._fault = f"cannot start {self._command.argv[0]}: {error.strerror}"
+        finally:
+            self._exited.set()
+            thread.join()
+            # fullsend has deleted the sandbox itself if it has ended with 0 or 1.
+            left = bool(signals.received) or (status > 1 and not self._command.keeps_sandbox)
+            self._sandbox.close(delete=left, seconds=1.5 if signals.received else 60)
+        return status
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        """A cap that can no longer count must not let fullsend go on."""
+        with self._lock:
+            try:
+                yield
+            except Exception as error:
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                self._fault = f"fullsend was stopped, as it could not be followed: {cause}"
+                self._sandbox.delete()
+
+    def _follow(self) -> None:
+        """A thread, because fullsend also waits for our answers while it is being stopped."""
+        while not self._exited.is_set():
+            called = self._sandbox.wait_for_call(_POLL_SECONDS)
+            with self._following():
+                if self._context.signals.received:
+                    self._sandbox.delete()
+                if called:
+                    self._sandbox.answer(self._follower.decide)
+                self._follower.poll()
+
+    def _on_output(self, data: bytes) -> None:
+        if not self._quiet:
+            self._context.console.write(STDOUT, data)
+        with self._following():
+            self._steps.feed(data)
+
+    def _must_stop(self) -> bool:
+        """Without its sandbox fullsend ends by itself. A signal is for when it may not."""
+        follower = self._follower
+        if not self._sandbox.delete_ended:
+            return False
+        stuck = follower.running and time.monotonic() - follower.cut_at > 3
+        return bool(self._fault or follower.ungated or stuck)
+
+    def _conclude(self, status: int) -> None:
+        run, follower, verdict = self._run, self._follower, self._steps.verdict
+        with self._following():
+            # A run that succeeded has made a directory, so if only one is new, that is the one.
+            follower.find(take_any=status == 0 and len(follower.new_directories()) == 1)
+            follower.poll()
+            follower.end_iteration()
+        source, last = follower.source, run.last.state if run.last else None
+        if source and (totals := source.metrics):
+            run.state.over_budget |= totals.over_budget  # fullsend has a cap of its own
+            if (missed := totals.cost_usd - run.usage.reported_usd) > 1e-6:
+                run.charge(None, [Request(totals.model, cost_usd=missed, turns=0, summed=True)])
+        elif not (source or last or run.state.skipped) and (status == 0 or self._sandbox.name):
+            follower.warn_of_missing_directory()
+            run.charge(None, [Unseen("fullsend's iterations were not found")])
+
+        if source and source.trace.root:
+            run.state.skipped = source.trace.skipped
+            reason, detail = ending(source, last, cut_short=False)
+        elif status == 0 and (verdict == "passed" or not (last and last.error)):
+            reason, detail = "verified", ""
+        else:
+            failure = "max_iterations" if verdict == "failed" else "error"
+            reason, detail = "killed" if status > 128 else failure, ""
+        limited = run.barred or (last and last.stopped_by)  # the run then knows its own ending
+        if self._fault:
+            run.abort("error", self._fault)
+        elif (received := self._context.signals.received) and reason != "verified":
+            run.abort("cancelled", f"cancelled by {signal.Signals(received).name}")
+        elif reason == "verified" or verdict == "passed" or not limited:
+            run.abort(reason, detail)

@@ -1,0 +1,219 @@
+"""`run -- fullsend run`, around a stand-in that replays a real run."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import COMMAND, cli, events, fullsend, metrics, run_dirs, spans, wait_for
+from support.fullsend import PUBLISHED, SANDBOX, install, requests_served
+
+CAP = "--max-cost-usd", 1
+HARD_CAP = "--hard-cap", *CAP
+
+
+def wrap(env, *flags, status):
+    done = cli("run", *flags, "--", *fullsend.COMMAND, env=env)
+    assert done.returncode == status, done.stderr
+    assert not SANDBOX.exists()
+    return done
+
+
+@pytest.fixture
+def start():
+    """Starts the wrapper, and leaves no agent waiting after a failed test."""
+
+    def started(env, *flags):
+        argv = [*COMMAND, "run", *map(str, flags), "--", *fullsend.COMMAND]
+        return subprocess.Popen(argv, env=os.environ | env, stdin=subprocess.DEVNULL)
+
+    yield started
+    SANDBOX.unlink(missing_ok=True)
+
+
+def journal():
+    return "".join(path.read_text() for path in Path("runs").glob("*/journal.jsonl"))
+
+
+def test_fullsends_iterations_and_verdicts_are_ours():
+    env = install([3, 2, 9], passes=2) | {"GITHUB_ACTIONS": "true", "GITHUB_OUTPUT": "outputs"}
+    done = wrap(env, *CAP, status=0)
+    assert "Post-script completed" in done.stdout and PUBLISHED.exists()
+    assert "warning" not in done.stderr
+    assert metrics().items() >= {"agent": "fix", "outcome": "complete", "iterations": 2}.items()
+    costs = [each["attributes"]["fullsend.iteration.cost_usd"] for each in spans(name="agent")]
+    assert costs == [0.3, 0.2]
+    assert [each["attributes"]["exit_code"] for each in spans(name="validation")] == [1, 0]
+    assert "spend=0.5" in Path("outputs").read_text()
+
+
+@pytest.mark.parametrize(("iterations", "status"), [(5, 124), (3, 1)])
+def test_the_harnesss_cap_is_over_budget_only_if_an_iteration_was_due(iterations, status):
+    wrap(install([4] * iterations, harness="max_cost_usd: 1"), status=status)
+    assert requests_served() == 12
+    assert metrics()["spend_usd"] == pytest.approx(1.2)
+    assert metrics()["iterations"] == len(spans(name="validation")) == 3
+    assert metrics().get("over_budget", False) is (iterations > 3)
+    assert metrics()["stop_reason"] == ("max_cost_usd" if iterations > 3 else "max_iterations")
+
+
+def test_a_harness_at_a_url_gives_its_cap_and_a_flag_outranks_it():
+    env, content = install([4, 4]), b"max_cost_usd: 0.3"
+    digest = hashlib.sha256(content).hexdigest()
+    cached = Path(".fullsend/.fullsend-cache/resources/sha256", digest, "content")
+    cached.parent.mkdir(parents=True)
+    cached.write_bytes(content)
+    agents = [f"https://agents.test/fix.yaml#sha256={digest}", {"name": "fix", "enabled": False}]
+    Path(".fullsend/config.yaml").write_text(json.dumps({"agents": agents}))
+    wrap(env, status=124)
+    assert requests_served() == 4
+    wrap(env, "--max-cost-usd", 0, status=1)
+    assert requests_served() == 12
+
+
+@pytest.mark.parametrize(
+    ("harness", "flags", "words"),
+    [("max_cost_usd: -1", [], "mine.yaml"), ("", ["--validate", "true"], "--validate")],
+)
+def test_bad_configuration_starts_nothing(harness, flags, words):
+    done = wrap(install([1], harness=harness), *flags, status=2)
+    assert words in done.stderr
+    assert not Path("output").exists()
+
+
+@pytest.mark.parametrize(
+    ("scenario", "status", "published", "over_budget"),
+    [
+        ({"plan": [4, 20]}, 124, False, False),
+        ({"plan": [4, 20, 20]}, 124, False, True),
+        ({"plan": [20], "loop": False}, 124, False, False),
+        ({"plan": [20], "passes": 1}, 0, True, False),
+        ({"plan": [10], "loop": False, "pi": True, "hangs": True}, 124, False, False),
+        ({"plan": [4, 6], "pi": True, "hangs": True}, 124, False, False),
+    ],
+    ids=str,
+)
+def test_a_hard_cap_publishes_only_validated_work(scenario, status, published, over_budget):
+    wrap(install(**scenario), *HARD_CAP, status=status)
+    assert requests_served() == 10
+    assert metrics()["total_cost_usd"] == pytest.approx(1)
+    assert PUBLISHED.exists() is published
+    assert metrics().get("over_budget", False) is over_budget
+    assert metrics()["stop_reason"] == ("verified" if published else "max_cost_usd")
+
+
+@pytest.mark.parametrize(
+    ("flags", "stop_reason"),
+    [
+        (["--hard-cap", "--max-turns", 3], "max_turns"),
+        (["--timeout-minutes", 0.02], "timeout"),
+    ],
+)
+def test_other_limits_delete_the_sandbox(flags, stop_reason):
+    wrap(install([3], loop=False, hangs=True), *flags, status=124)
+    assert metrics()["stop_reason"] == stop_reason
+    assert not PUBLISHED.exists()
+
+
+def test_claude_code_is_stopped_if_it_does_not_stop_itself(start):
+    wrapper = start(install([14], loop=False, hangs=True, ignores_budget=True), *HARD_CAP)
+    wait_for(lambda: "budget_warning" in journal() and requests_served() == 14)
+    wait_for(lambda: '"turns":14' in journal())
+    assert SANDBOX.exists()  # it has reached the cap, and may be about to say so
+    reply = Path("output", fullsend.NAME, "iteration-1/output.jsonl")
+    with reply.open("a") as output:
+        print(reply.read_text().splitlines()[-1].replace("msg_1_14", "one_more"), file=output)
+    assert wrapper.wait(60) == 124
+    assert not SANDBOX.exists() and not PUBLISHED.exists()
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=str)
+def test_a_cancelled_or_killed_run_leaves_no_sandbox_and_publishes_nothing(start, how):
+    wrapper = start(install([9], loop=False, hangs=True), "--max-cost-usd", 0.8)
+    wait_for(lambda: '"turns":9' in journal())
+    assert "budget_warning" in journal()
+    wrapper.send_signal(how)
+    assert wrapper.wait(60) == (-how if how == signal.SIGKILL else 128 + how)
+    wait_for(lambda: not SANDBOX.exists())
+    if how == signal.SIGKILL:
+        cli("send")
+    assert metrics()["stop_reason"] == ("killed" if how == signal.SIGKILL else "cancelled")
+    assert metrics()["spend_usd"] == pytest.approx(9 * 0.075)  # without its output tokens
+    assert "fullsend.zero_cost" in events()
+    assert not PUBLISHED.exists()
+
+
+def test_the_sandbox_of_a_killed_fullsend_is_deleted(start):
+    import psutil
+
+    wrapper = start(install([1], hangs=True), *CAP)
+    wait_for(requests_served)
+    (child,) = (p for p in psutil.Process(wrapper.pid).children() if "--offline" in p.cmdline())
+    child.kill()
+    assert wrapper.wait(60) == 137
+    assert not SANDBOX.exists()
+    assert metrics()["stop_reason"] == "killed"
+
+
+def test_a_shared_budget_stops_the_run_and_then_refuses_the_next():
+    Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 0.7}]")
+    env = install([4, 4, 4])
+    for _ in range(2):
+        done = wrap(env, "--budgets", "budgets.yaml", *CAP, status=124)
+        assert requests_served() == 8
+    assert not done.stdout
+    assert [metrics(run)["stop_reason"] for run in run_dirs()] == ["shared_budget"] * 2
+
+
+def test_a_run_and_its_import_agree():
+    wrap(install([4] * 5), *CAP, status=124)
+    assert cli("import", "output", "--output-dir", "imported").returncode == 0
+    (copy,) = run_dirs("imported")
+    for key in ("upstream_run", "stop_reason", "over_budget", "iterations", "spend_usd"):
+        assert metrics(copy)[key] == metrics()[key], key
+
+
+def test_a_skipped_run_is_marked():
+    wrap(install([], copies="skipped"), *CAP, status=0)
+    assert metrics()["skipped"] is True
+    assert metrics()["cost_source"] == "reported"
+
+
+def test_another_runs_directory_is_not_followed(start):
+    env = install([2], hangs=True)
+    Path("bin/fullsend").rename("bin/first")
+    other = fullsend.RECORDED / "exhausted"
+    Path("bin/fullsend").write_text(f"#!/bin/sh\ncp -r '{other}' output; exec first")
+    Path("bin/fullsend").chmod(0o755)
+    wrap(env, "--hard-cap", "--max-turns", 2, status=124)
+    assert metrics()["num_turns"] == 2
+
+
+def test_without_the_directory_the_cap_still_holds():
+    done = wrap(install([4] * 5, output="elsewhere"), *CAP, status=124)
+    assert done.stderr.index("not found in output") < done.stderr.index("iteration 1")
+    assert requests_served() == 12
+    assert metrics()["spend_usd"] == pytest.approx(1.2)
+
+
+def test_without_the_gate_the_sandbox_is_deleted_at_the_cap():
+    done = wrap(install([4, 4, 4, 0], direct=True, hangs=True), *CAP, status=124)
+    assert "cannot be gated" in done.stderr
+    assert metrics()["spend_usd"] == pytest.approx(1.2)
+    assert metrics()["over_budget"] is True
+    assert not PUBLISHED.exists()
+
+
+def test_with_neither_the_cost_is_unknown():
+    done = wrap(install([4], passes=1, direct=True, output="elsewhere"), *CAP, status=0)
+    assert "not found in output" in done.stderr
+    assert metrics()["cost_source"] == "unknown"
+
+
+def test_a_missing_fullsend_is_named():
+    done = wrap({"PATH": "nowhere"}, *CAP, status=127)
+    assert "cannot start fullsend" in done.stderr
