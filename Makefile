@@ -84,6 +84,7 @@ test-kills: .venv/.test
 
 bench: .tools/bench/.installed
 	.tools/bench/bin/python benchmarks/wrapper.py $(ONLY)
+	PYTHONPATH=tests .tools/bench/bin/python benchmarks/reports.py $(ONLY)
 
 bench-admission bench-deadlines: .tools/bench/.installed
 	PYTHONPATH=tests .tools/bench/bin/python benchmarks/$(@:bench-%=%).py

@@ -56,12 +56,24 @@ def as_rows(*args):
     return list(csv.DictReader(StringIO(report("--format", "csv", *args))))
 
 
+def as_lines(*args):
+    return [" ".join(line.split()) for line in report(*args).splitlines()]
+
+
+def copy_run(original, **keys):
+    """Another run like `original`, whose metrics.json has these keys changed."""
+    run_id = f"fs-cop-{len(run_dirs()):012x}"
+    copy = Path(shutil.copytree(original, original.with_name(run_id)))
+    edit(copy, **{"run_id": run_id} | keys)
+    return copy
+
+
 def edit(directory, **keys):
     (directory / "metrics.json").write_text(json.dumps(metrics(directory) | keys))
 
 
 def test_text_tells_reported_estimated_and_unknown_apart(mixed):
-    lines = [" ".join(line.split()) for line in report().splitlines()]
+    lines = as_lines()
     assert lines[1] == (
         "Spend: at least $4.75 ($4.50 reported, $0.25 estimated from tokens, "
         "1 run with unknown cost)"
@@ -111,13 +123,155 @@ def test_days_are_utc_and_since_takes_ages_and_dates(mixed):
         assert as_json("--since", since)["totals"]["runs"] == count
 
 
+def test_until_leaves_out_its_own_moment_so_months_do_not_overlap(mixed):
+    edit(mixed["capped"].run_dir, started_at="2020-01-31T23:59:59.999999Z")
+    edit(mixed["estimated"].run_dir, started_at="2020-02-01T00:00:00Z")
+    assert as_json("--until", "2020-02-01")["totals"]["spend_usd"] == 3.5
+    assert as_json("--since", "2020-02-01", "--until", "1d")["totals"]["spend_usd"] == 1.25
+    months = as_rows("--by", "month", "--until", "1d")
+    assert {row["name"]: row["spend_usd"] for row in months} == {
+        "2020-01": "3.5",
+        "2020-02": "1.25",
+    }
+    assert "--until must be later" in cli("report", "--since", "1d", "--until", "2d").stderr
+
+
+def test_two_keys_at_once():
+    for team, repo, usd in (("a", "api", 1), ("a", "web", 2), ("b", "api", 4), ("a", "api", 8)):
+        make("code", [usd], labels={"team": team, "repo": repo})
+    by = "label:team,label:repo"
+    expected = [["a", "api", 9], ["b", "api", 4], ["a", "web", 2]]
+    for groups in (as_json("--by", by)["spend_by"][by], as_rows("--by", by)):
+        found = [[g["label:team"], g["label:repo"], float(g["spend_usd"])] for g in groups]
+        assert found == expected
+    assert "a api 2 $9.00 $9.00 - -" in as_lines("--by", by)
+    assert "| a | api | 2 | \\$9.00 |" in report("--by", by, "--format", "markdown")
+
+
+def test_a_label_may_have_a_comma_and_one_that_no_run_has_is_pointed_out():
+    make("code", [1], labels={"a,b": "yes"})
+    assert as_rows("--by", "label:a,b")[0]["name"] == "yes"
+    assert "no run has the label a,repo" in cli("report", "--by", "label:a,repo").stderr
+
+
+def test_groups_that_do_not_fit_are_added_up():
+    original = make("code", [1]).run_dir
+    for number in range(52):
+        copy_run(original, work_item_id=f"item-{number}")
+    assert "(4 others) 4 $4.00 $4.00 - -" in as_lines("--by", "work-item")
+    assert len(as_rows("--by", "work-item")) == 53
+
+
+def test_what_a_run_costs_and_the_cap_that_follows():
+    original = make("code", [30]).run_dir
+    verified = {"outcome": "complete", "stop_reason": "verified"}
+    for usd in (*range(1, 20), 40):
+        copy_run(original, total_cost_usd=usd, spend_usd=usd, **verified)
+    copy_run(original, total_cost_usd=0, spend_usd=0, iterations=0)  # refused, so no measure
+    for _ in range(9):
+        copy_run(original, agent="rare", total_cost_usd=2, spend_usd=2, **verified)
+
+    code, rare = as_json()["agents"]
+    assert code == {
+        "agent": "code",
+        "ended_runs": 21,
+        "verified_runs": 20,
+        "unknown_cost_runs": 0,
+        "usd_per_verified_run": (190 + 40 + 30) / 20,
+        "incomplete_unknown_cost_runs": 0,
+        "incomplete_usd": 30,
+        "median_usd": 11,
+        "p95_usd": 30,
+        "suggested_max_cost_usd": 23,  # 19 and a fifth, rounded up
+        "would_save_usd": (40 - 23) + (30 - 23),
+        "would_cut_verified_runs": 1,
+        "no_suggestion_because": None,
+    }
+    assert rare["suggested_max_cost_usd"] is None
+    assert {
+        "code 20 of 21 $11.00 $30.00 $13.00 $30.00",
+        "code $23.00 $24.00 1 of 20",
+        "rare too few runs - -",
+    } <= set(as_lines())
+    rows = as_rows("--by", "agent")
+    assert [row["suggested_max_cost_usd"] for row in rows] == ["23.0", ""]
+    assert rows[1]["no_suggestion_because"] == "too few runs"
+    assert all("23.00" in report("--format", form) for form in ("markdown", "html"))
+
+
+def test_a_run_of_unknown_cost_does_not_pull_the_median_down():
+    for costs in ([4], [None], [1, None]):
+        make("code", costs)
+    assert "code 0 of 3 $4.00 $4.00 - at least $5.00" in as_lines()
+
+
+def test_the_share_of_input_from_the_cache():
+    with Run("code") as run, run.iteration() as iteration:
+        cached = {"cache_read_tokens": 900, "cache_write_tokens": 60, "output_tokens": 500}
+        iteration.record(cost_usd=2, model="warm", input_tokens=40, **cached)
+        iteration.record(cost_usd=1, model="cold", input_tokens=2000)
+    assert {"code warm 1,000 90%", "code cold 2,000 0%"} <= set(as_lines())
+    shares = {each["model"]: each["cache_read_share"] for each in as_json()["cache"]}
+    assert shares == {"warm": 0.9, "cold": 0}
+    assert as_rows()[0]["cache_read_share"] == "0.3"
+
+
+def test_rounding_residue_is_not_money():
+    usage = {"a": {"cost_usd": 0.3, "spend_usd": 0.1 + 0.2}}
+    amounts = {"total_cost_usd": 0.1 + 0.2, "spend_usd": 0.1 + 0.2, "per_model_usage": usage}
+    edit(make("code", [0.3, None]).run_dir, **amounts)
+    named, rest = as_json("--by", "model")["spend_by"]["model"]
+    assert named["cost_source"] == "reported" and rest["spend_usd"] is None
+    assert "(none) 1 unknown - - 1 run" in as_lines("--by", "model")
+
+
+def test_a_column_has_one_number_of_decimals():
+    make("small", [0.0123])
+    make("tiny", [0.001])
+    make("round", [0.5])
+    assert {"small 1 $0.0123 $0.0123 - -", "round 1 $0.5000 $0.5000 - -"} <= set(as_lines())
+    make("large", [12])
+    assert {"small 1 $0.01 $0.01 - -", "tiny 1 <$0.01 <$0.01 - -"} <= set(as_lines())
+
+
+def test_a_skipped_run_is_no_success():
+    edit(make("code", [0]).run_dir, outcome="complete", stop_reason="verified", skipped=True)
+    assert "Outcomes: 1 skipped" in as_lines()
+    assert as_rows()[0]["outcome"] == "skipped"
+    assert as_json()["agents"] == []
+
+
+def test_a_run_inside_a_run_counts_once():
+    outer, inner = make("outer", [3]), make("inner", [1])
+    edit(inner.run_dir, outer_run_id=outer.run_id)
+    both = as_json()
+    assert both["totals"]["spend_usd"] == 3 and both["inner_runs"] == 1
+    assert [run["agent"] for run in both["runs"]] == ["outer"]
+    assert "1 inner run" in report()
+    assert as_json(inner.run_dir)["totals"]["spend_usd"] == 1
+
+    edit(outer.run_dir, started_at="2020-01-01T00:00:00Z")
+    assert as_json("--since", "1d")["totals"]["runs"] == 0
+
+
+@pytest.mark.parametrize(("stop_reason", "counted"), [("verified", 2), ("killed", 3)])
+def test_a_wrapped_fullsend_run_and_its_import_are_one_run(stop_reason, counted):
+    wrapped = make("fix", [2], labels={"team": "a"}).run_dir
+    imported = make("fix", [3], labels={"team": "a"}).run_dir
+    edit(wrapped, upstream_run="same", stop_reason=stop_reason)
+    edit(imported, upstream_run="same", imported=True)
+    for folders in ((wrapped, imported), (imported, wrapped)):
+        (group,) = as_rows("--by", "model,label:team", *folders)
+        assert group["runs"] == "1" and float(group["spend_usd"]) == counted
+
+
 def test_json_has_each_runs_metrics_and_csv_leaves_unknown_cost_empty(mixed):
     assert as_json()["runs"] == [metrics(result.run_dir) for result in mixed.values()]
-    assert [(row["spend_usd"], row["total_cost_usd"], row["attention"]) for row in as_rows()] == [
-        ("3.5", "3.5", "over_budget"),
-        ("1.25", "1.0", ""),
-        ("", "", "unknown_cost"),
-    ]
+    rows = as_rows()
+    assert [row["spend_usd"] for row in rows] == ["3.5", "1.25", ""]
+    assert [row["total_cost_usd"] for row in rows] == ["3.5", "1.0", ""]
+    assert [row["attention"] for row in rows] == ["over_budget", "", "unknown_cost"]
+    assert rows[0]["started_at"] == metrics(mixed["capped"].run_dir)["started_at"]
 
 
 def test_a_mismatch_needs_attention():
@@ -132,13 +286,15 @@ def test_a_live_run_is_running_and_a_dead_one_killed_and_neither_is_written_to()
     with subprocess.Popen([*COMMAND, "run", "-q", "--", *agent], stdin=subprocess.DEVNULL) as live:
         try:
             wait_for(lambda: run_dirs() and as_json()["totals"]["spend_usd"])
-            assert (as_json()["runs"][0]["outcome"], as_json()["attention"]) == ("running", [])
+            so_far = as_json()
+            assert so_far["runs"][0]["outcome"] == "running"
+            assert so_far["attention"] == so_far["agents"] == []
             assert "killed" not in cli("show").stdout
         finally:
             live.kill()
     before = {path: path.stat().st_mtime_ns for path in [run_dir(), *run_dir().rglob("*")]}
     (run,) = as_json()["runs"]
-    assert (run["stop_reason"], run["spend_usd"]) == ("killed", 0.75)
+    assert run["stop_reason"] == "killed" and run["spend_usd"] == 0.75
     assert "iteration 1" in cli("show").stdout and "iteration 1" in report("--format", "html")
     assert before == {path: path.stat().st_mtime_ns for path in [run_dir(), *run_dir().rglob("*")]}
     cli("send")
@@ -176,7 +332,7 @@ def test_a_damaged_run_is_skipped_and_named(damage):
     ("replace", "cause"),
     [
         (lambda path: None, "it has no metrics.json"),
-        (os.mkfifo, "it has no metrics.json"),
+        (os.mkfifo, "metrics.json is not a regular file"),
         (lambda path: path.touch() or os.truncate(path, 2**27), "metrics.json is over 64 MiB"),
     ],
     ids=["missing", "a pipe", "huge"],
@@ -199,7 +355,7 @@ def test_names_stay_text():
     make(HOSTILE, [1], work_item_id=HOSTILE, labels={HOSTILE: HOSTILE})
     shown = HOSTILE.replace("\x1b", "\\x1b").replace("\n", "\\n")
     text = report("--by", f"label:{HOSTILE}")
-    assert text.count(shown.replace("::", ": :")) == 4 and "\x1b" not in text
+    assert text.count(shown.replace("::", ": :")) == 7 and "\x1b" not in text
     assert as_rows()[0]["agent"] == f"'{shown}"
     assert as_json()["runs"][0]["agent"] == HOSTILE
 
@@ -207,7 +363,7 @@ def test_names_stay_text():
     tokens = parser.parse(report("--format", "markdown"))
     pieces = [piece for token in tokens for piece in token.children or ()]
     assert {piece.type for piece in pieces} == {"text"}
-    assert [piece.content for piece in pieces].count(shown.replace("@", "@\u2060")) == 3
+    assert [piece.content for piece in pieces].count(shown.replace("@", "@\u2060")) == 6
 
 
 def test_the_files_ending_chooses_the_format(mixed):
@@ -227,7 +383,9 @@ def test_no_runs_is_an_empty_report(form):
     [
         ("--by", "colour"),
         ("--by", "label:"),
+        ("--by", "agent,colour"),
         ("--since", "soon"),
+        ("--until", "soon"),
         ("--since", "9" * 20 + "d"),
         ("nowhere",),
         ("-o", "nowhere/spend.html"),
@@ -236,7 +394,11 @@ def test_no_runs_is_an_empty_report(form):
 )
 def test_bad_arguments_are_named(args):
     done = cli("report", *args)
-    assert done.returncode and args[-1] in done.stderr and "Traceback" not in done.stderr
+    assert (
+        done.returncode
+        and args[-1].split(",")[-1] in done.stderr
+        and "Traceback" not in done.stderr
+    )
 
 
 def test_long_work_shows_progress(monkeypatch, caplog):

@@ -1,7 +1,9 @@
 """The HTML report in headless Chromium, offline."""
 
+import json
 import os
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from fullsend_otel import Run
 
-from support import cli
+from support import cli, metrics
 
 pytestmark = pytest.mark.browser
 
@@ -58,25 +60,51 @@ def capped():
     return make("code", 4, 8, 1, max_cost_usd=10)
 
 
-def column(page, number):
-    return page.locator(f".run td:nth-child({number})").all_inner_texts()
+def column(page, name):
+    return page.locator(f".run .{name}").all_inner_texts()
+
+
+def shown(page):
+    """All that a link has to bring back."""
+    return {
+        "text": page.inner_text("main"),
+        "search": page.input_value("#search"),
+        "sort": page.inner_text("[aria-sort]"),
+    }
+
+
+def change_address(page, fragment):
+    """As if it were typed into the open tab. The page's own listener is called before this one."""
+    page.evaluate(
+        "hash => new Promise(done => { onhashchange = () => done(); location.hash = hash })",
+        fragment,
+    )
+
+
+def past_the_right_edge(page):
+    return page.evaluate(
+        """[...document.querySelectorAll("main *")]
+            .filter(each => each.getBoundingClientRect().right > innerWidth
+                || (each.matches("td, th") && each.scrollWidth > each.clientWidth + 1))
+            .map(each => each.textContent)"""
+    )
 
 
 def test_the_table_sorts_by_amount_and_filters(capped, open_report):
     page = open_report()
-    assert column(page, 2) == ["code", "triage", "review"]
+    assert column(page, "agent") == ["code", "triage", "review"]
     page.get_by_role("button", name="Spend").click()
-    assert column(page, 8) == ["$12.00", "$9.00", "unknown"]
+    assert column(page, "spend") == ["$12.00", "$9.00", "unknown"]
     page.get_by_role("button", name="Spend").click()
-    assert column(page, 8) == ["unknown", "$9.00", "$12.00"]
+    assert column(page, "spend") == ["unknown", "$9.00", "$12.00"]
     page.get_by_label("Needs attention").check()
-    assert column(page, 2) == ["triage", "code"]
+    assert column(page, "agent") == ["triage", "code"]
     page.get_by_label("Outcome").select_option("degraded")
-    assert column(page, 2) == ["code"]
+    assert column(page, "agent") == ["code"]
     page.get_by_label("Outcome").select_option("")
     page.get_by_label("Needs attention").uncheck()
-    page.get_by_label("Filter").fill("TEAM=core")
-    assert column(page, 2) == ["review"]
+    page.get_by_label("Filter", exact=True).fill("TEAM=core")
+    assert column(page, "agent") == ["review"]
 
 
 def test_spend_climbs_past_the_cap_above_the_waterfall(capped, open_report):
@@ -86,10 +114,10 @@ def test_spend_climbs_past_the_cap_above_the_waterfall(capped, open_report):
     assert steps.locator("> :last-child").all_inner_texts() == [
         f"${amount}.00" for amount in (12, 4, 4, 8, 8)
     ]
-    spend, cap = (page.locator(name).bounding_box() for name in (".climb .area", ".cap"))
+    spend, cap = (page.locator(name).bounding_box() for name in (".climb .area", ".cap-line"))
     cap_height = spend["y"] + spend["height"] - cap["y"] - cap["height"]
     assert spend["height"] / cap_height == pytest.approx(12 / 10, abs=0.03)
-    page.locator(".run button").press("Enter")
+    page.locator(".run [aria-expanded=true]").press("Enter")
     expect(steps).to_have_count(0)
 
 
@@ -99,28 +127,136 @@ def test_long_lists_are_cut_and_say_so(open_report):
     make("long", *[0.01] * 300)
     page = open_report()
     page.locator(".run").first.click()
-    expect(page.locator(".detail")).to_contain_text("101 cheaper steps are left out")
+    expect(page.locator(".detail")).to_contain_text("101 steps left out")
     expect(page.locator(".run")).to_have_count(50)
     page.get_by_role("button", name="Show more").click()
     expect(page.locator(".run")).to_have_count(51)
 
 
-def test_totals_and_charts_need_no_script(capped, open_report):
+def test_totals_and_suggested_caps_need_no_script(capped, open_report):
     page = open_report(java_script_enabled=False)
     assert page.inner_text("#spend") == "at least $21.00"
+    expect(page.get_by_role("row", name="review 1 $9.00")).to_be_visible()
+    expect(page.locator("#advice")).to_contain_text("too few runs")
+
+
+def test_a_link_a_reload_and_back_all_show_the_same(capped, open_report):
+    page = open_report()
+    seen = [shown(page)]
+    for act in (
+        lambda: page.locator("#search").press_sequentially("max_"),
+        lambda: page.get_by_role("button", name="Spend").click(),
+        lambda: page.locator(".run").last.click(),
+        lambda: page.locator(".run", has_text="code").click(),
+        lambda: page.get_by_role("link", name="Over budget 1 run").click(),
+    ):
+        act()
+        seen.append(shown(page))
+        assert seen[-1] != seen[-2]
+        page.reload()
+        assert shown(page) == seen[-1]
+    for earlier in reversed(seen[:-1]):
+        page.go_back()
+        assert shown(page) == earlier
+
+
+def test_the_address_names_the_open_run_and_can_be_changed(capped, open_report):
+    page = open_report()
+    page.get_by_role("link", name=capped.run_id).click()
+    other = page.locator(".run", has_text="review")
+    other.click()
+    assert page.url.endswith(f"#run={other.get_attribute('data-id')}")
+    expect(page.locator(".detail")).to_contain_text("team=core")
+
+    change_address(page, capped.run_id)  # the form that the first release gave out
+    expect(page.locator(".detail")).to_contain_text(capped.run_id)
+    change_address(page, f"agent=review&run={capped.run_id}")
+    expect(page.get_by_role("alert")).to_contain_text("does not match the filters")
+    change_address(page, "run=fs-non-000&sort=constructor&rows=x&toString=%")
+    expect(page.get_by_role("alert")).to_have_text("This report has no run with the id fs-non-000.")
+    expect(page.locator(".run")).to_have_count(3)
+
+
+def test_figures_follow_the_filters_and_a_click_filters(capped, open_report):
+    page = open_report()
     bars = page.locator(".breakdowns .card").first.locator(".reported").all()
     code, review = (bar.bounding_box()["width"] for bar in bars)
     assert code / review == pytest.approx(12 / 9, abs=0.02)
-    assert page.locator(".chart .reported").first.bounding_box()["height"] > 10
+
+    page.locator(".breakdowns tr", has_text="core").locator(".figure").last.click()
+    assert page.inner_text("#spend") == "$9.00"
+    assert page.inner_text("#count") == "1 of 3, $9.00"
+    assert "code" not in page.inner_text("#breakdowns")
+    page.get_by_text("Amounts by hour").click()
+    expect(page.locator("#chart .groups td").last).to_have_text("$9.00")
+
+    page.get_by_role("link", name="label team: core").click()
+    page.get_by_role("link", name="Over budget 1 run").click()
+    assert column(page, "outcome") == [
+        "degraded (max_cost_usd)\nover budget: the cap suppressed a retry"
+    ]
+    page.get_by_role("link", name="Unknown cost 0 runs").click()
+    expect(page.get_by_role("alert")).to_have_text("No run matches the filters.")
+    page.get_by_role("link", name="Clear all").click()
+    assert page.inner_text("#spend") == "at least $21.00"
 
 
-def test_light_and_dark_follow_the_reader_and_a_phone_needs_no_scrolling(capped, open_report):
-    page = open_report(viewport={"width": 380, "height": 700})
+def test_every_work_item_has_a_total_and_is_found_exactly(open_report):
+    for number in (2, *range(20, 29)):
+        make("code", number, work_item_id=f"https://github.com/acme/api/pull/{number}")
+    make("code", 1, work_item_id="acme/api#2")
+    page = open_report()
+    page.get_by_role("link", name="Show 5 others").click()
+    expect(page.get_by_role("row", name="acme/api#20 1 run $20.00")).to_be_visible()
+    page.fill("#search", "acme/api#2")
+    assert column(page, "work-item") == ["acme/api#2"] * 2
+    assert page.inner_text("#spend") == "$3.00"
+    page.fill("#search", "raise")  # a word of the advice in each run's details
+    expect(page.locator(".run")).to_have_count(0)
+
+
+def test_a_run_is_listed_by_its_costliest_model_and_found_by_any(open_report):
+    with Run("code") as run, run.iteration() as iteration:
+        iteration.record(cost_usd=5, model="big", input_tokens=10, cache_read_tokens=30)
+        iteration.record(cost_usd=1, model="small", input_tokens=10)
+    make("review", 2, model="other")
+    page = open_report()
+    expect(page.get_by_role("row", name="code, big 40 tokens 75%")).to_be_visible()
+    page.get_by_role("link", name="small", exact=True).click()
+    assert column(page, "model") == ["big\xa0+1"]
+    expect(page.locator("#tiles")).to_contain_text("$1.00 of it on small")
+
+
+@pytest.mark.parametrize(
+    ("width", "media"), [(390, "screen"), (800, "screen"), (1024, "screen"), (700, "print")]
+)
+def test_nothing_is_cut_off_or_overprinted(open_report, width, media):
+    item = "https://tracker.example/" + "long-path/" * 9 + "TICKET-7"
+    for hour in range(10, 24):
+        names = {"model": "claude-sonnet-4-6-20260101", "work_item_id": item}
+        result = make("dependency-upgrader", 1234, None, 900, 1, max_cost_usd=2000, **names)
+        started = {"started_at": f"2026-03-01T{hour}:00:00Z"}
+        (result.run_dir / "metrics.json").write_text(json.dumps(metrics(result.run_dir) | started))
+    page = open_report(viewport={"width": width, "height": 800})
+    page.locator(".run").first.click()
+    page.emulate_media(media=media)
+    assert past_the_right_edge(page) == []
+    for text in ("at least $2,134.00", "degraded (max_cost_usd)", "TICKET-7"):
+        expect(page.locator(".run").first.get_by_text(text)).to_be_visible()
+    iteration = page.locator(".step", has_text="iteration 3")
+    for text in ("$900.00", "cap reached"):
+        expect(iteration.get_by_text(text)).to_be_visible()
+    dates = [date.bounding_box() for date in page.locator(".bar span:visible").all()]
+    assert len(dates) > 1
+    assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(dates))
+
+
+def test_light_and_dark_follow_the_reader(capped, open_report):
+    page = open_report()
     for scheme, is_dark in (("light", False), ("dark", True)):
         page.emulate_media(color_scheme=scheme)
         red = page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
         assert (int(red) < 128) is is_dark
-    assert page.evaluate("document.documentElement.scrollWidth") == 380
 
 
 def test_names_stay_text(open_report):
@@ -128,7 +264,15 @@ def test_names_stay_text(open_report):
     make(HOSTILE, 2, max_cost_usd=1, **names)
     page = open_report("--by", f"label:{HOSTILE}")
     page.locator(".run").click()
-    assert page.locator(".breakdowns th").all_inner_texts() == [HOSTILE] * 4 + ["failed"]
-    assert column(page, 2) == [HOSTILE]
+    assert page.locator(".breakdowns th").all_inner_texts() == [
+        *[HOSTILE] * 4,
+        "failed",
+        f"{HOSTILE}, {HOSTILE}",
+    ]
+    assert column(page, "agent") == [HOSTILE]
     expect(page.locator(".detail")).to_contain_text(f"chat {HOSTILE}")
-    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    expect(page.locator("img")).to_have_count(0)
+    expect(page.locator("script")).to_have_count(2)
+    page.locator(".breakdowns a").first.click()
+    page.reload()
+    assert page.inner_text("#count") == "1 of 1, $2.00"

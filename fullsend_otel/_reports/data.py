@@ -4,83 +4,132 @@ from __future__ import annotations
 
 import csv
 import json
-from collections.abc import Iterable
-from io import StringIO
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any
 
-import msgspec
-
-from fullsend_otel._reports.runs import LoadedRun
-from fullsend_otel._reports.summary import Summary, Total, concerns, total_of
+from fullsend_otel._reports.caps import AgentCosts, agent_costs
+from fullsend_otel._reports.summary import OLDEST_FIRST, URGENT_FIRST, Summary, Total
 from fullsend_otel._reports.words import visible
+from fullsend_otel._stores.run_summary import RunSummary, concerns, model_rows, timestamp
 
-_AMOUNTS = ("spend_usd", "reported_usd", "estimated_usd")
-_GROUP_COLUMNS = ("by", "name", "runs", *_AMOUNTS, "cost_source", "unknown_cost_runs")
+_GROUP_COLUMNS = (
+    *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
+    *("unknown_cost_runs", "input_tokens", "cache_read_tokens", "cache_read_share"),
+)
+_AGENT_COLUMNS = [
+    field.name for field in fields(AgentCosts) if field.name not in ("agent", *_GROUP_COLUMNS)
+]
 _RUN_COLUMNS = (
     *("run_id", "started_at", "ended_at", "agent", "work_item_id", "model", "runtime", "outcome"),
     *("stop_reason", "spend_usd", "total_cost_usd", "estimated_usd", "cost_source", "max_cost_usd"),
     *("over_budget", "attention", "iterations", "duration_seconds", "tokens", "num_turns"),
-    *("tool_calls", "trace_id", "labels"),
+    *("tool_calls", "trace_id", "labels", "cache_read_share"),
 )
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_encode_labels = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def render_json(summary: Summary) -> str:
-    report = {
-        "totals": _figures(summary.total),
-        "spend_by": {by: _groups(summary, by) for by in summary.by or ["agent"]},
-        "attention": [
-            {"run_id": run.run_id, "reasons": list(concerns(run))}
-            for run in summary.needing_attention()
-        ],
-        "skipped": summary.skipped,
-        "runs": [run.stored for run in summary.runs],
+def render_json(summary: Summary) -> Iterator[str]:
+    """In ASCII, which is safe for any terminal, and with a line for each item of a list."""
+    dumps, unlisted = json.dumps, summary.unlisted
+    yield f'{{\n"totals": {dumps(_figures(summary.total))},\n"spend_by": {{'
+    for place, keys in enumerate(summary.by or [("agent",)]):
+        yield ",\n" if place else "\n"
+        yield from _json_list(",".join(keys), map(dumps, _groups(summary, keys)))
+    yield f'}},\n"skipped": {summary.unreadable_folders},\n"inner_runs": {summary.inner_runs},\n'
+    if unlisted:
+        yield f'"unlisted": {dumps({"runs": unlisted.runs, "spend_usd": unlisted.spend_usd})},\n'
+    urgent = (run.summary for run in summary.runs(URGENT_FIRST, attention=True))
+    lists = {
+        "agents": map(vars, agent_costs(summary)),
+        "cache": (each for each in _groups(summary, ("agent", "model")) if each["input_tokens"]),
+        "attention": ({"run_id": run.run_id, "reasons": list(concerns(run))} for run in urgent),
     }
-    return msgspec.json.format(json.dumps(report)) + "\n"  # in ASCII, so safe for any terminal
+    for name, items in lists.items():
+        yield from _json_list(name, map(dumps, items))
+        yield ",\n"
+    runs = (run.metrics for run in summary.runs(OLDEST_FIRST))
+    yield from _json_list(
+        "runs", (run if run.isascii() else dumps(json.loads(run)) for run in runs)
+    )
+    yield "\n}\n"
 
 
-def render_csv(summary: Summary) -> str:
+def _json_list(name: str, items: Iterable[str]) -> Iterator[str]:
+    yield f"{json.dumps(name)}: ["
+    for place, item in enumerate(items):
+        yield f",\n  {item}" if place else f"\n  {item}"
+    yield "\n]"
+
+
+def render_csv(summary: Summary) -> Iterator[str]:
     """A row for each run or, if a grouping was asked for, for each group."""
-    rows: Iterable[dict[str, Any]] = map(_run_row, summary.runs)
+    rows: Iterable[Iterable[object]] = (_run_row(run.summary) for run in summary.runs(OLDEST_FIRST))
+    columns: Sequence[str] = _RUN_COLUMNS
     if summary.by:
-        rows = ({"by": by, **group} for by in summary.by for group in _groups(summary, by))
-    columns, sheet = _GROUP_COLUMNS if summary.by else _RUN_COLUMNS, StringIO()
-    writer = csv.writer(sheet)
-    writer.writerow(columns)
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
-    return sheet.getvalue()
+        agents = agent_costs(summary) if ("agent",) in summary.by else []
+        each_key = dict.fromkeys(key for keys in summary.by if keys[1:] for key in keys)
+        columns = [*_GROUP_COLUMNS, *each_key, *(_AGENT_COLUMNS if agents else ())]
+        rows = _group_rows(summary, columns, {costs.agent: vars(costs) for costs in agents})
+    # `writerow` returns what `write` returns, which here is the line itself.
+    line = csv.writer(SimpleNamespace(write=str)).writerow
+    yield line(map(_text, columns))
+    yield from map(line, rows)
 
 
 def _figures(total: Total) -> dict[str, Any]:
     """An amount of which nothing is known is null, not 0."""
     known = total.spend_usd or not total.unknown_cost_runs
     return {
-        "runs": total.runs,
-        **{name: getattr(total, name) if known else None for name in _AMOUNTS},
-        "cost_source": total.cost_source,
-        "unknown_cost_runs": total.unknown_cost_runs,
+        name: getattr(total, name) if known or not name.endswith("_usd") else None
+        for name in _GROUP_COLUMNS[2:]
     }
 
 
-def _groups(summary: Summary, by: str) -> list[dict[str, Any]]:
-    return [{"name": name, **_figures(total)} for name, total in summary.groups(by).items()]
+def _groups(summary: Summary, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for names, total in summary.groups(keys):
+        each_key = dict(zip(keys, names, strict=True)) if keys[1:] else {}
+        yield {"name": ", ".join(names), **each_key, **_figures(total)}
 
 
-def _run_row(run: LoadedRun) -> dict[str, Any]:
-    metrics, figures = run.metrics, _figures(total_of(run.metrics))
-    return run.stored | {
-        "spend_usd": figures["spend_usd"] and metrics.spend_usd,
-        "total_cost_usd": figures["reported_usd"],
-        "estimated_usd": figures["estimated_usd"],
-        "over_budget": "true" if metrics.over_budget else "false",
-        "attention": " ".join(concerns(metrics)),
-        "tokens": metrics.spent.tokens,
-        "labels": json.dumps(metrics.labels, ensure_ascii=False) if metrics.labels else "",
-    }
+def _group_rows(
+    summary: Summary, columns: Sequence[str], agents: dict[str, dict[str, Any]]
+) -> Iterator[list[object]]:
+    for keys in summary.by:
+        for group in _groups(summary, keys):
+            costs = agents.get(group["name"], {}) if keys == ("agent",) else {}
+            cells = map((costs | group | {"by": ",".join(keys)}).get, columns)
+            yield [_text(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
-def _cell(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    text = visible(value)
+def _run_row(run: RunSummary) -> tuple[object, ...]:
+    known, models = run.spend_usd or run.cost_source != "unknown", model_rows(run)
+    tokens = sum(model.input_tokens for model in models)
+    return (
+        _text(run.run_id),
+        timestamp(run.started_at),
+        run.ended_at and timestamp(run.ended_at),
+        *map(_text, (run.agent, run.work_item_id, run.model, run.runtime)),
+        *map(_text, (run.outcome, run.stop_reason)),
+        *((run.spend_usd, run.total_cost_usd, run.estimated_usd) if known else [None] * 3),
+        run.cost_source,
+        run.max_cost_usd or None,
+        "true" if run.over_budget else "false",
+        " ".join(concerns(run)),
+        run.iterations,
+        run.duration_seconds or None,
+        run.spent.tokens,
+        run.num_turns,
+        run.tool_calls,
+        _text(run.trace_id),
+        _text(_encode_labels(run.labels)) if run.labels else "",
+        sum(model.cache_read_tokens for model in models) / tokens if tokens else None,
+    )
+
+
+def _text(text: str) -> str:
+    text = visible(text)
     # A spreadsheet would run it as a formula.
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -20,7 +20,8 @@ def escape(text: str) -> str:
 
 def table(section: Section) -> str:
     rule = ["--:" if name in FIGURES else "---" for name in section.columns]
-    rows = [section.columns, rule, *([escape(cell) for cell in row] for row in section.rows)]
+    rows = [[escape(cell) for cell in row] for row in (section.columns, *section.rows)]
+    rows.insert(1, rule)
     body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     return f"### {escape(section.title)}\n\n{body}" + (section.note and f"\n{section.note}\n")
 

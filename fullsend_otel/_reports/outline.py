@@ -1,15 +1,24 @@
-"""The report as lines and tables of plain text, for the terminal and for Markdown."""
+"""The report as lines and tables of plain text, for the terminal, Markdown and the page."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fullsend_otel._core.text import plural
 from fullsend_otel._reports import words
-from fullsend_otel._reports.summary import Summary, concerns
+from fullsend_otel._reports.caps import HEADROOM, LEAST_VERIFIED_RUNS, agent_costs
+from fullsend_otel._reports.summary import COSTLIEST_FIRST, PERIODS, URGENT_FIRST, Summary
+from fullsend_otel._reports.words import NOTHING, Money, floor_if
+from fullsend_otel._stores.run_summary import concerns
 
-_MOST_GROUPS, _MOST_COSTLIEST, _MOST_CONCERNS = 50, 5, 20
-FIGURES = frozenset({"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time"})
+_MOST_GROUPS, _MOST_PERIODS, _MOST_COSTLIEST, _MOST_CONCERNS = 50, 2000, 5, 20
+# These columns are aligned to the right.
+FIGURES = frozenset(
+    {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
+    | {"From cache", "Verified", "Median", "95th percentile", "Per verified run", "Not completed"}
+    | {"max_cost_usd", "Would have saved", "Verified runs cut short"}
+)
 
 
 @dataclass
@@ -21,41 +30,100 @@ class Section:
 
 
 def headlines(summary: Summary) -> list[str]:
-    lines = [words.period(summary)]
-    if summary.metrics:
-        parts = words.parts(summary.total)
-        lines.append(f"Spend: {words.total_spend(summary.total)}" + (parts and f" ({parts})"))
-        outcomes = summary.groups("outcome").items()
+    lines, total = [words.period(summary)], summary.total
+    if total.runs:
+        spend = words.spend(total.spend_usd, floor_if(total.unknown_cost_runs))
+        parts, outcomes = words.parts(total), summary.outcomes.items()
+        lines.append(f"Spend: {spend}" + (parts and f" ({parts})"))
         lines.append("Outcomes: " + ", ".join(f"{each.runs:,} {name}" for name, each in outcomes))
-    return lines + [words.skipped(summary)] * bool(summary.skipped)
+    return lines + words.left_out(summary)
 
 
 def sections(summary: Summary) -> list[Section]:
-    groups = [_spend_by(summary, by) for by in summary.by or ["agent"]]
-    return [each for each in (*groups, _costliest(summary), _attention(summary)) if each.rows]
+    groups = [spend_by(summary, keys) for keys in summary.by or [("agent",)]]
+    others = *agent_sections(summary), _cache(summary), _costliest(summary), _attention(summary)
+    return [each for each in (*groups, *others) if each.rows]
 
 
-def _spend_by(summary: Summary, by: str) -> Section:
+def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
+    most = _MOST_PERIODS if set(keys) & set(PERIODS) else _MOST_GROUPS
+    groups, titles = list(summary.groups(keys, most)), list(map(words.grouping, keys))
+    money = Money([total.spend_usd for _, total in groups])
+    columns = [title[0].upper() + title[1:] for title in titles] if keys[1:] else ["Name"]
     return Section(
-        f"Spend by {words.grouping(by)}",
-        ["Name", "Runs", "Spend", "Reported", "Estimated", "Unknown"],
+        f"Spend by {' and '.join(titles)}",
+        [*columns, "Runs", "Spend", "Reported", "Estimated", "Unknown"],
         [
             [
-                name,
+                *names,
                 f"{total.runs:,}",
-                words.total_spend(total),
-                words.part(total.reported_usd),
-                words.part(total.estimated_usd),
-                plural(total.unknown_cost_runs, "run")
-                if total.unknown_cost_runs
-                else words.NOTHING,
+                money(total.spend_usd, floor_if(total.unknown_cost_runs)),
+                money.part(total.reported_usd),
+                money.part(total.estimated_usd),
+                plural(total.unknown_cost_runs, "run") if total.unknown_cost_runs else NOTHING,
             ]
-            for name, total in summary.groups(by, _MOST_GROUPS).items()
+            for names, total in groups
+        ],
+    )
+
+
+def agent_sections(summary: Summary) -> tuple[Section, Section]:
+    every = agent_costs(summary)
+    agents = every[:_MOST_GROUPS]
+    money = Money([usd or 0 for each in agents for usd in (each.median_usd, each.p95_usd)])
+    costs = Section(
+        "What a run costs",
+        ["Agent", "Verified", "Median", "95th percentile", "Per verified run", "Not completed"],
+        [
+            [
+                each.agent,
+                f"{each.verified_runs:,} of {each.ended_runs:,}",
+                money(each.median_usd),
+                money(each.p95_usd),
+                money(each.usd_per_verified_run, floor_if(each.unknown_cost_runs))
+                if each.verified_runs
+                else NOTHING,
+                money(each.incomplete_usd, floor_if(each.incomplete_unknown_cost_runs)),
+            ]
+            for each in agents
+        ],
+        _more(len(every) - len(agents), "json and csv"),
+    )
+    caps = Section(
+        "Suggested caps",
+        ["Agent", "max_cost_usd", "Would have saved", "Verified runs cut short"],
+        [
+            [each.agent, each.no_suggestion_because, NOTHING, NOTHING]
+            if each.no_suggestion_because
+            else [
+                each.agent,
+                money(each.suggested_max_cost_usd),
+                money(each.would_save_usd),
+                f"{each.would_cut_verified_runs:,} of {each.verified_runs:,}",
+            ]
+            for each in agents
+        ],
+        f"Each cap is {HEADROOM:.0%} above the agent's 95th-percentile verified run, and needs "
+        f"{LEAST_VERIFIED_RUNS} verified runs of known cost. The savings assume a hard cap.",
+    )
+    return costs, caps
+
+
+def _cache(summary: Summary) -> Section:
+    return Section(
+        "Input read from the cache",
+        ["Agent", "Model", "Input tokens", "From cache"],
+        [
+            [*names, f"{total.input_tokens:,}", f"{total.cache_read_share:.0%}"]
+            for names, total in summary.groups(("agent", "model"), _MOST_GROUPS)
+            if total.input_tokens
         ],
     )
 
 
 def _costliest(summary: Summary) -> Section:
+    runs = [run.summary for run in summary.runs(COSTLIEST_FIRST, _MOST_COSTLIEST)]
+    money = Money([run.spend_usd for run in runs])
     return Section(
         "Costliest runs",
         ["Run", "Agent", "Work item", "Outcome", "Spend"],
@@ -65,16 +133,17 @@ def _costliest(summary: Summary) -> Section:
                 run.agent,
                 run.work_item_id,
                 words.ending(run),
-                words.spend(run.spend_usd, run.cost_source),
+                money(run.spend_usd, run.cost_source),
             ]
-            for run in summary.costliest(_MOST_COSTLIEST)
+            for run in runs
+            if run.spend_usd
         ],
     )
 
 
 def _attention(summary: Summary) -> Section:
-    runs = summary.needing_attention()
-    more = len(runs) - _MOST_CONCERNS
+    runs = [run.summary for run in summary.runs(URGENT_FIRST, _MOST_CONCERNS, attention=True)]
+    money = Money([run.spend_usd for run in runs])
     return Section(
         "Needs attention",
         ["Run", "Agent", "Spend", "Why"],
@@ -82,10 +151,14 @@ def _attention(summary: Summary) -> Section:
             [
                 run.run_id,
                 run.agent,
-                words.spend(run.spend_usd, run.cost_source),
+                money(run.spend_usd, run.cost_source),
                 "; ".join(concerns(run).values()),
             ]
-            for run in runs[:_MOST_CONCERNS]
+            for run in runs
         ],
-        f"And {more:,} more; the html, json and csv formats have all." if more > 0 else "",
+        _more(summary.needing_attention - len(runs), "html, json and csv"),
     )
+
+
+def _more(count: int, formats: str) -> str:
+    return f"And {count:,} more; the {formats} formats have all." if count > 0 else ""

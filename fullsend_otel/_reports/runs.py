@@ -1,138 +1,101 @@
-"""Loads runs as reports see them: finished, killed or still running."""
+"""Loads a run directory as reports see it: finished, killed or still running."""
 
 from __future__ import annotations
 
+import os
+import re
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from datetime import UTC, datetime
 from itertools import chain
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._core.usage import CostSource
 from fullsend_otel._log import log
 from fullsend_otel._recovery.killed_runs import last_state, missing_spans
-from fullsend_otel._reports.timeline import Step, read_timeline
+from fullsend_otel._recovery.lost_root import root_line
+from fullsend_otel._reports.timeline import Step, steps_of
 from fullsend_otel._stores.metrics import metrics_of
 from fullsend_otel._stores.run_directory import JOURNAL, METRICS, DamagedRun, RunDirectory
+from fullsend_otel._stores.run_summary import RUNNING, RunSummary, summarise
+from fullsend_otel._telemetry.reading import read_trace
 
-RUNNING = "running"
-_Amount = Annotated[float, Meta(ge=0, le=1e300)]
-_Count = Annotated[int, Meta(ge=0)]
-_Moment = Annotated[datetime, Meta(tz=True)]
+# The trace has a line for each span, so a call can be passed over without parsing it.
+_CALL = re.compile(rb'"name":"(?:chat|execute_tool)[ "]')
 _Unfinished = tuple[RunStart, RunState, IterationState | None]
 
 
-class ModelShare(Struct, gc=False):
-    cost_usd: _Amount = 0.0
-    spend_usd: _Amount = 0.0
-    unpriced_tokens: _Count = 0
-
-
-class Spent(Struct, frozen=True, gc=False):
-    tokens: _Count = 0
-
-
-class RunMetrics(Struct, gc=False):
-    """The keys of metrics.json that reports use, checked."""
-
-    run_id: str
-    started_at: _Moment
-    outcome: str
-    total_cost_usd: _Amount
-    spend_usd: _Amount
-    cost_source: CostSource
-    ended_at: _Moment | None = None
-    trace_id: str = ""
-    agent: str = ""
-    work_item_id: str = "unknown"
-    labels: dict[str, str] = {}
-    stop_reason: str = ""
-    reason: str = ""
-    next_step: str = ""
-    over_budget: bool = False
-    max_cost_usd: _Amount = 0.0
-    reserved_usd: _Amount = 0.0
-    iterations: _Count = 0
-    unknown_cost_iterations: _Count = 0
-    mismatch_iterations: _Count = 0
-    num_turns: _Count = 0
-    tool_calls: _Count = 0
-    duration_seconds: _Amount = 0.0
-    spent: Spent = Spent()
-    model: str = ""
-    runtime: str = ""
-    per_model_usage: dict[str, ModelShare] = {}
-
-    @property
-    def estimated_usd(self) -> float:
-        return max(0.0, self.spend_usd - self.total_cost_usd)
-
-    @property
-    def elapsed_seconds(self) -> float:
-        return ((self.ended_at or datetime.now(UTC)) - self.started_at).total_seconds()
-
-
 class LoadedRun(Struct, gc=False):
-    metrics: RunMetrics
-    stored: dict[str, Any]
+    summary: RunSummary
+    # All of its metrics.json.
+    metrics: dict[str, Any]
     directory: RunDirectory
     unfinished: _Unfinished | None
 
-    def timeline(self) -> Step | None:
-        """None if the run has no trace."""
-        directory = self.directory
-        try:
-            missing = missing_spans(directory, *self.unfinished) if self.unfinished else b""
-            root, damaged = read_timeline(chain(directory.telemetry_lines(), missing.splitlines()))
-        except OSError as error:
-            log.warning(f"the trace of {directory.path} cannot be read: {error.strerror}")
-            return None
-        if damaged and not self.unfinished:  # a kill can tear the last line
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        """Of several copies of one run, the one with the highest rank counts."""
+        finished = not self.unfinished and self.summary.stop_reason != "killed"
+        return finished, finished and not self.summary.imported, self.summary.spend_usd
+
+
+def load(directory: RunDirectory) -> LoadedRun | None:
+    """None, with a warning, if the run cannot be read."""
+    try:
+        return _load(directory)
+    except (OSError, OverflowError, ValueError) as error:
+        log.warning(f"{directory.path} is skipped: {getattr(error, 'strerror', error)}")
+        return None
+
+
+def read_steps(directory: RunDirectory, with_calls: bool = True) -> tuple[list[Step], int]:
+    """The run's steps, and how many calls were passed over."""
+    unread = 0
+
+    def wanted(line: bytes) -> bool:
+        nonlocal unread
+        passed_over = not with_calls and _CALL.search(line) is not None
+        unread += passed_over
+        return not passed_over
+
+    try:
+        unfinished, _ = _unfinished(directory)
+        missing = missing_spans(directory, *unfinished) if unfinished else b""
+        trace = read_trace(filter(wanted, chain(directory.telemetry_lines(), missing.splitlines())))
+        if trace.damaged_lines and not unfinished:  # a kill can tear the last line
+            damaged = trace.damaged_lines
             log.warning(f"the trace of {directory.path} has damaged lines ({damaged:,})")
-        return root
-
-
-def load_runs(directories: Iterable[RunDirectory]) -> tuple[list[LoadedRun], int]:
-    """The runs, oldest first and each once, and how many directories were skipped."""
-    runs: dict[str, LoadedRun] = {}
-    skipped = 0
-    for directory in directories:
-        try:
-            run = _load(directory)
-        except (OSError, OverflowError, ValueError) as error:
-            log.warning(f"{directory.path} is skipped: {getattr(error, 'strerror', error)}")
-            skipped += 1
-            continue
-        copy = runs.get(run.metrics.run_id)
-        if copy is None or (copy.unfinished and run.metrics.spend_usd >= copy.metrics.spend_usd):
-            runs[run.metrics.run_id] = run
-    return sorted(runs.values(), key=lambda run: run.metrics.started_at), skipped
+        if trace.spans and not trace.named("run"):
+            trace.spans |= read_trace([root_line(directory.read_metrics(), trace)]).spans
+    except (OSError, DamagedRun) as error:
+        cause = getattr(error, "strerror", error)
+        log.warning(f"the trace of {directory.path} cannot be read: {cause}")
+        return [], 0
+    return steps_of(trace), unread
 
 
 def _load(directory: RunDirectory) -> LoadedRun:
-    unfinished, alive = None, False
-    with suppress(FileNotFoundError):  # it has no journal, or has finished just now
-        (directory.path / JOURNAL).stat()
-        alive = directory.is_alive()
-        unfinished = _so_far(directory) if alive else last_state(directory)
+    unfinished, alive = _unfinished(directory)
     if unfinished:
         start, state, _ = unfinished
-        stored = metrics_of(start, state)
+        metrics = metrics_of(start, state)
         if alive and not state.stop_reason:
-            stored |= {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
-    elif "format_version" not in (stored := directory.read_metrics()):
+            metrics |= {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
+    elif "format_version" not in (metrics := directory.read_metrics()):
         raise DamagedRun("it is not a run of ours; see fullsend-otel import")
     try:
-        metrics = msgspec.convert(stored, RunMetrics)
+        return LoadedRun(summarise(metrics), metrics, directory, unfinished)
     except msgspec.ValidationError as error:
         raise DamagedRun(f"{METRICS} is damaged: {error}") from None
-    metrics.started_at = metrics.started_at.astimezone(UTC)
-    return LoadedRun(metrics, stored, directory, unfinished)
+
+
+def _unfinished(directory: RunDirectory) -> tuple[_Unfinished | None, bool]:
+    """What the run's journal holds, if it has one, and whether the run is alive."""
+    if not os.access(f"{directory.path}/{JOURNAL}", os.F_OK):
+        return None, False
+    alive = directory.is_alive()
+    return _so_far(directory) if alive else last_state(directory), alive
 
 
 def _so_far(directory: RunDirectory) -> _Unfinished | None:

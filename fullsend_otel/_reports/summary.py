@@ -1,28 +1,46 @@
-"""Adds runs up. Every format shows these figures, and computes none of its own."""
+"""Adds runs up, in SQL that both SQLite and PostgreSQL take."""
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from fullsend_otel._core.budget import reached
-from fullsend_otel._core.text import dollars, plural
+import msgspec
+
 from fullsend_otel._core.usage import CostSource
-from fullsend_otel._reports.runs import RUNNING, LoadedRun, RunMetrics
+from fullsend_otel._stores.run_summary import RUNNING, SKIPPED, RunSummary, timestamp
+
+# Runs a statement that has `:name` parameters, and gives its rows.
+Query = Callable[[str, dict[str, Any]], Iterable[Sequence[Any]]]
 
 NONE = "(none)"
 LABEL = "label:"
-_KEYS: dict[str, Callable[[RunMetrics], str]] = {
-    "agent": lambda run: run.agent,
-    "model": lambda run: run.model,
-    "work-item": lambda run: run.work_item_id,
-    "day": lambda run: run.started_at.date().isoformat(),
-    "outcome": lambda run: run.outcome,
+_COLUMNS = {
+    "agent": "r.agent",
+    "model": "m.model",
+    "work-item": "r.work_item_id",
+    "day": "substr(r.started_at, 1, 10)",
+    "month": "substr(r.started_at, 1, 7)",
+    "outcome": "r.outcome",
 }
-GROUPINGS = tuple(_KEYS)
+GROUPINGS = tuple(_COLUMNS)
+PERIODS = ("day", "month")
+_SUMMED = ("reported_usd", "estimated_usd", "unknown_cost", "input_tokens", "cache_read_tokens")
+_OUTER_RUN_IS_HERE = (
+    "EXISTS (SELECT 1 FROM fullsend_runs o "
+    "WHERE r.outer_run_id <> '' AND o.run_id = r.outer_run_id)"
+)
+_SPEND = "r.reported_usd + r.estimated_usd"
+OLDEST_FIRST = "r.started_at, r.run_id"
+COSTLIEST_FIRST = f"{_SPEND} DESC, r.started_at"
+URGENT_FIRST = f"r.over_budget DESC, r.needs_attention DESC, {COSTLIEST_FIRST}"
+_decode = msgspec.json.Decoder(RunSummary).decode
 
 
 @dataclass(slots=True)
@@ -32,8 +50,12 @@ class Total:
     estimated_usd: float = 0.0
     # These spent more than the two amounts say.
     unknown_cost_runs: int = 0
-    # It stands for all the groups that did not fit.
-    folded: bool = False
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+
+    @classmethod
+    def of(cls, run: RunSummary) -> Total:
+        return cls(1, run.total_cost_usd, run.estimated_usd, int(run.cost_source == "unknown"))
 
     @property
     def spend_usd(self) -> float:
@@ -45,100 +67,120 @@ class Total:
             return "unknown"
         return "estimated" if self.estimated_usd else "reported"
 
-    def add(self, other: Total) -> None:
-        self.runs += other.runs
-        self.reported_usd += other.reported_usd
-        self.estimated_usd += other.estimated_usd
-        self.unknown_cost_runs += other.unknown_cost_runs
+    @property
+    def cache_read_share(self) -> float | None:
+        return self.cache_read_tokens / self.input_tokens if self.input_tokens else None
+
+    def __add__(self, other: Total) -> Total:
+        return Total(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
 
 
-def total_of(run: RunMetrics) -> Total:
-    return Total(1, run.total_cost_usd, run.estimated_usd, int(run.cost_source == "unknown"))
+class ListedRun(NamedTuple):
+    summary: RunSummary
+    # The JSON that `summary` was read from, which can have more keys.
+    metrics: str
+    # Its directory, or None if the run came from the budget store.
+    path: Path | None
 
 
+@dataclass
 class Summary:
-    def __init__(
-        self, runs: list[LoadedRun], skipped: int, since: datetime | None, by: Sequence[str]
-    ) -> None:
-        self.runs = [run for run in runs if since is None or run.metrics.started_at >= since]
-        self.metrics = [run.metrics for run in self.runs]
-        self.skipped = skipped
-        self.since = since
-        # Empty if the user asked for no grouping.
-        self.by = list(dict.fromkeys(by))
-        self.total = Total()
-        for run in self.metrics:
-            self.total.add(total_of(run))
+    query: Query
+    since: datetime | None
+    until: datetime | None
+    # Each grouping that the user asked for, as its keys.
+    by: Sequence[tuple[str, ...]]
+    has_directories: bool = True
+    unreadable_folders: int = 0
+    # What an older release booked in the store, which left no summaries.
+    unlisted: Total | None = None
 
-    def groups(self, by: str, most: int = 0) -> dict[str, Total]:
-        """Days in order, and all else costliest first. Those past `most` become one."""
-        groups: dict[str, Total] = defaultdict(Total)
-        for run in self.metrics:
-            for name, share in _shares(run, by):
-                groups[name or NONE].add(share)
-        if by == "day":
-            return dict(groups)
-        ranked = sorted(groups.items(), key=lambda group: (-group[1].spend_usd, group[0]))
-        if most and len(ranked) > most:
-            others = Total(folded=True)
-            for _, total in ranked[most - 1 :]:
-                others.add(total)
-            ranked[most - 1 :] = [(f"({len(ranked) - most + 1:,} others)", others)]
-        return dict(ranked)
+    def __post_init__(self) -> None:
+        self.outcomes = {name: total for (name,), total in self.groups(("outcome",))}
+        self.total = sum(self.outcomes.values(), Total())
+        columns = "min(r.started_at), max(r.started_at), coalesce(sum(r.needs_attention), 0)"
+        ((first, last, attention),) = self._select(columns)
+        self.days = [start[:10] for start in (first, last) if start]
+        self.needing_attention = int(attention)
 
-    def costliest(self, most: int) -> list[RunMetrics]:
-        spenders = (run for run in self.metrics if run.spend_usd)
-        return heapq.nlargest(most, spenders, key=lambda run: run.spend_usd)
+    @cached_property
+    def inner_runs(self) -> int:
+        """How many runs are left out because the spend of another run includes theirs."""
+        ((count,),) = self._select("count(*)", inner=True)
+        return int(count)
 
-    def needing_attention(self) -> list[RunMetrics]:
-        """Those that a cap stopped first, and then the costliest."""
-        runs = [run for run in self.metrics if concerns(run)]
-        return sorted(runs, key=lambda run: (not run.over_budget, -run.spend_usd))
+    def missing_labels(self) -> list[str]:
+        """The labels to group by that no run has, which are likely to be misspelt."""
+        wanted = {key[len(LABEL) :] for keys in self.by for key in keys if key.startswith(LABEL)}
+        sql = "SELECT 1 FROM fullsend_run_labels WHERE label = :label LIMIT 1"
+        return [label for label in sorted(wanted) if not list(self.query(sql, {"label": label}))]
 
+    def groups(self, keys: Sequence[str], most: int = 0) -> Iterator[tuple[Sequence[str], Total]]:
+        """In order of time, if that is a key, and then costliest first.
 
-def concerns(run: RunMetrics) -> dict[str, str]:
-    """What needs attention in a run, by kind."""
-    found = {}
-    if run.over_budget:
-        found["over_budget"] = "over budget: the cap suppressed a retry"
-    elif run.max_cost_usd and reached(run.spend_usd, run.max_cost_usd):
-        found["passed_cap"] = f"passed its {dollars(run.max_cost_usd)} cap"
-    if run.stop_reason == "shared_budget":
-        found["shared_budget"] = "refused or stopped by a shared budget"
-    elif run.reserved_usd and not reached(run.reserved_usd, run.spend_usd):
-        found["shared_budget"] = f"passed the {dollars(run.reserved_usd)} that it had reserved"
-    if run.cost_source == "unknown" and run.outcome != RUNNING:
-        iterations = plural(run.unknown_cost_iterations or 1, "iteration")
-        found["unknown_cost"] = f"unknown cost in {iterations}"
-    if run.mismatch_iterations:
-        found["cost_mismatch"] = "cost mismatch: what was reported is far from its tokens' price"
-    if run.stop_reason == "killed":
-        found["killed"] = "killed before it ended"
-    return found
+        If there are more than `most`, the last one stands for all the rest.
+        """
+        groups = self._groups(keys)
+        yield from islice(groups, most - 1 if most else None)
+        if last := next(groups, None):
+            count, (names, total) = 1, last
+            for _, other in groups:
+                count, total = count + 1, total + other
+            yield names if count == 1 else [f"({count:,} others)", *[""] * len(keys[1:])], total
 
+    def spends(self) -> Iterable[Sequence[Any]]:
+        """The agent, outcome, spend and unknown-cost flag of each run that worked and has ended."""
+        ended = f"AND r.iterations > 0 AND r.outcome NOT IN ('{RUNNING}', '{SKIPPED}')"
+        return self._select(f"r.agent, r.outcome, {_SPEND}, r.unknown_cost", ended)
 
-def _shares(run: RunMetrics, by: str) -> Iterator[tuple[str, Total]]:
-    if by.startswith(LABEL):
-        yield run.labels.get(by.removeprefix(LABEL), ""), total_of(run)
-    elif by == "model" and run.per_model_usage:
-        yield from _model_shares(run).items()
-    else:
-        yield _KEYS[by](run), total_of(run)
-
-
-def _model_shares(run: RunMetrics) -> dict[str, Total]:
-    shares = {
-        model: Total(
-            1, each.cost_usd, max(0.0, each.spend_usd - each.cost_usd), each.unpriced_tokens > 0
+    def runs(self, order: str, most: int = 0, attention: bool = False) -> Iterator[ListedRun]:
+        path = "r.path" if self.has_directories else "NULL"
+        rest = "AND r.needs_attention = 1 " * attention + f"ORDER BY {order}"
+        rows = self._select(
+            f"r.outcome, r.stop_reason, r.summary, {path}", rest + f" LIMIT {most}" * bool(most)
         )
-        for model, each in run.per_model_usage.items()
-    }
-    # What no model was named for still has to be in some row.
-    reported = run.total_cost_usd - sum(share.reported_usd for share in shares.values())
-    estimated = run.estimated_usd - sum(share.estimated_usd for share in shares.values())
-    unknown = run.cost_source == "unknown" and not any(
-        share.unknown_cost_runs for share in shares.values()
-    )
-    if unknown or max(reported, estimated) > 1e-9 * run.spend_usd:
-        shares[NONE] = Total(1, max(0.0, reported), max(0.0, estimated), int(unknown))
-    return shares
+        for outcome, stop_reason, metrics, directory in rows:
+            run = _decode(metrics)
+            if run.outcome == RUNNING != outcome:  # only the store's view knows that it has died
+                run.outcome, run.stop_reason = outcome, stop_reason
+                metrics = msgspec.json.encode(run).decode()
+            run.outcome = outcome
+            yield ListedRun(run, metrics, directory and Path(os.fsdecode(directory)))
+
+    def _groups(self, keys: Sequence[str]) -> Iterator[tuple[Sequence[str], Total]]:
+        # A run that used several models is in the group of each, with that model's share.
+        summed = "m" if "model" in keys else "r"
+        joins = " JOIN fullsend_run_models m ON m.run_id = r.run_id" if "model" in keys else ""
+        names, labels = [], {}
+        for place, key in enumerate(keys):
+            if key.startswith(LABEL):
+                labels[alias := f"l{place}"] = key.removeprefix(LABEL)
+                joins += f" LEFT JOIN fullsend_run_labels {alias}"
+                joins += f" ON {alias}.run_id = r.run_id AND {alias}.label = :{alias}"
+            names.append(_COLUMNS.get(key) or f"coalesce(l{place}.value, '')")
+        places = [str(place + 1) for place in range(len(keys))]
+        order = [place for place, key in zip(places, keys, strict=True) if key in PERIODS]
+        order += [f"sum({summed}.reported_usd + {summed}.estimated_usd) DESC", *places]
+        columns = ", ".join([*names, "count(*)", *(f"sum({summed}.{each})" for each in _SUMMED)])
+        rest = f"GROUP BY {', '.join(places)} ORDER BY {', '.join(order)}"
+        for row in self._select(columns, rest, joins, labels):
+            runs, reported, estimated, *counts = row[len(keys) :]
+            total = Total(runs, reported, estimated, *map(int, counts))
+            yield [name or NONE for name in row[: len(keys)]], total
+
+    def _select(
+        self,
+        columns: str,
+        rest: str = "",
+        joins: str = "",
+        values: dict[str, str] | None = None,
+        inner: bool = False,
+    ) -> Iterable[Sequence[Any]]:
+        values, conditions = dict(values or {}), [("" if inner else "NOT ") + _OUTER_RUN_IS_HERE]
+        for name, sign, moment in (("since", ">=", self.since), ("until", "<", self.until)):
+            if moment:
+                values[name] = timestamp(moment)
+                conditions.append(f"r.started_at {sign} :{name}")
+        where = " AND ".join(conditions)
+        sql = f"SELECT {columns} FROM fullsend_runs r{joins} WHERE {where} {rest}"
+        return self.query(sql, values)

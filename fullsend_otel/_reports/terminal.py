@@ -30,7 +30,7 @@ def render(summary: Summary, columns: int | None = None) -> str:
 def _table(section: Section) -> Table:
     columns = [
         Column(
-            name,
+            Text(printable(name)),
             justify="right" if name in FIGURES else "left",
             overflow="fold",
             no_wrap=name == "Run",  # so that it can be copied for `show`

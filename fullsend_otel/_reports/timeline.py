@@ -3,64 +3,91 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from fullsend_otel._core.state import Event
-from fullsend_otel._telemetry.reading import number, read_trace, text
+from fullsend_otel._core.text import plural
+from fullsend_otel._telemetry.reading import Trace, number, text
 from fullsend_otel._telemetry.spans import Span
 
+# These spans carry news for alerts, and are no work.
+_NOT_STEPS = ("budget_warning", "shared_budget")
+_REMAINDER = "fullsend.usage.remainder"
+_LEAST_USD = 1e-10
 
-class Step(Struct):
+
+class Step(Struct, gc=False):
+    # 0 for the run, 1 for an iteration or a validation, and 2 for a call.
+    depth: int
     # The first word of its span's name, such as agent, chat or execute_tool.
     kind: str
     title: str
     start_ns: int
     end_ns: int
-    error: str
-    events: Sequence[Event]
+    failed: bool
     spend_usd: float = 0.0
     # Empty for a step that costs nothing by itself.
     cost_source: str = ""
-    tokens: int = 0
-    children: list[Step] = []
+    notes: str = ""
 
 
-def read_timeline(lines: Iterable[bytes]) -> tuple[Step | None, int]:
-    """The root step, if the lines hold it, and how many of them are damaged."""
-    trace = read_trace(lines)
+def steps_of(trace: Trace) -> list[Step]:
+    """Each step is followed by those inside it. There are none if the trace has no root."""
     below: dict[str, list[Span]] = defaultdict(list)
     for span in sorted(trace.spans.values(), key=lambda span: span.start_ns):
-        if span.name != "budget_warning":  # the event on its iteration says the same
+        if span.name not in _NOT_STEPS:
             below[span.parent_id].append(span)
-
-    def step(span: Span, parent_source: str, levels: int) -> Step:
-        made = _step(span, parent_source)
-        if levels:
-            made.children = [
-                step(child, made.cost_source, levels - 1) for child in below[span.span_id]
-            ]
-        return made
-
-    return next((step(root, "", 2) for root in trace.named("run")), None), trace.damaged_lines
+    steps = []
+    for root in trace.named("run")[:1]:
+        steps.append(_step(root, 0))
+        for span in below[root.span_id]:
+            steps.append(_step(span, 1))
+            if calls := below.get(span.span_id):
+                steps += _calls(calls, steps[-1].cost_source)
+    return steps
 
 
-def _step(span: Span, parent_source: str) -> Step:
+def _calls(spans: list[Span], cost_source: str) -> Iterable[Step]:
+    """A remainder holds usage that the agent gave only as a total, so it is not shown as a request.
+
+    Some of it may belong to any other request to that model, whose figures are then floors.
+    """
+    with_remainder = {span.name for span in spans if span.attributes.get(_REMAINDER)}
+    with_requests = {span.name for span in spans if not span.attributes.get(_REMAINDER)}
+    for span in spans:
+        remainder = span.attributes.get(_REMAINDER)
+        floor = span.name in with_remainder and not remainder
+        step = _step(span, 2, "at least " if floor else "")
+        if step.kind == "chat":
+            usd = span.attributes.get("fullsend.request.spend_usd")
+            step.spend_usd = _usd(span, "fullsend.request.spend_usd")
+            step.cost_source = "unknown" if floor or usd is None else cost_source
+        if remainder and span.name in with_requests:
+            step.kind, step.title = "remainder", f"rest of {span.name[5:] or 'the usage'}"
+            step.notes += ", not known for each request"
+        elif remainder:
+            step.title += ", all requests"
+        yield step
+
+
+def _step(span: Span, depth: int, at_least: str = "") -> Step:
     kind = span.name.partition(" ")[0]
-    step = Step(kind, span.name, span.start_ns, span.end_ns, span.error, span.events)
+    step = Step(depth, kind, span.name, span.start_ns, span.end_ns, bool(span.error))
     if kind in ("run", "agent"):
         key = "fullsend.spend_usd" if kind == "run" else "fullsend.iteration.spend_usd"
-        step.spend_usd = number(span, key)
+        step.spend_usd = _usd(span, key)
         step.cost_source = text(span, "fullsend.cost_source") or "unknown"
     if kind == "agent":
         step.title = f"agent, iteration {number(span, 'iteration')}"
-    if kind == "chat":
-        step.spend_usd = number(span, "fullsend.request.spend_usd")
-        priced = "fullsend.request.spend_usd" in span.attributes
-        step.cost_source = parent_source if priced else "unknown"
     usage = "gen_ai.usage" if kind == "chat" else "fullsend.usage"
-    step.tokens = int(
-        number(span, f"{usage}.input_tokens") + number(span, f"{usage}.output_tokens")
-    )
+    tokens = int(number(span, f"{usage}.input_tokens") + number(span, f"{usage}.output_tokens"))
+    notes = [at_least + plural(tokens, "token") if tokens else "", span.error]
+    notes += dict.fromkeys(event.name.replace("_", " ") for event in span.events)
+    step.notes = ", ".join(filter(None, notes))
     return step
+
+
+def _usd(span: Span, key: str) -> float:
+    usd = number(span, key)
+    return usd if usd > _LEAST_USD else 0.0  # less is the residue of a subtraction

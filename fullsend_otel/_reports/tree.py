@@ -2,64 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from fullsend_otel._core.text import dollars, plural, printable, spend_text
+from fullsend_otel._core.text import dollars, printable, spend_text
 from fullsend_otel._reports import words
-from fullsend_otel._reports.runs import LoadedRun, RunMetrics
-from fullsend_otel._reports.summary import concerns, total_of
+from fullsend_otel._reports.runs import LoadedRun, read_steps
+from fullsend_otel._reports.summary import Total
 from fullsend_otel._reports.timeline import Step
+from fullsend_otel._stores.run_summary import RunSummary, concerns
 
 
 def render(run: LoadedRun) -> str:
-    lines = [f"{name + ':':<11}{value}" for name, value in describe(run.metrics)]
-    lines += [f"{'Files:':<11}{run.directory.path}", ""]
-    if root := run.timeline():
-        rows = [(title[:70], *rest) for title, *rest in _rows(root, "", "")]
-        title_width, time_width, cost_width = (max(len(row[n]) for row in rows) for n in range(3))
-        lines += [
-            f"{title:<{title_width}}  {time:>{time_width}}  {cost:<{cost_width}}  {notes}".rstrip()
-            for title, time, cost, notes in rows
-        ]
-    else:
-        lines.append("This run has no trace to draw.")
+    facts = _facts(run.summary) | {"Files": str(run.directory.path)}
+    lines = [f"{name + ':':<11}{value}" for name, value in facts.items() if value]
+    steps, _ = read_steps(run.directory)
+    lines += ["", *(_tree(steps) if steps else ["This run has no trace to draw."])]
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def describe(run: RunMetrics) -> list[tuple[str, str]]:
+def _facts(run: RunSummary) -> dict[str, str]:
     spend = spend_text(run.spend_usd, run.cost_source)
     if run.max_cost_usd:
         spend += f" of a {dollars(run.max_cost_usd)} cap"
     if run.total_cost_usd and run.estimated_usd:
-        spend += f": {words.parts(total_of(run))}"
-    facts = {
+        spend += f": {words.parts(Total.of(run))}"
+    return {
         "Run": run.run_id,
+        "Inside": run.outer_run_id and f"{run.outer_run_id}, whose spend includes this run's",
         "Agent": run.agent,
         "Work item": run.work_item_id if run.work_item_id != "unknown" else "",
         "Labels": ", ".join(f"{key}={value}" for key, value in run.labels.items()),
-        "Started": f"{words.started(run)} UTC",
+        "Started": f"{run.started_at:%Y-%m-%d %H:%M} UTC",
         "Outcome": words.ending(run) + (run.reason and f": {run.reason}"),
         "Spend": spend,
         "Attention": "; ".join(concerns(run).values()),
         "Next": run.next_step,
         "Trace": run.trace_id,
     }
-    return [(name, value) for name, value in facts.items() if value]
 
 
-def cost(step: Step) -> str:
-    return step.cost_source and words.spend(step.spend_usd, step.cost_source)
-
-
-def notes(step: Step) -> str:
-    said = [plural(step.tokens, "token") if step.tokens else "", step.error]
-    said += dict.fromkeys(event.name.replace("_", " ") for event in step.events)
-    return ", ".join(filter(None, said))
-
-
-def _rows(step: Step, branch: str, indent: str) -> Iterator[tuple[str, str, str, str]]:
-    time = words.duration((step.end_ns - step.start_ns) / 1e9)
-    yield branch + printable(step.title), time, cost(step), notes(step)
-    for place, child in enumerate(step.children, 1):
-        fork, rail = ("└── ", "    ") if place == len(step.children) else ("├── ", "│   ")
-        yield from _rows(child, indent + fork, indent + rail)
+def _tree(steps: list[Step]) -> list[str]:
+    money = words.Money([step.spend_usd for step in steps], of_steps=True)
+    last_branch = max(place for place, step in enumerate(steps) if step.depth <= 1)
+    rows = []
+    for place, step in enumerate(steps):
+        branch = "└── " if place == last_branch else "├── "
+        if step.depth == 2:
+            has_next = place + 1 < len(steps) and steps[place + 1].depth == 2
+            branch = ("│   " if place < last_branch else "    ") + ("├── " if has_next else "└── ")
+        title = (branch if step.depth else "") + printable(step.title)
+        time = words.duration((step.end_ns - step.start_ns) / 1e9)
+        cost = step.cost_source and money(step.spend_usd, step.cost_source)
+        rows.append((title[:70], time, cost, step.notes))
+    title_width, time_width, cost_width = (max(len(row[n]) for row in rows) for n in range(3))
+    return [
+        f"{title:<{title_width}}  {time:>{time_width}}  {cost:<{cost_width}}  {notes}".rstrip()
+        for title, time, cost, notes in rows
+    ]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fullsend_otel._core.text import dollars, plural, printable, spend_text
-from fullsend_otel._reports.runs import RunMetrics
 from fullsend_otel._reports.summary import LABEL, Summary, Total
+from fullsend_otel._stores.run_summary import RunSummary
 
 NOTHING = "-"
 
 
 def visible(text: str) -> str:
     """One line with no control characters. Unlike `printable`, it leaves `a::b` as it is."""
+    if text.isprintable() and "##" not in text:  # most text, and this is many times quicker
+        return text
     return ":".join(map(printable, text.split(":")))
 
 
@@ -19,13 +23,31 @@ def spend(spend_usd: float, cost_source: str) -> str:
     return "unknown" if unknown else spend_text(spend_usd, cost_source)
 
 
-def total_spend(total: Total) -> str:
-    """For a place where the reported and the estimated part are shown beside it."""
-    return spend(total.spend_usd, "unknown" if total.unknown_cost_runs else "reported")
+class Money:
+    """Writes the amounts of one table with the same number of decimals."""
+
+    def __init__(self, amounts: Sequence[float], of_steps: bool = False) -> None:
+        """Fractions of a cent show if all amounts are under $1, or a run's step is under $0.10."""
+        small = 0.1 if of_steps else 1 if max(amounts, default=0) < 1 else 0
+        fine = any(usd < small and round(usd, 2) != round(usd, 4) for usd in amounts)
+        self._decimals = 4 if fine else 2
+
+    def __call__(self, usd: float | None, cost_source: str = "reported") -> str:
+        least = 10.0**-self._decimals
+        if usd is None or (cost_source == "unknown" and usd < least / 2):
+            return "unknown"
+        text = f"{'<' * (0 < usd < least / 2)}${usd and max(usd, least):,.{self._decimals}f}"
+        if cost_source == "unknown":
+            return f"at least {text}"
+        return f"{text} (estimated)" if cost_source == "estimated" else text
+
+    def part(self, usd: float) -> str:
+        return self(usd) if usd else NOTHING
 
 
-def part(amount: float) -> str:
-    return dollars(amount) if amount else NOTHING
+def floor_if(unknown_cost_runs: int) -> str:
+    """The cost source for a sum, which does not say that a part of it is estimated."""
+    return "unknown" if unknown_cost_runs else "reported"
 
 
 def parts(total: Total) -> str:
@@ -44,27 +66,31 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
-def started(run: RunMetrics) -> str:
-    return f"{run.started_at:%Y-%m-%d %H:%M}"
+def ending(run: RunSummary) -> str:
+    said_already = run.skipped or run.stop_reason in ("", "verified")
+    return run.outcome if said_already else f"{run.outcome} ({run.stop_reason})"
 
 
-def ending(run: RunMetrics) -> str:
-    return run.outcome + (
-        f" ({run.stop_reason})" if run.stop_reason not in ("", "verified") else ""
-    )
-
-
-def grouping(by: str) -> str:
-    return f"label {by.removeprefix(LABEL)}" if by.startswith(LABEL) else by.replace("-", " ")
+def grouping(key: str) -> str:
+    return f"label {key.removeprefix(LABEL)}" if key.startswith(LABEL) else key.replace("-", " ")
 
 
 def period(summary: Summary) -> str:
-    if not summary.metrics:
-        return "No runs" + (f" since {summary.since:%Y-%m-%d %H:%M} UTC" if summary.since else "")
-    days = dict.fromkeys(f"{summary.metrics[end].started_at:%Y-%m-%d}" for end in (0, -1))
-    return f"{plural(len(summary.metrics), 'run')}, {' to '.join(days)} (UTC)"
+    if summary.total.runs:
+        return f"{plural(summary.total.runs, 'run')}, {' to '.join(sorted({*summary.days}))} (UTC)"
+    ends = {"since": summary.since, "before": summary.until}
+    return "No runs" + "".join(
+        f" {word} {at:%Y-%m-%d %H:%M} UTC" for word, at in ends.items() if at
+    )
 
 
-def skipped(summary: Summary) -> str:
-    folders = plural(summary.skipped, "folder")
-    return f"Not counted: {folders} that could not be read." if summary.skipped else ""
+def left_out(summary: Summary) -> list[str]:
+    said = []
+    if folders := summary.unreadable_folders:
+        said.append(f"Not counted: {plural(folders, 'folder')} that could not be read.")
+    if unlisted := summary.unlisted:
+        runs, usd = plural(unlisted.runs, "run"), dollars(unlisted.spend_usd)
+        said.append(f"Not counted: {usd} in {runs} that an older release booked with no summary.")
+    if inner := summary.inner_runs:
+        said.append(f"Counted as part of the runs that started them: {plural(inner, 'inner run')}.")
+    return said

@@ -47,6 +47,8 @@ class RunSummary(Struct, gc=False):
     ended_at: _Moment | None = None
     trace_id: str = ""
     outer_run_id: str = ""
+    # A fullsend run that was wrapped and later imported has two ids, and this in common.
+    upstream_run: str = ""
     agent: str = ""
     work_item_id: str = "unknown"
     labels: dict[str, str] = {}
@@ -58,7 +60,7 @@ class RunSummary(Struct, gc=False):
     imported: bool = False
     max_cost_usd: _Amount = 0.0
     reserved_usd: _Amount = 0.0
-    iterations: _Count = 0
+    iterations: Annotated[int, Meta(ge=0, le=2**53)] = 0
     unknown_cost_iterations: _Count = 0
     mismatch_iterations: _Count = 0
     num_turns: _Count = 0
@@ -67,7 +69,7 @@ class RunSummary(Struct, gc=False):
     spent: Spent = Spent()
     model: str = ""
     runtime: str = ""
-    per_model_usage: dict[str, ModelUsage] = {}
+    per_model_usage: dict[Annotated[str, Meta(min_length=1)], ModelUsage] = {}
 
     @property
     def estimated_usd(self) -> float:
@@ -161,7 +163,7 @@ def model_rows(run: RunSummary) -> list[ModelRow]:
     for model, used in run.per_model_usage.items():
         row = ModelRow(
             run.run_id,
-            model or "unknown",
+            model,
             used.cost_usd,
             _beyond(used.spend_usd, used.cost_usd),
             int(used.unpriced_tokens > 0),

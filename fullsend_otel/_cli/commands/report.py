@@ -2,9 +2,13 @@ from __future__ import annotations
 
 import re
 import shutil
+import sqlite3
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 
 import click
 
@@ -15,20 +19,35 @@ from fullsend_otel._cli.progress import with_progress
 from fullsend_otel._core.text import plural, valid_unicode
 from fullsend_otel._log import log
 from fullsend_otel._reports import data, markdown
-from fullsend_otel._reports.runs import load_runs
-from fullsend_otel._reports.summary import GROUPINGS, LABEL, Summary
+from fullsend_otel._reports.scratch import Scratch
+from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Summary, Total
 from fullsend_otel._stores.locations import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
 
 _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_MOST_KEYS = 8
+_BYTES_IN_MEMORY = 2**22
 
 
-def _groupings(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:
-    for by in given:
-        if by not in GROUPINGS and not (by.startswith(LABEL) and by != LABEL):
-            raise click.BadParameter(f"{by!r} is not one of {', '.join(GROUPINGS)}, {LABEL}KEY.")
-    return list(map(valid_unicode, given))
+def _groupings(
+    ctx: click.Context, param: click.Parameter, given: tuple[str, ...]
+) -> list[tuple[str, ...]]:
+    return list(dict.fromkeys(map(_keys, given)))
+
+
+def _keys(by: str) -> tuple[str, ...]:
+    keys: list[str] = []
+    for key in valid_unicode(by).split(","):
+        if key in GROUPINGS or (key.startswith(LABEL) and key != LABEL):
+            keys.append(key)
+        elif keys and keys[-1].startswith(LABEL):  # a label's name may have a comma
+            keys[-1] += f",{key}"
+        else:
+            raise click.BadParameter(f"{key!r} is not one of {', '.join(GROUPINGS)}, {LABEL}KEY.")
+    if len(keys) > _MOST_KEYS:
+        raise click.BadParameter(f"{by!r} has more than {_MOST_KEYS} keys.")
+    return tuple(dict.fromkeys(keys))
 
 
 def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> datetime | None:
@@ -48,17 +67,27 @@ def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> da
 @click.command("report")
 @click.argument("folders", metavar="[DIR]...", nargs=-1, type=flags.FOLDER)
 @click.option(
+    "--budgets",
+    metavar="FILE",
+    type=flags.PATH,
+    help="Report on every machine's runs, from the store of this shared budgets file.",
+)
+@click.option(
     "--by",
     metavar="WHAT",
     multiple=True,
     callback=_groupings,
-    help=f"Group by {', '.join(GROUPINGS)} or {LABEL}KEY. Repeatable.  [default: agent]",
+    help=f"Group by {', '.join(GROUPINGS)} or {LABEL}KEY, or by several with commas between. "
+    "Repeatable.  [default: agent]",
 )
 @click.option(
     "--since",
     metavar="WHEN",
     callback=_moment,
     help="Only runs that started since an age (30m, 12h, 7d, 2w) or a date or time (UTC).",
+)
+@click.option(
+    "--until", metavar="WHEN", callback=_moment, help="Only runs that started before that time."
 )
 @click.option(
     "--format",
@@ -74,41 +103,103 @@ def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> da
 )
 def command(
     folders: tuple[Path, ...],
-    by: list[str],
+    budgets: Path | None,
+    by: list[tuple[str, ...]],
     since: datetime | None,
+    until: datetime | None,
     form: str | None,
     output: Path | None,
 ) -> None:
-    """Say what runs have cost, and which of them need attention.
+    """Say what runs have cost, which of them need attention, and what cap would suit each agent.
 
     DIR is a run directory or a folder of them, by default the default output directory.
 
     \b
     Example:
       fullsend-otel report --since 7d --by model
+      fullsend-otel report --by month,label:team --format csv
       fullsend-otel report --since 30d -o spend.html
     """
     log_to()
+    if folders and budgets:
+        raise click.UsageError("give either DIR or --budgets, not both.")
+    if since and until and until <= since:
+        raise click.UsageError("--until must be later than --since.")
     output = None if output == Path("-") else output
-    folders = folders or (default_output_dir(),)
-    runs, skipped = load_runs(with_progress(find_runs(folders), "reading runs"))
-    if not runs:
-        log.info(f"no runs are in {', '.join(map(str, folders))}; make some with run or import")
-    summary = Summary(runs, skipped, since, by)
     form = form or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
-    deliver(_render(summary, form, to_terminal=not output and sys.stdout.isatty()), output)
+    # The report is made in full before it is handed over, so a slow reader holds no database.
+    with SpooledTemporaryFile(_BYTES_IN_MEMORY) as report:
+        folders = folders or (default_output_dir(),)
+        try:
+            with (
+                _from_store(budgets, since, until, by)
+                if budgets
+                else _from_directories(folders, form == "json", since, until, by)
+            ) as summary:
+                for label in summary.missing_labels():
+                    log.warning(f"no run has the label {label}")
+                for text in _render(summary, form, to_terminal=not output and sys.stdout.isatty()):
+                    report.write(text.encode(errors="replace"))
+        except (OSError, sqlite3.OperationalError) as error:
+            log.error(f"cannot write a temporary file for the report (see TMPDIR): {error}")
+            raise SystemExit(1) from None
+        if not (summary.total.runs or since or until or budgets):
+            log.info(
+                f"no runs are in {', '.join(map(str, folders))}; make some with run or import, "
+                "or read a shared budget's store with --budgets"
+            )
+        report.seek(0)
+        deliver(report, output)
     if output:
-        log.info(f"wrote {plural(len(summary.runs), 'run')} to {output}")
+        log.info(f"wrote {plural(summary.total.runs, 'run')} to {output}")
 
 
-def _render(summary: Summary, form: str, to_terminal: bool) -> str:
+@contextmanager
+def _from_directories(
+    folders: tuple[Path, ...],
+    whole_metrics: bool,
+    since: datetime | None,
+    until: datetime | None,
+    by: list[tuple[str, ...]],
+) -> Iterator[Summary]:
+    scratch = Scratch(whole_metrics)
+    with closing(scratch.db):
+        unreadable = scratch.read(with_progress(find_runs(folders), "reading runs"))
+        yield Summary(scratch.db.execute, since, until, by, unreadable_folders=unreadable)
+
+
+@contextmanager
+def _from_store(
+    path: Path, since: datetime | None, until: datetime | None, by: list[tuple[str, ...]]
+) -> Iterator[Summary]:
+    import sqlalchemy as sa
+
+    from fullsend_otel._budgets.summaries import unsummarised
+    from fullsend_otel._cli.commands.budgets import open_budgets
+
+    with open_budgets(path) as shared, shared.snapshot() as db:
+        runs, usd = unsummarised(db, shared.file.budgets, since, until)
+        db.execution_options(yield_per=2000)
+        yield Summary(
+            lambda sql, values: db.execute(sa.text(sql), values),
+            since,
+            until,
+            by,
+            has_directories=False,
+            unlisted=Total(runs, usd) if runs else None,
+        )
+
+
+def _render(summary: Summary, form: str, to_terminal: bool) -> Iterable[str]:
     if form == "html":
         from fullsend_otel._reports import page
 
-        return page.render(summary, with_progress(summary.runs, "drawing runs", len(summary.runs)))
+        runs = with_progress(summary.runs(URGENT_FIRST), "drawing runs", summary.total.runs)
+        return page.render(summary, runs)
     if form == "text":
         from fullsend_otel._reports import terminal
 
-        return terminal.render(summary, shutil.get_terminal_size().columns if to_terminal else None)
-    renderers = {"json": data.render_json, "csv": data.render_csv, "markdown": markdown.render}
-    return renderers[form](summary)
+        return [terminal.render(summary, shutil.get_terminal_size()[0] if to_terminal else None)]
+    if form == "markdown":
+        return [markdown.render(summary)]
+    return data.render_json(summary) if form == "json" else data.render_csv(summary)

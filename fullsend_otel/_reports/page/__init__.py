@@ -1,56 +1,46 @@
-"""The report as one HTML file that loads nothing. Only its run table needs JavaScript."""
+"""The report as one HTML file that loads nothing. Its script adds up the runs that match."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Iterable
+import heapq
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from importlib.resources import files
-from typing import Any
 
 import jinja2
+import msgspec
 
-from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._core.version import VERSION
-from fullsend_otel._reports import tree, words
-from fullsend_otel._reports.page.over_time import spend_over_time
-from fullsend_otel._reports.page.waterfall import waterfall
-from fullsend_otel._reports.runs import LoadedRun
-from fullsend_otel._reports.summary import Summary, concerns
+from fullsend_otel._reports import outline, words
+from fullsend_otel._reports.runs import read_steps
+from fullsend_otel._reports.summary import ListedRun, Summary
+from fullsend_otel._reports.timeline import Step
+from fullsend_otel._stores.run_directory import RunDirectory
+from fullsend_otel._stores.run_summary import RUNNING, RunSummary, concerns, model_rows
 
-_BREAKDOWNS = ("agent", "model", "work-item", "outcome")
-_MOST_GROUPS = 6
-# The waterfalls share this many rows, so that the file stays small enough to send.
-_STEP_ROWS = 100_000
+_MOST_STEPS = 500
+# Reading traces is the slow part. Runs get their calls until the page has about 100,000 steps, or
+# as few as 10,000 if there are many runs. Later runs get their iterations, up to this many more.
+_FURTHER_STEPS = 25_000
 
 
-def render(summary: Summary, runs: Iterable[LoadedRun]) -> str:
-    """`runs` are the summary's. Reading their traces is the slow part, so the caller may watch."""
-    template, style, script = (
+def render(summary: Summary, runs: Iterable[ListedRun]) -> Iterator[str]:
+    """`runs` are the summary's, beginning with those whose calls are most worth showing."""
+    template, style, *scripts = (
         (files(__name__) / name).read_text("utf-8")
-        for name in ("report.html", "report.css", "report.js")
+        for name in ("report.html", "report.css", "format.js", "figures.js", "runs.js", "report.js")
     )
-    most_steps = max(20, min(500, _STEP_ROWS // max(1, len(summary.runs))))
+    script = "\n".join(scripts)
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(template).render(
+    return environment.from_string(template).generate(
         summary=summary,
-        chart=spend_over_time(summary.metrics),
-        breakdowns={
-            words.grouping(by): summary.groups(by, _MOST_GROUPS)
-            for by in (*summary.by, *_BREAKDOWNS)
-            if by != "day"
-        },
-        outcomes=summary.groups("outcome"),
-        attention=summary.needing_attention(),
-        runs=[_row(run, most_steps) for run in runs],
+        runs=_runs_as_json(runs, max(10_000, 100_000 - 10 * summary.total.runs)),
+        outline=outline,
         words=words,
-        concerns=concerns,
-        dollars=dollars,
-        plural=plural,
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by fullsend-otel {VERSION}",
         style=style,
         script=script,
@@ -58,28 +48,47 @@ def render(summary: Summary, runs: Iterable[LoadedRun]) -> str:
     )
 
 
-def _row(run: LoadedRun, most_steps: int) -> dict[str, Any]:
-    metrics, root, visible = run.metrics, run.timeline(), words.visible
-    unknown = metrics.cost_source == "unknown" and not metrics.spend_usd
-    return {
-        "id": metrics.run_id,
-        "outcome": metrics.outcome,
-        "attention": bool(concerns(metrics)),
-        # For each column, its text and what it sorts by.
-        "cells": [
-            [words.started(metrics), metrics.started_at.timestamp()],
-            [visible(metrics.agent)],
-            [visible(metrics.work_item_id)],
-            [visible(metrics.model)],
-            [visible(words.ending(metrics))],
-            [f"{metrics.iterations:,}", metrics.iterations],
-            [words.duration(metrics.elapsed_seconds), metrics.elapsed_seconds],
-            [
-                words.spend(metrics.spend_usd, metrics.cost_source),
-                -1 if unknown else metrics.spend_usd,
-            ],
-            [words.part(metrics.max_cost_usd), metrics.max_cost_usd],
+def _runs_as_json(runs: Iterable[ListedRun], steps_with_calls: int) -> Iterator[str]:
+    drawn, separator = 0, ""
+    for run, _, path in runs:
+        steps: list[Step] = []
+        unread = 0
+        if path and drawn < steps_with_calls + _FURTHER_STEPS:
+            steps, unread = read_steps(RunDirectory(path), with_calls=drawn < steps_with_calls)
+        drawn += len(steps)
+        row = msgspec.json.encode(_row(run, _shown(steps), len(steps) + unread))
+        # With no `<` in it, no text can end the element that holds it.
+        yield separator + row.decode().replace("<", "\\u003c")
+        separator = ",\n"
+
+
+def _row(run: RunSummary, steps: list[Step], all_steps: int) -> tuple[object, ...]:
+    """In the order in which `readRun` in runs.js names them."""
+    ended = run.ended_at or (datetime.now(UTC) if run.outcome == RUNNING else None)
+    start_ns = steps[0].start_ns if steps else 0
+    return (
+        (run.run_id, run.trace_id, run.started_at, run.agent, run.work_item_id, run.labels),
+        (run.outcome, words.ending(run), run.reason, run.next_step, concerns(run)),
+        (run.iterations, (ended - run.started_at).total_seconds() if ended else None),
+        (run.total_cost_usd, run.estimated_usd, run.cost_source, run.max_cost_usd),
+        [model[1:] for model in model_rows(run)],
+        [
+            (
+                (step.depth, step.kind, step.title, step.failed, step.notes),
+                ((step.start_ns - start_ns) // 1000, (step.end_ns - start_ns) // 1000),
+                (step.spend_usd, step.cost_source),
+            )
+            for step in steps
         ],
-        "facts": [(name, visible(value)) for name, value in tree.describe(metrics)],
-        "waterfall": root and waterfall(root, metrics, most_steps),
-    }
+        all_steps - len(steps),
+    )
+
+
+def _shown(steps: list[Step]) -> list[Step]:
+    """Where not all fit, iterations outrank calls, and costly steps cheap ones."""
+    if len(steps) <= _MOST_STEPS:
+        return steps
+    kept = heapq.nsmallest(
+        _MOST_STEPS, range(len(steps)), lambda place: (steps[place].depth, -steps[place].spend_usd)
+    )
+    return [steps[place] for place in sorted(kept)]

@@ -1,125 +1,177 @@
-"use strict";
-// Every name is other people's text, so nothing here parses HTML.
-const runs = JSON.parse(document.getElementById("data").textContent);
-const [table, search, outcome, onlyAttention, count, more] =
-  ["runs", "search", "outcome", "only-attention", "count", "more"]
-    .map((id) => document.getElementById(id));
-const headers = [...table.tHead.rows[0].cells];
-const PAGE = 50;
+// The address says what the page shows. A control only changes the address, and `draw` follows it.
+const PAGE = 50, MOST_LABELS = 4;
+const allRuns = JSON.parse(byId("data").textContent).map(readRun);
 const collator = new Intl.Collator(undefined, { numeric: true });
-const opened = new Set();
-let column = 0, descending = true, limit = PAGE;
+let view, drawnFigures;
 
-for (const run of runs) {
-  const texts = [...run.cells.map(([text]) => text), ...run.facts.map(([, text]) => text)];
-  run.text = texts.join("\n").toLowerCase();
+function readAddress() {
+  const hash = location.hash.slice(1);
+  return new URLSearchParams(!hash || hash.includes("=") ? hash : `run=${hash}`);
 }
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children);
+// The present address with some settings changed. An empty value removes one.
+function addressWith(changes) {
+  const next = new URLSearchParams(view);
+  for (const [name, value] of Object.entries(changes)) value ? next.set(name, value) : next.delete(name);
+  return `#${next}`;
+}
+
+function go(address, replace = false) {
+  history[replace ? "replaceState" : "pushState"](null, "", address);
+  draw();
+}
+
+function link(changes, className, ...children) {
+  const made = element("a", className, ...children);
+  made.href = addressWith(changes);
+  // The open run and the sort can change while this link stays on the page.
+  made.onpointerdown = made.onfocus = () => { made.href = addressWith(changes); };
+  made.onclick = (event) => {
+    event.stopPropagation();
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    const [section, top] = [made.closest("[id]").id, made.getBoundingClientRect().top];
+    const runId = made.closest(".run")?.dataset.id;
+    go(addressWith(changes));
+    if (made.classList.contains("opens")) return showOpenRun();
+    // The link has been drawn anew, so the keyboard's place and the reader's go to its successor.
+    const twins = [...byId(section).querySelectorAll("a")];
+    const twin = twins.find((each) =>
+      runId ? each.closest(".run")?.dataset.id === runId : each.textContent === made.textContent);
+    (twin ?? twins[0])?.focus({ preventScroll: true });
+    if (runId && twin) scrollBy(0, twin.getBoundingClientRect().top - top);
+  };
   return made;
 }
 
-function svg(tag, attributes, ...children) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
+// A click sets these filters or, if they are set already, removes them.
+function filterLink(filter, className, ...children) {
+  const isSet = Object.entries(filter).every(([key, value]) => view.get(key) === value);
+  const changes = isSet ? Object.fromEntries(Object.keys(filter).map((key) => [key, null])) : filter;
+  const made = link({ ...changes, run: null, rows: null }, className, ...children);
+  if (isSet) made.ariaCurrent = true;
   return made;
 }
 
-function climbRow({ climb, cap, spend }) {
-  const top = 1.1 * Math.max(cap ? cap[0] : 0, ...climb.map(([, usd]) => usd)) || 1;
-  const line = `M0 100${climb.map(([x, usd]) => `H${x}V${100 - (100 * usd) / top}`).join("")}H100`;
-  const plot = element("div", "climb");
-  if (climb.length) {
-    plot.append(svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
-      svg("path", { class: "area", d: `${line}V100Z` }), svg("path", { class: "line", d: line })));
-  }
-  if (cap) {
-    const mark = plot.appendChild(element("div", "cap", `cap ${cap[1]}`));
-    mark.style.bottom = `${(100 * cap[0]) / top}%`;
-  }
-  return element("div", "step", element("b", "", "Spend"), plot, element("span"), element("b", "figure", spend));
-}
-
-function stepRow([depth, kind, title, start, end, time, cost, notes, failed]) {
-  const name = element("span", "", title), bar = element("i", failed ? "failed" : "");
-  name.style.paddingLeft = `${14 * depth}px`;
-  bar.dataset.kind = kind;
-  Object.assign(bar.style, { left: `${start}%`, width: `${end - start}%` });
-  const row = element("div", "step", name, element("div", "lane", bar),
-    element("span", "figure quiet", time), element("span", "figure", cost));
-  row.title = notes ? `${title}: ${notes}` : title;
+function clickable(link, row) {
+  row.classList.add("clickable");
+  row.onclick = () => getSelection().isCollapsed && link.click();
   return row;
 }
 
-function detailRow({ facts, waterfall }) {
-  const terms = facts.flatMap(([name, text]) => [element("dt", "", name), element("dd", "", text)]);
-  const cell = element("td", "", element("dl", "", ...terms));
-  cell.colSpan = headers.length;
-  if (waterfall) cell.append(climbRow(waterfall), ...waterfall.steps.map(stepRow));
-  else cell.append(element("p", "", "This run has no trace to draw."));
-  if (waterfall?.omitted) {
-    cell.append(element("p", "", `${waterfall.omitted} cheaper steps are left out; fullsend-otel show has all.`));
-  }
-  return element("tr", "detail", cell);
-}
-
-function rowsOf(run) {
-  const toggle = element("button", "", run.cells[0][0]);
-  const row = element("tr", "run", ...run.cells.map(([text], place) => {
-    const cell = element("td", headers[place].className, place ? text : toggle);
-    cell.title = text;
-    return cell;
-  }));
-  Object.assign(row.dataset, { id: run.id, outcome: run.outcome });
-  toggle.ariaExpanded = opened.has(run);
-  row.onclick = () => {
-    if (opened.delete(run)) row.nextSibling.remove();
-    else { opened.add(run); row.after(detailRow(run)); }
-    toggle.ariaExpanded = opened.has(run);
-  };
-  return opened.has(run) ? [row, detailRow(run)] : [row];
-}
-
-function compare(one, other) {
-  const [a, b] = [one, other].map((run) => run.cells[column].at(-1));
-  return (descending ? -1 : 1) * (typeof a === "number" ? a - b : collator.compare(a, b));
-}
-
-function draw() {
-  const words = search.value.toLowerCase().split(/\s+/);
-  const matches = runs.filter((run) =>
-    (!outcome.value || run.outcome === outcome.value)
-    && (!onlyAttention.checked || run.attention)
-    && words.every((word) => run.text.includes(word))).sort(compare);
-  table.tBodies[0].replaceChildren(...matches.slice(0, limit).flatMap(rowsOf));
-  count.textContent = `${matches.length.toLocaleString("en")} of ${runs.length.toLocaleString("en")}`;
-  more.hidden = matches.length <= limit;
-  headers.forEach((header, place) => {
-    header.ariaSort = place !== column ? null : descending ? "descending" : "ascending";
+// Every word must be in a run's names. A number matches whole, so that #2 does not find #20.
+function searchFor(text) {
+  const words = text.toLowerCase().split(/\s+/).filter(Boolean).map((word) => {
+    const escaped = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    return [word, new RegExp(`${/^\d/.test(word) ? "(?<!\\d)" : ""}${escaped}${/\d$/.test(word) ? "(?!\\d)" : ""}`)];
+  });
+  return (run) => words.every(([word, pattern]) => {
+    run.names ??= [run.agent, run.workItem, shortWorkItem(run.workItem), run.stopped, ...labelsOf(run),
+      ...run.models.map(({ name }) => name)].join("\n").toLowerCase();
+    return pattern.test(run.names) || (word.length > 5 && `${run.id} ${run.trace}`.includes(word));
   });
 }
 
-// A link to #RUN_ID opens that run.
-function follow(hash) {
-  const run = runs.find(({ id }) => `#${encodeURIComponent(id)}` === hash);
-  if (!run) return;
-  [search.value, outcome.value, onlyAttention.checked] = [run.id, "", false];
-  opened.add(run);
-  draw();
-  search.scrollIntoView();
+function groupings() {
+  const asked = JSON.parse(document.querySelector("main").dataset.by), uses = new Map();
+  for (const run of allRuns) for (const key of Object.keys(run.labels)) uses.set(key, (uses.get(key) ?? 0) + 1);
+  const labels = [...uses].sort(([, one], [, other]) => other - one).slice(0, MOST_LABELS);
+  const usual = ["agent", "model", "work-item", "outcome", ...labels.map(([key]) => `label:${key}`)];
+  return [...new Map([...asked, ...usual.map((key) => [key])].map((keys) => [`${keys}`, keys])).values()];
+}
+const GROUPINGS = groupings();
+
+function fill(id, children) {
+  byId(id).replaceChildren(...children);
+  byId(id).hidden = !children.length;
 }
 
-headers.forEach((header, place) => header.onclick = () => {
-  descending = place === column ? !descending : typeof runs[0].cells[place].at(-1) === "number";
-  column = place;
+function drawControls(filters) {
+  byId("search").value = view.get("q") ?? "";
+  byId("outcome").value = view.get("outcome") ?? "";
+  byId("only-attention").checked = view.has("attention");
+  const chips = filters.map(([key, value]) => filterLink({ [key]: value }, "chip",
+    `${key === "q" ? "text" : keyName(key)}: ${valueName(key, value)} ×`));
+  const clear = Object.fromEntries([...view.keys()].map((key) => [key, null]));
+  fill("chips", chips.length ? [...chips, link(clear, "clear", "Clear all")] : []);
+}
+
+function drawFigures(runs) {
+  fill("tiles", tiles(runs));
+  fill("chart", runs.length ? chart(runs) : []);
+  fill("breakdowns", runs.length ? breakdowns(runs, GROUPINGS) : []);
+  fill("attention", attention(runs));
+  const agents = new Set(runs.map(({ agent }) => agent));
+  byId("advice").hidden = !runs.length;
+  for (const row of document.querySelectorAll("#advice [data-agent]")) {
+    const { agent } = row.dataset, name = filterLink({ agent }, "", agent);
+    clickable(name, row).cells[0].replaceChildren(name);
+    row.hidden = !agents.has(agent);
+  }
+}
+
+function drawList(runs) {
+  const [, sign, asked] = (view.get("sort") ?? "").match(/^(-?)(.*)/);
+  const [sortedBy, descending] = Object.hasOwn(COLUMNS, asked) ? [asked, Boolean(sign)] : ["started", true];
+  const sorted = runs.map((run) => [COLUMNS[sortedBy].value(run), run])
+    .sort(([a, one], [b, other]) => (descending ? -1 : 1)
+      * ((typeof a === "number" ? a - b : collator.compare(a, b)) || (one.started < other.started ? -1 : 1)));
+  const shown = sorted.slice(0, Number(view.get("rows")) || PAGE).map(([, run]) => run), listed = shown.length;
+  byId("more").hidden = listed === runs.length;
+  byId("more").onclick = () => go(addressWith({ rows: 2 * listed }), true);
+  const total = totalOf(runs).text(), some = listed < runs.length ? `; the first ${count(listed)} are listed` : "";
+  byId("count").textContent = `${count(runs.length)} of ${count(allRuns.length)}${runs.length ? `, ${total}` : ""}${some}`;
+
+  const id = view.get("run"), open = id && allRuns.find((run) => run.id === id);
+  if (open && !shown.includes(open)) shown.unshift(open);
+  fill("notice", id && !open ? [visible(`This report has no run with the id ${id}.`)]
+    : open && !runs.includes(open) ? ["The open run does not match the filters, and is not in the totals."]
+    : runs.length ? [] : ["No run matches the filters."]);
+  byId("runs").tBodies[0].replaceChildren(...runRows(shown, open));
+  for (const [name, { heading, value }] of Object.entries(COLUMNS)) {
+    const down = name === sortedBy ? !descending : typeof value(allRuns[0]) === "number";
+    heading.ariaSort = name !== sortedBy ? null : descending ? "descending" : "ascending";
+    heading.onclick = () => go(addressWith({ sort: `${down ? "-" : ""}${name}` }));
+  }
+}
+
+function draw() {
+  view = readAddress();
+  const filters = [...view].filter(([key, value]) => value && (key === "q" || valuesOf(key)));
+  const tests = filters.map(([key, value]) => {
+    const values = valuesOf(key);
+    return values ? (run) => values(run).includes(value) : searchFor(value);
+  });
+  const runs = allRuns.filter((run) => tests.every((test) => test(run)));
+  drawControls(filters);
+  // Opening a run or sorting changes no figure, and adding up 100,000 runs takes a moment.
+  const figures = addressWith({ run: null, sort: null, rows: null });
+  if (figures !== drawnFigures) drawFigures(runs);
+  drawnFigures = figures;
+  drawList(runs);
+}
+
+function showOpenRun() {
+  const row = document.querySelector(".run:has(+ .detail)");
+  (row ?? byId("notice")).scrollIntoView({ block: row ? "start" : "center" });
+  row?.querySelector("a").focus({ preventScroll: true });
+}
+
+function followAddress() {
   draw();
-});
-for (const filter of [search, outcome, onlyAttention]) filter.oninput = () => { limit = PAGE; draw(); };
-for (const link of document.querySelectorAll("#attention a")) link.onclick = () => follow(link.hash);
-more.onclick = () => { limit *= 2; draw(); };
-draw();
-follow(location.hash);
+  if (view.has("run")) showOpenRun();
+}
+
+const filterBy = (changes, replace) => go(addressWith({ ...changes, run: null, rows: null }), replace);
+// Typing makes one step for Back, and not one for each letter.
+byId("search").oninput = ({ target }) => filterBy({ q: target.value }, view.has("q") && Boolean(target.value));
+byId("outcome").oninput = ({ target }) => filterBy({ outcome: target.value });
+byId("only-attention").oninput = ({ target }) => filterBy({ attention: target.checked && "any" });
+for (const column of Object.values(COLUMNS)) {
+  column.heading = element("th", column.figure && "figure", element("button", "", column.title));
+  byId("runs").tHead.rows[0].append(column.heading);
+}
+document.querySelector(".without-script").remove();
+document.querySelector(".filters").hidden = byId("list").hidden = false;
+addEventListener("popstate", followAddress);
+followAddress();

@@ -1,0 +1,95 @@
+"""What a run of each agent usually costs, and the cap that follows from it."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Context
+
+from fullsend_otel._reports.summary import NONE, Summary
+
+LEAST_VERIFIED_RUNS = 10
+HEADROOM = 0.2
+
+
+@dataclass
+class AgentCosts:
+    """Its fields are keys of the JSON report. An amount that cannot be told is None."""
+
+    agent: str
+    ended_runs: int
+    verified_runs: int
+    # Each of these two amounts is a floor if the count before it is not 0.
+    unknown_cost_runs: int
+    usd_per_verified_run: float | None
+    incomplete_unknown_cost_runs: int
+    incomplete_usd: float | None
+    # The rest comes from the runs whose cost is known.
+    median_usd: float | None = None
+    p95_usd: float | None = None
+    suggested_max_cost_usd: float | None = None
+    would_save_usd: float | None = None
+    would_cut_verified_runs: int | None = None
+    no_suggestion_because: str | None = None
+
+
+@dataclass
+class _Spends:
+    known: list[float] = field(default_factory=list)
+    floors: list[float] = field(default_factory=list)
+
+    @property
+    def runs(self) -> int:
+        return len(self.known) + len(self.floors)
+
+    @property
+    def usd(self) -> float:
+        return math.fsum(self.known + self.floors)
+
+
+def agent_costs(summary: Summary) -> list[AgentCosts]:
+    """The costliest agent first."""
+    agents: dict[str, tuple[_Spends, _Spends]] = defaultdict(lambda: (_Spends(), _Spends()))
+    for agent, outcome, usd, unknown_cost in summary.spends():
+        spends = agents[agent][outcome != "complete"]
+        (spends.floors if unknown_cost else spends.known).append(usd)
+    ranked = sorted(agents, key=lambda name: (-sum(part.usd for part in agents[name]), name))
+    return [_costs(agent or NONE, *agents[agent]) for agent in ranked]
+
+
+def _costs(agent: str, verified: _Spends, incomplete: _Spends) -> AgentCosts:
+    unknown, usd = len(verified.floors) + len(incomplete.floors), verified.usd + incomplete.usd
+    costs = AgentCosts(
+        agent,
+        verified.runs + incomplete.runs,
+        verified.runs,
+        unknown,
+        usd / verified.runs if verified.runs and (usd or not unknown) else None,
+        len(incomplete.floors),
+        incomplete.usd if incomplete.usd or not incomplete.floors else None,
+    )
+    if known := verified.known + incomplete.known:
+        costs.median_usd, costs.p95_usd = statistics.median(known), _p95(known)
+    if len(verified.known) < LEAST_VERIFIED_RUNS:
+        costs.no_suggestion_because = "too few runs"
+    elif not (usual := _p95(verified.known)):
+        costs.no_suggestion_because = "no spend"  # and a cap of 0 would mean no cap
+    else:
+        cap = costs.suggested_max_cost_usd = _round_up(usual * (1 + HEADROOM))
+        spends = known + verified.floors + incomplete.floors
+        costs.would_save_usd = math.fsum(each - cap for each in spends if each > cap)
+        costs.would_cut_verified_runs = sum(each > cap for each in verified.known + verified.floors)
+    return costs
+
+
+def _p95(amounts: list[float]) -> float:
+    """By nearest rank, so it is what a real run cost."""
+    return sorted(amounts)[math.ceil(len(amounts) * 95 / 100) - 1]
+
+
+def _round_up(usd: float) -> float:
+    """To two digits and to whole cents, as a person would write a cap."""
+    cents = max(1, math.ceil(round(usd * 100, 6)))
+    return float(Context(2, ROUND_CEILING).create_decimal(cents)) / 100

@@ -1,0 +1,65 @@
+"""Finds one run among many, and reads as few of the others as it can."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._reports.runs import LoadedRun, load
+from fullsend_otel._stores.run_directory import RunDirectory, find_runs
+
+_RUN_ID = re.compile(r"fs-[a-z0-9]{3}-[0-9a-f]{12}")
+_TRACE_ID = re.compile("[0-9a-f]{32}")
+# Some file systems keep times to two seconds only.
+_CLOCK_SLACK_SECONDS = 2
+
+
+def look_up(folder: Path, name: str) -> LoadedRun:
+    """`name` is a run's id or the start of it, a trace's id, or empty for the latest run."""
+    if not name or _TRACE_ID.fullmatch(name):
+        run = _latest(folder, name)
+    elif _RUN_ID.fullmatch(name) and os.path.isdir(folder / name):
+        run = load(RunDirectory(folder / name))
+    else:
+        paths = list(_run_paths(folder, name))
+        if len(ids := sorted(set(map(os.path.basename, paths)))) > 1:
+            some = ", ".join(ids[:3])
+            raise ConfigError(f"{name} is the start of {len(ids):,} runs' ids, such as {some}")
+        copies = filter(None, (load(RunDirectory(Path(path))) for path in paths))
+        run = max(copies, key=lambda copy: copy.rank, default=None)
+    if run is None:
+        raise ConfigError(f"no readable run{name and f' named {name}'} is in {folder}")
+    return run
+
+
+def _latest(folder: Path, trace_id: str) -> LoadedRun | None:
+    """A run started before its directory last changed, so older directories need no reading."""
+    changes = []
+    for path in _run_paths(folder, ""):
+        with suppress(OSError):
+            changes.append((os.stat(path).st_ctime, path))
+    latest = None
+    for changed, path in sorted(changes, reverse=True):
+        if latest and changed + _CLOCK_SLACK_SECONDS < latest.summary.started_at.timestamp():
+            break
+        run = load(RunDirectory(Path(path)))
+        if run and trace_id in ("", run.summary.trace_id):
+            latest = max(latest or run, run, key=lambda each: (each.summary.started_at, each.rank))
+    return latest
+
+
+def _run_paths(folder: Path, prefix: str) -> Iterator[str]:
+    """A folder with a run's id for its name is taken for a run without a look inside."""
+    names: list[str] = []
+    with suppress(OSError):
+        names = os.listdir(folder)
+    named = set(filter(_RUN_ID.fullmatch, names))
+    yield from (f"{folder}{os.sep}{name}" for name in named if name.startswith(prefix))
+    others = (folder / name for name in names if name not in named and name[0] != ".")
+    for run in find_runs(filter(os.path.isdir, others) if named else [folder]):
+        if run.path.name.startswith(prefix):
+            yield str(run.path)
