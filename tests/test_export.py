@@ -324,8 +324,9 @@ def finished_run(name="priced"):
         lambda root: b"",
         lambda root: root.replace(b'"intValue":"', b'"intValue":"' + b"9" * 30, 1),
         lambda root: root.replace(b'"endTimeUnixNano":"', b'"endTimeUnixNano":"-'),
+        lambda root: root.replace(b'"doubleValue":2.5', b'"doubleValue":1e308'),
     ],
-    ids=["torn", "missing", "absurd count", "absurd time"],
+    ids=["torn", "missing", "absurd count", "absurd time", "absurd spend"],
 )
 def test_a_lost_root_span_is_rebuilt_once_from_the_metrics(collector, damage):
     file = finished_run() / "run-telemetry.jsonl"
@@ -342,13 +343,30 @@ def test_a_lost_root_span_is_rebuilt_once_from_the_metrics(collector, damage):
     assert abs(int(rebuilt["endTimeUnixNano"]) - int(lost["endTimeUnixNano"])) < 2000
 
 
-def test_a_root_span_that_cannot_be_rebuilt_is_not_called_delivered(collector):
+@pytest.mark.parametrize("spend", ["a lot", -5, 1e308])
+def test_a_root_span_that_cannot_be_rebuilt_is_not_called_delivered(collector, spend):
     folder = finished_run()
     (folder / "run-telemetry.jsonl").write_text("")
-    (folder / "metrics.json").write_text(json.dumps(metrics() | {"spend_usd": "a lot"}))
+    (folder / "metrics.json").write_text(json.dumps(metrics() | {"spend_usd": spend}))
     done = cli("send", env=collector.env)
     assert done.returncode == 1
     assert "metrics.json is damaged too" in done.stderr
+
+
+def test_a_killed_run_with_an_absurd_cost_in_its_journal_is_not_sent(collector):
+    program = """
+        from fullsend_otel import Run
+        with Run("killed") as run, run.iteration() as iteration:
+            iteration.record(cost_usd=1.25)
+            os._exit(0)
+    """
+    subprocess.run(python(program), check=True)
+    journal = run_dir() / "journal.jsonl"
+    journal.write_text(journal.read_text().replace(":1.25", ":1e308"))
+    done = cli("send", env=collector.env)
+    assert done.returncode == 1
+    assert "journal.jsonl holds a time or a number that cannot be right" in done.stderr
+    assert collector.spans == []
 
 
 @pytest.mark.parametrize("offset", ["9" * 30, "99999999", "-5", "7", "1e3", "\x00"])

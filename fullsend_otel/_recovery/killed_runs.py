@@ -6,7 +6,7 @@ from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
 from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp, spans
-from fullsend_otel._telemetry.reading import read_trace
+from fullsend_otel._telemetry.reading import is_intact, read_trace
 
 
 def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationState | None] | None:
@@ -61,7 +61,7 @@ def recover(directory: RunDirectory) -> bool:
         return False
     start, state, _ = last
     if lines := missing_spans(directory, *last):
-        if read_trace(lines.splitlines()).damaged_lines:
+        if not all(map(is_intact, lines.splitlines())):
             raise DamagedRun(f"{JOURNAL} holds a time or a number that cannot be right")
         directory.append_telemetry(lines)
     directory.finish(start, state)

@@ -12,13 +12,13 @@ from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._log import log
 from fullsend_otel._stores.run_directory import METRICS, TELEMETRY, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp, tracing
-from fullsend_otel._telemetry.reading import Trace, read_trace
+from fullsend_otel._telemetry.reading import Trace, is_intact, read_trace
 from fullsend_otel._telemetry.spans import run_span
 
 
 def restore_root(directory: RunDirectory) -> None:
     """Needs the directory's lock. A run with no trace file was made with telemetry off."""
-    likely = (line for line in directory.telemetry_lines() if b'"run"' in line)
+    likely = (line for line in directory.telemetry_lines() if b'"run"' in line and is_intact(line))
     if (directory.path / TELEMETRY).exists() and not read_trace(likely).named("run"):
         trace = read_trace(directory.telemetry_lines())
         directory.append_telemetry(root_line(directory.read_metrics(), trace))
@@ -61,7 +61,7 @@ def root_line(metrics: dict[str, Any], trace: Trace) -> bytes:
         root = run_span(start, convert(fields, RunState))
         if metrics["limits_hit"]:
             root.attributes["fullsend.limits_hit"] = ",".join(metrics["limits_hit"])
-        if read_trace([line := otlp.encode(start, [root])]).damaged_lines:
+        if not is_intact(line := otlp.encode(start, [root])):
             raise ValueError
     except (KeyError, TypeError, ValueError, OverflowError):
         raise DamagedRun(f"its root span is lost, and {METRICS} is damaged too") from None

@@ -13,7 +13,7 @@ from fullsend_otel._recovery.lost_root import restore_root
 from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
-from fullsend_otel._telemetry.reading import read_trace
+from fullsend_otel._telemetry.reading import is_intact
 
 _PORTION_LINES = 500
 
@@ -87,7 +87,7 @@ class Sender:
         while portion := list(islice(lines, _PORTION_LINES)):
             if self.endpoint is None or self.gave_up:
                 return False
-            whole = [line for line in portion if read_trace([line]).spans]
+            whole = list(filter(is_intact, portion))
             sent += len(whole)
             damaged += sum(not line.isspace() for line in portion) - len(whole)
             position += sum(map(len, portion))

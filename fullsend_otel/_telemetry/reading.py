@@ -14,6 +14,7 @@ from fullsend_otel._telemetry.otlp import CONSUMER, ERROR
 from fullsend_otel._telemetry.spans import Attributes, Span
 
 _Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_SPEND = {"fullsend.spend_usd", "fullsend.iteration.spend_usd", "fullsend.request.spend_usd"}
 
 
 class _Value(Struct, rename="camel"):
@@ -98,6 +99,17 @@ def read_trace(lines: Iterable[bytes]) -> Trace:
                 trace.trace_id = span.trace_id.lower()
                 trace.spans[span.span_id.lower()] = _span(span)
     return trace
+
+
+def is_intact(line: bytes) -> bool:
+    """Whether a line is fit to send. An absurd spend would spoil a backend's totals for good."""
+    spans = read_trace([line]).spans.values()
+    return bool(spans) and all(
+        value == number(span, key)
+        for span in spans
+        for key, value in span.attributes.items()
+        if key in _SPEND
+    )
 
 
 def _span(span: _Span) -> Span:
