@@ -15,6 +15,8 @@ from support import wait_for
 from support.collector import GrpcCollector, HttpCollector
 
 STUBBORN_AGENT = ["sh", "-c", "trap '' INT TERM; echo $$; exec sleep 60"]
+PROTOCOLS = {HttpCollector: "HTTP", GrpcCollector: "gRPC"}
+FAULTS = {"closed": "refuses the connection", "hang": "hangs", "503": "is always busy"}
 
 
 def start(*arguments, env):
@@ -53,7 +55,9 @@ def orphan():
 
 
 def show(what, limit, measure):
-    print(f"{what:<64}{max(measure() for _ in range(5)):5.2f} s  limit {limit} s", flush=True)
+    worst = max(measure() for _ in range(5))
+    verdict = "met" if worst <= limit else "MISSED"
+    print(f"{what:<64}{worst:5.2f} s  limit {limit} s: {verdict}", flush=True)
 
 
 def dead_collector(kind, mode):
@@ -61,8 +65,8 @@ def dead_collector(kind, mode):
         collector.mode, env = mode, collector.env
         if mode == "closed":
             collector.stop()
-        what = f"added by a dead collector: {kind.__name__}, {mode}"
-        show(what, 2, lambda: whole_run(env=env) - whole_run(env={}))
+        what = f"added to exit by a collector that {FAULTS[mode]}, {PROTOCOLS[kind]}"
+        show(what, 0.5 if mode == "closed" else 2, lambda: whole_run(env=env) - whole_run(env={}))
         if mode == "hang":
             show("  SIGTERM to exit, with an agent that ignores signals", 7, lambda: cancel(env))
 
@@ -78,8 +82,8 @@ def silent_store(budgets):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"FULLSEND_OTEL_DIR": scratch, "no_proxy": "127.0.0.1"}
-        for kind in (HttpCollector, GrpcCollector):
-            for mode in ("closed", "hang", "503"):
+        for kind in PROTOCOLS:
+            for mode in FAULTS:
                 dead_collector(kind, mode)
         show("SIGKILL of the wrapper to the agent's death", 5, orphan)
         silent_store(Path(scratch, "budgets.yaml"))

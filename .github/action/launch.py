@@ -30,7 +30,7 @@ for name in ("command", "max-cost-usd"):
 
 named = ("max-cost-usd", "max-iterations", "validate")
 flags = [f"--{name}={inputs[name]}" for name in named if inputs.get(name)]
-argv = ["run", *flags, f"--output-dir={work}/runs", *words("flags"), "--", *words("command")]
+argv = ["run", *words("flags"), *flags, f"--output-dir={work}/runs", "--", *words("command")]
 
 with tempfile.TemporaryFile() as prompt:
     prompt.write(inputs.get("prompt", "").encode())

@@ -41,8 +41,8 @@ test-jaeger: .venv/.base $(JAEGER)
 	$(OFFLINE) $(BIN)/python tests/backends/jaeger_round_trip.py $(BIN)/fullsend-otel $(JAEGER)
 
 mlflow_PACKAGES := mlflow
-# Left free, this dependency can resolve to a release that no longer imports.
-phoenix_PACKAGES := arize-phoenix 'opentelemetry-instrumentation>=0.50b0'
+# Phoenix 20 allows releases of these two that it cannot import.
+phoenix_PACKAGES := arize-phoenix 'opentelemetry-instrumentation>=0.50b0' 'opentelemetry-sdk<1.46'
 
 .tools/mlflow/.installed .tools/phoenix/.installed: .tools/%/.installed:
 	$(PYTHON) -m venv $(@D)
@@ -61,4 +61,4 @@ test-mlflow test-phoenix: test-%: .venv/.base .tools/%/.installed
 	@touch $@
 
 test-action: .venv/.test .tools/wheels/.built $(ACT)
-	ACT=$(abspath $(ACT)) $(OFFLINE) $(BIN)/pytest -q tests/backends/action_jobs.py
+	$(OFFLINE) env ACT=$(abspath $(ACT)) $(BIN)/pytest -q tests/backends/action_jobs.py

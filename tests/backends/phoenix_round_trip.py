@@ -7,7 +7,11 @@ import sys
 from round_trip import AGENT, check_tree, eventually, fetch, run, serving
 
 URL = "http://127.0.0.1:6006"
-ENV = {"PHOENIX_HOST": "127.0.0.1", "PHOENIX_ALLOW_EXTERNAL_RESOURCES": "false"}
+ENV = {
+    "PHOENIX_HOST": "127.0.0.1",
+    "PHOENIX_TELEMETRY_ENABLED": "false",
+    "PHOENIX_ALLOW_EXTERNAL_RESOURCES": "false",
+}
 QUERY = """query ($id: String!) {
   getTraceByOtelId(traceId: $id) {
     costSummary { total { cost tokens } }
