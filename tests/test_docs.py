@@ -22,15 +22,12 @@ from support import COMMAND, RECORDINGS, ROOT, cli, run_dir
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SUBCOMMANDS = main.list_commands(click.Context(main))
 ARTIFACT = "artifacts/fullsend-code/fs-cod-0123456789ab/iteration-1"
-CLAUDE, CODEX = (
-    shlex.quote(str(RECORDINGS / name / "success.jsonl")) for name in ("claude", "codex")
-)
+OUTPUTS = {name: shlex.quote(str(RECORDINGS / name / "success.jsonl")) for name in RUNTIMES}
 STAND_INS = {
     "fullsend-otel": f'exec {shlex.join(COMMAND)} "$@"',
-    "claude": f"cat {CLAUDE}",
-    "codex": f"cat {CODEX}",
+    **{name: f"cat {output}" for name, output in OUTPUTS.items()},
     "pytest": "true",
-    "gh": f"mkdir -p {ARTIFACT} && cp {CLAUDE} {ARTIFACT}/output.jsonl",
+    "gh": f"mkdir -p {ARTIFACT} && cp {OUTPUTS['claude']} {ARTIFACT}/output.jsonl",
 }
 
 

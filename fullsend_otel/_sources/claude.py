@@ -63,7 +63,7 @@ class Claude(Runtime):
         self._last_result: Json = {}
         self._open_tasks: set[str] = set()
         self._error_code = ""
-        self._must_warn = invocation.hard_cap and _BUDGET_FLAG not in " ".join(invocation.argv)
+        self._may_warn = _BUDGET_FLAG not in " ".join(invocation.argv)
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -147,9 +147,9 @@ class Claude(Runtime):
             self.finished, self.resets_at = False, 0
             self.error_text = self._error_code = ""
             self.model = self._requests.main_model or self.model
-            if self._must_warn and not begins:
+            if self._may_warn and self.invocation.hard_cap and not begins:
                 events.append(_NO_LIVE_OUTPUT)
-            self._must_warn = False
+            self._may_warn = False
         for block in tables(message.get("content")):
             if block.get("type") == "tool_use":
                 events.append(start := ToolStart(label(block.get("id")), label(block.get("name"))))

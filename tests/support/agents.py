@@ -80,8 +80,13 @@ def tool_call(name, number):
     }[name]
 
 
-def wrap(name, url, *args, env=None, files=None, stdin=""):
-    """`fullsend-otel run ARGS`, where agent `name` finds its model at `url`.
+def wrap(name, url, *args, **options):
+    """`fullsend-otel run ARGS`, where agent `name` finds its model at `url`."""
+    return run_in_repo(name, url, [*COMMAND, "run", *map(str, args)], **options)
+
+
+def run_in_repo(name, url, argv, env=None, files=None, stdin=""):
+    """Runs `argv` in home/repo, with the settings of agent `name`.
 
     `files` are added under HOME. A value of None in `env` removes the variable.
     """
@@ -107,13 +112,7 @@ def wrap(name, url, *args, env=None, files=None, stdin=""):
     env = {key: value for key, value in env.items() if value is not None}
     subprocess.run(["git", "init", "--quiet"], cwd=repo, env=env, check=True)
     return subprocess.run(
-        [*COMMAND, "run", *map(str, args)],
-        cwd=repo,
-        env=env,
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=170,
+        argv, cwd=repo, env=env, input=stdin, capture_output=True, text=True, timeout=170
     )
 
 
