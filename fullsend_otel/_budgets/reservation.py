@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import shlex
 import threading
 import time
@@ -39,6 +40,7 @@ from fullsend_otel._waiting import BackgroundCall, wait
 __all__ = ["Reservation", "book_later"]
 T = TypeVar("T")
 _BOOKING_INTERVAL_SECONDS = 0.25
+_FIRST_BOOKING_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 5
 # Seconds to connect and seconds to finish, for a booking that must not hold the run up.
 _HURRIED = (0.5, 0.5)
@@ -75,7 +77,7 @@ class Reservation:
         self._store_answered = self._uncertain = False
         self._news: dict[str, News] = {}
         self._told: set[str] = set()
-        self._ended, self._impatient = threading.Event(), threading.Event()
+        self._tried, self._ended, self._impatient = (threading.Event() for _ in range(3))
         self._warnings = Warnings()
 
     def reserve(self, run_id: str, cap_usd: float) -> None:
@@ -125,10 +127,13 @@ class Reservation:
     def start_booking(self, metrics: Callable[[], dict[str, Any]]) -> None:
         """`metrics` gives the run's metrics.json as it stands, and is called from any thread."""
         self._metrics, self._tried_at = metrics, time.time()
-        if not self.refusal:
-            threading.Thread(
-                target=self._keep_booking, name="fullsend-booking", daemon=True
-            ).start()
+        if self.refusal:
+            return
+        threading.Thread(target=self._keep_booking, name="fullsend-booking", daemon=True).start()
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:  # With no event loop to hold up, the store hears before work starts.
+            self._tried.wait(_FIRST_BOOKING_SECONDS)
 
     def spent(self, usd: float) -> None:
         self._spent = nanos(usd)
@@ -235,14 +240,18 @@ class Reservation:
                 self._try_to_renew()
 
     def _try_to_renew(self) -> None:
+        started = time.time()
         try:
             self._renew()
+            self._renewed_at = started
         except StoreError as error:
             if not self._ended.is_set():
                 self._warnings.once(f"{error}; the run goes on", kind="store")
+        # Only now, or a run that wakes from a pause could go on while the store is being asked.
+        self._tried_at = started
+        self._tried.set()
 
     def _renew(self) -> None:
-        self._tried_at = started = time.time()
         spent, summary, lease = self._spent, self._summary(), self._file.lease_seconds
 
         def renew(db: sa.Connection) -> tuple[int, list[Balance]]:
@@ -253,7 +262,7 @@ class Reservation:
             return granted, held.claim_warnings()
 
         granted, balances = self._database.transact(renew)
-        self._booked, self._renewed_at = spent, started
+        self._booked = spent
         if granted < self._granted:
             self._granted, tightest = granted, least_left(balances)
             self._advise(tightest)

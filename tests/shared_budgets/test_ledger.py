@@ -4,7 +4,8 @@ import shutil
 import signal
 import socket
 import sqlite3
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ from fullsend_otel._core.shared_budget import NANO, Account, Budget
 from support import cli, costing, events, metrics, wait_for
 from support.budgets import accounts, define, has, spend, started
 from support.postgres import PASSWORD, pgbouncer
+
+SHORT_LEASE = "lease_seconds: 2\nstore: sqlite:///store"
 
 
 @pytest.fixture
@@ -94,17 +97,35 @@ def test_a_run_that_was_refused_while_its_commit_waited_is_withdrawn(monkeypatch
     assert spend(1, max_cost_usd=1).spend_usd == 1
 
 
+def pause_past_lease(process, store):
+    """Stop the run between two transactions, since within one it would keep the store locked."""
+
+    def stopped_outside_a_transaction():
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.05)
+        process.send_signal(signal.SIGSTOP)
+        if store:  # The server ends the transaction of a client that is silent.
+            return True
+        with closing(sqlite3.connect("store", timeout=0.1)) as db, suppress(sqlite3.Error):
+            return db.execute("BEGIN EXCLUSIVE")
+        return False
+
+    wait_for(Path("started").exists)
+    wait_for(stopped_outside_a_transaction)
+    Path("go").touch()
+    wait_for(lambda: has(reserved_usd=0))
+
+
 @pytest.mark.parametrize(("taken", "spent"), [(5, 0), (3, 2), (0, 5)])
 def test_a_run_that_outlives_its_lease_gets_only_what_is_left(store, taken, spent):
-    define("{name: all, max_cost_usd: 5}", settings="lease_seconds: 2")
+    define("{name: all, max_cost_usd: 5}", settings=SHORT_LEASE)
     agent = """
-        test -e paused || { touch paused; kill -STOP $PPID; exec echo '{"total_cost_usd": 0}'; }
-        echo '{"total_cost_usd": 1}'
+        test -e started && exec echo '{"total_cost_usd": 1}'
+        touch started; until [ -e go ]; do sleep 0.1; done; echo '{"total_cost_usd": 0}'
     """
     flags = "--max-cost-usd", 5, "--max-iterations", 9, "--validate", "false"
     with started("run", *flags, "--", "sh", "-c", agent) as process:
-        wait_for(Path("paused").exists)
-        wait_for(lambda: has(reserved_usd=0))
+        pause_past_lease(process, store)
         cli("run", "--output-dir", "other", "--max-cost-usd", 5, *costing(taken))
         process.send_signal(signal.SIGCONT)
         said = process.communicate()[1]
@@ -114,12 +135,11 @@ def test_a_run_that_outlives_its_lease_gets_only_what_is_left(store, taken, spen
     assert ("fullsend.shared_budget_reduced" in events()) == bool(taken)
 
 
-def test_a_hard_cap_interrupts_a_run_whose_reservation_is_gone():
-    define("{name: all, max_cost_usd: 5}", settings="lease_seconds: 2")
-    agent = "touch paused; kill -STOP $PPID; sleep 600"
+def test_a_hard_cap_interrupts_a_run_whose_reservation_is_gone(store):
+    define("{name: all, max_cost_usd: 5}", settings=SHORT_LEASE)
+    agent = "touch started; sleep 600"
     with started("run", "--hard-cap", "--max-cost-usd", 5, "--", "sh", "-c", agent) as process:
-        wait_for(Path("paused").exists)
-        wait_for(lambda: has(reserved_usd=0))
+        pause_past_lease(process, store)
         cli("run", "--output-dir", "other", "--max-cost-usd", 5, *costing(5))
         process.send_signal(signal.SIGCONT)
         assert process.wait() == 124
