@@ -75,14 +75,38 @@ def test_a_harness_at_a_url_gives_its_cap_and_a_flag_outranks_it():
     assert requests_served() == 12
 
 
-@pytest.mark.parametrize(
-    ("harness", "flags", "words"),
-    [("max_cost_usd: -1", [], "mine.yaml"), ("", ["--validate", "true"], "--validate")],
-)
-def test_bad_configuration_starts_nothing(harness, flags, words):
-    done = wrap(install([1], harness=harness), *flags, status=2)
-    assert words in done.stderr
+def test_a_bad_harness_starts_nothing():
+    done = wrap(install([1], harness="max_cost_usd: -1"), status=2)
+    assert "mine.yaml" in done.stderr
     assert not Path("output").exists()
+
+
+def test_a_harness_that_fullsend_will_not_run_gives_no_cap():
+    env = install([4, 4], harness="max_cost_usd: 0.1")
+    Path(".fullsend/config.yaml").write_text("version: '1'")
+    Path(".fullsend/harness/mine.yaml").rename(".fullsend/harness/fix.yaml")
+    assert "no max_cost_usd was found for fix" in wrap(env, status=1).stderr
+    assert requests_served() == 8
+
+
+def test_a_loop_of_ours_around_fullsend_still_runs_and_says_that_it_cannot_cap():
+    done = wrap(install([1]), *CAP, "--validate", "true", status=0)
+    assert "neither seen nor capped" in done.stderr
+
+
+def test_the_proxy_gives_way_to_a_hard_cap():
+    done = wrap(install([20]), "--proxy", *CAP, status=124)
+    assert "--proxy cannot reach into fullsend's sandbox" in done.stderr
+    assert requests_served() == 10
+
+
+def test_a_refused_iteration_cannot_pass_validation():
+    (long := Path("t" * 110).absolute()).mkdir()  # A socket's path cannot be this long.
+    wrap(install([4] * 5, passes=4) | {"TMPDIR": str(long)}, *CAP, status=124)
+    assert requests_served() == 12
+    assert not PUBLISHED.exists()
+    folders = sorted(path.name for path in Path("output").glob("*/iteration-*"))
+    assert folders == [f"iteration-{number}" for number in range(1, 6)]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +117,7 @@ def test_bad_configuration_starts_nothing(harness, flags, words):
         ({"plan": [20], "loop": False}, 124, False, False),
         ({"plan": [20], "passes": 1}, 0, True, False),
         ({"plan": [10], "loop": False, "pi": True, "hangs": True}, 124, False, False),
-        ({"plan": [4, 6], "pi": True, "hangs": True}, 124, False, False),
+        ({"plan": [4, 6], "pi": True, "hangs": True, "passes": 2}, 124, False, False),
     ],
     ids=str,
 )
@@ -124,9 +148,14 @@ def test_claude_code_is_stopped_if_it_does_not_stop_itself(start):
     wait_for(lambda: "budget_warning" in journal() and requests_served() == 14)
     wait_for(lambda: '"turns":14' in journal())
     assert SANDBOX.exists()  # it has reached the cap, and may be about to say so
-    reply = Path("output", fullsend.NAME, "iteration-1/output.jsonl")
-    with reply.open("a") as output:
-        print(reply.read_text().splitlines()[-1].replace("msg_1_14", "one_more"), file=output)
+    with Path("output", fullsend.NAME, "iteration-1/output.jsonl").open("r+", 1) as output:
+        reply = output.readlines()[-1]
+
+        def stopped_after_one_more_request():
+            output.write(reply.replace("msg_1_14", os.urandom(4).hex()))
+            return not SANDBOX.exists()
+
+        wait_for(stopped_after_one_more_request)
     assert wrapper.wait(60) == 124
     assert not SANDBOX.exists() and not PUBLISHED.exists()
 

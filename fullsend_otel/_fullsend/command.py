@@ -73,8 +73,7 @@ class Command:
             with tempfile.NamedTemporaryFile("w", suffix=".yaml") as child:
                 print(json.dumps({"base": source}), file=child, flush=True)
                 return load_harness(Path(child.name), root)
-        path = root / (source or f"harness/{self.agent}.yaml")
-        return load_harness(path, root) if source or path.exists() else None
+        return load_harness(root / source, root) if source else None
 
 
 def fullsend_run(argv: Sequence[str]) -> Command | None:

@@ -27,6 +27,7 @@ from fullsend_otel._sources.base import Invocation
 _AGENT = re.compile(
     rf"(?:^|[&;|])\s*(?:exec )?(?:\S*/)?({'|'.join(RUNTIMES)})(?= [^&;|]*(?:--print|[ -]json\b))"
 )
+_HIDDEN = ".stopped"
 _UNGATED = (
     "fullsend started its agent without asking, so its iterations cannot be gated. They are still "
     "counted, and at a limit the sandbox is deleted, which loses its work and may come late"
@@ -47,6 +48,7 @@ class Follower:
         self._number = self._offset = self._requests_at_cap = 0
         self._copy: Path | None = None
         self._stops_itself = self._timed_out = False
+        self._hidden: list[Path] = []
 
     @property
     def running(self) -> LiveIteration | None:
@@ -58,12 +60,9 @@ class Follower:
         """The arguments for the real `openshell`, or None to refuse the call."""
         self.poll()
         if call[1] == "download":
-            if not (self.source and self.source.trace.spans):  # else its span tells
-                self._agent_ended()
-            # With no validation, fullsend publishes whatever work it can fetch.
-            runtime = self._run.last and self._run.last.runtime
-            unchecked = runtime and runtime.out_of_budget and not self.command.validates
-            return None if unchecked else call
+            return call if self._may_download(Path(call[-1])) else None
+        if self.sandbox.deleting:
+            return None
         if call[1] != "exec" or self.ungated or not (agent := _AGENT.search(call[-1])):
             return call
         words = [word.strip("'") for word in call[-1][agent.start(1) :].split()]
@@ -119,6 +118,33 @@ class Follower:
         timed_out = self._timed_out or bool(how == "timeout" and last)
         error = how or (f"exit status {exit_code}" if exit_code else "")
         self._run.end(iteration, error, exit_code=exit_code or 0, timed_out=timed_out)
+
+    def restore_hidden_iterations(self) -> None:
+        for folder in self._hidden:
+            with suppress(OSError):
+                folder.with_suffix(_HIDDEN).rename(folder)
+
+    def _may_download(self, destination: Path) -> bool:
+        """fullsend validates and publishes the repository only if it can download it."""
+        source, last = self.source, self._run.last
+        if not (source and source.trace.spans):  # With spans, the agent's span marks its end.
+            self._agent_ended()
+        if last and last.runtime and last.runtime.out_of_budget and not self.command.validates:
+            return False
+        if source and destination.resolve().is_relative_to(source.path.resolve()):
+            return True  # These are outputs, transcripts and logs.
+        if self.sandbox.deleting or self._run.barred:
+            self._hide_iteration()
+            return False
+        return True
+
+    def _hide_iteration(self) -> None:
+        """After its loop fullsend validates each folder again, and one with no work could pass."""
+        self.end_iteration()
+        if self.source and self._number in self.source.outputs:
+            folder = self.source.path / f"iteration-{self._number}"
+            folder.rename(folder.with_suffix(_HIDDEN))
+            self._hidden.append(folder)
 
     def _is_ours(self, source: Source) -> bool:
         start, root = self._run.start, source.trace.root

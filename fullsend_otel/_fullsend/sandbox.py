@@ -20,12 +20,12 @@ case "$*" in
 "sandbox create "*|"sandbox download "*|"sandbox exec "*json*) ;;
 *) exec {0} "$@";;
 esac
-answer=$(cd {1} && {2} -IS -c {3} "$@" 2>/dev/null)
+answer=$({1} -IS -c {2} {3} "$@" 2>/dev/null)
 eval "${{answer:-echo 'fullsend-otel: refused, as the run has been stopped' >&2; exit 1}}"
 """
 _ASK = r"""import os, socket, sys
-gate = socket.socket(socket.AF_UNIX); gate.connect("socket")
-gate.sendall(os.fsencode("\0".join(sys.argv[1:]))); gate.shutdown(socket.SHUT_WR)
+gate = socket.socket(socket.AF_UNIX); gate.connect(sys.argv[1])
+gate.sendall(os.fsencode("\0".join(sys.argv[2:]))); gate.shutdown(socket.SHUT_WR)
 sys.stdout.buffer.write(gate.makefile("rb").read())"""
 # This deletes the sandbox on its last line when its input closes, as it does if we are killed.
 _DELETE = 'while read -r line; do name=$line; done; [ -z "$name" ] || "$0" sandbox delete "$name"'
@@ -49,7 +49,7 @@ class Sandbox:
             self._socket.listen()
             self._listening.append(self._socket)
             if real:
-                words = map(shlex.quote, (self._real, str(folder), sys.executable, _ASK))
+                words = map(shlex.quote, (self._real, sys.executable, _ASK, str(folder / "socket")))
                 (folder / "openshell").write_bytes(os.fsencode(_OPENSHELL.format(*words)))
                 (folder / "openshell").chmod(0o700)
 
@@ -62,7 +62,7 @@ class Sandbox:
             call = os.fsdecode(file.read()).split("\0")
             if "--name" in call[:-1]:
                 self.named(call[call.index("--name") + 1])
-            if self.deleting or len(call) < 2 or not (arguments := decide(call)):
+            if len(call) < 2 or not (arguments := decide(call)):
                 return
             text = f"exec {shlex.join([self._real, *arguments])}"
             if self._copy:
@@ -84,7 +84,7 @@ class Sandbox:
             _tell(self._guard, name)
 
     def delete(self) -> None:
-        """Only this stops the agent, which outlives its client. Later calls are all refused."""
+        """Only this stops the agent, which outlives its client."""
         self.deleting = True
         if self.name and not self._deletion:
             self._deletion = self._deleter()

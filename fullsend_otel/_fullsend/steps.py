@@ -46,14 +46,13 @@ class Steps:
             follower.warn_of_missing_directory()
         elif step == "Run skipped by pre-script":
             run.state.skipped = not run.last
-        elif step == "Running validation" and run.last and not (run.barred or follower.running):
+        elif step == "Running validation" and run.last and not follower.running:
             follower.end_iteration()
             self._validating = run.last.state, time.time_ns()
-        elif step.startswith("Validation"):
+        elif step.startswith("Validation") and self._validating:
             self.verdict = step.removeprefix("Validation ")
-            if self._validating:
-                self._record(*self._validating)
-                self._validating = None
+            self._record(*self._validating)
+            self._validating = None  # The script's own output follows, and may look the same.
 
     def _record(self, iteration: IterationState, start_ns: int) -> None:
         run, number, failed = self._run, iteration.number, self.verdict == "failed"

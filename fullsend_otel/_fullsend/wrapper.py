@@ -48,9 +48,11 @@ class Wrapper:
 
     def run(self) -> int:
         signals = self._context.signals
+        # The folder holds a socket, whose path may have at most 104 bytes.
+        parent = None if len(tempfile.gettempdir()) < 70 else "/tmp"
         with (
             closing(self._context.guard),
-            tempfile.TemporaryDirectory(prefix="fullsend-otel-") as folder,
+            tempfile.TemporaryDirectory(prefix="fullsend-otel-", dir=parent) as folder,
             started(self._options) as run,
         ):
             self._run, run.prints_output = run, False
@@ -91,6 +93,7 @@ class Wrapper:
         finally:
             self._exited.set()
             thread.join()
+            self._follower.restore_hidden_iterations()
             # fullsend has deleted the sandbox itself if it has ended with 0 or 1.
             left = bool(signals.received) or (status > 1 and not self._command.keeps_sandbox)
             self._sandbox.close(delete=left, seconds=1.5 if signals.received else 60)
@@ -151,7 +154,7 @@ class Wrapper:
         if source and source.trace.root:
             run.state.skipped = source.trace.skipped
             reason, detail = ending(source, last, cut_short=False)
-        elif status == 0 and (verdict == "passed" or not (last and last.error)):
+        elif status == 0 and (verdict or not (last and last.error)):
             reason, detail = "verified", ""
         else:
             failure = "max_iterations" if verdict == "failed" else "error"

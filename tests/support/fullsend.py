@@ -22,6 +22,7 @@ NAME = "fs-fix-a34107750e7f"
 COMMAND = ["fullsend", "run", "--offline", "--fullsend-dir", ".fullsend", "fix"]
 COMMAND += ["--target-repo", "repo", "--output-dir=output"]
 SANDBOX, SERVED, PUBLISHED = Path("sandbox"), Path("served"), Path("published")
+FAILED = "  ✗ Validation failed: 2 tests failed\n✓ Validation passed for the schema"
 
 
 def install(plan, *, passes=0, loop=True, harness="", **scenario):
@@ -81,17 +82,20 @@ class Fullsend:
             elif SCENARIO["loop"]:
                 self.replay(validation)
                 self.error = "" if self.number == SCENARIO["passes"] else "validation failed"
-                print(
-                    "  ✗ Validation failed" if self.error else "  ✓ Validation passed", flush=True
-                )
+                print(FAILED if self.error else "  ✓ Validation passed", flush=True)
             if not self.error:
                 break
+        if self.error == "validation failed" and self.passes_after_the_loop():
+            self.error = ""
         self.replay(end)
         if not self.error:
             self.replay(post_script)
             PUBLISHED.touch()
         self.span("run", self.error or (self.status and not SCENARIO["loop"] and "agent failed"))
         sys.exit(bool(self.error))
+
+    def passes_after_the_loop(self):
+        return (self.folder / f"iteration-{SCENARIO['passes']}").is_dir()
 
     def cancel(self, *_):
         self.cancelled = True

@@ -155,12 +155,14 @@ def command(
             defaults = loaded.run_arguments()
         given = {key: value for key, value in arguments.items() if value is not None}
         arguments = defaults | given
-        if fullsend := fullsend_run(argv):
-            if validate or feedback or retry_command or stuck_limit:
-                raise ConfigError(
-                    "fullsend validates and retries by its harness; leave out --validate, "
-                    "--feedback, --retry-command and --stop-if-stuck"
-                )
+        fullsend = fullsend_run(argv)
+        if fullsend and (validate is not None or feedback or retry_command or stuck_limit):
+            fullsend = None
+            log.warning(
+                "fullsend is run as any other command, so its spend is neither seen nor capped; "
+                "leave out --validate, --feedback, --retry-command and --stop-if-stuck"
+            )
+        elif fullsend:
             arguments, loaded = fullsend.run_arguments(given, loaded), None
         if validate_timeout_minutes is None:
             validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
