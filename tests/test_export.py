@@ -12,6 +12,7 @@ import pytest
 import trustme
 
 from fullsend_otel import Run
+from fullsend_otel._telemetry import sdk_exporters
 from fullsend_otel._telemetry.endpoint import endpoint_from_environment
 
 from support import COMMAND, cli, costing, metrics, python, root_span, run_dir, spans, wait_for
@@ -254,6 +255,28 @@ def test_a_run_does_not_wait_at_exit_for_a_collector_that_is_down(any_collector)
     any_collector.stop()
     done = cli("run", "--export-timeout", 3600, "true", env=any_collector.env)
     assert "fullsend-otel send" in done.stderr
+
+
+def test_a_connection_that_is_dropped_at_exit_is_tried_again(collector, monkeypatch):
+    monkeypatch.setenv(*collector.env.popitem())
+    collector.mode = "drop"
+    with Run("only a root span", export_timeout=30):
+        pass
+    assert len(collector.requests) == 2
+    assert collector.spans == spans()
+
+
+@pytest.mark.parametrize(("idle_seconds", "connections"), [(3600, 1), (0, 2)])
+def test_an_idle_connection_is_not_used_again(idle_seconds, connections, monkeypatch):
+    monkeypatch.setattr(sdk_exporters, "_IDLE_SECONDS", idle_seconds)
+    with HttpCollector(keep_alive=True) as collector:
+        monkeypatch.setenv(*collector.env.popitem())
+        with Run("slow", export_timeout=30) as run:
+            with run.iteration() as iteration:
+                iteration.record(cost_usd=1)
+            wait_for(lambda: collector.spans)
+    assert len({request["client"] for request in collector.requests}) == connections
+    assert collector.spans == spans()
 
 
 def test_a_run_delivers_once_its_collector_is_back(any_collector, monkeypatch):

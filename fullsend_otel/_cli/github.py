@@ -30,13 +30,13 @@ class GitHubStep(logging.Handler):
         log.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = printable(record.getMessage())
+        message = record.getMessage()
         # A step shows only ten warnings, and repeats must not crowd out why the run stopped.
         kind = getattr(record, "fullsend_event", message)
         if kind not in self._warnings:
             self._warnings[kind] = message
             level = "error" if record.levelno >= logging.ERROR else "warning"
-            self._say(f"::{level} title=fullsend-otel::{message.replace('%', '%25')}")
+            self._say(f"::{level} title=fullsend-otel::{printable(message).replace('%', '%25')}")
 
     def finish(self, name: str, result: RunResult) -> None:
         _append("GITHUB_OUTPUT", _outputs(result))

@@ -55,8 +55,8 @@ class Sender:
             if (directory.path / JOURNAL).exists():
                 self.running += 1
                 return False
-            if position != (position := directory.delivered()):
-                deadline = time.monotonic() + self.patience + 1
+            if (delivered := directory.delivered()) != position:
+                position, deadline = delivered, time.monotonic() + self.patience + 1
             if time.monotonic() > deadline:
                 raise DamagedRun("another process is still sending it")
             time.sleep(0.05)
@@ -83,7 +83,9 @@ class Sender:
         if directory.is_exported() or (settled and not directory.is_behind()):
             return True
         restore_root(directory)
-        lines, sent, damaged, owed, rejected = directory.telemetry_lines(position), 0, 0, "", ""
+        lines = directory.telemetry_lines(position)
+        sent = damaged = 0
+        owed = rejected = ""
         while portion := list(islice(lines, _PORTION_LINES)):
             if self.endpoint is None or self.gave_up:
                 return False
@@ -91,7 +93,7 @@ class Sender:
             sent += len(whole)
             damaged += sum(not line.isspace() for line in portion) - len(whole)
             position += sum(map(len, portion))
-            exporter = Exporter(self.endpoint, lambda position: None, patient=True)
+            exporter = Exporter(self.endpoint, patient=True)
             exporter.submit(b"".join(whole), position)
             owed, rejected = exporter.close(self.patience) or owed, exporter.rejection or rejected
             self.gave_up = owed if exporter.unreachable else ""

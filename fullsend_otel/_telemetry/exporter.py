@@ -26,7 +26,10 @@ class Exporter:
     """
 
     def __init__(
-        self, endpoint: Endpoint, on_accepted: Callable[[int], None], patient: bool = False
+        self,
+        endpoint: Endpoint,
+        on_accepted: Callable[[int], None] | None = None,
+        patient: bool = False,
     ) -> None:
         self._endpoint, self._on_accepted, self._patient = endpoint, on_accepted, patient
         self._queue: deque[tuple[bytes, int]] = deque()
@@ -65,7 +68,7 @@ class Exporter:
         except Exception as error:  # its words can quote a header
             self._trouble, self.unreachable = f"the exporter raised {type(error).__name__}", True
         with self._changed:
-            self._on_accepted = lambda position: None  # the caller's files may be closed by then
+            self._on_accepted = None  # the caller's files may be closed by then
         if self.rejection:
             log.warning(self.rejection)
         return self._trouble if self.unreachable else self._lost
@@ -82,8 +85,8 @@ class Exporter:
                     post(trace)
                 except Rejected as rejection:
                     self.rejection = self.rejection or (
-                        f"the collector rejected {rejection.args[0]} in trace {trace.trace_id} "
-                        f"({self._endpoint.redact(rejection.args[1]) or 'it gave no reason'}); "
+                        f"the collector rejected {rejection.spans} in trace {trace.trace_id} "
+                        f"({self._endpoint.redact(rejection.reason) or 'it gave no reason'}); "
                         "to send them again, delete the file named delivered in the run's directory"
                     )
                 except NotAccepted as failure:
@@ -97,7 +100,7 @@ class Exporter:
                 break
             with self._changed:
                 self._trouble = _NO_ANSWER
-                if not gap:
+                if self._on_accepted and not gap:
                     self._on_accepted(batch[-1][1])
         return True
 

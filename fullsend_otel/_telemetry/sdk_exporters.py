@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gzip
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -33,6 +34,8 @@ from fullsend_otel._telemetry.reading import Trace
 from fullsend_otel._telemetry.spans import SCOPE, event_attributes, event_name
 
 _GRPC_RETRYABLE = "CANCELLED DEADLINE_EXCEEDED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS"
+# A NAT may forget an idle connection and tell nobody. A request on it would hang until we exit.
+_IDLE_SECONDS = 30
 
 # The SDK logs a header that it cannot parse, secret and all. A host's own exports still log.
 logging.getLogger("opentelemetry.util.re").addFilter(
@@ -51,6 +54,9 @@ class NotAccepted(BaseException):
 
 class Rejected(BaseException):
     """The collector found fault with the spans, and OTLP forbids sending them again."""
+
+    def __init__(self, spans: str, reason: str) -> None:
+        self.spans, self.reason = spans, reason
 
 
 def connect(endpoint: Endpoint) -> Callable[[Trace], None]:
@@ -92,6 +98,7 @@ def _http(endpoint: Endpoint) -> Callable[[Trace], None]:
     import requests
     from opentelemetry.exporter.otlp.proto.http import Compression
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from urllib3.exceptions import ProtocolError
 
     # Given with each request, or REQUESTS_CA_BUNDLE and ~/.netrc would outrank the settings.
     fixed: dict[str, Any] = {"verify": endpoint.certificate or True, "allow_redirects": False}
@@ -101,14 +108,21 @@ def _http(endpoint: Endpoint) -> Callable[[Trace], None]:
         fixed["auth"] = lambda request: request
 
     class Session(requests.Session):
+        last_used = 0.0
+
         def request(self, *args: Any, **options: Any) -> Any:
+            if time.monotonic() - self.last_used > _IDLE_SECONDS:
+                self.close()
+            self.last_used = time.monotonic()
             try:
                 return _checked(super().request(*args, **options | fixed))
             except requests.exceptions.SSLError:
                 raise NotAccepted("TLS failed; see OTEL_EXPORTER_OTLP_CERTIFICATE") from None
             except requests.Timeout:
                 raise NotAccepted("it did not answer in time", 0) from None
-            except requests.RequestException:  # its words can quote the URL
+            except requests.RequestException as error:  # its words can quote the URL
+                if isinstance(error.__context__, ProtocolError):
+                    raise NotAccepted("it dropped the connection", 0) from None
                 raise NotAccepted("it cannot be reached", 0, down=True) from None
 
     session = Session()

@@ -22,7 +22,7 @@ from support import flatten
 class Collector:
     """`mode` is "ok", "hang", "slow", "503", "401", "400" or "partial".
 
-    Over HTTP it can also be "redirect" or "html".
+    Over HTTP it can also be "redirect", "html" or "drop", which closes the next connection.
     """
 
     def __init__(self):
@@ -65,8 +65,9 @@ class Collector:
 
 
 class HttpCollector(Collector):
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, keep_alive=False):
         super().__init__()
+        self.keep_alive = keep_alive
         self._tls = tls
         self._server = None
 
@@ -79,6 +80,8 @@ class HttpCollector(Collector):
         collector = self
 
         class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1" if collector.keep_alive else "HTTP/1.0"
+
             def log_message(self, *_):
                 pass
 
@@ -103,7 +106,10 @@ class HttpCollector(Collector):
 
     def _answer(self, handler, body):
         headers = {name.lower(): value for name, value in handler.headers.items()}
-        mode = self._arrived(path=handler.path, headers=headers)
+        mode = self._arrived(path=handler.path, headers=headers, client=handler.client_address)
+        if mode == "drop":
+            self.mode, handler.close_connection = "ok", True
+            return
         status, extra, reply = 200, {"content-type": "application/x-protobuf"}, b""
         if mode in ("503", "hang"):
             status, extra = 503, {"retry-after": self.retry_after} if self.retry_after else {}
