@@ -74,6 +74,17 @@ def test_torn_last_lines_lose_only_themselves(collector):
     assert cli("send", env=collector.env).returncode == 0
     assert collector.named("run")[0]["attributes"]["total_cost_usd"] == 2.5
     assert len(collector.named("agent")) == 2
+    assert metrics()["cost_source"] == "unknown"  # the torn line may have held a cost
+
+
+def test_a_journal_with_only_its_header_is_not_recovered_as_free(collector):
+    with started(python(LIBRARY_RUN.format(last="pass"))) as process:
+        process.kill()
+    journal = run_dir() / "journal.jsonl"
+    journal.write_text(journal.read_text().splitlines(keepends=True)[0])
+    done = cli("send", env=collector.env)
+    assert done.stderr.count("warning") == done.stderr.count("spent an unknown amount") == 1
+    assert collector.named("run")[0]["attributes"]["fullsend.cost_source"] == "unknown"
 
 
 def test_a_forked_worker_does_not_keep_a_dead_run_alive():
@@ -145,7 +156,8 @@ def test_a_full_disk_leaves_the_cap_and_the_export(collector):
 
 
 def test_a_run_directory_that_the_agent_deletes_is_made_again(collector):
-    agent = ["sh", "-c", '[ "$FULLSEND_ITERATION" = 1 ] || rm -r runs; "$@"', "sh", *costing(1)]
+    # Not `rm -r`, which fails if the exporter notes a delivery in the directory at that moment.
+    agent = ["sh", "-c", '[ "$FULLSEND_ITERATION" = 1 ] || mv runs gone; "$@"', "sh", *costing(1)]
     done = cli("run", *OVER_BUDGET, "--export-timeout", 30, *agent, env=collector.env)
     assert cli("send", env=collector.env).returncode == 0
     check_only_one_fault_was_reported(done, collector, "was deleted")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
+from fullsend_otel._core.text import spend_text
+from fullsend_otel._log import log
 from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp, spans
 from fullsend_otel._telemetry.reading import is_intact, read_trace
@@ -14,8 +16,9 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
     journal = directory.read_journal()
     if journal is None:
         return None
-    start, state, iteration = journal[0], journal[1].state, journal[1].iteration
-    died_ns = max(journal[1].time_ns, iteration.start_ns if iteration else start.start_ns)
+    start, checkpoint = journal
+    state, iteration = checkpoint.state, checkpoint.iteration
+    died_ns = max(checkpoint.time_ns, iteration.start_ns if iteration else start.start_ns)
     if iteration and iteration.number > state.iterations:
         iteration.end_ns, iteration.error, iteration.exit_code = died_ns, "killed", -1
         if start.limits.dollar_cap and not iteration.usage.reported_usd:
@@ -23,9 +26,10 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
         state.add(iteration)
     if not state.stop_reason:
         state.stop_reason, state.detail = "killed", ""
-        if directory.is_behind():
+        if directory.is_behind() or checkpoint.outdated:
+            fault = "journal is damaged" if checkpoint.outdated else "files could not be written"
             state.unknown_cost_iterations = max(1, state.unknown_cost_iterations)
-            state.detail = "its files could not be written, so its end and full cost are not known"
+            state.detail = f"its {fault}, so its end and full cost are not known"
         state.end_ns = max(died_ns, iteration.end_ns if iteration else 0)
     return start, state, iteration
 
@@ -65,4 +69,7 @@ def recover(directory: RunDirectory) -> bool:
             raise DamagedRun(f"{JOURNAL} holds a time or a number that cannot be right")
         directory.append_telemetry(lines)
     directory.finish(start, state)
+    if state.cost_source == "unknown":
+        spend = spend_text(state.usage.spend_usd, state.cost_source)
+        log.warning(f"{directory.path} spent {spend}; its full cost was never recorded")
     return True

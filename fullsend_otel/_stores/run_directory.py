@@ -44,11 +44,13 @@ class _Header(msgspec.Struct):
     start: RunStart
 
 
-class Checkpoint(msgspec.Struct):
+class Checkpoint(msgspec.Struct, omit_defaults=True):
     state: RunState
     # The iteration that is open or, if `state` counts it already, has just ended.
     iteration: IterationState | None = None
     time_ns: int = 0
+    # Set by the reader: a later checkpoint was written, but is damaged.
+    outdated: bool = False
 
 
 def run_id_for(name: str, unique: str) -> str:
@@ -177,10 +179,12 @@ class RunDirectory:
             raise DamagedRun(f"the first line of {JOURNAL} is damaged") from None
         if header.format_version > FORMAT_VERSION:
             raise DamagedRun(_NEWER)
-        for line in reversed(lines):
+        for skipped, line in enumerate(filter(str.strip, reversed(lines))):
             with suppress(ValueError, RecursionError):
-                return header.start, msgspec.json.decode(line, type=Checkpoint)
-        return header.start, Checkpoint(RunState())
+                checkpoint = msgspec.json.decode(line, type=Checkpoint)
+                checkpoint.outdated = skipped > 0
+                return header.start, checkpoint
+        return header.start, Checkpoint(RunState(), outdated=True)
 
     def finish(self, start: RunStart, state: RunState) -> None:
         """The one writer of metrics.json. The journal goes only once that is whole."""
