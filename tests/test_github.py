@@ -1,6 +1,7 @@
 """`run` under GitHub Actions, and the workflows in the manual."""
 
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -78,10 +79,16 @@ def test_elsewhere_nothing_is_added():
 
 
 @pytest.mark.browser
-def test_the_manuals_workflows_pass_actionlint():
-    workflows = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
-    assert len(workflows) == 2
-    for workflow in workflows:
-        lint = [ROOT / ".tools/bin/actionlint", "-"]
-        done = subprocess.run(lint, input=workflow, text=True, capture_output=True)
-        assert done.returncode == 0, done.stdout
+def test_the_manuals_workflows_and_our_own_pass_actionlint():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    shown = [code for code in re.findall(r"```yaml\n(.*?)```", manual, re.S) if "\njobs:" in code]
+    assert any("OWNER/fullsend-otel@COMMIT" in workflow for workflow in shown)
+    # With the action in the same repository, actionlint checks its inputs and outputs too.
+    Path(".github/workflows").mkdir(parents=True)
+    Path(".git").mkdir()
+    shutil.copy(ROOT / "action.yml", ".")
+    for workflow in [*shown, (ROOT / ".github/workflows/ci.yml").read_text()]:
+        local = workflow.replace("OWNER/fullsend-otel@COMMIT", "./")
+        Path(".github/workflows/job.yml").write_text(local)
+        done = subprocess.run([ROOT / ".tools/bin/actionlint"], text=True, capture_output=True)
+        assert done.returncode == 0, done.stdout + done.stderr
