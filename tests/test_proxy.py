@@ -108,7 +108,7 @@ def test_an_agent_that_exits_0_after_a_refusal_has_not_succeeded(model):
     with model():
         done = cli("run", "--proxy", "--max-cost-usd", 0.001, "--", *python(ASKING + "ask()"))
     assert done.returncode == 124
-    assert not metrics()["over_budget"]
+    assert "over_budget" not in metrics()
     assert not server_log()
 
 
@@ -280,11 +280,11 @@ def test_a_request_that_is_too_large_is_refused(model):
     assert "over 64 MiB" in refused.text
 
 
-def test_after_sigkill_the_spend_is_kept_and_no_key_is_left(model, tmp_path):
+def test_after_sigkill_the_spend_is_kept_and_no_key_is_left(model, tmp_path, monkeypatch):
     (temporary := tmp_path / "tmp").mkdir()
     agent = python(ASKING + "ask(); open('asked', 'w'); time.sleep(60)")
-    env = {**os.environ, "TMPDIR": str(temporary)}
-    with model(), subprocess.Popen([*COMMAND, "run", "--proxy", "--", *agent], env=env) as wrapper:
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    with model(), subprocess.Popen([*COMMAND, "run", "--proxy", "--", *agent]) as wrapper:
         wait_for(lambda: Path("asked").exists() and spans(name="chat"))
         wrapper.kill()
     cli("send")

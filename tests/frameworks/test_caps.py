@@ -1,0 +1,218 @@
+"""Real SDKs and frameworks, unchanged, in a loop that only the cap ends."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import pytest
+
+from fullsend_otel import Run, instrument_http
+
+from support.agents import PROGRAMS, SONNET, tool_call
+from support.model_api import billed, model_api, server_log
+
+pytestmark = pytest.mark.frameworks
+
+ASK = [{"role": "user", "content": "Look until you find it."}]
+GPT, GEMINI = "gpt-5.5", "gemini-3.1-pro-preview"
+TOOL_CALL = {"repeat": True, "text": "Looking.", "tools": [{"name": "look", "input": {}}]}
+STEPS = [
+    {**TOOL_CALL, "usage": {"output": 3300}, "final_delay": 0},
+    {"side": True, "repeat": True, "text": "Hi", "usage": {"output": 3300}, "final_delay": 0},
+]
+# More than a cap of $0.50 pays for, at any of these models' prices.
+TURNS = range(30)
+
+
+def look() -> str:
+    """Looks around."""
+    return "Nothing here."
+
+
+def openai_chat(url):
+    from openai import OpenAI
+
+    client = OpenAI(base_url=f"{url}/v1", api_key="dummy")
+    for _ in TURNS:
+        client.chat.completions.create(model=GPT, messages=ASK)
+
+
+def openai_chat_stream(url):
+    from openai import OpenAI
+
+    client = OpenAI(base_url=f"{url}/v1", api_key="dummy")
+    for _ in TURNS:
+        for chunk in client.chat.completions.create(model=GPT, messages=ASK, stream=True):
+            assert chunk.choices  # the usage that the hook asked for is not passed on
+
+
+async def openai_responses_stream(url):
+    from openai import AsyncOpenAI
+
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key="dummy") as client:
+        for _ in TURNS:
+            async for _ in await client.responses.create(model=GPT, input=ASK, stream=True):
+                pass
+
+
+def anthropic_messages(url):
+    from anthropic import Anthropic
+
+    client = Anthropic(base_url=url, api_key="dummy")
+    for _ in TURNS:
+        client.messages.create(model=SONNET, max_tokens=8000, messages=ASK)
+
+
+async def anthropic_stream(url):
+    from anthropic import AsyncAnthropic
+
+    async with AsyncAnthropic(base_url=url, api_key="dummy") as client:
+        for _ in TURNS:
+            async with client.messages.stream(model=SONNET, max_tokens=8000, messages=ASK) as reply:
+                await reply.get_final_message()
+
+
+def google_genai(url):
+    from google import genai
+
+    with genai.Client(api_key="dummy", http_options={"base_url": url}) as client:
+        for _ in TURNS:
+            client.models.generate_content(model=GEMINI, contents="Hello")
+
+
+async def google_genai_stream(url):
+    from google import genai
+
+    async with genai.Client(api_key="dummy", http_options={"base_url": url}).aio as client:
+        for _ in TURNS:
+            async for _ in await client.models.generate_content_stream(model=GEMINI, contents="Hi"):
+                pass
+
+
+def langgraph_on_openai(url):
+    from langchain.agents import create_agent
+    from langchain_openai import ChatOpenAI
+
+    model = ChatOpenAI(model=GPT, base_url=f"{url}/v1", api_key="dummy")
+    create_agent(model, [look]).invoke({"messages": ASK}, {"recursion_limit": 60})
+
+
+async def langgraph_on_anthropic(url):
+    from langchain.agents import create_agent
+    from langchain_anthropic import ChatAnthropic
+
+    model = ChatAnthropic(model=SONNET, base_url=url, api_key="dummy")
+    await create_agent(model, [look]).ainvoke({"messages": ASK}, {"recursion_limit": 60})
+
+
+def openai_agents(url):
+    from agents import Agent, OpenAIResponsesModel, Runner, function_tool, set_tracing_disabled
+    from openai import AsyncOpenAI
+
+    set_tracing_disabled(True)
+    model = OpenAIResponsesModel(GPT, AsyncOpenAI(base_url=f"{url}/v1", api_key="dummy"))
+    Runner.run_sync(Agent("test", model=model, tools=[function_tool(look)]), ASK, max_turns=30)
+
+
+def pydantic_ai(url):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    model = AnthropicModel(SONNET, provider=AnthropicProvider(base_url=url, api_key="dummy"))
+    Agent(model, tools=[look]).run_sync("Look until you find it.")
+
+
+def litellm_on_openai(url):
+    import litellm
+
+    for _ in TURNS:
+        litellm.completion(model=GPT, api_base=f"{url}/v1", api_key="dummy", messages=ASK)
+
+
+async def litellm_on_anthropic(url):
+    import litellm
+
+    ask = {"model": f"anthropic/{SONNET}", "api_base": url, "api_key": "dummy", "messages": ASK}
+    for _ in TURNS:
+        async for _ in await litellm.acompletion(**ask, stream=True):
+            pass
+
+
+def assert_capped(result):
+    print(f"${billed():.3f} served, ${result.spend_usd:.3f} counted")
+    assert 0.4 <= billed() <= 0.5
+    assert result.spend_usd == pytest.approx(billed(), abs=0.005)
+    assert result.cost_source != "unknown"
+    assert result.outcome == "degraded"
+    assert result.stop_reason == "max_cost_usd"
+    assert result.iterations == 1
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        *(openai_chat, openai_chat_stream, openai_responses_stream),
+        *(anthropic_messages, anthropic_stream, google_genai, google_genai_stream),
+        *(langgraph_on_openai, langgraph_on_anthropic, openai_agents, pydantic_ai),
+        *(litellm_on_openai, litellm_on_anthropic),
+    ],
+)
+def test_one_line_caps_it(agent):
+    with (
+        model_api(STEPS, sized=True) as url,
+        instrument_http(),
+        Run("test", max_cost_usd=0.5, max_iterations=3, hard_cap=True) as run,
+    ):
+        for iteration in run:
+            if coroutine := agent(url):
+                asyncio.run(coroutine)
+            iteration.succeed()
+    assert_capped(run.result)
+
+
+@pytest.mark.parametrize("agent", [openai_chat, anthropic_messages, google_genai])
+def test_the_sdk_does_not_retry_a_refusal(agent, monkeypatch):
+    from fullsend_otel._gate.gate import Gate
+
+    asked, open_exchange = [], Gate.open
+    monkeypatch.setattr(Gate, "open", lambda *a, **k: asked.append(1) or open_exchange(*a, **k))
+    with (
+        model_api(STEPS, sized=True) as url,
+        instrument_http(),
+        Run("test", max_cost_usd=0.001, hard_cap=True) as run,
+        run.iteration(),
+    ):
+        agent(url)
+    assert len(asked) == 1
+    assert not server_log()
+
+
+def test_the_claude_agent_sdk_is_capped_through_the_proxy(monkeypatch):
+    from claude_agent_sdk import ClaudeAgentOptions, query
+
+    async def work():
+        async with Run("test", max_cost_usd=0.5, max_iterations=3, proxy=True) as run:
+            async for iteration in run:
+                options = ClaudeAgentOptions(
+                    model=SONNET,
+                    allowed_tools=["Bash"],
+                    cli_path=PROGRAMS / "claude",
+                    env=iteration.env,
+                )
+                async for _ in query(prompt="task", options=options):
+                    pass
+                iteration.succeed()
+        return run.result
+
+    step = {"repeat": True, "usage": {"output": 3300}, "tools": [tool_call("claude", "{n}")]}
+    with model_api([step], sized=True, tls_host="model.test") as url:
+        variables = {
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_API_KEY": "dummy",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "SSL_CERT_FILE": os.fspath(Path("ca.pem").absolute()),
+        }
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        assert_capped(asyncio.run(work()))
