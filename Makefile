@@ -45,7 +45,7 @@ test-proxy: .venv/.test
 
 # OpenLIT pins older SDKs, so it does not share the frameworks' environment.
 .tools/frameworks/.installed: PACKAGES = '.[frameworks]'
-.tools/openlit/.installed: PACKAGES = . boto3 google-genai openlit
+.tools/openlit/.installed: PACKAGES = . boto3 google-genai 'openlit>=1.45'
 .tools/frameworks/.installed .tools/openlit/.installed: pyproject.toml .venv/.test
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --native-tls --python $(@D) --editable $(PACKAGES)

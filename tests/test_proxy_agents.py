@@ -128,7 +128,8 @@ def test_a_python_script():
 
 def test_mini_swe_agent():
     def env(url):
-        return {"MSWEA_CONFIGURED": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        settings = {"MSWEA_CONFIGURED": "1", "MSWEA_COST_TRACKING": "ignore_errors"}
+        return {**settings, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 
     step = {**endless("pi", 6000), "text": "Next."}
     mini = ROOT / ".tools/frameworks/bin/mini"

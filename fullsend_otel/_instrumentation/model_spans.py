@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from msgspec.structs import replace
 from opentelemetry.sdk.trace import ReadableSpan
 
 from fullsend_otel._core.usage import Billing, Request, Tokens
@@ -37,7 +38,7 @@ _PREFIXES = ("gen_ai.usage.", "llm.token_count.", "llm.usage.")
 # Anthropic and Bedrock leave the cache out of their input count. These instrumentations, by their
 # source, put it back in; others pass on the provider's count or are not known.
 _ADDS_THE_CACHE = re.compile(
-    r"openinference\.|litellm|pydantic-ai"
+    r"openinference\.|litellm|pydantic-ai|com\.anthropic\.sdk"
     r"|opentelemetry\.instrumentation\.(anthropic|langchain|openai)|openlit\.instrumentation\.litellm"
 )
 _LEAVES_OUT_THE_CACHE = re.compile(r"anthropic|claude|bedrock|aws|amazon")
@@ -85,10 +86,11 @@ def request_of(span: ReadableSpan) -> Request | None:
     if _THINKING_APART.match(scope) or reasoning > output:
         output += reasoning
     output = max(output, total - prompt)  # Gemini's thinking is often in the total only
-    tier = text(*(f"{at}openai.response.service_tier" for at in ("", "gen_ai.")))
+    tier = text(*(f"{at}.response.service_tier" for at in ("openai", "gen_ai.openai", "anthropic")))
+    one_hour = count(attributes.get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
     return Request(
         model,
-        Tokens.from_prompt(prompt, output, read, write, reasoning),
+        replace(Tokens.from_prompt(prompt, output, read, write, reasoning), cache_write_1h=one_hour),
         id=text("gen_ai.response.id"),
         traced=True,
         billing=Billing(provider if re.search("bedrock|vertex|azure", provider) else "", tier),

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 import threading
 from dataclasses import dataclass
 
@@ -31,6 +32,10 @@ class UsageSpanProcessor(SpanProcessor):
 
     Add it to the tracer provider that your instrumented client or framework uses.
     """
+
+    def __init__(self) -> None:
+        # Without it LiteLLM makes no span of its own, and writes its usage and prompts on ours.
+        os.environ.setdefault("USE_OTEL_LITELLM_REQUEST_SPAN", "true")
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         ids = span.get_span_context()

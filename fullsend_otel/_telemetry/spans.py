@@ -63,6 +63,8 @@ def run_span(start: RunStart, state: RunState) -> Span:
         attributes["fullsend.limits_hit"] = ",".join(hit)
     if state.shared_budget:
         attributes["fullsend.shared_budget"] = state.shared_budget
+    if state.skipped:
+        attributes["fullsend.prescript.skipped"] = True  # the Collector leaves such runs out
     if start.steps is not None:
         attributes["fullsend.steps_done"] = state.steps_done
         attributes["fullsend.steps_remaining"] = len(start.steps) - state.steps_done

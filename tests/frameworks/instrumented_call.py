@@ -39,7 +39,7 @@ INSTRUMENTORS = {
 }
 
 
-def call(client, url):
+def call(client, url, **options):
     if client == "openai":
         from openai import OpenAI
 
@@ -48,7 +48,7 @@ def call(client, url):
     if client == "anthropic":
         from anthropic import Anthropic
 
-        anthropic = Anthropic(base_url=url, api_key="dummy")
+        anthropic = Anthropic(base_url=url, api_key="dummy", **options)
         return anthropic.messages.create(model="claude-sonnet-4-6", max_tokens=900, messages=ASK)
     if client == "gemini":
         from google import genai
@@ -86,11 +86,16 @@ def main(instrumentation, client, url):
         from openlit._config import OpenlitConfig
 
         OpenlitConfig()
-    if instrumentation != "litellm":
+    if instrumentation in INSTRUMENTORS:
         module, name = INSTRUMENTORS[instrumentation][client].split(":")
         getattr(import_module(module), name)().instrument(tracer_provider=provider)
     with Run("test", output_dir=False) as run, run.iteration():
-        call_litellm(client, url, run) if instrumentation == "litellm" else call(client, url)
+        if instrumentation == "litellm":
+            call_litellm(client, url, run)
+        else:
+            # The Anthropic SDK's own span would be counted in place of the instrumentation's.
+            quiet = instrumentation in ("openinference", "openllmetry")
+            call(client, url, **({"open_telemetry": False} if quiet else {}))
     print(json.dumps({"spend_usd": run.result.spend_usd, "tokens": run.result.spent["tokens"]}))
 
 

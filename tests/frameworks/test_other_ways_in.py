@@ -28,6 +28,7 @@ def one_reply(client):
     [
         *((name, client) for name, clients in INSTRUMENTORS.items() for client in clients),
         *(("litellm", client) for client in ("openai", "anthropic", "gemini")),
+        ("the SDK's own", "anthropic"),
     ],
 )
 def test_a_real_instrumentations_span_is_priced_right(instrumentation, client):

@@ -10,6 +10,7 @@ from support.mock_model_server import Server
 RATES = {
     "claude-sonnet-4-6": (3, 15, 0.3, 3.75, 6),
     "claude-haiku-4-5": (1, 5, 0.1, 1.25, 2),
+    "claude-haiku-5-5": (0.1, 0.5, 0.01, 0.125, 0.2),
     "gpt-5.5": (5, 30, 0.5, 5, 5),
     "gemini-3.1-pro-preview": (2, 12, 0.2, 2, 2),
 }
