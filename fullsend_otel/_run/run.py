@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextvars
 import os
 import threading
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from fullsend_otel._run.options import read_options
 from fullsend_otel._run.result import RunResult
 
 if TYPE_CHECKING:
-    from asyncio import Future
+    from concurrent.futures import Future
 
 
 class Run:
@@ -117,13 +118,17 @@ class Run:
 
     async def __aenter__(self) -> Self:
         import asyncio
+        from concurrent.futures import ThreadPoolExecutor
 
         if not _in_asyncio():
             return self.__enter__()
         self._require_unused()
-        admitting = asyncio.ensure_future(asyncio.to_thread(Admission, self._options))
+        # Runs that wait for a budget would fill the loop's own pool, which others need to end.
+        own_thread = ThreadPoolExecutor(1, "fullsend-admission")
+        admitting = own_thread.submit(contextvars.copy_context().run, Admission, self._options)
+        own_thread.shutdown(wait=False)
         try:
-            admission = await asyncio.shield(admitting)
+            admission = await asyncio.wrap_future(admitting)
         except asyncio.CancelledError:
             if self._options.budgets:
                 self._options.budgets.stop_waiting()
@@ -171,7 +176,7 @@ def _in_asyncio() -> bool:
 
 def _give_up(admitting: Future[Admission]) -> None:
     if not admitting.cancelled() and not admitting.exception():
-        threading.Thread(target=admitting.result().give_up).start()
+        threading.Thread(target=admitting.result().give_up, name="fullsend-admission").start()
 
 
 class _Loops:
