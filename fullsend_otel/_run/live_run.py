@@ -345,6 +345,7 @@ class LiveRun:
     def open_stream(self, iteration: LiveIteration, argv: Sequence[str] = ()) -> Stream:
         if iteration.stream is None:
             start_ns, watched = iteration.state.start_ns, self._watches_dollars
+            watched &= not self.options.proxy  # its limits hold without the output
             invocation = Invocation(argv, os.environ, start_ns, self._conversations, watched)
             iteration.stream = Stream(invocation, self.options.runtime)
         return iteration.stream
