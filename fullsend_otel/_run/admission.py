@@ -80,7 +80,8 @@ class Admission:
         if self.outer and not self._reservation and self._allowed_usd is not None:
             left = None if self.refusal else self.outer.usd_left()
             if left is not None:
-                self._allowed_usd = min(self.limits.shared_budget, left + self._run.usage.spend_usd)
+                # It never rises, as the outer run may not yet have counted this one's latest spend.
+                self._allowed_usd = min(self._allowed_usd, left + self._run.usage.spend_usd)
 
     def pass_on_news(self) -> None:
         """Tell the run what the store or the outer run has said. The run's lock must be held."""
