@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST ?= $(BIN)/pytest
 OFFLINE := tests/support/offline.sh
 
 .PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-lowest test-kills \
@@ -22,7 +23,7 @@ demo: .venv/.base
 		test $$? -eq 124  # the status of a run that a limit stopped
 
 test: .venv/.test
-	$(BIN)/pytest -q -n 3
+	$(PYTEST) -q -n 3
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -41,7 +42,7 @@ test-agents: .venv/.test .tools/agents/.installed .tools/frameworks/.installed
 
 # Needs the right to make a network namespace.
 test-proxy: .venv/.test
-	$(OFFLINE) $(BIN)/pytest -q -m proxy
+	$(OFFLINE) $(PYTEST) -q -n 2 -m proxy
 
 # OpenLIT pins older SDKs, so it does not share the frameworks' environment.
 .tools/frameworks/.installed: PACKAGES = '.[frameworks]'
@@ -51,12 +52,12 @@ test-proxy: .venv/.test
 	$(BIN)/uv pip install --quiet --native-tls --python $(@D) --editable $(PACKAGES)
 	@touch $@
 
-test-frameworks: .tools/frameworks/.installed .tools/openlit/.installed
+test-frameworks: .tools/agents/.installed .tools/frameworks/.installed .tools/openlit/.installed
 	$(OFFLINE) .tools/frameworks/bin/pytest -q -n 2 -m frameworks tests/frameworks
 
 # Needs PostgreSQL's server programs; it starts a server of its own.
 test-postgres: .venv/.test
-	$(BIN)/pytest -q -m postgres
+	$(PYTEST) -q -m postgres
 
 .tools/bin/actionlint:
 	GOBIN=$(abspath $(@D)) go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
@@ -82,8 +83,14 @@ test-kills: .venv/.test
 	$(@D)/bin/pip install --quiet '.[bench]'
 	@touch $@
 
-bench: .tools/bench/.installed
+.tools/litellm/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'litellm[proxy]'
+	@touch $@
+
+bench: .tools/bench/.installed .tools/litellm/.installed .tools/agents/.installed
 	.tools/bench/bin/python benchmarks/wrapper.py $(ONLY)
+	$(OFFLINE) env PYTHONPATH=$(CURDIR)/tests $(CURDIR)/.tools/bench/bin/python benchmarks/wire.py $(ONLY)
 	PYTHONPATH=tests .tools/bench/bin/python benchmarks/reports.py $(ONLY)
 
 bench-admission bench-deadlines: .tools/bench/.installed

@@ -19,7 +19,7 @@ from fullsend_otel._sources import RUNTIMES
 
 from support import COMMAND, RECORDINGS, ROOT, cli, run_dir
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SUBCOMMANDS = main.list_commands(click.Context(main))
 ARTIFACT = "artifacts/fullsend-code/fs-cod-0123456789ab/iteration-1"
 OUTPUTS = {name: shlex.quote(str(RECORDINGS / name / "success.jsonl")) for name in RUNTIMES}
@@ -56,7 +56,13 @@ def shell(collector):
     return run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def with_examples(page):
+    starts_a_proxy = any("--proxy" in code for language, code in blocks(page) if language == "sh")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.proxy] * starts_a_proxy)
+
+
+# tests/frameworks runs the examples of python.md.
+@pytest.mark.parametrize("page", [with_examples(p) for p in PAGES if p.name != "python.md"])
 def test_examples_run_and_print_what_is_shown(page, shell):
     program = printed = previous = ""
     for language, code in blocks(page):
@@ -103,9 +109,9 @@ def test_every_flag_and_public_name_is_in_the_manual():
     assert {name for name in public if not name.startswith("_")} - words == set()
 
 
-@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
-def test_the_readme_lists_the_page(page):
-    assert f"(docs/{page.name})" in PAGES[0].read_text()
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text())
+    assert {*listed, "README.md"} == {page.name for page in ROOT.glob("docs/*.md")}
 
 
 def test_links_lead_somewhere():

@@ -119,7 +119,8 @@ def test_a_refusal_is_a_stop_by_that_limit(url, status):
 
 def test_max_tokens_is_held_as_dollars_are():
     with capped(None, max_tokens=2000) as run:
-        assert 1500 < json.loads(admitted(exchange := opened(ask())).body)["max_tokens"] < 2000
+        exchange = opened(ask())
+        assert 1500 < json.loads(admitted(exchange).body)["max_tokens"] < 2000
         answer(exchange, stream(input=20, output=1800))
         assert isinstance(admitted(opened(ask())), Answer)
     assert run.result.stop_reason == "max_tokens"

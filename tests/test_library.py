@@ -1,6 +1,7 @@
 """Both loop forms, every way out of them, and life beside the host's own OpenTelemetry."""
 
 import asyncio
+import logging
 import math
 import stat
 import subprocess
@@ -9,7 +10,7 @@ import threading
 
 import pytest
 from opentelemetry import context, trace
-from opentelemetry.sdk.trace import TracerProvider, sampling
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -350,3 +351,43 @@ def test_a_tilde_in_the_output_directory_is_home(monkeypatch, tmp_path):
     with Run("test", output_dir="~/mine") as run:
         pass
     assert run.result.run_dir.parent == tmp_path / "mine"
+
+
+def test_a_log_handler_or_span_processor_may_wait_for_another_thread_that_uses_the_run():
+    answers, runs = [], []
+
+    def ask_from_another_thread(*_):
+        thread = threading.Thread(target=lambda: answers.append(runs[0].remaining_usd))
+        thread.start()
+        thread.join(20)
+
+    class Processor(SpanProcessor):
+        on_end = staticmethod(ask_from_another_thread)
+
+    provider, handler = TracerProvider(), logging.Handler()
+    provider.add_span_processor(Processor())
+    handler.emit = ask_from_another_thread
+    logging.getLogger("fullsend_otel").addHandler(handler)
+    try:
+        with Run(max_cost_usd=1, tracer_provider=provider) as run, run.iteration() as iteration:
+            runs.append(run)
+            iteration.record(cost_usd=0.875)
+    finally:
+        logging.getLogger("fullsend_otel").removeHandler(handler)
+    assert answers == [0.125] * 3  # the budget warning, and two spans
+
+
+def test_a_steps_name_is_printed_as_it_is():
+    with Run(steps=["a.py::test_x"], max_cost_usd=1) as run:
+        for iteration in run:
+            iteration.record(cost_usd=2)
+    assert "a.py::test_x" in str(run.result)
+
+
+def test_a_hard_cap_that_counts_tokens_is_quiet(caplog):
+    caplog.set_level(logging.INFO, "fullsend_otel")
+    with Run(max_cost_usd=5, max_iterations=3, hard_cap=True) as run:
+        for iteration in run:
+            iteration.record(model="gpt-5.5", input_tokens=1000)
+    assert [record.levelname for record in caplog.records] == ["INFO"]
+    assert metrics()["zero_cost_iterations"] == 3

@@ -17,7 +17,14 @@ def price(model, prices=None, **tokens):
 
 
 @pytest.mark.parametrize(
-    "model", ["claude-sonnet-4-5", "claude-haiku-5-5", "gpt-5.5", "gpt-4o", "gemini-2.5-pro"]
+    "model",
+    [
+        "claude-sonnet-4-5",
+        "claude-haiku-5-5",
+        "gpt-5.5",
+        "gpt-4o",
+        "gemini-3.1-pro-preview",
+    ],
 )
 def test_our_arithmetic_equals_the_price_lists_own(model):
     rng = random.Random(3)
@@ -129,3 +136,100 @@ def test_where_the_model_comes_from(ours, agents, model):
     cli("run", *ours, "sh", "-c", 'cat "$0"', RECORDINGS / "codex/success.jsonl", *agents)
     assert (metrics()["model"], metrics()["cost_source"]) == (model, "estimated")
     assert "fullsend.cost_usd" not in spans(name="agent")[0]["attributes"]
+
+
+def recorded(response, **arguments):
+    with Run("test", output_dir=False) as run, run.iteration() as iteration:
+        iteration.record(response, **arguments)
+    return run.result
+
+
+def chat(model, **more):
+    usage = {"prompt_tokens": 100_000, "completion_tokens": 10_000, **more.pop("usage", {})}
+    return {"model": model, "usage": usage, **more}
+
+
+def message(model="claude-sonnet-4-6", **usage):
+    return {"model": model, "usage": {"input_tokens": 100_000, "output_tokens": 10_000, **usage}}
+
+
+@pytest.mark.parametrize(
+    ("response", "usd"),
+    [
+        (chat("gpt-5.5", service_tier="default"), 0.8),
+        (chat("gpt-5.5", service_tier="priority"), 2.0),
+        (chat("gpt-5.5", service_tier="flex"), 0.4),
+        (message(service_tier="standard"), 0.45),
+        (message(service_tier="batch"), 0.225),
+        (message(server_tool_use={"web_search_requests": 3}), 0.48),
+    ],
+)
+def test_the_tier_and_hosted_tools_change_the_price(response, usd, caplog):
+    assert recorded(response).spend_usd == pytest.approx(usd)
+    assert not caplog.text
+
+
+def test_a_tier_that_the_list_lacks_gets_the_standard_price_and_a_warning(caplog):
+    assert recorded(chat("gpt-5.5", service_tier="express")).spend_usd == pytest.approx(0.8)
+    assert "no price is known for gpt-5.5 at the express tier" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "listed_as", "provider"),
+    [
+        ("us.anthropic.claude-sonnet-4-6", "us.anthropic.claude-sonnet-4-6", "aws"),
+        ("us.amazon.nova-pro-v1:0", "us.amazon.nova-pro-v1:0", "aws"),
+        ("claude-sonnet-4-5@20250929", "claude-sonnet-4-5@20250929", "google"),
+        ("azure/gpt-4o", "gpt-4o", "azure"),
+        ("anthropic/claude-opus-4.6-fast", "anthropic/claude-opus-4.6-fast", "openrouter"),
+        ("openrouter/deepseek/deepseek-chat", "deepseek/deepseek-chat", "openrouter"),
+    ],
+)
+def test_a_providers_name_for_a_model_gets_that_providers_price(model, listed_as, provider):
+    listed = calc_price(Usage(input_tokens=10**5), listed_as, provider_id=provider)
+    assert price(model, input_tokens=10**5) == pytest.approx(float(listed.total_price))
+
+
+def test_work_that_anthropic_lists_only_under_iterations_counts():
+    parts = [
+        {"type": "compaction", "input_tokens": 180_000, "output_tokens": 2000},
+        {"type": "advisor_message", "model": "claude-haiku-4-5", "input_tokens": 50_000},
+        {"type": "message", "input_tokens": 100_000, "output_tokens": 10_000},
+    ]
+    result = recorded(message(iterations=parts))
+    assert result.spend_usd == pytest.approx(0.45 + 0.57 + 0.05)
+    assert result.spent["turns"] == 1
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"cache_creation_input_tokens": 40_000},
+        {"prompt_tokens_details": {"cache_write_tokens": 40_000}},
+        {"prompt_tokens_details": {"cache_creation_tokens": 40_000}},
+    ],
+)
+def test_a_gateways_name_for_cache_writes(usage):
+    result = recorded(chat("claude-sonnet-4-6", usage=usage))
+    assert result.spend_usd == pytest.approx(0.18 + 0.15 + 0.15)
+
+
+@pytest.mark.parametrize(
+    ("usage", "usd"),
+    [
+        ({"cost": 0.5, "cost_details": {"upstream_inference_cost": 0.5}}, 0.5),
+        ({"cost": 0.02, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.4}}, 0.42),
+        ({"cost": 0.02, "is_byok": True}, 0.45),
+    ],
+)
+def test_openrouters_cost_includes_the_upstreams_bill(usage, usd):
+    result = recorded(chat("anthropic/claude-sonnet-4.6", usage=usage))
+    assert result.spend_usd == pytest.approx(usd)
+
+
+def test_a_cost_that_claude_code_guessed_does_not_outrank_own_prices():
+    used = {"inputTokens": 10**6, "costUSD": 5, "costBasis": "unknown"}
+    with Run(prices={"ours": {"input": 1, "output": 1}}) as run, run.iteration() as iteration:
+        iteration.feed({"type": "result", "total_cost_usd": 5, "modelUsage": {"ours": used}})
+    assert run.result.spend_usd == pytest.approx(1)
+    assert run.result.total_cost_usd == 5

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import socket
 import ssl
 import subprocess

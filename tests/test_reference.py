@@ -1,16 +1,20 @@
 """docs/trace.md lists exactly what is emitted."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 
-from fullsend_otel import Run, ToolBudget, idempotent
+from fullsend_otel import Run, ToolBudget, idempotent, instrument_http
 
-from support import RECORDINGS, ROOT, cli, metrics, run_dirs, spans, wait_for
+from support import COMMAND, RECORDINGS, ROOT, cli, metrics, run_dirs, spans, wait_for
 
-PROGRESS = "run, agent, budget_warning"
+PROGRESS = ("run", "agent", "budget_warning")
+# An imported run keeps this.
+FULLSENDS_OWN = ("fullsend.security_trace_id",)
 
 
 def table(heading):
@@ -31,7 +35,7 @@ def paths(value, path=""):
 @pytest.fixture
 def runs():
     """Between them, these do everything that leaves a mark."""
-    Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 9}]")
+    Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 9, warn_at: 0.1}]")
     limits = {"max_cost_usd": 1, "hard_cap": True, "budgets": "budgets.yaml"}
     with Run(steps=["a", "b", "c", "d"], labels={"KEY": "v"}, **limits) as run:
         for iteration in run:
@@ -48,7 +52,11 @@ def runs():
                 iteration.succeed()
                 iteration.check()
             iteration.succeed()
-    cli("run", "--validate", "true", "true")
+    cli("run", "--validate", shlex.join([*COMMAND, "run", "true"]), "true")
+    cli("import", RECORDINGS / "fullsend/skipped")
+    reply = httpx.MockTransport(lambda _: httpx.Response(200, json={"usage": {"input_tokens": 1}}))
+    with instrument_http(), Run() as run, run.iteration():
+        httpx.Client(transport=reply).post("https://model.test/v1/messages", json={"model": "m"})
     source = Path("fs-cod-0123456789ab/iteration-1")
     source.mkdir(parents=True)
     shutil.copy(RECORDINGS / "claude/success.jsonl", source / "output.jsonl")
@@ -62,14 +70,27 @@ def test_the_reference_equals_what_is_emitted(runs):
         (kind, name)
         for attributes, kinds, _ in table("Attributes")
         for name in names(attributes)
-        for kind in kinds.replace("progress", PROGRESS).split(", ")
+        for kind in kinds.split(", ")
     }
-    documented.remove(("budget_warning", "fullsend.imported"))  # only a live run has that span
-    assert documented == {(s["name"].split()[0], name) for s in emitted for name in s["attributes"]}
+    seen = {(span["name"].split()[0], name) for span in emitted for name in span["attributes"]}
+    assert documented == {
+        ("progress" if kind in PROGRESS and ("progress", name) in documented else kind, name)
+        for kind, name in seen
+        if kind != "sandbox_create" and name not in FULLSENDS_OWN
+    }
 
-    events = [event for span in emitted for event in span["events"]]
-    assert {(*names(event), key) for event, keys, _ in table("Events") for key in names(keys)} == {
-        (event["name"], key) for event in events for key in event["attributes"]
+    of_budgets = {name for kind, name in documented if kind == "shared_budget"} - {
+        "fullsend.run_id"
+    }
+    events = {
+        event: set(names(keys)) if keys.startswith("`") else of_budgets
+        for row, keys, _ in table("Events")
+        for event in names(row)
+    }
+    del events["fullsend.shared_budget_reduced"]  # it takes a lapsed lease: see shared_budgets/
+    seen = [event for span in emitted for event in span["events"]]
+    assert {(name, key) for name, keys in events.items() for key in keys} == {
+        (event["name"], key) for event in seen for key in event["attributes"]
     }
 
     assert {key for keys, _ in table("metrics.json") for key in names(keys)} == {

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import re
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 from opentelemetry.sdk.trace import ReadableSpan
 
 from fullsend_otel._core.usage import Billing, Request, Tokens
 from fullsend_otel._sources.fields import count, label
+from fullsend_otel._sources.responses import requests_in
 from fullsend_otel._telemetry.spans import SCOPE
 
 # Spans of agents and workflows repeat the usage of the model calls inside them.
@@ -78,20 +81,30 @@ def request_of(span: ReadableSpan) -> Request | None:
     provider = text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system").lower()
 
     # Where it cannot be told whether the input count includes the cache, it is taken not to.
-    in_doubt = _LEAVES_OUT_THE_CACHE.search(f"{provider} {model}") and not _ADDS_THE_CACHE.match(
-        scope
-    )
+    adds_the_cache = _ADDS_THE_CACHE.match(scope)
+    in_doubt = not adds_the_cache and _LEAVES_OUT_THE_CACHE.search(f"{provider} {model}")
     if in_doubt or prompt < read + write:
         prompt += read + write
     if _THINKING_APART.match(scope) or reasoning > output:
         output += reasoning
     output = max(output, total - prompt)  # Gemini's thinking is often in the total only
-    tier = text(*(f"{at}.response.service_tier" for at in ("openai", "gen_ai.openai", "anthropic")))
     one_hour = count(attributes.get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
+    used = Tokens.from_prompt(prompt, output, read, write, reasoning)
+    tier = text(*(f"{at}.response.service_tier" for at in ("openai", "gen_ai.openai", "anthropic")))
     return Request(
         model,
-        replace(Tokens.from_prompt(prompt, output, read, write, reasoning), cache_write_1h=one_hour),
+        _litellm_tokens(attributes) or replace(used, cache_write_1h=one_hour),
         id=text("gen_ai.response.id"),
         traced=True,
         billing=Billing(provider if re.search("bedrock|vertex|azure", provider) else "", tier),
     )
+
+
+def _litellm_tokens(attributes: Mapping[str, object]) -> Tokens | None:
+    """LiteLLM gives the cache's counts only in the `repr` of its usage."""
+    if not isinstance(usage := attributes.get("metadata.usage_object"), str):
+        return None
+    try:
+        return requests_in({"usage": ast.literal_eval(usage)})[0].tokens
+    except (ValueError, SyntaxError, IndexError):  # such as one that a length limit has cut
+        return None

@@ -47,7 +47,6 @@ class AgentProcess:
         self._run, self._iteration, self._context = run, iteration, context
         self._argv, self._display = argv, display
         self._stream = run.open_stream(iteration, argv)
-        self._stream.invocation.hard_cap &= own_cap  # the proxy sees what the output shows late
         self._interrupter = Interrupter(run, iteration)
         self._narrator = None
         if display == "progress":

@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from fullsend_otel import Run, instrument_http
 
+from support import ROOT, metrics
 from support.agents import PROGRAMS, SONNET, tool_call
 from support.model_api import billed, model_api, server_log
 
@@ -188,31 +192,25 @@ def test_the_sdk_does_not_retry_a_refusal(agent, monkeypatch):
     assert not server_log()
 
 
-def test_the_claude_agent_sdk_is_capped_through_the_proxy(monkeypatch):
-    from claude_agent_sdk import ClaudeAgentOptions, query
-
-    async def work():
-        async with Run("test", max_cost_usd=0.5, max_iterations=3, proxy=True) as run:
-            async for iteration in run:
-                options = ClaudeAgentOptions(
-                    model=SONNET,
-                    allowed_tools=["Bash"],
-                    cli_path=PROGRAMS / "claude",
-                    env=iteration.env,
-                )
-                async for _ in query(prompt="task", options=options):
-                    pass
-                iteration.succeed()
-        return run.result
-
-    step = {"repeat": True, "usage": {"output": 3300}, "tools": [tool_call("claude", "{n}")]}
-    with model_api([step], sized=True, tls_host="model.test") as url:
-        variables = {
+@pytest.mark.parametrize("number", [0, 1], ids=["LangGraph", "Claude Agent SDK"])
+def test_the_manuals_example_is_capped(number):
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[
+        number
+    ]
+    example = example.replace(
+        "env=iteration.env", f"env=iteration.env, cli_path='{PROGRAMS}/claude'"
+    )
+    tool = tool_call("claude", "{n}") if number else TOOL_CALL["tools"][0]
+    with model_api([{**STEPS[0], "tools": [tool]}], sized=True, tls_host="model.test") as url:
+        env = os.environ | {
             "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_API_KEY": "dummy",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "SSL_CERT_FILE": os.fspath(Path("ca.pem").absolute()),
+            "SSL_CERT_FILE": str(Path("ca.pem").absolute()),
         }
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        assert_capped(asyncio.run(work()))
+        printed = subprocess.check_output([sys.executable, "-c", example], env=env)
+    print(f"${billed():.3f} served")
+    assert printed.startswith(b"degraded")
+    assert 0.4 <= billed() <= 0.5
+    assert metrics()["spend_usd"] == pytest.approx(billed(), abs=0.005)
+    assert metrics()["stop_reason"] == "max_cost_usd"
