@@ -244,7 +244,7 @@ def test_a_remote_base_is_refused(origin, path, pin, cause, requests, monkeypatc
     assert len(origin[1]) == requests
 
 
-@pytest.mark.skipif(not UPSTREAM.is_dir(), reason="upstream's harness files are not at hand")
+@pytest.mark.skipif(not UPSTREAM.is_dir(), reason="needs ../shared")
 def test_every_upstream_harness_whose_base_is_at_hand_loads(caplog):
     files = sorted(UPSTREAM.glob("*/*.yaml"))
     for file in files:

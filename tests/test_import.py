@@ -401,7 +401,7 @@ def test_a_dead_collector_fails_nothing_and_send_delivers_later(collector):
     assert len(collector.named("run")) == 1
 
 
-@pytest.mark.skipif(not FIXTURES.exists(), reason="upstream's fixtures are not here")
+@pytest.mark.skipif(not FIXTURES.exists(), reason="needs ../shared")
 @pytest.mark.parametrize(
     ("name", "spend", "source"),
     [

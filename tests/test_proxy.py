@@ -53,12 +53,15 @@ def model(monkeypatch):
 @contextmanager
 def proxied(**arguments):
     """A run, and an HTTP session that has only its variables to go by."""
-    with Run(proxy=True, **arguments) as run, run.iteration() as iteration:
-        with requests.Session() as session:
-            env, session.trust_env = iteration.env, False
-            session.proxies = {"http": env["HTTP_PROXY"], "https": env["HTTPS_PROXY"]}
-            session.verify, session.env = env["REQUESTS_CA_BUNDLE"], env
-            yield run, session
+    with (
+        Run(proxy=True, **arguments) as run,
+        run.iteration() as iteration,
+        requests.Session() as session,
+    ):
+        env, session.trust_env = iteration.env, False
+        session.proxies = {"http": env["HTTP_PROXY"], "https": env["HTTPS_PROXY"]}
+        session.verify, session.env = env["REQUESTS_CA_BUNDLE"], env
+        yield run, session
 
 
 @contextmanager

@@ -79,9 +79,8 @@ def test_the_reference_equals_what_is_emitted(runs):
         if kind != "sandbox_create" and name not in FULLSENDS_OWN
     }
 
-    of_budgets = {name for kind, name in documented if kind == "shared_budget"} - {
-        "fullsend.run_id"
-    }
+    of_budgets = {name for kind, name in documented if kind == "shared_budget"}
+    of_budgets.remove("fullsend.run_id")
     events = {
         event: set(names(keys)) if keys.startswith("`") else of_budgets
         for row, keys, _ in table("Events")

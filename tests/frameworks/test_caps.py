@@ -194,12 +194,8 @@ def test_the_sdk_does_not_retry_a_refusal(agent, monkeypatch):
 
 @pytest.mark.parametrize("number", [0, 1], ids=["LangGraph", "Claude Agent SDK"])
 def test_the_manuals_example_is_capped(number):
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[
-        number
-    ]
-    example = example.replace(
-        "env=iteration.env", f"env=iteration.env, cli_path='{PROGRAMS}/claude'"
-    )
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    example = examples[number].replace("env=", f"cli_path='{PROGRAMS}/claude', env=")
     tool = tool_call("claude", "{n}") if number else TOOL_CALL["tools"][0]
     with model_api([{**STEPS[0], "tools": [tool]}], sized=True, tls_host="model.test") as url:
         env = os.environ | {

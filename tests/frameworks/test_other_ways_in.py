@@ -34,13 +34,7 @@ def one_reply(client):
 def test_a_real_instrumentations_span_is_priced_right(instrumentation, client):
     python = ROOT / ".tools/openlit/bin/python" if instrumentation == "openlit" else sys.executable
     with one_reply(client) as url:
-        argv = [
-            python,
-            ROOT / "tests/frameworks/instrumented_call.py",
-            instrumentation,
-            client,
-            url,
-        ]
+        argv = [python, instrumented_call.__file__, instrumentation, client, url]
         done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     # This one leaves `global.` out of the model's name, which makes it a dearer, regional model.

@@ -150,7 +150,7 @@ def test_foreign_and_damaged_spans_change_nothing(stack):
     assert stack.values('count(fullsend_spend_usd{cost_source="unknown"})') == {"": 6}
 
 
-@pytest.mark.skipif(not UPSTREAM_TRACES.is_dir(), reason="upstream's trace files are not here")
+@pytest.mark.skipif(not UPSTREAM_TRACES.is_dir(), reason="needs ../shared")
 def test_upstreams_own_trace_files_are_read(stack):
     for name in ("complete", "missing-cost", "prescript-skipped"):
         stack.send(json.loads((UPSTREAM_TRACES / f"{name}.jsonl").read_text()))
