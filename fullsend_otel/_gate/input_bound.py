@@ -7,7 +7,7 @@ Every other byte is taken for a whole token.
 from __future__ import annotations
 
 import re
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,8 +32,8 @@ _IMAGES = frozenset(("image", "input_image", "image_url"))
 # The server adds a history of its own to a request that has one of these.
 _HISTORY_KEYS = ("conversation", "thread", "cachedContent")
 
-# A part's hash, and how many equal parts came before it.
-_PartKey = tuple[int, int]
+# A part's hash, plus how many equal parts came before it.
+_PartKey = int
 
 
 class Bound(NamedTuple):
@@ -56,11 +56,11 @@ class InputBounds:
 
     def of(self, model: str, request: Json, context_window: int) -> Bound:
         parts: dict[_PartKey, tuple[object, bytes]] = {}
-        repeats: dict[int, int] = {}
+        repeats: Counter[int] = Counter()
         for part in _parts(request):
             digest = hash(encoded := msgspec.json.encode(part))
-            repeats[digest] = repeats.get(digest, -1) + 1
-            parts[digest, repeats[digest]] = part, encoded
+            parts[digest + repeats[digest]] = part, encoded
+            repeats[digest] += 1
         keys = frozenset(parts)
 
         def size(known: _Counted) -> int:

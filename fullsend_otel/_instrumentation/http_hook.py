@@ -106,7 +106,10 @@ class Hook:
 def _place_of(request: Any) -> Place | None:
     if request.method != "POST" or not costs_money("POST", str(request.url)):
         return None
-    if (place := here()) is None:
+    # Chat services have paths such as /messages too. A body that is still a stream is left alone.
+    if (place := here()) is None and (
+        "/model" in request.url.path or b'"model"' in getattr(request, "_content", b"")
+    ):
         warn_of_lost_context("a model request")
     return None if place is None or place.run.ended else place
 

@@ -85,8 +85,9 @@ def interrupting(state: IterationState, limits: Limits, usage: Usage) -> str:
     return message
 
 
-def refused(detail: str) -> None:
+def refused(detail: str) -> str:
     log.warning(detail, extra={"fullsend_event": "interrupting"})
+    return detail
 
 
 def stopped(start: RunStart, state: RunState) -> str:

@@ -430,7 +430,7 @@ class LiveRun:
         """A limit has refused a request or cut its reply, so no further iteration starts."""
         with self._lock:
             if not self.state.refused_by:
-                announce.refused(detail)
+                self._notifier.tell("interrupting", announce.refused(detail))
             self.state.refused_by, self.state.interrupted = self.state.refused_by or limit, True
             self.stop(limit, detail)
             if iteration and iteration is self.current:

@@ -28,7 +28,7 @@ _THINKING = ("thinking", "budget_tokens")
 _SHARED_KEYS = ("model", "tools", "tool_choice")
 
 ANTHROPIC = ModelApi(
-    re.compile(r"(?<!/threads)(?<!/threads/)/v1/messages$|/anthropic/messages$"),
+    re.compile(r"^(?!.*/threads/).*/messages$"),
     (("max_tokens",),),
     _THINKING,
     count_suffix="/count_tokens",

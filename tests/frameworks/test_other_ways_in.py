@@ -8,6 +8,7 @@ import pytest
 
 from fullsend_otel import Run
 
+from frameworks import instrumented_call
 from frameworks.instrumented_call import ASK, INSTRUMENTORS, call
 from support import ROOT
 from support.model_api import billed, model_api
