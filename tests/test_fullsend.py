@@ -11,6 +11,7 @@ import pytest
 
 from support import COMMAND, cli, events, fullsend, metrics, run_dirs, spans, wait_for
 from support.fullsend import PUBLISHED, SANDBOX, install, requests_served
+from test_notify import webhook  # noqa: F401
 
 CAP = "--max-cost-usd", 1
 HARD_CAP = "--hard-cap", *CAP
@@ -188,6 +189,13 @@ def test_the_sandbox_of_a_killed_fullsend_is_deleted(start):
     assert metrics()["stop_reason"] == "killed"
 
 
+def test_the_warning_and_the_stop_are_notified(webhook):  # noqa: F811
+    wrap(install([4] * 5), *CAP, "--notify", webhook.url, status=124)
+    warning, stop = (each["message"] for each in webhook.messages)
+    assert "past 80%" in warning
+    assert "iteration 4 was due" in stop
+
+
 def test_a_shared_budget_stops_the_run_and_then_refuses_the_next():
     Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 0.7}]")
     env = install([4, 4, 4])
@@ -198,12 +206,14 @@ def test_a_shared_budget_stops_the_run_and_then_refuses_the_next():
     assert [metrics(run)["stop_reason"] for run in run_dirs()] == ["shared_budget"] * 2
 
 
-def test_a_run_and_its_import_agree():
+def test_a_run_and_its_import_agree_and_are_reported_once():
     wrap(install([4] * 5), *CAP, status=124)
     assert cli("import", "output", "--output-dir", "imported").returncode == 0
     (copy,) = run_dirs("imported")
     for key in ("upstream_run", "stop_reason", "over_budget", "iterations", "spend_usd"):
         assert metrics(copy)[key] == metrics()[key], key
+    report = json.loads(cli("report", "runs", "imported", "--format", "json").stdout)
+    assert [run["run_id"] for run in report["runs"]] == [metrics()["run_id"]]
 
 
 def test_a_skipped_run_is_marked():
