@@ -27,6 +27,7 @@ STAND_INS = {
     "fullsend-otel": f'exec {shlex.join(COMMAND)} "$@"',
     **{name: f"cat {output}" for name, output in OUTPUTS.items()},
     "pytest": "true",
+    "fullsend": "true",
     "gh": f"mkdir -p {ARTIFACT} && cp {OUTPUTS['claude']} {ARTIFACT}/output.jsonl",
 }
 

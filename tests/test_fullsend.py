@@ -8,10 +8,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from test_notify import webhook  # noqa: F401
 
 from support import COMMAND, cli, events, fullsend, metrics, run_dirs, spans, wait_for
 from support.fullsend import PUBLISHED, SANDBOX, install, requests_served
-from test_notify import webhook  # noqa: F401
 
 CAP = "--max-cost-usd", 1
 HARD_CAP = "--hard-cap", *CAP
@@ -163,7 +163,7 @@ def test_claude_code_is_stopped_if_it_does_not_stop_itself(start):
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=str)
 def test_a_cancelled_or_killed_run_leaves_no_sandbox_and_publishes_nothing(start, how):
-    wrapper = start(install([9], loop=False, hangs=True), "--max-cost-usd", 0.8)
+    wrapper = start(install([9], loop=False, hangs=True, failed_deletes=2), "--max-cost-usd", 0.8)
     wait_for(lambda: '"turns":9' in journal())
     assert "budget_warning" in journal()
     wrapper.send_signal(how)
@@ -174,6 +174,13 @@ def test_a_cancelled_or_killed_run_leaves_no_sandbox_and_publishes_nothing(start
     assert metrics()["stop_reason"] == ("killed" if how == signal.SIGKILL else "cancelled")
     assert metrics()["spend_usd"] == pytest.approx(9 * 0.075)  # without its output tokens
     assert "fullsend.zero_cost" in events()
+    assert not PUBLISHED.exists()
+
+
+def test_a_sandbox_that_cannot_be_deleted_is_named(start, capfd):
+    env = install([3], loop=False, hangs=True, failed_deletes=99)
+    assert start(env, "--hard-cap", "--max-turns", 3).wait(60) == 124
+    assert f"run: openshell sandbox delete {fullsend.NAME}" in capfd.readouterr().err
     assert not PUBLISHED.exists()
 
 

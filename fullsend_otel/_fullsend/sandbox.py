@@ -1,4 +1,4 @@
-"""Our hold on fullsend's sandbox: an `openshell` of ours first on PATH, and a sure deletion."""
+"""Controls fullsend's sandbox: answers an `openshell` of ours on PATH, and deletes the sandbox."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-# The calls that matter ask us for the shell text to run. With no answer, as when we have been
-# killed, no agent starts and no work leaves the sandbox.
+from fullsend_otel._log import log
+
+# For the calls that matter, the script asks us what to run. If we have been killed it gets no
+# answer, so no agent starts and no work leaves the sandbox.
 _OPENSHELL = """#!/bin/sh
 case "$*" in
 "sandbox create "*|"sandbox download "*|"sandbox exec "*json*) ;;
@@ -27,8 +29,11 @@ _ASK = r"""import os, socket, sys
 gate = socket.socket(socket.AF_UNIX); gate.connect(sys.argv[1])
 gate.sendall(os.fsencode("\0".join(sys.argv[2:]))); gate.shutdown(socket.SHUT_WR)
 sys.stdout.buffer.write(gate.makefile("rb").read())"""
-# This deletes the sandbox on its last line when its input closes, as it does if we are killed.
-_DELETE = 'while read -r line; do name=$line; done; [ -z "$name" ] || "$0" sandbox delete "$name"'
+_STILL_THERE = 2
+# Once its input closes, as it does if we are killed, this deletes the sandbox on the last line.
+_DELETE = f"""while read -r line; do name=$line; done; [ -n "$name" ] || exit 0
+for try in 1 2 3; do "$0" sandbox delete "$name" && exit 0; sleep 0.5; done
+"$0" sandbox get "$name" && exit {_STILL_THERE}; exit 1"""
 
 
 class Sandbox:
@@ -44,7 +49,7 @@ class Sandbox:
         self._guard = self._deleter()
         self._socket = socket.socket(socket.AF_UNIX)
         self._listening: list[socket.socket] = []
-        with suppress(OSError):  # the follower warns when an agent starts without asking
+        with suppress(OSError):  # The follower warns when an agent starts without asking.
             self._socket.bind(str(folder / "socket"))
             self._socket.listen()
             self._listening.append(self._socket)
@@ -68,7 +73,7 @@ class Sandbox:
             if self._copy:
                 copy, self._copy = shlex.quote(str(self._copy)), None
                 text = f"mkfifo {copy}.pipe; tee {copy} <{copy}.pipe & {text} >{copy}.pipe"
-            with suppress(OSError):  # a signal has ended the caller
+            with suppress(OSError):  # A signal has ended the caller.
                 caller.sendall(os.fsencode(text))
 
     def copy_output(self) -> Path:
@@ -78,13 +83,13 @@ class Sandbox:
         return self._copy
 
     def named(self, name: str) -> None:
-        """Only the first name counts: a later one may be an agent's or a script's."""
+        """Only the first name counts, because a later one may come from an agent or a script."""
         if not self.name:
             self.name = name
             _tell(self._guard, name)
 
     def delete(self) -> None:
-        """Only this stops the agent, which outlives its client."""
+        """Only this stops the agent, which outlives its `openshell` client."""
         self.deleting = True
         if self.name and not self._deletion:
             self._deletion = self._deleter()
@@ -97,11 +102,12 @@ class Sandbox:
     def close(self, delete: bool, seconds: float) -> None:
         """Wait up to `seconds` for the deletion, which then goes on without us."""
         self._socket.close()
-        # An earlier deletion may have come before the sandbox was there.
-        again = delete and not (self._deletion and self._deletion.poll() == 0)
+        # An earlier deletion may have failed, or come before the sandbox was there.
+        again = (delete or self.deleting) and not (self._deletion and self._deletion.poll() == 0)
         _tell(self._guard, self.name if again else "", last=True)
         with suppress(subprocess.TimeoutExpired):
-            self._guard.wait(seconds)
+            if self._guard.wait(seconds) == _STILL_THERE:
+                log.error(f"the sandbox is still there; run: openshell sandbox delete {self.name}")
 
     def _deleter(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
@@ -116,7 +122,7 @@ class Sandbox:
 
 def _tell(deleter: subprocess.Popen[bytes], name: str, last: bool = False) -> None:
     assert deleter.stdin
-    with suppress(OSError, ValueError):  # it has ended, or has had its last line
+    with suppress(OSError, ValueError):  # It has ended, or has had its last line.
         deleter.stdin.write(os.fsencode(f"{name}\n"))
     if last:
         deleter.stdin.close()

@@ -31,6 +31,7 @@ def install(plan, *, passes=0, loop=True, harness="", **scenario):
     `hangs`: the last iteration waits for the sandbox's end. `pi`: the agent is pi.
     `ignores_budget`: Claude Code does not stop itself.
     `direct`: fullsend does not look on PATH. `output`: it writes elsewhere.
+    `failed_deletes`: how many deletions of the sandbox fail at first.
     `copies`: it only leaves that recorded run, and exits 0.
     """
     scenario |= {"plan": plan, "passes": passes, "loop": loop}
@@ -45,6 +46,8 @@ def install(plan, *, passes=0, loop=True, harness="", **scenario):
         program.write_text(f'#!/bin/sh\nexec {start} "$@"\n')
         program.chmod(0o755)
     SERVED.touch()
+    for number in range(scenario.get("failed_deletes", 0)):
+        Path(f"failed-delete-{number}").touch()
     return {"PATH": f"{Path('bin').absolute()}{os.pathsep}{os.defpath}"}
 
 
@@ -167,6 +170,9 @@ def openshell(_, verb, *arguments):
     elif not SANDBOX.exists() or SANDBOX.read_text() not in arguments:
         sys.exit("sandbox not found")
     elif verb == "delete":
+        if failure := next(Path().glob("failed-delete-*"), None):
+            failure.unlink()
+            sys.exit("the gateway is busy")
         SANDBOX.unlink()
     elif verb == "exec":
         argv = [sys.executable, "-IS", __file__, "agent", arguments[-1]]
