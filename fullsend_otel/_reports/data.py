@@ -6,6 +6,7 @@ import csv
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,7 +29,8 @@ _RUN_COLUMNS = (
     *("tool_calls", "trace_id", "labels", "cache_read_share"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_encode_labels = json.JSONEncoder(ensure_ascii=False).encode
+# Most names recur from run to run, so their cells are remembered.
+_REPEATED_CELLS = 4096
 
 
 def render_json(summary: Summary) -> Iterator[str]:
@@ -124,11 +126,17 @@ def _run_row(run: RunSummary) -> tuple[object, ...]:
         run.num_turns,
         run.tool_calls,
         _text(run.trace_id),
-        _text(_encode_labels(run.labels)) if run.labels else "",
+        _labels(*run.labels.items()),
         sum(model.cache_read_tokens for model in models) / tokens if tokens else None,
     )
 
 
+@lru_cache(_REPEATED_CELLS)
+def _labels(*labels: tuple[str, str]) -> str:
+    return _text(json.dumps(dict(labels), ensure_ascii=False)) if labels else ""
+
+
+@lru_cache(_REPEATED_CELLS)
 def _text(text: str) -> str:
     text = visible(text)
     # A spreadsheet would run it as a formula.

@@ -96,12 +96,20 @@ class Summary:
     unlisted: Total | None = None
 
     def __post_init__(self) -> None:
-        self.outcomes = {name: total for (name,), total in self.groups(("outcome",))}
+        self.outcomes: dict[str, Total] = {}
+        self.needing_attention = 0
+        days: list[str] = []
+        columns = "r.outcome, min(r.started_at), max(r.started_at), sum(r.needs_attention)"
+        rows = self._select(
+            f"{columns}, {_sums('r')}", f"GROUP BY 1 ORDER BY sum({_SPEND}) DESC, 1"
+        )
+        for outcome, first, last, attention, *sums in rows:
+            self.outcomes[outcome] = _total(*sums)
+            self.needing_attention += int(attention)
+            days += first[:10], last[:10]
         self.total = sum(self.outcomes.values(), Total())
-        columns = "min(r.started_at), max(r.started_at), coalesce(sum(r.needs_attention), 0)"
-        ((first, last, attention),) = self._select(columns)
-        self.days = [start[:10] for start in (first, last) if start]
-        self.needing_attention = int(attention)
+        # The first and the last, or only one if they are the same.
+        self.days = sorted({min(days), max(days)}) if days else []
 
     @cached_property
     def inner_runs(self) -> int:
@@ -161,12 +169,10 @@ class Summary:
         places = [str(place + 1) for place in range(len(keys))]
         order = [place for place, key in zip(places, keys, strict=True) if key in PERIODS]
         order += [f"sum({summed}.reported_usd + {summed}.estimated_usd) DESC", *places]
-        columns = ", ".join([*names, "count(*)", *(f"sum({summed}.{each})" for each in _SUMMED)])
+        columns = ", ".join([*names, _sums(summed)])
         rest = f"GROUP BY {', '.join(places)} ORDER BY {', '.join(order)}"
         for row in self._select(columns, rest, joins, labels):
-            runs, reported, estimated, *counts = row[len(keys) :]
-            total = Total(runs, reported, estimated, *map(int, counts))
-            yield [name or NONE for name in row[: len(keys)]], total
+            yield [name or NONE for name in row[: len(keys)]], _total(*row[len(keys) :])
 
     def _select(
         self,
@@ -184,3 +190,12 @@ class Summary:
         where = " AND ".join(conditions)
         sql = f"SELECT {columns} FROM fullsend_runs r{joins} WHERE {where} {rest}"
         return self.query(sql, values)
+
+
+def _sums(table: str) -> str:
+    return ", ".join(["count(*)", *(f"sum({table}.{column})" for column in _SUMMED)])
+
+
+def _total(runs: int, reported_usd: float, estimated_usd: float, *counts: float) -> Total:
+    """From the columns of `_sums`."""
+    return Total(runs, reported_usd, estimated_usd, *map(int, counts))

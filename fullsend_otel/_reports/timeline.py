@@ -15,6 +15,8 @@ from fullsend_otel._telemetry.spans import Span
 _NOT_STEPS = ("budget_warning", "shared_budget")
 _REMAINDER = "fullsend.usage.remainder"
 _LEAST_USD = 1e-10
+# Other events are shown by their names. This one would contradict an estimate beside it.
+_EVENTS = {"zero_cost": "no cost reported"}
 
 
 class Step(Struct, gc=False):
@@ -83,7 +85,9 @@ def _step(span: Span, depth: int, at_least: str = "") -> Step:
     usage = "gen_ai.usage" if kind == "chat" else "fullsend.usage"
     tokens = int(number(span, f"{usage}.input_tokens") + number(span, f"{usage}.output_tokens"))
     notes = [at_least + plural(tokens, "token") if tokens else "", span.error]
-    notes += dict.fromkeys(event.name.replace("_", " ") for event in span.events)
+    notes += dict.fromkeys(
+        _EVENTS.get(each.name, each.name.replace("_", " ")) for each in span.events
+    )
     step.notes = ", ".join(filter(None, notes))
     return step
 

@@ -77,20 +77,24 @@ def grouping(key: str) -> str:
 
 def period(summary: Summary) -> str:
     if summary.total.runs:
-        return f"{plural(summary.total.runs, 'run')}, {' to '.join(sorted({*summary.days}))} (UTC)"
+        return f"{plural(summary.total.runs, 'run')}, {' to '.join(summary.days)} (UTC)"
     ends = {"since": summary.since, "before": summary.until}
     return "No runs" + "".join(
         f" {word} {at:%Y-%m-%d %H:%M} UTC" for word, at in ends.items() if at
     )
 
 
+def unlisted(total: Total) -> str:
+    runs, usd = plural(total.runs, "run"), dollars(total.spend_usd)
+    return f"Not counted: {usd} in {runs} that an older release booked with no summary."
+
+
 def left_out(summary: Summary) -> list[str]:
     said = []
     if folders := summary.unreadable_folders:
         said.append(f"Not counted: {plural(folders, 'folder')} that could not be read.")
-    if unlisted := summary.unlisted:
-        runs, usd = plural(unlisted.runs, "run"), dollars(unlisted.spend_usd)
-        said.append(f"Not counted: {usd} in {runs} that an older release booked with no summary.")
+    if summary.unlisted:
+        said.append(unlisted(summary.unlisted))
     if inner := summary.inner_runs:
         said.append(f"Counted as part of the runs that started them: {plural(inner, 'inner run')}.")
     return said

@@ -75,6 +75,7 @@ def test_spend_that_has_no_summary_is_named(store):
     Database(store).transact(lambda db: db.exec_driver_sql("DELETE FROM fullsend_run_summaries"))
     spend(1, max_iterations=1)
     assert "Not counted: $2.00 in 1 run" in report(*STORE)
+    assert "Not counted: $2.00" in cli("report", *STORE, "--format", "csv").stderr
     assert from_store("--since", "1h")["unlisted"] == {"runs": 1, "spend_usd": 2}
     assert "unlisted" not in from_store("--until", "40d")
 

@@ -18,7 +18,7 @@ from fullsend_otel._cli.output import deliver
 from fullsend_otel._cli.progress import with_progress
 from fullsend_otel._core.text import plural, valid_unicode
 from fullsend_otel._log import log
-from fullsend_otel._reports import data, markdown
+from fullsend_otel._reports import data, markdown, words
 from fullsend_otel._reports.scratch import Scratch
 from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Summary, Total
 from fullsend_otel._stores.locations import default_output_dir
@@ -138,6 +138,8 @@ def command(
             ) as summary:
                 for label in summary.missing_labels():
                     log.warning(f"no run has the label {label}")
+                if form == "csv" and summary.unlisted:  # the other formats say so themselves
+                    log.warning(words.unlisted(summary.unlisted))
                 for text in _render(summary, form, to_terminal=not output and sys.stdout.isatty()):
                     report.write(text.encode(errors="replace"))
         except (OSError, sqlite3.OperationalError) as error:
