@@ -34,10 +34,11 @@ processors:
   filter/runs:
     error_mode: ignore
     trace_conditions:
-      - span.name != "run" and span.name != "agent" and span.name != "budget_warning"
-      # Neither ours nor upstream's: hosts use these names too.
+      - span.name != "run" and span.name != "agent" and span.name != "budget_warning" and span.name != "shared_budget"
+      # The span is neither ours nor upstream's. Hosts use these names too.
       - >-
         span.attributes["fullsend.spend_usd"] == nil
+        and span.attributes["fullsend.shared_budget.account_id"] == nil
         and span.attributes["fullsend.cost_usd"] == nil
         and scope.name != "github.com/fullsend-ai/fullsend/internal/telemetry"
       - span.attributes["fullsend.prescript.skipped"] == true
@@ -57,6 +58,9 @@ processors:
           - set(span.attributes["run_id"], span.span_id.string) where span.name == "run"
           - set(span.attributes["run_id"], span.parent_span_id.string) where span.name != "run"
           - set(span.attributes["run_id"], span.attributes["fullsend.run_id"]) where span.attributes["fullsend.run_id"] != nil and span.attributes["fullsend.imported"] != true
+          # A wrapped `fullsend run` takes the ids under which fullsend exports that run.
+          - set(span.attributes["trace_id"], Substring(span.attributes["fullsend.upstream_run"], 0, 32)) where IsMatch(span.attributes["fullsend.upstream_run"], "^[0-9a-f]{32}-[0-9a-f]{16}$")
+          - set(span.attributes["run_id"], Substring(span.attributes["fullsend.upstream_run"], 33, 16)) where IsMatch(span.attributes["fullsend.upstream_run"], "^[0-9a-f]{32}-[0-9a-f]{16}$")
           - set(span.attributes["iteration"], span.span_id.string) where span.name != "run" and span.attributes["iteration"] == nil
           - set(span.cache["labels"], span.attributes)
           - keep_matching_keys(span.cache["labels"], "^fullsend\\.label\\.")
@@ -88,6 +92,20 @@ processors:
           - set(span.attributes["cost_source"], "reported")
           - set(span.attributes["cost_source"], "unknown") where span.attributes["usd"] == 0
 
+      # A reading of one account of a shared budget.
+      - conditions:
+          - span.name == "shared_budget"
+        statements:
+          - set(span.attributes["budget"], span.attributes["fullsend.shared_budget"])
+          - set(span.attributes["per"], span.attributes["fullsend.shared_budget.per"])
+          - set(span.attributes["account_id"], span.attributes["fullsend.shared_budget.account_id"])
+          - set(span.attributes["limit_usd"], span.attributes["fullsend.shared_budget.max_cost_usd"]) where span.attributes["fullsend.shared_budget.max_cost_usd"] > 0
+          - set(span.attributes["limit_runs"], span.attributes["fullsend.shared_budget.max_runs"]) where span.attributes["fullsend.shared_budget.max_runs"] > 0
+
+      # A run inside a run adds to no total, because the outer run's figures include its spend.
+      - statements:
+          - set(span.attributes["counted"], true) where span.name != "shared_budget" and span.attributes["fullsend.outer_run_id"] == nil
+
       # One NaN would make every sum NaN, and no threshold would ever be passed.
       - conditions:
           - not (span.attributes["usd"] >= 0 and span.attributes["usd"] < 1000000000000000)
@@ -101,6 +119,7 @@ connectors:
     spans:
       - name: fullsend_spend_usd
         description: Our spans give the run's spend so far; upstream's give their own cost.
+        conditions: &counted ['span.attributes["counted"] == true']
         # An empty list would keep them all.
         include_resource_attributes: &no_resource [{key: none}]
         attributes:
@@ -121,11 +140,12 @@ connectors:
         include_resource_attributes: *no_resource
         attributes: [*trace_id, *run_id, *agent, *source, *span, *iteration]
         conditions:
-          - span.attributes["total_cost_usd"] >= 0 and span.attributes["total_cost_usd"] <= span.attributes["usd"]
+          - span.attributes["counted"] == true and span.attributes["total_cost_usd"] >= 0 and span.attributes["total_cost_usd"] <= span.attributes["usd"]
         gauge: {value: 'Double(span.attributes["usd"]) - Double(span.attributes["total_cost_usd"])'}
 
       - name: fullsend_end_time_seconds
         description: When the span ended, by the client's clock.
+        conditions: *counted
         include_resource_attributes: *no_resource
         attributes: [*trace_id, *run_id, *agent, *source, *span, *iteration, *work_item, *outcome]
         gauge: {value: 'Double(span.end_time_unix_nano) / 1000000000.0'}
@@ -172,8 +192,46 @@ connectors:
           # The root only if the run ended at or past its cap. An imported run is history.
           - >-
             span.attributes["fullsend.near_cap"] == true
+            and span.attributes["counted"] == true
             and span.attributes["fullsend.imported"] != true
             and (span.name != "run" or span.attributes["usd"] >= span.attributes["cap_usd"])
+
+      # Each reading of a shared budget's account has series of its own, so that one which
+      # arrives late cannot pass for the latest.
+      - &reading
+        name: fullsend_shared_budget_used_ratio
+        description: How full the account is, by dollars or by runs, whichever is fuller.
+        conditions: ['span.name == "shared_budget"']
+        include_resource_attributes: *no_resource
+        attributes:
+          - *trace_id
+          - *run_id
+          - *iteration
+          - {key: budget}
+          - {key: account_id}
+          - {key: per, optional: true}
+        gauge: {value: 'Double(span.attributes["fullsend.shared_budget.used_share"])'}
+      - <<: *reading
+        name: fullsend_shared_budget_read_time_seconds
+        description: When the reading was taken.
+        gauge: {value: 'Double(span.end_time_unix_nano) / 1000000000.0'}
+      - <<: *reading
+        name: fullsend_shared_budget_reset_time_seconds
+        description: When the account's window ends, or 0 if it has none.
+        gauge: {value: 'Double(span.attributes["fullsend.shared_budget.resets_at"])'}
+      - name: fullsend_shared_budget_warning_usd
+        description: The account's spend, only from the run that took it past warn_at.
+        conditions: ['span.attributes["fullsend.shared_budget.warning"] == true']
+        include_resource_attributes: *no_resource
+        attributes:
+          - *trace_id
+          - *run_id
+          - {key: budget}
+          - {key: account_id}
+          - {key: per, optional: true}
+          - {key: limit_usd, optional: true}
+          - {key: limit_runs, optional: true}
+        gauge: {value: 'Double(span.attributes["fullsend.shared_budget.spent_usd"])'}
 
 exporters:
   otlp_http/relay:

@@ -110,6 +110,20 @@ groups:
             Run {{ $labels.run_id }}, trace {{ $labels.trace_id }}.
           runbook_url: '{{ range query "fullsend:runbook" }}{{ .Labels.url }}{{ end }}#fullsendsharedbudgetstop'
 
+      # Only one run warns of an account in each window, and its id is new in the next window.
+      - alert: FullsendSharedBudgetNearLimit
+        expr: |
+          max by (budget, per, account_id, limit_usd, limit_runs, trace_id, run_id) (last_over_time(fullsend_shared_budget_warning_usd[1h]))
+          unless on (account_id) last_over_time(fullsend_shared_budget_warning_usd[7d] offset 1h)
+        labels: {severity: warning}
+        annotations:
+          summary: A shared budget is nearly used up.
+          description: >-
+            The shared budget {{ $labels.budget }}{{ with $labels.per }} ({{ . }}){{ end }} has passed its warning level.
+            It has spent {{ printf "$%.2f" $value }}{{ with $labels.limit_usd }} of ${{ . }}{{ end }}{{ with $labels.limit_runs }}, and its limit of runs is {{ . }}{{ end }}.
+            Run {{ $labels.run_id }}, trace {{ $labels.trace_id }}.
+          runbook_url: '{{ range query "fullsend:runbook" }}{{ .Labels.url }}{{ end }}#fullsendsharedbudgetnearlimit'
+
   # A run belongs to the time at which its latest span ended, not to the time of its delivery.
   - name: fullsend-totals
     interval: 1m

@@ -143,6 +143,28 @@ def costliest_runs() -> dict[str, Any]:
     return table | {"transformations": [{"id": "organize", "options": layout}]}
 
 
+def budget_fullness() -> dict[str, Any]:
+    reading = f"{RUN}, iteration, account_id"
+    taken, resets, used = (
+        arrived(f"fullsend_shared_budget_{name}")
+        for name in ("read_time_seconds", "reset_time_seconds", "used_ratio")
+    )
+    latest = (
+        f"max by (budget, per) ({used}\nand on ({reading}) topk by (account_id) (1, {taken})\n"
+        f"unless on (account_id) (0 < {resets} <= ${{__to:date:seconds}}))"
+    )
+    gauge = bars(
+        "How full each shared budget is",
+        "The 20 fullest accounts of the current windows, as their latest runs in this range "
+        "saw them.",
+        f'label_join({latest}, "account", " ", "budget", "per")',
+        "account",
+        "percentunit",
+    )
+    gauge["fieldConfig"]["defaults"]["max"] = 1
+    return gauge
+
+
 def rows() -> list[tuple[int, list[dict[str, Any]]]]:
     """Each row's height and panels."""
     usd, share = "currencyUSD", "percentunit"
@@ -204,6 +226,7 @@ def rows() -> list[tuple[int, list[dict[str, Any]]]]:
         (8, breakdowns),
         (10, [costliest_runs()]),
         (7, stops),
+        (8, [budget_fullness()]),
     ]
 
 

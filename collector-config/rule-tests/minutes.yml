@@ -126,6 +126,34 @@ tests:
               runbook_url: docs/runbook.md#fullsendsharedbudgetstop
       - {eval_time: 71m, alertname: FullsendSharedBudgetStop, exp_alerts: []}
 
+  - name: an account passes its warning level, once in each window
+    interval: 1m
+    input_series:
+      # The run tells of it while it goes on and as it ends, and is then delivered again.
+      - series: 'fullsend_shared_budget_warning_usd{budget="monthly", per="team=web", account_id="march", limit_usd="100", trace_id="t1", run_id="r1"}'
+        values: _x10 81 _x9 90 _x69 90
+      - series: 'fullsend_shared_budget_warning_usd{budget="all", account_id="april", limit_runs="5", trace_id="t2", run_id="r2"}'
+        values: _x100 0
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendSharedBudgetNearLimit, exp_alerts: []}
+      - eval_time: 20m
+        alertname: FullsendSharedBudgetNearLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, budget: monthly, per: team=web, account_id: march, limit_usd: "100", trace_id: t1, run_id: r1}
+            exp_annotations:
+              summary: A shared budget is nearly used up.
+              description: "The shared budget monthly (team=web) has passed its warning level. It has spent $90.00 of $100. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendsharedbudgetnearlimit
+      - {eval_time: 71m, alertname: FullsendSharedBudgetNearLimit, exp_alerts: []}
+      - eval_time: 100m
+        alertname: FullsendSharedBudgetNearLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, budget: all, account_id: april, limit_runs: "5", trace_id: t2, run_id: r2}
+            exp_annotations:
+              summary: A shared budget is nearly used up.
+              description: "The shared budget all has passed its warning level. It has spent $0.00, and its limit of runs is 5. Run r2, trace t2."
+              runbook_url: docs/runbook.md#fullsendsharedbudgetnearlimit
+
   - name: a run nears its cap, then ends below it
     interval: 1m
     input_series:

@@ -34,6 +34,12 @@ class Trace:
         attributes = self._totals(spend, reported=0.0, near_cap=True) | {"iteration": number}
         return self.span("budget_warning", attributes) | {"parentSpanId": _new_id()}
 
+    def reading(self, budget, account_id, used_share, resets_at=0):
+        figures = {"account_id": account_id, "used_share": used_share, "resets_at": resets_at}
+        attributes = {f"shared_budget.{key}": value for key, value in figures.items()}
+        ours = {"run_id": self.run_id, "shared_budget": budget, "shared_budget.per": ""}
+        return self.span("shared_budget", _prefixed(ours | attributes))
+
     def upstream_root(self, cost, failed=False, **more):
         attributes = _prefixed({"agent": self.agent, "cost_usd": cost, **self._always, **more})
         return self.span("run", attributes) | {"status": {"code": 2 if failed else 1}}

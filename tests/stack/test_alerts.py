@@ -130,11 +130,31 @@ def test_real_run_that_a_shared_budget_refuses_is_told_of(stack, monkeypatch):
     real_runs.run(stack, "first", 0.25, "--max-cost-usd", "1")
     refused = real_runs.run(stack, "second", 0.25, "--max-cost-usd", "1")
 
-    assert stack.firing() == [("FullsendSharedBudgetStop", "second")]
+    assert stack.firing() == [
+        ("FullsendSharedBudgetNearLimit", ""),
+        ("FullsendSharedBudgetStop", "second"),
+    ]
     assert stack.description("FullsendSharedBudgetStop") == (
         "second was refused or stopped at $0.00 by the shared budget team. "
         f"Run {refused['run_id']}, trace {refused['trace_id']}."
     )
+
+
+def test_a_team_that_nears_its_budget_is_told_of_once(stack, monkeypatch):
+    Path("budgets.yaml").write_text("budgets: [{name: monthly, per: [team], max_cost_usd: 100}]")
+    monkeypatch.setenv("FULLSEND_OTEL_BUDGETS", "budgets.yaml")
+    flags = "--label", "team=web", "--max-cost-usd", "100"
+    real_runs.run(stack, "early", 70, *flags)
+    assert stack.firing() == []
+    crossing = real_runs.run(stack, "crossing", 20, *flags)
+    real_runs.run(stack, "later", 1, *flags)
+
+    assert stack.firing() == [("FullsendSharedBudgetNearLimit", "")]
+    assert stack.description("FullsendSharedBudgetNearLimit") == (
+        "The shared budget monthly (team=web) has passed its warning level. It has spent $90.00 "
+        f"of $100. Run {crossing['run_id']}, trace {crossing['trace_id']}."
+    )
+    assert stack.spend() == {"early": 70, "crossing": 20, "later": 1}
 
 
 def test_upstream_run_over_budget_and_its_import_are_one_alert(stack):

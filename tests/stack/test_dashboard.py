@@ -1,6 +1,8 @@
 """Every query of the dashboard, on a real Prometheus."""
 
 import re
+import time
+from pathlib import Path
 
 import pytest
 
@@ -26,7 +28,9 @@ def shown(stack, title, **choices):
 
 def test_every_panel_shows_the_right_figures(stack):
     flags = ("--max-cost-usd", "1", "--label", "repo=api", *NEVER_PASSES)
-    real = real_runs.run(stack, "fix", 0.75, *flags)
+    Path("budgets.yaml").write_text("budgets: [{name: monthly, per: [repo], max_cost_usd: 6}]")
+    real = real_runs.run(stack, "fix", 0.75, "--budgets", "budgets.yaml", *flags)
+    now = int(time.time())
     late = Trace("fix", hours_ago=72, **{"label.repo": "web"})
     imported, running, killed = Trace("review"), Trace("fix"), Trace("review")
     stop = {"outcome": "degraded", "stop_reason": "shared_budget"}
@@ -39,6 +43,10 @@ def test_every_panel_shows_the_right_figures(stack):
         Trace("fix").root(0.0, shared_budget="per-pr", **stop),
         Trace("fix").root(0.0, **stop),
         Trace("fix", hours_ago=8 * 24).root(50.0, over_budget=True, **stop),
+        # The latest reading is lower, as after a grant, and an older one arrives after it.
+        Trace("fix").reading("daily", "today", 0.5, resets_at=now + 3600),
+        Trace("fix", hours_ago=1).reading("daily", "today", 0.75, resets_at=now + 3600),
+        Trace("fix", hours_ago=24).reading("daily", "yesterday", 1.0, resets_at=now - 3600),
     )
     upstream = request(
         imported.upstream_root(0.0, failed=True),
@@ -76,6 +84,7 @@ def test_every_panel_shows_the_right_figures(stack):
         },
         "Over-budget rate by agent": {"fix": 0.25},
         "Runs stopped by a shared budget": {"per-pr": 1, "(store unreachable)": 1},
+        "How full each shared budget is": {"monthly repo=api": 0.25, "daily ": 0.5},
     }
 
     (fix,) = (s for s in ask(stack, "Spend over time") if s["metric"] == {"agent": "fix"})

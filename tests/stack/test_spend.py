@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import shutil
 import signal
 import time
@@ -14,7 +15,7 @@ from stack import real_runs
 from stack.handmade import UPSTREAM_SCOPE, Trace, request
 from stack.real_runs import NEVER_PASSES
 from stack.watched import eventually
-from support import RECORDINGS
+from support import COMMAND, RECORDINGS, costing, run_dirs
 
 pytestmark = pytest.mark.stack
 
@@ -122,6 +123,25 @@ def test_a_real_import_replaces_upstreams_export(stack, has_root):
 
     assert stack.command("import", folder).wait() == 0
     assert stack.spend() == pytest.approx({"code": 0.053925})
+
+
+def test_a_run_around_fullsend_replaces_upstreams_export(stack):
+    upstream = Trace("code")
+    wrapper = Trace("code", upstream_run=f"{upstream.trace_id}-{upstream.root_id}")
+    stack.send(request(upstream.upstream_root(0.55), scope=UPSTREAM_SCOPE))
+    stack.send(request(wrapper.iteration(1, 0.546), wrapper.root(0.546)))
+
+    assert stack.spend() == {"code": 0.546}
+
+
+def test_a_run_inside_a_run_counts_once(stack):
+    judge = [*COMMAND, "run", "--name", "inner", "--max-cost-usd", "2", *costing(2)]
+    flags = "--max-cost-usd", "3", "--validate", shlex.join(judge)
+    real_runs.run(stack, "outer", 1, *flags)
+
+    assert [(each / "delivered").exists() for each in run_dirs()] == [True, True]
+    assert stack.spend() == {"outer": 3}
+    assert stack.firing() == [("FullsendRunNearCap", "outer")]
 
 
 def test_runs_that_share_a_trace_count_apart_and_old_runs_are_not_todays(stack):
