@@ -18,7 +18,8 @@ define build_go_module
 	rm -rf $(@D)/source && mkdir -p $(@D)
 	cp -R "$$(go list -m -f '{{.Dir}}' $(1))" $(@D)/source && chmod -R u+w $(@D)/source
 	cd $(@D)/source && $(or $(3),true) && \
-		GOWORK=off go build -trimpath -buildvcs=false -tags remove_all_sd -ldflags '-s -w' -o ../ $(2)
+		GOWORK=off go build -trimpath -buildvcs=false -tags remove_all_sd -ldflags '-s -w' \
+		$(BUILD_FLAGS) -o ../ $(2)
 	rm -rf $(@D)/source
 endef
 
@@ -30,6 +31,8 @@ $(ALERTMANAGER):
 	$(call build_go_module,$(ALERTMANAGER_MODULE),./cmd/alertmanager ./cmd/amtool,\
 		mkdir -p ui/app/dist && touch ui/app/dist/index.html)
 
+# Unoptimised, as it is a long build and the test sends few spans.
+$(JAEGER): BUILD_FLAGS := -gcflags 'all=-N -l -dwarf=false'
 $(JAEGER):
 	$(call build_go_module,$(JAEGER_MODULE),./cmd/jaeger)
 
