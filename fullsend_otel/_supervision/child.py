@@ -28,7 +28,7 @@ _SECONDS_TO_SIGTERM = 2.0
 _SECONDS_TO_SIGKILL = 3.0
 # How long to read on after the exit, for output that passes through another process like `tee`.
 _LINGER_SECONDS = 0.3
-_CHUNK = 2**18
+_CHUNK = 2**20
 # A Node.js program that exits right after a large write loses what does not fit in the pipe.
 # Linux allows the first of these sizes to root only.
 _PIPE_SIZES = 2**24, 2**20

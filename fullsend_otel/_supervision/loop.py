@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import os
 import signal
 import time
@@ -85,6 +86,7 @@ class Supervisor:
     def run(self) -> int:
         """Returns the command's exit status."""
         signals = self._context.signals
+        gc.set_threshold(50_000)  # decoding output makes many objects, and no cycles
         with closing(self._context.guard), started(self._options) as run:
             self._run, run.prints_output = run, self._agent.display == "raw"
             if refusal := self._agent.refusal:
