@@ -9,7 +9,7 @@ import pytest
 from fullsend_otel import Run
 
 from support import cli, metrics, python, wait_for
-from support.agents import read, recorded
+from support.agents import read, recorded, stand_in
 
 AGENTS = ["claude", "codex", "pi", "opencode", "gemini"]
 CLAUDE = recorded("claude/success.jsonl")
@@ -44,11 +44,12 @@ def test_a_whole_output_that_is_printed_again_counts_once(agent):
     "form",
     [
         "Working... {}",
+        "Still running the tests: {} done",
         "\x1b[2K\r\x1b]0;title\x07{}\x1b[0m",
         "2026-01-01T10:00:00Z [agent] | {}",
         '{{"type":"log","text":"torn off{}',
     ],
-    ids=["progress", "escapes", "timestamp", "torn line"],
+    ids=["progress", "words", "escapes", "timestamp", "torn line"],
 )
 def test_an_event_behind_a_prefix_is_read(agent, form):
     lines = recorded(f"{agent}/success.jsonl")
@@ -65,6 +66,10 @@ def test_events_with_no_line_feed_between_them_are_read():
         f"I wrote this fixture:\n```json\n{json.dumps(DATA, indent=2)}\n```",
         '```\n{"total_cost_usd": 412.5}\n```',
         '~~~json\n{"type": "result", "is_error": false, "total_cost_usd": 412.5}\n~~~',
+        'Here: ```json title="a.json"\n{"total_cost_usd": 412.5}\n```',
+        '> {"total_cost_usd": 412.5}',
+        'fixture.json:3:{"total_cost_usd": 412.5}',
+        json.dumps(DATA | {"type": "result"}),
         json.dumps(DATA),
         json.dumps([DATA], indent=2),
         'The script prints {"total_cost_usd": 412.5}',
@@ -75,6 +80,22 @@ def test_json_that_an_answer_quotes_is_no_cost(answer):
     result = read(CLAUDE, answer)
     assert result.spend_usd == 0.053925
     assert result.cost_source == "reported"
+
+
+def test_the_answer_of_an_agent_that_prints_only_text_is_no_cost():
+    Path("answer").write_text('The file holds this.\n{"total_cost_usd": 412.5}\n')
+    cli("run", stand_in("claude", "cat answer"), "-p", "task")
+    assert metrics()["spend_usd"] == 0
+    assert metrics()["cost_source"] == "unknown"
+
+
+def test_a_programs_own_total_counts_behind_words_and_between_rules():
+    assert read("~" * 9, 'Running the tests {"total_cost_usd": 2}', "~" * 9).spend_usd == 2
+
+
+def test_a_result_that_comes_again_with_a_new_id_and_rounding_noise_counts_once():
+    again = json.loads(CLAUDE[-1]) | {"uuid": "new", "total_cost_usd": 0.053925 - 1e-12}
+    assert read(CLAUDE, again).spend_usd == 0.053925
 
 
 def test_a_total_that_is_left_out_as_data_is_warned_of(caplog):

@@ -264,17 +264,20 @@ def test_a_subagent_of_pi_makes_a_floor_unless_its_tool_gives_its_usage(usage, s
 
 
 @pytest.mark.parametrize(
-    ("after", "failed"),
-    [(["error"], True), (["stop"], True), (["error", "start", "stop"], False)],
-    ids=["its own step", "its own step that says stop", "a whole new step"],
+    ("after", "session", "failed"),
+    [
+        (["error"], "s", True),
+        (["stop"], "s", True),
+        (["error", "start", "stop"], "s", True),
+        (["start", "stop"], "another", False),
+    ],
 )
-def test_an_error_of_opencode_stands_until_a_new_step_succeeds(after, failed):
-    def event(word):
-        part = {"reason": word, "cost": 0.004}
-        return {"type": "step_start" if word == "start" else "step_finish", "part": part}
+def test_an_error_of_opencode_stands_until_another_session_succeeds(after, session, failed):
+    def event(word, session=session):
+        kind = "step_start" if word == "start" else "step_finish"
+        return {"type": kind, "sessionID": session, "part": {"reason": word, "cost": 0.004}}
 
-    events = [event("start"), {"type": "error", "error": {}}, *map(event, after)]
-    read([each | {"sessionID": "s"} for each in events])
+    read(event("start", "s"), {"type": "error", "sessionID": "s"}, *map(event, after))
     (agent,) = spans(name="agent")
     assert agent["attributes"].get("fullsend.transcript_error", False) == failed
 

@@ -27,6 +27,7 @@ from fullsend_otel._sources.responses import anthropic_tokens
 
 Shares = dict[str, tuple[Tokens, float]]
 _BUDGET_FLAG = "--max-budget-usd"
+_NOISE_USD = 1e-8
 _RESUME_FLAGS = frozenset({"--resume", "-r", "--continue", "-c"})
 _PROVIDERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": "azure"}
 # After one of these, Claude Code waits for a time to come.
@@ -60,7 +61,7 @@ class Claude(Runtime):
         used = (ours for name, ours in _PROVIDERS.items() if self._on(f"CLAUDE_CODE_USE_{name}"))
         self._requests = Requests(next(used, ""))
         self._totals: dict[str, _Totals] = {}
-        self._last_result: Json = {}
+        self._last_counted: object = None
         self._open_tasks: set[str] = set()
         self._error_code = ""
         self._may_warn = _BUDGET_FLAG not in " ".join(invocation.argv)
@@ -104,8 +105,8 @@ class Claude(Runtime):
             ]
         if kind == "stream_event":
             return self._partial(table(event.get("event")), event)
-        if kind == "result" and event != self._last_result:
-            self._last_result = event
+        if kind == "result":
+            self._note_outcome(event)
             return self._result(event)
         if kind == "system":
             self._system(label(event.get("subtype")), event)
@@ -127,7 +128,7 @@ class Claude(Runtime):
     def _system(self, subtype: str, event: Json) -> None:
         if subtype == "init":
             self.model = model_name(event.get("model")) or self.model
-            self.finished, self._last_result = False, {}
+            self.finished, self._last_counted = False, None
             self._requests.begin(label(event.get("session_id")))
         elif subtype == "task_started":
             self._open_tasks.add(label(event.get("task_id")))
@@ -164,7 +165,7 @@ class Claude(Runtime):
             return self._requests.final_usage(table(inner.get("usage")), event)
         return ()
 
-    def _result(self, event: Json) -> Iterator[UsageEvent]:
+    def _note_outcome(self, event: Json) -> None:
         subtype = label(event.get("subtype"))
         failed = event.get("is_error") is True or subtype.startswith("error")
         cause = subtype if subtype.startswith("error") and subtype.isidentifier() else "an error"
@@ -177,10 +178,15 @@ class Claude(Runtime):
         denials = tables(event.get("permission_denials"))
         self.denied.update(label(denial.get("tool_name")) for denial in denials)
 
+    def _result(self, event: Json) -> Iterator[UsageEvent]:
         session, streamed = label(event.get("session_id")), self._requests.streamed
         cost = money(event.get("total_cost_usd"))
         now = _Totals(cost or 0.0, _shares(event.get("modelUsage")))
         own_tokens = anthropic_tokens(table(event.get("usage")))
+        figures = session, round(now.cost_usd / _NOISE_USD), _tokens(now.models), own_tokens
+        if figures == self._last_counted:
+            return  # the same result again
+        self._last_counted = figures
         if type(increment := event.get("model_usage_since_last_result")) is dict:
             models = _shares(increment)
             share = _cost(models)
@@ -192,7 +198,7 @@ class Claude(Runtime):
                 yield _OVER_COUNT
             before = before or _Totals(0.0, {})
             models = _since(now.models, before.models)
-            cost = cost and cost - before.cost_usd
+            cost = cost and max(0.0, cost - before.cost_usd)
         if money(event.get("total_cost_usd")) is not None:
             self._totals[session] = now
             if session:
@@ -229,7 +235,7 @@ class Claude(Runtime):
             grown = _tokens(_since(now.models, before.models)) if before else NO_TOKENS
             if not grown.total or not grown.covers(own_tokens):
                 return None
-        if before and now.cost_usd >= before.cost_usd:
+        if before and now.cost_usd >= before.cost_usd - _NOISE_USD:
             return before if _tokens(now.models).covers(_tokens(before.models)) else None
         return None
 

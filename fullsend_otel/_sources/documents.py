@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 import time
@@ -20,13 +21,14 @@ _QUOTE_OBJECTS = 50
 # Each try at a damaged line may read all of it.
 _TRIES_PER_LINE = 20
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[()]?[0-Z\\^-z])")
-_FENCE = re.compile(r"(?:```+|~~~+) ?([\w+-]*)")
+_FENCE = re.compile(r"(?:[^`{]*: )?(?:```+|~~~) ?(\w[^`{]*)?")
 # An object that is not a value inside another.
 _OBJECT = re.compile(r'\{(?<![\[,]\{)(?<!, \{)(?<!":\{)(?<!": \{) ?"')
-_SENTENCE_END = re.compile(r"(?:[A-Za-z]+ [A-Za-z]+[:,]? ['\"]?|`)$")
+# What may lead up to a quotation: words, a colon, a quote mark, or a mark of Markdown or a diff.
+_PROSE_END = re.compile(r"(?:[A-Za-z]+ [A-Za-z]+,? |: ?|[`'\"]|^\s*(?:[>*+-]|\d+\.) ?)$")
 _SIGN_OF_USAGE = re.compile(
     r'"(?:total_cost_usd|input_tokens|inputTokens|cacheRead|usage|tokens)": ?[\d{]'
-    r'|"type": ?"(?:result|step_finish|turn\.completed)"'
+    r'|"type": ?"(?:result|step_finish|turn\.completed)"|\{"total_c\w*"?:? ?$'
 )
 _TOO_LONG = f"a line of the agent's output is over {MAX_LINE_BYTES >> 20} MiB and was not read"
 _decode = msgspec.json.Decoder().decode
@@ -39,7 +41,8 @@ class Inline(NamedTuple):
     """An object that shares its line with other text."""
 
     event: Json
-    in_sentence: bool
+    after_prose: bool
+    ends_line: bool
 
 
 class Torn(NamedTuple):
@@ -54,7 +57,7 @@ Found = Json | Inline | Torn | Notice | Unseen | str
 
 class Documents:
     def __init__(self) -> None:
-        self.keep_text = False
+        self.keep_text = self.has_text = False
         self._partial = bytearray()
         self._skipping = False
         self._indented: list[str] = []
@@ -65,7 +68,8 @@ class Documents:
 
     def from_chunk(self, chunk: bytes) -> Iterator[Found]:
         """What `chunk` completes. Only a line feed ends a line."""
-        *lines, rest = chunk.split(b"\n")
+        lines = io.BytesIO(chunk).readlines()  # several times as fast as `split`
+        rest = lines.pop() if lines and not chunk.endswith(b"\n") else b""
         if lines and (self._partial or self._skipping):
             yield from self._keep(lines[0])
             lines[0] = bytes(self._partial)
@@ -80,7 +84,7 @@ class Documents:
                     continue
                 except (ValueError, RecursionError):
                     pass
-            yield from self._other_line(line.decode("utf-8-sig", "replace"))
+            yield from self._other_line(line.removesuffix(b"\n").decode("utf-8-sig", "replace"))
         yield from self._keep(rest)
 
     def overdue(self) -> list[Found]:
@@ -153,6 +157,7 @@ class Documents:
         """The whole objects in a line that holds something else as well."""
         found: list[Found] = []
         rest, taken, position, tries = "", 0, 0, _TRIES_PER_LINE
+        end = len(line.rstrip())
         while tries and (start := _OBJECT.search(line, position)):
             try:
                 event, position = _lenient.raw_decode(line, start.start())
@@ -160,15 +165,17 @@ class Documents:
                 position, tries = start.end(), tries - 1
                 continue
             before, taken = line[taken : start.start()], position
-            found.append(Inline(event, bool(_SENTENCE_END.search(before[-60:]))))
+            after_prose = bool(_PROSE_END.search(before[-60:]))
+            found.append(Inline(event, after_prose, ends_line=position == end))
             rest += before
         rest += line[taken:]
         if _SIGN_OF_USAGE.search(rest):
-            found.append(Torn('"total_cost_usd"' in rest))
-        quotes = any(type(each) is Inline and each.in_sentence for each in found)
+            found.append(Torn('"total_c' in rest))
+        quotes = any(type(each) is Inline and each.after_prose for each in found)
         return self._text(line if quotes else rest) + found
 
     def _text(self, line: str) -> list[Found]:
+        self.has_text = self.has_text or bool(line.strip())
         return [line] if self.keep_text else []
 
 

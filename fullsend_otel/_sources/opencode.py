@@ -19,6 +19,7 @@ from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_sa
 from fullsend_otel._sources.fields import Json, count, label, money, table
 from fullsend_otel._sources.launchers import flag_value
 
+_FAILED = "opencode reported an error"
 _SUBAGENT = Unseen("opencode ran a subagent, whose spend is not in its output")
 _UNFINISHED = Unseen("opencode began a step, and ended before it gave that step's usage")
 
@@ -34,7 +35,7 @@ class Opencode(Runtime):
         if slash:
             self.provider, self.model = provider, model
         self._open_steps: Counter[str] = Counter()
-        self._erred_in_step = False
+        self._failed_session: str | None = None
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
@@ -59,15 +60,14 @@ class Opencode(Runtime):
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         part, session = table(event.get("part")), label(event.get("sessionID"))
         if kind == "step_start":
-            # Only a whole new step shows that opencode has got past an error.
-            self.finished, self._erred_in_step = False, False
+            self.finished = False
             self._open_steps[session] += 1
         elif kind == "step_finish":
             self.finished = part.get("reason") != "tool-calls"
             if part.get("reason") == "error":
-                self.error = "opencode reported an error"
-            elif self.finished and not self._erred_in_step:
-                self.error = ""
+                self.error, self._failed_session = _FAILED, session
+            elif self.finished and session != self._failed_session:
+                self.error = ""  # a script has started opencode again
             self._open_steps[session] = max(0, self._open_steps[session] - 1)
             tokens, cost = _tokens(table(part.get("tokens"))), money(part.get("cost"))
             yield Request(self.model, tokens, cost, billing=Billing(self.provider))
@@ -81,15 +81,15 @@ class Opencode(Runtime):
             elif tool == "task":
                 yield _SUBAGENT
         elif kind == "error":
-            self._note_error(table(event.get("error")))
+            self.error, self._failed_session = _FAILED, session
+            self._note_cause(table(event.get("error")))
 
     def close(self) -> list[UsageEvent]:
         # opencode has no closing event whose absence would tell of a failure.
         return [_UNFINISHED] if self._open_steps.total() else []
 
-    def _note_error(self, error: Json) -> None:
+    def _note_cause(self, error: Json) -> None:
         data = table(error.get("data"))
-        self.error, self._erred_in_step = "opencode reported an error", True
         words = data.get("responseBody") or data.get("message") or ""
         self.error_text = f"{error.get('name')} (status {data.get('statusCode')}): {words}"
         wait = label(table(data.get("responseHeaders")).get("retry-after"))

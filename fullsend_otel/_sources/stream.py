@@ -18,6 +18,7 @@ _TOTAL = "total_cost_usd"
 # Beside an agent's output, a total with any other field is taken for data that an answer quotes.
 _FIELDS_OF_A_TOTAL = frozenset(
     {_TOTAL, "type", "model", "usage", "num_turns", "session_id", "duration_ms", "timestamp"}
+    | {"subtype", "is_error", "result", "modelUsage"}
 )
 _TORN = Unseen("a line of the agent's output that held usage is torn, and could not be read")
 _QUOTED = Notice(
@@ -34,6 +35,12 @@ _RESTARTED = Notice(
 def runtime_of_command(argv: Sequence[str]) -> type[Runtime] | None:
     """The agent that the command line runs, unless it is behind a script."""
     return RUNTIMES.get(launched(argv)[0])
+
+
+def hiding_usage(argv: Sequence[str]) -> type[Runtime] | None:
+    """That agent, if it lacks the flags that show its usage, and so prints only its answer."""
+    runtime = runtime_of_command(argv)
+    return runtime if runtime and not runtime.prints_usage(launched(argv)[1]) else None
 
 
 class Stream:
@@ -77,7 +84,7 @@ class Stream:
             if isinstance(each, dict):
                 events += self._event(each)
             elif isinstance(each, Inline):
-                events += self._event(each.event, inline=True, in_sentence=each.in_sentence)
+                events += self._event(each.event, each)
             elif isinstance(each, Torn):
                 events += [_TORN] if self.runtime or each.names_a_total else []
             elif not isinstance(each, str):
@@ -86,17 +93,14 @@ class Stream:
                 self._said.append(Said("text", each))
         return events
 
-    def _event(
-        self, event: Json, inline: bool = False, in_sentence: bool = False
-    ) -> Iterable[UsageEvent]:
+    def _event(self, event: Json, inline: Inline | None = None) -> Iterable[UsageEvent]:
         kind = event.get("type")
         if type(kind) is not str:
             kind = ""
+        if (inline or _TOTAL in event) and self._is_quoted(kind, event, inline):
+            return [_QUOTED] if _TOTAL in event else []
         # Only Claude Code's `result` means something else by this key.
         if _TOTAL in event and kind != "result":
-            doubtful = inline or self.runtime or runtime_of_command(self.invocation.argv)
-            if in_sentence or (doubtful and not _FIELDS_OF_A_TOTAL.issuperset(event)):
-                return [_QUOTED]
             return self._plain_total(money(event[_TOTAL]))
         runtime = self.runtime
         known = runtime is not None and runtime.recognises(kind, event)
@@ -109,20 +113,29 @@ class Stream:
                 self._said.append(Said("text", json.dumps(event)))
             return ()
         identity = runtime.identity(kind, event)
-        # Progress text can look like a sentence too, so an event with an id of its own counts.
-        if in_sentence and identity is None and not self._expected(runtime):
-            return [_QUOTED] if _TOTAL in event else []
         if identity is not None and self._seen.count(identity) > 1:
             return ()
-        if known:
+        if known and not (self.recognised and runtime is self.runtime):
             self.runtime = self._readers[runtime.name] = runtime
             self.recognised = True
         if self._said is not None:
             self._said += runtime.narrate(kind, event)
         return runtime.read(kind, event)
 
-    def _expected(self, runtime: Runtime) -> bool:
-        return runtime is self.runtime and self.recognised and not runtime.finished
+    def _is_quoted(self, kind: str, event: Json, inline: Inline | None) -> bool:
+        """Whether this is data in an answer. An agent that is at work prints no bare answer."""
+        answered = bool(self.runtime and self.runtime.finished) or (
+            self._documents.has_text and bool(hiding_usage(self.invocation.argv))
+        )
+        after_prose = inline is not None and inline.after_prose
+        in_sentence = inline is not None and inline.after_prose and not inline.ends_line
+        if _TOTAL not in event or (kind == "result" and ("session_id" in event or not answered)):
+            return answered and in_sentence
+        if in_sentence or (answered and not self.recognised):
+            return True
+        if self.runtime or runtime_of_command(self.invocation.argv):
+            return after_prose or not _FIELDS_OF_A_TOTAL.issuperset(event)
+        return inline is not None and not _FIELDS_OF_A_TOTAL.issuperset(event)
 
     def _reader_of(self, kind: str, event: Json) -> Runtime | None:
         for candidate in self._candidates:

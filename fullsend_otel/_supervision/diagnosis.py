@@ -8,7 +8,7 @@ from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.base import Runtime
 from fullsend_otel._sources.launchers import launched
-from fullsend_otel._sources.stream import runtime_of_command
+from fullsend_otel._sources.stream import hiding_usage
 
 FEEDBACK_FILE = "FULLSEND_FEEDBACK_FILE"
 
@@ -52,8 +52,7 @@ def warn_of_lost_feedback(run: LiveRun, argv: Sequence[str]) -> None:
 
 
 def _hiding_usage(run: LiveRun, argv: Sequence[str]) -> type[Runtime] | None:
-    runtime, arguments = runtime_of_command(argv), launched(argv)[1]
-    return None if run.start.proxy or not runtime or runtime.prints_usage(arguments) else runtime
+    return None if run.start.proxy else hiding_usage(argv)
 
 
 def _how_to_show(runtime: type[Runtime]) -> str:
