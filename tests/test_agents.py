@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import COMMAND, events, metrics, run_dirs, spans
-from support.agents import ARGUMENTS, PROGRAMS, command, tool_call, wrap
+from support.agents import ARGUMENTS, PROGRAMS, SONNET, command, tool_call, wrap
 from support.model_api import model_api, served
 
 pytestmark = pytest.mark.agents
@@ -39,7 +39,9 @@ def test_cost_and_tokens_are_read(name):
     with model_api(conversation(name, 3)) as url:
         done = wrap(name, url, "--max-cost-usd", 5, *command(name))
     found = metrics()
-    assert (done.returncode, found["runtime"], found["tool_calls"]) == (0, name, 2), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert found["runtime"] == name
+    assert found["tool_calls"] == 2
     assert round(found["spend_usd"], 4) == true_spend() == 0.3
     assert found["token_usage"]["output"] == 3 * DIME[name]["output"]
     assert found["cost_source"] == ("estimated" if name in ("codex", "gemini") else "reported")
@@ -55,8 +57,44 @@ def test_a_one_dollar_hard_cap_holds(name, most):
         done = wrap(name, url, *flags, *command(name))
     print(f"{name}: ${true_spend():.2f} served, ${metrics()['spend_usd']:.2f} counted")
     assert 0.9 <= true_spend() <= most
-    assert (done.returncode, metrics()["iterations"], metrics()["over_budget"]) == (124, 2, True)
+    assert done.returncode == 124
+    assert metrics()["iterations"] == 2
+    assert metrics()["over_budget"]
     assert 0.999 <= metrics()["spend_usd"] <= most + 0.001
+
+
+@pytest.mark.parametrize("launcher", ["env A=1", "timeout 10m", "npx --offline --no --"])
+def test_claude_code_stops_at_the_cap_behind_a_launcher(launcher):
+    Path("home/repo/node_modules/.bin").mkdir(parents=True)
+    Path("home/repo/node_modules/.bin/claude").symlink_to(PROGRAMS / "claude")
+    argv = [*launcher.split(), "claude", *ARGUMENTS["claude"].split()]
+    with model_api(conversation("claude", 40)) as url:
+        done = wrap("claude", url, "--hard-cap", "--max-cost-usd", 0.5, "--", *argv)
+    assert 0.5 <= true_spend() <= 0.6, done.stderr
+
+
+def test_plain_claude_code_gets_the_cap_once():
+    flags = ["--hard-cap", "--max-cost-usd", 0.5, "--max-iterations", 3, "--validate", "false"]
+    argv = ["claude", "-p", "task", "--model", SONNET, "--allowedTools", "Bash"]
+    with model_api(conversation("claude", 40)) as url:
+        done = wrap("claude", url, *flags, *argv)
+    assert 0.5 <= true_spend() <= 0.6
+    assert done.returncode == 124
+
+
+def test_a_subagent_of_codex_is_counted():
+    spawn = {"name": "spawn_agent", "namespace": "multi_agent_v1", "input": {"message": "SUBTASK"}}
+    wait = {"name": "exec_command", "input": {"cmd": "sleep 8"}}
+    steps = [
+        {"tools": [spawn]},
+        {"when": "PARENT", "tools": [wait]},
+        {"when": "PARENT", "text": "Done."},
+        {"unless": "PARENT", "text": "My part is done."},
+    ]
+    with model_api([step | {"usage": DIME["codex"]} for step in steps]) as url:
+        done = wrap("codex", url, *command("codex")[:-1], "PARENT")
+    assert round(metrics()["spend_usd"], 4) == true_spend() == 0.4, done.stdout + done.stderr
+    assert metrics()["cost_source"] == "estimated"
 
 
 def test_the_contracts_cap_is_soft_by_an_iteration():
@@ -81,7 +119,8 @@ def test_a_conversation_from_an_earlier_run_is_not_charged_again(name, resume):
     with model_api(conversation(name, 3, 2)) as url:
         wrap(name, url, *command(name))
         done = wrap(name, url, "--output-dir", Path("second").absolute(), *resume)
-    assert (done.returncode, true_spend()) == (0, 0.5), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert true_spend() == 0.5
     assert round(metrics(run_dirs("second")[0])["spend_usd"], 4) == 0.2
 
 
