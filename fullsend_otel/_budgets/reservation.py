@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -38,7 +38,6 @@ from fullsend_otel._stores.run_summary import RUNNING, RunSummary, summarise
 from fullsend_otel._waiting import BackgroundCall, wait
 
 __all__ = ["Reservation", "book_later"]
-T = TypeVar("T")
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 5
@@ -72,9 +71,11 @@ class Reservation:
         self._scopes = budgets.file.scopes(name, work_item, labels)
         self._accounts: list[Account] = []
         self._balances: list[Balance] = []
-        self._granted = self._spent = 0
-        self._booked, self._renewed_at, self._tried_at = -1, 0.0, 0.0
-        self._store_answered = self._uncertain = False
+        # Money is in nanodollars. `_booked` is the `_spent` that the store last took.
+        self._wanted = self._granted = self._spent = self._booked = 0
+        self._renewed_at = self._tried_at = 0.0
+        # An admission may have been committed, though the store's answer did not come.
+        self._uncertain = False
         self._news: dict[str, News] = {}
         self._told: set[str] = set()
         self._tried, self._ended, self._impatient = (threading.Event() for _ in range(3))
@@ -110,7 +111,7 @@ class Reservation:
     def withdraw(self) -> None:
         """Undo `reserve` for a run that will not start. If this fails, the lease's end does it."""
         with suppress(StoreError):
-            self._transact(RunAccounts.withdraw)
+            self._database.transact(lambda db: self._held(db).withdraw())
 
     @property
     def granted_usd(self) -> float | None:
@@ -156,14 +157,14 @@ class Reservation:
     def close(self, unknown_cost: bool, hurried: bool) -> str:
         """Book the total and release the rest. Returns why that failed, or nothing."""
         self._ended.set()
-        if self.refusal and not self._store_answered:
+        if self.refusal and not self._balances:  # The store never answered.
             return ""
         summary = self._summary()
 
         def settle(db: sa.Connection) -> list[Balance]:
             balances = self._balances
             if not self.refusal:
-                held = RunAccounts(db, self._run_id, self._accounts, time.time())
+                held = self._held(db)
                 held.settle(self._granted, self._spent, unknown_cost)
                 balances = held.claim_warnings()
             if summary:
@@ -178,8 +179,9 @@ class Reservation:
 
     def _ask(self) -> Admission:
         self._accounts = [_account(*each, time.time()) for each in self._scopes]
+        lease = self._file.lease_seconds
         try:
-            return self._transact(lambda held: held.reserve(self._wanted, self._file.lease_seconds))
+            return self._database.transact(lambda db: self._held(db).reserve(self._wanted, lease))
         except UncertainCommit:
             self._uncertain = True
             raise
@@ -207,7 +209,7 @@ class Reservation:
 
     def _accept(self, admission: Admission) -> None:
         tightest = admission.tightest
-        self._granted, self._balances, self._store_answered = admission.nanos, [tightest], True
+        self._granted, self._balances = admission.nanos, [tightest]
         self._advise(tightest)
         if not admission.admitted:
             cause = " while other runs hold their reservations" if tightest.only_reserved else ""
@@ -255,7 +257,7 @@ class Reservation:
         spent, summary, lease = self._spent, self._summary(), self._file.lease_seconds
 
         def renew(db: sa.Connection) -> tuple[int, list[Balance]]:
-            held = RunAccounts(db, self._run_id, self._accounts, time.time())
+            held = self._held(db)
             granted = held.renew(self._granted, spent, lease)
             if summary:
                 summaries.save(db, summary, milliseconds(time.time() + lease))
@@ -309,10 +311,8 @@ class Reservation:
             self._warnings.once(f"the store cannot keep this run's summary: {error}")
             return None
 
-    def _transact(self, work: Callable[[RunAccounts], T]) -> T:
-        return self._database.transact(
-            lambda db: work(RunAccounts(db, self._run_id, self._accounts, time.time()))
-        )
+    def _held(self, db: sa.Connection) -> RunAccounts:
+        return RunAccounts(db, self._run_id, self._accounts, time.time())
 
 
 def _account(budget: Budget, scope: dict[str, str], now: float) -> Account:

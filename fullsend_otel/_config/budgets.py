@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ class BudgetsFile:
 
 def load_budgets(path: Path) -> BudgetsFile:
     fields = document.load(path)
-    fields.only(_KEYS)
+    _check_keys(fields, _KEYS)
     keeps = fields["if_cost_unknown"].choice("release", "keep") == "keep"
     budgets = [_budget(entry, keeps) for entry in fields["budgets"].items()]
     if not budgets:
@@ -86,6 +86,16 @@ def load_budgets(path: Path) -> BudgetsFile:
     )
 
 
+def _check_keys(entry: Field, known: Collection[str]) -> None:
+    """A value is often empty because a template lacked a variable."""
+    entry.only(known)
+    for key, value in entry.entries().items():
+        if not value and key in ("max_cost_usd", "max_runs"):
+            value.fail("is empty; give a number, or 0 for unlimited")
+        if not value:
+            log.warning(f"{value.source}: {value.name} is empty, so it is read as absent")
+
+
 def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
     """Its URL, the name of the place that gave it, and the base of a relative path."""
     store, origin, base = fields["store"].text(), f"{path}: store", path.absolute().parent
@@ -104,7 +114,7 @@ def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
 
 
 def _budget(entry: Field, keeps_unknown_cost: bool) -> Budget:
-    entry.only(_BUDGET_KEYS)
+    _check_keys(entry, _BUDGET_KEYS)
     if not entry["name"].text():
         entry["name"].fail("is missing")
     limits = _limits(entry)
@@ -133,7 +143,7 @@ def _budget(entry: Field, keeps_unknown_cost: bool) -> Budget:
 
 
 def _override(entry: Field, per: tuple[str, ...]) -> Override:
-    entry.only((*per, *_LIMIT_KEYS))
+    _check_keys(entry, (*per, *_LIMIT_KEYS))
     scope = {key: entry[key].text() for key in per if key in entry.entries()}
     if not (scope and all(scope.values())):
         entry.fail(f"needs a value for {' or '.join(per)}")
@@ -145,9 +155,6 @@ def _override(entry: Field, per: tuple[str, ...]) -> Override:
 def _limits(entry: Field) -> dict[str, Any]:
     """The fields of `Budget` that a budget or an override sets."""
     limits: dict[str, Any] = {}
-    for key in {"max_cost_usd", "max_runs"} & entry.entries().keys():
-        if not entry[key]:
-            entry[key].fail("is empty; give a number, or 0 for unlimited")
     if cost := entry["max_cost_usd"]:
         limits["max_nanos"] = _money(cost)
     if runs := entry["max_runs"]:

@@ -35,11 +35,9 @@ def work_item_from_environment(*, qualified: bool = True) -> str:
 
 def earlier_name(work_item: str) -> str:
     """What the first release would have called `work_item` in this job."""
-    return (
-        work_item_from_environment(qualified=False)
-        if work_item == work_item_from_environment()
-        else work_item
-    )
+    if work_item != work_item_from_environment():
+        return work_item
+    return work_item_from_environment(qualified=False)
 
 
 def _variable(name: str) -> str:

@@ -40,8 +40,9 @@ def test_a_run_is_held_to_what_is_left_and_the_next_is_refused(store):
         in done.stderr
     )
     attributes = root_span(run_dir("third"))["attributes"]
-    found = [attributes[f"fullsend.{key}"] for key in ("outcome", "stop_reason", "shared_budget")]
-    assert found == ["degraded", "shared_budget", "daily"]
+    assert attributes["fullsend.outcome"] == "degraded"
+    assert attributes["fullsend.stop_reason"] == "shared_budget"
+    assert attributes["fullsend.shared_budget"] == "daily"
 
     define("{name: daily, window: day, max_cost_usd: 1.5}")
     assert has(spent_usd=1, left_usd=0.5, runs=2)
@@ -204,6 +205,12 @@ def test_a_bad_file_is_an_error(budget, settings, cause):
     with pytest.raises(ConfigError, match=rf"budgets\.yaml.*{cause}") as caught:
         Run("test")
     assert PASSWORD not in str(caught.value)
+
+
+def test_an_empty_value_is_warned_of(caplog):
+    define("{name: a, max_runs: 1, window: }", settings="store:")
+    Run("test")
+    assert "budgets[0].window is empty" in caplog.text and "store is empty" in caplog.text
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["closed", "silent"])

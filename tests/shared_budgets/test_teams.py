@@ -103,6 +103,14 @@ def test_a_grant_to_an_account_that_no_run_has_used_is_warned_of():
     assert done.returncode == 0 and "check its spelling" in done.stderr
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped():
+    define(MONTHLY)
+    latin = {"PYTHONIOENCODING": "latin-1"}
+    done = cli("grant", "monthly", "team=名", "--usd", 1, "--reason", "r", env=latin)
+    assert done.returncode == 0 and "team=\\u540d" in done.stdout
+    assert "team=\\u540d" in cli("budgets", env=latin).stdout
+
+
 def test_the_agent_is_not_given_the_store_and_cannot_grant():
     define("{name: all, max_cost_usd: 2}")
     grant = shlex.join([*COMMAND, "grant", "all", "--usd", "9", "--reason", "r"])

@@ -9,8 +9,8 @@ import pytest
 
 from fullsend_otel._budgets.database import Database
 
-from support import ROOT, STORED, cli, costing, wait_for
-from support.budgets import define, has, running, spend
+from support import ROOT, STORED, cli, costing, events, wait_for
+from support.budgets import accounts, define, has, running, select, spend
 
 FIRST_RELEASE = "4c60aa5"
 
@@ -47,6 +47,18 @@ def test_a_store_of_the_first_release_opens_whole(store):
     assert has(spent_usd=1.25, reserved_usd=0, runs=2)
     spend(1, max_cost_usd=1, labels={"repo": "api"})
     assert has(spent_usd=2.25, left_usd=7.75, runs=3)
+
+
+def test_a_store_of_revision_2_opens_whole(store):
+    restore(store, STORED.with_name("budgets-revision-2"))
+    assert has(spent_usd=8.5, max_cost_usd=15, runs=1)
+    assert [grant["reason"] for grant in accounts()[0]["grants"]] == ["Release week"]
+    assert select(store, "SELECT agent, spend_usd FROM fullsend_runs") == [
+        {"agent": "review", "spend_usd": 8.5}
+    ]
+    later = spend(5, max_cost_usd=5, labels={"team": "web"})
+    assert "fullsend.shared_budget_warning" not in events(later.run_dir), "it was given before"
+    assert has(spent_usd=13.5, runs=2)
 
 
 def test_a_later_revision_is_accepted(store):

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import io
 import json
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +39,8 @@ def open_budgets(path: Path) -> Iterator[SharedBudgets]:
     from fullsend_otel._budgets.shared import SharedBudgets
 
     log_to()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of some name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with refusing_bad_configuration():
             yield SharedBudgets(path)

@@ -1,0 +1,1 @@
+budgets: [{name: per-team, per: [team], max_cost_usd: 10}]
