@@ -144,6 +144,14 @@ def test_other_limits_delete_the_sandbox(flags, stop_reason):
     assert not PUBLISHED.exists()
 
 
+@pytest.mark.parametrize(("flags", "iterations"), [(CAP, 2), (HARD_CAP, 1)])
+def test_a_hard_cap_allows_no_retry_after_the_harnesss_timeout(flags, iterations):
+    done = wrap(install([1, 1], times_out=True), *flags, status=124)
+    assert "degraded: the last iteration ran past timeout_minutes" in done.stderr
+    assert metrics()["iterations"] == requests_served() == iterations
+    assert not metrics().get("over_budget")
+
+
 def test_claude_code_is_stopped_if_it_does_not_stop_itself(start):
     wrapper = start(install([14], loop=False, hangs=True, ignores_budget=True), *HARD_CAP)
     wait_for(lambda: "budget_warning" in journal() and requests_served() == 14)

@@ -1,1 +1,1 @@
-"""Makes runs of ours from upstream fullsend's output directories."""
+"""Wraps a running `fullsend run`, and imports finished ones. Both read its run directory."""

@@ -36,7 +36,7 @@ class Command:
         self.validates = False
 
     def run_arguments(self, given: dict[str, Any], harness: Harness | None) -> dict[str, Any]:
-        """The user's flags, over the agent's name and the harness's cap."""
+        """The user's flags, with the agent's name and the harness's cap as defaults."""
         if given.get("proxy") or given.get("proxy_hosts"):
             log.warning("--proxy cannot reach into fullsend's sandbox, so --hard-cap is used")
             given = given | {"proxy": False, "proxy_hosts": None, "hard_cap": True}
@@ -67,7 +67,7 @@ class Command:
                     continue
                 name, location = entry["name"].text(), entry["source"].text()
             if (name or PurePath(location.partition("#")[0]).stem).lower() == self.agent.lower():
-                source = location  # the last entry of a name counts
+                source = location  # The last entry of a name counts.
         if "://" in source:
             # A harness at a URL reads as the base of an empty one.
             with tempfile.NamedTemporaryFile("w", suffix=".yaml") as child:
@@ -77,7 +77,7 @@ class Command:
 
 
 def fullsend_run(argv: Sequence[str]) -> Command | None:
-    """Also behind a launcher such as `env` or `timeout`."""
+    """Finds `fullsend run` in a command, also behind a launcher such as `env` or `timeout`."""
     for index, word in enumerate(argv[:-1]):
         if PurePath(word).name == "fullsend" and argv[index + 1] == "run":
             return None if {"-h", "--help"} & {*argv} else Command(argv, argv[index + 2 :])

@@ -36,7 +36,7 @@ class Settings:
     prices: Prices
     model: str
     labels: dict[str, str]
-    # The user gave a model or prices, which outrank those of an earlier import.
+    # The user gave a model or prices, which replace those of an earlier import.
     reprices: bool
 
 
@@ -52,7 +52,7 @@ def convert(source: Source, settings: Settings) -> Converted:
         raise DamagedRun("it has no usable metrics.json, run-telemetry.jsonl or iteration-N")
     root = recorded_in(source.trace.root)
     totals = source.metrics or root
-    count = max(totals.iterations, *source.trace.agents, *source.outputs, 0)
+    count = max(totals.iterations, *source.iterations, 0)
     if count > MAX_ITERATIONS:
         raise DamagedRun(f"it has more than {MAX_ITERATIONS:,} iterations")
     while count and source.never_started(count):
@@ -78,7 +78,7 @@ def convert(source: Source, settings: Settings) -> Converted:
     state = run.state
     state.iterations = max([totals.iterations, *(imported.state.number for imported in iterations)])
     if not (iterations or source.metrics or source.trace.root):
-        state.unknown_cost_iterations = 1  # nothing says that the agent never ran
+        state.unknown_cost_iterations = 1  # The agent may have run all the same.
     reported = state.usage.reported_usd
     state.usage = replace(
         state.usage,
@@ -144,7 +144,7 @@ def _iterations(
         log.warning(f"{source.path}: {message}")
 
     iterations, clock = [], start.start_ns if length else end_ns
-    invocation = Invocation(env=None)  # one for all, as they may resume one conversation
+    invocation = Invocation(env=None)  # Shared, as iterations may resume one conversation.
     for number in order:
         if span := agents.get(number):
             state = IterationState(number, span.span_id, span.start_ns, span.end_ns)
@@ -182,7 +182,7 @@ def _count(run: Converted, imported: ImportedIteration) -> None:
     if iteration.number:
         run.spans.append(spans.agent_span(run.start, run.state, iteration))
     else:
-        run.state.duration_seconds -= iteration.duration_seconds  # that is the whole run's time
+        run.state.duration_seconds -= iteration.duration_seconds  # That is the whole run's time.
 
 
 def _span_id(parent_id: str, child: int | str) -> str:

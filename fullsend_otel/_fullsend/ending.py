@@ -31,11 +31,11 @@ def ending(source: Source, last: IterationState | None, cut_short: bool) -> tupl
         error, span = root.error.lower(), source.trace.agents.get(last.number if last else 0)
         stop_reason = (
             next((reason for words, reason in _BY_ERROR.items() if words in error), "")
-            or (span and stopped_by(span))
+            or stopped_by(span)
             or ("max_iterations" if "validation failed" in error else "error")
         )
         return stop_reason, _DETAILS.get(stop_reason, "")
-    # fullsend writes metrics.json and the root span on every way out that it lives through.
+    # fullsend writes metrics.json and the root span unless it is killed.
     if source.trace.root_id or (cut_short and not totals):
         return "killed", ""
     if cut_short:
@@ -45,10 +45,10 @@ def ending(source: Source, last: IterationState | None, cut_short: bool) -> tupl
     return "unverified", "with no root span, fullsend's files do not say how the run ended"
 
 
-def stopped_by(agent: Span) -> str:
+def stopped_by(agent: Span | None) -> str:
     """Whether a "timeout" or being "cancelled" ended fullsend's `agent` span, if either did."""
     exit_code = recorded_in(agent).exit_code
-    if exit_code not in (-1, 124, 130, 143):
+    if not agent or exit_code not in (-1, 124, 130, 143):
         return ""
     # fullsend records both alike, but a timeout comes after a whole number of minutes.
     minutes, seconds = divmod((agent.end_ns - agent.start_ns) / 1e9 + 0.1, 60)

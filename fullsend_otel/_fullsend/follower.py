@@ -1,4 +1,4 @@
-"""Makes the iterations of a running fullsend those of our run, and holds them to its limits."""
+"""Follows a running fullsend: counts its iterations as ours, and holds them to our limits."""
 
 from __future__ import annotations
 
@@ -39,13 +39,15 @@ class Follower:
 
     def __init__(self, run: LiveRun, command: Command, sandbox: Sandbox) -> None:
         self.source: Source | None = None
+        # fullsend has started an agent without going through our `openshell`.
         self.ungated = False
         # When we deleted the sandbox at a limit, by `time.monotonic`.
         self.cut_at = 0.0
         self._run, self.command, self.sandbox = run, command, sandbox
         self._earlier = set(command.output_dir.glob("*/"))
         # The number of the last iteration that fullsend wanted, allowed or not.
-        self._number = self._offset = self._requests_at_cap = 0
+        self._number = 0
+        self._offset = self._requests_at_cap = 0
         self._copy: Path | None = None
         self._stops_itself = self._timed_out = False
         self._hidden: list[Path] = []
@@ -65,17 +67,16 @@ class Follower:
             return None
         if call[1] != "exec" or self.ungated or not (agent := _AGENT.search(call[-1])):
             return call
-        words = [word.strip("'") for word in call[-1][agent.start(1) :].split()]
-        if not self._begin(self._number + 1, words):
+        name, before, after = agent[1], call[-1][: agent.end()], call[-1][agent.end() :]
+        if not self._begin(self._number + 1, [name, *after.replace("'", "").split()]):
             return None
         if not (self.source and self._number in self.source.outputs):
             self.warn_of_missing_directory()
             self._copy = self.sandbox.copy_output()
         remaining = self._run.limits.hard_cap and self._run.remaining_usd()
         # Claude Code compares with no tolerance, and ten times $0.10 is just under $1.
-        flags = RUNTIMES[agent[1]].with_budget(words[:1], remaining - 1e-9)[1:] if remaining else ()
+        flags = RUNTIMES[name].with_budget([name], remaining - 1e-9)[1:] if remaining else ()
         self._stops_itself = bool(flags)
-        before, after = call[-1][: agent.end()], call[-1][agent.end() :]
         return [*call[:-1], f"{before} {shlex.join(flags)}{after}"] if flags else call
 
     def poll(self) -> None:
@@ -112,10 +113,10 @@ class Follower:
         told = recorded_in(span)
         if told.cost_usd > iteration.state.usage.reported_usd + 2 * HALF_A_CENT:
             self._run.charge(iteration, [RunningTotal(told.cost_usd, covers_all=True)])
-        exit_code, how = told.exit_code, stopped_by(span) if span else ""
-        # An agent that timed out goes on unseen, so no hard cap would hold for a retry beside it.
-        last = self._run.limits.hard_cap or self._run.limits.hit(self._run.usage)
-        timed_out = self._timed_out or bool(how == "timeout" and last)
+        exit_code, how = told.exit_code, stopped_by(span)
+        # An agent that timed out goes on spending unseen, so a hard cap allows no retry.
+        no_retry = self._run.limits.hard_cap or self._run.limits.hit(self._run.usage)
+        timed_out = self._timed_out or bool(how == "timeout" and no_retry)
         error = how or (f"exit status {exit_code}" if exit_code else "")
         self._run.end(iteration, error, exit_code=exit_code or 0, timed_out=timed_out)
 
@@ -156,12 +157,10 @@ class Follower:
         run = self._run
         source.refresh()
         run.state.upstream_run = source.identity
-        for number in sorted(
-            n for n in {*source.outputs, *source.trace.agents} if n > self._number
-        ):
+        for number in (n for n in source.iterations if n > self._number):
             self.end_iteration()
             if self.sandbox.deleting and not self.cut_at:
-                break  # the run is cancelled
+                break  # The run is cancelled.
             told = recorded_in(source.trace.agents.get(number))
             if told.cost_usd or next(source.output(number), b""):
                 self.ungated = True
@@ -187,7 +186,7 @@ class Follower:
         iteration.stream = OutputAndTranscripts(
             Invocation(argv), lambda: self.source.transcripts(number) if self.source else []
         )
-        iteration.stream.recognised = True  # so that nobody is advised to change the agent's flags
+        iteration.stream.recognised = True  # The user cannot change the agent's flags.
         return True
 
     def _read_output(self, iteration: LiveIteration) -> None:
@@ -210,7 +209,7 @@ class Follower:
         if not hit or (iteration.runtime and iteration.runtime.finished):
             return False
         if self._stops_itself and set(hit) <= set(DOLLAR_METERS):
-            # Its own stop keeps its work and its exact cost, so we wait for one more request.
+            # An agent that stops itself keeps its work and exact cost, so allow one more request.
             self._requests_at_cap = self._requests_at_cap or usage.requests
             if usage.requests == self._requests_at_cap:
                 return False

@@ -39,7 +39,7 @@ class Importer:
         self.past_cap = 0
 
     def add(self, path: Path) -> RunDirectory | None:
-        """The run of ours that now stands for the one at `path`."""
+        """Returns our run for the one at `path`, or None if there is none."""
         try:
             source = Source(path)
             run = convert(source, self._settings)
@@ -68,7 +68,7 @@ class Importer:
             )
             if (_knowledge(old), False) >= (_knowledge(new), repriced):
                 return "already imported"
-        # Readers pass over hidden folders, so none of them sees half a run.
+        # Readers skip hidden folders, so none of them sees half a run.
         with tempfile.TemporaryDirectory(prefix=".import-", dir=self.output_dir) as staging:
             draft = RunDirectory(Path(staging, "new"))
             draft.path.mkdir(mode=0o700)

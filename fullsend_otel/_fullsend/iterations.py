@@ -35,7 +35,7 @@ class ImportedIteration(LiveIteration):
         super().__init__(state, Meter(prices.find, Limits()), (span and span.model) or model, warn)
         self.span = span
         self.span_cost = span.cost_usd if span else 0.0
-        # Its output stops before the agent's last word.
+        # Its output stops before the agent's result.
         self.cut_short = False
 
     @property
@@ -43,7 +43,7 @@ class ImportedIteration(LiveIteration):
         return self.state.usage.tokens
 
     def may_have_reported(self, cost_usd: float) -> bool:
-        """Whether neither its output nor its span, which rounds to cents, speaks against that."""
+        """Whether that cost fits both its output and its span, which rounds to cents."""
         if self.span_cost or (self.stream and self.stream.recognised):
             return False
         return self.span is None or max(cost_usd, self.state.usage.spend_usd) < 2 * HALF_A_CENT
@@ -108,7 +108,7 @@ def _shares(
     total: float,
     tolerance: float,
 ) -> dict[ImportedIteration, float]:
-    """Who pays the part of the `total` that no output states."""
+    """Share out among the iterations the part of `total` that no output states."""
     rest = total - sum(imported.state.usage.reported_usd for imported in iterations)
     by_spans = {imported: imported.span_cost for imported in unpaid if imported.span_cost}
     if rest <= tolerance:

@@ -1,4 +1,4 @@
-"""A run directory of fullsend's, finished or still growing. Import and wrapping both read it here.
+"""Reads a run directory of fullsend's, finished or still growing.
 
 Agents write in that directory, so no link is followed.
 """
@@ -76,6 +76,11 @@ class Source:
         self.outputs = self._find_outputs()
 
     @property
+    def iterations(self) -> list[int]:
+        """The numbers of those that have left a folder or a span."""
+        return sorted({*self.outputs, *self.trace.agents})
+
+    @property
     def identity(self) -> str:
         """What a wrapped run, fullsend's export of it and its import have in common."""
         trace = self.trace
@@ -85,7 +90,7 @@ class Source:
 
     @property
     def agent_name(self) -> str:
-        """Without spans, only the names of the directory and of its artifact tell."""
+        """Without spans, it comes from the name of the directory or of its artifact."""
         slug, legacy = self._name.group("slug", "agent") if self._name else ("", "")
         artifact, _, uploaded = self.path.parent.name.partition("-")
         if artifact != "fullsend" or not run_id_for(uploaded, "").startswith(f"fs-{slug}-"):
@@ -116,7 +121,7 @@ class Source:
         return max(0, end_ns - duration_ns), max(end_ns, duration_ns)
 
     def fingerprint(self) -> str:
-        """The same for every copy of this run, wherever it lies."""
+        """A hash that is the same for every copy of this run."""
         if self.trace.root_id:
             return hashlib.sha256(f"{self.trace.trace_id}{self.trace.root_id}".encode()).hexdigest()
         # Upstream's name for the directory is unique, and tells apart runs with equal figures.
@@ -126,14 +131,14 @@ class Source:
             digest.update(f" {metrics.duration_seconds} {metrics.model}".encode())
         for number in self.outputs:
             for chunk in self.output(number):
-                digest.update(chunk.translate(None, b"\r\n\xef\xbb\xbf"))  # however it was saved
+                digest.update(chunk.translate(None, b"\r\n\xef\xbb\xbf"))  # Ignore BOM and CRLF.
         return digest.hexdigest()
 
     def output(self, number: int) -> Iterator[bytes]:
         return chunks(self.outputs.get(number))
 
     def transcripts(self, first: int) -> list[Path]:
-        """Those of iteration `first` and the later ones, which hold earlier conversations too."""
+        """Those of iteration `first` and later ones. Each folder repeats the earlier files."""
         folders = [self.path / f"iteration-{n}/transcripts" for n in self.outputs if n >= first]
         return [
             path

@@ -21,7 +21,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 class Steps:
     def __init__(self, run: LiveRun, follower: Follower) -> None:
-        # Of the last validation: "passed" or "failed".
+        # The last validation's result, "passed" or "failed".
         self.verdict = ""
         self._run, self._follower, self._rest = run, follower, b""
         self._validating: tuple[IterationState, int] | None = None
@@ -39,7 +39,7 @@ class Steps:
             follower.sandbox.named(sandbox)
         follower.poll()
         if follower.running and not self._validating:
-            return  # the line may be the agent's
+            return  # The agent may have printed this line.
         if step == "Iteration 1 of":
             follower.command.validates = True
         elif step == "Running agent" and not (follower.source and follower.source.outputs):

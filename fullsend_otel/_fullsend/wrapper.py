@@ -36,13 +36,13 @@ _POLL_SECONDS = 0.02
 
 
 class Wrapper:
-    """Stands where a `Supervisor` would, as the loop is fullsend's own."""
+    """Takes the place of a `Supervisor`, because fullsend has its own loop."""
 
     result: RunResult
 
     def __init__(self, options: Options, command: Command, console: Console, quiet: bool) -> None:
         self._options, self._command, self._quiet = options, command, quiet
-        console.may_hold_back = False  # fullsend would stop recording, but not its agent
+        console.may_hold_back = False  # That would stop fullsend's recording, not its agent.
         self._context = ChildContext(console, Signals(), Guard())
         self._lock, self._exited, self._fault = threading.Lock(), threading.Event(), ""
 
@@ -67,7 +67,7 @@ class Wrapper:
             stop = Stop(
                 1, state.stop_reason, run.result.reason, state.iterations, state.over_budget
             )
-            with suppress(OSError):  # only a later import needs it
+            with suppress(OSError):  # Only a later import needs this file.
                 replace_file(source.path / STOP, msgspec.json.encode(stop) + b"\n")
         if signals.received and state.stop_reason == "cancelled":
             return 128 + signals.received
@@ -101,7 +101,7 @@ class Wrapper:
 
     @contextmanager
     def _following(self) -> Iterator[None]:
-        """A cap that can no longer count must not let fullsend go on."""
+        """Takes the lock. After any fault the cap cannot count, so the sandbox is deleted."""
         with self._lock:
             try:
                 yield
@@ -111,7 +111,7 @@ class Wrapper:
                 self._sandbox.delete()
 
     def _follow(self) -> None:
-        """A thread, because fullsend also waits for our answers while it is being stopped."""
+        """Runs in a thread, because fullsend needs our answers while it is being stopped too."""
         while not self._exited.is_set():
             called = self._sandbox.wait_for_call(_POLL_SECONDS)
             with self._following():
@@ -128,7 +128,7 @@ class Wrapper:
             self._steps.feed(data)
 
     def _must_stop(self) -> bool:
-        """Without its sandbox fullsend ends by itself. A signal is for when it may not."""
+        """Whether to signal fullsend. Usually it ends by itself once its sandbox is gone."""
         follower = self._follower
         if not self._sandbox.delete_ended:
             return False
@@ -144,7 +144,7 @@ class Wrapper:
             follower.end_iteration()
         source, last = follower.source, run.last.state if run.last else None
         if source and (totals := source.metrics):
-            run.state.over_budget |= totals.over_budget  # fullsend has a cap of its own
+            run.state.over_budget |= totals.over_budget  # fullsend may have a cap of its own.
             if (missed := totals.cost_usd - run.usage.reported_usd) > 1e-6:
                 run.charge(None, [Request(totals.model, cost_usd=missed, turns=0, summed=True)])
         elif not (source or last or run.state.skipped) and (status == 0 or self._sandbox.name):
@@ -159,10 +159,10 @@ class Wrapper:
         else:
             failure = "max_iterations" if verdict == "failed" else "error"
             reason, detail = "killed" if status > 128 else failure, ""
-        limited = run.barred or (last and last.stopped_by)  # the run then knows its own ending
+        limited = run.barred or (last and last.stopped_by)  # Then the run knows its ending.
         if self._fault:
             run.abort("error", self._fault)
         elif (received := self._context.signals.received) and reason != "verified":
             run.abort("cancelled", f"cancelled by {signal.Signals(received).name}")
-        elif reason == "verified" or verdict == "passed" or not limited:
+        elif reason in ("verified", "timeout") or verdict == "passed" or not limited:
             run.abort(reason, detail)

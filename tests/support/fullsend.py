@@ -31,6 +31,7 @@ def install(plan, *, passes=0, loop=True, harness="", **scenario):
     `hangs`: the last iteration waits for the sandbox's end. `pi`: the agent is pi.
     `ignores_budget`: Claude Code does not stop itself.
     `direct`: fullsend does not look on PATH. `output`: it writes elsewhere.
+    `times_out`: fullsend gives up on each agent after a minute, as its spans tell it.
     `failed_deletes`: how many deletions of the sandbox fail at first.
     `copies`: it only leaves that recorded run, and exits 0.
     """
@@ -137,6 +138,7 @@ class Fullsend:
                 output.write(line)
                 self.cost = json.loads(line).get("total_cost_usd", self.cost)
         self.status, self.reported = max(-1, self.client.wait()), self.reported + self.cost
+        self.status = -1 if SCENARIO.get("times_out") else self.status
         self.span("agent", self.status and f"agent exited with code {self.status}")
 
     def span(self, name, error=""):
@@ -157,8 +159,9 @@ class Fullsend:
         ]
         if name == "agent":
             span["spanId"] = f"{self.number:016x}"
+        seconds = 60 if SCENARIO.get("times_out") else 5
         span["endTimeUnixNano"] = str(time.time_ns())
-        span["startTimeUnixNano"] = str(time.time_ns() - 5 * 10**9)
+        span["startTimeUnixNano"] = str(time.time_ns() - seconds * 10**9)
         span["status"] = {"code": 2, "message": error} if error else {"code": 1}
         with (self.folder / "run-telemetry.jsonl").open("a") as file:
             print(json.dumps(request), file=file)
