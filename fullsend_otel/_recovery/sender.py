@@ -65,8 +65,8 @@ class Sender:
     def _book(self, directory: RunDirectory) -> bool:
         if not (directory.path / BOOKING).exists():
             return True
+        from fullsend_otel._budgets.booking import book_later
         from fullsend_otel._budgets.database import StoreError
-        from fullsend_otel._budgets.reservation import book_later
 
         try:
             book_later(directory, self._unreachable_stores)
