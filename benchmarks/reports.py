@@ -101,21 +101,33 @@ def directories(scratch, originals):
     print(f"  report's peak: {smaller:.0f} MB at 30,000, {larger:.0f} MB at 100,000 (target 90 MB)")
 
 
-def chargeback(scratch, originals):
+def sqlite_store(scratch, originals):
+    chargeback(f"sqlite:///{scratch}/store", scratch, originals)
+
+
+def postgres_store(scratch, originals):
     with Postgres() as server:
-        stores = {"SQLite": f"sqlite:///{scratch}/store", "PostgreSQL": server.new_database()}
-        for kind, store in stores.items():
-            budgets = scratch / "budgets.yaml"
-            budgets.write_text(json.dumps({"store": store, "budgets": [MONTHLY]}))
-            fill(Database(store), fleet(originals, range(100_000)))
-            print(f"report --budgets, a month of 100,000 runs in {kind} (target 5 s and 150 MB)")
-            report = COMMAND, "report", "--budgets", budgets, "--since", "2026-03-01"
-            for flags in CHARGEBACKS:
-                argv = *report, "--until", "2026-04-01", *flags.split()
-                seconds = interleaved(3, ours=process(*argv))["ours"]
-                print(
-                    f"  {flags:<50}{seconds:>10.1f} s{peak_megabytes(*argv):>9.0f} MB", flush=True
-                )
+        chargeback(server.new_database(), scratch, originals)
+
+
+def chargeback(store, scratch, originals):
+    budgets, kind = scratch / "budgets.yaml", store.partition(":")[0]
+    budgets.write_text(json.dumps({"store": store, "budgets": [MONTHLY]}))
+    fill(Database(store), fleet(originals, range(100_000)))
+    print(f"report --budgets, a month of 100,000 runs in {kind} (target 5 s and 150 MB)")
+    month = "--since", "2026-03-01", "--until", "2026-04-01"
+    for flags in CHARGEBACKS:
+        argv = COMMAND, "report", "--budgets", budgets, *month, *flags.split()
+        seconds = interleaved(3, ours=process(*argv))["ours"]
+        # On a busy machine, the time on the clock says more about the machine.
+        before = cpu_seconds()
+        peak, cpu = peak_megabytes(*argv), cpu_seconds() - before
+        print(f"  {flags:<44}{seconds:>6.1f} s{cpu:>6.1f} s of CPU{peak:>6.0f} MB", flush=True)
+
+
+def cpu_seconds():
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def fill(database, runs):
@@ -147,7 +159,7 @@ if __name__ == "__main__":
         # These would measure another setup: an exporter, or no bytecode cache.
         if name.startswith(("OTEL_", "FULLSEND_", "PYTHONDONTWRITE")):
             del os.environ[name]
-    for benchmark in (directories, chargeback):
+    for benchmark in (directories, sqlite_store, postgres_store):
         if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 os.environ["XDG_STATE_HOME"] = scratch
