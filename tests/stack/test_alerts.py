@@ -54,7 +54,8 @@ def test_runs_within_budget_raise_nothing(stack):
     real_runs.run(stack, "thrifty", 0.25, "--max-cost-usd", "1")
     real_runs.run(stack, "uncapped", None)
     hard_cap = ("--max-cost-usd", "1", "--hard-cap")
-    real_runs.start(stack, "priced", f"echo '{claude_message(10_000)}'", *hard_cap).wait()
+    whole_stream = f"""echo '{claude_message(10_000)}'; echo '{{"type": "result"}}'"""
+    real_runs.start(stack, "priced", whole_stream, *hard_cap).wait()
     assert stack.spend() == pytest.approx({"thrifty": 0.25, "uncapped": 0, "priced": 0.15})
     assert stack.firing() == []
 
