@@ -95,7 +95,8 @@ def test_a_thinking_budget_stays_under_the_lowered_limit():
 )
 def test_a_limit_is_added_where_there_is_none(path, model, keys):
     with capped(0.1):
-        limit = json.loads(admitted(opened({"model": model}, f"https://model.test{path}")).body)
+        exchange = opened({"model": model, "input": "Hello"}, f"https://model.test{path}")
+        limit = json.loads(admitted(exchange).body)
     for key in keys:
         limit = limit[key]
     assert 3000 < limit <= 10_000
@@ -274,3 +275,70 @@ def test_parallel_requests_errors_and_hang_ups_never_pass_the_cap(seed):
             left = type(meter.usage)(estimated_usd=meter.room().usd)
             assert meter.hold(left) is not None, "a hold has leaked"
     assert refusals or cap == 2
+
+
+@pytest.mark.parametrize(
+    ("more", "left"),
+    [({}, 0.4), ({"stream": True}, 1), ({"stream": True, "background": True}, 0.4)],
+)
+def test_a_reply_that_the_provider_finishes_unseen_keeps_its_worst_case(more, left):
+    with capped() as run:
+        admitted(abandoned := opened(ask(max_tokens=40_000, **more)))
+        abandoned.close()
+        limit = json.loads(admitted(opened(ask())).body)["max_tokens"]
+        assert run.result.spend_usd < 0.001
+    assert limit * 15e-6 == pytest.approx(left, abs=0.01)
+
+
+def test_a_request_that_still_waits_when_its_run_ends_is_not_sent():
+    with capped():
+        admitted(opened(ask()))
+        steps = opened(ask()).admit()
+        assert next(steps) is None
+    assert isinstance(next(steps), Answer)
+
+
+def test_the_usage_chunk_is_hidden_in_a_compressed_stream_too():
+    headers = {**SSE, "content-encoding": "gzip", "content-length": "9"}
+    with capped() as run:
+        admitted(exchange := opened(ask(stream=True), CHAT))
+        assert set(exchange.reply_started(200, headers)) == {"content-encoding", "content-length"}
+        relayed = exchange.relay(gzip.compress(b"".join(stream(mock.chat, output=1000))))
+        exchange.close()
+    assert b"[DONE]" in relayed and b"usage" not in relayed
+    assert run.result.spend_usd == pytest.approx(0.015)
+
+
+def test_a_reply_that_fills_a_limit_which_the_budget_did_not_set_stops_nothing():
+    with capped(1.5) as run:
+        admitted(exchange := opened({"model": SONNET, "messages": []}, CHAT))
+        answer(exchange, stream(mock.chat, step={"truncated": True}, output=16_384))
+    assert run.result.limits_hit == []
+
+
+def test_an_alias_is_held_at_the_price_of_the_model_that_answered_for_it():
+    with capped(prices={"dear": {"input": 1, "output": 100}}):
+        admitted(exchange := opened(ask(model="alias")))
+        answer(exchange, stream(model="dear", output=1000))
+        assert json.loads(admitted(opened(ask(model="alias"))).body)["max_tokens"] <= 9000
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kind"),
+    [
+        ("/chats/7/messages", {"model": SONNET, "content": "a saved reply"}, "application/json"),
+        ("/survey/responses", {"model": "Corolla"}, "application/json"),
+        ("/survey/responses", b'Content-Disposition: name="model"', "multipart/form-data"),
+    ],
+)
+def test_another_services_request_is_left_alone(path, body, kind):
+    with capped():
+        assert opened(body, f"https://other.test{path}", {"content-type": kind}) is None
+
+
+def test_usage_that_is_recorded_before_its_stream_has_ended_counts_once():
+    with Run() as run, run.iteration() as iteration:
+        admitted(exchange := opened(ask()))
+        iteration.record(model=SONNET, output_tokens=1000)
+        answer(exchange, stream(output=1000))
+    assert run.result.spend_usd == pytest.approx(0.015)

@@ -247,3 +247,46 @@ def test_a_forked_workers_request_is_counted(url):
         worker.join()
     assert metrics()["spend_usd"] == pytest.approx(billed())
     assert len(server_log()) == 1
+
+
+def test_runs_inside_a_run_are_held_to_its_cap_and_count_once(url):
+    inner_runs = []
+    with Run("outer", **CAP) as outer, outer.iteration():
+        for _ in range(3):
+            with Run("inner", max_cost_usd=0.3, hard_cap=True) as inner, inner.iteration():
+                inner_runs.append(inner)
+                while True:
+                    httpx.post(url, json=ASK).raise_for_status()
+    assert_capped(outer.result)
+    assert sum(inner.result.spend_usd for inner in inner_runs) == pytest.approx(billed())
+    assert metrics(inner.result.run_dir)["outer_run_id"] == outer.result.run_id
+    assert spans(outer.result.run_dir, "chat") == []
+
+
+def test_leaving_one_with_block_keeps_the_hook_of_another(url):
+    with instrument_http():
+        pass
+    with Run("test") as run, run.iteration():
+        httpx.post(url, json=ASK)
+    assert run.result.spent["turns"] == 1
+
+
+def test_a_worker_that_belongs_to_an_ended_run_is_warned_of(url, caplog):
+    with Run("first") as first, first.iteration():
+        context = copy_context()
+    with Run("second") as second, second.iteration():
+        context.run(httpx.post, url, json=ASK)
+    assert "a model request outside any run is not counted" in caplog.text
+
+
+def test_a_sync_request_does_not_wait_for_the_event_loop_that_it_blocks():
+    async def work(url):
+        greedy = {**ASK, "max_tokens": 64_000}
+        async with Run("test", **CAP) as run, run.iteration(), httpx.AsyncClient() as client:
+            task = asyncio.create_task(client.post(url, json={**greedy, "stream": True}))
+            await asyncio.to_thread(wait_for, server_log)
+            assert httpx.post(url, json=greedy).status_code == 402
+            task.cancel()
+
+    with model_api([{"side": True, "text": "Hi", "cut": "hang"}], sized=True) as origin:
+        asyncio.run(work(f"{origin}/v1/messages"))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from fullsend_otel import Run
 from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.meter import Hold, Meter, Refused
 from fullsend_otel._core.price import Price, Rates
@@ -20,6 +21,8 @@ from fullsend_otel._core.usage import (
     Unseen,
     Usage,
 )
+
+from support import RECORDINGS
 
 SPANS, OTHER_SPANS = "spans of a", "spans of b"
 # A dollar for a thousand tokens.
@@ -181,3 +184,15 @@ def test_no_source_lowers_what_another_counted(seed):
         for source in {name for name, _ in so_far}:
             alone = counted([pair for pair in so_far if pair[0] == source])[0]
             assert meter.usage.spend_usd >= alone.usage.spend_usd - 1e-9
+
+
+@pytest.mark.parametrize(
+    "later",
+    ['{"total_cost_usd": 0.', (RECORDINGS / "claude/sigkill.jsonl").read_text()],
+    ids=["torn", "killed"],
+)
+def test_a_running_total_does_not_hide_spend_that_is_missed_after_it(later):
+    with Run() as run, run.iteration() as iteration:
+        iteration.feed('{"total_cost_usd": 0.2}')
+        iteration.feed(later)
+    assert run.result.cost_source == "unknown"

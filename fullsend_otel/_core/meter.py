@@ -44,6 +44,7 @@ class Meter:
         self._open: list[Tally] = []
         self._closed = NO_USAGE
         self._holds: set[Hold] = set()
+        self._written_off = NO_USAGE
 
     @property
     def usage(self) -> Usage:
@@ -71,13 +72,14 @@ class Meter:
         self._closed += tally.usage
 
     def room(self) -> Room:
-        left = {name: limit - used for name, used, limit in self.limits.held(self.usage)}
+        usage = self.usage + self._written_off
+        left = {name: limit - used for name, used, limit in self.limits.held(usage)}
         tightest = min(DOLLAR_METERS, key=lambda name: left.get(name, math.inf))
         return Room(left.get(tightest, math.inf), left.get("max_tokens", math.inf), tightest)
 
     def hold(self, most: Usage) -> Hold | Refused | None:
         """None means that only others' holds are in the way: ask again when one has ended."""
-        usage = self.usage
+        usage = self.usage + self._written_off
         if limit := self.limits.passed_by(usage, most):
             return Refused(limit)
         if self.limits.passed_by(sum((hold.most for hold in self._holds), usage), most):
@@ -91,6 +93,10 @@ class Meter:
         """Replace a hold by what its request used."""
         self.release(hold)
         return self.add(tally, source, events, now_ns)
+
+    def write_off(self, most: Usage) -> None:
+        """Admit no more requests against what a request whose end we will not see may use."""
+        self._written_off += most
 
     def release(self, hold: Hold) -> None:
         self._holds.discard(hold)

@@ -63,6 +63,7 @@ class OutputTally:
 
     def add_request(self, request: Request, call: Call) -> None:
         """`call` is the request with its price."""
+        self.total_covers = False
         if earlier := self._revisable.pop((request.batch, request.id), None):
             earlier.model, earlier.usage, earlier.end_ns = call.model, call.usage, call.end_ns
             call = earlier

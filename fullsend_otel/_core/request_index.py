@@ -7,7 +7,7 @@ from collections import OrderedDict
 from msgspec import Struct
 
 from fullsend_otel._core.calls import Call
-from fullsend_otel._core.usage import HTTP, OUTPUT, PROXY, WIRE, Request, Usage
+from fullsend_otel._core.usage import HTTP, OUTPUT, PROXY, RECORD, WIRE, Request, Usage
 
 MAX_KEYS = 50_000
 # Some gateways give every response the same id.
@@ -41,6 +41,9 @@ class RequestIndex:
             return matches[-1] if matches else None
         if source in WIRE:  # whatever its id, a request that was sent is paid for
             matches = [seen for seen in same_id if seen.tally == tally]
+            if source == HTTP:  # a caller can record a stream's usage before the stream has ended
+                told = self._seen.get((_size(request), RECORD), ())
+                matches += [s for s in told if s.call and s.call.end_ns >= request.start_ns]
             return next((seen for seen in matches if source not in seen.sources), None)
         # Frameworks drop or rewrite ids, so a request on the wire is also known by its size.
         candidates = [*same_id, *self._seen.get(_size(request), ())]
@@ -51,7 +54,8 @@ class RequestIndex:
         return new_to_source[0] if new_to_source else None
 
     def add(self, source: str, request: Request, seen: Seen) -> None:
-        for key in (request.id, source == HTTP and request.tokens.total and _size(request)):
+        by_size = {HTTP: _size(request), RECORD: (_size(request), RECORD)}.get(source)
+        for key in (request.id, request.tokens.total and by_size):
             if key:
                 known = self._seen.setdefault(key, [])
                 known.append(seen)

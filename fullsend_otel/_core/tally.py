@@ -104,6 +104,8 @@ class Tally:
             add_usage(self._inner, (event.model, event.printed_id), event.usage)
         elif isinstance(event, Unseen):
             self._unseen.setdefault(source, event.cause)
+            if event.after_totals and self._output:
+                self._output.total_covers = False
         elif isinstance(event, Notice):
             return event.text
         self._idle_since_ns = now_ns
@@ -146,7 +148,10 @@ class Tally:
         calls = [seen.call for seen in self._requests if seen.call and not seen.call.traced]
         if self._output and not self._agent:
             calls += self._output.calls
-        return reconcile(calls, self.models, self._traced, start_ns, end_ns)
+        traced = dict(self._traced)
+        for (model, _), usage in self._inner.items():  # an inner run has spans of its own
+            add_usage(traced, model, usage)
+        return reconcile(calls, self.models, traced, start_ns, end_ns)
 
     def _add_request(self, source: str, request: Request, now_ns: int) -> str:
         call = self._priced(source, request, now_ns)

@@ -225,6 +225,8 @@ class Unseen(Struct, frozen=True):
     """A sign that some spend was missed. It makes the cost a floor, and gives one warning."""
 
     cause: str = "a start of the agent ended before it gave its usage"
+    # No running total that came earlier can include it.
+    after_totals: bool = False
 
 
 class Notice(Struct, frozen=True):

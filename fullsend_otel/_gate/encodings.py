@@ -6,6 +6,8 @@ import sys
 import zlib
 from collections.abc import Callable
 
+KNOWN = ("", "identity", "gzip", "deflate", "br", "zstd")
+
 
 def decoder(content_encoding: str, max_bytes: int) -> Callable[[bytes], bytes]:
     """The result takes the body's chunks in turn. It raises `ValueError` if it cannot read one."""

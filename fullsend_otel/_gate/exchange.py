@@ -26,7 +26,7 @@ from fullsend_otel._core.usage import (
     Usage,
     UsageEvent,
 )
-from fullsend_otel._gate.encodings import decoder
+from fullsend_otel._gate.encodings import KNOWN, decoder
 from fullsend_otel._gate.input_bound import InputBounds
 from fullsend_otel._gate.model_request import MAX_REQUEST_BYTES, ModelRequest
 from fullsend_otel._sources import model_apis
@@ -45,6 +45,7 @@ _COUNT_MARGIN = 1.05
 _BYTES_TO_CUT, _BYTES_TO_BOOK = 3, 5
 _USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n', re.M)
 _NO_USAGE = Unseen("a model's reply ended before it gave its usage")
+_HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"
 
 
 class Budget(Protocol):
@@ -54,6 +55,7 @@ class Budget(Protocol):
     def room(self) -> Room: ...
     def hold(self, most: Usage) -> Hold | Refused | None: ...
     def settle(self, hold: Hold | None, events: Sequence[UsageEvent]) -> None: ...
+    def write_off(self, most: Usage) -> None: ...
     def stop(self, limit: str, detail: str) -> None: ...
 
 
@@ -105,7 +107,8 @@ class Exchange:
         self._budget, self._bounds, self._on_close = budget, bounds, on_close
         # A cheaper tier may not be granted.
         tiers = {request.billing, Billing(request.billing.provider)}
-        prices = [budget.price(request.model, billing) or CAUTIOUS for billing in tiers]
+        models = {request.model, bounds.answered_by.get(request.model, request.model)}
+        prices = [budget.price(model, tier) or CAUTIOUS for model in models for tier in tiers]
         self._price = max(prices, key=lambda price: price.base.output)
         window = self._price.context_window or _ASSUMED_CONTEXT_WINDOW
         # A beta or a list of texts to embed can go past the listed window.
@@ -123,7 +126,13 @@ class Exchange:
         self._lock = threading.Lock()
         self._closed = False
 
-    def admit(self) -> Iterator[Count | Send | Answer | None]:
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._hold) and not self._closed
+
+    def admit(
+        self, must_not_wait: Callable[[], bool] = bool
+    ) -> Iterator[Count | Send | Answer | None]:
         """The steps to take, ending with `Send` or `Answer`. None means to wait `WAIT_SECONDS`."""
         request, deadline = self.request, time.monotonic() + _MAX_WAIT_SECONDS
         unknown = self._input_tokens - self._bound.likely.cache_read
@@ -132,7 +141,7 @@ class Exchange:
         countable = request.api.count_suffix and request.alterable
         if crowded and countable and unknown > _WORTH_COUNTING_TOKENS:
             yield Count(request.api.count_suffix, request.for_counting())
-        while not (step := self._try_to_admit(time.monotonic() > deadline)):
+        while not (step := self._try_to_admit(time.monotonic() > deadline or must_not_wait())):
             yield None
         yield step
 
@@ -144,21 +153,23 @@ class Exchange:
         if tokens:
             self._input_tokens = min(self._input_tokens, math.ceil(tokens * _COUNT_MARGIN))
 
-    def reply_started(self, status: int, headers: Mapping[str, str]) -> None:
-        self._status = status
+    def reply_started(self, status: int, headers: Mapping[str, str]) -> tuple[str, ...]:
+        """Returns the headers that will not be true of what `relay` returns."""
+        self._status, encoding = status, headers.get("content-encoding", "").strip().lower()
         if 200 <= status < 300:
             self._reply = Reply(headers.get("content-type", ""))
-            self._decode = decoder(headers.get("content-encoding", ""), MAX_REQUEST_BYTES)
-        plain = self._decode is bytes and "content-length" not in headers
-        self._hides_usage &= plain and self._reply is not None
+            self._decode = decoder(encoding, MAX_REQUEST_BYTES)
+        self._hides_usage &= encoding in KNOWN and self._reply is not None
+        return ("content-encoding", "content-length") if self._hides_usage else ()
 
     def relay(self, chunk: bytes) -> bytes:
         """Read a part of the reply, and return what the client is to get. Empty means the end."""
         if not (reply := self._reply):
             return chunk
+        plain = b""
         with self._lock:
             try:
-                reply.feed(self._decode(chunk) if chunk else b"")
+                reply.feed(plain := self._decode(chunk) if chunk else b"")
             except ValueError:
                 self._decode = lambda _: b""
         used_up = reply.written_bytes >= self._output_tokens * _BYTES_TO_CUT
@@ -168,12 +179,12 @@ class Exchange:
         if not self._hides_usage:
             return chunk
         # The client did not ask for that last chunk, and may fail on its empty `choices`.
-        data = self._unfinished_line + chunk
+        data = self._unfinished_line + plain
         end = data.rfind(b"\n") + 1 if chunk and len(data) < 2**20 else len(data)
         self._unfinished_line = data[end:]
         return _USAGE_CHUNK.sub(b"", data[:end])
 
-    def close(self, *, sent: bool = True) -> None:
+    def close(self, *, sent: bool = True, host_failed: bool = False) -> None:
         """Must be called on every way out. Later calls do nothing."""
         with self._lock:
             if self._closed:
@@ -187,6 +198,11 @@ class Exchange:
             is_error = self._status >= 300 or (reply.failed and nothing_came)
             if sent and self._hold and not is_error:
                 events = self._usage(reply, requests)
+                # A provider stops a stream that nobody reads, and finishes any other reply.
+                streams = reply.is_stream if self._reply else self.request.streams
+                goes_on = self.request.json.get("background") or not (streams or host_failed)
+                if goes_on and _NO_USAGE in events:
+                    self._budget.write_off(self._hold.most)
         finally:
             self._budget.settle(self._hold, events)
             self._on_close(self)
@@ -198,7 +214,7 @@ class Exchange:
         usd = (self._input_tokens * max(rates.input, write) + output * rates.output) / 1e6
         return Usage(Tokens(self._input_tokens, output), 0.0, usd + self._price.request, turns=1)
 
-    def _try_to_admit(self, waited_too_long: bool) -> Send | Answer | None:
+    def _try_to_admit(self, last_try: bool) -> Send | Answer | None:
         request, room = self.request, self._budget.room()
         fixed, one_more = self._most(0), self._most(1) - self._most(0)
         by_usd = (
@@ -210,17 +226,23 @@ class Exchange:
         binding = "max_tokens" if by_tokens < by_usd else room.dollar_limit
         self._lowered_by = binding if output < request.most_output else ""
         limit = min(output, request.highest_limit) if self._lowered_by else None
-        self._output_tokens = output = limit if limit and request.alterable else output
+        if limit and limit < output and request.alterable:
+            output, self._lowered_by = limit, ""  # a reply that long is not cut by the budget
+        self._output_tokens = output
 
-        held = self._budget.hold(self._most(output))
-        if held is None and waited_too_long:
-            held = Refused(binding)
-        if isinstance(held, Refused):
-            self._budget.stop(held.limit, self._why_refused(held.limit, self._most(output), room))
-            return Answer(request.api.refusal_status, f"it could pass the run's {held.limit}")
-        if held is None:
+        with self._lock:
+            if self._closed:
+                return Answer(request.api.refusal_status, "its run has ended")
+            held = self._budget.hold(self._most(output))
+            if isinstance(held, Hold):
+                self._hold, self._start_ns = held, time.time_ns()
+        if held is None and not last_try:
             return None
-        self._hold, self._start_ns = held, time.time_ns()
+        if not isinstance(held, Hold):
+            name = held.limit if held else binding
+            why = self._why_refused(name, self._most(output), room) if held else _HELD_BY_OTHERS
+            self._budget.stop(name, why)
+            return Answer(request.api.refusal_status, f"it could pass the run's {name}")
         if not request.alterable:
             return Send(request.body)
         try:
@@ -267,6 +289,7 @@ class Exchange:
         if self.request.api in (model_apis.BEDROCK, model_apis.CONVERSE):
             names.reverse()
         model = next((name for name in names if self._budget.price(name, billing)), None)
+        self._bounds.answered_by[self.request.model] = model or self.request.model
         if model is None and not first.cost_usd:
             events.append(Notice(explain.cautious_rate(names[0])))
         first = replace(first, model=model or names[0], billing=billing, start_ns=self._start_ns)

@@ -13,6 +13,8 @@ from fullsend_otel._gate.model_request import ModelRequest
 from fullsend_otel._sources import model_apis
 
 _UNREAD = Unseen("a batch, image, audio or similar request went to a model API, and is not priced")
+_PROMPT_KEYS = {"messages", "input", "prompt", "request", "previous_response_id", "conversation"}
+_PROMPT_KEYS |= {"max_tokens", "max_output_tokens", "stream"}
 
 
 def costs_money(method: str, url: str) -> bool:
@@ -33,7 +35,7 @@ class Gate:
         """None means to send the request as it is.
 
         Other services have paths such as /messages too. Where the host is not known to be a
-        `model_host`, only a request that names a model is taken for a model's.
+        `model_host`, only a JSON request with a model and a prompt is taken for a model's.
         """
         if (found := model_apis.api_at(urlsplit(url).path)) is None:
             if model_host or b'"model"' in body:
@@ -41,12 +43,14 @@ class Gate:
             return None
         try:
             request = ModelRequest(*found, url, headers, body)
-            if not (request.model or model_host or "/deployments/" in url):
+            named = request.model or "/deployments/" in url
+            if not (model_host or found[1] or (named and request.json.keys() & _PROMPT_KEYS)):
                 return None
             exchange = Exchange(budget, self._bounds, request, self._forget)
         except (ValueError, RecursionError) as error:
             cause = error if isinstance(error, ValueError) else "it is nested too deeply"
-            is_a_models = model_host or found[1] or b'"model"' in body
+            is_json = "json" in headers.get("content-type", "json")
+            is_a_models = model_host or found[1] or (is_json and b'"model"' in body)
             return Answer(400, f"{cause}, so it cannot be metered") if is_a_models else None
         with self._changed:
             self._open.add(exchange)

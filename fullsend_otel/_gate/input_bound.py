@@ -53,6 +53,8 @@ class InputBounds:
     def __init__(self) -> None:
         self._prompts: deque[_Counted] = deque(maxlen=_REMEMBERED_PROMPTS)
         self._responses: OrderedDict[str, int] = OrderedDict()
+        # The model that last answered for each name that was asked for.
+        self.answered_by: dict[str, str] = {}
 
     def of(self, model: str, request: Json, context_window: int) -> Bound:
         parts: dict[_PartKey, tuple[object, bytes]] = {}

@@ -28,6 +28,7 @@ _SIGNATURE_HEADER = re.compile(
 )
 _CLAUDE_CODE_CHECKSUM = re.compile(rb'x-anthropic-billing-header[^"]{0,500}cch=(?!0+\b)\w')
 _ONE_HOUR_CACHE = re.compile(rb'"ttl"\s*:\s*"1h"')
+_STREAM_PATH = re.compile(r"[:-]stream\w*$")
 _USAGE_IN_STREAM = ("stream_options", "include_usage")
 
 
@@ -47,6 +48,7 @@ class ModelRequest:
             self.json = _decode_leniently(plain)
         address = urlsplit(url)
         self.model = label(unquote(path_model) or self.json.get("model"))
+        self.streams = self.json.get("stream") is True or bool(_STREAM_PATH.search(address.path))
         tier, speed = label(self.json.get("service_tier")), label(self.json.get("speed"))
         self.billing = Billing(f"{address.scheme}://{address.hostname}/", tier, speed)
         self.caches_for_an_hour = b'"1h"' in plain and bool(_ONE_HOUR_CACHE.search(plain))
@@ -75,8 +77,8 @@ class ModelRequest:
     @property
     def lacks_usage(self) -> bool:
         """A Chat Completions stream gives its usage only if it is asked to."""
-        streams = self.api is model_apis.CHAT and self.json.get("stream") is True
-        return streams and not value_at(self.json, _USAGE_IN_STREAM)
+        is_chat = self.api is model_apis.CHAT
+        return is_chat and self.streams and not value_at(self.json, _USAGE_IN_STREAM)
 
     def altered(self, limit: int | None) -> bytes:
         """The body with this output limit, if any, and asking for its usage."""

@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextvars import Context
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Self
 
 from wrapt import register_post_import_hook
 
-from fullsend_otel._run.ambient import here
+from fullsend_otel._run.ambient import here, http_hooks
 
 _SEND = "_send_single_request"
 _GENAI = "google.genai._api_client"
 _lock = threading.Lock()
 _registered: dict[str, Callable[[ModuleType], None]] = {}
-# Undoing turns the wrappers off and leaves them in place, as others may have wrapped them since.
-_on = threading.Event()
 
 
 class HttpInstrumentation:
-    """What `instrument_http()` returns. A `with` block undoes it on leaving."""
+    """What `instrument_http()` returns. A `with` block undoes that one call on leaving."""
 
     def uninstrument(self) -> None:
-        _on.clear()
+        # The wrappers stay in place, turned off, as others may have wrapped them since.
+        http_hooks.clear()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.uninstrument()
+        http_hooks.discard(self)
 
 
 def instrument_http() -> HttpInstrumentation:
@@ -44,14 +44,21 @@ def instrument_http() -> HttpInstrumentation:
             _registered.update({"httpx": _hook, "httpx2": _hook, _GENAI: _keep_on_httpx})
             for module, action in _registered.items():
                 register_post_import_hook(action, module)
-        _on.set()
-    return HttpInstrumentation()
+    http_hooks.add(instrumentation := HttpInstrumentation())
+    return instrumentation
 
 
 def _keep_on_httpx(genai: ModuleType) -> None:
     """google-genai's async client prefers aiohttp, where that is installed."""
+
+    def use_aiohttp(original: partial[bool]) -> bool:
+        has_httpx = getattr(original.args[0], "_async_httpx_client", None)
+        return not (here() and has_httpx) and original()
+
     if hasattr(client := genai.BaseApiClient, "_use_aiohttp"):
-        _wrap(client, "_use_aiohttp", lambda original: not here() and original())
+        _wrap(client, "_use_aiohttp", use_aiohttp)
+        # A client that is made inside a run must still be set up for aiohttp.
+        _wrap(client, "__init__", lambda *args, **named: Context().run(*args, **named))
 
 
 def _hook(httpx: ModuleType) -> None:
@@ -66,7 +73,9 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
     @wraps(original)
-    def wrapper(self: object, *args: Any) -> Any:
-        return around(partial(original, self), *args) if _on.is_set() else original(self, *args)
+    def wrapper(self: object, *args: Any, **named: Any) -> Any:
+        if not http_hooks:
+            return original(self, *args, **named)
+        return around(partial(original, self), *args, **named)
 
     setattr(owner, name, wrapper)

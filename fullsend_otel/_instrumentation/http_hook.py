@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
@@ -14,6 +16,9 @@ from fullsend_otel._gate.exchange import WAIT_SECONDS, Answer, Count, Exchange, 
 from fullsend_otel._gate.gate import costs_money
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream, idle_streams
 from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
+
+# The thread of the event loop that each async request is on.
+_loop_threads: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
 
 
 class Hook:
@@ -31,7 +36,7 @@ class Hook:
         if not isinstance(exchange, Exchange):
             return self._answer(request, exchange) if exchange else original(request)
         with self._closing_on_error(exchange):
-            for step in exchange.admit():
+            for step in exchange.admit(_blocks_a_request):
                 if isinstance(step, Count):
                     with suppress(self._httpx.HTTPError):
                         exchange.counted(original(self._copy(request, *step)).read())
@@ -50,6 +55,7 @@ class Hook:
         exchange = _open(place, request, await request.aread())
         if not isinstance(exchange, Exchange):
             return self._answer(request, exchange) if exchange else await original(request)
+        _loop_threads[exchange] = threading.get_ident()
         with self._closing_on_error(exchange):
             for step in exchange.admit():
                 if isinstance(step, Count):
@@ -57,7 +63,7 @@ class Hook:
                         exchange.counted(await (await original(self._copy(request, *step))).aread())
                 elif step is None:
                     streams = idle_streams(AsyncStream)
-                    await (streams[0].read_ahead() if streams else anyio.sleep(WAIT_SECONDS))
+                    await (streams[0].read_for_another() if streams else anyio.sleep(WAIT_SECONDS))
             if not isinstance(step, Send):
                 exchange.close()
                 return self._answer(request, step)
@@ -70,9 +76,10 @@ class Hook:
         try:
             yield
         except BaseException as error:
-            # After a cancellation or a read timeout, the provider goes on and sends its bill.
-            gave_up = isinstance(error, self._httpx.ReadTimeout) or not isinstance(error, Exception)
-            exchange.close(sent=gave_up)
+            httpx = self._httpx
+            gave_up = isinstance(error, httpx.ReadTimeout) or not isinstance(error, Exception)
+            host_failed = isinstance(error, httpx.ReadError | httpx.RemoteProtocolError)
+            exchange.close(sent=gave_up or host_failed, host_failed=host_failed)
             raise
 
     def _copy(self, request: Any, path_suffix: str, body: bytes) -> Any:
@@ -98,7 +105,8 @@ class Hook:
             exchange.relay(response.content)
             exchange.close()
         else:
-            exchange.reply_started(response.status_code, headers)
+            for stale in exchange.reply_started(response.status_code, headers):
+                response.headers.pop(stale, None)
             response.stream = stream_type(response.stream, exchange, self._httpx.ReadError)
         return response
 
@@ -106,12 +114,18 @@ class Hook:
 def _place_of(request: Any) -> Place | None:
     if request.method != "POST" or not costs_money("POST", str(request.url)):
         return None
+    if (place := here()) and not place.run.ended:
+        return place
     # Chat services have paths such as /messages too. A body that is still a stream is left alone.
-    if (place := here()) is None and (
-        "/model" in request.url.path or b'"model"' in getattr(request, "_content", b"")
-    ):
+    if "/model" in request.url.path or b'"model"' in getattr(request, "_content", b""):
         warn_of_lost_context("a model request")
-    return None if place is None or place.run.ended else place
+    return None
+
+
+def _blocks_a_request() -> bool:
+    """A sync request that waits inside a coroutine keeps that loop's requests from ending."""
+    requests = filter(None, (reference() for reference in _loop_threads.keyrefs()))
+    return any(each.in_flight and _loop_threads[each] == threading.get_ident() for each in requests)
 
 
 def _open(place: Place, request: Any, body: bytes) -> Exchange | Answer | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 import weakref
@@ -103,7 +104,18 @@ class AsyncStream(_Stream):
         super().__init__(inner, exchange, cut_error)
 
     def can_read_ahead(self) -> bool:
-        return self._thread == threading.get_ident() and super().can_read_ahead()
+        ours = self._thread == threading.get_ident() and not self._reading.locked()
+        return ours and super().can_read_ahead()
+
+    async def read_for_another(self) -> None:
+        """Cancelling the request that waits must not end this stream."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            with anyio.CancelScope(shield=True):
+                await self.read_ahead()
+        else:
+            await asyncio.shield(self.read_ahead())
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while self._ready or not self._ended:

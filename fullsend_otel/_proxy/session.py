@@ -48,6 +48,8 @@ class Session:
         # The scheme and address that the current request is for, and that `_upstream` leads to.
         self._origin = "", Address("", 0)
         self._in_tunnel = False
+        # The whole of the current request has gone upstream.
+        self._sent = False
 
     def serve(self) -> None:
         try:
@@ -173,14 +175,22 @@ class Session:
         except _NETWORK_ERRORS as error:
             problem = f"{self._origin[1]} cannot be reached: {_cause(error)}"
             if exchange:
-                exchange.close(sent=False)
+                exchange.close(sent=self._sent, host_failed=True)
                 self._shared.warn(f"the model host {problem}")
             self._answer(Answer(502, problem))
             return
-        if exchange:
-            exchange.reply_started(response.status_code, _as_dict(response))
-        status, headers = response.status_code, response.headers.raw_items()
-        self._client.send(h11.Response(status_code=status, headers=headers, reason=response.reason))
+        status = response.status_code
+        stale = exchange.reply_started(status, _as_dict(response)) if exchange else ()
+        headers = [
+            pair for pair in response.headers.raw_items() if pair[0].decode().lower() not in stale
+        ]
+        self._client.send(
+            type(response)(status_code=status, headers=headers, reason=response.reason)
+        )
+        if status == 101:  # a websocket to a host that is not a model's
+            self._client.socket.sendall(upstream.http.trailing_data[0])
+            tunnel(self._client.socket, upstream.socket)
+            return
         for chunk in upstream.body(self._client):
             if data := exchange.relay(chunk) if exchange else chunk:
                 self._client.send(h11.Data(data))
@@ -191,7 +201,7 @@ class Session:
 
     def _ask(
         self, request: h11.Request, target: str, body: bytes | Iterable[bytes]
-    ) -> tuple[Peer, h11.Response]:
+    ) -> tuple[Peer, h11.Response | h11.InformationalResponse]:
         """Send the request upstream, and wait for the head of its reply."""
         scheme, address = self._origin
         dropped = _FOR_THE_PROXY + (_FRAMING if isinstance(body, bytes) else ())
@@ -205,17 +215,23 @@ class Session:
             headers += [(name.encode(), value.encode()) for name, value in proxy.headers]
             target = f"http://{address}{target}"
 
-        upstream = self._upstream
+        upstream, self._sent = self._upstream, False
         if not (upstream and upstream.start_next() and upstream.read_available() is None):
             self._drop_upstream()
             upstream = self._upstream = self._shared.upstreams.open(scheme, address)
         upstream.send(h11.Request(method=request.method, target=target, headers=headers))
-        for chunk in body:
-            upstream.send(h11.Data(chunk))
-        upstream.send(h11.EndOfMessage())
+        with suppress(ConnectionError):  # a host may answer and close before it has read it all
+            for chunk in body:
+                upstream.send(h11.Data(chunk))
+            upstream.send(h11.EndOfMessage())
+            self._sent = True
+        for _ in body:
+            pass  # a client that is still sending would miss the answer
         while not isinstance(response := upstream.receive(self._client), h11.Response):
             if not isinstance(response, h11.InformationalResponse):
                 raise ConnectionError(0, "it sent no reply")
+            if response.status_code == 101:
+                break
         return upstream, response
 
     def _answer(self, answer: Answer, *more: tuple[str, str]) -> None:
@@ -232,7 +248,7 @@ class Session:
             self._upstream = None
 
 
-def _as_dict(message: h11.Request | h11.Response) -> dict[str, str]:
+def _as_dict(message: h11.Request | h11.Response | h11.InformationalResponse) -> dict[str, str]:
     return {name.decode(): value.decode("latin-1") for name, value in message.headers}
 
 

@@ -95,8 +95,10 @@ class Settings:
         )
 
     def user_proxy(self, scheme: str, address: Address) -> UserProxy | None:
-        direct = address.host in _LOOPBACK or _bypasses(self._no_proxy, address)
-        return None if direct else self._proxies[scheme]
+        proxy = self._proxies[scheme]
+        # Only a proxy on this machine, such as an outer run's, can reach its loopback.
+        out_of_reach = proxy and address.host in _LOOPBACK and proxy.address.host not in _LOOPBACK
+        return None if out_of_reach or _bypasses(self._no_proxy, address) else proxy
 
     def no_proxy(self) -> str:
         """The user's list and loopback, less any entry that would hide a model host from us."""

@@ -14,12 +14,13 @@ from fullsend_otel._core.usage import Usage
 from fullsend_otel._log import log
 from fullsend_otel._run.announce import Announcement
 from fullsend_otel._run.options import Options
-from fullsend_otel._run.outer_run import find_outer_run
+from fullsend_otel._run.outer_run import EnclosingRun, find_outer_run
 from fullsend_otel._stores.run_directory import run_id_for
 from fullsend_otel._telemetry.spans import Attributes, new_id, shared_budget_span
 
 if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import Reservation
+    from fullsend_otel._run.ambient import Place
     from fullsend_otel._run.live_run import LiveRun
 
 _INNER_ADVICE = "raise the outer run's max_cost_usd, so that it reserves enough for both runs"
@@ -30,10 +31,11 @@ class Admission:
 
     _run: LiveRun
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, enclosing: Place | None = None) -> None:
         self.run_id = run_id_for(options.name, new_id(6))
         self.budget_name = ""
-        self.outer = find_outer_run()
+        self.enclosing = enclosing
+        self.outer = EnclosingRun(enclosing) if enclosing else find_outer_run()
         self.outer_run_id = self.outer.run_id if self.outer else ""
         self._reservation: Reservation | None = None
         # What the shared budgets allow the run in all, or None if they set no limit in dollars.

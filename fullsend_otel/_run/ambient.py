@@ -13,6 +13,9 @@ from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun, live_runs
 from fullsend_otel._telemetry import tracing
 
+# The calls of `instrument_http()` that have not been undone.
+http_hooks: set[object] = set()
+
 
 class Place(NamedTuple):
     run: LiveRun
@@ -26,6 +29,12 @@ class Place(NamedTuple):
 def here(within: Context | None = None) -> Place | None:
     run, iteration = tracing.current_run(within)
     return Place(run, iteration) if run else None
+
+
+def enclosing_run() -> Place | None:
+    """Without the HTTP hook, the caller decides what to record to which of two nested runs."""
+    place = here() if http_hooks else None
+    return place if place and not (place.run.ended or place.run.forked) else None
 
 
 def warn_of_lost_context(what: str) -> None:

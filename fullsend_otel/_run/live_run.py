@@ -60,6 +60,7 @@ class LiveRun:
         """Makes the run's span the caller's current one. End it with `finish`, then `close`."""
         self._admission = admission = admission or Admission(options)
         self.options = options
+        self.enclosing = admission.enclosing
         self.state = RunState(shared_budget=admission.budget_name, metered=bool(options.proxy))
         self.current: LiveIteration | None = None
         self.last: LiveIteration | None = None

@@ -1,4 +1,4 @@
-"""A run inside another run's agent or validation tells the outer run what it spends."""
+"""A run inside another run tells the outer run what it spends."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.state import RunStart
@@ -24,48 +26,34 @@ from fullsend_otel._core.usage import (
 from fullsend_otel._log import Warnings
 from fullsend_otel._run.inbox import Inbox
 from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.lock import once_unlocked
 from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, DamagedRun, RunDirectory
+
+if TYPE_CHECKING:
+    from fullsend_otel._run.ambient import Place
 
 # A run reads its inbox four times a second.
 _COUNTING_SECONDS = 1
 
 
-def find_outer_run() -> OuterRun | None:
+def find_outer_run() -> OuterProcess | None:
     if not (path := os.environ.get("FULLSEND_RUN_DIR")):
         return None
     try:
-        return OuterRun(RunDirectory(Path(path)))
+        return OuterProcess(RunDirectory(Path(path)))
     except (DamagedRun, OSError, LookupError):  # A run that has ended left the variable.
         return None
 
 
 class OuterRun:
-    def __init__(self, directory: RunDirectory) -> None:
-        if not (directory.is_alive() and (journal := directory.read_journal())):
-            raise LookupError
-        start, self._directory = journal[0], directory
-        self.run_id, self.budget_name = start.run_id, journal[1].state.shared_budget
-        self.is_under_budgets = bool(self.budget_name or start.limits.shared_budget)
-        self._left, self._saved_ns, self._posted_ns = _usd_left(*journal), 0, 0
+    def __init__(self, start: RunStart, budget_name: str) -> None:
+        self.run_id, self.budget_name = start.run_id, budget_name
+        self.is_under_budgets = bool(budget_name or start.limits.shared_budget)
         # Its proxy reads this run's requests itself.
-        self._proxied = start.proxy
-        self._inbox = Inbox(directory.path)
-        self._warnings = Warnings()
+        self._proxied = False
         self._iteration: LiveIteration | None = None
         self._told: dict[str, Usage] = {}
         self._first_id = ""
-
-    def usd_left(self) -> float | None:
-        """What the outer run has left of its shared budgets, or None if they limit no dollars."""
-        with suppress(DamagedRun, OSError):
-            if journal := self._directory.read_journal():
-                self._left, self._saved_ns = _usd_left(*journal), journal[1].time_ns
-        return self._left
-
-    def uses(self, budgets_file: Path) -> bool:
-        with suppress(DamagedRun, OSError, ValueError, LookupError, TypeError):
-            return budgets_file.samefile(json.loads(self._directory.read(BOOKING))["budgets_file"])
-        return True
 
     def tell(self, iteration: LiveIteration, output: Sequence[UsageEvent], printed: bool) -> None:
         """Post what the iteration has used since the last call."""
@@ -82,9 +70,57 @@ class OuterRun:
         self._post(_growth(iteration.state.models, self._told, printed_id))
 
     def tell_ended(self, unknown_cost: bool) -> None:
-        """Waits briefly until the outer run has counted it all, so that the next run knows."""
         if unknown_cost and not self._proxied:
             self._post([Unseen()])
+
+    def _post(self, events: Sequence[UsageEvent]) -> None:
+        raise NotImplementedError
+
+
+class EnclosingRun(OuterRun):
+    """An outer run in this process."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place.run.start, place.run.state.shared_budget)
+        self._run, self._its_iteration = place
+
+    def usd_left(self) -> float | None:
+        return Limits(shared_budget=self._run.limits.shared_budget).remaining_usd(self._run.usage)
+
+    def uses(self, budgets_file: Path) -> bool:
+        return not (own := self._run.options.budgets) or own.path == budgets_file
+
+    def _post(self, events: Sequence[UsageEvent]) -> None:
+        once_unlocked(partial(self._run.settle, None, self._its_iteration, events, INNER_RUN))
+
+
+class OuterProcess(OuterRun):
+    """An outer run that is reached through its directory."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        if not (directory.is_alive() and (journal := directory.read_journal())):
+            raise LookupError
+        super().__init__(journal[0], journal[1].state.shared_budget)
+        self._directory, self._proxied = directory, journal[0].proxy
+        self._left, self._saved_ns, self._posted_ns = _usd_left(*journal), 0, 0
+        self._inbox = Inbox(directory.path)
+        self._warnings = Warnings()
+
+    def usd_left(self) -> float | None:
+        """What the outer run has left of its shared budgets, or None if they limit no dollars."""
+        with suppress(DamagedRun, OSError):
+            if journal := self._directory.read_journal():
+                self._left, self._saved_ns = _usd_left(*journal), journal[1].time_ns
+        return self._left
+
+    def uses(self, budgets_file: Path) -> bool:
+        with suppress(DamagedRun, OSError, ValueError, LookupError, TypeError):
+            return budgets_file.samefile(json.loads(self._directory.read(BOOKING))["budgets_file"])
+        return True
+
+    def tell_ended(self, unknown_cost: bool) -> None:
+        """Waits briefly until the outer run has counted it all, so that the next run knows."""
+        super().tell_ended(unknown_cost)
         deadline = time.monotonic() + _COUNTING_SECONDS
         while self.usd_left() and self._saved_ns < self._posted_ns and time.monotonic() < deadline:
             time.sleep(0.02)

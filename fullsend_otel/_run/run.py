@@ -14,6 +14,7 @@ from opentelemetry.trace import TracerProvider
 from fullsend_otel._config.prices import PricesArgument
 from fullsend_otel._run import exceptions
 from fullsend_otel._run.admission import Admission
+from fullsend_otel._run.ambient import enclosing_run
 from fullsend_otel._run.iteration import Entered, Iteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import read_options
@@ -99,7 +100,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._require_unused()
-        self._started = _Loops(LiveRun(self._options))
+        self._started = _Loops(LiveRun(self._options, Admission(self._options, enclosing_run())))
         return self
 
     def __exit__(
@@ -125,7 +126,9 @@ class Run:
         self._require_unused()
         # Runs that wait for a budget would fill the loop's own pool, which others need to end.
         own_thread = ThreadPoolExecutor(1, "fullsend-admission")
-        admitting = own_thread.submit(contextvars.copy_context().run, Admission, self._options)
+        admitting = own_thread.submit(
+            contextvars.copy_context().run, Admission, self._options, enclosing_run()
+        )
         own_thread.shutdown(wait=False)
         try:
             admission = await asyncio.wrap_future(admitting)

@@ -62,8 +62,14 @@ class Wire:
 
 
 class _Budget:
+    """One request's view of its run, and of the runs in this process that enclose that one."""
+
     def __init__(self, run: LiveRun, iteration: LiveIteration | None, source: str) -> None:
         self._run, self._iteration, self._source = run, iteration, source
+        outer = run.enclosing
+        self._outer = _Budget(*outer, source) if outer and not outer[0].ended else None
+        self._outer_hold: Hold | None = None
+        self._outer_is_tighter = False
 
     def price(self, model: str, billing: Billing) -> Price | None:
         return self._run.options.prices.find(model, billing)
@@ -72,7 +78,10 @@ class _Budget:
         if self._run.forked:
             return Room()
         with self._run.locked_meter() as meter:
-            return meter.room()
+            own = meter.room()
+        outer = self._outer.room() if self._outer else own
+        self._outer_is_tighter = outer.usd < own.usd or outer.tokens < own.tokens
+        return min(own, outer)._replace(tokens=min(own.tokens, outer.tokens))
 
     def hold(self, most: Usage) -> Hold | Refused | None:
         run = self._run
@@ -83,10 +92,28 @@ class _Budget:
         run.poll()
         with run.locked_meter() as meter:
             run.state.metered = True
-            return meter.hold(most)
+            held = meter.hold(most)
+        if self._outer and isinstance(held, Hold):
+            if not isinstance(outer := self._outer.hold(most), Hold):
+                self._outer_is_tighter |= bool(outer)
+                self.settle(held, ())
+                return outer
+            self._outer_hold = outer
+        return held
 
     def settle(self, hold: Hold | None, events: Sequence[UsageEvent]) -> None:
         self._run.settle(hold, self._iteration, events, self._source)
+        if self._outer:  # the inner run has told it of the usage
+            self._outer.settle(self._outer_hold, ())
+
+    def write_off(self, most: Usage) -> None:
+        if not self._run.forked:
+            with self._run.locked_meter() as meter:
+                meter.write_off(most)
+            if self._outer:
+                self._outer.write_off(most)
 
     def stop(self, limit: str, detail: str) -> None:
         self._run.refuse(self._iteration, limit, detail)
+        if self._outer and self._outer_is_tighter:
+            self._outer.stop(limit, detail)

@@ -61,7 +61,7 @@ CHAT = ModelApi(
     re.compile(r"/completions$"), (("max_tokens",), ("max_completion_tokens",)), answers_key=("n",)
 )
 GEMINI = ModelApi(
-    re.compile(r"/models/(?P<model>[^/]+):(streamG|g)enerateContent$"),
+    re.compile(r"/(models|tunedModels|endpoints)/(?P<model>[^/]+):(streamG|g)enerateContent$"),
     (("generationConfig", "maxOutputTokens"), ("generation_config", "max_output_tokens")),
     answers_key=("generationConfig", "candidateCount"),
 )
@@ -78,7 +78,7 @@ _APIS = (
 )
 # These cost money too, but their replies do not say how much in tokens that can be priced.
 UNREAD = re.compile(
-    r"/v1(beta)?/(.*/)?(batches|images/\w+|audio/\w+|videos|runs|interactions)$"
+    r"/(v1(beta)?|openai)/(.*/)?(batches|images/\w+|audio/\w+|videos|runs|interactions|ocr|rerank)$"
     r"|:(predict\w*|batch\w+|embedContent)$"
 )
 # The most that a model writes when a request sets no limit. A higher limit would be an error.

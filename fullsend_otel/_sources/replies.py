@@ -36,6 +36,7 @@ class Reply:
         self.tool_calls = 0
         # Of text, thinking and tool arguments.
         self.written_bytes = 0
+        self.is_stream = "stream" in content_type
         self._content_type = content_type
         self._response: Json = {"usage": {}}
         self._pending = bytearray()

@@ -20,7 +20,9 @@ _FIELDS_OF_A_TOTAL = frozenset(
     {_TOTAL, "type", "model", "usage", "num_turns", "session_id", "duration_ms", "timestamp"}
     | {"subtype", "is_error", "result", "modelUsage"}
 )
-_TORN = Unseen("a line of the agent's output that held usage is torn, and could not be read")
+_TORN = Unseen(
+    "a line of the agent's output that held usage is torn, and could not be read", after_totals=True
+)
 _QUOTED = Notice(
     "the output has a total_cost_usd that looks like quoted data, and it is not counted; to report "
     'a cost, print {"total_cost_usd": N} alone on a line'

@@ -210,3 +210,16 @@ def test_the_manuals_example_is_capped(number):
     assert 0.4 <= billed() <= 0.5
     assert metrics()["spend_usd"] == pytest.approx(billed(), abs=0.005)
     assert metrics()["stop_reason"] == "max_cost_usd"
+
+
+def test_a_gemini_client_that_was_made_inside_a_run_works_after_it():
+    from google import genai
+
+    async def work(url):
+        async with Run("test") as run, run.iteration():
+            client = genai.Client(api_key="dummy", http_options={"base_url": url}).aio
+        async with client:
+            return await client.models.generate_content(model=GEMINI, contents="Hello")
+
+    with model_api(STEPS) as url, instrument_http():
+        assert asyncio.run(work(url)).text == "Hi"
