@@ -27,7 +27,8 @@ def test_stdout_passes_byte_for_byte_and_is_saved():
     data = b'\xff\x00 a\r\nb\xe2\x80\xa8\n{"total_cost_usd": 0.25}'
     Path("data").write_bytes(data)
     done = cli("run", "cat", "data", text=False)
-    assert (done.returncode, done.stdout) == (0, data)
+    assert done.returncode == 0
+    assert done.stdout == data
     assert (run_dir() / "iteration-1/output.jsonl").read_bytes() == data
     assert metrics()["total_cost_usd"] == 0.25
 
@@ -53,8 +54,9 @@ def test_quiet_hides_stdout_but_reads_it():
 )
 def test_exit_status(flags, script, status, iterations, stop_reason):
     done = cli("run", "--max-iterations", 3, *flags, "--", "sh", "-c", script)
-    found = done.returncode, metrics()["iterations"], metrics()["stop_reason"]
-    assert found == (status, iterations, stop_reason)
+    assert done.returncode == status
+    assert metrics()["iterations"] == iterations
+    assert metrics()["stop_reason"] == stop_reason
     assert metrics().get("over_budget", False) == (status == 124)
     assert ("next: " in done.stderr) == bool(status)
 
@@ -63,8 +65,10 @@ def test_exit_status(flags, script, status, iterations, stop_reason):
 def test_a_command_that_cannot_start_is_not_retried(program, status):
     Path("plain").write_text("")
     done = cli("run", "--max-iterations", 3, "--max-cost-usd", 1, "--validate", "true", program)
-    assert (done.returncode, metrics()["iterations"]) == (status, 1)
-    assert (metrics()["stop_reason"], events()) == ("error", [])
+    assert done.returncode == status
+    assert metrics()["iterations"] == 1
+    assert metrics()["stop_reason"] == "error"
+    assert events() == []
     assert f"cannot start {program}" in done.stderr
 
 
@@ -83,7 +87,9 @@ def test_a_command_that_cannot_start_is_not_retried(program, status):
 )
 def test_a_bad_flag_exits_2_before_anything_runs(flags):
     done = cli("run", *flags, "--", "touch", "ran")
-    assert (done.returncode, Path("ran").exists(), run_dirs()) == (2, False, [])
+    assert done.returncode == 2
+    assert Path("ran").exists() is False
+    assert run_dirs() == []
     assert flags[0] in done.stderr
     assert "Traceback" not in done.stderr
 
@@ -124,7 +130,8 @@ def test_stdin_is_replayed_with_feedback_after_it():
 def test_long_feedback_keeps_its_start_and_end():
     flags = ["--max-iterations", 2, "--feedback", "--validate", "seq 100000; false"]
     lines = cli("run", *flags, "cat").stdout.splitlines()
-    assert (lines[3], lines[-1]) == ("1", "100000")
+    assert lines[3] == "1"
+    assert lines[-1] == "100000"
     assert len(lines) < 3000
 
 
@@ -150,7 +157,8 @@ def test_a_plain_total_is_a_running_total():
 @pytest.mark.parametrize("figure", ["NaN", "-1", '"0.5"', "true", "null", "1e999"])
 def test_a_cost_that_is_no_amount_is_unknown(figure):
     done = cli("run", "echo", f'{{"total_cost_usd": {figure}}}')
-    assert (metrics()["cost_source"], metrics()["total_cost_usd"]) == ("unknown", 0)
+    assert metrics()["cost_source"] == "unknown"
+    assert metrics()["total_cost_usd"] == 0
     assert "$0" not in done.stderr
 
 
@@ -164,7 +172,8 @@ def test_the_zero_cost_warning_names_the_missing_flag():
 @pytest.mark.parametrize("subcommand", main.list_commands(None))
 def test_every_help_has_an_example(subcommand):
     done = cli(subcommand, "--help")
-    assert (done.returncode, "Example" in done.stdout) == (0, True)
+    assert done.returncode == 0
+    assert ("Example" in done.stdout) is True
 
 
 def test_a_cap_after_the_command_is_warned_of():

@@ -21,7 +21,8 @@ def spend(costs, **limits):
 @pytest.mark.parametrize("cap", [None, 0, 0.0])
 def test_an_absent_or_zero_cap_is_unlimited(cap):
     result = spend([1e6] * 3, max_cost_usd=cap, max_iterations=3)
-    assert (result.iterations, result.stop_reason) == (3, "max_iterations")
+    assert result.iterations == 3
+    assert result.stop_reason == "max_iterations"
     assert "fullsend.max_cost_usd" not in root_span()["attributes"]
 
 
@@ -35,7 +36,9 @@ def test_a_bad_cap_is_refused_before_anything_runs(cap):
 def test_a_budget_that_is_spent_exactly_is_spent():
     result = spend([0.1, 0.7, 1], max_cost_usd=0.8, max_iterations=3)
     assert result.total_cost_usd < 0.8
-    assert (result.iterations, result.over_budget, result.outcome) == (2, True, "degraded")
+    assert result.iterations == 2
+    assert result.over_budget is True
+    assert result.outcome == "degraded"
     assert metrics()["over_budget"] is True
     assert (
         events().count("fullsend.retry_suppressed") == events().count("fullsend.cap_reached") == 1
@@ -49,7 +52,8 @@ def test_the_tolerance_is_a_billionth():
 @pytest.mark.parametrize("iterations", [None, 1, 2])
 def test_running_out_of_iterations_is_not_over_budget(iterations, caplog):
     result = spend([0.9, 9] if iterations == 2 else [9], max_cost_usd=1, max_iterations=iterations)
-    assert (result.over_budget, result.stop_reason) == (False, "max_iterations")
+    assert result.over_budget is False
+    assert result.stop_reason == "max_iterations"
     assert "over_budget" not in metrics()
     assert root_span()["attributes"]["fullsend.over_budget"] is False
     assert "remaining retries, if any, are skipped" in caplog.text
@@ -70,7 +74,8 @@ def test_a_crash_is_not_over_budget_and_still_writes_metrics():
         for iteration in run:
             iteration.record(cost_usd=5)
             raise OSError("boom")
-    assert (run.result.over_budget, metrics()["stop_reason"]) == (False, "error")
+    assert run.result.over_budget is False
+    assert metrics()["stop_reason"] == "error"
     assert metrics()["total_cost_usd"] == 5
 
 
@@ -82,7 +87,8 @@ def test_the_sweep_completes_a_run_that_stays_marked():
             tries.append(iteration)
         assert run.result.outcome == "degraded"
         tries[0].succeed()
-    assert (run.result.outcome, run.result.over_budget) == ("complete", True)
+    assert run.result.outcome == "complete"
+    assert run.result.over_budget is True
 
 
 @pytest.mark.parametrize(
@@ -147,8 +153,9 @@ def test_random_runs_agree_with_a_model_in_exact_fractions():
             pass
         iterations, total, over_budget, stop_reason = model(cap, count, script)
         result = run.result
-        got = result.iterations, result.over_budget, result.stop_reason
-        assert got == (iterations, over_budget, stop_reason), (cap, script)
+        assert result.iterations == iterations, (cap, script)
+        assert result.over_budget == over_budget, (cap, script)
+        assert result.stop_reason == stop_reason, (cap, script)
         assert result.total_cost_usd == pytest.approx(float(total), rel=1e-12)
         seen.add(stop_reason)
     assert len(seen) == 5
@@ -161,4 +168,5 @@ def test_a_refusal_that_the_caller_catches_is_announced_once():
         for _ in range(2):
             with pytest.raises(BudgetExhausted, match=r"\$1.00 of \$1.00"):
                 run.iteration()
-    assert (run.result.outcome, events().count("fullsend.retry_suppressed")) == ("degraded", 1)
+    assert run.result.outcome == "degraded"
+    assert events().count("fullsend.retry_suppressed") == 1

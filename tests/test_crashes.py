@@ -49,7 +49,9 @@ def test_a_killed_library_run_is_recovered_once_and_a_live_one_is_not(collector)
     for _ in range(2):
         assert cli("send", env=collector.env).returncode == 0
     found = metrics()
-    assert (found["stop_reason"], found["iterations"], found["spend_usd"]) == ("killed", 2, 2.5)
+    assert found["stop_reason"] == "killed"
+    assert found["iterations"] == 2
+    assert found["spend_usd"] == 2.5
     assert [s["name"] for s in collector.spans] == ["chat gpt-5.5", "agent"] * 2 + ["run"]
     assert collector.spans == spans()
     assert collector.named("agent")[1]["status"] == {"code": 2, "message": "killed"}
@@ -61,7 +63,8 @@ def test_a_killed_command_keeps_the_estimate_of_its_open_iteration():
         next(line for line in process.stdout if b"msg_mock_3" in line)
         process.kill()
     cli("send")
-    assert (metrics()["stop_reason"], metrics()["cost_source"]) == ("killed", "estimated")
+    assert metrics()["stop_reason"] == "killed"
+    assert metrics()["cost_source"] == "estimated"
     assert metrics()["spend_usd"] == pytest.approx(0.048075 + 0.004725 - 0.000075)
 
 
@@ -115,7 +118,8 @@ def test_forked_workers_add_their_costs_and_leave_the_files_alone():
                     assert os.wait()[1] == 0
     """
     subprocess.run(python(program), check=True)
-    assert (metrics()["total_cost_usd"], metrics()["over_budget"]) == (4, True)
+    assert metrics()["total_cost_usd"] == 4
+    assert metrics()["over_budget"] is True
     assert [span["name"] for span in spans()] == ["agent", "agent", "run"]
     assert len({spans(worker)[0]["spanId"] for worker in run_dirs("workers")}) == 8
 
@@ -133,7 +137,8 @@ OVER_BUDGET = ["--max-cost-usd", 2, "--warn-at", 1, "--max-iterations", 9, "--va
 
 
 def check_only_one_fault_was_reported(done, collector, text):
-    assert (done.returncode, done.stderr.count(text)) == (124, 1)
+    assert done.returncode == 124
+    assert done.stderr.count(text) == 1
     assert "Traceback" not in done.stderr
     assert [span["name"] for span in collector.spans] == ["agent", "validation"] * 2 + ["run"]
 
@@ -172,7 +177,8 @@ def test_a_run_whose_files_fell_behind_is_not_recovered_as_cheap():
         wait_for((run_dir() / "incomplete").exists)
         process.kill()
     cli("send")
-    assert (metrics()["spend_usd"], metrics()["cost_source"]) == (2.5, "unknown")
+    assert metrics()["spend_usd"] == 2.5
+    assert metrics()["cost_source"] == "unknown"
 
 
 def test_another_programs_metrics_json_hides_no_run(collector):

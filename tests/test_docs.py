@@ -77,7 +77,8 @@ def test_examples_run_and_print_what_is_shown(page, shell):
             printed += code
         previous = language
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, printed), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == printed, done.stderr
 
 
 @pytest.mark.parametrize("name", ["", *SUBCOMMANDS])

@@ -27,7 +27,8 @@ def test_a_budget_stop_gives_outputs_a_summary_and_annotations():
     Path("outputs").write_text("earlier=kept")
     agent = python("cost(0.6); print('half a line', end='', file=sys.stderr)")
     done = cli("run", "--name", "<b>|x", *RETRYING, "--", *agent, env=ACTIONS)
-    assert (done.returncode, done.stdout) == (124, '{"total_cost_usd": 0.6}\n' * 2)
+    assert done.returncode == 124
+    assert done.stdout == '{"total_cost_usd": 0.6}\n' * 2
     assert outputs() == {
         "earlier": "kept",
         "outcome": "degraded",
@@ -46,7 +47,8 @@ def test_a_budget_stop_gives_outputs_a_summary_and_annotations():
 
 def test_unknown_spend_is_empty_and_a_repeated_warning_is_annotated_once():
     done = cli("run", *RETRYING, "--", "true", env=ACTIONS)
-    assert (outputs()["spend"], outputs()["cost_source"]) == ("", "unknown")
+    assert outputs()["spend"] == ""
+    assert outputs()["cost_source"] == "unknown"
     assert len(annotations(done)) == 1
 
 

@@ -24,19 +24,19 @@ SPENDER = """
 @pytest.mark.parametrize(("iterations", "over_budget"), [(1, False), (2, True)])
 def test_the_agent_is_interrupted_and_only_a_due_retry_is_over_budget(iterations, over_budget):
     done = cli(*HARD, "--max-iterations", iterations, *python(SPENDER))
-    assert (done.returncode, Path("signal").read_text()) == (124, "SIGINT")
-    assert (metrics()["stop_reason"], metrics()["iterations"]) == ("max_cost_usd", 1)
+    assert done.returncode == 124
+    assert Path("signal").read_text() == "SIGINT"
+    assert metrics()["stop_reason"] == "max_cost_usd"
+    assert metrics()["iterations"] == 1
     assert metrics().get("over_budget", False) == over_budget
     assert ("fullsend.retry_suppressed" in events()) == over_budget
 
 
 def test_work_that_was_finished_before_the_interruption_is_kept():
     done = cli(*HARD, "--max-iterations", 2, "--validate", "test -f work", *python(SPENDER))
-    assert (done.returncode, "over_budget" in metrics(), Path("signal").exists()) == (
-        0,
-        False,
-        True,
-    )
+    assert done.returncode == 0
+    assert ("over_budget" in metrics()) is False
+    assert Path("signal").exists() is True
 
 
 def test_sigterm_and_sigkill_follow():
@@ -53,7 +53,8 @@ def test_sigterm_and_sigkill_follow():
 def test_a_last_word_that_reaches_the_cap_fails_nothing():
     agent = ["sh", "-c", 'cat "$0"; sleep 0.3', RECORDINGS / "claude/success.jsonl"]
     done = cli("run", "--hard-cap", "--max-cost-usd", 0.05, *agent)
-    assert (done.returncode, "interrupting" in done.stderr) == (0, False)
+    assert done.returncode == 0
+    assert ("interrupting" in done.stderr) is False
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,8 @@ def test_tokens_with_no_price_are_not_retried():
         RECORDINGS / "pi/unpriced_model.jsonl",
     ]
     done = cli(*HARD, *agent)
-    assert (done.returncode, metrics()["iterations"]) == (124, 1)
+    assert done.returncode == 124
+    assert metrics()["iterations"] == 1
     assert "my-local-model has no known price; give one with --prices" in metrics()["reason"]
     assert "$0.00" not in done.stderr
     Path("prices.json").write_text('{"my-local-model": {"input": 1, "output": 1}}')
@@ -101,7 +103,9 @@ def test_without_the_flag_estimates_do_not_count_but_are_told():
         "false",
     ]
     done = cli("run", *flags, "cat", RECORDINGS / "codex/success.jsonl")
-    assert (done.returncode, metrics()["iterations"], metrics()["total_cost_usd"]) == (1, 3, 0)
+    assert done.returncode == 1
+    assert metrics()["iterations"] == 3
+    assert metrics()["total_cost_usd"] == 0
     assert done.stderr.count("price at $0.0573, which the cap counts only with --hard-cap") == 3
 
 
@@ -111,7 +115,8 @@ def test_the_budget_warning_is_exported_while_the_iteration_runs(collector, monk
         iteration.record(cost_usd=0.8)
         (early,) = wait_for(lambda: list(collector.spans))
         iteration.record(cost_usd=0.1)
-    assert (early["name"], early["attributes"]["fullsend.spend_usd"]) == ("budget_warning", 0.8)
+    assert early["name"] == "budget_warning"
+    assert early["attributes"]["fullsend.spend_usd"] == 0.8
     assert events() == ["fullsend.budget_warning"]
 
 
@@ -125,7 +130,8 @@ def test_a_caller_reads_the_remainder_and_checks_in_flight(iterations, over_budg
                 iteration.record(model="gpt-5.5", input_tokens=50_000)
                 left.append(iteration.remaining_usd)
     assert left == [0.75, 0.5, 0.25, 0]
-    assert (run.result.outcome, run.result.over_budget) == ("degraded", over_budget)
+    assert run.result.outcome == "degraded"
+    assert run.result.over_budget == over_budget
 
 
 def test_a_refusal_inside_a_task_group_ends_the_run_quietly():

@@ -90,7 +90,9 @@ def test_a_file_as_people_save_it(content):
 )
 def test_a_harness_that_cannot_be_resolved_never_runs(content, cause):
     done = cli("run", "--harness", write(".fullsend/harness/code.yaml", content), "touch", "ran")
-    assert (done.returncode, run_dirs(), Path("ran").exists()) == (2, [], False)
+    assert done.returncode == 2
+    assert run_dirs() == []
+    assert Path("ran").exists() is False
     assert "code.yaml" in done.stderr
     assert cause in done.stderr
 
@@ -101,7 +103,9 @@ def test_a_harness_that_cannot_be_resolved_never_runs(content, cause):
 def test_the_cap_inherits_by_presence_and_the_timeout_by_value(child, cap):
     write(".fullsend/base.yaml", "max_cost_usd: 5\ntimeout_minutes: 7\nmodel: opus")
     harness = load(f"base: ../base.yaml\ntimeout_minutes: 0\n{child}")
-    assert (harness.max_cost_usd, harness.timeout_minutes, harness.model) == (cap, 7, "opus")
+    assert harness.max_cost_usd == cap
+    assert harness.timeout_minutes == 7
+    assert harness.model == "opus"
 
 
 def test_five_ancestors_are_the_most():
@@ -155,10 +159,13 @@ def test_the_command_takes_all_from_the_harness_and_a_flag_outranks_it():
     path = write(".fullsend/harness/code.yaml", f"max_cost_usd: 2\nvalidation_loop: {loop}")
     agent = ["sh", "-c", 'cat; "$@"', "sh", *costing(1)]
     done = cli("run", "--harness", path, *agent)
-    assert (done.returncode, metrics()["iterations"], metrics()["agent"]) == (124, 2, "code")
+    assert done.returncode == 124
+    assert metrics()["iterations"] == 2
+    assert metrics()["agent"] == "code"
     assert f"in {Path.cwd()}" in done.stdout
     done = cli("run", "--harness", path, "--max-cost-usd", 0, "--output-dir", "b", *agent)
-    assert (done.returncode, metrics(run_dirs("b")[0])["iterations"]) == (1, 3)
+    assert done.returncode == 1
+    assert metrics(run_dirs("b")[0])["iterations"] == 3
 
 
 def test_from_harness_takes_overrides():
@@ -166,7 +173,8 @@ def test_from_harness_takes_overrides():
     with Run.from_harness(path, name="mine", max_cost_usd=None) as run:
         for iteration in run:
             iteration.record(cost_usd=1)
-    assert (run.result.iterations, metrics()["agent"]) == (2, "mine")
+    assert run.result.iterations == 2
+    assert metrics()["agent"] == "mine"
 
 
 BASE = b"max_cost_usd: 4\nvalidation_loop: {script: check.sh, max_iterations: 2}\n"
@@ -207,9 +215,11 @@ def origin(monkeypatch):
 def test_a_remote_base_is_fetched_but_its_script_is_never_run(origin):
     write(".fullsend/check.sh", "#!/bin/sh\ntouch ran").chmod(0o755)
     harness = load(f"base: {origin[0]}/ok/base.yaml#sha256={digest(BASE)}")
-    assert (harness.max_cost_usd, harness.max_iterations) == (4, 2)
+    assert harness.max_cost_usd == 4
+    assert harness.max_iterations == 2
     done = cli("run", "--harness", harness.path, "true")
-    assert (done.returncode, "--validate" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert ("--validate" in done.stderr) is True
     assert cli("run", "--harness", harness.path, "--validate", "true", "true").returncode == 0
     assert not Path("ran").exists()
 
@@ -256,6 +266,8 @@ def test_every_upstream_harness_whose_base_is_at_hand_loads(caplog):
         if file.parent.name != "adopters"
     }
     inherited = loaded["rhdh-overlays/review"]
-    assert (inherited.timeout_minutes, inherited.max_iterations, inherited.model) == (20, 2, "opus")
+    assert inherited.timeout_minutes == 20
+    assert inherited.max_iterations == 2
+    assert inherited.model == "opus"
     assert loaded["agents-feedback-mode/fix"].feedback
     assert "did you mean" not in caplog.text

@@ -87,7 +87,8 @@ def test_concurrent_threads_and_tasks_act_once(store):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda _: slow(), range(8))) == [None] * 8
-    assert (asyncio.run(main()), acted) == ([7] * 8, ["thread", "task"])
+    assert asyncio.run(main()) == [7] * 8
+    assert acted == ["thread", "task"]
 
 
 def test_a_plain_failure_may_be_repeated_but_a_timeout_is_unknown(store):
@@ -164,13 +165,15 @@ def test_concurrent_processes_act_once():
     argv = python(ACTION.format(body="time.sleep(0.3)"))
     with ThreadPoolExecutor(6) as pool:
         answers = set(pool.map(lambda _: subprocess.check_output(argv), range(6)))
-    assert (len(answers), Path("acted").read_text()) == (1, "x")
+    assert len(answers) == 1
+    assert Path("acted").read_text() == "x"
 
 
 def test_an_action_that_died_midway_is_unknown():
     argv = python(ACTION.format(body="os.kill(os.getpid(), 9)"))
     first, second = (subprocess.run(argv, capture_output=True, text=True) for _ in range(2))
-    assert (first.returncode, "ActionUnknown" in second.stderr) == (-9, True)
+    assert first.returncode == -9
+    assert ("ActionUnknown" in second.stderr) is True
     assert Path("acted").read_text() == "x"
 
 

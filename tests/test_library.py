@@ -68,7 +68,9 @@ def test_every_way_out_ends_each_span_once(leave, raised, stop_reason, caplog):
             leave(run)
     except (KeyError, KeyboardInterrupt) as error:
         caught = type(error)
-    assert (caught, run.result.stop_reason, run.result.total_cost_usd) == (raised, stop_reason, 1)
+    assert caught == raised
+    assert run.result.stop_reason == stop_reason
+    assert run.result.total_cost_usd == 1
     assert context.get_current() == before
     assert [span.name for span in exporter.get_finished_spans()] == ["agent", "run"]
     assert spans(name="agent")[0]["status"]["code"] == (2 if raised else 1)
@@ -114,7 +116,8 @@ def test_a_cancelled_task_ends_its_run(form, caplog):
 
     started = asyncio.Event()
     asyncio.run(main())
-    assert (metrics()["stop_reason"], metrics()["total_cost_usd"]) == ("cancelled", 2)
+    assert metrics()["stop_reason"] == "cancelled"
+    assert metrics()["total_cost_usd"] == 2
     assert [span["name"] for span in spans()] == ["agent", "run"]
     assert caplog.text == ""
 
@@ -131,7 +134,8 @@ def test_an_abandoned_async_generator_logs_no_detach_error(caplog):
         await asyncio.create_task(generator.aclose())
 
     asyncio.run(main())
-    assert (metrics()["stop_reason"], caplog.text) == ("unverified", "")
+    assert metrics()["stop_reason"] == "unverified"
+    assert caplog.text == ""
 
 
 def test_concurrent_runs_do_not_mix():
@@ -157,7 +161,8 @@ def test_concurrent_runs_do_not_mix():
     assert len(own) == 15
     for span in own:
         parent = by_id[span.parent.span_id]
-        assert (parent.name, parent.attributes["fullsend.agent"]) == ("agent", span.name)
+        assert parent.name == "agent"
+        assert parent.attributes["fullsend.agent"] == span.name
 
 
 def test_record_is_thread_safe():
@@ -184,7 +189,8 @@ def test_a_bad_figure_is_refused_and_changes_nothing(bad):
         iteration.record(cost_usd=0.5)
         with pytest.raises(ValueError, match=r"cost_usd|tokens"):
             iteration.record(**bad)
-    assert (run.result.total_cost_usd, run.result.spent["tokens"]) == (0.5, 0)
+    assert run.result.total_cost_usd == 0.5
+    assert run.result.spent["tokens"] == 0
 
 
 def test_a_cost_that_comes_after_its_iteration_still_counts():
@@ -193,7 +199,8 @@ def test_a_cost_that_comes_after_its_iteration_still_counts():
             first.record(cost_usd=0.5)
         first.record(cost_usd=0.5)
         run.iteration()
-    assert (run.result.total_cost_usd, run.result.over_budget) == (1, True)
+    assert run.result.total_cost_usd == 1
+    assert run.result.over_budget is True
     with pytest.raises(RuntimeError, match="has ended"):
         first.record(cost_usd=1)
 
@@ -203,7 +210,9 @@ def test_a_slow_unverified_iteration_ends_the_run_unmarked():
         for iteration in run:
             iteration.record(cost_usd=5)
     result = run.result
-    assert (result.iterations, result.stop_reason, result.over_budget) == (1, "timeout", False)
+    assert result.iterations == 1
+    assert result.stop_reason == "timeout"
+    assert result.over_budget is False
 
 
 def test_an_inner_run_does_not_swallow_the_outer_runs_refusal():
@@ -212,7 +221,8 @@ def test_an_inner_run_does_not_swallow_the_outer_runs_refusal():
         with Run("inner") as inner:
             iteration.check()
         pytest.fail("the refusal was swallowed")
-    assert (outer.result.outcome, inner.result.outcome) == ("degraded", "failed")
+    assert outer.result.outcome == "degraded"
+    assert inner.result.outcome == "failed"
     assert outer.result.trace_id == inner.result.trace_id
 
 
@@ -220,7 +230,8 @@ def over_budget_run(**arguments):
     with Run("test", max_cost_usd=1, max_iterations=5, **arguments) as run:
         for iteration in run:
             iteration.record(cost_usd=0.5)
-    assert (run.result.iterations, run.result.over_budget) == (2, True)
+    assert run.result.iterations == 2
+    assert run.result.over_budget is True
     return run.result
 
 
@@ -245,7 +256,9 @@ def test_the_global_provider_is_used_but_never_set():
         with Run("second"): pass
     """
     done = subprocess.run(python(program), capture_output=True, text=True, check=True)
-    assert ("second" in done.stdout, "first" in done.stdout, done.stderr) == (True, False, "")
+    assert ("second" in done.stdout) is True
+    assert ("first" in done.stdout) is False
+    assert done.stderr == ""
 
 
 def test_a_sampler_hides_no_spend(collector, monkeypatch):
@@ -283,14 +296,16 @@ def test_traceparent_makes_the_root_a_consumer_even_unsampled(flags, monkeypatch
     provider, exporter = host()
     over_budget_run(tracer_provider=provider)
     root = root_span()
-    assert (root["traceId"], root["parentSpanId"], root["kind"]) == (*PARENT.split("-")[1:3], 5)
+    assert PARENT.startswith(f"00-{root['traceId']}-{root['parentSpanId']}-")
+    assert root["kind"] == 5  # consumer
     assert exporter.get_finished_spans()[-1].kind == trace.SpanKind.CONSUMER
 
 
 def test_a_malformed_traceparent_is_ignored(monkeypatch):
     monkeypatch.setenv("TRACEPARENT", "00-nonsense")
     over_budget_run()
-    assert (root_span()["kind"], "parentSpanId" in root_span()) == (1, False)
+    assert root_span()["kind"] == 1
+    assert ("parentSpanId" in root_span()) is False
 
 
 def test_the_run_directory_is_private_and_can_be_off():

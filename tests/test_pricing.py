@@ -75,10 +75,8 @@ def test_own_prices_add_and_override():
     )
     tokens = {"input_tokens": 10**6, "cache_read_tokens": 10**6, "cache_write_tokens": 10**6}
     assert price("claude-haiku-4-5-20251001", "prices.yaml", **tokens) == 0.5 + 0.25 + 0.5
-    assert (
-        price("my-local-model", **tokens),
-        price("my-local-model", "prices.yaml", **tokens),
-    ) == (None, 0)
+    assert price("my-local-model", **tokens) is None
+    assert price("my-local-model", "prices.yaml", **tokens) == 0
     assert price("new", {"new": {"input": 1, "output": 2}}, output_tokens=10**6) == 2
 
 
@@ -120,7 +118,8 @@ def test_an_over_reporting_runtime_is_noticed(cost, fires):
     }
     result = {"type": "result", "total_cost_usd": cost, "modelUsage": {"claude-haiku-4-5": counts}}
     cli("run", "echo", json.dumps(result))
-    assert (events() == ["fullsend.cost_mismatch"], metrics()["spend_usd"]) == (fires, cost)
+    assert (events() == ["fullsend.cost_mismatch"]) == fires
+    assert metrics()["spend_usd"] == cost
 
 
 @pytest.mark.parametrize(
@@ -134,7 +133,8 @@ def test_an_over_reporting_runtime_is_noticed(cost, fires):
 )
 def test_where_the_model_comes_from(ours, agents, model):
     cli("run", *ours, "sh", "-c", 'cat "$0"', RECORDINGS / "codex/success.jsonl", *agents)
-    assert (metrics()["model"], metrics()["cost_source"]) == (model, "estimated")
+    assert metrics()["model"] == model
+    assert metrics()["cost_source"] == "estimated"
     assert "fullsend.cost_usd" not in spans(name="agent")[0]["attributes"]
 
 

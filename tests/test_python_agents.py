@@ -34,8 +34,10 @@ def test_an_anthropic_response(streaming):
         else:
             iteration.record(messages.create(**ask))
     assert run.result.spend_usd == pytest.approx(0.003 + 0.0075 + 0.0006 + 0.0075 + 0.006)
-    assert (run.result.total_cost_usd, run.result.cost_source) == (0, "estimated")
-    assert (run.result.spent["tokens"], run.result.spent["tool_calls"]) == (6500, 1)
+    assert run.result.total_cost_usd == 0
+    assert run.result.cost_source == "estimated"
+    assert run.result.spent["tokens"] == 6500
+    assert run.result.spent["tool_calls"] == 1
 
 
 @pytest.mark.parametrize("api", ["responses", "chat"])
@@ -57,7 +59,8 @@ def test_an_openai_response(api):
         "cache_creation": 0,
         "cache_read": 2000,
     }
-    assert (metrics()["token_usage"], metrics()["tool_calls"]) == (tokens, 1)
+    assert metrics()["token_usage"] == tokens
+    assert metrics()["tool_calls"] == 1
 
 
 @pytest.mark.parametrize(("wrong", "error"), [(0.5, TypeError), ({"usage": None}, ValueError)])
@@ -98,8 +101,10 @@ def test_pydantic_ai_needs_no_adapter():
     ]
     with model_api(steps * 5) as url:
         result = asyncio.run(work(url))
-    assert (result.iterations, result.over_budget) == (2, True)
-    assert (result.spend_usd, result.spent["tool_calls"]) == (pytest.approx(4 * GPT_COST), 2)
+    assert result.iterations == 2
+    assert result.over_budget is True
+    assert result.spend_usd == pytest.approx(4 * GPT_COST)
+    assert result.spent["tool_calls"] == 2
     chats = [span for span in exporter.get_finished_spans() if span.name.startswith("chat")]
     assert sum(span.attributes["gen_ai.usage.output_tokens"] for span in chats) == 4 * 500
 

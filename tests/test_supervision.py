@@ -44,7 +44,9 @@ def test_a_timeout_ends_the_whole_tree_and_the_run_unmarked():
     assert cli("run", *flags, *python(STUBBORN)).returncode == 124
     assert gone()
     found = metrics()
-    assert (found["stop_reason"], found["iterations"], found["total_cost_usd"]) == ("timeout", 1, 2)
+    assert found["stop_reason"] == "timeout"
+    assert found["iterations"] == 1
+    assert found["total_cost_usd"] == 2
     assert "over_budget" not in found
     assert spans(name="agent")[0]["attributes"]["exit_code"] == -1
 
@@ -52,7 +54,8 @@ def test_a_timeout_ends_the_whole_tree_and_the_run_unmarked():
 def test_work_that_was_done_before_a_hang_is_still_validated():
     agent = ["sh", "-c", "touch done; printf '{\"total_cost_usd\": 1}'; sleep 100"]
     done = cli("run", "--timeout-minutes", 0.02, "--validate", "test -f done", *agent)
-    assert (done.returncode, metrics()["total_cost_usd"]) == (0, 1)
+    assert done.returncode == 0
+    assert metrics()["total_cost_usd"] == 1
 
 
 def test_an_agent_that_exits_0_at_its_timeout_is_not_verified():
@@ -78,8 +81,11 @@ def test_a_signal_cancels_the_run(number, collector):
         assert wrapper.wait(60) == 128 + number
     assert gone()
     found = metrics()
-    assert (found["stop_reason"], found["iterations"], found["spend_usd"]) == ("cancelled", 1, 2)
-    assert ("over_budget" in found, Path("validated").exists()) == (False, False)
+    assert found["stop_reason"] == "cancelled"
+    assert found["iterations"] == 1
+    assert found["spend_usd"] == 2
+    assert ("over_budget" in found) is False
+    assert Path("validated").exists() is False
     assert cli("send", env=collector.env).returncode == 0
     ended = collector.named("agent") + collector.named("run")
     assert [span["status"]["message"] for span in ended] == ["cancelled"] * 2
@@ -97,12 +103,14 @@ def test_a_cancelled_agent_can_report_its_cost_first():
         wrapper.stdout.readline()
         wrapper.terminate()
         assert wrapper.wait(60) == 143
-    assert (metrics()["total_cost_usd"], metrics()["outcome"]) == (3, "failed")
+    assert metrics()["total_cost_usd"] == 3
+    assert metrics()["outcome"] == "failed"
 
 
 def test_a_signal_during_validation_starts_no_retry():
     done = cli("run", "--max-iterations", 3, "--validate", "kill $PPID; sleep 100", *costing(1))
-    assert (done.returncode, metrics()["iterations"]) == (143, 1)
+    assert done.returncode == 143
+    assert metrics()["iterations"] == 1
 
 
 @pytest.mark.parametrize("whole_group", [False, True])
@@ -117,7 +125,8 @@ def test_the_agent_does_not_outlive_a_killed_wrapper(whole_group):
 
 def test_a_background_process_that_holds_the_pipe_is_neither_awaited_nor_killed():
     done = cli("run", "sh", "-c", "sleep 100 2>/dev/null & echo $! > pids")
-    assert (done.returncode, gone()) == (0, False)
+    assert done.returncode == 0
+    assert gone() is False
     os.kill(int(Path("pids").read_text()), signal.SIGKILL)
 
 
@@ -170,7 +179,8 @@ def test_a_reader_that_closes_early_loses_no_cost():
     with start(*python("print('x\\n' * 5_000_000); cost(1)")) as wrapper:
         wrapper.stdout.readline()
         wrapper.stdout.close()
-    assert (wrapper.returncode, metrics()["total_cost_usd"]) == (0, 1)
+    assert wrapper.returncode == 0
+    assert metrics()["total_cost_usd"] == 1
 
 
 def test_a_reader_that_stalls_does_not_stop_the_timeout():
@@ -197,7 +207,9 @@ def test_a_line_past_the_limit_passes_unread_in_flat_memory():
             size += len(chunk)
             peak = max(peak, psutil.Process(wrapper.pid).memory_info().rss)
         assert b"over 64 MiB" in wrapper.stderr.read()
-    assert (size > 400 * 2**20, peak < 200 * 2**20, metrics()["total_cost_usd"]) == (True, True, 1)
+    assert (size > 400 * 2**20) is True
+    assert (peak < 200 * 2**20) is True
+    assert metrics()["total_cost_usd"] == 1
     (run_dir() / "iteration-1/output.jsonl").unlink()
 
 
@@ -255,4 +267,5 @@ def test_ctrl_c_reaches_the_agent_once():
     terminal = Terminal(*python(agent))
     terminal.read_until(b"ready")
     os.write(terminal.fd, b"\x03")
-    assert (terminal.finish(), root_span()["attributes"]["total_cost_usd"]) == (130, 1)
+    assert terminal.finish() == 130
+    assert root_span()["attributes"]["total_cost_usd"] == 1

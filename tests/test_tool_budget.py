@@ -36,7 +36,8 @@ def test_allowed_calls_count_toward_the_runs_limit_once():
         for iteration in run:
             iteration.record(tool_calls=1)
             assert budget.allow() and budget.allow()
-    assert (run.result.stop_reason, run.result.iterations) == ("max_tool_calls", 2)
+    assert run.result.stop_reason == "max_tool_calls"
+    assert run.result.iterations == 2
     assert run.result.spent["tool_calls"] == 4
 
 
@@ -67,8 +68,11 @@ def test_parallel_hooks_count_exactly_per_session():
 
 def test_the_hook_has_a_rate():
     first, second = (cli("hook", "--rate", "1/600", input=event()) for _ in range(2))
-    assert (first.returncode, first.stdout, first.stderr) == (0, "", "")
-    assert (second.returncode, "rate limit of 1 per 600 s" in second.stderr) == (2, True)
+    assert first.returncode == 0
+    assert first.stdout == ""
+    assert first.stderr == ""
+    assert second.returncode == 2
+    assert ("rate limit of 1 per 600 s" in second.stderr) is True
 
 
 def test_two_hooks_on_one_call_do_not_share_a_count():
@@ -98,18 +102,17 @@ def test_idle_sessions_are_pruned():
 )
 def test_a_broken_hook_blocks_and_says_why(flags, stdin, cause):
     done = cli("hook", *flags, input=stdin)
-    assert (done.returncode, "hook is broken" in done.stderr, cause in done.stderr) == (
-        2,
-        True,
-        True,
-    )
+    assert done.returncode == 2
+    assert ("hook is broken" in done.stderr) is True
+    assert (cause in done.stderr) is True
 
 
 def test_a_broken_store_blocks_and_is_named():
     store_path().parent.mkdir(parents=True)
     store_path().write_text("not a database, but long enough to be taken for one" * 9)
     done = cli("hook", "--max-tool-calls", 5, input=event())
-    assert (done.returncode, str(store_path()) in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert (str(store_path()) in done.stderr) is True
 
 
 def test_in_a_wrapped_run_the_hook_warns_once_and_its_denials_are_traced():
@@ -150,5 +153,6 @@ def test_subagents_share_their_sessions_count():
 def test_the_hook_loads_nothing_heavy():
     argv = [COMMAND[0], "-X", "importtime", *COMMAND[1:], "hook", "--max-tool-calls", "1"]
     done = subprocess.run(argv, input=event(), text=True, capture_output=True, env=os.environ)
-    assert (done.returncode, "sqlite3" in done.stderr) == (0, True)
+    assert done.returncode == 0
+    assert ("sqlite3" in done.stderr) is True
     assert not any(name in done.stderr for name in ("opentelemetry", "msgspec", "rich", "yaml"))

@@ -89,7 +89,8 @@ def test_every_panel_shows_the_right_figures(stack):
 
     (fix,) = (s for s in ask(stack, "Spend over time") if s["metric"] == {"agent": "fix"})
     (first, spent), (last, _) = fix["values"][0], fix["values"][-1]
-    assert (float(spent), (last - first) / 3600) == (4, pytest.approx(72, abs=6))
+    assert float(spent) == 4
+    assert (last - first) / 3600 == pytest.approx(72, abs=6)
 
     assert shown(stack, "Known spend", hours=24)[""] == sum(stack.spend().values()) == 6
 
