@@ -287,7 +287,7 @@ def test_after_sigkill_the_spend_is_kept_and_no_key_is_left(model, tmp_path, mon
     agent = python(ASKING + "ask(); open('asked', 'w'); time.sleep(60)")
     monkeypatch.setenv("TMPDIR", str(temporary))
     with model(), subprocess.Popen([*COMMAND, "run", "--proxy", "--", *agent]) as wrapper:
-        wait_for(lambda: Path("asked").exists() and spans(name="chat"))
+        wait_for(Path("asked").exists)
         wrapper.kill()
     cli("send")
     assert metrics()["spend_usd"] == pytest.approx(billed())

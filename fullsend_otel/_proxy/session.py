@@ -191,12 +191,17 @@ class Session:
             self._client.socket.sendall(upstream.http.trailing_data[0])
             tunnel(self._client.socket, upstream.socket)
             return
+        # The reply's end is sent once it is booked, so that the client's next request finds it so.
+        unread, rest = int(_as_dict(response).get("content-length", -1)), b""
         for chunk in upstream.body(self._client):
-            if data := exchange.relay(chunk) if exchange else chunk:
+            data, unread = exchange.relay(chunk) if exchange else chunk, unread - len(chunk)
+            if not unread:
+                rest = data
+            elif data:
                 self._client.send(h11.Data(data))
-        rest = exchange.relay(b"") if exchange else b""
         if exchange:
-            exchange.close()  # the client's next request must find this one booked
+            rest += exchange.relay(b"")
+            exchange.close()
         self._client.send(*[h11.Data(rest)] * bool(rest), h11.EndOfMessage())
 
     def _ask(
