@@ -22,6 +22,7 @@ FILES = {
     ".profile": f"PATH={PATH}",  # Codex runs its commands in a login shell
     "repo/calc.py": BROKEN,
     "repo/test_calc.py": "from calc import add\ndef test_add(): assert add(2, 3) == 5\n",
+    "repo/fix.yaml": "max_cost_usd: 5",
     "repo/prices.yaml": "gpt-5.5: {input: 4, output: 24}",
 }
 # Python takes a file of the same size, written in the same second, for unchanged.
@@ -31,7 +32,7 @@ USAGE = {"input": 1000, "output": 100}
 
 def examples():
     """Each shell command that asks an agent to fix the tests, once."""
-    pages = [ROOT / page for page in ("README.md", "docs/command.md", "docs/runtimes.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     helps = main.help, main.get_command(click.Context(main), "run").help
     texts = [text.partition("Example:")[2] for text in helps]
     for page in pages:

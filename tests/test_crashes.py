@@ -154,7 +154,8 @@ def test_a_full_disk_leaves_the_cap_and_the_export(collector):
     def fill_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
 
-    env = collector.env | {"PYTHONDONTWRITEBYTECODE": "1"}
+    # Neither Python nor coverage may write a file of its own.
+    env = collector.env | {"PYTHONDONTWRITEBYTECODE": "1", "COVERAGE_PROCESS_CONFIG": ""}
     flags = [*OVER_BUDGET, "--export-timeout", 30]
     done = cli("run", *flags, *costing(1), env=env, preexec_fn=fill_disk)
     check_only_one_fault_was_reported(done, collector, "cannot write")

@@ -55,8 +55,9 @@ def runs():
     cli("run", "--validate", shlex.join([*COMMAND, "run", "true"]), "true")
     cli("import", RECORDINGS / "fullsend/skipped")
     reply = httpx.MockTransport(lambda _: httpx.Response(200, json={"usage": {"input_tokens": 1}}))
-    with instrument_http(), Run() as run, run.iteration():
-        httpx.Client(transport=reply).post("https://model.test/v1/messages", json={"model": "m"})
+    with instrument_http(), Run(max_cost_usd=1) as run, run.iteration():
+        ask = {"model": "claude-sonnet-4-6", "messages": []}
+        httpx.Client(transport=reply).post("https://model.test/v1/messages", json=ask)
     source = Path("fs-cod-0123456789ab/iteration-1")
     source.mkdir(parents=True)
     shutil.copy(RECORDINGS / "claude/success.jsonl", source / "output.jsonl")

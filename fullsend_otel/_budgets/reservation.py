@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from fullsend_otel._budgets import summaries
-from fullsend_otel._budgets.booking import Booking, book_later
+from fullsend_otel._budgets.booking import Booking
 from fullsend_otel._budgets.database import StoreError, UncertainCommit
 from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import RELEASED, milliseconds
@@ -37,7 +37,6 @@ from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.run_summary import RUNNING, RunSummary, summarise
 from fullsend_otel._waiting import BackgroundCall, wait
 
-__all__ = ["Reservation", "book_later"]
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 5
