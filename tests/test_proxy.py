@@ -202,6 +202,51 @@ def test_headers_and_other_hosts_requests_are_untouched():
             assert bool(run.result.spend_usd) == (host == "model.test")
 
 
+@contextmanager
+def server_that_answers_at_once(answer, then=lambda connection: None):
+    """Answers one request as soon as it has the head, and closes."""
+
+    def serve():
+        with server.accept()[0] as connection:
+            connection.recv(2**16)
+            connection.sendall(answer)
+            then(connection)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=serve, daemon=True).start()
+        yield server.getsockname()[1]
+
+
+def test_a_host_that_rejects_a_request_before_reading_it_is_heard_and_costs_nothing():
+    rejection = b"HTTP/1.1 401 No\r\nContent-Length: 7\r\n\r\nbad key"
+    long = ASK | {"messages": [{"role": "user", "content": "x" * 2**24}]}
+    with (
+        server_that_answers_at_once(rejection) as port,
+        proxied(proxy_hosts=[f"model.test:{port}"]) as (run, session),
+    ):
+        reply = session.post(f"http://model.test:{port}/v1/messages", json=long)
+    assert reply.status_code == 401
+    assert reply.text == "bad key"
+    assert run.result.spend_usd == 0
+
+
+def test_a_websocket_reaches_other_hosts_but_no_model_host():
+    def echo(connection):
+        connection.sendall(connection.recv(100))
+
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+    switched = b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+    with (
+        server_that_answers_at_once(switched, then=echo) as port,
+        proxied(proxy_hosts=[f"model.test:{port}"]) as (_, session),
+    ):
+        refused = session.get(f"http://model.test:{port}/v1/responses", headers=upgrade)
+        with session.get(f"http://other.test:{port}/", headers=upgrade, stream=True) as accepted:
+            (tunnel := accepted.raw.connection.sock).sendall(b"ping")
+            assert tunnel.recv(100) == b"ping"
+    assert refused.status_code == 426
+
+
 def test_other_hosts_are_tunnelled_with_their_own_certificate():
     with model_api([DIME], tls_host="other.test") as url, proxied() as (run, session):
         assert session.post(f"{url}/v1/messages", json=ASK, verify="ca.pem").ok
@@ -256,14 +301,16 @@ def test_strict_clients_accept_the_certificate(model):
                 assert secured.getpeercert()["subjectAltName"] == (("DNS", "model.test"),)
 
 
-@pytest.mark.parametrize("host", ["model.test", None])
-def test_the_users_own_proxy_is_chained(model, monkeypatch, host):
-    with model(host=host) as url:
-        url = url.replace("127.0.0.1", "model.test")
+@pytest.mark.parametrize(
+    ("tls_host", "name"), [("model.test", "model.test"), (None, "model.test"), (None, "127.0.0.1")]
+)
+def test_the_users_own_proxy_is_chained(model, monkeypatch, tls_host, name):
+    with model(host=tls_host) as url:
+        url = url.replace("127.0.0.1", name)
         with proxied(name="outer", proxy_hosts=[url]) as (outer, session):
-            for name, value in session.env.items():
-                if not name.startswith("FULLSEND"):
-                    monkeypatch.setenv(name, value)
+            for variable, value in session.env.items():
+                if not variable.startswith("FULLSEND"):
+                    monkeypatch.setenv(variable, value)
             with proxied(name="inner", proxy_hosts=[url]) as (inner, session):
                 assert session.post(f"{url}/v1/messages", json=ASK).ok
     assert outer.result.spend_usd == inner.result.spend_usd == pytest.approx(billed())
