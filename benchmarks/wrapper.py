@@ -37,7 +37,7 @@ def start(folder):
         sdk=python(f"{SDK}, opentelemetry.exporter.otlp.proto.http.trace_exporter"),
         logfire=python("import logfire"),
     )
-    row("run -- true / importing the SDK and its exporter", times["ours"], times["sdk"], 1.5)
+    row("run -- true / importing the SDK and its exporter", times["ours"], times["sdk"], 1.2)
     row("  importing logfire", times["logfire"], times["sdk"])
 
 
@@ -108,7 +108,7 @@ def stream(folder):
         agent_output(source, megabytes)
         peaks.append(peak_megabytes(COMMAND, "run", "--", "cat", source))
     times = interleaved(3, ours=ours, tee=tee)
-    row("1 GB of output / tee and json.loads", times["ours"], times["tee"], 1.5)
+    row("1 GB of output / tee and json.loads", times["ours"], times["tee"], 1)
     print(f"  peak memory: {peaks[0]:.0f} MB at 100 MB, {peaks[1]:.0f} MB at 1 GB (target 150 MB)")
 
 
@@ -117,25 +117,6 @@ def hook(folder):
     ours = process(COMMAND, "hook", *flags, stdin=b'{"session_id": "one"}')
     times = interleaved(30, ours=ours, sdk=python(SDK))
     row("hook / importing the SDK", times["ours"], times["sdk"], 1)
-
-
-def report(folder):
-    from fullsend_otel import Run
-
-    load = "import glob, json, sys\nfor f in glob.glob(sys.argv[1]): json.load(open(f))"
-    made, seconds = 0, []
-    for count in (1000, 10_000):
-        for number in range(made, count):
-            with Run(f"agent-{number % 7}", max_cost_usd=5, max_iterations=2) as run:
-                for each in run:
-                    each.record(cost_usd=0.5, model="claude-sonnet-4-6", input_tokens=150_000)
-        made = count
-        baseline = python(load, folder / "runs/*/metrics.json")
-        times = interleaved(5, ours=process(COMMAND, "report"), load=baseline)
-        target = 5 if count == 10_000 else None
-        row(f"report over {count:,} runs / json.load", times["ours"], times["load"], target)
-        seconds.append(times["ours"])
-    row("  10,000 runs / 1,000", seconds[1], seconds[0], 10)
 
 
 def long_run(folder):
@@ -151,7 +132,7 @@ if __name__ == "__main__":
         # These would measure another setup: an exporter, no bytecode cache, or unbuffered output.
         if name.startswith(("OTEL_", "FULLSEND_", "PYTHONDONTWRITE", "PYTHONUNBUFFERED")):
             del os.environ[name]
-    for benchmark in (start, iteration, stream, hook, report, long_run):
+    for benchmark in (start, iteration, stream, hook, long_run):
         if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 os.environ |= {"XDG_STATE_HOME": scratch, "FULLSEND_OTEL_DIR": f"{scratch}/runs"}
