@@ -33,6 +33,12 @@ def test_each_line_has_the_spend_so_far():
     assert lines[-3] == "[$0.0539] says: It is a tiny demo repo."
 
 
+def test_spend_that_lacks_output_tokens_is_shown_as_a_floor():
+    *steps, ending = progress(RECORDINGS / "claude/budget_exceeded.jsonl")
+    assert steps and all(step.startswith("[at least $") for step in steps)
+    assert re.fullmatch(r"\[\$[\d.]+\] error: Reached maximum budget \(\$[\d.]+\)", ending)
+
+
 @pytest.mark.parametrize("file", ["claude/json.json", "gemini/json.json"])
 def test_output_that_comes_only_at_the_end_shows_its_answer(file):
     assert progress(RECORDINGS / file) == ["", "It is a tiny demo repo."]

@@ -121,6 +121,11 @@ class Runtime(ABC):
         """Whether the agent has given its last result, and has nothing left to wait for."""
         return self.finished
 
+    @property
+    def usage_pending(self) -> bool:
+        """Whether requests have been made whose usage only a later event will show."""
+        return False
+
     def traces_itself(self) -> bool:
         """Whether the agent exports usage spans of its own into our trace."""
         return False

@@ -117,7 +117,11 @@ class Claude(Runtime):
 
     def close(self) -> list[UsageEvent]:
         super().close()
-        return [_NO_RESULT] if self._requests.incomplete else []
+        return [_NO_RESULT] if self.usage_pending else []
+
+    @property
+    def usage_pending(self) -> bool:
+        return self._requests.incomplete
 
     @property
     def idle(self) -> bool:
@@ -171,6 +175,8 @@ class Claude(Runtime):
         cause = subtype if subtype.startswith("error") and subtype.isidentifier() else "an error"
         self.error = f"claude reported {cause}" if failed else ""
         words = event.get("result") or event.get("errors") or ""
+        if type(words) is list:
+            words = "; ".join(map(str, words))
         status = f"(status {event['api_error_status']})" if event.get("api_error_status") else ""
         self.error_text = f"{self._error_code} {words} {status}".strip()
         self.finished = True

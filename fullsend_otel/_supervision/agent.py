@@ -148,7 +148,9 @@ class AgentProcess:
         self._run.poll()
         usage = self._run.usage
         source = replace(self._run.state, usage=usage).cost_source
-        if self._iteration.tally.unseen:
+        runtime = self._stream.runtime
+        pending = runtime and runtime.usage_pending and not self._run.start.proxy
+        if pending or self._iteration.tally.unseen:
             source = "unknown"
         return spend_text(usage.spend_usd, source) if usage.spend_usd else "no cost reported"
 
