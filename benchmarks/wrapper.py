@@ -67,7 +67,7 @@ def iteration(folder):
     tracer = provider.get_tracer("bare")
     other = logfire.configure(local=True, send_to_logfire=False, console=False, metrics=False)
     times = interleaved(
-        9,
+        31,
         sdk=lambda: spans(lambda: tracer.start_as_current_span("agent", attributes=attributes)),
         off=lambda: loop(count, output_dir=False, tracer_provider=provider),
         on=lambda: loop(count, tracer_provider=provider),

@@ -34,6 +34,8 @@ class RequestIndex:
 
     def find(self, source: str, request: Request, tally: int) -> Seen | None:
         """The known request that `source` is telling of, if any."""
+        if not (request.id or request.tokens.total):
+            return None
         same_id = self._seen.get(request.id) or []
         if source == OUTPUT:
             # A replayed or cached output repeats its ids, so only this iteration's wire matches.
@@ -54,8 +56,8 @@ class RequestIndex:
         return new_to_source[0] if new_to_source else None
 
     def add(self, source: str, request: Request, seen: Seen) -> None:
-        by_size = {HTTP: _size(request), RECORD: (_size(request), RECORD)}.get(source)
-        for key in (request.id, request.tokens.total and by_size):
+        size = request.tokens.total and _size(request)
+        for key in (request.id, size and {HTTP: size, RECORD: (size, RECORD)}.get(source)):
             if key:
                 known = self._seen.setdefault(key, [])
                 known.append(seen)

@@ -48,6 +48,8 @@ class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
         return self.input + self.cache_read + self.cache_write + self.output
 
     def __add__(self, other: Tokens) -> Tokens:
+        if other is NO_TOKENS:
+            return self
         return Tokens(
             self.input + other.input,
             self.output + other.output,

@@ -261,7 +261,7 @@ class LiveRun:
             state = iteration.state
             state.end_ns = state.end_ns or iteration.now_ns()
             state.error, state.exit_code = error or state.error, exit_code
-            self.poll()
+            self._poll()
             self._charged(iteration, iteration.close_stream())
             if self.limits.hard_cap and iteration.runtime and iteration.runtime.out_of_budget:
                 self.interrupt(iteration)
@@ -387,16 +387,10 @@ class LiveRun:
 
     def poll(self) -> None:
         """Take in what other processes have left, and what the agent wrote to its own files."""
-        if self.forked:
-            return
-        with self._lock:
-            if self._closed.is_set():
-                return
-            self._admission.pass_on_news()
-            for message in self._inbox.collect():
-                self._deliver(message)
-            if self.current and self.current.stream:
-                self.charge(self.current, self.current.stream.poll())
+        if not self.forked:
+            with self._lock:
+                if not self._closed.is_set():
+                    self._poll()
 
     # Requests on the wire
 
@@ -478,7 +472,7 @@ class LiveRun:
         last = self.last
         if last and last.step_index != self.state.steps_done:
             self._tries_on_step = 0
-        self.poll()
+        self._poll()
         self._stop = stop = stop_before_iteration(
             self.limits,
             self.state,
@@ -515,6 +509,13 @@ class LiveRun:
         if not self._cap_announced and "max_cost_usd" in self.limits.hit(self._meter.usage):
             self._cap_announced = True
             self.announce(announce.cap_reached(self.limits, self._meter.usage))
+
+    def _poll(self) -> None:
+        self._admission.pass_on_news()
+        for message in self._inbox.collect():
+            self._deliver(message)
+        if self.current and self.current.stream:
+            self.charge(self.current, self.current.stream.poll())
 
     def _deliver(self, message: Message) -> None:
         if message.denied_by:
