@@ -66,9 +66,15 @@ def test_claude_with_four_subagents_and_long_replies():
     assert "SUBTASK" in Path("request_2.json").read_text()
 
 
-def test_claude_codes_default_model_needs_no_price():
-    cautious = {"claude-opus": (10, 50, 1, 12.5, 20)}
-    done = capped("claude", [endless("claude", 1500)], shlex.split(CLAUDE), rates=cautious)
+def test_claude_codes_default_model_is_charged_its_listed_price():
+    done = capped("claude", [endless("claude", 1500)], shlex.split(CLAUDE))
+    assert "has no known price" not in done.stderr
+
+
+def test_a_model_with_no_listed_price_is_capped_at_the_cautious_rate():
+    cautious = {"claude-unlisted": (10, 50, 1, 12.5, 20)}
+    argv = [*shlex.split(CLAUDE), "--model", "claude-unlisted"]
+    done = capped("claude", [endless("claude", 1500)], argv, rates=cautious)
     assert "has no known price" in done.stderr and "--prices" in done.stderr
 
 

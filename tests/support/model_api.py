@@ -9,6 +9,7 @@ from support.mock_model_server import Server
 # Dollars per million tokens of input, output, cache read, cache write and 1-hour cache write.
 RATES = {
     "claude-sonnet-4-6": (3, 15, 0.3, 3.75, 6),
+    "claude-opus-5-6": (4, 20, 0.2, 5, 8),
     "claude-haiku-4-5": (1, 5, 0.1, 1.25, 2),
     "claude-haiku-5-5": (0.1, 0.5, 0.01, 0.125, 0.2),
     "gpt-5.5": (5, 30, 0.5, 5, 5),
