@@ -166,6 +166,7 @@ def caps():
                         wrap("claude", url, "--", *claude, env=env)
                 else:
                     wrap("claude", url, *flags, "--", *claude, *own_cap)
+                time.sleep(2)  # the server logs the requests that were still in flight
             print(f"spent of a $1 cap, {name}: ${billed():.2f}", flush=True)
 
     spent("Claude Code's --max-budget-usd", own_cap=["--max-budget-usd", 1])

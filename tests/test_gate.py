@@ -3,8 +3,11 @@
 import gzip
 import json
 import random
+import sys
 from contextlib import contextmanager
+from functools import partial
 
+import brotli
 import pytest
 
 from fullsend_otel import Run
@@ -15,9 +18,16 @@ from fullsend_otel._run.ambient import here
 from support import mock_model_server as mock
 from support.model_api import RATES
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 SONNET = "claude-sonnet-4-6"
 MESSAGES = "https://model.test/v1/messages"
 CHAT = "https://model.test/v1/chat/completions"
+RESPONSES = "https://model.test/v1/responses"
+COMPRESS = {"gzip": gzip.compress, "br": partial(brotli.compress, quality=1), "zstd": zstd.compress}
 SSE = {"content-type": "text/event-stream"}
 
 
@@ -192,17 +202,65 @@ def test_a_dropped_stream_is_a_floor_and_an_error_is_free():
     assert run.result.cost_source == "unknown"
 
 
-@pytest.mark.parametrize("encoding", ["gzip", "br"])
+@pytest.mark.parametrize("encoding", COMPRESS)
 def test_a_long_compressed_reply_is_read_by_its_end(encoding):
-    import brotli
-
     usage = dict.fromkeys(mock.USAGE_KEYS, 0) | {"input": 1000, "output": 1000}
     whole = json.dumps(mock.anthropic(1, SONNET, {"text": "x" * 9_000_000}, usage)[2]).encode()
-    packed = gzip.compress(whole, 1) if encoding == "gzip" else brotli.compress(whole, quality=1)
+    packed = COMPRESS[encoding](whole)
     with capped() as run:
         admitted(exchange := opened(ask()))
         assert answer(exchange, [packed], {"content-encoding": encoding}) == packed
     assert run.result.spend_usd == pytest.approx(0.018)
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "unheard-of"])
+def test_a_reply_that_cannot_be_decompressed_is_relayed_and_is_a_floor(encoding):
+    with capped() as run:
+        admitted(exchange := opened(ask("x" * 50_000)))
+        assert answer(exchange, [b"not ", b"gzip"], {"content-encoding": encoding}) == b"not gzip"
+    assert run.result.spend_usd == pytest.approx(0.03, abs=0.001)
+    assert run.result.cost_source == "unknown"
+
+
+@pytest.mark.parametrize("encoding", COMPRESS)
+def test_a_compressed_request_is_bounded_by_its_plain_size_and_not_altered(encoding):
+    small, large = (COMPRESS[encoding](json.dumps(ask("x" * n)).encode()) for n in (9, 90_000))
+    with capped(0.2):
+        first = opened(small, headers={"content-encoding": encoding})
+        assert admitted(first).body == small
+        first.close(sent=False)
+        assert isinstance(admitted(opened(large, headers={"content-encoding": encoding})), Answer)
+
+
+def test_a_bedrock_stream_is_read_however_it_is_split():
+    usage = dict.fromkeys(mock.USAGE_KEYS, 0) | {"input": 1000, "output": 1000}
+    whole = b"".join(map(mock.bedrock_frame, mock.anthropic(1, SONNET, {"text": "Hi"}, usage)[0]))
+    url = f"https://model.test/model/global.anthropic.{SONNET}/invoke-with-response-stream"
+    with capped() as run:
+        admitted(exchange := opened(ask(), url))
+        chunks = [whole[i : i + 11] for i in range(0, len(whole), 11)]
+        assert answer(exchange, chunks, {"content-type": "vnd.amazon.eventstream"}) == whole
+    assert run.result.spend_usd == pytest.approx(0.018)
+    assert run.result.cost_source == "estimated"
+
+
+def test_a_history_that_the_server_keeps_is_part_of_the_bound():
+    def limit_after(**history):
+        exchange = opened({"model": "gpt-5.5", "input": "Go on", **history}, RESPONSES)
+        step = admitted(exchange)
+        exchange.close(sent=False)
+        return json.loads(step.body)["max_output_tokens"] if isinstance(step, Send) else 0
+
+    usage = dict.fromkeys(mock.USAGE_KEYS, 0) | {"input": 60_000}
+    response = mock.responses(1, "gpt-5.5", {"text": "Hi"}, usage)[2]
+    with capped():
+        admitted(first := opened({"model": "gpt-5.5", "input": "x" * 60_000}, RESPONSES))
+        answer(first, [json.dumps(response).encode()], {})
+        # 60,000 tokens of input cost as much as 10,000 of output.
+        reserved = limit_after() - limit_after(previous_response_id=response["id"])
+        assert reserved == pytest.approx(10_000, abs=10)
+        assert limit_after(previous_response_id="resp_unknown") == 0
+        assert limit_after(conversation="conv_1") == 0
 
 
 def test_a_model_with_no_price_is_charged_at_the_cautious_rate(caplog):

@@ -262,6 +262,22 @@ def test_the_upstreams_certificate_is_verified(model, monkeypatch, caplog):
     assert not server_log()
 
 
+def test_a_client_that_does_not_trust_the_proxy_is_warned_of(model, caplog):
+    with model() as url, proxied() as (_, session):
+        with pytest.raises(requests.exceptions.SSLError):
+            session.post(f"{url}/v1/messages", json=ASK, verify="ca.pem")
+        wait_for(lambda: "does not trust the proxy's certificate for model.test" in caplog.text)
+    assert not server_log()
+
+
+def test_a_request_that_cannot_be_read_is_answered_and_not_sent(model):
+    with model() as url, proxied(max_cost_usd=1) as (_, session):
+        reply = session.post(f"{url}/v1/messages", data=json.dumps(ASK)[:-1])
+    assert reply.status_code == 400
+    assert "PROMPT" not in reply.text
+    assert not server_log()
+
+
 def test_it_wants_this_runs_secret_and_ends_with_the_run(model):
     with model(host=None) as url:
         with proxied() as (_, session):

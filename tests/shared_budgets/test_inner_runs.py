@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from fullsend_otel import Run, instrument_http
+
 from support import COMMAND, cli, costing, metrics, python, run_dirs
-from support.budgets import define, has
+from support.budgets import define, has, spend
 
 RETRYING = "--max-iterations", "9", "--validate", "false"
 
@@ -71,6 +73,29 @@ def test_runs_side_by_side_share_what_is_left():
     """)
     cli("run", "--max-cost-usd", 9, "--", *agent)
     assert by_name()["slow"]["spend_usd"] == 1 and has(spent_usd=3)
+
+
+def test_under_the_http_hook_a_run_in_the_same_process_is_held_to_what_is_left():
+    define("{name: all, max_cost_usd: 3}")
+    with Run(max_cost_usd=9, budgets="budgets.yaml") as outer, outer.iteration() as iteration:
+        iteration.record(cost_usd=1)
+        with instrument_http():
+            result = spend(1, budgets="budgets.yaml")
+    assert result.spend_usd == 2 and result.stop_reason == "shared_budget"
+    assert has(spent_usd=3, runs=1)
+
+
+def test_usage_that_comes_after_the_inner_iteration_is_booked_once():
+    define("{name: all, max_cost_usd: 10}")
+    agent = python("""
+        from fullsend_otel import Run
+        with Run("inner") as run:
+            with run.iteration() as iteration:
+                iteration.record(cost_usd=1)
+            iteration.record(cost_usd=2)
+    """)
+    cli("run", "--max-cost-usd", 9, "--", *agent)
+    assert has(spent_usd=3, runs=1)
 
 
 def test_a_budgets_file_of_its_own_counts_only_if_the_outer_run_has_none(monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import metrics, python, run_dirs, wait_for
+from support import COMMAND, cli, metrics, python, run_dirs, wait_for
 from support.budgets import accounts, define, has, started
 from support.model_api import billed, model_api
 
@@ -39,3 +39,13 @@ def test_runs_side_by_side_are_billed_no_more_than_their_shared_budget():
     assert accounts()[0]["spent_usd"] == pytest.approx(billed())
     reasons = sorted(metrics(each)["stop_reason"] for each in run_dirs())
     assert reasons == ["max_cost_usd", "shared_budget", "shared_budget"]
+
+
+def test_a_proxied_run_inside_a_proxied_run_is_booked_once():
+    define("{name: all, max_cost_usd: 5}")
+    Path("go").touch()
+    inner = *COMMAND, "run", "--proxy", "--max-cost-usd", 0.35, "--", *AGENT
+    with model_api([DIME], sized=True) as url:
+        cli("run", "--proxy", "--max-cost-usd", 2, "--", *inner, env={"ANTHROPIC_BASE_URL": url})
+    assert 0.34 < billed() <= 0.35
+    assert accounts()[0]["spent_usd"] == pytest.approx(billed())
