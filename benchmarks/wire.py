@@ -167,7 +167,7 @@ def caps():
                 else:
                     wrap("claude", url, *flags, "--", *claude, *own_cap)
                 time.sleep(2)  # the server logs the requests that were still in flight
-            print(f"spent of a $1 cap, {name}: ${billed():.2f}", flush=True)
+            print(f"spent of a $1 cap, {name}: ${billed():.3f}", flush=True)
 
     spent("Claude Code's --max-budget-usd", own_cap=["--max-budget-usd", 1])
     spent("LiteLLM's provider budget", gateway=True)

@@ -107,7 +107,7 @@ def stream(folder):
     for megabytes in (100, 1000):
         agent_output(source, megabytes)
         peaks.append(peak_megabytes(COMMAND, "run", "--", "cat", source))
-    times = interleaved(3, ours=ours, tee=tee)
+    times = interleaved(7, ours=ours, tee=tee)
     row("1 GB of output / tee and json.loads", times["ours"], times["tee"], 1)
     print(f"  peak memory: {peaks[0]:.0f} MB at 100 MB, {peaks[1]:.0f} MB at 1 GB (target 150 MB)")
 

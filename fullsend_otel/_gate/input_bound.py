@@ -7,7 +7,7 @@ Every other byte is taken for a whole token.
 from __future__ import annotations
 
 import re
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ IMAGE_TOKENS = 12_000
 # The provider's own instructions on how to call tools.
 _TOOL_PREAMBLE_TOKENS = 1000
 _REMEMBERED_PROMPTS = 64
+# An earlier prompt that cannot lower the bound by more than this is not worth comparing.
+_NEGLIGIBLE_TOKENS = 100
 _REMEMBERED_RESPONSES = 10_000
 _MAY_HOLD_MEDIA = re.compile(
     rb'"(?:\w*image\w*|\w*[fF]ile\w*|document|input_audio|inline_?[dD]ata)"'
@@ -32,7 +34,7 @@ _IMAGES = frozenset(("image", "input_image", "image_url"))
 # The server adds a history of its own to a request that has one of these.
 _HISTORY_KEYS = ("conversation", "thread", "cachedContent")
 
-# A part's hash, plus how many equal parts came before it.
+# A part's hash, plus how many times it has come so far.
 _PartKey = int
 
 
@@ -41,12 +43,18 @@ class Bound(NamedTuple):
     # For a request whose reply never gave its usage.
     likely: Tokens
     parts: frozenset[_PartKey]
+    # The bytes of those parts.
+    size: int
 
 
 class _Counted(NamedTuple):
     model: str
     parts: frozenset[_PartKey]
+    size: int
     tokens: Tokens
+
+
+_NOTHING = _Counted("", frozenset(), 0, Tokens())
 
 
 class InputBounds:
@@ -58,33 +66,35 @@ class InputBounds:
 
     def of(self, model: str, request: Json, context_window: int) -> Bound:
         parts: dict[_PartKey, tuple[object, bytes]] = {}
-        repeats: Counter[int] = Counter()
+        repeats: dict[int, int] = {}
         for part in _parts(request):
             digest = hash(encoded := msgspec.json.encode(part))
-            parts[digest + repeats[digest]] = part, encoded
-            repeats[digest] += 1
-        keys = frozenset(parts)
+            repeat = repeats[digest] = repeats.get(digest, 0) + 1
+            parts[digest + repeat] = part, encoded
+        keys, size = frozenset(parts), sum(len(encoded) for _, encoded in parts.values())
 
-        def size(known: _Counted) -> int:
-            return known.tokens.prompt + sum(len(parts[key][1]) for key in keys - known.parts)
-
-        nothing = _Counted(model, frozenset(), Tokens())
-        known = min([nothing, *(k for k in list(self._prompts) if k.model == model)], key=size)
+        known, least = _NOTHING, size
+        for earlier in reversed(list(self._prompts)):
+            at_best = earlier.tokens.prompt + max(0, size - earlier.size)
+            if earlier.model == model and at_best < least - _NEGLIGIBLE_TOKENS:
+                new_bytes = sum(len(parts[key][1]) for key in keys - earlier.parts)
+                if earlier.tokens.prompt + new_bytes < least:
+                    known, least = earlier, earlier.tokens.prompt + new_bytes
         new = [parts[key] for key in keys - known.parts]
         most = known.tokens.prompt + sum(_most_tokens(*part, context_window) for part in new)
         likely = Tokens(sum(_most_tokens(*part, 0) for part in new) // 5, 0, known.tokens.prompt)
         if any(_SEALED_THINKING.search(encoded) for _, encoded in new):
             most += known.tokens.output  # the server expands it
-        if request.get("tools") and known is nothing:
+        if request.get("tools") and known is _NOTHING:
             most += _TOOL_PREAMBLE_TOKENS
         if previous := label(request.get("previous_response_id")):
             most += self._responses.get(previous, context_window)
         if any(map(request.get, _HISTORY_KEYS)):
             most = context_window
-        return Bound(min(most, context_window), likely, keys)
+        return Bound(min(most, context_window), likely, keys, size)
 
     def remember(self, model: str, bound: Bound, response_id: str, tokens: Tokens) -> None:
-        self._prompts.append(_Counted(model, bound.parts, tokens))
+        self._prompts.append(_Counted(model, bound.parts, bound.size, tokens))
         self._responses[response_id] = tokens.total
         if len(self._responses) > _REMEMBERED_RESPONSES:
             self._responses.popitem(last=False)
