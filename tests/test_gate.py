@@ -51,9 +51,12 @@ def ask(text="Hello", **more):
     return {"model": SONNET, "max_tokens": 100_000, "messages": messages, **more}
 
 
+def counts(**usage):
+    return {key: usage.get(key, 0) for key in mock.USAGE_KEYS}
+
+
 def stream(api=mock.anthropic, model=SONNET, step=None, **usage):
-    counts = {key: usage.get(key, 0) for key in mock.USAGE_KEYS}
-    events = api(random.random(), model, step or {"text": "Hi"}, counts)[0]
+    events = api(random.random(), model, step or {"text": "Hi"}, counts(**usage))[0]
     return [f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n".encode() for e in events]
 
 
@@ -204,7 +207,7 @@ def test_a_dropped_stream_is_a_floor_and_an_error_is_free():
 
 @pytest.mark.parametrize("encoding", COMPRESS)
 def test_a_long_compressed_reply_is_read_by_its_end(encoding):
-    usage = dict.fromkeys(mock.USAGE_KEYS, 0) | {"input": 1000, "output": 1000}
+    usage = counts(input=1000, output=1000)
     whole = json.dumps(mock.anthropic(1, SONNET, {"text": "x" * 9_000_000}, usage)[2]).encode()
     packed = COMPRESS[encoding](whole)
     with capped() as run:
@@ -233,7 +236,7 @@ def test_a_compressed_request_is_bounded_by_its_plain_size_and_not_altered(encod
 
 
 def test_a_bedrock_stream_is_read_however_it_is_split():
-    usage = dict.fromkeys(mock.USAGE_KEYS, 0) | {"input": 1000, "output": 1000}
+    usage = counts(input=1000, output=1000)
     whole = b"".join(map(mock.bedrock_frame, mock.anthropic(1, SONNET, {"text": "Hi"}, usage)[0]))
     url = f"https://model.test/model/global.anthropic.{SONNET}/invoke-with-response-stream"
     with capped() as run:
@@ -251,7 +254,7 @@ def test_a_history_that_the_server_keeps_is_part_of_the_bound():
         exchange.close(sent=False)
         return json.loads(step.body)["max_output_tokens"] if isinstance(step, Send) else 0
 
-    usage = dict.fromkeys(mock.USAGE_KEYS, 0) | {"input": 60_000}
+    usage = counts(input=60_000)
     response = mock.responses(1, "gpt-5.5", {"text": "Hi"}, usage)[2]
     with capped():
         admitted(first := opened({"model": "gpt-5.5", "input": "x" * 60_000}, RESPONSES))

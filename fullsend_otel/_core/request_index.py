@@ -56,14 +56,15 @@ class RequestIndex:
         return new_to_source[0] if new_to_source else None
 
     def add(self, source: str, request: Request, seen: Seen) -> None:
-        size = request.tokens.total and _size(request)
-        for key in (request.id, size and {HTTP: size, RECORD: (size, RECORD)}.get(source)):
-            if key:
-                known = self._seen.setdefault(key, [])
-                known.append(seen)
-                del known[:-_MAX_PER_KEY]
-                if len(self._seen) > MAX_KEYS:
-                    self._seen.popitem(last=False)
+        keys: list[object] = [request.id] if request.id else []
+        if request.tokens.total and source in (HTTP, RECORD):
+            keys.append(_size(request) if source == HTTP else (_size(request), RECORD))
+        for key in keys:
+            known = self._seen.setdefault(key, [])
+            known.append(seen)
+            del known[:-_MAX_PER_KEY]
+            if len(self._seen) > MAX_KEYS:
+                self._seen.popitem(last=False)
 
     def output_told(self, request_id: str) -> bool:
         return any(OUTPUT in seen.sources for seen in self._seen.get(request_id, ()))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from fullsend_otel._core.usage import Tokens
+from fullsend_otel._core.usage import NO_TOKENS, Tokens
 from fullsend_otel._sources.fields import Json, label, table
 
 IMAGE_TOKENS = 12_000
@@ -54,7 +54,7 @@ class _Counted(NamedTuple):
     tokens: Tokens
 
 
-_NOTHING = _Counted("", frozenset(), 0, Tokens())
+_NOTHING = _Counted("", frozenset(), 0, NO_TOKENS)
 
 
 class InputBounds:
@@ -76,10 +76,11 @@ class InputBounds:
         known, least = _NOTHING, size
         for earlier in reversed(list(self._prompts)):
             at_best = earlier.tokens.prompt + max(0, size - earlier.size)
-            if earlier.model == model and at_best < least - _NEGLIGIBLE_TOKENS:
-                new_bytes = sum(len(parts[key][1]) for key in keys - earlier.parts)
-                if earlier.tokens.prompt + new_bytes < least:
-                    known, least = earlier, earlier.tokens.prompt + new_bytes
+            if earlier.model != model or at_best >= least - _NEGLIGIBLE_TOKENS:
+                continue
+            bound = earlier.tokens.prompt + sum(len(parts[key][1]) for key in keys - earlier.parts)
+            if bound < least:
+                known, least = earlier, bound
         new = [parts[key] for key in keys - known.parts]
         most = known.tokens.prompt + sum(_most_tokens(*part, context_window) for part in new)
         likely = Tokens(sum(_most_tokens(*part, 0) for part in new) // 5, 0, known.tokens.prompt)
