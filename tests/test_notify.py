@@ -135,7 +135,8 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
 
 
 def test_apprise_is_needed_only_with_a_url(webhook):
-    Path("apprise.py").write_text("raise ImportError")  # `python -m` finds this one first
-    assert cli("run", "--notify", "", "--", "true").returncode == 0
-    done = cli("run", "--notify", webhook.url, "--", "true")
+    Path("apprise.py").write_text("raise ImportError")
+    env = {"PYTHONPATH": "."}
+    assert cli("run", "--notify", "", "--", "true", env=env).returncode == 0
+    done = cli("run", "--notify", webhook.url, "--", "true", env=env)
     assert done.returncode == 2 and "notify extra" in done.stderr

@@ -1,10 +1,13 @@
 """What the tests share: the command, agents to wrap, and traces in a form that reads well."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +15,25 @@ ROOT = Path(__file__).parents[2]
 RECORDINGS = ROOT / "tests/recordings"
 STORED = ROOT / "tests/stored/v1"
 COMMAND = [sys.executable, "-m", "fullsend_otel"]
+_FORKED = str(Path(__file__).with_name("forked.py"))
+# Python reads these as it starts.
+_START_UP_VARIABLES = ("PYTHON", "LC_", "LANG", "TZ")
+_ENVIRONMENT, _starting = dict(os.environ), threading.Lock()
+
+
+@functools.cache
+def _fork_server():
+    address = f"{tempfile.mkdtemp(dir='/tmp')}/socket"
+    argv, pipe = [sys.executable, "-P", _FORKED, "serve", address], subprocess.PIPE
+    server = subprocess.Popen(argv, stdin=pipe, stdout=pipe, env=_ENVIRONMENT, cwd=ROOT)
+    assert server.stdout.readline()
+    return server, address
+
+
+def forked_command():
+    """As `COMMAND`, but quick to start, and out of the reach of signals."""
+    with _starting:
+        return [sys.executable, "-IS", _FORKED, "call", _fork_server()[1]]
 
 
 def cli(*args, env=None, **kwargs):
@@ -19,7 +41,9 @@ def cli(*args, env=None, **kwargs):
     if "input" not in kwargs:
         kwargs.setdefault("stdin", subprocess.DEVNULL)
     kwargs = {"text": True, "capture_output": True, "timeout": 90, **kwargs}
-    return subprocess.run([*COMMAND, *map(str, args)], env={**os.environ, **(env or {})}, **kwargs)
+    fresh = "preexec_fn" in kwargs or any(key.startswith(_START_UP_VARIABLES) for key in env or ())
+    command = COMMAND if fresh else forked_command()
+    return subprocess.run([*command, *map(str, args)], env={**os.environ, **(env or {})}, **kwargs)
 
 
 def python(source):
