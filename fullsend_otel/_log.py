@@ -1,8 +1,14 @@
 """The package's one logger. Whatever passes through it is a single harmless line."""
 
+from __future__ import annotations
+
 import logging
+from typing import TYPE_CHECKING
 
 from fullsend_otel._core.text import one_line
+
+if TYPE_CHECKING:
+    from fullsend_otel._core.announcements import Announcement
 
 
 def _disarm(record: logging.LogRecord) -> bool:
@@ -13,6 +19,12 @@ def _disarm(record: logging.LogRecord) -> bool:
 # It has no NullHandler: a host that sets up no logging must still see budget warnings.
 log = logging.getLogger("fullsend_otel")
 log.addFilter(_disarm)
+
+
+def log_announcement(announcement: Announcement) -> None:
+    if announcement.message:
+        level = logging.WARNING if announcement.is_warning else logging.INFO
+        log.log(level, announcement.message, extra={"fullsend_event": announcement.name})
 
 
 class Warnings:

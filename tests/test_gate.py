@@ -14,6 +14,7 @@ from fullsend_otel import Run
 from fullsend_otel._gate.exchange import Answer, Count, Cut, Send
 from fullsend_otel._gate.json_edit import with_value
 from fullsend_otel._run.ambient import here
+from fullsend_otel._run.wire import Wire
 
 from support import mock_model_server as mock
 from support.model_api import RATES
@@ -39,7 +40,7 @@ def capped(usd=1, **arguments):
 
 def opened(body, url=MESSAGES, headers=()):
     place, raw = here(), body if isinstance(body, bytes) else json.dumps(body).encode()
-    return place.run.wire().from_client(place.iteration, url, dict(headers), raw)
+    return place.run.observer(Wire).from_client(place.iteration, url, dict(headers), raw)
 
 
 def admitted(exchange):
@@ -332,9 +333,9 @@ def test_parallel_requests_errors_and_hang_ups_never_pass_the_cap(seed):
                 bill += (prompt * write_rate + (1 if fate < 0.3 else output) * output_rate) / 1e6
                 assert bill <= cap
         assert run.result.spend_usd == pytest.approx(bill)
-        with here().run.locked_meter() as meter:
-            left = type(meter.usage)(estimated_usd=meter.room().usd)
-            assert meter.hold(left) is not None, "a hold has leaked"
+        meter = here().run.meter
+        left = type(meter.usage)(estimated_usd=meter.room().usd)
+        assert meter.hold(left) is not None, "a hold has leaked"
     assert refusals or cap == 2
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from fullsend_otel import Run
-from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Hold, Meter, Refused
 from fullsend_otel._core.price import Price, Rates
 from fullsend_otel._core.usage import (

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -22,6 +22,7 @@ from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import RELEASED, milliseconds
 from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._config.work_item import earlier_name
+from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
@@ -43,14 +44,6 @@ _LONGEST_PAUSE_SECONDS = 5
 # Seconds to connect and seconds to finish, for a booking that must not hold the run up.
 _HURRIED = (0.5, 0.5)
 _STILL_RUNNING = {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
-
-
-class News(NamedTuple):
-    """Something that the store told a run, for its log and its trace."""
-
-    name: str
-    message: str
-    details: dict[str, Scalar]
 
 
 class Reservation:
@@ -75,7 +68,7 @@ class Reservation:
         self._renewed_at = self._tried_at = 0.0
         # An admission may have been committed, though the store's answer did not come.
         self._uncertain = False
-        self._news: dict[str, News] = {}
+        self._news: dict[str, Announcement] = {}
         self._told: set[str] = set()
         self._tried, self._ended, self._impatient = (threading.Event() for _ in range(3))
         self._warnings = Warnings()
@@ -143,7 +136,7 @@ class Reservation:
         if not self.refusal and time.time() - self._tried_at > self._file.lease_seconds:
             self._try_to_renew()
 
-    def take_news(self) -> list[News]:
+    def take_news(self) -> list[Announcement]:
         """What the run has not yet announced."""
         fresh = {key: news for key, news in self._news.copy().items() if key not in self._told}
         self._told.update(fresh)
@@ -267,7 +260,7 @@ class Reservation:
         if granted < self._granted:
             self._granted, tightest = granted, least_left(balances)
             self._advise(tightest)
-            self._news[f"{granted}"] = News(
+            self._news[f"{granted}"] = Announcement(
                 "shared_budget_reduced",
                 f"this run's reservation had lapsed, so it is now held to "
                 f"{dollars(granted / NANO)} by shared budget {tightest.account}: {tightest}",
@@ -280,7 +273,7 @@ class Reservation:
         self._balances = balances
         for balance in balances:
             if balance.warned_by == self._run_id and not self.refusal:
-                self._news[balance.account.id] = News(
+                self._news[balance.account.id] = Announcement(
                     "shared_budget_warning",
                     f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
                     self._reading(balance),

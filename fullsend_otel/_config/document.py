@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import yaml
 
-from fullsend_otel._core.budget import amount
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.limits import amount
 from fullsend_otel._core.text import valid_unicode
 
 MAX_BYTES = 2**20

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fullsend_otel._config.price_list import RATES, Listed, complete, look_up, price_context
-from fullsend_otel._core.budget import amount
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.limits import amount
 from fullsend_otel._core.price import Price
 from fullsend_otel._core.usage import STANDARD, Billing
 from fullsend_otel._log import Warnings, log

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.budget import METERS, Limits
+from fullsend_otel._core.limits import METERS, Limits
 from fullsend_otel._core.state import IterationState, RunState
+
+
+class Rank(IntEnum):
+    """A run ends with its highest stop. Verified work outranks all but a FINAL one."""
+
+    # It will bar the next iteration, unless the contract finds a reason that comes first.
+    PENDING = 1
+    # It has barred an iteration.
+    BARRED = 2
+    FINAL = 3
 
 
 class Stop(NamedTuple):
@@ -14,8 +25,7 @@ class Stop(NamedTuple):
     # Why, and what to do next, where the usual words for `reason` do not fit.
     detail: str = ""
     advice: str = ""
-    # An iteration was otherwise due, and `max_cost_usd` suppressed it.
-    over_budget: bool = False
+    rank: Rank = Rank.PENDING
 
 
 def stop_before_iteration(
@@ -23,23 +33,25 @@ def stop_before_iteration(
     state: RunState,
     last: IterationState | None,
     *,
-    last_verified: bool,
     tries_used_up: bool,
-    asked: Stop | None,
-) -> Stop | None:
-    """`asked` is a stop that the figures alone do not show, such as a refused request."""
-    if last and last.stopped_by == "timeout" and not last_verified:
-        return Stop("timeout")
-    if asked and asked.reason not in METERS:
-        return asked
+    pending: Stop | None,
+) -> tuple[Stop | None, bool]:
+    """The stop, if any, and `over_budget`: the cap suppresses an iteration that is otherwise due.
+
+    `pending` is a stop that the figures alone do not show, such as a refused request.
+    """
+    if last and last.stopped_by == "timeout" and not last.verified:
+        return Stop("timeout"), False
+    if pending and pending.reason not in METERS:
+        return pending, False
     if last and tries_used_up:
         reason = last.stopped_by or "max_iterations"
-        return asked if asked and asked.reason == reason else Stop(reason)
+        return pending if pending and pending.reason == reason else Stop(reason), False
 
     # From here on, the iteration is otherwise due.
     if hit := limits.hit(state.usage):
-        return Stop(hit[0], over_budget="max_cost_usd" in hit)
-    if not asked and last and state.usage.unpriced_tokens and limits.counts_estimates:
+        return Stop(hit[0]), "max_cost_usd" in hit
+    if not pending and last and state.usage.unpriced_tokens and limits.counts_estimates:
         detail = explain.blind_cap(last.number, state.models)
-        asked = Stop(limits.counts_estimates, detail, explain.GIVE_A_PRICE)
-    return asked and asked._replace(over_budget=asked.reason == "max_cost_usd")
+        pending = Stop(limits.counts_estimates, detail, explain.GIVE_A_PRICE)
+    return pending, bool(pending and pending.reason == "max_cost_usd")

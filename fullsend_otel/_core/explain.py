@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fullsend_otel._core.budget import DOLLAR_METERS, Limits, reached
+from fullsend_otel._core.limits import DOLLAR_METERS, Limits, reached
 from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural

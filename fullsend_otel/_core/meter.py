@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fullsend_otel._core.budget import DOLLAR_METERS, Limits
+from fullsend_otel._core.limits import DOLLAR_METERS, Limits
 from fullsend_otel._core.price import PriceOf
 from fullsend_otel._core.request_index import RequestIndex
 from fullsend_otel._core.tally import Tally

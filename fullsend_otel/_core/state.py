@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.usage import NO_USAGE, CostSource, Usage, add_usage
 
 Outcome = Literal["complete", "degraded", "failed"]
@@ -63,6 +64,11 @@ class IterationState(Struct, omit_defaults=True):
     stream_error: bool = False
     # The limit that cut it short, or "timeout".
     stopped_by: str = ""
+    # A limit refused one of its requests, or cut a reply.
+    refused: bool = False
+    # The index of the step that it works on.
+    step: int = 0
+    verified: bool = False
     events: list[Event] = []
 
     @property
@@ -122,14 +128,16 @@ class RunState(Struct, omit_defaults=True):
         hit = limits.hit(self.usage)
         return [self.refused_by] if self.refused_by and not hit else hit
 
-    def add_usage(self, usage: Usage, models: dict[str, Usage]) -> None:
-        self.usage += usage
-        for model, share in models.items():
+    def add_late(self, late: IterationState, is_floor: bool = False) -> None:
+        """Count usage that came after its iteration had ended."""
+        self.usage += late.usage
+        for model, share in late.models.items():
             add_usage(self.models, model, share)
+        self.unknown_cost_iterations = self.unknown_cost_iterations or int(is_floor)
 
     def add(self, iteration: IterationState) -> None:
         """Count an iteration that has ended."""
-        self.add_usage(iteration.usage, iteration.models)
+        self.add_late(iteration)
         self.iterations = iteration.number
         self.duration_seconds += iteration.duration_seconds
         self.unknown_cost_iterations += iteration.cost_source == "unknown"
@@ -139,3 +147,11 @@ class RunState(Struct, omit_defaults=True):
         self.model = iteration.model or self.model
         self.runtime = iteration.runtime or self.runtime
         self.exit_code = iteration.exit_code or 0
+
+
+def snapshot(state: RunState, iteration: IterationState | None, now_ns: int) -> RunState:
+    """A copy of `state` in which `iteration`, if it is still open, counts as if it ended now."""
+    state = replace(state, models=dict(state.models), events=list(state.events))
+    if iteration and iteration.number > state.iterations:
+        state.add(replace(iteration, end_ns=iteration.end_ns or now_ns))
+    return state

@@ -11,8 +11,9 @@ from itertools import chain
 from msgspec.structs import replace
 
 from fullsend_otel._config.prices import Prices
-from fullsend_otel._core.budget import Limits
+from fullsend_otel._core import announcements
 from fullsend_otel._core.calls import reconcile
+from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._fullsend.cut_short import OutputAndTranscripts, times_in_output
 from fullsend_otel._fullsend.ending import ending, stopped_by
@@ -20,7 +21,7 @@ from fullsend_otel._fullsend.iterations import HALF_A_CENT, ImportedIteration, s
 from fullsend_otel._fullsend.source import Source
 from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
 from fullsend_otel._log import log
-from fullsend_otel._run import announce, review
+from fullsend_otel._run import review
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._stores.run_directory import DamagedRun, run_id_for
 from fullsend_otel._telemetry import spans, tracing
@@ -98,7 +99,7 @@ def convert(source: Source, settings: Settings) -> Converted:
         source, last.state if last else None, bool(last and last.cut_short)
     )
     if state.over_budget:
-        state.events.append(announce.retry_suppressed(state.iterations + 1, "").event(end_ns))
+        state.events.append(announcements.retry_suppressed(state.iterations + 1, "").event(end_ns))
     run.spans = source.trace.merged_with([*run.spans, spans.run_span(run.start, state)])
     return run
 
@@ -172,7 +173,7 @@ def _count(run: Converted, imported: ImportedIteration) -> None:
     if limits.max_cost_usd and not iteration.usage.reported_usd:
         iteration.events.append(review.zero_cost(imported, limits).event(iteration.end_ns))
     if mismatch := imported.tally.mismatch():
-        announcement = announce.cost_mismatch(iteration, *mismatch)
+        announcement = announcements.cost_mismatch(iteration, *mismatch)
         iteration.events.append(announcement.event(iteration.end_ns))
     run.state.add(iteration)
     # Recorded output does not say when each request was made, so each model has one span.

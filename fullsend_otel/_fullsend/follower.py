@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from fullsend_otel._core.budget import DOLLAR_METERS
 from fullsend_otel._core.errors import BudgetExhausted
+from fullsend_otel._core.limits import DOLLAR_METERS
 from fullsend_otel._core.usage import RunningTotal
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.cut_short import OutputAndTranscripts
@@ -134,7 +134,7 @@ class Follower:
             return False
         if source and destination.resolve().is_relative_to(source.path.resolve()):
             return True  # These are outputs, transcripts and logs.
-        if self.sandbox.deleting or self._run.barred:
+        if self.sandbox.deleting or self._run.loop.barred:
             self._hide_iteration()
             return False
         return True
@@ -156,7 +156,7 @@ class Follower:
     def _follow(self, source: Source) -> None:
         run = self._run
         source.refresh()
-        run.state.upstream_run = source.identity
+        run.note(upstream_run=source.identity)
         for number in (n for n in source.iterations if n > self._number):
             self.end_iteration()
             if self.sandbox.deleting and not self.cut_at:
@@ -198,11 +198,11 @@ class Follower:
     def _agent_ended(self) -> None:
         if iteration := self.running:
             self._read_output(iteration)
-            iteration.state.end_ns = iteration.now_ns()
+            iteration.stop_clock()
 
     def _must_cut(self, iteration: LiveIteration) -> bool:
         limits, usage = self._run.limits, self._run.usage
-        if 0 < limits.timeout_minutes * 60e9 <= iteration.now_ns() - iteration.state.start_ns:
+        if iteration.is_late(limits):
             self._timed_out = True
             return True
         hit = limits.hit(usage) if limits.hard_cap else []

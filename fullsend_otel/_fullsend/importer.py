@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fullsend_otel._core.budget import reached
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.limits import reached
 from fullsend_otel._core.state import RunState
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._fullsend.convert import Converted, Settings, convert

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from fullsend_otel._config.prices import Prices
-from fullsend_otel._core.budget import Limits
+from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.price import split
 from fullsend_otel._core.state import IterationState

@@ -45,7 +45,7 @@ class Steps:
         elif step == "Running agent" and not (follower.source and follower.source.outputs):
             follower.warn_of_missing_directory()
         elif step == "Run skipped by pre-script":
-            run.state.skipped = not run.last
+            run.note(skipped=not run.last)
         elif step == "Running validation" and run.last and not follower.running:
             follower.end_iteration()
             self._validating = run.last.state, time.time_ns()

@@ -18,7 +18,7 @@ class AlreadyOurs(Exception):
     """The directory is a run of fullsend-otel's."""
 
 
-class Stop(Struct):
+class StopNote(Struct):
     """How we stopped a wrapped run. fullsend's own files take a refused iteration for a failure."""
 
     format_version: Annotated[int, Meta(le=1)]
@@ -28,8 +28,8 @@ class Stop(Struct):
     over_budget: bool
 
 
-def read_stop(file: BinaryIO) -> Stop:
-    return msgspec.json.decode(file.read().decode("utf-8-sig"), type=Stop)
+def read_stop(file: BinaryIO) -> StopNote:
+    return msgspec.json.decode(file.read().decode("utf-8-sig"), type=StopNote)
 
 
 class _TokenUsage(Struct, frozen=True):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 import tempfile
 import threading
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.usage import Request, Unseen
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.ending import ending
@@ -21,7 +21,7 @@ from fullsend_otel._fullsend.follower import Follower
 from fullsend_otel._fullsend.sandbox import Sandbox
 from fullsend_otel._fullsend.source import STOP
 from fullsend_otel._fullsend.steps import Steps
-from fullsend_otel._fullsend.upstream_metrics import Stop
+from fullsend_otel._fullsend.upstream_metrics import StopNote
 from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.result import RunResult
@@ -42,6 +42,7 @@ class Wrapper:
 
     def __init__(self, options: Options, command: Command, console: Console, quiet: bool) -> None:
         self._options, self._command, self._quiet = options, command, quiet
+        options.prints_output = False
         console.may_hold_back = False  # That would stop fullsend's recording, not its agent.
         self._context = ChildContext(console, Signals(), Guard())
         self._lock, self._exited, self._fault = threading.Lock(), threading.Event(), ""
@@ -55,16 +56,16 @@ class Wrapper:
             tempfile.TemporaryDirectory(prefix="fullsend-otel-", dir=parent) as folder,
             started(self._options) as run,
         ):
-            self._run, run.prints_output = run, False
+            self._run = run
             self._sandbox = Sandbox(Path(folder))
             self._follower = Follower(run, self._command, self._sandbox)
             self._steps = Steps(run, self._follower)
             # A shared budget may have refused the run.
-            status = 124 if run.barred or signals.received else self._run_fullsend(folder)
+            status = 124 if run.loop.barred or signals.received else self._run_fullsend(folder)
             self._conclude(status)
         self.result, state, source = run.result, run.state, self._follower.source
-        if source and (run.barred or state.interrupted or self._sandbox.deleting):
-            stop = Stop(
+        if source and (run.loop.barred or state.interrupted or self._sandbox.deleting):
+            stop = StopNote(
                 1, state.stop_reason, run.result.reason, state.iterations, state.over_budget
             )
             with suppress(OSError):  # Only a later import needs this file.
@@ -144,7 +145,7 @@ class Wrapper:
             follower.end_iteration()
         source, last = follower.source, run.last.state if run.last else None
         if source and (totals := source.metrics):
-            run.state.over_budget |= totals.over_budget  # fullsend may have a cap of its own.
+            run.note(over=totals.over_budget)  # fullsend may have a cap of its own.
             if (missed := totals.cost_usd - run.usage.reported_usd) > 1e-6:
                 run.charge(None, [Request(totals.model, cost_usd=missed, turns=0, summed=True)])
         elif not (source or last or run.state.skipped) and (status == 0 or self._sandbox.name):
@@ -152,17 +153,17 @@ class Wrapper:
             run.charge(None, [Unseen("fullsend's iterations were not found")])
 
         if source and source.trace.root:
-            run.state.skipped = source.trace.skipped
+            run.note(skipped=source.trace.skipped)
             reason, detail = ending(source, last, cut_short=False)
         elif status == 0 and (verdict or not (last and last.error)):
             reason, detail = "verified", ""
         else:
             failure = "max_iterations" if verdict == "failed" else "error"
             reason, detail = "killed" if status > 128 else failure, ""
-        limited = run.barred or (last and last.stopped_by)  # Then the run knows its ending.
+        limited = run.loop.barred or (last and last.stopped_by)  # Then the run knows its ending.
         if self._fault:
-            run.abort("error", self._fault)
-        elif (received := self._context.signals.received) and reason != "verified":
-            run.abort("cancelled", f"cancelled by {signal.Signals(received).name}")
+            run.stop(Stop("error", self._fault, rank=Rank.FINAL))
+        elif self._context.signals.received and reason != "verified":
+            run.stop(self._context.signals.cancellation())
         elif reason in ("verified", "timeout") or verdict == "passed" or not limited:
-            run.abort(reason, detail)
+            run.stop(Stop(reason, detail, rank=Rank.FINAL))

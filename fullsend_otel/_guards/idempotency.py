@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from fullsend_otel._core.budget import amount
+from fullsend_otel._core import announcements
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._run import announce
+from fullsend_otel._core.limits import amount
 from fullsend_otel._run.ambient import announce_here
 from fullsend_otel._stores.actions import MemoryActions, Release, SqliteActions
 
@@ -194,7 +194,7 @@ class _Action:
                         functools.partial(self.store.forget, call.slot),
                     )
                 call.result = earlier.result
-                announce_here(announce.action_replayed(self.name))
+                announce_here(announcements.action_replayed(self.name))
             try:
                 yield
             except Exception as error:

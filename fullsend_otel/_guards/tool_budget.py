@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from fullsend_otel._core.budget import amount, whole
+from fullsend_otel._core import announcements
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.limits import amount, whole
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.tool_quota import ToolQuota
 from fullsend_otel._core.usage import Counts
-from fullsend_otel._run import announce
 from fullsend_otel._run.ambient import announce_here, here
 
 
@@ -60,5 +60,5 @@ class ToolBudget:
                 if place := here():
                     place.charge("tool budget", Counts(tool_calls=1))
             return ToolDecision(True)
-        announce_here(announce.tool_denied(valid_unicode(tool), denial.limit))
+        announce_here(announcements.tool_denied(valid_unicode(tool), denial.limit))
         return ToolDecision(False, denial.reason)

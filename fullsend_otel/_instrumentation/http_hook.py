@@ -16,6 +16,7 @@ from fullsend_otel._gate.exchange import WAIT_SECONDS, Answer, Count, Exchange, 
 from fullsend_otel._gate.gate import costs_money
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream, idle_streams
 from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
+from fullsend_otel._run.wire import Wire
 
 # The thread of the event loop that each async request is on.
 _loop_threads: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
@@ -114,7 +115,7 @@ class Hook:
 def _place_of(request: Any) -> Place | None:
     if request.method != "POST" or not costs_money("POST", str(request.url)):
         return None
-    if (place := here()) and not place.run.ended:
+    if (place := here()) and not place.run.ended.is_set():
         return place
     # Chat services have paths such as /messages too. A body that is still a stream is left alone.
     if "/model" in request.url.path or b'"model"' in getattr(request, "_content", b""):
@@ -130,4 +131,4 @@ def _blocks_a_request() -> bool:
 
 def _open(place: Place, request: Any, body: bytes) -> Exchange | Answer | None:
     url, headers = str(request.url), dict(request.headers)
-    return place.run.wire().from_client(place.iteration, url, headers, body)
+    return place.run.observer(Wire).from_client(place.iteration, url, headers, body)

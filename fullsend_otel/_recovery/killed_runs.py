@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fullsend_otel._core.calls import reconcile
-from fullsend_otel._core.state import Event, IterationState, RunStart, RunState
+from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, snapshot
 from fullsend_otel._core.text import spend_text
 from fullsend_otel._log import log
 from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirectory
@@ -23,7 +23,7 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
         iteration.end_ns, iteration.error, iteration.exit_code = died_ns, "killed", -1
         if start.limits.dollar_cap and not iteration.usage.reported_usd:
             iteration.events.append(Event("zero_cost", died_ns))
-        state.add(iteration)
+        state = snapshot(state, iteration, died_ns)
     if not state.stop_reason:
         state.stop_reason, state.detail = "killed", ""
         if directory.is_behind() or checkpoint.outdated:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fullsend_otel._core.state import IterationState, RunStart, RunState
+from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
 from fullsend_otel._log import log
 from fullsend_otel._recovery.killed_runs import last_state, missing_spans
 from fullsend_otel._recovery.lost_root import root_line
@@ -103,7 +103,6 @@ def _so_far(directory: RunDirectory) -> _Unfinished | None:
         return None
     start, state, iteration = journal[0], journal[1].state, journal[1].iteration
     state.end_ns = state.end_ns or time.time_ns()
-    if iteration and iteration.number > state.iterations:
-        iteration.end_ns = state.end_ns
-        state.add(iteration)
-    return start, state, iteration
+    if iteration:
+        iteration.end_ns = iteration.end_ns or state.end_ns
+    return start, snapshot(state, iteration, state.end_ns), iteration

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.errors import BudgetExhausted
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import Options
+from fullsend_otel._run.starting import Admission, start_run
 
 
 @contextmanager
 def started(options: Options) -> Iterator[LiveRun]:
     """A live run that is finished and closed when the block is left."""
-    with closing(LiveRun(options)) as run:
+    with closing(start_run(options, Admission(options))) as run:
         try:
             yield run
         except BaseException as error:
@@ -25,12 +27,13 @@ def started(options: Options) -> Iterator[LiveRun]:
 def finish(run: LiveRun, error: BaseException | None) -> bool:
     """End the run. Returns whether `error` was only a limit's refusal, which is no fault."""
     limit = _limit_in(run, error) if error else ""
+    fault = ""
     if error and not limit and not is_clean_exit(error):
-        if _is_cancellation(error):
-            run.abort("cancelled")
-        else:
-            run.abort("error", f"{describe(error)} was raised")
-    run.finish(limit=limit)
+        cancelled = _is_cancellation(error)
+        fault = "cancelled" if cancelled else f"{describe(error)} was raised"
+        stop = Stop("cancelled") if cancelled else Stop("error", fault)
+        run.stop(stop._replace(rank=Rank.FINAL))
+    run.finish(limit=limit, error=fault)
     return bool(limit)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import astuple
 
+from fullsend_otel._core import announcements
 from fullsend_otel._core.usage import (
     NO_USAGE,
     OUTPUT,
@@ -20,6 +21,8 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.observer import Observer
 from fullsend_otel._stores import inbox
 
 # In our words and not the sender's, since the agent can write to the inbox too.
@@ -80,3 +83,16 @@ class Inbox:
                 message = msgspec.json.decode(line, type=Message)
                 if message.only_adds():
                     yield message
+
+
+class InboxReader(Observer):
+    def __init__(self, run: LiveRun) -> None:
+        self._run, self._inbox = run, Inbox(run.recorder.path)
+
+    def poll(self) -> None:
+        for message in self._inbox.collect():
+            if message.denied_by:
+                tool, limit = message.denied_tool[:200], message.denied_by[:20]
+                self._run.announce(announcements.tool_denied(tool, limit))
+            else:
+                self._run.charge(self._run.current, message.events(), message.source)

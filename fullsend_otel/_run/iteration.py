@@ -8,9 +8,11 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from fullsend_otel._core.budget import amount, whole
+from fullsend_otel._core.limits import amount, whole
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.usage import NO_TOKENS, RECORD, Counts, Request, Tokens, UsageEvent
+from fullsend_otel._run.ambient import Place
+from fullsend_otel._run.environment import run_variables
 from fullsend_otel._run.exceptions import describe, is_clean_exit
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
@@ -35,8 +37,7 @@ class Entered:
 
     def leave(self) -> None:
         """The caller has left the loop. Only the `Run` block will learn whether by an exception."""
-        state = self.iteration.state
-        state.end_ns = state.end_ns or self.iteration.now_ns()
+        self.iteration.stop_clock()
         self.run.tracing.restore(self._outside, self.iteration)
 
 
@@ -55,7 +56,7 @@ class Iteration:
     def step(self) -> Any:
         """The one of the run's `steps` to work on, or None if it has none."""
         steps = self._run.options.steps
-        return None if steps is None else steps[self._live.step_index]
+        return None if steps is None else steps[self._live.state.step]
 
     @property
     def remaining_usd(self) -> float | None:
@@ -65,7 +66,7 @@ class Iteration:
     @property
     def env(self) -> dict[str, str]:
         """The variables to add to the environment of a process that this iteration starts."""
-        return self._run.env(self._live)
+        return run_variables(self._run, self._live)
 
     def record(
         self,
@@ -129,7 +130,7 @@ class Iteration:
         events: list[UsageEvent] = [request, *side_requests] if cost is None else [request]
         if tool_calls:
             events.append(Counts(tool_calls=tool_calls))
-        self._run.charge(self._live, events, RECORD)
+        Place(self._run, self._live).charge(RECORD, *events)
 
     def feed(self, lines: _Output | Iterable[_Output]) -> None:
         """Read usage from an agent CLI's output: whole lines or decoded events, one or many."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from fullsend_otel._config.price_list import look_up
+from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.usage import OUTPUT, STANDARD, UsageEvent
@@ -22,14 +23,10 @@ class LiveIteration:
         state.model = model
         self.tally = meter.open(model, state.start_ns)
         self.stream: Stream | None = None
-        self.step_index = 0
-        self.verified = False
         # The agent never started, so its cost is known to be nothing.
         self.never_started = False
         # The caller has said how many tools a model call asked for, even if none.
         self.tools_reported = False
-        # When a limit first refused one of its requests or cut a reply, by `time.monotonic`.
-        self.refused_at = 0.0
         self._meter = meter
         self._warn = warn
         self._runtime: Runtime | None = None
@@ -42,6 +39,13 @@ class LiveIteration:
     def now_ns(self) -> int:
         """Wall time that does not jump when the clock is set."""
         return self.state.start_ns + time.monotonic_ns() - self._started
+
+    def stop_clock(self) -> None:
+        self.state.end_ns = self.state.end_ns or self.now_ns()
+
+    def is_late(self, limits: Limits) -> bool:
+        elapsed_ns = (self.state.end_ns or self.now_ns()) - self.state.start_ns
+        return 0 < limits.timeout_minutes * 60e9 <= elapsed_ns
 
     def add(self, events: Iterable[UsageEvent], source: str = OUTPUT) -> list[UsageEvent]:
         """Returns the events, so that the caller can tell if there were any."""

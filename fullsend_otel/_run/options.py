@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,10 @@ from opentelemetry.trace import TracerProvider
 
 from fullsend_otel._config.prices import Prices
 from fullsend_otel._config.work_item import work_item_from_environment
-from fullsend_otel._core.budget import Limits, amount, whole
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.limits import Limits, amount, whole
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._log import log
-from fullsend_otel._notify import checked_urls
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.locations import default_output_dir
 
@@ -46,6 +45,8 @@ class Options:
     notify: list[str] = field(repr=False)
     proxy: Settings | None = None
     budgets: Reservation | None = None
+    # The agent's output is passed on to our own stdout, where an outer run may read it.
+    prints_output: bool = True
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
@@ -77,7 +78,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         output_dir=output_dir(given.get("output_dir")),
         tracer_provider=given.get("tracer_provider"),
         export_timeout=export_timeout(given.get("export_timeout")),
-        notify=checked_urls(given.get("notify")),
+        notify=notify_urls(given.get("notify")),
         proxy=settings,
     )
     options.budgets = budgets(given.get("budgets"), options)
@@ -169,6 +170,27 @@ def proxy(wanted: object, hosts: Iterable[str] | None) -> Settings | None:
     from fullsend_otel._proxy.settings import Settings
 
     return Settings(hosts or (), os.environ)
+
+
+def notify_urls(given: object) -> list[str]:
+    """`given` is a URL, a list of them, or None. An unset CI secret is empty, and is left out."""
+    urls = [given] if isinstance(given, str) else given or []
+    if not (isinstance(urls, Sequence) and all(isinstance(url, str) for url in urls)):
+        raise ConfigError("notify must be a URL or a list of URLs")
+    urls = [url for url in urls if url.strip()]
+    for place, url in enumerate(urls, 1):
+        try:
+            import apprise
+        except ImportError:
+            raise ConfigError(
+                "--notify needs Apprise: install the notify extra, or pip install apprise"
+            ) from None
+        if not (url.isprintable() and apprise.Apprise(url)):
+            raise ConfigError(
+                f"--notify URL {place} is not one that Apprise knows; "
+                "a plain webhook is jsons://HOST/PATH, or json:// without TLS"
+            )
+    return urls
 
 
 def export_timeout(given: float | None) -> float:

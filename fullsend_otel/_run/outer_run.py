@@ -7,15 +7,16 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Self
 
-from fullsend_otel._core.budget import Limits
-from fullsend_otel._core.state import RunStart
+from fullsend_otel._core.contract import Rank, Stop
+from fullsend_otel._core.limits import NOTHING_LEFT, Limits
+from fullsend_otel._core.state import RunStart, snapshot
 from fullsend_otel._core.usage import (
     INNER_RUN,
     NO_USAGE,
+    OUTPUT,
     InnerUsage,
     Request,
     Unseen,
@@ -24,14 +25,13 @@ from fullsend_otel._core.usage import (
     add_usage,
 )
 from fullsend_otel._log import Warnings
+from fullsend_otel._run.ambient import Place
 from fullsend_otel._run.inbox import Inbox
-from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.lock import once_unlocked
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.observer import Observer, Snapshot
 from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, DamagedRun, RunDirectory
 
-if TYPE_CHECKING:
-    from fullsend_otel._run.ambient import Place
-
+_ADVICE = "raise the outer run's max_cost_usd, so that it reserves enough for both runs"
 # A run reads its inbox four times a second.
 _COUNTING_SECONDS = 1
 
@@ -45,33 +45,53 @@ def find_outer_run() -> OuterProcess | None:
         return None
 
 
-class OuterRun:
+class OuterRun(Observer):
+    enclosing: Place | None = None
+
     def __init__(self, start: RunStart, budget_name: str) -> None:
         self.run_id, self.budget_name = start.run_id, budget_name
         self.is_under_budgets = bool(budget_name or start.limits.shared_budget)
         # Its proxy reads this run's requests itself.
         self._proxied = False
-        self._iteration: LiveIteration | None = None
         self._told: dict[str, Usage] = {}
-        self._first_id = ""
+        self._first_id, self._iterations = "", 0
+        self._allowed_usd: float | None = None
+        self._stop = Stop("shared_budget", advice=_ADVICE)
 
-    def tell(self, iteration: LiveIteration, output: Sequence[UsageEvent], printed: bool) -> None:
-        """Post what the iteration has used since the last call."""
-        if iteration.state.number == 0:  # This usage came late, and is told only once.
-            self._post(_growth(iteration.state.models, {}, None))
-            return
-        if iteration is not self._iteration:
-            self._iteration, self._told, self._first_id = iteration, {}, ""
-        ids = (event.id for event in output if isinstance(event, Request) and event.id)
-        self._first_id = self._first_id or next(ids, "")
-        printed_id = self._first_id if printed else None
-        if self._proxied and iteration.state.usage.tokens.total:
-            return
-        self._post(_growth(iteration.state.models, self._told, printed_id))
+    def watching(self, run: LiveRun) -> Self:
+        self._inner = run
+        if self.is_under_budgets:
+            self._allowed_usd = self.usd_left()
+            run.loop.hold_to(self._allowed_usd or 0.0, self.budget_name, self._stop)
+        if self._allowed_usd == 0:
+            refusal = f"the outer run has nothing left of shared budget {self.budget_name}"
+            run.stop(Stop("shared_budget", refusal, _ADVICE, Rank.BARRED))
+        return self
 
-    def tell_ended(self, unknown_cost: bool) -> None:
-        if unknown_cost and not self._proxied:
+    def poll(self) -> None:
+        """The outer run's agent, or another run inside it, may have spent of what was left."""
+        if self._allowed_usd and (left := self.usd_left()) is not None:
+            # It never rises, as the outer run may not yet have counted this one's latest spend.
+            allowed = left + self._inner.usage.spend_usd or NOTHING_LEFT
+            if allowed < self._allowed_usd:
+                self._allowed_usd = allowed
+                self._inner.loop.hold_to(allowed, self.budget_name, self._stop)
+
+    def changed(self, run: Snapshot) -> None:
+        if run.state.iterations != self._iterations:
+            self._first_id, self._iterations = "", run.state.iterations
+        ids = (event.id for event in run.events if isinstance(event, Request) and event.id)
+        self._first_id = self._first_id or (next(ids, "") if run.source == OUTPUT else "")
+        printed_id = self._first_id if self._inner.options.prints_output else None
+        if not (self._proxied and run.state.usage.tokens.total):
+            self._post(_growth(run.state.models, self._told, printed_id))
+
+    def closed(self, run: Snapshot) -> None:
+        if run.state.cost_source == "unknown" and not self._proxied:
             self._post([Unseen()])
+
+    def usd_left(self) -> float | None:
+        raise NotImplementedError
 
     def _post(self, events: Sequence[UsageEvent]) -> None:
         raise NotImplementedError
@@ -82,7 +102,7 @@ class EnclosingRun(OuterRun):
 
     def __init__(self, place: Place) -> None:
         super().__init__(place.run.start, place.run.state.shared_budget)
-        self._run, self._its_iteration = place
+        self._run, self._its_iteration = self.enclosing = place
 
     def usd_left(self) -> float | None:
         return Limits(shared_budget=self._run.limits.shared_budget).remaining_usd(self._run.usage)
@@ -91,7 +111,9 @@ class EnclosingRun(OuterRun):
         return not (own := self._run.options.budgets) or own.path == budgets_file
 
     def _post(self, events: Sequence[UsageEvent]) -> None:
-        once_unlocked(partial(self._run.settle, None, self._its_iteration, events, INNER_RUN))
+        with self._run.lock:
+            if events and not self._run.ended.is_set():
+                self._run.charge(self._its_iteration, events, INNER_RUN)
 
 
 class OuterProcess(OuterRun):
@@ -118,9 +140,9 @@ class OuterProcess(OuterRun):
             return budgets_file.samefile(json.loads(self._directory.read(BOOKING))["budgets_file"])
         return True
 
-    def tell_ended(self, unknown_cost: bool) -> None:
+    def closed(self, run: Snapshot) -> None:
         """Waits briefly until the outer run has counted it all, so that the next run knows."""
-        super().tell_ended(unknown_cost)
+        super().closed(run)
         deadline = time.monotonic() + _COUNTING_SECONDS
         while self.usd_left() and self._saved_ns < self._posted_ns and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -135,9 +157,7 @@ class OuterProcess(OuterRun):
 
 
 def _usd_left(start: RunStart, checkpoint: Checkpoint) -> float | None:
-    usage, iteration = checkpoint.state.usage, checkpoint.iteration
-    if iteration and iteration.number > checkpoint.state.iterations:
-        usage += iteration.usage
+    usage = snapshot(checkpoint.state, checkpoint.iteration, 0).usage
     return Limits(shared_budget=start.limits.shared_budget).remaining_usd(usage)
 
 

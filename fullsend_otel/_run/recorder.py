@@ -17,7 +17,7 @@ from fullsend_otel._stores.inbox import BUDGET_WARNING
 from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, RunDirectory
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
-from fullsend_otel._telemetry.spans import Span
+from fullsend_otel._telemetry.spans import Span, run_span
 from fullsend_otel._telemetry.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ class Recorder:
     def __init__(
         self, start: RunStart, output_dir: Path | None, tracing: Tracing, warnings: Warnings
     ) -> None:
-        self.start = start
         self._tracing = tracing
         self._warnings = warnings
         self._exporter: Exporter | None = None
@@ -58,24 +57,23 @@ class Recorder:
             return "with no run directory, fullsend-otel send cannot make up for it"
         return f"make up for it with: fullsend-otel send {self.path}"
 
-    def checkpoint(self, state: RunState, iteration: IterationState | None = None) -> None:
+    def checkpoint(
+        self, start: RunStart, state: RunState, iteration: IterationState | None
+    ) -> None:
         if self.directory:
-            self._on_disk(
-                self.directory.write_checkpoint,
-                self.start,
-                Checkpoint(state, iteration, time.time_ns()),
-            )
+            checkpoint = Checkpoint(state, iteration, time.time_ns())
+            self._on_disk(self.directory.write_checkpoint, start, checkpoint)
 
     def sync(self) -> None:
         if self.directory:
             self._on_disk(self.directory.sync_journal)
 
-    def emit(self, spans: Sequence[Span]) -> None:
+    def emit(self, start: RunStart, spans: Sequence[Span]) -> None:
         for span in spans:
             self._tracing.end(span)
-        if not spans or self.start.resource is None or not (self.directory or self._exporter):
+        if not spans or start.resource is None or not (self.directory or self._exporter):
             return
-        lines = otlp.encode(self.start, spans)
+        lines = otlp.encode(start, spans)
         with self._emitting:
             size = self.directory and self._on_disk(self.directory.append_telemetry, lines)
             self._telemetry_whole &= size is not None
@@ -99,13 +97,13 @@ class Recorder:
         if self.directory:
             self._on_disk(self.directory.drop_booking)
 
-    def finish(self, state: RunState, root: Span) -> None:
+    def finish(self, start: RunStart, state: RunState) -> None:
         # In this order, a kill between any two steps leaves what recovery needs for the rest.
-        self.checkpoint(state)
-        self.emit([root])
+        self.checkpoint(start, state, None)
+        self.emit(start, [run_span(start, state)])
         if self.directory:
             try:
-                self.directory.finish(self.start, state)
+                self.directory.finish(start, state)
             except OSError as error:
                 self.disk_fault(error)
 

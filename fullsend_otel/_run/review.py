@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 
-from fullsend_otel._core import explain
-from fullsend_otel._core.budget import Limits
+from fullsend_otel._core import announcements, explain
+from fullsend_otel._core.announcements import Announcement
+from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings
-from fullsend_otel._run import announce
-from fullsend_otel._run.announce import Announcement
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.stream import runtime_of_command
@@ -20,21 +18,19 @@ _HARD_CAP_FLAG = "--hard-cap (hard_cap=True in Python)"
 
 
 def findings(
-    iteration: LiveIteration, start: RunStart, limits: Limits, warnings: Warnings
+    iteration: LiveIteration, start: RunStart, warnings: Warnings
 ) -> Iterator[Announcement]:
     """The iteration's span events. Findings that have no event go to `warnings`."""
-    state, usage = iteration.state, iteration.state.usage
+    state, usage, limits = iteration.state, iteration.state.usage, start.limits
     bypassed = start.proxy and _bypassed_proxy(iteration)
     if bypassed:
         warnings.once(bypassed)
     if limits.dollar_cap and not usage.reported_usd:
         event = zero_cost(iteration, limits)
-        if bypassed or (iteration.refused_at and not usage.tokens.total):
+        if bypassed or (state.refused and not usage.tokens.total):
             event = event._replace(message="")  # its cause has been said
-        routine = event.level < logging.WARNING
-        yield (
-            event._replace(message="") if routine and not warnings.is_first("zero_cost") else event
-        )
+        said_before = not (event.is_warning or warnings.is_first("zero_cost"))
+        yield event._replace(message="") if said_before else event
     elif usage.unpriced_tokens and limits.dollar_cap:
         warnings.once(explain.floor(explain.unpriced(state.models)))
     elif iteration.tally.unseen:
@@ -46,14 +42,14 @@ def findings(
             f"{_HARD_CAP_FLAG}"
         )
     if mismatch := iteration.tally.mismatch():
-        yield announce.cost_mismatch(state, *mismatch)
+        yield announcements.cost_mismatch(state, *mismatch)
     if limits.max_tokens or limits.max_turns or limits.max_tool_calls:
         for meter in _blind_meters(iteration, limits):
             warnings.once(f"{meter} cannot count an iteration that does not report it")
 
 
 def zero_cost(iteration: LiveIteration, limits: Limits) -> Announcement:
-    state, usage, level = iteration.state, iteration.state.usage, logging.WARNING
+    state, usage, is_warning = iteration.state, iteration.state.usage, True
     priced = f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts"
     if usage.unpriced_tokens:
         cause = explain.unpriced(state.models)
@@ -64,14 +60,14 @@ def zero_cost(iteration: LiveIteration, limits: Limits) -> Announcement:
     elif state.cost_source == "unknown":
         advice = f"The cap cannot count all of it: {iteration.tally.unseen}"
     elif limits.hard_cap or not limits.max_cost_usd:
-        advice, level = priced, logging.INFO
+        advice, is_warning = priced, False
     else:
         advice = f"{priced} only with {_HARD_CAP_FLAG}"
     return Announcement(
         "zero_cost",
         f"iteration {state.number} reported no cost. {advice}",
         {"estimated_usd": usage.estimated_usd} if state.cost_source == "estimated" else {},
-        level,
+        is_warning,
     )
 
 
@@ -79,7 +75,7 @@ def _bypassed_proxy(iteration: LiveIteration) -> str:
     tally = iteration.tally
     if tally.proxied_requests and tally.bypassed:
         finding = "the agent's output shows more usage than came through the proxy"
-    elif not (tally.proxied_requests or iteration.refused_at):
+    elif not (tally.proxied_requests or iteration.state.refused):
         finding = "no model request came through the proxy"
     else:
         return ""

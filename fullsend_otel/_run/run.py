@@ -13,12 +13,12 @@ from opentelemetry.trace import TracerProvider
 
 from fullsend_otel._config.prices import PricesArgument
 from fullsend_otel._run import exceptions
-from fullsend_otel._run.admission import Admission
 from fullsend_otel._run.ambient import enclosing_run
 from fullsend_otel._run.iteration import Entered, Iteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import read_options
 from fullsend_otel._run.result import RunResult
+from fullsend_otel._run.starting import Admission, start_run
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -100,7 +100,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._require_unused()
-        self._started = _Loops(LiveRun(self._options, Admission(self._options, enclosing_run())))
+        self._started = _Loops(start_run(self._options, Admission(self._options, enclosing_run())))
         return self
 
     def __exit__(
@@ -137,7 +137,7 @@ class Run:
                 self._options.budgets.stop_waiting()
             admitting.add_done_callback(_give_up)
             raise
-        self._started = _Loops(LiveRun(self._options, admission))
+        self._started = _Loops(start_run(self._options, admission))
         return self
 
     async def __aexit__(

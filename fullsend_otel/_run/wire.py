@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from fullsend_otel._core.meter import Hold, Refused, Room
@@ -10,11 +11,14 @@ from fullsend_otel._core.price import Price
 from fullsend_otel._core.usage import HTTP, PROXY, Billing, Usage, UsageEvent
 from fullsend_otel._gate.exchange import Answer, Exchange
 from fullsend_otel._gate.gate import Gate
+from fullsend_otel._run.ambient import Place
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.observer import Observer
+from fullsend_otel._run.outer_run import OuterRun
 
 if TYPE_CHECKING:
     from fullsend_otel._proxy.server import Proxy
-    from fullsend_otel._run.live_iteration import LiveIteration
-    from fullsend_otel._run.live_run import LiveRun
 
 # An agent that has exited has closed its connections, but the proxy may not have seen that yet.
 _SETTLING_SECONDS = 1.0
@@ -24,17 +28,18 @@ _FORKED = (
 )
 
 
-class Wire:
+class Wire(Observer):
     def __init__(self, run: LiveRun) -> None:
         self._run = run
         self._gate = Gate()
         self._proxy: Proxy | None = None
-        self.env: dict[str, str] = {}
         if run.options.proxy:
             from fullsend_otel._proxy.server import Proxy
 
             self._proxy = Proxy(run.options.proxy, self._from_proxy, run.warnings.once)
-            self.env = self._proxy.env
+
+    def environment(self) -> dict[str, str]:
+        return self._proxy.env if self._proxy else {}
 
     def from_client(
         self, iteration: LiveIteration | None, url: str, headers: Mapping[str, str], body: bytes
@@ -43,11 +48,11 @@ class Wire:
         budget = _Budget(self._run, iteration, HTTP)
         return self._gate.open(budget, url, headers, body, model_host=False)
 
-    def let_requests_settle(self) -> None:
+    def before_end(self) -> None:
         if self._proxy:
             self._gate.wait_until_idle(_SETTLING_SECONDS)
 
-    def close(self) -> None:
+    def before_finish(self) -> None:
         if self._proxy:
             self._proxy.close()
         self._gate.close()
@@ -66,8 +71,8 @@ class _Budget:
 
     def __init__(self, run: LiveRun, iteration: LiveIteration | None, source: str) -> None:
         self._run, self._iteration, self._source = run, iteration, source
-        outer = run.enclosing
-        self._outer = _Budget(*outer, source) if outer and not outer[0].ended else None
+        outer = next((each.enclosing for each in run.observers if isinstance(each, OuterRun)), None)
+        self._outer = _Budget(*outer, source) if outer and not outer.run.ended.is_set() else None
         self._outer_hold: Hold | None = None
         self._outer_is_tighter = False
 
@@ -77,8 +82,8 @@ class _Budget:
     def room(self) -> Room:
         if self._run.forked:
             return Room()
-        with self._run.locked_meter() as meter:
-            own = meter.room()
+        with self._run.lock:
+            own = self._run.meter.room()
         outer = self._outer.room() if self._outer else own
         self._outer_is_tighter = outer.usd < own.usd or outer.tokens < own.tokens
         return min(own, outer)._replace(tokens=min(own.tokens, outer.tokens))
@@ -90,9 +95,9 @@ class _Budget:
                 run.warnings.once(_FORKED)
             return Hold(most)
         run.poll()
-        with run.locked_meter() as meter:
+        with run.lock:
             run.state.metered = True
-            held = meter.hold(most)
+            held = run.meter.hold(most)
         if self._outer and isinstance(held, Hold):
             if not isinstance(outer := self._outer.hold(most), Hold):
                 self._outer_is_tighter |= bool(outer)
@@ -102,18 +107,26 @@ class _Budget:
         return held
 
     def settle(self, hold: Hold | None, events: Sequence[UsageEvent]) -> None:
-        self._run.settle(hold, self._iteration, events, self._source)
+        run = self._run
+        with nullcontext() if run.forked else run.lock:
+            if hold:
+                run.meter.release(hold)
+            if events and not run.ended.is_set():
+                Place(run, self._iteration).charge(self._source, *events)
         if self._outer:  # the inner run has told it of the usage
             self._outer.settle(self._outer_hold, ())
 
     def write_off(self, most: Usage) -> None:
         if not self._run.forked:
-            with self._run.locked_meter() as meter:
-                meter.write_off(most)
+            with self._run.lock:
+                self._run.meter.write_off(most)
             if self._outer:
                 self._outer.write_off(most)
 
     def stop(self, limit: str, detail: str) -> None:
-        self._run.refuse(self._iteration, limit, detail)
+        with self._run.lock:
+            state = self._iteration.state if self._iteration else None
+            self._run.loop.refuse(state, limit, detail)
+            self._run.publish()
         if self._outer and self._outer_is_tighter:
             self._outer.stop(limit, detail)

@@ -95,14 +95,15 @@ class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: FileIO | None = None
-        self._header = b""
+        # What the journal's first line holds, and how many bytes follow it.
+        self._start: RunStart | None = None
         self._journal_size = 0
         self._synced = True
 
     def create(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700)
-        self._header = b""
+        self._start = None
         self.lock()
 
     def lock(self) -> bool:
@@ -154,12 +155,13 @@ class RunDirectory:
         """Only the last whole line counts, so a long journal is begun afresh."""
         line = msgspec.json.encode(checkpoint) + b"\n"
         self._synced = False
-        if self._header and self._journal_size < len(self._header) + _JOURNAL_BYTES:
-            self._journal_size = append_lines(self.path / JOURNAL, line)
+        if start is self._start and self._journal_size < _JOURNAL_BYTES:
+            append_lines(self.path / JOURNAL, line)
+            self._journal_size += len(line)
             return
         header = msgspec.json.encode(_Header(FORMAT_VERSION, start)) + b"\n"
         replace_file(self.path / JOURNAL, header + line, sync=False)
-        self._header, self._journal_size = header, len(header) + len(line)
+        self._start, self._journal_size = start, len(line)
 
     def sync_journal(self) -> None:
         if not self._synced:

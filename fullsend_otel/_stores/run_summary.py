@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from fullsend_otel._core.budget import reached
+from fullsend_otel._core.limits import reached
 from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._core.usage import CostSource
 

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Literal
 
-from msgspec.structs import replace
-
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.live_iteration import LiveIteration
@@ -96,7 +94,7 @@ class AgentProcess:
         return ended
 
     def succeeded(self, ended: Exit) -> bool:
-        if self._iteration.refused_at:
+        if self._iteration.state.refused:
             return False  # some agents exit 0 when the proxy refuses a request
         runtime = self._stream.runtime
         # A signal that came as the agent was finishing has cost nothing.
@@ -105,7 +103,7 @@ class AgentProcess:
 
     def dead_end(self, ended: Exit) -> DeadEnd | None:
         """The cause of the agent's failure, if it is one that a retry cannot mend."""
-        if self._iteration.refused_at:
+        if self._iteration.state.refused:
             return None  # the error is the proxy's refusal
         if (runtime := self._stream.runtime) and self._stream.error:
             return dead_end(runtime.error_text, runtime.resets_at)
@@ -146,13 +144,13 @@ class AgentProcess:
 
     def _spend_so_far(self) -> str:
         self._run.poll()
-        usage = self._run.usage
-        source = replace(self._run.state, usage=usage).cost_source
+        so_far = self._run.result
+        usd, source = so_far.spend_usd, so_far.cost_source
         runtime = self._stream.runtime
         pending = runtime and runtime.usage_pending and not self._run.start.proxy
-        if pending or self._iteration.tally.unseen:
+        if pending:
             source = "unknown"
-        return spend_text(usage.spend_usd, source) if usage.spend_usd else "no cost reported"
+        return spend_text(usd, source) if usd else "no cost reported"
 
     def _status_line(self) -> str:
         number, cap = self._iteration.state.number, self._run.limits.dollar_cap

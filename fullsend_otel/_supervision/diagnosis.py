@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fullsend_otel._core.contract import Stop
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.base import Runtime
@@ -28,7 +29,7 @@ def stop_if_usage_was_hidden(run: LiveRun, iteration: LiveIteration, argv: Seque
     if limit and runtime and not (usage.spend_usd or usage.tokens.total):
         cause = f"{runtime.name} did not print its usage"
         detail = f"the cap cannot count iteration {iteration.state.number}: {cause}"
-        run.stop(limit, detail, f"{_how_to_show(runtime)}, then run again")
+        run.stop(Stop(limit, detail, f"{_how_to_show(runtime)}, then run again"))
 
 
 def warn_of_denied_tools(run: LiveRun, iteration: LiveIteration, failed_validation: bool) -> None:

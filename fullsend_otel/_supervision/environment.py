@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 
+from fullsend_otel._run.environment import run_variables
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 
@@ -14,4 +15,4 @@ def child_environment(run: LiveRun, iteration: LiveIteration) -> dict[str, str]:
     """The variables of an agent or a validation."""
     withheld = (*_OURS, *_SHARED_BUDGETS) if run.options.budgets else _OURS
     inherited = {name: value for name, value in os.environ.items() if name not in withheld}
-    return {**inherited, **run.env(iteration)}
+    return {**inherited, **run_variables(run, iteration)}

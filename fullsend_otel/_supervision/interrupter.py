@@ -23,13 +23,15 @@ class Interrupter:
         self._run = run
         self._iteration = iteration
         self._reached: tuple[float, Usage] | None = None
+        self._refused_at = 0.0
 
     def must_stop(self) -> bool:
         self._run.poll()
         usage, runtime = self._run.usage, self._iteration.runtime
-        refused_at = self._iteration.refused_at
-        if refused_at and time.monotonic() - refused_at > _PROXY_EXIT_SECONDS:
-            return True
+        if self._iteration.state.refused:
+            self._refused_at = self._refused_at or time.monotonic()
+            if time.monotonic() - self._refused_at > _PROXY_EXIT_SECONDS:
+                return True
         if not self._run.limits.hit(usage):
             self._reached = None
             return False

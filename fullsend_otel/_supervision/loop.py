@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import gc
 import os
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.text import plural, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.exceptions import started
@@ -29,6 +29,8 @@ from fullsend_otel._supervision.signals import Signals
 from fullsend_otel._supervision.stdin import Recording, Replay
 from fullsend_otel._supervision.work_tree import WorkTree
 from fullsend_otel._telemetry import spans
+
+_ADVICE_IF_STUCK = "read the agent's last answer for what it lacks, change the task, then run again"
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Supervisor:
         stuck_limit: StuckLimit | None = None,
     ) -> None:
         self._options = options
+        options.prints_output = agent.display == "raw"
         self._agent = agent
         self._validation = validation
         self._stuck_limit = stuck_limit
@@ -88,16 +91,17 @@ class Supervisor:
         signals = self._context.signals
         gc.set_threshold(50_000)  # decoding output makes many objects, and no cycles
         with closing(self._context.guard), started(self._options) as run:
-            self._run, run.prints_output = run, self._agent.display == "raw"
+            self._run = run
             if refusal := self._agent.refusal:
                 self._cannot_start = 2
-                run.abort("error", f"the command is refused: {refusal}", "correct the command")
+                detail = f"the command is refused: {refusal}"
+                run.stop(Stop("error", detail, "correct the command", Rank.FINAL))
             for argv in (self._agent.argv, self._agent.retry_argv):
                 diagnosis.warn_if_usage_is_hidden(run, argv)
             while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
                 self._iterate(each)
-            if signals.received and not run.verified:
-                run.abort("cancelled", f"cancelled by {signal.Signals(signals.received).name}")
+            if signals.received and not run.loop.verified:
+                run.stop(signals.cancellation())
         result = run.result
         if result.stop_reason == "cancelled":
             return 128 + signals.received
@@ -140,12 +144,12 @@ class Supervisor:
         if not (validation and succeeded):
             diagnosis.warn_of_denied_tools(run, iteration, failed_validation=bool(validation))
         if succeeded:
-            run.judge(iteration, verified=True)
-            if not validation:
-                did = "gave its result" if ended.stopped == "idle" else "exited 0"
-                run.abort("verified", f"the agent {did}, and nothing checked its work")
+            did = "gave its result" if ended.stopped == "idle" else "exited 0"
+            how = "" if validation else f"the agent {did}, and nothing checked its work"
+            run.judge(iteration, True, how)
         elif dead_end := agent.dead_end(ended):
-            run.stop("error", f"a retry cannot help the agent: {dead_end.cause}", dead_end.advice)
+            detail = f"a retry cannot help the agent: {dead_end.cause}"
+            run.stop(Stop("error", detail, dead_end.advice))
         else:
             diagnosis.stop_if_usage_was_hidden(run, iteration, argv)
             self._stop_if_stuck(unchanged and ended.stopped != "limit")
@@ -162,12 +166,9 @@ class Supervisor:
     def _stop_if_stuck(self, unchanged: bool) -> None:
         self._stuck_iterations = self._stuck_iterations + 1 if unchanged else 0
         if self._stuck_limit and self._stuck_iterations >= self._stuck_limit.iterations:
-            self._run.stop(
-                "stuck",
-                f"the last {plural(self._stuck_iterations, 'iteration')} failed and left the work "
-                "tree as it was",
-                "read the agent's last answer for what it lacks, change the task, then run again",
-            )
+            tries = plural(self._stuck_iterations, "iteration")
+            detail = f"the last {tries} failed and left the work tree as it was"
+            self._run.stop(Stop("stuck", detail, _ADVICE_IF_STUCK))
 
     def _validate(self, iteration: LiveIteration, validation: Validation) -> str:
         """Returns what went wrong, or nothing if it passed."""
@@ -216,7 +217,8 @@ class Supervisor:
     def _failed_to_start(self, program: str, error: OSError) -> int:
         self._cannot_start = 127 if error.errno == errno.ENOENT else 126
         log.error(f"cannot start {program}: {error.strerror}")
-        self._run.abort("error", f"a command could not be started: {error.strerror}")
+        detail = f"a command could not be started: {error.strerror}"
+        self._run.stop(Stop("error", detail, rank=Rank.FINAL))
         return self._cannot_start
 
     def _env(self, iteration: LiveIteration) -> dict[str, str]:

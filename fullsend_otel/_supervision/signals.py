@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import FrameType
 
 from fullsend_otel import _waiting
+from fullsend_otel._core.contract import Rank, Stop
 
 
 class Signals:
@@ -22,6 +23,10 @@ class Signals:
         signal.signal(signal.SIGTERM, self._cancel)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(signal.SIGHUP, self._cancel)
+
+    def cancellation(self) -> Stop:
+        detail = f"cancelled by {signal.Signals(self.received).name}"
+        return Stop("cancelled", detail, rank=Rank.FINAL)
 
     def drain(self) -> None:
         with suppress(BlockingIOError):

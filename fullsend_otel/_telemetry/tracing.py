@@ -55,16 +55,11 @@ def resource(provider: trace.TracerProvider | None = None) -> dict[str, Scalar]:
 
 
 class Tracing:
-    """Starts the root span, and makes it the caller's current one."""
+    """Starts the root span."""
 
     def __init__(
-        self,
-        provider: trace.TracerProvider | None,
-        start_ns: int,
-        run: object,
-        warnings: Warnings,
+        self, provider: trace.TracerProvider | None, start_ns: int, warnings: Warnings
     ) -> None:
-        self._run = run
         self._warnings = warnings
         self._outside = context.get_current()
         self._open: dict[str, trace.Span] = {}
@@ -87,8 +82,11 @@ class Tracing:
         root = self._start_host_root(parent, start_ns)
         self.span_id = self._register(root) if root else new_id()
         self.trace_id = f"{self._trace_id:032x}"
-        inside = self._context(self.span_id, self._outside)
-        self._inside = context.set_value(_RUN, (run, None), inside)
+        self._inside = self._context(self.span_id, self._outside)
+
+    def enter_run(self, run: object) -> None:
+        """Make the root span the caller's current one."""
+        self._run, self._inside = run, context.set_value(_RUN, (run, None), self._inside)
         context.attach(self._inside)
 
     @property

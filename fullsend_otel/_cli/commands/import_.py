@@ -8,8 +8,8 @@ from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._cli.progress import with_progress
 from fullsend_otel._config.prices import Prices
-from fullsend_otel._core.budget import Limits
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._fullsend.convert import Settings
 from fullsend_otel._fullsend.importer import Importer

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.text import printable
 from fullsend_otel._log import log
+from fullsend_otel._run.observer import Observer, Snapshot
 from fullsend_otel._waiting import BackgroundCall
 
 _STOP = "budget stop"
@@ -30,28 +31,7 @@ _HEAD_START_SECONDS = 0.3
 _CHAT_MARKUP = re.compile(r"[<@\]]")
 
 
-def checked_urls(given: object) -> list[str]:
-    """`given` is a URL, a list of them, or None. An unset CI secret is empty, and is left out."""
-    urls = [given] if isinstance(given, str) else given or []
-    if not (isinstance(urls, Sequence) and all(isinstance(url, str) for url in urls)):
-        raise ConfigError("notify must be a URL or a list of URLs")
-    urls = [url for url in urls if url.strip()]
-    for place, url in enumerate(urls, 1):
-        try:
-            import apprise
-        except ImportError:
-            raise ConfigError(
-                "--notify needs Apprise: install the notify extra, or pip install apprise"
-            ) from None
-        if not (url.isprintable() and apprise.Apprise(url)):
-            raise ConfigError(
-                f"--notify URL {place} is not one that Apprise knows; "
-                "a plain webhook is jsons://HOST/PATH, or json:// without TLS"
-            )
-    return urls
-
-
-class Notifier:
+class Notifier(Observer):
     def __init__(self, urls: Sequence[str], name: str, work_item_id: str) -> None:
         self._urls = urls
         self._about = name + ("" if work_item_id == "unknown" else f" on {work_item_id}")
@@ -59,10 +39,9 @@ class Notifier:
         self._sent: list[tuple[str, list[BackgroundCall[bool] | None]]] = []
         self._deadline = 0.0
 
-    def tell(self, event: str, message: str) -> None:
-        """Only starts threads, so it may be called under the run's lock. A run stops only once."""
-        news = _NEWS.get(event)
-        if not (news and self._urls) or (news == _STOP and _STOP in dict(self._sent)):
+    def announced(self, announcement: Announcement) -> None:
+        news, message = _NEWS.get(announcement.name), announcement.message
+        if not news or (news == _STOP and _STOP in dict(self._sent)):  # A run stops only once.
             return
         title = _as_text(f"fullsend-otel {news}: {self._about}")
         body = "\n".join(filter(None, [_as_text(message), _job_url()]))
@@ -74,7 +53,7 @@ class Notifier:
                 calls[place] = BackgroundCall(send, "fullsend-notify")
         self._sent.append((news, calls))
 
-    def finish(self) -> None:
+    def closed(self, run: Snapshot) -> None:
         for news, calls in self._sent:
             for place, call in enumerate(calls, 1):
                 try:

@@ -1,35 +1,25 @@
-"""The run's events. Each is one span event and one log line."""
+"""What a run tells its user. Each is one log line, and most are a span event too."""
 
 from __future__ import annotations
 
-import logging
 from typing import NamedTuple
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.budget import Limits, reached
-from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, Scalar
+from fullsend_otel._core.limits import Limits
+from fullsend_otel._core.state import Event, IterationState, Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import Usage
-from fullsend_otel._log import log
-
-MAX_EVENTS = 100
 
 
 class Announcement(NamedTuple):
     name: str
     message: str
-    details: dict[str, Scalar]
-    level: int = logging.WARNING
+    # None if it is not a span event.
+    details: dict[str, Scalar] | None = None
+    is_warning: bool = True
 
     def event(self, time_ns: int) -> Event:
-        return Event(self.name, time_ns, self.details)
-
-    def make(self, events: list[Event], now_ns: int) -> None:
-        # Only the kinds that can repeat are bounded, so that they never crowd out the others.
-        if len(events) < MAX_EVENTS or self.name not in ("tool_denied", "action_replayed"):
-            events.append(self.event(now_ns))
-        if self.message:
-            log.log(self.level, self.message, extra={"fullsend_event": self.name})
+        return Event(self.name, time_ns, self.details or {})
 
 
 def budget_warning(limits: Limits, usage: Usage) -> Announcement:
@@ -76,31 +66,13 @@ def tool_denied(tool: str, limit: str) -> Announcement:
 
 def action_replayed(action: str) -> Announcement:
     message = f"{action} has acted before, so its stored result is returned"
-    return Announcement("action_replayed", message, {"action": action}, logging.INFO)
+    return Announcement("action_replayed", message, {"action": action}, is_warning=False)
 
 
-def interrupting(state: IterationState, limits: Limits, usage: Usage) -> str:
-    message = f"interrupting iteration {state.number}: {explain.limits_reached(limits, usage)}"
-    log.warning(message, extra={"fullsend_event": "interrupting"})
-    return message
-
-
-def refused(detail: str) -> str:
-    log.warning(detail, extra={"fullsend_event": "interrupting"})
-    return detail
-
-
-def stopped(start: RunStart, state: RunState) -> str:
-    message = f"the run stops: {explain.reason(start, state)}"
-    log.warning(message, extra={"fullsend_event": "stopped"})
-    return message
-
-
-def overdrawn(limits: Limits, state: RunState) -> None:
-    """Warn if the run has taken more from the shared budgets than they granted."""
-    if limits.shared_budget and not reached(limits.shared_budget, state.usage.spend_usd):
-        log.warning(
-            f"this run spent {dollars(state.usage.spend_usd)}, but had reserved only "
-            f"{dollars(limits.shared_budget)} of the shared budgets"
-            + ("" if limits.hard_cap else "; --hard-cap holds it to that within an iteration")
-        )
+def overdrawn(limits: Limits, usage: Usage) -> Announcement:
+    return Announcement(
+        "overdrawn",
+        f"this run spent {dollars(usage.spend_usd)}, but had reserved only "
+        f"{dollars(limits.shared_budget)} of the shared budgets"
+        + ("" if limits.hard_cap else "; --hard-cap holds it to that within an iteration"),
+    )

@@ -1,0 +1,182 @@
+"""A run's decisions: whether an iteration may start, what stops the run, and what to say of it."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from fullsend_otel._core import announcements, explain
+from fullsend_otel._core.announcements import Announcement
+from fullsend_otel._core.contract import Rank, Stop, stop_before_iteration
+from fullsend_otel._core.limits import reached
+from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
+
+_MAX_EVENTS = 100
+# Only these kinds can repeat, so they are bounded and never crowd out the others.
+_REPEATING = ("tool_denied", "action_replayed")
+
+
+class Loop:
+    """Pure: the caller brings the clock and the lock, and passes on what it finds in `news`."""
+
+    def __init__(self, start: RunStart, state: RunState, meter: Meter) -> None:
+        self.start, self.state, self._meter = start, state, meter
+        self.current: IterationState | None = None
+        self.last: IterationState | None = None
+        self.news: list[Announcement] = []
+        # A `for` loop and the command set this to 1 if the caller gave none.
+        self.max_iterations = start.limits.max_iterations
+        self._stops: dict[Rank, Stop] = {}
+        # The words for two endings that have better ones than the usual.
+        self._success, self._shared_budget_stop = Stop("verified"), Stop("shared_budget")
+        self._tries_on_step = 0
+        self._cap_announced = False
+
+    @property
+    def verified(self) -> bool:
+        steps = self.start.steps
+        return self.state.steps_done >= (1 if steps is None else len(steps))
+
+    @property
+    def barred(self) -> bool:
+        """No further iteration can start."""
+        return Rank.BARRED in self._stops
+
+    def begin(self, span_id: str, now_ns: int) -> IterationState | Stop:
+        """Open the next iteration, or say what bars it. The contract's one boundary."""
+        if self.current:
+            raise RuntimeError("an iteration is still open; parallel work goes inside one")
+        if self.start.steps is None:
+            self.state.steps_done = 0  # More work is wanted, so an earlier success was not the end.
+        elif self.verified:
+            raise RuntimeError("every step is done")
+        if stop := self._stops.get(Rank.BARRED) or self._bar(now_ns):
+            return stop
+        self._tries_on_step += 1
+        number, step = self.state.iterations + 1, self.state.steps_done
+        self.current = self.last = IterationState(number, span_id, now_ns, step=step)
+        return self.current
+
+    def judge(self, iteration: IterationState, verified: bool, how: str = "") -> None:
+        """Also after the iteration's end: that is the contract's post-loop sweep."""
+        if iteration is self.current and iteration.refused:
+            verified = False  # a framework may have swallowed the refusal
+        ahead = self.state.steps_done - iteration.step
+        if verified and ahead == 0:
+            self.state.steps_done += 1
+        elif not verified and iteration.verified and ahead == 1:
+            self.state.steps_done -= 1
+        iteration.verified, self._success = verified, Stop("verified", how)
+
+    def end(self, iteration: IterationState, timed_out: bool, now_ns: int) -> None:
+        if timed_out:
+            iteration.stopped_by = "timeout"
+        if iteration.stopped_by and not iteration.verified:
+            iteration.error = f"stopped by {iteration.stopped_by}"
+        self._announce_cap(now_ns)
+        self.state.add(iteration)
+        self.current = None
+
+    def stop(self, stop: Stop) -> None:
+        """The first stop of a rank stands. A limit's name counts as that limit being reached."""
+        self._stops.setdefault(stop.rank, stop)
+
+    def interrupt(self, iteration: IterationState) -> str:
+        """If a limit is reached, mark the iteration as cut short by it, and return its name."""
+        limits, usage = self.start.limits, self._meter.usage
+        hit = limits.hit(usage)
+        if hit and not iteration.stopped_by and iteration is self.current:
+            iteration.stopped_by, self.state.interrupted = hit[0], True
+            cause = explain.limits_reached(limits, usage)
+            message = f"interrupting iteration {iteration.number}: {cause}"
+            self.news.append(Announcement("interrupting", message))
+        return hit[0] if hit else ""
+
+    def refuse(self, iteration: IterationState | None, limit: str, detail: str) -> None:
+        """A limit has refused a request or cut its reply, so no further iteration starts."""
+        if not self.state.refused_by:
+            self.state.refused_by, self.state.interrupted = limit, True
+            self.news.append(Announcement("interrupting", detail))
+        self.stop(Stop(limit, detail))
+        if iteration and iteration is self.current:
+            iteration.stopped_by, iteration.refused = iteration.stopped_by or limit, True
+
+    def hold_to(self, usd: float, budget: str, stop: Stop) -> None:
+        """Change what the shared budgets allow the run in all, and the words for using that up."""
+        self._meter.limits = replace(self.start.limits, shared_budget=usd)
+        self.start = replace(self.start, limits=self._meter.limits)
+        self.state.shared_budget, self._shared_budget_stop = budget, stop
+
+    def warn_if_near_cap(self, now_ns: int) -> None:
+        if not self.state.near_cap and self.start.limits.near_cap(usage := self._meter.usage):
+            self.state.near_cap = True
+            self.announce(announcements.budget_warning(self.start.limits, usage), now_ns)
+
+    def announce(self, announcement: Announcement, now_ns: int) -> None:
+        """Its event goes on the open iteration's span, or else on the run's."""
+        events = (self.current or self.state).events
+        has_room = len(events) < _MAX_EVENTS or announcement.name not in _REPEATING
+        if announcement.details is not None and has_room:
+            events.append(announcement.event(now_ns))
+        self.news.append(announcement)
+
+    def finish(self, limit: str, now_ns: int) -> None:
+        """`limit` is the one that threw the caller out of its loop, if any."""
+        state, limits = self.state, self.start.limits
+        self._announce_cap(now_ns)
+        if limit and not (self.verified or self._stops.keys() - {Rank.PENDING}):
+            # The loop has ended, and with it any iteration that was still due.
+            self.stop(self._bar(now_ns) or Stop(limit, rank=Rank.BARRED))
+        state.stop_reason, state.detail, state.advice, _ = self.ending()
+        state.end_ns = max(now_ns, self.last.end_ns if self.last else 0)
+        if state.outcome == "degraded" and not state.over_budget:
+            message = f"the run stops: {explain.reason(self.start, state)}"
+            self.news.append(Announcement("stopped", message))
+        if limits.shared_budget and not reached(limits.shared_budget, state.usage.spend_usd):
+            self.news.append(announcements.overdrawn(limits, state.usage))
+
+    def ending(self) -> Stop:
+        """The stop that the run would end with now."""
+        if self.verified and Rank.FINAL not in self._stops:
+            return self._success
+        stopped_by = self.last.stopped_by if self.last else ""
+        stop = self._stops[max(self._stops)] if self._stops else Stop(stopped_by or "unverified")
+        if stop.reason != "shared_budget" or stop.advice:
+            return stop
+        return self._shared_budget_stop._replace(
+            detail=stop.detail or self._shared_budget_stop.detail
+        )
+
+    def snapshot(self, now_ns: int, stop: Stop | None = None) -> RunState:
+        """A copy of the state that counts the open iteration, and ends with `stop` if given."""
+        state = snapshot(self.state, self.current, now_ns)
+        if stop:
+            state.stop_reason, state.detail, state.advice, _ = stop
+        return state
+
+    def _bar(self, now_ns: int) -> Stop | None:
+        state, limits = self.state, self.start.limits
+        if self.last and self.last.step != state.steps_done:
+            self._tries_on_step = 0
+        stop, over_budget = stop_before_iteration(
+            limits,
+            state,
+            self.last,
+            tries_used_up=0 < self.max_iterations <= self._tries_on_step,
+            pending=self._stops.get(Rank.PENDING),
+        )
+        if stop is None:
+            return None
+        self.stop(stop := stop._replace(rank=Rank.BARRED))
+        if over_budget:
+            state.over_budget = True
+            self._announce_cap(now_ns)
+            cause = stop.detail or explain.limits_reached(limits, state.usage)
+            self.announce(announcements.retry_suppressed(state.iterations + 1, cause), now_ns)
+        return stop
+
+    def _announce_cap(self, now_ns: int) -> None:
+        limits, usage = self.start.limits, self._meter.usage
+        if not self._cap_announced and "max_cost_usd" in limits.hit(usage):
+            self._cap_announced = True
+            self.announce(announcements.cap_reached(limits, usage), now_ns)
