@@ -18,7 +18,6 @@ from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.shared_budget import Account, nanos
 from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
-from fullsend_otel._stores.run_summary import summarise
 
 
 class Booking(msgspec.Struct):
@@ -35,7 +34,7 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
     try:
         booking = msgspec.json.decode(directory.read(BOOKING), type=Booking)
-        run = summarise(directory.read_metrics())
+        run = directory.read_metrics()
     except ValueError:
         raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
     spent, killed = nanos(run.spend_usd), run.stop_reason == "killed"

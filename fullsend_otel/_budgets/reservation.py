@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -35,7 +34,7 @@ from fullsend_otel._core.shared_budget import (
 from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._stores.run_summary import RUNNING, RunSummary, summarise
+from fullsend_otel._stores.metrics import Metrics, checked
 from fullsend_otel._waiting import BackgroundCall, wait
 
 _BOOKING_INTERVAL_SECONDS = 0.25
@@ -43,7 +42,6 @@ _FIRST_BOOKING_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 5
 # Seconds to connect and seconds to finish, for a booking that must not hold the run up.
 _HURRIED = (0.5, 0.5)
-_STILL_RUNNING = {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
 
 
 class Reservation:
@@ -117,7 +115,7 @@ class Reservation:
         booking = Booking(self._run_id, self._database.name, str(self._file.path), self._accounts)
         return msgspec.json.encode(booking)
 
-    def start_booking(self, metrics: Callable[[], dict[str, Any]]) -> None:
+    def start_booking(self, metrics: Callable[[], Metrics]) -> None:
         """`metrics` gives the run's metrics.json as it stands, and is called from any thread."""
         self._metrics, self._tried_at = metrics, time.time()
         if self.refusal:
@@ -295,10 +293,9 @@ class Reservation:
         named = {f"shared_budget.{key}": value for key, value in figures.items()}
         return {"shared_budget": account.budget.name, **named}
 
-    def _summary(self) -> RunSummary | None:
-        metrics = self._metrics()
+    def _summary(self) -> Metrics | None:
         try:
-            return summarise(metrics if metrics["stop_reason"] else metrics | _STILL_RUNNING)
+            return checked(self._metrics())
         except msgspec.ValidationError as error:  # The spend must be booked all the same.
             self._warnings.once(f"the store cannot keep this run's summary: {error}")
             return None

@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from fullsend_otel._budgets.database import StoreError
-from fullsend_otel._stores.run_summary import RUNNING, LabelRow, ModelRow, RunRow
+from fullsend_otel._stores.metrics import RUNNING
+from fullsend_otel._stores.run_rows import LabelRow, ModelRow, RunRow
 
 VERSION, REVISION = 1, 2
 # A `lease_until` is in Unix milliseconds, or else one of these. To the first release, KEPT and

@@ -11,12 +11,13 @@ import sqlalchemy as sa
 from fullsend_otel._budgets import schema
 from fullsend_otel._budgets.schema import RELEASED, accounts, holds, run_summaries
 from fullsend_otel._core.shared_budget import NANO, Budget
-from fullsend_otel._stores.run_summary import RunSummary, rows_of
+from fullsend_otel._stores.metrics import Metrics
+from fullsend_otel._stores.run_rows import rows_of
 
 _BEFORE_ANY_STORE = datetime(2025, 1, 1, tzinfo=UTC)
 
 
-def save(db: sa.Connection, run: RunSummary, lease_until: int) -> None:
+def save(db: sa.Connection, run: Metrics, lease_until: int) -> None:
     """Replace the run's summary, unless the store has its last one."""
     row, models, labels = rows_of(run)
     values = _storable(row) | {"lease_until": lease_until}

@@ -7,7 +7,6 @@ import tempfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import reached
@@ -18,7 +17,7 @@ from fullsend_otel._fullsend.source import Source
 from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs
 from fullsend_otel._log import log
 from fullsend_otel._stores.files import write_all
-from fullsend_otel._stores.metrics import metrics_of
+from fullsend_otel._stores.metrics import Metrics, metrics_of
 from fullsend_otel._stores.run_directory import OUTPUT, DamagedRun, RunDirectory
 from fullsend_otel._telemetry import otlp
 
@@ -45,7 +44,7 @@ class Importer:
             run = convert(source, self._settings)
             directory = RunDirectory(self.output_dir / run.start.run_id)
             verdict = self._store(source, run, directory)
-            stored = metrics_of(run.start, run.state) | directory.read_metrics()
+            stored = directory.read_metrics()
         except AlreadyOurs:
             log.info(f"{path} is a run of fullsend-otel's, and needs no import")
             return None
@@ -59,13 +58,10 @@ class Importer:
 
     def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
         existed = directory.path.exists()
-        with suppress(DamagedRun, TypeError, AttributeError):
+        with suppress(DamagedRun):
             old, new = directory.read_metrics(), metrics_of(run.start, run.state)
-            repriced = (
-                self._settings.reprices
-                and old.get("total_cost_usd") == new["total_cost_usd"]
-                and old.get("spend_usd") != new["spend_usd"]
-            )
+            same_report = old.total_cost_usd == new.total_cost_usd
+            repriced = self._settings.reprices and same_report and old.spend_usd != new.spend_usd
             if (_knowledge(old), False) >= (_knowledge(new), repriced):
                 return "already imported"
         # Readers skip hidden folders, so none of them sees half a run.
@@ -89,30 +85,24 @@ class Importer:
                 return "already imported"  # by another process, just now
         return "updated" if existed else "imported"
 
-    def _describe(self, name: str, run: dict[str, Any], verdict: str, state: RunState) -> None:
-        cap, unknown = self._settings.limits.max_cost_usd, run["cost_source"] == "unknown"
-        spend = spend_text(run["spend_usd"], run["cost_source"])
-        ending = "skipped" if run.get("skipped") else f"{run['outcome']} ({run['stop_reason']})"
-        log.info(f"{name}: {verdict} as {run['run_id']}; {ending}, spent {spend}")
+    def _describe(self, name: str, run: Metrics, verdict: str, state: RunState) -> None:
+        cap, unknown = self._settings.limits.max_cost_usd, run.cost_source == "unknown"
+        spend = spend_text(run.spend_usd, run.cost_source)
+        ending = "skipped" if run.skipped else f"{run.outcome} ({run.stop_reason})"
+        log.info(f"{name}: {verdict} as {run.run_id}; {ending}, spent {spend}")
         for model, usage in state.models.items():
             if unknown and usage.unpriced_tokens:
                 remedy = f"--prices for {model}" if model else "--model to name its model"
                 log.warning(f"{name} has tokens with no known price; import it again with {remedy}")
-        if cap and reached(run["spend_usd"], cap):
+        if cap and reached(run.spend_usd, cap):
             self.past_cap += 1
             log.warning(f"{name} passed the {dollars(cap)} cap: it spent {spend}")
         elif cap and unknown:
             log.warning(f"{name} cannot be checked against the cap: it spent {spend}")
 
 
-def _knowledge(metrics: dict[str, Any]) -> tuple[object, ...]:
+def _knowledge(run: Metrics) -> tuple[object, ...]:
     """Orders two imports of one run: a later copy, or a price that was missing, knows more."""
-    return (
-        metrics.get("stop_reason") != "killed",
-        round(metrics.get("total_cost_usd", 0), 2),
-        metrics.get("spent", {}).get("tokens", 0),
-        metrics.get("iterations", 0),
-        -metrics.get("unknown_cost_iterations", 0),
-        metrics.get("num_turns", 0),
-        metrics.get("skipped", False),
-    )
+    figures = round(run.total_cost_usd, 2), run.spent.tokens, run.iterations
+    ended = run.stop_reason != "killed"
+    return ended, *figures, -run.unknown_cost_iterations, run.num_turns, run.skipped

@@ -13,7 +13,8 @@ from typing import Any
 from fullsend_otel._reports.caps import AgentCosts, agent_costs
 from fullsend_otel._reports.summary import OLDEST_FIRST, URGENT_FIRST, Summary, Total
 from fullsend_otel._reports.words import visible
-from fullsend_otel._stores.run_summary import RunSummary, concerns, model_rows, timestamp
+from fullsend_otel._stores.metrics import Metrics, timestamp
+from fullsend_otel._stores.run_rows import concerns, model_rows
 
 _GROUP_COLUMNS = (
     *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
@@ -106,7 +107,7 @@ def _group_rows(
             yield [_text(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
-def _run_row(run: RunSummary) -> tuple[object, ...]:
+def _run_row(run: Metrics) -> tuple[object, ...]:
     known, models = run.spend_usd or run.cost_source != "unknown", model_rows(run)
     tokens = sum(model.input_tokens for model in models)
     return (

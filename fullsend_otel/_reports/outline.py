@@ -10,7 +10,7 @@ from fullsend_otel._reports import words
 from fullsend_otel._reports.caps import HEADROOM, LEAST_VERIFIED_RUNS, agent_costs
 from fullsend_otel._reports.summary import COSTLIEST_FIRST, PERIODS, URGENT_FIRST, Summary
 from fullsend_otel._reports.words import NOTHING, Money, floor_if
-from fullsend_otel._stores.run_summary import concerns
+from fullsend_otel._stores.run_rows import concerns
 
 _MOST_GROUPS, _MOST_PERIODS, _MOST_COSTLIEST, _MOST_CONCERNS = 50, 2000, 5, 20
 # These columns are aligned to the right.

@@ -6,9 +6,7 @@ import os
 import re
 import time
 from itertools import chain
-from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
@@ -16,9 +14,8 @@ from fullsend_otel._log import log
 from fullsend_otel._recovery.killed_runs import last_state, missing_spans
 from fullsend_otel._recovery.lost_root import root_line
 from fullsend_otel._reports.timeline import Step, steps_of
-from fullsend_otel._stores.metrics import metrics_of
-from fullsend_otel._stores.run_directory import JOURNAL, METRICS, DamagedRun, RunDirectory
-from fullsend_otel._stores.run_summary import RUNNING, RunSummary, summarise
+from fullsend_otel._stores.metrics import Metrics, checked, metrics_of
+from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry.reading import read_trace
 
 # The trace has a line for each span, so a call can be passed over without parsing it.
@@ -27,9 +24,7 @@ _Unfinished = tuple[RunStart, RunState, IterationState | None]
 
 
 class LoadedRun(Struct, gc=False):
-    summary: RunSummary
-    # All of its metrics.json.
-    metrics: dict[str, Any]
+    summary: Metrics
     directory: RunDirectory
     unfinished: _Unfinished | None
 
@@ -60,14 +55,14 @@ def read_steps(directory: RunDirectory, with_calls: bool = True) -> tuple[list[S
         return not passed_over
 
     try:
-        unfinished, _ = _unfinished(directory)
+        unfinished = _unfinished(directory)
         missing = missing_spans(directory, *unfinished) if unfinished else b""
         trace = read_trace(filter(wanted, chain(directory.telemetry_lines(), missing.splitlines())))
         if trace.damaged_lines and not unfinished:  # a kill can tear the last line
             damaged = trace.damaged_lines
             log.warning(f"the trace of {directory.path} has damaged lines ({damaged:,})")
         if trace.spans and not trace.named("run"):
-            trace.spans |= read_trace([root_line(directory.read_metrics(), trace)]).spans
+            trace.spans |= read_trace([root_line(directory, trace)]).spans
     except (OSError, DamagedRun) as error:
         cause = getattr(error, "strerror", error)
         log.warning(f"the trace of {directory.path} cannot be read: {cause}")
@@ -76,29 +71,17 @@ def read_steps(directory: RunDirectory, with_calls: bool = True) -> tuple[list[S
 
 
 def _load(directory: RunDirectory) -> LoadedRun:
-    unfinished, alive = _unfinished(directory)
-    if unfinished:
-        start, state, _ = unfinished
-        metrics = metrics_of(start, state)
-        if alive and not state.stop_reason:
-            metrics |= {"outcome": RUNNING, "ended_at": None, "reason": "", "next_step": ""}
-    elif "format_version" not in (metrics := directory.read_metrics()):
-        raise DamagedRun("it is not a run of ours; see fullsend-otel import")
-    try:
-        return LoadedRun(summarise(metrics), metrics, directory, unfinished)
-    except msgspec.ValidationError as error:
-        raise DamagedRun(f"{METRICS} is damaged: {error}") from None
+    unfinished = _unfinished(directory)
+    run = checked(metrics_of(*unfinished[:2])) if unfinished else directory.read_metrics()
+    return LoadedRun(run, directory, unfinished)
 
 
-def _unfinished(directory: RunDirectory) -> tuple[_Unfinished | None, bool]:
-    """What the run's journal holds, if it has one, and whether the run is alive."""
+def _unfinished(directory: RunDirectory) -> _Unfinished | None:
+    """What the run's journal holds, if it has one."""
     if not os.access(f"{directory.path}/{JOURNAL}", os.F_OK):
-        return None, False
-    alive = directory.is_alive()
-    return _so_far(directory) if alive else last_state(directory), alive
-
-
-def _so_far(directory: RunDirectory) -> _Unfinished | None:
+        return None
+    if not directory.is_alive():
+        return last_state(directory)
     if not (journal := directory.read_journal()):
         return None
     start, state, iteration = journal[0], journal[1].state, journal[1].iteration

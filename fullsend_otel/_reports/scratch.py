@@ -13,7 +13,7 @@ import msgspec
 
 from fullsend_otel._reports.runs import LoadedRun, load
 from fullsend_otel._stores.run_directory import RunDirectory
-from fullsend_otel._stores.run_summary import LabelRow, ModelRow, RunRow, rows_of
+from fullsend_otel._stores.run_rows import LabelRow, ModelRow, RunRow, rows_of
 
 _RUN_COLUMNS = (*RunRow._fields, "path", "upstream_run", "rank")
 # Each table's columns and key.
@@ -56,7 +56,7 @@ class Scratch:
         self, run: LoadedRun, row: RunRow, models: list[ModelRow], labels: list[LabelRow]
     ) -> None:
         if self._whole_metrics:
-            row = row._replace(summary=msgspec.json.encode(run.metrics).decode())
+            row = row._replace(summary=run.summary.as_json().decode())
         upstream_run = run.summary.upstream_run or None
         values = (*row, bytes(run.directory.path), upstream_run, msgspec.json.encode(run.rank))
         while not self.db.execute(_INSERT_RUN, values).rowcount:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fullsend_otel._core.usage import CostSource
-from fullsend_otel._stores.run_summary import RUNNING, SKIPPED, RunSummary, timestamp
+from fullsend_otel._stores.metrics import RUNNING, SKIPPED, Metrics, timestamp
 
 # Runs a statement that has `:name` parameters, and gives its rows.
 Query = Callable[[str, dict[str, Any]], Iterable[Sequence[Any]]]
@@ -40,7 +40,7 @@ _SPEND = "r.reported_usd + r.estimated_usd"
 OLDEST_FIRST = "r.started_at, r.run_id"
 COSTLIEST_FIRST = f"{_SPEND} DESC, r.started_at"
 URGENT_FIRST = f"r.over_budget DESC, r.needs_attention DESC, {COSTLIEST_FIRST}"
-_decode = msgspec.json.Decoder(RunSummary).decode
+_decode = msgspec.json.Decoder(Metrics).decode
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ class Total:
     cache_read_tokens: int = 0
 
     @classmethod
-    def of(cls, run: RunSummary) -> Total:
+    def of(cls, run: Metrics) -> Total:
         return cls(1, run.total_cost_usd, run.estimated_usd, int(run.cost_source == "unknown"))
 
     @property
@@ -76,7 +76,7 @@ class Total:
 
 
 class ListedRun(NamedTuple):
-    summary: RunSummary
+    summary: Metrics
     # The JSON that `summary` was read from, which can have more keys.
     metrics: str
     # Its directory, or None if the run came from the budget store.

@@ -7,7 +7,8 @@ from fullsend_otel._reports import words
 from fullsend_otel._reports.runs import LoadedRun, read_steps
 from fullsend_otel._reports.summary import Total
 from fullsend_otel._reports.timeline import Step
-from fullsend_otel._stores.run_summary import RunSummary, concerns
+from fullsend_otel._stores.metrics import Metrics
+from fullsend_otel._stores.run_rows import concerns
 
 
 def render(run: LoadedRun) -> str:
@@ -18,7 +19,7 @@ def render(run: LoadedRun) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _facts(run: RunSummary) -> dict[str, str]:
+def _facts(run: Metrics) -> dict[str, str]:
     spend = spend_text(run.spend_usd, run.cost_source)
     if run.max_cost_usd:
         spend += f" of a {dollars(run.max_cost_usd)} cap"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fullsend_otel._core.text import dollars, plural, printable, spend_text
 from fullsend_otel._reports.summary import LABEL, Summary, Total
-from fullsend_otel._stores.run_summary import RunSummary
+from fullsend_otel._stores.metrics import Metrics
 
 NOTHING = "-"
 
@@ -66,9 +66,9 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
-def ending(run: RunSummary) -> str:
+def ending(run: Metrics) -> str:
     said_already = run.skipped or run.stop_reason in ("", "verified")
-    return run.outcome if said_already else f"{run.outcome} ({run.stop_reason})"
+    return run.reported_outcome if said_already else f"{run.outcome} ({run.stop_reason})"
 
 
 def grouping(key: str) -> str:

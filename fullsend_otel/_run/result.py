@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from fullsend_otel._core import explain
 from fullsend_otel._core.state import Outcome, RunStart, RunState
 from fullsend_otel._core.text import dollars, one_line, plural, spend_text
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._run.options import storable
-from fullsend_otel._stores.metrics import spent
+from fullsend_otel._stores.metrics import Spent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ def result_of(
         max_cost_usd=start.limits.max_cost_usd or None,
         iterations=state.iterations,
         duration_seconds=state.duration_seconds,
-        spent=spent(state),
+        spent=asdict(Spent.of(state)),
         done=steps[: state.steps_done],
         remaining=steps[state.steps_done :],
         run_id=start.run_id,

@@ -1,101 +1,197 @@
-"""The content of `metrics.json`: upstream's keys, then ours."""
+"""The one record of a run's figures: `metrics.json`, and what reports and the store read."""
 
 from __future__ import annotations
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.state import RunStart, RunState
-from fullsend_otel._core.usage import Usage
+from fullsend_otel._core.usage import CostSource, Usage
 
 FORMAT_VERSION = 1
+# Reports have these two outcomes beside a run's own three.
+RUNNING, SKIPPED = "running", "skipped"
+_Amount = Annotated[float, Meta(ge=0, le=1e300)]
+_Count = Annotated[int, Meta(ge=0)]
+_Moment = Annotated[datetime, Meta(tz=True)]
+_OMITTED_WHEN_EMPTY = (
+    *("over_budget", "duration_seconds", "max_cost_usd", "shared_budget", "reserved_usd"),
+    *("imported", "skipped", "upstream_run", "outer_run_id", "per_model_usage"),
+)
 
 
-def metrics_of(start: RunStart, state: RunState) -> dict[str, Any]:
-    usage, tokens = state.usage, state.usage.tokens
-    metrics: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "run_id": start.run_id,
-        "trace_id": start.trace_id,
-        "agent": start.name,
-        "work_item_id": start.work_item_id,
-        "labels": start.labels,
-        "started_at": _timestamp(start.start_ns),
-        "ended_at": _timestamp(state.end_ns),
-        "outcome": state.outcome,
-        "stop_reason": state.stop_reason,
-        "reason": explain.reason(start, state),
-        "next_step": explain.next_step(start, state),
-        "limits_hit": state.limits_hit(start.limits),
-        "hard_cap": start.limits.hard_cap,
-        "total_cost_usd": usage.reported_usd,
-        "spend_usd": usage.spend_usd,
-        "cost_source": state.cost_source,
-        "iterations": state.iterations,
-        "zero_cost_iterations": state.zero_cost_iterations,
-        "unknown_cost_iterations": state.unknown_cost_iterations,
-        "mismatch_iterations": state.mismatch_iterations,
-        "num_turns": usage.turns,
-        "tool_calls": usage.tool_calls,
-        "spent": spent(state),
-        "token_usage": {
-            "input": tokens.input,
-            "output": tokens.output,
-            "reasoning": tokens.reasoning,
-            "cache_creation": tokens.cache_write,
-            "cache_read": tokens.cache_read,
-        },
-        "model": state.model,
-        "runtime": state.runtime,
-    }
-    omitted_when_empty = {
-        "over_budget": state.over_budget,
-        "duration_seconds": state.duration_seconds,
-        "max_cost_usd": start.limits.max_cost_usd,
-        "shared_budget": state.shared_budget,
-        "reserved_usd": start.limits.shared_budget,
-        "imported": start.imported,
-        "skipped": state.skipped,
-        "upstream_run": state.upstream_run,
-        "outer_run_id": start.outer_run_id,
-        "per_model_usage": {
-            model or "unknown": _model_usage(share)
+class ModelUsage(Struct, frozen=True, gc=False):
+    requests: _Count = 0
+    input_tokens: _Count | _Amount = 0
+    output_tokens: _Count = 0
+    cache_creation_input_tokens: _Count | _Amount = 0
+    cache_read_input_tokens: _Count | _Amount = 0
+    cost_usd: _Amount = 0.0
+    spend_usd: _Amount = 0.0
+    unpriced_tokens: _Count = 0
+
+    @classmethod
+    def of(cls, usage: Usage) -> ModelUsage:
+        tokens = usage.tokens
+        counts = tokens.input, tokens.output, tokens.cache_write, tokens.cache_read
+        return cls(
+            usage.requests, *counts, usage.reported_usd, usage.spend_usd, usage.unpriced_tokens
+        )
+
+
+class Spent(Struct, frozen=True, gc=False):
+    """The reading of every meter."""
+
+    usd: _Amount = 0.0
+    tokens: _Count = 0
+    turns: _Count = 0
+    tool_calls: _Count = 0
+    iterations: _Count = 0
+
+    @classmethod
+    def of(cls, state: RunState) -> Spent:
+        used = state.usage
+        return cls(used.spend_usd, used.tokens.total, used.turns, used.tool_calls, state.iterations)
+
+
+class TokenUsage(Struct, frozen=True, gc=False):
+    input: _Count = 0
+    output: _Count = 0
+    reasoning: _Count = 0
+    cache_creation: _Count = 0
+    cache_read: _Count = 0
+
+
+class Metrics(Struct, kw_only=True, gc=False):
+    """It has upstream's keys, and ours. These are stored, so fields may only be added."""
+
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    trace_id: str = ""
+    agent: str = ""
+    work_item_id: str = "unknown"
+    labels: dict[str, str] = {}
+    started_at: _Moment
+    ended_at: _Moment | None = None
+    outcome: str
+    stop_reason: str = ""
+    reason: str = ""
+    next_step: str = ""
+    limits_hit: list[str] = []
+    hard_cap: bool = False
+    total_cost_usd: _Amount
+    spend_usd: _Amount
+    cost_source: CostSource
+    iterations: Annotated[int, Meta(ge=0, le=2**53)] = 0
+    zero_cost_iterations: _Count = 0
+    unknown_cost_iterations: _Count = 0
+    mismatch_iterations: _Count = 0
+    num_turns: _Count = 0
+    tool_calls: _Count = 0
+    spent: Spent = Spent()
+    token_usage: TokenUsage = TokenUsage()
+    model: str = ""
+    runtime: str = ""
+    over_budget: bool = False
+    duration_seconds: _Amount = 0.0
+    max_cost_usd: _Amount = 0.0
+    shared_budget: str = ""
+    reserved_usd: _Amount = 0.0
+    imported: bool = False
+    skipped: bool = False
+    # A fullsend run that was wrapped and later imported has two ids, and this in common.
+    upstream_run: str = ""
+    outer_run_id: str = ""
+    per_model_usage: dict[Annotated[str, Meta(min_length=1)], ModelUsage] = {}
+    done: list[Any] | None = None
+    remaining: list[Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.started_at = self.started_at.astimezone(UTC)
+
+    @property
+    def estimated_usd(self) -> float:
+        return beyond(self.spend_usd, self.total_cost_usd)
+
+    @property
+    def reported_outcome(self) -> str:
+        return SKIPPED if self.skipped else self.outcome
+
+    def as_json(self) -> bytes:
+        fields = msgspec.structs.asdict(self)
+        fields["started_at"] = timestamp(self.started_at)
+        fields["ended_at"] = self.ended_at and timestamp(self.ended_at)
+        omitted = [key for key in _OMITTED_WHEN_EMPTY if not fields[key]]
+        for key in [*omitted, "done", "remaining"] if self.done is None else omitted:
+            del fields[key]
+        return msgspec.json.encode(fields)
+
+
+def metrics_of(start: RunStart, state: RunState) -> Metrics:
+    """A state with no `stop_reason` is that of a run which is still going."""
+    usage, tokens, ended, steps = state.usage, state.usage.tokens, state.stop_reason, start.steps
+    return Metrics(
+        run_id=start.run_id,
+        trace_id=start.trace_id,
+        agent=start.name,
+        work_item_id=start.work_item_id,
+        labels=start.labels,
+        started_at=datetime.fromtimestamp(start.start_ns / 1e9, UTC),
+        ended_at=datetime.fromtimestamp(state.end_ns / 1e9, UTC) if ended else None,
+        outcome=state.outcome if ended else RUNNING,
+        stop_reason=state.stop_reason,
+        reason=explain.reason(start, state) if ended else "",
+        next_step=explain.next_step(start, state) if ended else "",
+        limits_hit=state.limits_hit(start.limits),
+        hard_cap=start.limits.hard_cap,
+        total_cost_usd=usage.reported_usd,
+        spend_usd=usage.spend_usd,
+        cost_source=state.cost_source,
+        iterations=state.iterations,
+        zero_cost_iterations=state.zero_cost_iterations,
+        unknown_cost_iterations=state.unknown_cost_iterations,
+        mismatch_iterations=state.mismatch_iterations,
+        num_turns=usage.turns,
+        tool_calls=usage.tool_calls,
+        spent=Spent.of(state),
+        token_usage=TokenUsage(
+            tokens.input, tokens.output, tokens.reasoning, tokens.cache_write, tokens.cache_read
+        ),
+        model=state.model,
+        runtime=state.runtime,
+        over_budget=state.over_budget,
+        duration_seconds=state.duration_seconds,
+        max_cost_usd=start.limits.max_cost_usd,
+        shared_budget=state.shared_budget,
+        reserved_usd=start.limits.shared_budget,
+        imported=start.imported,
+        skipped=state.skipped,
+        upstream_run=state.upstream_run,
+        outer_run_id=start.outer_run_id,
+        per_model_usage={
+            model or "unknown": ModelUsage.of(share)
             for model, share in state.models.items()
             if share.tokens.total or (model and share.spend_usd)
         },
-    }
-    metrics |= {key: value for key, value in omitted_when_empty.items() if value}
-    if start.steps is not None:
-        metrics["done"] = start.steps[: state.steps_done]
-        metrics["remaining"] = start.steps[state.steps_done :]
-    return metrics
+        done=None if steps is None else steps[: state.steps_done],
+        remaining=None if steps is None else steps[state.steps_done :],
+    )
 
 
-def spent(state: RunState) -> dict[str, float]:
-    """The reading of every meter."""
-    return {
-        "usd": state.usage.spend_usd,
-        "tokens": state.usage.tokens.total,
-        "turns": state.usage.turns,
-        "tool_calls": state.usage.tool_calls,
-        "iterations": state.iterations,
-    }
+def checked(run: Metrics) -> Metrics:
+    """Raises `msgspec.ValidationError` if it holds a figure that no reader would take."""
+    return msgspec.convert(msgspec.to_builtins(run), Metrics)
 
 
-def _model_usage(usage: Usage) -> dict[str, float]:
-    return {
-        "requests": usage.requests,
-        "input_tokens": usage.tokens.input,
-        "output_tokens": usage.tokens.output,
-        "cache_creation_input_tokens": usage.tokens.cache_write,
-        "cache_read_input_tokens": usage.tokens.cache_read,
-        "cost_usd": usage.reported_usd,
-        "spend_usd": usage.spend_usd,
-        "unpriced_tokens": usage.unpriced_tokens,
-    }
+def timestamp(moment: datetime) -> str:
+    """It sorts as text."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
-def _timestamp(time_ns: int) -> str:
-    moment = datetime.fromtimestamp(time_ns / 1e9, UTC)
-    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+def beyond(whole: float, part: float) -> float:
+    """What is left of `whole`. The residue of adding floats in another order is not money."""
+    return whole - part if whole - part > 1e-10 * max(1.0, whole) else 0.0

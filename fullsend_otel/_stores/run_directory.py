@@ -16,7 +16,7 @@ from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._log import log
 from fullsend_otel._stores import run_lock
 from fullsend_otel._stores.files import append_lines, open_private, replace_file
-from fullsend_otel._stores.metrics import FORMAT_VERSION, metrics_of
+from fullsend_otel._stores.metrics import FORMAT_VERSION, Metrics, metrics_of
 
 METRICS = "metrics.json"
 TELEMETRY = "run-telemetry.jsonl"
@@ -118,7 +118,7 @@ class RunDirectory:
 
     def is_ours(self) -> bool:
         """Upstream fullsend's directories have the same files, but no format version."""
-        return (self.path / JOURNAL).exists() or "format_version" in self.read_metrics()
+        return (self.path / JOURNAL).exists() or "format_version" in self._metrics_document()
 
     def read(self, name: str) -> str:
         with open_private(self.path / name, "r") as file:
@@ -126,7 +126,15 @@ class RunDirectory:
                 raise DamagedRun(f"{name} is over {_READ_BYTES >> 20} MiB")
             return file.readall().decode("utf-8-sig", "replace")
 
-    def read_metrics(self) -> dict[str, Any]:
+    def read_metrics(self) -> Metrics:
+        if "format_version" not in (document := self._metrics_document()):
+            raise DamagedRun("it is not a run of ours; see fullsend-otel import")
+        try:
+            return msgspec.convert(document, Metrics)
+        except (msgspec.ValidationError, OverflowError) as error:
+            raise DamagedRun(f"{METRICS} is damaged: {error}") from None
+
+    def _metrics_document(self) -> dict[str, Any]:
         try:
             metrics = msgspec.json.decode(self.read(METRICS), type=dict[str, Any])
         except (FileNotFoundError, NotADirectoryError):
@@ -190,7 +198,7 @@ class RunDirectory:
 
     def finish(self, start: RunStart, state: RunState) -> None:
         """The one writer of metrics.json. The journal goes only once that is whole."""
-        content = msgspec.json.format(msgspec.json.encode(metrics_of(start, state))) + b"\n"
+        content = msgspec.json.format(metrics_of(start, state).as_json()) + b"\n"
         replace_file(self.path / METRICS, content)
         (self.path / JOURNAL).unlink(missing_ok=True)
 

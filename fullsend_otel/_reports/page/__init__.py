@@ -17,8 +17,9 @@ from fullsend_otel._reports import outline, words
 from fullsend_otel._reports.runs import read_steps
 from fullsend_otel._reports.summary import ListedRun, Summary
 from fullsend_otel._reports.timeline import Step
+from fullsend_otel._stores.metrics import RUNNING, Metrics
 from fullsend_otel._stores.run_directory import RunDirectory
-from fullsend_otel._stores.run_summary import RUNNING, RunSummary, concerns, model_rows
+from fullsend_otel._stores.run_rows import concerns, model_rows
 
 _MOST_STEPS = 500
 # Reading traces is the slow part. Runs get their calls until the page has about 100,000 steps, or
@@ -62,7 +63,7 @@ def _runs_as_json(runs: Iterable[ListedRun], steps_with_calls: int) -> Iterator[
         separator = ",\n"
 
 
-def _row(run: RunSummary, steps: list[Step], all_steps: int) -> tuple[object, ...]:
+def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
     """In the order in which `readRun` in runs.js names them."""
     ended = run.ended_at or (datetime.now(UTC) if run.outcome == RUNNING else None)
     start_ns = steps[0].start_ns if steps else 0
