@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST ?= $(BIN)/pytest
 OFFLINE := tests/support/offline.sh
+# One package at a time: a parallel build of the Collector can use up a small machine's memory.
+export GOFLAGS += -p=1
 
 .PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-lowest test-kills \
 	bench bench-admission bench-deadlines
@@ -72,7 +74,7 @@ test-lowest:
 	sed -nE 's/.*"([a-z0-9-]+)(\[binary\])?>=([0-9.]+)".*/\1==\3/p' pyproject.toml > .tools/lowest/floors
 	.tools/lowest/bin/pip install --quiet --constraint .tools/lowest/floors -e '.[notify,postgres]' \
 		hatchling httpx httpx2 inline-snapshot playwright pytest pytest-timeout pytest-xdist trustme
-	.tools/lowest/bin/pytest -q -n 3 --ignore tests/test_python_agents.py
+	.tools/lowest/bin/pytest -q -n 3 --ignore tests/instrumentation/test_python_agents.py
 
 test-kills: .venv/.test
 	PYTHONPATH=tests $(BIN)/python -m support.kill_runs

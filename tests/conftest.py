@@ -3,6 +3,7 @@ import os
 import pytest
 
 from support.collector import GrpcCollector, HttpCollector
+from support.webhook import webhook_server
 
 _FOREIGN_PREFIXES = ("OTEL_", "FULLSEND_", "GITHUB_", "TRACE", "CLAUDE", "ANTHROPIC", "OPENAI")
 _WORK_ITEM_VARIABLES = (
@@ -36,4 +37,10 @@ def collector():
 @pytest.fixture(params=[HttpCollector, GrpcCollector], ids=["http", "grpc"])
 def any_collector(request):
     with request.param() as running:
+        yield running
+
+
+@pytest.fixture
+def webhook():
+    with webhook_server() as running:
         yield running

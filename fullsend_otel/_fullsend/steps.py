@@ -42,10 +42,12 @@ class Steps:
             return  # The agent may have printed this line.
         if step == "Iteration 1 of":
             follower.command.validates = True
-        elif step == "Running agent" and not (follower.source and follower.source.outputs):
+        elif step == "Running agent" and not follower.source:  # Its iteration's folder comes later.
             follower.warn_of_missing_directory()
         elif step == "Run skipped by pre-script":
             run.note(skipped=not run.last)
+        elif step == "Running validation" and not run.last:
+            follower.warn_of_missing_directory()
         elif step == "Running validation" and run.last and not follower.running:
             follower.end_iteration()
             self._validating = run.last.state, time.time_ns()

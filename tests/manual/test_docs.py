@@ -17,14 +17,13 @@ from fullsend_otel import Iteration, Run, RunResult, idempotent
 from fullsend_otel._cli import main
 from fullsend_otel._sources import RUNTIMES
 
-from support import COMMAND, RECORDINGS, ROOT, cli, run_dir
+from support import RECORDINGS, ROOT, cli, forked_command, run_dir
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SUBCOMMANDS = main.list_commands(click.Context(main))
 ARTIFACT = "artifacts/fullsend-code/fs-cod-0123456789ab/iteration-1"
 OUTPUTS = {name: shlex.quote(str(RECORDINGS / name / "success.jsonl")) for name in RUNTIMES}
 STAND_INS = {
-    "fullsend-otel": f'exec {shlex.join(COMMAND)} "$@"',
     **{name: f"cat {output}" for name, output in OUTPUTS.items()},
     "pytest": "true",
     "fullsend": "true",
@@ -40,7 +39,8 @@ def blocks(page):
 def shell(collector):
     """Runs an example with stand-ins for other programs, and our collector for any server."""
     Path("bin").mkdir()
-    for name, script in STAND_INS.items():
+    ours = f'exec {shlex.join(forked_command())} "$@"'
+    for name, script in {**STAND_INS, "fullsend-otel": ours}.items():
         Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
         Path("bin", name).chmod(0o755)
     env = os.environ | {"PATH": f"{Path('bin').absolute()}{os.pathsep}{os.defpath}"}
@@ -85,6 +85,7 @@ def test_examples_run_and_print_what_is_shown(page, shell):
 def test_every_help_has_an_example_that_runs(name, shell):
     Path("budgets.yaml").write_text("budgets: [{name: all, max_runs: 5}]")
     example = re.search(r"Example.*:\n((?: {4}.+\n)+)", cli(*name.split(), "--help").stdout)[1]
+    assert f"fullsend-otel {name}" in example
     if name == "hook":
         example = """echo '{"session_id": "s"}' | """ + re.search('"(fullsend.*)"', example)[1]
     shell(example.replace("fs-cla-3f9a", run_dir().name[:11]))

@@ -8,7 +8,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from test_notify import webhook  # noqa: F401
 
 from support import COMMAND, cli, events, fullsend, metrics, run_dirs, spans, wait_for
 from support.fullsend import PUBLISHED, SANDBOX, install, requests_served
@@ -204,7 +203,7 @@ def test_the_sandbox_of_a_killed_fullsend_is_deleted(start):
     assert metrics()["stop_reason"] == "killed"
 
 
-def test_the_warning_and_the_stop_are_notified(webhook):  # noqa: F811
+def test_the_warning_and_the_stop_are_notified(webhook):
     wrap(install([4] * 5), *CAP, "--notify", webhook.url, status=124)
     warning, stop = (each["message"] for each in webhook.messages)
     assert "past 80%" in warning

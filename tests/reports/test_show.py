@@ -3,9 +3,9 @@ import re
 import shutil
 from pathlib import Path
 
-from support import RECORDINGS, cli, costing, metrics, run_dir, run_dirs
+from support import RECORDINGS, ROOT, cli, costing, metrics, run_dir, run_dirs
 
-SAMPLES = Path(__file__).parent / "stored/v1-traces"
+SAMPLES = ROOT / "tests/stored/v1-traces"
 
 
 def test_the_latest_run_is_drawn_with_time_and_cost():

@@ -407,8 +407,3 @@ def test_long_work_shows_progress(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "fullsend_otel")
     for number in progress.with_progress(range(2), "reading", 2):
         wait_for(lambda number=number: f"reading: {number} of 2" in caplog.messages)
-
-
-@pytest.mark.parametrize("name", ["report", "show", "import"])
-def test_help_has_an_example(name):
-    assert f"fullsend-otel {name}" in cli(name, "--help").stdout.partition("Example:")[2]

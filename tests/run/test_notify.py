@@ -1,8 +1,5 @@
 """`--notify`, through the real Apprise to a webhook on loopback."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -12,33 +9,6 @@ from fullsend_otel import ConfigError, Run
 from support import cli, costing, python, run_dir, run_dirs
 
 RETRYING = "--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"
-
-
-class Webhook(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_POST(self):
-        self.server.messages.append(
-            json.loads(self.rfile.read(int(self.headers["content-length"])))
-        )
-        Path("notified").touch()
-        if self.path.endswith("hang"):
-            self.server.released.wait()
-            return
-        self.send_response(500 if self.path.endswith("fail") else 200)
-        self.end_headers()
-
-
-@pytest.fixture
-def webhook():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as server:
-        server.messages, server.released = [], threading.Event()
-        server.url = f"json://127.0.0.1:{server.server_port}/hunter2"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield server
-        server.released.set()
-        server.shutdown()
 
 
 def titles(webhook):

@@ -87,7 +87,7 @@ def test_the_reference_equals_what_is_emitted(runs):
         for row, keys, _ in table("Events")
         for event in names(row)
     }
-    del events["fullsend.shared_budget_reduced"]  # it takes a lapsed lease: see shared_budgets/
+    del events["fullsend.shared_budget_reduced"]  # it takes a lapsed lease: see tests/budgets
     seen = [event for span in emitted for event in span["events"]]
     assert {(name, key) for name, keys in events.items() for key in keys} == {
         (event["name"], key) for event in seen for key in event["attributes"]
