@@ -1,6 +1,6 @@
 """What runs have reserved and spent of the shared budgets.
 
-Each account keeps its own totals, so that admission reads no history. Every function is safe to
+Each account keeps its own totals, so that decision reads no history. Every function is safe to
 repeat, because the answer to a commit can be lost.
 """
 
@@ -29,9 +29,9 @@ from fullsend_otel._budgets.schema import (
 )
 from fullsend_otel._core.shared_budget import (
     Account,
-    Admission,
     Balance,
     Budget,
+    Decision,
     Grant,
     decide,
     least_left,
@@ -51,15 +51,15 @@ class RunAccounts:
         rows = db.execute(holds.select().where(holds.c.run_id == run_id))
         self._holds = {row.account_id: row._asdict() for row in rows}
 
-    def reserve(self, wanted: int, lease: float) -> Admission:
+    def reserve(self, wanted: int, lease: float) -> Decision:
         """Check and reserve under the same locks, so that concurrent runs cannot overshoot."""
-        admission = decide(self.balances(), wanted)
+        decision = decide(self.balances(), wanted)
         if self._holds:
-            return Admission(True, min(self._column("granted_nanos")), admission.tightest)
-        if admission.admitted:
-            self._set(granted_nanos=admission.nanos, lease_until=milliseconds(self._now + lease))
+            return Decision(True, min(self._column("granted_nanos")), decision.tightest)
+        if decision.admitted:
+            self._set(granted_nanos=decision.nanos, lease_until=milliseconds(self._now + lease))
             self._db.execute(unstarted.insert().values(run_id=self._run_id))
-        return admission
+        return decision
 
     def withdraw(self) -> None:
         """Undo `reserve` for a run that never learned that it was admitted."""

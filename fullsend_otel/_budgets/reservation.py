@@ -25,9 +25,9 @@ from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
-    Admission,
     Balance,
     Budget,
+    Decision,
     least_left,
     nanos,
 )
@@ -167,7 +167,7 @@ class Reservation:
             return "" if self.refusal else str(error)
         return ""
 
-    def _ask(self) -> Admission:
+    def _ask(self) -> Decision:
         self._accounts = [_account(*each, time.time()) for each in self._scopes]
         lease = self._file.lease_seconds
         try:
@@ -176,32 +176,32 @@ class Reservation:
             self._uncertain = True
             raise
 
-    def _wait_for_room(self, admission: Admission) -> Admission:
+    def _wait_for_room(self, decision: Decision) -> Decision:
         started = asked = time.monotonic()
 
         def settled(seconds: float) -> bool:
-            nonlocal admission, asked
+            nonlocal decision, asked
             if self._impatient.wait(seconds):
                 return True
             if time.monotonic() - asked > min(0.2 + (asked - started) / 10, _LONGEST_PAUSE_SECONDS):
                 with suppress(StoreError):
-                    admission = self._ask()
+                    decision = self._ask()
                 asked = time.monotonic()
-            return admission.admitted or not admission.tightest.only_reserved
+            return decision.admitted or not decision.tightest.only_reserved
 
         if self._file.wait_seconds and not settled(0):
             log.warning(
                 f"waiting up to {self._file.wait_seconds:g} s for other runs, which have reserved "
-                f"what is left of shared budget {admission.tightest.account}"
+                f"what is left of shared budget {decision.tightest.account}"
             )
             wait(settled, self._file.wait_seconds)
-        return admission
+        return decision
 
-    def _accept(self, admission: Admission) -> None:
-        tightest = admission.tightest
-        self._granted, self._balances = admission.nanos, [tightest]
+    def _accept(self, decision: Decision) -> None:
+        tightest = decision.tightest
+        self._granted, self._balances = decision.nanos, [tightest]
         self._advise(tightest)
-        if not admission.admitted:
+        if not decision.admitted:
             cause = " while other runs hold their reservations" if tightest.only_reserved else ""
             self.refusal = f"shared budget {tightest.account} has nothing left{cause}: {tightest}"
         elif self._granted < self._wanted:

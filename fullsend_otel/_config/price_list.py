@@ -19,10 +19,10 @@ _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_deman
 _FREE = Price(Rates(0, 0, 0, 0, 0))
 # Such as us.amazon.nova-pro-v1:0.
 _BEDROCK_NAME = re.compile(r"[a-z-]+\.[a-z]")
-# The list has one price for the Gemini API and Vertex AI. After this day the former sends some
-# models' requests to cheaper ones, and the list notes that the latter does not.
+# The list has one price for the Gemini API and Vertex AI. After this day the former sends these
+# models' requests to cheaper ones, and the latter does not.
 _REROUTED = datetime(2026, 11, 30, tzinfo=UTC).timestamp()
-_NOT_ON_VERTEX = "Vertex AI pricing is separate"
+_REROUTED_MODELS = ("gemini-2.5-flash", "gemini-2.5-pro")
 
 
 class Listed(NamedTuple):
@@ -80,11 +80,7 @@ def _look_up(model: str, billing: Billing, moment: float) -> Listed:
         if exactly and found.model.id != name:
             continue
         on_vertex = re.search("vertex|aiplatform", f"{provider} {billing.provider}")
-        if (
-            on_vertex
-            and moment > _REROUTED
-            and _NOT_ON_VERTEX in (found.model.price_comments or "")
-        ):
+        if on_vertex and moment > _REROUTED and found.model.id in _REROUTED_MODELS:
             return _look_up(model, billing, _REROUTED)
         # The list applies no variants to a model that one provider borrows from another.
         own = any(each is found.model for each in found.provider.models)

@@ -189,7 +189,7 @@ class Balance(Struct):
         return f"{text}; it {reset}"
 
 
-class Admission(Struct, frozen=True):
+class Decision(Struct, frozen=True):
     admitted: bool
     # What the run may spend, or zero if no budget limits dollars.
     nanos: int
@@ -201,12 +201,12 @@ def least_left(balances: Sequence[Balance]) -> Balance:
     return min(balances, key=lambda balance: (balance.left is None, balance.left))
 
 
-def decide(balances: Sequence[Balance], wanted: int) -> Admission:
+def decide(balances: Sequence[Balance], wanted: int) -> Decision:
     if refusing := [balance for balance in balances if balance.exhausted]:
         # An account that is really spent comes first, since waiting would not help it.
-        return Admission(False, 0, min(refusing, key=lambda balance: balance.only_reserved))
+        return Decision(False, 0, min(refusing, key=lambda balance: balance.only_reserved))
     tightest = least_left(balances)
-    return Admission(True, min(wanted, tightest.left or 0), tightest)
+    return Decision(True, min(wanted, tightest.left or 0), tightest)
 
 
 def _digest(value: object) -> str:

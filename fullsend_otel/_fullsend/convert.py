@@ -18,7 +18,7 @@ from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._fullsend.cut_short import OutputAndTranscripts, times_in_output
 from fullsend_otel._fullsend.ending import ending, stopped_by
 from fullsend_otel._fullsend.iterations import HALF_A_CENT, ImportedIteration, settle
-from fullsend_otel._fullsend.source import Source
+from fullsend_otel._fullsend.upstream_run import UpstreamRun
 from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
 from fullsend_otel._log import log
 from fullsend_otel._run import review
@@ -30,7 +30,7 @@ MAX_ITERATIONS = 1000
 
 
 @dataclass
-class Settings:
+class ImportSettings:
     """What the user knows, and upstream's files do not say."""
 
     limits: Limits
@@ -48,37 +48,37 @@ class Converted:
     spans: list[spans.Span] = field(default_factory=list)
 
 
-def convert(source: Source, settings: Settings) -> Converted:
-    if not (source.metrics or source.trace.root_id or source.outputs):
+def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
+    if not (upstream.metrics or upstream.trace.root_id or upstream.outputs):
         raise DamagedRun("it has no usable metrics.json, run-telemetry.jsonl or iteration-N")
-    root = recorded_in(source.trace.root)
-    totals = source.metrics or root
-    count = max(totals.iterations, *source.iterations, 0)
+    root = recorded_in(upstream.trace.root)
+    totals = upstream.metrics or root
+    count = max(totals.iterations, *upstream.iterations, 0)
     if count > MAX_ITERATIONS:
         raise DamagedRun(f"it has more than {MAX_ITERATIONS:,} iterations")
-    while count and source.never_started(count):
+    while count and upstream.never_started(count):
         count -= 1
     totals = replace(totals, iterations=count)
-    start_ns, end_ns = source.times(int(totals.duration_seconds * 1e9))
+    start_ns, end_ns = upstream.times(int(totals.duration_seconds * 1e9))
     # An iteration that was killed, or not traced, has no span to give its time.
     printed = {
         number: times
-        for number in source.outputs.keys() - source.trace.agents
-        if (times := times_in_output(source, number))
+        for number in upstream.outputs.keys() - upstream.trace.agents
+        if (times := times_in_output(upstream, number))
     }
-    if printed and not source.trace.root:
-        moments = [*chain(*printed.values()), *((start_ns, end_ns) if source.trace.spans else ())]
+    if printed and not upstream.trace.root:
+        moments = [*chain(*printed.values()), *((start_ns, end_ns) if upstream.trace.spans else ())]
         start_ns, end_ns = min(moments), max(moments)
-    run = Converted(_start(source, settings, start_ns))
-    iterations = _iterations(source, settings, totals, run.start, end_ns, printed)
+    run = Converted(_start(upstream, settings, start_ns))
+    iterations = _iterations(upstream, settings, totals, run.start, end_ns, printed)
     if iterations:
-        settle(iterations, totals, 1e-9 if source.metrics else HALF_A_CENT)
+        settle(iterations, totals, 1e-9 if upstream.metrics else HALF_A_CENT)
     for imported in iterations:
         _count(run, imported)
 
     state = run.state
     state.iterations = max([totals.iterations, *(imported.state.number for imported in iterations)])
-    if not (iterations or source.metrics or source.trace.root):
+    if not (iterations or upstream.metrics or upstream.trace.root):
         state.unknown_cost_iterations = 1  # The agent may have run all the same.
     reported = state.usage.reported_usd
     state.usage = replace(
@@ -92,23 +92,23 @@ def convert(source: Source, settings: Settings) -> Converted:
     state.model, state.runtime = state.model or totals.model, state.runtime or totals.runtime
     state.exit_code = root.exit_code or state.exit_code
     state.end_ns = end_ns
-    state.over_budget = any(told and told.over_budget for told in (totals, root, source.stop))
-    state.skipped, state.upstream_run = source.trace.skipped, source.identity
+    state.over_budget = any(told and told.over_budget for told in (totals, root, upstream.stop))
+    state.skipped, state.upstream_run = upstream.trace.skipped, upstream.identity
     last = iterations[-1] if iterations else None
     state.stop_reason, state.detail = ending(
-        source, last.state if last else None, bool(last and last.cut_short)
+        upstream, last.state if last else None, bool(last and last.cut_short)
     )
     if state.over_budget:
         state.events.append(announcements.retry_suppressed(state.iterations + 1, "").event(end_ns))
-    run.spans = source.trace.merged_with([*run.spans, spans.run_span(run.start, state)])
+    run.spans = upstream.trace.merged_with([*run.spans, spans.run_span(run.start, state)])
     return run
 
 
-def _start(source: Source, settings: Settings, start_ns: int) -> RunStart:
-    trace, root, fingerprint = source.trace, source.trace.root, source.fingerprint()
+def _start(upstream: UpstreamRun, settings: ImportSettings, start_ns: int) -> RunStart:
+    trace, root, fingerprint = upstream.trace, upstream.trace.root, upstream.fingerprint()
     return RunStart(
-        run_id_for(source.agent_name, fingerprint[:12]),
-        source.agent_name,
+        run_id_for(upstream.agent_name, fingerprint[:12]),
+        upstream.agent_name,
         start_ns,
         trace.trace_id or fingerprint[16:48],
         trace.root_id or fingerprint[48:],
@@ -123,26 +123,26 @@ def _start(source: Source, settings: Settings, start_ns: int) -> RunStart:
 
 
 def _iterations(
-    source: Source,
-    settings: Settings,
+    upstream: UpstreamRun,
+    settings: ImportSettings,
     totals: Recorded,
     start: RunStart,
     end_ns: int,
     printed: dict[int, tuple[int, int]],
 ) -> list[ImportedIteration]:
     """One for each iteration that left a span or output, and one for all that left neither."""
-    agents = source.trace.agents
+    agents = upstream.trace.agents
     used = bool(totals.cost_usd or totals.tokens.total or totals.models)
     count = totals.iterations or int(used)
-    numbers = [n for n in range(1, count + 1) if n in agents or source.outputs.get(n)]
+    numbers = [n for n in range(1, count + 1) if n in agents or upstream.outputs.get(n)]
     missing = [number for number in range(1, count + 1) if number not in numbers]
     # Several cannot be told apart, so they are booked to the run itself, as number 0.
     order = sorted([*numbers, *(missing if len(missing) < 2 else [0])])
     # With no spans, the iterations share the run's time evenly.
-    length = 0 if source.trace.spans else (end_ns - start.start_ns) // max(1, count)
+    length = 0 if upstream.trace.spans else (end_ns - start.start_ns) // max(1, count)
 
     def warn(message: str) -> None:
-        log.warning(f"{source.path}: {message}")
+        log.warning(f"{upstream.path}: {message}")
 
     iterations, clock = [], start.start_ns if length else end_ns
     invocation = Invocation(env=None)  # Shared, as iterations may resume one conversation.
@@ -157,8 +157,8 @@ def _iterations(
             state = IterationState(0, start.span_id, start.start_ns, end_ns)
         recorded, model = span and recorded_in(span), totals.model or settings.model
         imported = ImportedIteration(state, recorded or None, settings.prices, model, warn)
-        stream = OutputAndTranscripts(invocation, partial(source.transcripts, number))
-        imported.read(source.output(number), totals.runtime, stream)
+        stream = OutputAndTranscripts(invocation, partial(upstream.transcripts, number))
+        imported.read(upstream.output(number), totals.runtime, stream)
         if span and recorded:
             state.stopped_by = "timeout" if stopped_by(span) == "timeout" else ""
             state.exit_code = recorded.exit_code

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fullsend_otel._core.usage import Report, Request, Tokens, Unseen, UsageEvent
-from fullsend_otel._fullsend.source import Source, chunks
+from fullsend_otel._fullsend.upstream_run import UpstreamRun, chunks
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.documents import Documents
 from fullsend_otel._sources.fields import Json, label, table
@@ -64,10 +64,10 @@ class OutputAndTranscripts(Stream):
         return events
 
 
-def times_in_output(source: Source, number: int) -> tuple[int, int] | None:
+def times_in_output(upstream: UpstreamRun, number: int) -> tuple[int, int] | None:
     """The first and last time that the agent printed. A copied file's own date says nothing."""
     seconds = []
-    for event in _objects(source.output(number)):
+    for event in _objects(upstream.output(number)):
         at = event.get("timestamp") or table(event.get("message")).get("timestamp")
         with suppress(ValueError, OverflowError):  # pi gives milliseconds
             seconds += [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fullsend_otel._core.state import IterationState
-from fullsend_otel._fullsend.source import Source
+from fullsend_otel._fullsend.upstream_run import UpstreamRun
 from fullsend_otel._fullsend.upstream_trace import recorded_in
 from fullsend_otel._telemetry.spans import Span
 
@@ -15,20 +15,20 @@ _DETAILS = {
 _BY_ERROR = {"context cancel": "cancelled", "timed out": "timeout"}
 
 
-def ending(source: Source, last: IterationState | None, cut_short: bool) -> tuple[str, str]:
+def ending(upstream: UpstreamRun, last: IterationState | None, cut_short: bool) -> tuple[str, str]:
     """The stop reason, and words for it where the usual ones do not fit.
 
     `cut_short` says that the output of the `last` iteration stops before the agent's result.
     """
-    root, totals = source.trace.root, source.metrics
-    if source.stop:
-        return source.stop.stop_reason, source.stop.detail
+    root, totals = upstream.trace.root, upstream.metrics
+    if upstream.stop:
+        return upstream.stop.stop_reason, upstream.stop.detail
     if root and not root.error:
-        return "verified", "the pre-script skipped the run" if source.trace.skipped else ""
+        return "verified", "the pre-script skipped the run" if upstream.trace.skipped else ""
     if recorded_in(root).over_budget or (totals and totals.over_budget):
         return "max_cost_usd", _DETAILS["max_cost_usd"]
     if root:
-        error, span = root.error.lower(), source.trace.agents.get(last.number if last else 0)
+        error, span = root.error.lower(), upstream.trace.agents.get(last.number if last else 0)
         stop_reason = (
             next((reason for words, reason in _BY_ERROR.items() if words in error), "")
             or stopped_by(span)
@@ -36,7 +36,7 @@ def ending(source: Source, last: IterationState | None, cut_short: bool) -> tupl
         )
         return stop_reason, _DETAILS.get(stop_reason, "")
     # fullsend writes metrics.json and the root span unless it is killed.
-    if source.trace.root_id or (cut_short and not totals):
+    if upstream.trace.root_id or (cut_short and not totals):
         return "killed", ""
     if cut_short:
         return "cancelled", "the agent was cancelled, or timed out, before its result"

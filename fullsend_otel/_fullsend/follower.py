@@ -16,8 +16,8 @@ from fullsend_otel._fullsend.cut_short import OutputAndTranscripts
 from fullsend_otel._fullsend.ending import stopped_by
 from fullsend_otel._fullsend.iterations import HALF_A_CENT
 from fullsend_otel._fullsend.sandbox import Sandbox
-from fullsend_otel._fullsend.source import Source, chunks
 from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs
+from fullsend_otel._fullsend.upstream_run import UpstreamRun, chunks
 from fullsend_otel._fullsend.upstream_trace import recorded_in
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
@@ -38,7 +38,7 @@ class Follower:
     """The caller holds one lock around every method."""
 
     def __init__(self, run: LiveRun, command: Command, sandbox: Sandbox) -> None:
-        self.source: Source | None = None
+        self.upstream: UpstreamRun | None = None
         # fullsend has started an agent without going through our `openshell`.
         self.ungated = False
         # When we deleted the sandbox at a limit, by `time.monotonic`.
@@ -70,7 +70,7 @@ class Follower:
         name, before, after = agent[1], call[-1][: agent.end()], call[-1][agent.end() :]
         if not self._begin(self._number + 1, [name, *after.replace("'", "").split()]):
             return None
-        if not (self.source and self._number in self.source.outputs):
+        if not (self.upstream and self._number in self.upstream.outputs):
             self.warn_of_missing_directory()
             self._copy = self.sandbox.copy_output()
         remaining = self._run.limits.hard_cap and self._run.remaining_usd()
@@ -80,21 +80,21 @@ class Follower:
         return [*call[:-1], f"{before} {shlex.join(flags)}{after}"] if flags else call
 
     def poll(self) -> None:
-        if source := self.source or self.find():
-            self._follow(source)
+        if upstream := self.upstream or self.find():
+            self._follow(upstream)
         if iteration := self.running:
             self._read_output(iteration)
             if self._must_cut(iteration):
                 self._cut()
 
-    def find(self, take_any: bool = False) -> Source | None:
+    def find(self, take_any: bool = False) -> UpstreamRun | None:
         """Other runs may be writing to the same folder, and their sandboxes are not ours."""
         for path in self.new_directories():
             with suppress(AlreadyOurs, OSError):
-                if not self.source and (self._is_ours(source := Source(path)) or take_any):
-                    self.source = source
+                if not self.upstream and (self._is_ours(upstream := UpstreamRun(path)) or take_any):
+                    self.upstream = upstream
                     self.sandbox.named(path.name)
-        return self.source
+        return self.upstream
 
     def new_directories(self) -> set[Path]:
         return set(self.command.output_dir.glob("*/")) - self._earlier
@@ -109,7 +109,7 @@ class Follower:
         self._agent_ended()
         if not (iteration := self._run.current):
             return
-        span = self.source.trace.agents.get(self._number) if self.source else None
+        span = self.upstream.trace.agents.get(self._number) if self.upstream else None
         told = recorded_in(span)
         if told.cost_usd > iteration.state.usage.reported_usd + 2 * HALF_A_CENT:
             self._run.charge(iteration, [RunningTotal(told.cost_usd, covers_all=True)])
@@ -127,12 +127,12 @@ class Follower:
 
     def _may_download(self, destination: Path) -> bool:
         """fullsend validates and publishes the repository only if it can download it."""
-        source, last = self.source, self._run.last
-        if not (source and source.trace.spans):  # With spans, the agent's span marks its end.
+        upstream, last = self.upstream, self._run.last
+        if not (upstream and upstream.trace.spans):  # With spans, the agent's span marks its end.
             self._agent_ended()
         if last and last.runtime and last.runtime.out_of_budget and not self.command.validates:
             return False
-        if source and destination.resolve().is_relative_to(source.path.resolve()):
+        if upstream and destination.resolve().is_relative_to(upstream.path.resolve()):
             return True  # These are outputs, transcripts and logs.
         if self.sandbox.deleting or self._run.loop.barred:
             self._hide_iteration()
@@ -142,34 +142,34 @@ class Follower:
     def _hide_iteration(self) -> None:
         """After its loop fullsend validates each folder again, and one with no work could pass."""
         self.end_iteration()
-        if self.source and self._number in self.source.outputs:
-            folder = self.source.path / f"iteration-{self._number}"
+        if self.upstream and self._number in self.upstream.outputs:
+            folder = self.upstream.path / f"iteration-{self._number}"
             folder.rename(folder.with_suffix(_HIDDEN))
             self._hidden.append(folder)
 
-    def _is_ours(self, source: Source) -> bool:
-        start, root = self._run.start, source.trace.root
-        if source.path.name == self.sandbox.name or (root and root.parent_id == start.span_id):
+    def _is_ours(self, upstream: UpstreamRun) -> bool:
+        start, root = self._run.start, upstream.trace.root
+        if upstream.path.name == self.sandbox.name or (root and root.parent_id == start.span_id):
             return True
-        return source.trace.trace_id == start.trace_id and not start.parent_span_id
+        return upstream.trace.trace_id == start.trace_id and not start.parent_span_id
 
-    def _follow(self, source: Source) -> None:
+    def _follow(self, upstream: UpstreamRun) -> None:
         run = self._run
-        source.refresh()
-        run.note(upstream_run=source.identity)
-        for number in (n for n in source.iterations if n > self._number):
+        upstream.refresh()
+        run.note(upstream_run=upstream.identity)
+        for number in (n for n in upstream.iterations if n > self._number):
             self.end_iteration()
             if self.sandbox.deleting and not self.cut_at:
                 break  # The run is cancelled.
-            told = recorded_in(source.trace.agents.get(number))
-            if told.cost_usd or next(source.output(number), b""):
+            told = recorded_in(upstream.trace.agents.get(number))
+            if told.cost_usd or next(upstream.output(number), b""):
                 self.ungated = True
                 run.warnings.once(_UNGATED)
             # If the sandbox is gone, fullsend may give up before it asks, but a retry was due.
             if self.ungated or self.cut_at:
                 self._begin(number, [])
         # Once fullsend has written metrics.json, its secret scan rewrites the output in place.
-        if self._number in source.trace.agents or source.metrics:
+        if self._number in upstream.trace.agents or upstream.metrics:
             self._agent_ended()
             if (current := run.current) and current.runtime and current.runtime.finished:
                 self.end_iteration()
@@ -184,13 +184,13 @@ class Follower:
                 self._cut()
             return False
         iteration.stream = OutputAndTranscripts(
-            Invocation(argv), lambda: self.source.transcripts(number) if self.source else []
+            Invocation(argv), lambda: self.upstream.transcripts(number) if self.upstream else []
         )
         iteration.stream.recognised = True  # The user cannot change the agent's flags.
         return True
 
     def _read_output(self, iteration: LiveIteration) -> None:
-        path = self._copy or (self.source.outputs.get(self._number) if self.source else None)
+        path = self._copy or (self.upstream.outputs.get(self._number) if self.upstream else None)
         for chunk in chunks(path, self._offset):
             self._offset += len(chunk)
             self._run.feed(iteration, chunk)

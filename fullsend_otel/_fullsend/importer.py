@@ -12,9 +12,9 @@ from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import reached
 from fullsend_otel._core.state import RunState
 from fullsend_otel._core.text import dollars, spend_text
-from fullsend_otel._fullsend.convert import Converted, Settings, convert
-from fullsend_otel._fullsend.source import Source
+from fullsend_otel._fullsend.convert import Converted, ImportSettings, convert
 from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs
+from fullsend_otel._fullsend.upstream_run import UpstreamRun
 from fullsend_otel._log import log
 from fullsend_otel._stores.files import write_all
 from fullsend_otel._stores.metrics import Metrics, metrics_of
@@ -23,9 +23,11 @@ from fullsend_otel._telemetry import otlp
 
 
 class Importer:
-    def __init__(self, output_dir: Path, settings: Settings, sources: list[Path]) -> None:
+    def __init__(
+        self, output_dir: Path, settings: ImportSettings, upstream_runs: list[Path]
+    ) -> None:
         real = Path(os.path.realpath(output_dir))
-        if not {real, *real.parents}.isdisjoint(sources):
+        if not {real, *real.parents}.isdisjoint(upstream_runs):
             raise ConfigError(f"--output-dir {output_dir} is inside a run that is to be imported")
         try:
             output_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,10 +42,10 @@ class Importer:
     def add(self, path: Path) -> RunDirectory | None:
         """Returns our run for the one at `path`, or None if there is none."""
         try:
-            source = Source(path)
-            run = convert(source, self._settings)
+            upstream = UpstreamRun(path)
+            run = convert(upstream, self._settings)
             directory = RunDirectory(self.output_dir / run.start.run_id)
-            verdict = self._store(source, run, directory)
+            verdict = self._store(upstream, run, directory)
             stored = directory.read_metrics()
         except AlreadyOurs:
             log.info(f"{path} is a run of fullsend-otel's, and needs no import")
@@ -56,7 +58,7 @@ class Importer:
         self._describe(f"{path.name} ({run.start.name})", stored, verdict, run.state)
         return directory
 
-    def _store(self, source: Source, run: Converted, directory: RunDirectory) -> str:
+    def _store(self, upstream: UpstreamRun, run: Converted, directory: RunDirectory) -> str:
         existed = directory.path.exists()
         with suppress(DamagedRun):
             old, new = directory.read_metrics(), metrics_of(run.start, run.state)
@@ -68,9 +70,9 @@ class Importer:
         with tempfile.TemporaryDirectory(prefix=".import-", dir=self.output_dir) as staging:
             draft = RunDirectory(Path(staging, "new"))
             draft.path.mkdir(mode=0o700)
-            for number in filter(source.outputs.get, source.outputs):
+            for number in filter(upstream.outputs.get, upstream.outputs):
                 with draft.open_iteration_file(number, OUTPUT) as file:
-                    for chunk in source.output(number):
+                    for chunk in upstream.output(number):
                         write_all(file, chunk)
             if run.start.resource is not None:
                 draft.append_telemetry(otlp.encode(run.start, run.spans))

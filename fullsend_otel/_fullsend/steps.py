@@ -42,7 +42,9 @@ class Steps:
             return  # The agent may have printed this line.
         if step == "Iteration 1 of":
             follower.command.validates = True
-        elif step == "Running agent" and not follower.source:  # Its iteration's folder comes later.
+        elif (
+            step == "Running agent" and not follower.upstream
+        ):  # Its iteration's folder comes later.
             follower.warn_of_missing_directory()
         elif step == "Run skipped by pre-script":
             run.note(skipped=not run.last)

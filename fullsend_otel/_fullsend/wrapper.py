@@ -19,9 +19,9 @@ from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.ending import ending
 from fullsend_otel._fullsend.follower import Follower
 from fullsend_otel._fullsend.sandbox import Sandbox
-from fullsend_otel._fullsend.source import STOP
 from fullsend_otel._fullsend.steps import Steps
 from fullsend_otel._fullsend.upstream_metrics import StopNote
+from fullsend_otel._fullsend.upstream_run import STOP
 from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.result import RunResult
@@ -63,13 +63,13 @@ class Wrapper:
             # A shared budget may have refused the run.
             status = 124 if run.loop.barred or signals.received else self._run_fullsend(folder)
             self._conclude(status)
-        self.result, state, source = run.result, run.state, self._follower.source
-        if source and (run.loop.barred or state.interrupted or self._sandbox.deleting):
+        self.result, state, upstream = run.result, run.state, self._follower.upstream
+        if upstream and (run.loop.barred or state.interrupted or self._sandbox.deleting):
             stop = StopNote(
                 1, state.stop_reason, run.result.reason, state.iterations, state.over_budget
             )
             with suppress(OSError):  # Only a later import needs this file.
-                replace_file(source.path / STOP, msgspec.json.encode(stop) + b"\n")
+                replace_file(upstream.path / STOP, msgspec.json.encode(stop) + b"\n")
         if signals.received and state.stop_reason == "cancelled":
             return 128 + signals.received
         return 124 if state.outcome == "degraded" else status or int(bool(self._fault))
@@ -143,18 +143,18 @@ class Wrapper:
             follower.find(take_any=status == 0 and len(follower.new_directories()) == 1)
             follower.poll()
             follower.end_iteration()
-        source, last = follower.source, run.last.state if run.last else None
-        if source and (totals := source.metrics):
+        upstream, last = follower.upstream, run.last.state if run.last else None
+        if upstream and (totals := upstream.metrics):
             run.note(over=totals.over_budget)  # fullsend may have a cap of its own.
             if (missed := totals.cost_usd - run.usage.reported_usd) > 1e-6:
                 run.charge(None, [Request(totals.model, cost_usd=missed, turns=0, summed=True)])
-        elif not (source or last or run.state.skipped) and (status == 0 or self._sandbox.name):
+        elif not (upstream or last or run.state.skipped) and (status == 0 or self._sandbox.name):
             follower.warn_of_missing_directory()
             run.charge(None, [Unseen("fullsend's iterations were not found")])
 
-        if source and source.trace.root:
-            run.note(skipped=source.trace.skipped)
-            reason, detail = ending(source, last, cut_short=False)
+        if upstream and upstream.trace.root:
+            run.note(skipped=upstream.trace.skipped)
+            reason, detail = ending(upstream, last, cut_short=False)
         elif status == 0 and (verdict or not (last and last.error)):
             reason, detail = "verified", ""
         else:

@@ -12,7 +12,7 @@ from fullsend_otel._core.usage import Billing
 from fullsend_otel._gate.encodings import decoder
 from fullsend_otel._gate.json_edit import value_at, with_value
 from fullsend_otel._sources import model_apis
-from fullsend_otel._sources.fields import Json, count, label
+from fullsend_otel._sources.fields import Json, count, label, read_json
 from fullsend_otel._sources.model_apis import ModelApi
 
 MAX_REQUEST_BYTES = 64 * 2**20
@@ -42,10 +42,12 @@ class ModelRequest:
             raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
         plain = decoder(headers.get("content-encoding", ""), MAX_REQUEST_BYTES)(body)
         try:
-            self.json: Json = msgspec.json.decode(plain, type=dict)
+            document = read_json(plain)
         except ValueError:
-            # Node writes half a surrogate pair where it cuts a text, and only this parser takes it.
-            self.json = _decode_leniently(plain)
+            document = None
+        if type(document) is not dict:
+            raise ValueError("it is not a JSON object")
+        self.json: Json = document
         address = urlsplit(url)
         self.model = label(unquote(path_model) or self.json.get("model"))
         self.streams = self.json.get("stream") is True or bool(_STREAM_PATH.search(address.path))
@@ -97,13 +99,3 @@ class ModelRequest:
     def for_counting(self) -> bytes:
         keys = self.api.count_keys
         return msgspec.json.encode({key: self.json[key] for key in keys if key in self.json})
-
-
-def _decode_leniently(document: bytes) -> Json:
-    import json
-
-    try:
-        repaired = json.dumps(json.loads(document), ensure_ascii=False).encode(errors="replace")
-        return msgspec.json.decode(repaired, type=dict)
-    except ValueError:
-        raise ValueError("it is not a JSON object") from None

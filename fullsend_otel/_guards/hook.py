@@ -16,13 +16,13 @@ from fullsend_otel._stores import inbox, tool_counts
 MAX_INPUT_BYTES = 64 * 2**20
 
 
-class Answer(NamedTuple):
+class HookReply(NamedTuple):
     # Both are for the model. The call is blocked if there is a denial.
     denial: str = ""
     advice: str = ""
 
 
-def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> Answer:
+def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> HookReply:
     """Raises `ValueError` for bad input, and `OSError` or `sqlite3.Error` for a broken store."""
     if len(event) > MAX_INPUT_BYTES:
         raise ValueError(f"stdin is over {MAX_INPUT_BYTES >> 20} MiB")
@@ -37,7 +37,7 @@ def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> Answer:
     run_dir, warning = os.environ.get("FULLSEND_RUN_DIR", ""), ""
     if run_dir and wrap_up:
         with suppress(OSError):
-            warning = Path(run_dir, inbox.BUDGET_WARNING).read_text(errors="replace")
+            warning = Path(run_dir, inbox.BUDGET_WARNING).read_text("utf-8", "replace")
     # Subagents share the session, but each has its own context and must be told for itself.
     listener = f"{run_dir} {fields['agent_id']!r}" if fields.get("agent_id") else run_dir
     denial, warn = tool_counts.count_call(
@@ -45,9 +45,9 @@ def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> Answer:
     )
     if denial is None:
         advice = f"The budget is nearly spent: {warning}. Wrap up, and say what remains."
-        return Answer(advice=advice if warn else "")
+        return HookReply(advice=advice if warn else "")
     if run_dir:
         with suppress(OSError):  # only the trace would miss it
             tool = valid_unicode(str(fields.get("tool_name", ""))[:200])
             inbox.post(Path(run_dir), {"denied_tool": tool, "denied_by": denial.limit})
-    return Answer(denial=denial.reason)
+    return HookReply(denial=denial.reason)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextvars import Context
-from functools import partial, wraps
 from types import ModuleType
 from typing import Any, Self
 
-from wrapt import register_post_import_hook
+from wrapt import register_post_import_hook, wrap_function_wrapper
 
+from fullsend_otel._log import log
 from fullsend_otel._run.ambient import here, http_hooks
 
-_SEND = "_send_single_request"
 _GENAI = "google.genai._api_client"
 _lock = threading.Lock()
 _registered: dict[str, Callable[[ModuleType], None]] = {}
@@ -51,8 +50,8 @@ def instrument_http() -> HttpInstrumentation:
 def _keep_on_httpx(genai: ModuleType) -> None:
     """google-genai's async client prefers aiohttp, where that is installed."""
 
-    def use_aiohttp(original: partial[bool]) -> bool:
-        has_httpx = getattr(original.args[0], "_async_httpx_client", None)
+    def use_aiohttp(original: Callable[[], bool]) -> bool:
+        has_httpx = getattr(getattr(original, "__self__", None), "_async_httpx_client", None)
         return not (here() and has_httpx) and original()
 
     if hasattr(client := genai.BaseApiClient, "_use_aiohttp"):
@@ -65,17 +64,18 @@ def _hook(httpx: ModuleType) -> None:
     from fullsend_otel._instrumentation.http_hook import Hook
 
     hook = Hook(httpx)
-    _wrap(httpx.Client, _SEND, hook.send)
-    _wrap(httpx.AsyncClient, _SEND, hook.send_async)
+    # Only this private method comes after the client's auth and before a transport of the user's.
+    if hasattr(httpx.Client, last_step := "_send_single_request"):
+        _wrap(httpx.Client, last_step, hook.send)
+        _wrap(httpx.AsyncClient, last_step, hook.send_async)
+    else:
+        log.warning(f"this {httpx.__name__} is metered only where it uses its own transports")
+        _wrap(httpx.HTTPTransport, "handle_request", hook.send)
+        _wrap(httpx.AsyncHTTPTransport, "handle_async_request", hook.send_async)
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+    def wrapper(original: Any, _: object, args: Any, named: Any) -> Any:
+        return around(original, *args, **named) if http_hooks else original(*args, **named)
 
-    @wraps(original)
-    def wrapper(self: object, *args: Any, **named: Any) -> Any:
-        if not http_hooks:
-            return original(self, *args, **named)
-        return around(partial(original, self), *args, **named)
-
-    setattr(owner, name, wrapper)
+    wrap_function_wrapper(owner, name, wrapper)

@@ -118,8 +118,9 @@ def _place_of(request: Any) -> Place | None:
     if (place := here()) and not place.run.ended.is_set():
         return place
     # Chat services have paths such as /messages too. A body that is still a stream is left alone.
-    if "/model" in request.url.path or b'"model"' in getattr(request, "_content", b""):
-        warn_of_lost_context("a model request")
+    with suppress(RuntimeError):
+        if "/model" in request.url.path or b'"model"' in request.content:
+            warn_of_lost_context("a model request")
     return None
 
 

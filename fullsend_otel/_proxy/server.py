@@ -18,7 +18,7 @@ from typing import Any
 from fullsend_otel._gate.exchange import Answer, Exchange
 from fullsend_otel._proxy.authority import Authority
 from fullsend_otel._proxy.session import Session, Shared
-from fullsend_otel._proxy.settings import Settings
+from fullsend_otel._proxy.settings import ProxySettings
 from fullsend_otel._proxy.upstream import Upstreams
 
 
@@ -28,7 +28,7 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ProxySettings,
         open_exchange: Callable[[str, dict[str, str], bytes], Exchange | Answer | None],
         warn: Callable[[str], None],
     ) -> None:

@@ -19,7 +19,7 @@ from fullsend_otel._gate.gate import costs_money
 from fullsend_otel._gate.model_request import MAX_REQUEST_BYTES
 from fullsend_otel._proxy.authority import Authority
 from fullsend_otel._proxy.peer import ClientGone, Peer, tunnel
-from fullsend_otel._proxy.settings import Address, Settings, address_of
+from fullsend_otel._proxy.settings import Address, ProxySettings, address_of
 from fullsend_otel._proxy.upstream import Upstreams
 
 _TLS_HANDSHAKE = b"\x16"
@@ -32,7 +32,7 @@ _NETWORK_ERRORS = (OSError, h11.ProtocolError)
 class Shared:
     """What all the connections of one proxy use."""
 
-    settings: Settings
+    settings: ProxySettings
     authority: Authority
     upstreams: Upstreams
     authorization: bytes

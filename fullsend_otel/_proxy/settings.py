@@ -56,7 +56,7 @@ def address_of(url: SplitResult) -> Address:
     return Address(url.hostname or "", url.port or (80 if url.scheme == "http" else 443))
 
 
-class Settings:
+class ProxySettings:
     """Making one checks everything that can be wrong, before the run starts."""
 
     def __init__(self, hosts: Iterable[str], env: Mapping[str, str]) -> None:

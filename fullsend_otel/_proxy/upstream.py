@@ -9,13 +9,13 @@ from functools import cached_property
 import h11
 
 from fullsend_otel._proxy.peer import Peer
-from fullsend_otel._proxy.settings import Address, Settings
+from fullsend_otel._proxy.settings import Address, ProxySettings
 
 _CONNECT_SECONDS = 30
 
 
 class Upstreams:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ProxySettings) -> None:
         self._settings = settings
 
     def tunnel_to(self, address: Address) -> tuple[socket.socket, bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from io import StringIO
 
 from rich import box
@@ -10,18 +11,19 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fullsend_otel._core.text import printable
-from fullsend_otel._reports.outline import FIGURES, Section, headlines, sections
-from fullsend_otel._reports.summary import Summary
+from fullsend_otel._reports.outline import FIGURES, Section
 
 
-def render(summary: Summary, columns: int | None = None) -> str:
+def render(lines: Sequence[str], sections: Sequence[Section], columns: int | None = None) -> str:
     """`columns` is a terminal's width. Without one, nothing is wrapped or styled."""
     page = StringIO()
     console = Console(file=page, width=columns or 10_000, height=25, force_terminal=bool(columns))
-    for line in headlines(summary):
+    for line in lines:
         console.print(Text(printable(line)))
-    for section in sections(summary):
-        console.print(Text(f"\n{printable(section.title)}", "bold"), _table(section))
+    for section in sections:
+        if section.title:
+            console.print(Text(f"\n{printable(section.title)}", "bold"))
+        console.print(_table(section))
         if section.note:
             console.print(Text(section.note))
     return "".join(f"{line.rstrip()}\n" for line in page.getvalue().splitlines())

@@ -23,7 +23,7 @@ from fullsend_otel._stores.locations import default_output_dir
 
 if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import Reservation
-    from fullsend_otel._proxy.settings import Settings
+    from fullsend_otel._proxy.settings import ProxySettings
 
 # With the time to stop the exporter's thread, this keeps a dead collector's cost under 2 s.
 DEFAULT_EXPORT_TIMEOUT = 1.5
@@ -43,7 +43,7 @@ class Options:
     tracer_provider: TracerProvider | None
     export_timeout: float
     notify: list[str] = field(repr=False)
-    proxy: Settings | None = None
+    proxy: ProxySettings | None = None
     budgets: Reservation | None = None
     # The agent's output is passed on to our own stdout, where an outer run may read it.
     prints_output: bool = True
@@ -158,7 +158,7 @@ def budgets(given: str | os.PathLike[str] | None, run: Options) -> Reservation |
     return Reservation(path("budgets", given), run.name, run.work_item_id, run.labels)
 
 
-def proxy(wanted: object, hosts: Iterable[str] | None) -> Settings | None:
+def proxy(wanted: object, hosts: Iterable[str] | None) -> ProxySettings | None:
     if isinstance(hosts, str) or not isinstance(hosts, Iterable | None):
         raise ConfigError(f"proxy_hosts must be a list of hosts, not {type(hosts).__name__}")
     if not switch("proxy", wanted):
@@ -167,9 +167,9 @@ def proxy(wanted: object, hosts: Iterable[str] | None) -> Settings | None:
                 "--proxy-host needs --proxy (proxy_hosts= needs proxy=True in Python)"
             )
         return None
-    from fullsend_otel._proxy.settings import Settings
+    from fullsend_otel._proxy.settings import ProxySettings
 
-    return Settings(hosts or (), os.environ)
+    return ProxySettings(hosts or (), os.environ)
 
 
 def notify_urls(given: object) -> list[str]:

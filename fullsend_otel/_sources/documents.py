@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import re
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from fullsend_otel._core.usage import Notice, Unseen
-from fullsend_otel._sources.fields import Json, tables
+from fullsend_otel._sources.fields import LENIENT, Json, tables
 
 MAX_LINE_BYTES = 64 * 2**20
 # A program prints a quoted block at once. A fence that stays open for longer quotes nothing.
@@ -32,9 +31,6 @@ _SIGN_OF_USAGE = re.compile(
 )
 _TOO_LONG = f"a line of the agent's output is over {MAX_LINE_BYTES >> 20} MiB and was not read"
 _decode = msgspec.json.Decoder().decode
-# The fast decoder refuses NaN, and the half of a surrogate pair that JavaScript prints when it
-# cuts a string. This one takes both, so that the cost beside them still counts.
-_lenient = json.JSONDecoder(strict=False)
 
 
 class Inline(NamedTuple):
@@ -160,7 +156,7 @@ class Documents:
         end = len(line.rstrip())
         while tries and (start := _OBJECT.search(line, position)):
             try:
-                event, position = _lenient.raw_decode(line, start.start())
+                event, position = LENIENT.raw_decode(line, start.start())
             except (ValueError, RecursionError):
                 position, tries = start.end(), tries - 1
                 continue
@@ -181,7 +177,7 @@ class Documents:
 
 def _whole(text: str) -> list[Found]:
     try:
-        value = _lenient.decode(text)
+        value = LENIENT.decode(text)
     except (ValueError, RecursionError):
         return []
     return [value] if type(value) is dict else [*tables(value)]

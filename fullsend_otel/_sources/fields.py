@@ -1,12 +1,27 @@
 """Reads fields of JSON whose shape nobody promises: a wrong type counts as absent."""
 
+import json
 import math
 from typing import Any
+
+import msgspec
 
 from fullsend_otel._core.text import valid_unicode
 
 Json = dict[str, Any]
 _EMPTY: Json = {}
+# The fast decoder refuses NaN, and the half of a surrogate pair that JavaScript prints when it
+# cuts a string. This one takes both, so that the cost beside them still counts.
+LENIENT = json.JSONDecoder(strict=False)
+
+
+def read_json(document: bytes) -> object:
+    """Raises `ValueError` or `RecursionError`. The result's text is valid Unicode."""
+    try:
+        return msgspec.json.decode(document)
+    except ValueError:
+        value = LENIENT.decode(document.decode("utf-8-sig", "replace"))
+        return LENIENT.decode(valid_unicode(json.dumps(value, ensure_ascii=False)))
 
 
 def table(value: object) -> Json:

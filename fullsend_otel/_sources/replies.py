@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import base64
-import json
 import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-import msgspec
-
 from fullsend_otel._core.usage import Request
-from fullsend_otel._sources.fields import Json, table, tables
+from fullsend_otel._sources.fields import LENIENT, Json, read_json, table, tables
 from fullsend_otel._sources.responses import requests_in, tool_calls_in
 
 # Of a longer event or body only the end is read, which is where the APIs put the usage.
@@ -79,16 +76,16 @@ class Reply:
 
     def _read(self, document: bytes) -> None:
         try:
-            value = msgspec.json.decode(document)
+            value = read_json(document)
             if "bytes" in table(value):  # Bedrock's envelope
-                value = msgspec.json.decode(base64.b64decode(value["bytes"]))
+                value = read_json(base64.b64decode(table(value)["bytes"]))
             for event in tables(value) or [table(value)]:
                 self._fold(event)
         except (ValueError, TypeError, RecursionError):
             text = document[-_TAIL_BYTES:].decode(errors="replace")
             for match in list(_USAGE_KEY.finditer(text))[-1:]:
                 with suppress(ValueError, RecursionError):
-                    self._fold({"usage": json.JSONDecoder().raw_decode(text, match.end())[0]})
+                    self._fold({"usage": LENIENT.raw_decode(text, match.end())[0]})
 
     def _fold(self, event: Json) -> None:
         kind, delta = event.get("type"), event.get("delta")

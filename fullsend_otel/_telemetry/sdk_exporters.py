@@ -28,6 +28,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from fullsend_otel._core.text import plural
 from fullsend_otel._core.version import VERSION
+from fullsend_otel._log import Warnings
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.reading import Trace
@@ -153,7 +154,8 @@ def _checked(reply: Any) -> Any:
     status, body, retry_after = reply.status_code, reply.content, None
     web_page = "html" in reply.headers.get("content-type", "") and body.lstrip().startswith(b"<")
     if status == 400 and not web_page:
-        raise Rejected("spans with HTTP 400", _parse(body, Status).message or reply.text)
+        reason = _parse(body, Status).message or body.decode(errors="replace")
+        raise Rejected("spans with HTTP 400", reason)
     if status in (429, 502, 503, 504):
         retry_after = 0.0
         with suppress(Exception):
@@ -177,6 +179,8 @@ def _grpc(endpoint: Endpoint) -> Callable[[Trace], None]:
     import grpc
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
+    warnings = Warnings()
+
     class Checking(OTLPSpanExporter):
         _client: Any
 
@@ -184,6 +188,8 @@ def _grpc(endpoint: Endpoint) -> Callable[[Trace], None]:
             # The exporter drops the reply, and has no hook for it but its client.
             if client := getattr(self, "_client", None):
                 self._client = SimpleNamespace(Export=partial(call, client.Export))
+            else:
+                warnings.once("with this OTLP exporter, spans that gRPC rejects are not noticed")
             try:
                 return super().export(spans)
             finally:

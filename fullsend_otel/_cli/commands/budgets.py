@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import io
 import json
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -110,16 +111,10 @@ def account_row(balance: Balance) -> dict[str, Any]:
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
+    from fullsend_otel._reports import outline, terminal
 
-    money = [
-        Column(title, justify="right", no_wrap=True)
-        for title in ("limit", "spent", "reserved", "left", "runs")
-    ]
-    names = [Column(title, overflow="fold") for title in ("budget", "per")]
-    table = Table(*names, *money, "resets (UTC)", box=None, pad_edge=False)
-    notes = []
+    columns = ["Budget", "Per", "Limit", "Spent", "Reserved", "Left", "Runs", "Resets (UTC)"]
+    table, notes = outline.Section("", columns, []), []
     for row in rows:
         scope = ", ".join(f"{key}={value}" for key, value in row["per"].items())
         account = row["name"] + (scope and f" ({scope})")
@@ -132,9 +127,9 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
             )
         if row["kept_usd"]:
             notes.append(f"{account}: {dollars(row['kept_usd'])} is kept for runs of unknown cost")
-        table.add_row(
-            printable(row["name"]),
-            printable(scope) or "-",
+        cells = (
+            row["name"],
+            scope or "-",
             dollars(row["max_cost_usd"]) if row["max_cost_usd"] else "-",
             spend_text(row["spent_usd"], "unknown" if row["unknown_cost_runs"] else "reported"),
             dollars(row["reserved_usd"]),
@@ -142,11 +137,11 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
             f"{row['runs']}" + (f" of {row['max_runs']}" if row["max_runs"] else ""),
             _minute(row["resets_at"]) if row["resets_at"] else "never",
         )
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)
+        table.rows.append(list(cells))
+    width = shutil.get_terminal_size()[0] if sys.stdout.isatty() else None
+    click.echo(terminal.render([], [table], width), nl=False)
     if notes:
-        console.print("", *map(printable, notes), sep="\n", soft_wrap=True)
+        click.echo("\n".join(["", *map(printable, notes)]))
 
 
 def _minute(timestamp: str) -> str:

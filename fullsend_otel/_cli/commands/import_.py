@@ -11,9 +11,9 @@ from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._fullsend.convert import Settings
+from fullsend_otel._fullsend.convert import ImportSettings
 from fullsend_otel._fullsend.importer import Importer
-from fullsend_otel._fullsend.source import find_sources
+from fullsend_otel._fullsend.upstream_run import find_upstream_runs
 from fullsend_otel._log import log
 from fullsend_otel._recovery.sender import Sender
 from fullsend_otel._run import options
@@ -61,15 +61,17 @@ def command(
             if not max_cost_usd:
                 log.warning(f"{harness} gives no cap; give one with --max-cost-usd")
         limits, model = Limits(max_cost_usd or 0.0), options.text("--model", model)
-        settings = Settings(
+        settings = ImportSettings(
             limits, Prices(prices), model, options.labels(labels), bool(model or prices)
         )
-        sources = find_sources(folders)
-        if not sources:
+        upstream_runs = find_upstream_runs(folders)
+        if not upstream_runs:
             raise ConfigError(f"no fullsend run directory is in {', '.join(map(str, folders))}")
-        importer = Importer(output_dir or default_output_dir(), settings, sources)
+        importer = Importer(output_dir or default_output_dir(), settings, upstream_runs)
 
-    runs = [importer.add(path) for path in with_progress(sources, "importing", len(sources))]
+    runs = [
+        importer.add(path) for path in with_progress(upstream_runs, "importing", len(upstream_runs))
+    ]
     counts = importer.counts
     log.info(
         f"imported {plural(counts.pop('imported', 0), 'run')} into {importer.output_dir}"

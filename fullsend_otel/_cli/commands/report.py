@@ -18,7 +18,7 @@ from fullsend_otel._cli.output import deliver
 from fullsend_otel._cli.progress import with_progress
 from fullsend_otel._core.text import plural, valid_unicode
 from fullsend_otel._log import log
-from fullsend_otel._reports import data, markdown, words
+from fullsend_otel._reports import data, markdown, outline, words
 from fullsend_otel._reports.scratch import Scratch
 from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Summary, Total
 from fullsend_otel._stores.locations import default_output_dir
@@ -201,7 +201,8 @@ def _render(summary: Summary, form: str, to_terminal: bool) -> Iterable[str]:
     if form == "text":
         from fullsend_otel._reports import terminal
 
-        return [terminal.render(summary, shutil.get_terminal_size()[0] if to_terminal else None)]
+        width = shutil.get_terminal_size()[0] if to_terminal else None
+        return [terminal.render(outline.headlines(summary), outline.sections(summary), width)]
     if form == "markdown":
         return [markdown.render(summary)]
     return data.render_json(summary) if form == "json" else data.render_csv(summary)

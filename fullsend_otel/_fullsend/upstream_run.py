@@ -36,7 +36,7 @@ _RUN_NAME = re.compile(
 _T = TypeVar("_T")
 
 
-def find_sources(folders: Iterable[Path]) -> list[Path]:
+def find_upstream_runs(folders: Iterable[Path]) -> list[Path]:
     def unreadable(error: OSError) -> None:
         log.warning(f"{error.filename} is skipped: {error.strerror}")
 
@@ -50,7 +50,7 @@ def find_sources(folders: Iterable[Path]) -> list[Path]:
     ]
 
 
-class Source:
+class UpstreamRun:
     """A file that cannot be used counts as missing, with a warning."""
 
     def __init__(self, path: Path) -> None:
