@@ -7,7 +7,7 @@ import uuid
 from fullsend_otel._budgets import schema
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._budgets.ledger import RunAccounts
-from fullsend_otel._core.shared_budget import NANO, Account, Budget
+from fullsend_otel._core.shared_budget import NANO, Account, Budget, Spend
 
 from measure import interleaved, row
 from support.postgres import Postgres
@@ -20,7 +20,7 @@ def admission(store, past_runs):
     database = Database(store)
 
     def fill(db):
-        RunAccounts(db, "first", [ACCOUNT], time.time()).settle(NANO, NANO, False)
+        RunAccounts(db, "first", [ACCOUNT], time.time()).settle(NANO, Spend(NANO))
         ended = {
             "account_id": ACCOUNT.id,
             "granted_nanos": NANO,

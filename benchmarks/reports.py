@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import convert
 
 from fullsend_otel import Run
-from fullsend_otel._budgets import schema
+from fullsend_otel._budgets import migrations, schema
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
 from fullsend_otel._stores.metrics import Metrics, timestamp
@@ -137,7 +137,7 @@ def fill(database, runs):
     """Stores what real runs would, but a thousand runs at a time."""
 
     def insert(db):
-        schema.prepare(db)
+        migrations.migrate(db)
         names = {"id": account.id, "period": account.period, "budget": "monthly", "scope": "{}"}
         db.execute(
             schema.accounts.insert(), names | {"spent_nanos": 0, "runs": 0, "unknown_cost_runs": 0}
@@ -146,7 +146,8 @@ def fill(database, runs):
             ended = [run._asdict() | {"lease_until": 0} for run, _, _ in batch]
             booked = {"account_id": account.id, "granted_nanos": NANO, "booked_nanos": NANO}
             db.execute(schema.run_summaries.insert(), ended)
-            db.execute(schema.holds.insert(), [run | booked for run in ended])
+            holds = [booked | {"run_id": run["run_id"], "lease_until": 0} for run in ended]
+            db.execute(schema.holds.insert(), holds)
             for place, table in ((1, schema.run_models), (2, schema.run_labels)):
                 db.execute(table.insert(), [row._asdict() for run in batch for row in run[place]])
         if db.dialect.name == "postgresql":

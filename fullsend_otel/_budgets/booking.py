@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from fullsend_otel._budgets import summaries
 from fullsend_otel._budgets.database import Database, StoreError
@@ -16,7 +17,8 @@ from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import LAPSED, RELEASED
 from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.shared_budget import Account, nanos
+from fullsend_otel._core.shared_budget import Account, Spend, nanos
+from fullsend_otel._stores.metrics import Metrics
 from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
 
 
@@ -30,6 +32,10 @@ class Booking(msgspec.Struct):
     format_version: int = 1
 
 
+def spend_of(run: Metrics) -> Spend:
+    return Spend(nanos(run.spend_usd), nanos(run.unconfirmed_usd), run.cost_source == "unknown")
+
+
 def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
     try:
@@ -37,15 +43,15 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
         run = directory.read_metrics()
     except ValueError:
         raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
-    spent, killed = nanos(run.spend_usd), run.stop_reason == "killed"
+    spend, killed = spend_of(run), run.stop_reason == "killed"
 
     def book(db: sa.Connection) -> None:
         held = RunAccounts(db, booking.run_id, booking.accounts, time.time())
         # The directory may be an old copy, so it can only add to what the store has.
-        if not killed or spent >= held.booked:
+        if not killed or spend.nanos >= held.booked:
             summaries.save(db, run, LAPSED if killed else RELEASED)
-        total, unknown = max(spent, held.booked), run.cost_source == "unknown"
-        held.settle(nanos(run.reserved_usd), total, unknown, killed=killed)
+        total = replace(spend, nanos=max(spend.nanos, held.booked))
+        held.settle(nanos(run.reserved_usd), spend if killed else total, killed=killed)
 
     database = _database_for(booking)
     if database.name in unreachable:

@@ -54,6 +54,8 @@ class Database:
             self._engine = sa.create_engine(
                 self._url,
                 poolclass=sa.NullPool,  # Only a fresh connection survives the server's restart.
+                # Rows are locked by hand. A stricter level would refuse runs that start together.
+                isolation_level=None if self.is_sqlite else "READ COMMITTED",
                 connect_args={"timeout": BUSY_SECONDS} if self.is_sqlite else _POSTGRES_ARGUMENTS,
             )
         except ImportError:

@@ -12,19 +12,17 @@ from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
-from msgspec.structs import replace
 
+from fullsend_otel._budgets.migrations import carry_over, migrate
 from fullsend_otel._budgets.schema import (
     KEPT,
     LAPSED,
     RELEASED,
-    account_details,
     accounts,
     grants,
     holds,
     insert,
     milliseconds,
-    prepare,
     unstarted,
 )
 from fullsend_otel._core.shared_budget import (
@@ -33,6 +31,7 @@ from fullsend_otel._core.shared_budget import (
     Budget,
     Decision,
     Grant,
+    Spend,
     decide,
     least_left,
 )
@@ -68,35 +67,39 @@ class RunAccounts:
         self._db.execute(counted.values(runs=accounts.c.runs - 1))
         self._mark_started()
 
-    def renew(self, granted: int, spent: int, lease: float) -> int:
+    def renew(self, granted: int, spend: Spend, lease: float) -> int:
         """Book a live run's whole spend so far, and return what it may spend in all."""
         if self._ended:  # The run's last booking has overtaken this one.
             return granted
         self._mark_started()
         granted = min([granted, *self._column("granted_nanos")])
-        until = milliseconds(self._now + lease)
+        until, spent = milliseconds(self._now + lease), spend.nanos
         if min(self._column("lease_until"), default=LAPSED) == LAPSED and self._accounts:
             # Other runs may have taken the money, so the run gets only what is left of it.
             self._set(granted_nanos=0, booked_nanos=spent, lease_until=until)
             if (left := least_left(self.balances()).left) is not None:
                 granted = min(granted, spent + left)
-        self._set(granted_nanos=granted, booked_nanos=spent, lease_until=until)
+        kept = self._kept(spend)  # in case the run dies
+        self._set(granted_nanos=granted, booked_nanos=spent, lease_until=until, **kept)
         return granted
 
-    def settle(self, granted: int, spent: int, unknown_cost: bool, *, killed: bool = False) -> None:
-        """Book an ended run's total, and release the rest of its reservation."""
+    def settle(self, granted: int, spend: Spend, *, killed: bool = False) -> None:
+        """Book an ended run's total, and release what it cannot have spent."""
         self._mark_started()
         if self._ended:
-            self._set(booked_nanos=max(spent, self.booked))
+            self._set(booked_nanos=max(spend.nanos, self.booked))
             return
-        keeps = unknown_cost and any(each.budget.keeps_unknown_cost for each in self._accounts)
+        if killed and spend.nanos <= self.booked:  # The store may have heard the later news.
+            unconfirmed = max([spend.unconfirmed, *self._column("unconfirmed_nanos")])
+            spend = Spend(self.booked, unconfirmed, spend.unknown_cost)
+        kept = self._kept(spend)
         self._set(
             granted_nanos=min(self._column("granted_nanos"), default=granted),
-            # An unknown cost is only a floor, and the store may have heard of more.
-            booked_nanos=max(spent, self.booked) if unknown_cost else spent,
-            unknown_cost=int(unknown_cost),
+            booked_nanos=spend.nanos,
+            unknown_cost=int(spend.unknown_cost),
             # A run that looks killed may be a copy of a live one, which must be able to renew.
-            lease_until=LAPSED if killed else KEPT if keeps else RELEASED,
+            lease_until=LAPSED if killed else KEPT if any(kept.values()) else RELEASED,
+            **kept,
         )
 
     def balances(self) -> list[Balance]:
@@ -108,7 +111,8 @@ class RunAccounts:
         for balance in balances:
             if balance.near_limit and not balance.warned_by:
                 balance.warned_by = self._run_id
-                _set_details(self._db, balance.account, warned_by=self._run_id)
+                warning = accounts.update().where(accounts.c.id == balance.account.id)
+                self._db.execute(warning.values(warned_by=self._run_id))
         return balances
 
     @property
@@ -119,6 +123,11 @@ class RunAccounts:
     def _ended(self) -> bool:
         return bool({RELEASED, KEPT}.intersection(self._column("lease_until")))
 
+    def _kept(self, spend: Spend) -> dict[str, int]:
+        setting = self._accounts[0].budget.if_cost_unknown if self._accounts else ""
+        spend = Spend() if setting == "release" else spend
+        return {"unconfirmed_nanos": spend.unconfirmed, "keeps_all": int(spend.keeps_all(setting))}
+
     def _column(self, name: str) -> list[int]:
         return [hold[name] for hold in self._holds.values()]
 
@@ -127,22 +136,22 @@ class RunAccounts:
 
     def _set(self, **values: int) -> None:
         """Change the run's hold on each account, and the account's totals to match."""
-        for account in self._accounts:
-            key = {"run_id": self._run_id, "account_id": account.id}
-            before = self._holds.get(account.id, {**key, "booked_nanos": 0, "unknown_cost": 0})
+        for account_id in sorted({*self._holds, *(account.id for account in self._accounts)}):
+            key = {"run_id": self._run_id, "account_id": account_id}
+            before = self._holds.get(account_id, {**key, "booked_nanos": 0, "unknown_cost": 0})
             after = before | values
             row = insert(self._db, holds).values(after)
             self._db.execute(row.on_conflict_do_update(index_elements=list(key), set_=values))
             changes = {
                 accounts.c.spent_nanos: after["booked_nanos"] - before["booked_nanos"],
                 accounts.c.unknown_cost_runs: after["unknown_cost"] - before["unknown_cost"],
-                accounts.c.runs: int(account.id not in self._holds),
+                accounts.c.runs: int(account_id not in self._holds),
             }
             if totals := {total: total + change for total, change in changes.items() if change}:
                 self._db.execute(
-                    accounts.update().where(accounts.c.id == account.id).values(totals)
+                    accounts.update().where(accounts.c.id == account_id).values(totals)
                 )
-            self._holds[account.id] = after
+            self._holds[account_id] = after
 
 
 def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) -> Balance:
@@ -163,21 +172,21 @@ def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) 
 
 def window_balances(db: sa.Connection, budget: Budget, at: float, now: float) -> list[Balance]:
     """The accounts of the window that holds `at`: those in use, and those that the file names."""
-    prepare(db)
+    migrate(db)
     query = sa.select(accounts.c.scope).where(accounts.c.period == budget.period(at))
     scopes = [json.loads(scope) for scope in db.scalars(query.order_by(accounts.c.id))]
     scopes += [each.scope for each in budget.overrides if each.scope.keys() == set(budget.per)]
     found = {account.id: account for account in (Account.of(budget, each, at) for each in scopes)}
     balances = _balances(db, list(found.values()) or [Account.of(budget, {}, at)], now)
-    # An earlier account's spend is shown in the accounts that carry it on.
-    superseded = {balance.account.earlier_id for balance in balances}
+    # A bare number's spend is shown in the accounts that it was carried over to.
+    superseded = {balance.account.bare_id for balance in balances if balance.carried}
     shown = [balance for balance in balances if balance.account.id not in superseded]
     return sorted(shown, key=lambda balance: -balance.spent)
 
 
 def _open_accounts(db: sa.Connection, wanted: Sequence[Account]) -> None:
     """Create or lock each account, always in one order so that two runs cannot deadlock."""
-    prepare(db)
+    migrate(db)
     for account in sorted(wanted, key=lambda account: account.id):
         row = insert(db, accounts).values(
             id=account.id,
@@ -188,37 +197,32 @@ def _open_accounts(db: sa.Connection, wanted: Sequence[Account]) -> None:
             runs=0,
             unknown_cost_runs=0,
         )
-        db.execute(row.on_conflict_do_update(index_elements=["id"], set_={"runs": accounts.c.runs}))
-        if account.earlier_id:
-            _set_details(db, account, earlier_id=account.earlier_id)
-
-
-def _set_details(db: sa.Connection, account: Account, **values: str) -> None:
-    row = insert(db, account_details).values(account_id=account.id, **values)
-    db.execute(row.on_conflict_do_update(index_elements=["account_id"], set_=values))
+        created = db.execute(row.on_conflict_do_nothing().execution_options(preserve_rowcount=True))
+        if not created.rowcount:
+            db.execute(
+                sa.select(accounts.c.id).where(accounts.c.id == account.id).with_for_update()
+            )
+        elif account.bare_id:
+            carry_over(db, account.id, account.bare_id)
 
 
 def _balances(db: sa.Connection, wanted: Sequence[Account], now: float) -> list[Balance]:
     periods, ids = {each.period for each in wanted}, [each.id for each in wanted]
     # A listing may have more accounts than a statement may have parameters.
     chosen = accounts.c.id.in_(ids) if len(ids) == len(periods) else accounts.c.period.in_(periods)
-    earlier = accounts.alias("earlier")
-    query = (
-        sa.select(account_details.c.earlier_id, account_details.c.warned_by, accounts.c.id)
-        .add_columns(*_totals(accounts, now), *_totals(earlier, now))
-        .select_from(accounts)
-        .outerjoin(account_details, account_details.c.account_id == accounts.c.id)
-        .outerjoin(earlier, earlier.c.id == account_details.c.earlier_id)
-    )
     found = {account.id: Balance(account) for account in wanted}
-    for earlier_id, warned_by, account_id, *totals in db.execute(query.where(chosen)):
-        if balance := found.get(account_id):
-            own, carried = totals[:5], [int(total or 0) for total in totals[5:]]
-            sums = (int(first) + second for first, second in zip(own, carried, strict=True))
-            balance.spent, balance.reserved, balance.runs, balance.unknown_cost_runs, kept = sums
-            balance.kept = kept if balance.account.budget.keeps_unknown_cost else 0
-            balance.carried, balance.warned_by = carried[0], warned_by or ""
-            balance.account = replace(balance.account, earlier_id=earlier_id or "")
+    for row in db.execute(sa.select(accounts, *_over_holds(now)).where(chosen)):
+        if balance := found.get(row.id):
+            balance.spent, balance.carried = row.spent_nanos, row.carried_nanos
+            balance.reserved, balance.runs = int(row.reserved), row.runs - row.never_started
+            balance.unknown_cost_runs, balance.warned_by = (
+                row.unknown_cost_runs,
+                row.warned_by or "",
+            )
+            if (setting := balance.account.budget.if_cost_unknown) != "release":
+                balance.unconfirmed = int(row.unconfirmed)
+                rest = row.kept_rest + (row.killed_rest if setting == "keep" else 0)
+                balance.kept = balance.unconfirmed + int(rest)
     granted = grants.select().join(accounts, accounts.c.id == grants.c.account_id).where(chosen)
     for row in db.execute(granted.order_by(grants.c.granted_at)):
         if balance := found.get(row.account_id):
@@ -227,21 +231,23 @@ def _balances(db: sa.Connection, wanted: Sequence[Account], now: float) -> list[
     return list(found.values())
 
 
-def _totals(account: sa.FromClause, now: float) -> list[sa.ColumnElement[Any]]:
-    """An account's spent, reserved, runs, runs of unknown cost, and what could be kept."""
+def _over_holds(now: float) -> list[sa.Label[Any]]:
+    """An account's sums over its holds. None reads those that were released, which are most."""
 
-    def over_holds(figure: Any, *conditions: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
-        total = sa.select(sa.func.coalesce(figure, 0)).select_from(holds)
-        return total.where(holds.c.account_id == account.c.id, *conditions).scalar_subquery()
+    def total(figure: Any, *conditions: sa.ColumnElement[bool]) -> sa.ScalarSelect[Any]:
+        query = sa.select(sa.func.coalesce(figure, 0)).select_from(holds)
+        return query.where(holds.c.account_id == accounts.c.id, *conditions).scalar_subquery()
 
     unspent = holds.c.granted_nanos - holds.c.booked_nanos
+    rest = unspent - holds.c.unconfirmed_nanos
     live = holds.c.lease_until > milliseconds(now)
     gone = holds.c.lease_until.between(KEPT, milliseconds(now))
     never_started = holds.c.run_id.in_(unstarted.select())
+    killed = sa.and_(holds.c.lease_until != KEPT, holds.c.keeps_all == 0, ~never_started)
     return [
-        account.c.spent_nanos,
-        over_holds(sa.func.sum(unspent), live, unspent > 0),
-        account.c.runs - over_holds(sa.func.count(), gone, never_started),
-        account.c.unknown_cost_runs,
-        over_holds(sa.func.sum(unspent), gone, unspent > 0, ~never_started),
+        total(sa.func.sum(unspent), live, unspent > 0).label("reserved"),
+        total(sa.func.count(), gone, never_started).label("never_started"),
+        total(sa.func.sum(holds.c.unconfirmed_nanos), gone).label("unconfirmed"),
+        total(sa.func.sum(rest), gone, rest > 0, holds.c.keeps_all == 1).label("kept_rest"),
+        total(sa.func.sum(rest), gone, rest > 0, killed).label("killed_rest"),
     ]

@@ -15,19 +15,18 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from fullsend_otel._budgets import summaries
-from fullsend_otel._budgets.booking import Booking
+from fullsend_otel._budgets.booking import Booking, spend_of
 from fullsend_otel._budgets.database import StoreError, UncertainCommit
 from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import RELEASED, milliseconds
 from fullsend_otel._budgets.shared import SharedBudgets
-from fullsend_otel._config.work_item import earlier_name
 from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
     Balance,
-    Budget,
     Decision,
+    Spend,
     least_left,
     nanos,
 )
@@ -61,8 +60,9 @@ class Reservation:
         self._scopes = budgets.file.scopes(name, work_item, labels)
         self._accounts: list[Account] = []
         self._balances: list[Balance] = []
-        # Money is in nanodollars. `_booked` is the `_spent` that the store last took.
-        self._wanted = self._granted = self._spent = self._booked = 0
+        self._wanted = self._granted = 0  # in nanodollars
+        # What the store last took.
+        self._booked = Spend()
         self._renewed_at = self._tried_at = 0.0
         # An admission may have been committed, though the store's answer did not come.
         self._uncertain = False
@@ -126,9 +126,6 @@ class Reservation:
         except RuntimeError:  # With no event loop to hold up, the store hears before work starts.
             self._tried.wait(_FIRST_BOOKING_SECONDS)
 
-    def spent(self, usd: float) -> None:
-        self._spent = nanos(usd)
-
     def renew_if_lapsed(self) -> None:
         """After a pause longer than the lease, ask the store what the run may still spend."""
         if not self.refusal and time.time() - self._tried_at > self._file.lease_seconds:
@@ -144,18 +141,18 @@ class Reservation:
         """How full each of the run's accounts was when the store last answered."""
         return [self._reading(balance) for balance in self._balances]
 
-    def close(self, unknown_cost: bool, hurried: bool) -> str:
+    def close(self, hurried: bool) -> str:
         """Book the total and release the rest. Returns why that failed, or nothing."""
         self._ended.set()
         if self.refusal and not self._balances:  # The store never answered.
             return ""
-        summary = self._summary()
+        spend, summary = self._figures()
 
         def settle(db: sa.Connection) -> list[Balance]:
             balances = self._balances
             if not self.refusal:
                 held = self._held(db)
-                held.settle(self._granted, self._spent, unknown_cost)
+                held.settle(self._granted, spend)
                 balances = held.claim_warnings()
             if summary:
                 summaries.save(db, summary, RELEASED)
@@ -168,7 +165,7 @@ class Reservation:
         return ""
 
     def _ask(self) -> Decision:
-        self._accounts = [_account(*each, time.time()) for each in self._scopes]
+        self._accounts = [Account.of(*each, time.time()) for each in self._scopes]
         lease = self._file.lease_seconds
         try:
             return self._database.transact(lambda db: self._held(db).reserve(self._wanted, lease))
@@ -228,7 +225,8 @@ class Reservation:
         self._try_to_renew()
         while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, lease / 8)):
             # This goes by the wall clock, as the monotonic one stops while a machine sleeps.
-            if self._spent != self._booked or abs(time.time() - self._renewed_at) > lease / 4:
+            due = abs(time.time() - self._renewed_at) > lease / 4
+            if due or spend_of(self._metrics()) != self._booked:
                 self._try_to_renew()
 
     def _try_to_renew(self) -> None:
@@ -244,17 +242,17 @@ class Reservation:
         self._tried.set()
 
     def _renew(self) -> None:
-        spent, summary, lease = self._spent, self._summary(), self._file.lease_seconds
+        (spend, summary), lease = self._figures(), self._file.lease_seconds
 
         def renew(db: sa.Connection) -> tuple[int, list[Balance]]:
             held = self._held(db)
-            granted = held.renew(self._granted, spent, lease)
+            granted = held.renew(self._granted, spend, lease)
             if summary:
                 summaries.save(db, summary, milliseconds(time.time() + lease))
             return granted, held.claim_warnings()
 
         granted, balances = self._database.transact(renew)
-        self._booked = spent
+        self._booked = spend
         if granted < self._granted:
             self._granted, tightest = granted, least_left(balances)
             self._advise(tightest)
@@ -293,20 +291,13 @@ class Reservation:
         named = {f"shared_budget.{key}": value for key, value in figures.items()}
         return {"shared_budget": account.budget.name, **named}
 
-    def _summary(self) -> Metrics | None:
+    def _figures(self) -> tuple[Spend, Metrics | None]:
+        run = self._metrics()
         try:
-            return checked(self._metrics())
+            return spend_of(run), checked(run)
         except msgspec.ValidationError as error:  # The spend must be booked all the same.
             self._warnings.once(f"the store cannot keep this run's summary: {error}")
-            return None
+            return spend_of(run), None
 
     def _held(self, db: sa.Connection) -> RunAccounts:
         return RunAccounts(db, self._run_id, self._accounts, time.time())
-
-
-def _account(budget: Budget, scope: dict[str, str], now: float) -> Account:
-    account = Account.of(budget, scope, now)
-    if "work_item" in scope and (name := earlier_name(scope["work_item"])) != scope["work_item"]:
-        earlier = Account.of(budget, scope | {"work_item": name}, now)
-        return replace(account, earlier_id=earlier.id)
-    return account

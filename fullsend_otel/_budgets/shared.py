@@ -10,7 +10,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from fullsend_otel._budgets import ledger, schema
+from fullsend_otel._budgets import ledger, migrations
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._config.budgets import BudgetsFile, load_budgets
 from fullsend_otel._core.shared_budget import Account, Balance, Grant
@@ -41,6 +41,6 @@ class SharedBudgets:
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
         """The store as it is now, for queries that may take long. Raises `StoreError`."""
-        self.database.transact(schema.prepare)
+        self.database.transact(migrations.migrate)
         with self.database.snapshot() as db:
             yield db

@@ -45,7 +45,7 @@ class GitHubStep(logging.Handler):
     def _summary(self, name: str, result: RunResult) -> str:
         figures = {
             "Run": result.run_id,
-            "Spend": words.spend(result.spend_usd, result.cost_source),
+            "Spend": words.spend(result.spend_usd, result.cost_source, result.unconfirmed_usd),
             "Cap": dollars(result.max_cost_usd) if result.max_cost_usd else "none",
             "Over budget": "yes" if result.over_budget else "no",
             "Iterations": f"{result.iterations:,}",

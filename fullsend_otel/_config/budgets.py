@@ -62,8 +62,8 @@ class BudgetsFile:
 def load_budgets(path: Path) -> BudgetsFile:
     fields = document.load(path)
     _check_keys(fields, _KEYS)
-    keeps = fields["if_cost_unknown"].choice("release", "keep") == "keep"
-    budgets = [_budget(entry, keeps) for entry in fields["budgets"].items()]
+    if_cost_unknown = fields["if_cost_unknown"].choice("release", "keep")
+    budgets = [_budget(entry, if_cost_unknown) for entry in fields["budgets"].items()]
     if not budgets:
         fields["budgets"].fail("must list at least one budget")
     if len({budget.name for budget in budgets}) < len(budgets):
@@ -113,7 +113,7 @@ def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
     return store, origin, base
 
 
-def _budget(entry: Field, keeps_unknown_cost: bool) -> Budget:
+def _budget(entry: Field, if_cost_unknown: str) -> Budget:
     _check_keys(entry, _BUDGET_KEYS)
     if not entry["name"].text():
         entry["name"].fail("is missing")
@@ -136,7 +136,7 @@ def _budget(entry: Field, keeps_unknown_cost: bool) -> Budget:
         per,
         entry["window"].choice(*WINDOWS),
         optional=optional,
-        keeps_unknown_cost=keeps_unknown_cost,
+        if_cost_unknown=if_cost_unknown,
         overrides=overrides,
         **limits,
     )

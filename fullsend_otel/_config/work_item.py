@@ -6,13 +6,10 @@ import re
 from fullsend_otel._core.text import valid_unicode
 
 
-def work_item_from_environment(*, qualified: bool = True) -> str:
-    """The first that CI names, in upstream's order, or "unknown".
-
-    Upstream and the first release leave a bare number as it is, which `qualified=False` gives.
-    """
+def work_item_from_environment() -> str:
+    """The first that CI names, in upstream's order, or "unknown"."""
     named = _variable("REPO_FULL_NAME")
-    project = (_variable("GITHUB_REPOSITORY") or _variable("CI_PROJECT_PATH")) if qualified else ""
+    project = _variable("GITHUB_REPOSITORY") or _variable("CI_PROJECT_PATH")
 
     def number_in(repository: str, name: str) -> str:
         return repository and _variable(name) and f"{repository}#{_variable(name)}"
@@ -31,13 +28,6 @@ def work_item_from_environment(*, qualified: bool = True) -> str:
         or _variable("GITLAB_ISSUE_URL")
         or "unknown"
     )
-
-
-def earlier_name(work_item: str) -> str:
-    """What the first release would have called `work_item` in this job."""
-    if work_item != work_item_from_environment():
-        return work_item
-    return work_item_from_environment(qualified=False)
 
 
 def _variable(name: str) -> str:

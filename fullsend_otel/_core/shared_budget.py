@@ -45,7 +45,8 @@ class Budget(Struct, frozen=True):
     max_runs: int = 0
     warn_at: float = 0.8
     optional: bool = False
-    keeps_unknown_cost: bool = False
+    # "release", "keep", or empty for the default.
+    if_cost_unknown: str = ""
     overrides: tuple[Override, ...] = ()
 
     def for_scope(self, scope: Mapping[str, str]) -> Budget:
@@ -81,8 +82,6 @@ class Account(Struct, frozen=True):
     scope: dict[str, str]
     period: str
     resets_at: datetime | None
-    # The account that an earlier release used for the same work. Its spend counts here too.
-    earlier_id: str = ""
 
     @classmethod
     def of(cls, budget: Budget, scope: Mapping[str, str], now: float) -> Account:
@@ -93,6 +92,12 @@ class Account(Struct, frozen=True):
     @property
     def id(self) -> str:
         return _digest([self.period, self.scope])
+
+    @property
+    def bare_id(self) -> str:
+        """The account of work item `7`, if this is the one of `acme/api#7`."""
+        _, mark, number = self.scope.get("work_item", "").rpartition("#")
+        return mark and _digest([self.period, self.scope | {"work_item": number}])
 
     @property
     def pairs(self) -> list[str]:
@@ -112,6 +117,19 @@ class Grant(Struct, frozen=True):
     reason: str
 
 
+class Spend(Struct, frozen=True):
+    """What a run books."""
+
+    nanos: int = 0
+    unconfirmed: int = 0
+    unknown_cost: bool = False
+
+    def keeps_all(self, if_cost_unknown: str) -> bool:
+        """Whether the run may have spent any amount, so that its whole reservation is kept."""
+        unbounded = self.unknown_cost and not self.unconfirmed
+        return unbounded and (not self.nanos or if_cost_unknown == "keep")
+
+
 class Balance(Struct):
     account: Account
     spent: int = 0
@@ -119,9 +137,10 @@ class Balance(Struct):
     reserved: int = 0
     runs: int = 0
     unknown_cost_runs: int = 0
-    # What stays reserved for runs that ended with an unknown cost.
+    # What stays reserved for runs that have ended, and the part of it that is unconfirmed.
     kept: int = 0
-    # The part of `spent` that is booked in the earlier account.
+    unconfirmed: int = 0
+    # The part of `spent` that was booked under a bare number.
     carried: int = 0
     grants: list[Grant] = []
     # The run that gives this window's early warning, once there is one.

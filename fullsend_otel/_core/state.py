@@ -81,6 +81,8 @@ class RunState(Struct, omit_defaults=True):
 
     usage: Usage = NO_USAGE
     models: dict[str, Usage] = {}
+    # The most that requests whose end was not seen can have cost, beyond what `usage` has of them.
+    unconfirmed_usd: float = 0.0
     iterations: int = 0
     duration_seconds: float = 0.0
     zero_cost_iterations: int = 0
@@ -120,7 +122,7 @@ class RunState(Struct, omit_defaults=True):
 
     @property
     def cost_source(self) -> CostSource:
-        if self.unknown_cost_iterations or self.usage.unpriced_tokens:
+        if self.unknown_cost_iterations or self.usage.unpriced_tokens or self.unconfirmed_usd:
             return "unknown"
         return "estimated" if self.usage.is_estimated else "reported"
 

@@ -31,11 +31,18 @@ def dollars(amount: float) -> str:
     return f"${amount:,.2f}"
 
 
-def spend_text(spend_usd: float, cost_source: str) -> str:
+def spend_text(spend_usd: float, cost_source: str, unconfirmed_usd: float = 0.0) -> str:
     """An amount that says how well it is known. Unknown is never shown as $0."""
+    if unconfirmed_usd:
+        return f"at least {dollars(spend_usd)}, and up to {dollars(unconfirmed_usd)} more"
     if cost_source == "unknown":
         return f"at least {dollars(spend_usd)}" if spend_usd else "an unknown amount"
     return dollars(spend_usd) + (" (estimated)" if cost_source == "estimated" else "")
+
+
+def spend_of_cap(spend_usd: float, cost_source: str, unconfirmed_usd: float, cap_usd: float) -> str:
+    of_cap = f"{',' * bool(unconfirmed_usd)} of a {dollars(cap_usd)} cap" if cap_usd else ""
+    return spend_text(spend_usd, cost_source, unconfirmed_usd) + of_cap
 
 
 def plural(number: int, noun: str) -> str:

@@ -70,6 +70,6 @@ def recover(directory: RunDirectory) -> bool:
         directory.append_telemetry(lines)
     directory.finish(start, state)
     if state.cost_source == "unknown":
-        spend = spend_text(state.usage.spend_usd, state.cost_source)
+        spend = spend_text(state.usage.spend_usd, state.cost_source, state.unconfirmed_usd)
         log.warning(f"{directory.path} spent {spend}; its full cost was never recorded")
     return True

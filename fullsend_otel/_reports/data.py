@@ -19,7 +19,9 @@ from fullsend_otel._stores.run_rows import concerns, model_rows
 _GROUP_COLUMNS = (
     *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
     *("unknown_cost_runs", "input_tokens", "cache_read_tokens", "cache_read_share"),
+    "unconfirmed_usd",
 )
+_SPEND_COLUMNS = ("spend_usd", "reported_usd", "estimated_usd")
 _AGENT_COLUMNS = [
     field.name for field in fields(AgentCosts) if field.name not in ("agent", *_GROUP_COLUMNS)
 ]
@@ -27,7 +29,7 @@ _RUN_COLUMNS = (
     *("run_id", "started_at", "ended_at", "agent", "work_item_id", "model", "runtime", "outcome"),
     *("stop_reason", "spend_usd", "total_cost_usd", "estimated_usd", "cost_source", "max_cost_usd"),
     *("over_budget", "attention", "iterations", "duration_seconds", "tokens", "num_turns"),
-    *("tool_calls", "trace_id", "labels", "cache_read_share"),
+    *("tool_calls", "trace_id", "labels", "cache_read_share", "unconfirmed_usd"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # Most names recur from run to run, so their cells are remembered.
@@ -36,14 +38,12 @@ _REPEATED_CELLS = 4096
 
 def render_json(summary: Summary) -> Iterator[str]:
     """In ASCII, which is safe for any terminal, and with a line for each item of a list."""
-    dumps, unlisted = json.dumps, summary.unlisted
+    dumps = json.dumps
     yield f'{{\n"totals": {dumps(_figures(summary.total))},\n"spend_by": {{'
     for place, keys in enumerate(summary.by or [("agent",)]):
         yield ",\n" if place else "\n"
         yield from _json_list(",".join(keys), map(dumps, _groups(summary, keys)))
     yield f'}},\n"skipped": {summary.unreadable_folders},\n"inner_runs": {summary.inner_runs},\n'
-    if unlisted:
-        yield f'"unlisted": {dumps({"runs": unlisted.runs, "spend_usd": unlisted.spend_usd})},\n'
     urgent = (run.summary for run in summary.runs(URGENT_FIRST, attention=True))
     lists = {
         "agents": map(vars, agent_costs(summary)),
@@ -86,7 +86,7 @@ def _figures(total: Total) -> dict[str, Any]:
     """An amount of which nothing is known is null, not 0."""
     known = total.spend_usd or not total.unknown_cost_runs
     return {
-        name: getattr(total, name) if known or not name.endswith("_usd") else None
+        name: getattr(total, name) if known or name not in _SPEND_COLUMNS else None
         for name in _GROUP_COLUMNS[2:]
     }
 
@@ -129,6 +129,7 @@ def _run_row(run: Metrics) -> tuple[object, ...]:
         _text(run.trace_id),
         _labels(*run.labels.items()),
         sum(model.cache_read_tokens for model in models) / tokens if tokens else None,
+        run.unconfirmed_usd,
     )
 
 

@@ -18,7 +18,7 @@ FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
     | {"From cache", "Verified", "Median", "95th percentile", "Per verified run", "Not completed"}
     | {"max_cost_usd", "Would have saved", "Verified runs cut short"}
-    | {"Limit", "Spent", "Reserved", "Left"}
+    | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed"}
 )
 
 
@@ -33,7 +33,9 @@ class Section:
 def headlines(summary: Summary) -> list[str]:
     lines, total = [words.period(summary)], summary.total
     if total.runs:
-        spend = words.spend(total.spend_usd, floor_if(total.unknown_cost_runs))
+        spend = words.spend(
+            total.spend_usd, floor_if(total.unknown_cost_runs), total.unconfirmed_usd
+        )
         parts, outcomes = words.parts(total), summary.outcomes.items()
         lines.append(f"Spend: {spend}" + (parts and f" ({parts})"))
         lines.append("Outcomes: " + ", ".join(f"{each.runs:,} {name}" for name, each in outcomes))
@@ -51,9 +53,18 @@ def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
     groups, titles = list(summary.groups(keys, most)), list(map(words.grouping, keys))
     money = Money([total.spend_usd for _, total in groups])
     columns = [title[0].upper() + title[1:] for title in titles] if keys[1:] else ["Name"]
+    any_unconfirmed = bool(summary.total.unconfirmed_usd)
     return Section(
         f"Spend by {' and '.join(titles)}",
-        [*columns, "Runs", "Spend", "Reported", "Estimated", "Unknown"],
+        [
+            *columns,
+            "Runs",
+            "Spend",
+            "Reported",
+            "Estimated",
+            "Unknown",
+            *["Unconfirmed"] * any_unconfirmed,
+        ],
         [
             [
                 *names,
@@ -62,6 +73,7 @@ def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
                 money.part(total.reported_usd),
                 money.part(total.estimated_usd),
                 plural(total.unknown_cost_runs, "run") if total.unknown_cost_runs else NOTHING,
+                *[money.part(total.unconfirmed_usd)] * any_unconfirmed,
             ]
             for names, total in groups
         ],

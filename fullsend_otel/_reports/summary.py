@@ -31,7 +31,10 @@ _COLUMNS = {
 }
 GROUPINGS = tuple(_COLUMNS)
 PERIODS = ("day", "month")
-_SUMMED = ("reported_usd", "estimated_usd", "unknown_cost", "input_tokens", "cache_read_tokens")
+_SUMMED = (
+    *("reported_usd", "estimated_usd", "unconfirmed_usd"),
+    *("unknown_cost", "input_tokens", "cache_read_tokens"),
+)
 _OUTER_RUN_IS_HERE = (
     "EXISTS (SELECT 1 FROM fullsend_runs o "
     "WHERE r.outer_run_id <> '' AND o.run_id = r.outer_run_id)"
@@ -48,14 +51,16 @@ class Total:
     runs: int = 0
     reported_usd: float = 0.0
     estimated_usd: float = 0.0
-    # These spent more than the two amounts say.
+    unconfirmed_usd: float = 0.0
+    # These may have spent more than was reported or estimated.
     unknown_cost_runs: int = 0
     input_tokens: int = 0
     cache_read_tokens: int = 0
 
     @classmethod
     def of(cls, run: Metrics) -> Total:
-        return cls(1, run.total_cost_usd, run.estimated_usd, int(run.cost_source == "unknown"))
+        usd = run.total_cost_usd, run.estimated_usd, run.unconfirmed_usd
+        return cls(1, *usd, int(run.cost_source == "unknown"))
 
     @property
     def spend_usd(self) -> float:
@@ -92,8 +97,6 @@ class Summary:
     by: Sequence[tuple[str, ...]]
     has_directories: bool = True
     unreadable_folders: int = 0
-    # What an older release booked in the store, which left no summaries.
-    unlisted: Total | None = None
 
     def __post_init__(self) -> None:
         self.outcomes: dict[str, Total] = {}
@@ -196,6 +199,8 @@ def _sums(table: str) -> str:
     return ", ".join(["count(*)", *(f"sum({table}.{column})" for column in _SUMMED)])
 
 
-def _total(runs: int, reported_usd: float, estimated_usd: float, *counts: float) -> Total:
+def _total(
+    runs: int, reported: float, estimated: float, unconfirmed: float, *counts: float
+) -> Total:
     """From the columns of `_sums`."""
-    return Total(runs, reported_usd, estimated_usd, *map(int, counts))
+    return Total(runs, reported, estimated, unconfirmed, *map(int, counts))

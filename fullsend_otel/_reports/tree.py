@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fullsend_otel._core.text import dollars, printable, spend_text
+from fullsend_otel._core.text import printable, spend_of_cap
 from fullsend_otel._reports import words
 from fullsend_otel._reports.runs import LoadedRun, read_steps
 from fullsend_otel._reports.summary import Total
@@ -20,9 +20,7 @@ def render(run: LoadedRun) -> str:
 
 
 def _facts(run: Metrics) -> dict[str, str]:
-    spend = spend_text(run.spend_usd, run.cost_source)
-    if run.max_cost_usd:
-        spend += f" of a {dollars(run.max_cost_usd)} cap"
+    spend = spend_of_cap(run.spend_usd, run.cost_source, run.unconfirmed_usd, run.max_cost_usd)
     if run.total_cost_usd and run.estimated_usd:
         spend += f": {words.parts(Total.of(run))}"
     return {

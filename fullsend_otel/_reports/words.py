@@ -18,9 +18,9 @@ def visible(text: str) -> str:
     return ":".join(map(printable, text.split(":")))
 
 
-def spend(spend_usd: float, cost_source: str) -> str:
-    unknown = cost_source == "unknown" and not spend_usd
-    return "unknown" if unknown else spend_text(spend_usd, cost_source)
+def spend(spend_usd: float, cost_source: str, unconfirmed_usd: float) -> str:
+    unknown = cost_source == "unknown" and not (spend_usd or unconfirmed_usd)
+    return "unknown" if unknown else spend_text(spend_usd, cost_source, unconfirmed_usd)
 
 
 class Money:
@@ -84,17 +84,10 @@ def period(summary: Summary) -> str:
     )
 
 
-def unlisted(total: Total) -> str:
-    runs, usd = plural(total.runs, "run"), dollars(total.spend_usd)
-    return f"Not counted: {usd} in {runs} that an older release booked with no summary."
-
-
 def left_out(summary: Summary) -> list[str]:
     said = []
     if folders := summary.unreadable_folders:
         said.append(f"Not counted: {plural(folders, 'folder')} that could not be read.")
-    if summary.unlisted:
-        said.append(unlisted(summary.unlisted))
     if inner := summary.inner_runs:
         said.append(f"Counted as part of the runs that started them: {plural(inner, 'inner run')}.")
     return said

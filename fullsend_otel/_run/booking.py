@@ -48,15 +48,13 @@ class Bookkeeper(Observer):
 
     def changed(self, run: Snapshot) -> None:
         self._latest = run
-        self._reservation.spent(run.state.usage.spend_usd)
 
     def before_begin(self) -> None:
         self._reservation.renew_if_lapsed()
 
     def closed(self, run: Snapshot) -> None:
-        recorder, state = self._run.recorder, run.state
-        unknown, hurried = state.cost_source == "unknown", state.stop_reason == "cancelled"
-        if cause := self._reservation.close(unknown, hurried):
+        recorder = self._run.recorder
+        if cause := self._reservation.close(hurried=run.state.stop_reason == "cancelled"):
             log.warning(f"this run's spend is not booked: {cause}; {recorder.remedy}")
         else:
             recorder.drop_booking()

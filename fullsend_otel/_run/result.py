@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.state import Outcome, RunStart, RunState
-from fullsend_otel._core.text import dollars, one_line, plural, spend_text
+from fullsend_otel._core.text import one_line, plural, spend_of_cap
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._run.options import storable
 from fullsend_otel._stores.metrics import Spent
@@ -27,6 +27,7 @@ class RunResult:
     limits_hit: list[str]
     total_cost_usd: float
     spend_usd: float
+    unconfirmed_usd: float
     cost_source: CostSource
     max_cost_usd: float | None
     iterations: int
@@ -39,9 +40,8 @@ class RunResult:
     run_dir: Path | None
 
     def __str__(self) -> str:
-        money = spend_text(self.spend_usd, self.cost_source)
-        if self.max_cost_usd:
-            money += f" of a {dollars(self.max_cost_usd)} cap"
+        cap = self.max_cost_usd or 0
+        money = spend_of_cap(self.spend_usd, self.cost_source, self.unconfirmed_usd, cap)
         meters = [
             plural(int(self.spent[meter]), meter.replace("_", " ").removesuffix("s"))
             for meter in ("iterations", "tokens", "turns", "tool_calls")
@@ -72,6 +72,7 @@ def result_of(
         limits_hit=state.limits_hit(start.limits),
         total_cost_usd=state.usage.reported_usd,
         spend_usd=state.usage.spend_usd,
+        unconfirmed_usd=state.unconfirmed_usd,
         cost_source=state.cost_source,
         max_cost_usd=start.limits.max_cost_usd or None,
         iterations=state.iterations,

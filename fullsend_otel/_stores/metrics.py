@@ -85,6 +85,7 @@ class Metrics(Struct, kw_only=True, gc=False):
     hard_cap: bool = False
     total_cost_usd: _Amount
     spend_usd: _Amount
+    unconfirmed_usd: _Amount = 0.0
     cost_source: CostSource
     iterations: Annotated[int, Meta(ge=0, le=2**53)] = 0
     zero_cost_iterations: _Count = 0
@@ -150,6 +151,7 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         hard_cap=start.limits.hard_cap,
         total_cost_usd=usage.reported_usd,
         spend_usd=usage.spend_usd,
+        unconfirmed_usd=state.unconfirmed_usd,
         cost_source=state.cost_source,
         iterations=state.iterations,
         zero_cost_iterations=state.zero_cost_iterations,

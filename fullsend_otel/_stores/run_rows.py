@@ -35,6 +35,7 @@ class RunRow(NamedTuple):
     cache_read_tokens: float
     # Its `Metrics` as JSON, without the steps, which are the user's text.
     summary: str
+    unconfirmed_usd: float
 
 
 class ModelRow(NamedTuple):
@@ -48,6 +49,8 @@ class ModelRow(NamedTuple):
     unknown_cost: int
     input_tokens: float
     cache_read_tokens: float
+    # All of it is in the row that names no model.
+    unconfirmed_usd: float = 0.0
 
 
 class LabelRow(NamedTuple):
@@ -77,6 +80,7 @@ def rows_of(run: Metrics) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
         sum(model.input_tokens for model in models),
         sum(model.cache_read_tokens for model in models),
         msgspec.json.encode(replace(run, done=None, remaining=None)).decode(),
+        run.unconfirmed_usd,
     )
     return row, models, [LabelRow(run.run_id, *label) for label in run.labels.items()]
 
@@ -98,8 +102,10 @@ def model_rows(run: Metrics) -> list[ModelRow]:
         reported, estimated = reported + row.reported_usd, estimated + row.estimated_usd
         unknown = 0 if row.unknown_cost else unknown
     rest = beyond(run.total_cost_usd, reported), beyond(run.estimated_usd, estimated), unknown
-    if any(rest) or not rows:
-        rows.append(ModelRow(run.run_id, "" if rows else run.model, *rest, 0, 0))
+    if any(rest) or run.unconfirmed_usd or not rows:
+        rows.append(
+            ModelRow(run.run_id, "" if rows else run.model, *rest, 0, 0, run.unconfirmed_usd)
+        )
     return rows
 
 
@@ -117,6 +123,8 @@ def concerns(run: Metrics) -> dict[str, str]:
     if run.cost_source == "unknown" and run.outcome != RUNNING:
         iterations = plural(run.unknown_cost_iterations or 1, "iteration")
         found["unknown_cost"] = f"unknown cost in {iterations}"
+        if run.unconfirmed_usd:
+            found["unknown_cost"] += f": up to {dollars(run.unconfirmed_usd)} is unconfirmed"
     if run.mismatch_iterations:
         found["cost_mismatch"] = "cost mismatch: what was reported is far from its tokens' price"
     if run.stop_reason == "killed":

@@ -190,6 +190,8 @@ def _progress(start: RunStart, state: RunState) -> Attributes:
         "fullsend.near_cap": state.near_cap,
         "fullsend.interrupted": state.interrupted,
     }
+    if state.unconfirmed_usd:
+        attributes["fullsend.unconfirmed_usd"] = state.unconfirmed_usd
     if start.limits.max_cost_usd:
         attributes["fullsend.max_cost_usd"] = start.limits.max_cost_usd
     if start.limits.hard_cap:

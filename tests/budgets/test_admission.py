@@ -12,7 +12,17 @@ from fullsend_otel import ConfigError, Run
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._core.shared_budget import Account, Budget
 
-from support import COMMAND, cli, costing, metrics, root_span, run_dir, run_dirs, wait_for
+from support import (
+    COMMAND,
+    cli,
+    costing,
+    forked_command,
+    metrics,
+    root_span,
+    run_dir,
+    run_dirs,
+    wait_for,
+)
 from support.budgets import accounts, define, has, spend
 from support.postgres import PASSWORD
 
@@ -138,15 +148,6 @@ def test_a_store_path_that_is_relative_by_mistake_is_warned_of(url, warns, monke
     assert Path("b").exists() != warns
 
 
-def test_a_newer_schema_is_refused(store):
-    define("{name: all, max_cost_usd: 10}")
-    assert has(runs=0)
-    Database(store).transact(
-        lambda db: db.exec_driver_sql("UPDATE fullsend_schema SET version = 2")
-    )
-    assert "newer fullsend-otel" in spend(1).reason
-
-
 @pytest.mark.parametrize(
     ("window", "inside", "reset"),
     [
@@ -244,9 +245,9 @@ def test_spend_that_could_not_be_booked_is_booked_by_send(store, request, collec
         assert has(spent_usd=2, reserved_usd=0, runs=1)
 
 
-def start_24(script):
+def start_24(script, command=COMMAND):
     agent = ["sh", "-c", f"echo $PPID >> admitted; {script}", "sh", *costing(0.25)]
-    argv = [*COMMAND, "run", "-q", "--max-cost-usd", "0.25", *agent]
+    argv = [*command, "run", "-q", "--max-cost-usd", "0.25", *agent]
     return [subprocess.Popen(argv, stdin=subprocess.DEVNULL) for _ in range(24)]
 
 
@@ -257,7 +258,13 @@ def refused_for_money():
 
 def test_of_24_runs_at_once_exactly_8_fit(store):
     define("{name: all, max_cost_usd: 2}")
-    assert sorted(process.wait() for process in start_24('"$@"')) == [0] * 8 + [124] * 16
+    if store:  # The strictest default that a database can have.
+        name, level = store.rpartition("/")[2], "default_transaction_isolation = serializable"
+        Database(store).transact(
+            lambda db: db.exec_driver_sql(f"ALTER DATABASE {name} SET {level}")
+        )
+    processes = start_24('"$@"', forked_command())
+    assert sorted(process.wait() for process in processes) == [0] * 8 + [124] * 16
     assert refused_for_money() == 16
     assert has(spent_usd=2, reserved_usd=0, runs=8)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from fullsend_otel import Run
-from fullsend_otel._budgets.database import Database
 
 from support import cli, wait_for
 from support.budgets import define, has, running, spend
@@ -67,17 +66,6 @@ def test_a_killed_run_is_charged_and_needs_attention(store):
     assert fleet["totals"]["spend_usd"] == 2
     assert fleet["runs"][0]["stop_reason"] == "killed"
     assert "killed" in fleet["attention"][0]["reasons"]
-
-
-def test_spend_that_has_no_summary_is_named(store):
-    define("{name: all, window: month, max_cost_usd: 9}")
-    spend(2, max_iterations=1)
-    Database(store).transact(lambda db: db.exec_driver_sql("DELETE FROM fullsend_run_summaries"))
-    spend(1, max_iterations=1)
-    assert "Not counted: $2.00 in 1 run" in report(*STORE)
-    assert "Not counted: $2.00" in cli("report", *STORE, "--format", "csv").stderr
-    assert from_store("--since", "1h")["unlisted"] == {"runs": 1, "spend_usd": 2}
-    assert "unlisted" not in from_store("--until", "40d")
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,13 @@ import pytest
 from fullsend_otel import Run
 from fullsend_otel._budgets.database import Database, StoreError
 from fullsend_otel._budgets.ledger import RunAccounts
-from fullsend_otel._core.shared_budget import NANO, Account, Budget
+from fullsend_otel._core.shared_budget import NANO, Account, Budget, Spend
 
 from support import cli, costing, events, metrics, wait_for
 from support.budgets import accounts, define, has, spend, started
 from support.postgres import PASSWORD, pgbouncer
 
-SHORT_LEASE = "lease_seconds: 2\nstore: sqlite:///store"
+SHORT_LEASE = "if_cost_unknown: release\nlease_seconds: 2\nstore: sqlite:///store"
 
 
 @pytest.fixture
@@ -39,10 +39,10 @@ def test_reserving_and_booking_are_safe_to_repeat(ledger):
     for _ in range(2):
         assert ledger("r", 1, "reserve", 5 * NANO, 60).nanos == 5 * NANO
     for _ in range(2):
-        ledger("r", 2, "renew", 5 * NANO, 4, 60)
+        ledger("r", 2, "renew", 5 * NANO, Spend(4), 60)
     for _ in range(2):
-        ledger("r", 3, "settle", 5 * NANO, 3, False)
-    ledger("r", 3, "renew", 5 * NANO, 2, 60)
+        ledger("r", 3, "settle", 5 * NANO, Spend(3))
+    ledger("r", 3, "renew", 5 * NANO, Spend(2), 60)
     (balance,) = ledger("r", 4, "balances")
     assert balance.spent == 3 and balance.reserved == 0 and balance.runs == 1
 
@@ -51,18 +51,18 @@ def test_a_run_whose_clock_is_behind_learns_that_its_lease_lapsed(ledger):
     ledger("slow", 1, "reserve", 5 * NANO, 60)
     assert ledger("fast", 100, "reserve", 3 * NANO, 60).admitted
     for _ in range(2):
-        assert ledger("slow", 30, "renew", 5 * NANO, NANO, 60) == 2 * NANO
+        assert ledger("slow", 30, "renew", 5 * NANO, Spend(NANO), 60) == 2 * NANO
 
 
 def test_a_run_that_started_without_the_store_gets_only_what_is_left(ledger):
     ledger("other", 1, "reserve", 4 * NANO, 60)
-    assert ledger("late", 2, "renew", 5 * NANO, 0, 60) == NANO
+    assert ledger("late", 2, "renew", 5 * NANO, Spend(), 60) == NANO
 
 
 def test_an_admission_that_no_run_took_up_gives_its_slot_back(ledger):
     for run_id in ("started", "vanished"):
         ledger(run_id, 1, "reserve", NANO, 60)
-    ledger("started", 2, "renew", NANO, 0, 60)
+    ledger("started", 2, "renew", NANO, Spend(), 60)
     assert not ledger("early", 30, "reserve", NANO, 60).admitted
     assert ledger("later", 100, "reserve", NANO, 60).admitted
     assert not ledger("last", 101, "reserve", NANO, 60).admitted

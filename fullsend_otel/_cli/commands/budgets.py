@@ -91,6 +91,7 @@ def account_row(balance: Balance) -> dict[str, Any]:
         "carried_usd": balance.carried / NANO,
         "reserved_usd": (balance.reserved + balance.kept) / NANO,
         "kept_usd": balance.kept / NANO,
+        "unconfirmed_usd": balance.unconfirmed / NANO,
         "left_usd": None if balance.left is None else balance.left / NANO,
         "max_runs": balance.max_runs or None,
         "runs": balance.runs,
@@ -126,7 +127,10 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
                 f"{_minute(grant['at'])} UTC: {grant['reason']}"
             )
         if row["kept_usd"]:
-            notes.append(f"{account}: {dollars(row['kept_usd'])} is kept for runs of unknown cost")
+            note = f"{account}: {dollars(row['kept_usd'])} is kept for runs of unknown cost"
+            if usd := row["unconfirmed_usd"]:
+                note += f", of which {dollars(usd)} is unconfirmed"
+            notes.append(note)
         cells = (
             row["name"],
             scope or "-",

@@ -18,9 +18,9 @@ from fullsend_otel._cli.output import deliver
 from fullsend_otel._cli.progress import with_progress
 from fullsend_otel._core.text import plural, valid_unicode
 from fullsend_otel._log import log
-from fullsend_otel._reports import data, markdown, outline, words
+from fullsend_otel._reports import data, markdown, outline
 from fullsend_otel._reports.scratch import Scratch
-from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Summary, Total
+from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Summary
 from fullsend_otel._stores.locations import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
 
@@ -138,8 +138,6 @@ def command(
             ) as summary:
                 for label in summary.missing_labels():
                     log.warning(f"no run has the label {label}")
-                if form == "csv" and summary.unlisted:  # the other formats say so themselves
-                    log.warning(words.unlisted(summary.unlisted))
                 for text in _render(summary, form, to_terminal=not output and sys.stdout.isatty()):
                     report.write(text.encode(errors="replace"))
         except (OSError, sqlite3.OperationalError) as error:
@@ -176,11 +174,9 @@ def _from_store(
 ) -> Iterator[Summary]:
     import sqlalchemy as sa
 
-    from fullsend_otel._budgets.summaries import unsummarised
     from fullsend_otel._cli.commands.budgets import open_budgets
 
     with open_budgets(path) as shared, shared.snapshot() as db:
-        runs, usd = unsummarised(db, shared.file.budgets, since, until)
         db.execution_options(yield_per=2000)
         yield Summary(
             lambda sql, values: db.execute(sa.text(sql), values),
@@ -188,7 +184,6 @@ def _from_store(
             until,
             by,
             has_directories=False,
-            unlisted=Total(runs, usd) if runs else None,
         )
 
 

@@ -72,7 +72,8 @@ def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
         (run.outcome, words.ending(run), run.reason, run.next_step, concerns(run)),
         (run.iterations, (ended - run.started_at).total_seconds() if ended else None),
         (run.total_cost_usd, run.estimated_usd, run.cost_source, run.max_cost_usd),
-        [model[1:] for model in model_rows(run)],
+        run.unconfirmed_usd,
+        [model[1:-1] for model in model_rows(run)],
         [
             (
                 (step.depth, step.kind, step.title, step.failed, step.notes),

@@ -66,6 +66,7 @@ function tiles(runs) {
   spend.id = "spend";
   const tile = (title, key, figure, note, filter) => filterLink(filter, "card",
     element("h2", "", key && element("i", `key ${key}`), title), element("b", "", figure), element("p", "", note));
+  const unconfirmed = runs.reduce((sum, run) => sum + run.unconfirmed, 0);
   const overBudget = runs.filter((run) => run.concerns.over_budget).length;
   return [
     element("div", "card", element("h2", "", "Spend"), spend,
@@ -74,7 +75,7 @@ function tiles(runs) {
     tile("Reported", "reported", total.reported ? dollars(total.reported) : "-", "by the agents", { cost: "reported" }),
     tile("Estimated", "estimated", total.estimated ? dollars(total.estimated) : "-", "priced from tokens", { cost: "estimated" }),
     tile("Unknown cost", "unknown", plural(total.unknown, "run"),
-      total.unknown ? "not fully counted" : "all spend is counted", { cost: "unknown" }),
+      unconfirmed ? `up to ${dollars(unconfirmed)} is unconfirmed` : total.unknown ? "not fully counted" : "all spend is counted", { cost: "unknown" }),
     tile("Over budget", "", plural(overBudget, "run"), "refused a retry", { attention: "over_budget" }),
   ];
 }

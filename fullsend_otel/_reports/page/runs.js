@@ -1,5 +1,5 @@
 // The list of runs, and the waterfall of the one that is open.
-function readRun([names, ending, size, cost, shares, steps, omitted]) {
+function readRun([names, ending, size, cost, unconfirmed, shares, steps, omitted]) {
   const [id, trace, started, agent, workItem, labels] = names;
   const [outcome, stopped, reason, next, concerns] = ending;
   const [iterations, seconds] = size, [reported, estimated, source, cap] = cost;
@@ -9,7 +9,7 @@ function readRun([names, ending, size, cost, shares, steps, omitted]) {
     .sort((one, other) => other.reported + other.estimated - one.reported - one.estimated);
   return {
     id, trace, started, agent: agent || NONE, workItem, labels, outcome, stopped, reason, next, concerns,
-    iterations, seconds, reported, estimated, source, cap, models, steps, omitted,
+    iterations, seconds, reported, estimated, unconfirmed, source, cap, models, steps, omitted,
     why: Object.values(concerns).join("; "), spend: reported + estimated, unknown: Number(source === "unknown"),
     input: 0, cached: 0,
   };
@@ -62,7 +62,8 @@ function detailRow(run) {
     "Work item": run.workItem !== "unknown" && run.workItem,
     Labels: labelsOf(run).join(", "),
     Outcome: run.stopped + (run.reason && `: ${run.reason}`),
-    Spend: dollars(run.spend, run.source) + (run.cap ? ` of a ${dollars(run.cap)} cap` : "")
+    Spend: (run.unconfirmed ? `at least ${dollars(run.spend)}, and up to ${dollars(run.unconfirmed)} more` : dollars(run.spend, run.source))
+      + (run.cap ? `${run.unconfirmed ? "," : ""} of a ${dollars(run.cap)} cap` : "")
       + (both ? `: ${dollars(run.reported)} reported, ${dollars(run.estimated)} estimated from tokens` : ""),
     Models: run.models.map((model) => `${model.name} ${totalOf([model]).text()}`).join(", "),
     Attention: run.why,
