@@ -105,6 +105,13 @@ processors:
       # A run inside a run adds to no total, because the outer run's figures include its spend.
       - statements:
           - set(span.attributes["counted"], true) where span.name != "shared_budget" and span.attributes["fullsend.outer_run_id"] == nil
+      # But what it spends after the outer run has ended is its own.
+      - conditions:
+          - span.attributes["fullsend.after_outer_run.spend_usd"] != nil
+        statements:
+          - set(span.attributes["counted"], true)
+          - set(span.attributes["usd"], span.attributes["fullsend.after_outer_run.spend_usd"])
+          - set(span.attributes["total_cost_usd"], span.attributes["fullsend.after_outer_run.total_cost_usd"])
 
       # One NaN would make every sum NaN, and no threshold would ever be passed.
       - conditions:

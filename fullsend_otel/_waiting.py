@@ -27,6 +27,15 @@ def wait(done_within: Callable[[float], bool], seconds: float) -> bool:
             return False
 
 
+def in_asyncio() -> bool:
+    import asyncio
+
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:  # There is no event loop, or it is another framework's, such as trio's.
+        return False
+
+
 class BackgroundCall(Generic[T]):
     """Runs `work` in a thread, since no socket timeout bounds a name lookup or a slow reply."""
 

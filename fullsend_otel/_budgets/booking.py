@@ -29,7 +29,17 @@ class Booking(msgspec.Struct):
     store: str
     budgets_file: str
     accounts: list[Account]
+    # The run has outlived an outer run, which has booked the first part of its spend.
+    took_over: bool = False
+    # These are for a run inside it that outlives it.
+    run_if_unreachable: bool = False
+    default_run_nanos: int = 0
+    lease_seconds: float = 120
     format_version: int = 1
+
+    def part_of(self, run: Metrics) -> Metrics:
+        """What there is to book."""
+        return run.own_part() if self.took_over else replace(run, after_outer_run=None)
 
 
 def spend_of(run: Metrics) -> Spend:
@@ -40,7 +50,7 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
     try:
         booking = msgspec.json.decode(directory.read(BOOKING), type=Booking)
-        run = directory.read_metrics()
+        run = booking.part_of(directory.read_metrics())
     except ValueError:
         raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
     spend, killed = spend_of(run), run.stop_reason == "killed"
@@ -53,7 +63,7 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
         total = replace(spend, nanos=max(spend.nanos, held.booked))
         held.settle(nanos(run.reserved_usd), spend if killed else total, killed=killed)
 
-    database = _database_for(booking)
+    database = database_for(booking)
     if database.name in unreachable:
         raise StoreError(unreachable[database.name])
     try:
@@ -64,7 +74,7 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     directory.drop_booking()
 
 
-def _database_for(booking: Booking) -> Database:
+def database_for(booking: Booking) -> Database:
     """The password is not in the run directory, so it comes from where a new run would find it."""
     with suppress(ConfigError):
         if (named := Database(os.environ.get("FULLSEND_OTEL_STORE", ""))).name == booking.store:

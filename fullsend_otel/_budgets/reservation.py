@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import shlex
 import threading
 import time
@@ -15,16 +14,18 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from fullsend_otel._budgets import summaries
-from fullsend_otel._budgets.booking import Booking, spend_of
-from fullsend_otel._budgets.database import StoreError, UncertainCommit
+from fullsend_otel._budgets.booking import Booking, database_for, spend_of
+from fullsend_otel._budgets.database import Database, StoreError, UncertainCommit
 from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import RELEASED, milliseconds
 from fullsend_otel._budgets.shared import SharedBudgets
+from fullsend_otel._config.budgets import BudgetsFile
 from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
     Balance,
+    Budget,
     Decision,
     Spend,
     least_left,
@@ -34,7 +35,7 @@ from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.metrics import Metrics, checked
-from fullsend_otel._waiting import BackgroundCall, wait
+from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
 
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
@@ -46,24 +47,26 @@ _HURRIED = (0.5, 0.5)
 class Reservation:
     """Call `reserve`, then `start_booking` once the run exists, and `close` when it has ended."""
 
-    def __init__(self, path: Path, name: str, work_item: str, labels: Mapping[str, str]) -> None:
-        """Checks the budgets file against the run, but connects to nothing."""
-        budgets = SharedBudgets(path)
-        self.path = budgets.file.path
+    def __init__(
+        self, file: BudgetsFile, database: Database, scopes: list[tuple[Budget, dict[str, str]]]
+    ) -> None:
+        self.path = file.path
+        self.took_over = False
         # Why the run may not start, or nothing if it may.
         self.refusal = ""
         # What to do if the run is refused, or uses up a reservation that was less than it wanted.
         self.advice = ""
         # The budget that refused the run, or that has the least left for it.
         self.budget_name = ""
-        self._file, self._database = budgets.file, budgets.database
-        self._scopes = budgets.file.scopes(name, work_item, labels)
+        self._file, self._database, self._scopes = file, database, scopes
         self._accounts: list[Account] = []
         self._balances: list[Balance] = []
         self._wanted = self._granted = 0  # in nanodollars
         # What the store last took.
         self._booked = Spend()
         self._renewed_at = self._tried_at = 0.0
+        # Since when the store has failed, and how.
+        self._failure: tuple[float, str] | None = None
         # An admission may have been committed, though the store's answer did not come.
         self._uncertain = False
         self._news: dict[str, Announcement] = {}
@@ -71,13 +74,41 @@ class Reservation:
         self._tried, self._ended, self._impatient = (threading.Event() for _ in range(3))
         self._warnings = Warnings()
 
+    @classmethod
+    def from_file(
+        cls, path: Path, name: str, work_item: str, labels: Mapping[str, str]
+    ) -> Reservation:
+        """Checks the budgets file against the run, but connects to nothing."""
+        budgets = SharedBudgets(path)
+        return cls(budgets.file, budgets.database, budgets.file.scopes(name, work_item, labels))
+
+    @classmethod
+    def inherited(cls, booking: str) -> Reservation:
+        """Under the budgets of an outer run that has ended."""
+        outer = msgspec.json.decode(booking, type=Booking)
+        settings = outer.run_if_unreachable, outer.default_run_nanos, outer.lease_seconds
+        file = BudgetsFile(Path(outer.budgets_file), [], "", "", Path(), *settings, 0)
+        scopes = [(account.budget, account.scope) for account in outer.accounts]
+        return cls(file, database_for(outer), scopes)
+
+    def is_within(self, booking: str) -> bool:
+        """Whether an outer run with that booking is under every budget that this one is."""
+        accounts = msgspec.json.decode(booking, type=Booking).accounts
+        outer = [(account.budget.name, account.scope) for account in accounts]
+        return all((budget.name, scope) in outer for budget, scope in self._scopes)
+
+    def use_store(self, name: str) -> None:
+        self._database = Database(name)
+
+    def take_over(self, run_id: str, cap_usd: float) -> None:
+        """For a run that is going already. Its first renewal gets what is left."""
+        self._want(run_id, cap_usd)
+        self.took_over, self._accounts = True, self._current_accounts()
+        self.budget_name = self._accounts[0].budget.name if self._accounts else ""
+
     def reserve(self, run_id: str, cap_usd: float) -> None:
         """Takes as long as `wait_seconds`, if other runs have reserved all that is left."""
-        self._run_id, self._cap_usd = run_id, cap_usd
-        limits = [budget.for_scope(scope).max_nanos for budget, scope in self._scopes]
-        smallest = min(filter(None, limits), default=0)
-        default = self._file.default_run_nanos or -(-smallest // 10)
-        self._granted = self._wanted = smallest and (max(1, nanos(cap_usd)) if cap_usd else default)
+        self._want(run_id, cap_usd)
         try:
             if self._scopes:
                 self._accept(self._wait_for_room(self._ask()))
@@ -111,19 +142,30 @@ class Reservation:
         whole_cap = self._cap_usd and self._granted == self._wanted
         return max(self._cap_usd, 1 / NANO) if whole_cap else self._granted / NANO
 
-    def booking(self) -> bytes:
-        booking = Booking(self._run_id, self._database.name, str(self._file.path), self._accounts)
-        return msgspec.json.encode(booking)
+    @property
+    def lapsed(self) -> bool:
+        """Whether other runs may have taken the money. The next renewal finds out."""
+        asked_at = self._tried_at if self._file.run_if_unreachable else self._renewed_at
+        return self.granted_usd is not None and time.time() - asked_at > self._file.lease_seconds
+
+    @property
+    def lost(self) -> str:
+        """Why a lapsed reservation cannot be renewed, once that has failed for a whole lease."""
+        since, cause = self._failure or (time.time(), "")
+        return cause if self.lapsed and time.time() - since > self._file.lease_seconds else ""
+
+    def booking(self) -> str:
+        return msgspec.json.encode(self._booking()).decode()
 
     def start_booking(self, metrics: Callable[[], Metrics]) -> None:
         """`metrics` gives the run's metrics.json as it stands, and is called from any thread."""
-        self._metrics, self._tried_at = metrics, time.time()
+        booking = self._booking()
+        self._metrics: Callable[[], Metrics] = lambda: booking.part_of(metrics())
+        self._tried_at = 0 if self.took_over else time.time()
         if self.refusal:
             return
         threading.Thread(target=self._keep_booking, name="fullsend-booking", daemon=True).start()
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:  # With no event loop to hold up, the store hears before work starts.
+        if not in_asyncio():  # With no event loop to hold up, the store hears before work starts.
             self._tried.wait(_FIRST_BOOKING_SECONDS)
 
     def renew_if_lapsed(self) -> None:
@@ -164,8 +206,24 @@ class Reservation:
             return "" if self.refusal else str(error)
         return ""
 
+    def _want(self, run_id: str, cap_usd: float) -> None:
+        self._run_id, self._cap_usd = run_id, cap_usd
+        limits = [budget.for_scope(scope).max_nanos for budget, scope in self._scopes]
+        smallest = min(filter(None, limits), default=0)
+        default = self._file.default_run_nanos or -(-smallest // 10)
+        self._granted = self._wanted = smallest and (max(1, nanos(cap_usd)) if cap_usd else default)
+
+    def _current_accounts(self) -> list[Account]:
+        return [Account.of(*each, time.time()) for each in self._scopes]
+
+    def _booking(self) -> Booking:
+        file = self._file
+        settings = file.run_if_unreachable, file.default_run_nanos, file.lease_seconds
+        names = self._run_id, self._database.name, str(file.path)
+        return Booking(*names, self._accounts, self.took_over, *settings)
+
     def _ask(self) -> Decision:
-        self._accounts = [Account.of(*each, time.time()) for each in self._scopes]
+        self._accounts, self._renewed_at = self._current_accounts(), time.time()
         lease = self._file.lease_seconds
         try:
             return self._database.transact(lambda db: self._held(db).reserve(self._wanted, lease))
@@ -233,8 +291,9 @@ class Reservation:
         started = time.time()
         try:
             self._renew()
-            self._renewed_at = started
+            self._renewed_at, self._failure = started, None
         except StoreError as error:
+            self._failure = (self._failure or (started,))[0], str(error)
             if not self._ended.is_set():
                 self._warnings.once(f"{error}; the run goes on", kind="store")
         # Only now, or a run that wakes from a pause could go on while the store is being asked.

@@ -73,6 +73,6 @@ def overdrawn(limits: Limits, usage: Usage) -> Announcement:
     return Announcement(
         "overdrawn",
         f"this run spent {dollars(usage.spend_usd)}, but had reserved only "
-        f"{dollars(limits.shared_budget)} of the shared budgets"
+        f"{dollars(limits.shared_budget or 0)} of the shared budgets"
         + ("" if limits.hard_cap else "; --hard-cap holds it to that within an iteration"),
     )

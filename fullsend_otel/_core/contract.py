@@ -6,7 +6,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.limits import METERS, Limits
+from fullsend_otel._core.limits import METERS
+from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.state import IterationState, RunState
 
 
@@ -29,7 +30,7 @@ class Stop(NamedTuple):
 
 
 def stop_before_iteration(
-    limits: Limits,
+    meter: Meter,
     state: RunState,
     last: IterationState | None,
     *,
@@ -49,9 +50,18 @@ def stop_before_iteration(
         return pending if pending and pending.reason == reason else Stop(reason), False
 
     # From here on, the iteration is otherwise due.
-    if hit := limits.hit(state.usage):
+    if hit := meter.limits.hit(meter.counted):
         return Stop(hit[0]), "max_cost_usd" in hit
-    if not pending and last and state.usage.unpriced_tokens and limits.counts_estimates:
+    if not pending and last and state.usage.unpriced_tokens and meter.counts_estimates:
         detail = explain.blind_cap(last.number, state.models)
-        pending = Stop(limits.counts_estimates, detail, explain.GIVE_A_PRICE)
+        pending = Stop(meter.counts_estimates, detail, explain.GIVE_A_PRICE)
+    pending = pending or stop_by_outer_run(meter.outer_room.reached)
     return pending, bool(pending and pending.reason == "max_cost_usd")
+
+
+def stop_by_outer_run(limit: str, detail: str = "") -> Stop | None:
+    if not limit:
+        return None
+    raised = "max_cost_usd" if limit == "shared_budget" else limit
+    advice = f"raise the outer run's {raised}, so that it is enough for both runs"
+    return Stop(limit, detail or f"the outer run has nothing left of {limit}", advice)

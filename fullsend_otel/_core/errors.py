@@ -9,3 +9,9 @@ class BudgetExhausted(Exception):
         super().__init__(message)
         self.stop_reason = stop_reason
         self.run_id = run_id
+
+
+# By these the errors that a refusal causes in other people's code are known.
+NOT_SENT = "fullsend-otel did not send this request"
+NOT_SENT_HEADER = "x-fullsend-otel-refused"
+CUT = "the run's cap cut this reply"

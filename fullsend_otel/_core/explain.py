@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fullsend_otel._core.holds import Room
 from fullsend_otel._core.limits import DOLLAR_METERS, Limits, reached
 from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.state import RunStart, RunState
@@ -32,15 +33,36 @@ _NEXT_STEPS = {
 }
 
 
-def limits_reached(limits: Limits, usage: Usage) -> str:
+def limits_reached(limits: Limits, usage: Usage, unconfirmed_usd: float) -> str:
+    """`usage` includes what is unconfirmed."""
     hit = limits.hit(usage)
-    return ", ".join(
+    text = ", ".join(
         f"{name} reached ({dollars(used)} of {dollars(limit)})"
         if name in DOLLAR_METERS
         else f"{name} reached ({used:,} of {limit:,})"
         for name, used, limit in limits.meters(usage)
         if name in hit
     )
+    return text and text + _set_aside(unconfirmed_usd)
+
+
+def refusal(limit: str, most: Usage, room: Room, unconfirmed_usd: float) -> str:
+    if limit == "max_tokens":
+        need = f"could use {most.tokens.total:,} tokens, and {room.tokens:,.0f} were"
+    elif limit in DOLLAR_METERS:
+        need = f"could cost {dollars(most.spend_usd)}, and {dollars(room.usd)} was"
+    else:
+        return f"the next request was not sent, as {limit} was reached"
+    return f"the next request was not sent: it {need} left of {limit}{_set_aside(unconfirmed_usd)}"
+
+
+def cut(limit: str, unconfirmed_usd: float) -> str:
+    text = f"a reply was cut short, as it had used what was left of {limit}"
+    return text + _set_aside(unconfirmed_usd)
+
+
+def _set_aside(usd: float) -> str:
+    return f"; {dollars(usd)} is set aside for requests whose end was not seen" if usd else ""
 
 
 def unpriced(models: Mapping[str, Usage]) -> str:
@@ -85,12 +107,12 @@ def reason(start: RunStart, state: RunState) -> str:
         minutes = start.limits.timeout_minutes
         return f"iteration {state.iterations} ran past timeout_minutes ({minutes:g})"
     if start.limits.hit(state.usage) == [state.stop_reason] == ["shared_budget"]:
-        spent, held = dollars(state.usage.spend_usd), dollars(start.limits.shared_budget)
+        spent, held = dollars(state.usage.spend_usd), dollars(start.limits.shared_budget or 0)
         budget = f"shared budget {state.shared_budget}".rstrip()
         return f"{spent} has used up the {held} that this run reserved of {budget}"
     return (
         _REASONS.get(state.stop_reason)
-        or limits_reached(start.limits, state.usage)
+        or limits_reached(start.limits, state.counted, state.unconfirmed_usd)
         or f"{state.stop_reason} interrupted iteration {state.iterations}"
     )
 

@@ -13,8 +13,6 @@ from fullsend_otel._core.usage import Usage
 
 # The contract's tolerance: 0.1 + 0.7 is a rounding unit short of 0.8, yet spends a cap of 0.8.
 _TOLERANCE = 1e-9
-# Stands for a `shared_budget` that has shrunk to $0, since zero means unlimited.
-NOTHING_LEFT = 1e-12
 
 
 def reached(total: float, cap: float) -> bool:
@@ -45,7 +43,7 @@ def whole(name: str, value: object, error: type[ValueError] = ConfigError, least
 
 
 class Limits(Struct, frozen=True, omit_defaults=True):
-    """Zero is unlimited. A limit's name is also the `stop_reason` that it gives."""
+    """A limit's name is also the `stop_reason` that it gives. Zero is unlimited."""
 
     max_cost_usd: float = 0.0
     max_tokens: int = 0
@@ -55,19 +53,19 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     timeout_minutes: float = 0.0
     hard_cap: bool = False
     warn_at: float = 0.8
-    # What the shared budgets granted this run.
-    shared_budget: float = 0.0
+    # What the shared budgets granted this run, which may be nothing, if they limit dollars.
+    shared_budget: float | None = None
 
     @property
     def dollar_cap(self) -> float:
-        return min(self.max_cost_usd or self.shared_budget, self.shared_budget or self.max_cost_usd)
+        return min(filter(None, (self.max_cost_usd, self.shared_budget)), default=0.0)
 
     @property
     def counts_estimates(self) -> str:
         """The dollar limit, if any, that tokens with no price would slip past."""
         if self.hard_cap and self.max_cost_usd:
             return "max_cost_usd"
-        return "shared_budget" if self.shared_budget else ""
+        return "" if self.shared_budget is None else "shared_budget"
 
     def counted_usd(self, usage: Usage) -> float:
         """The figure that `max_cost_usd` is checked against."""
@@ -78,9 +76,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         meters: list[tuple[str, float, float]] = []
         if self.max_cost_usd:
             meters.append(("max_cost_usd", self.counted_usd(usage), self.max_cost_usd))
-        if self.shared_budget:
-            granted = 0.0 if self.shared_budget == NOTHING_LEFT else self.shared_budget
-            meters.append(("shared_budget", usage.spend_usd, granted))
+        if self.shared_budget is not None:
+            meters.append(("shared_budget", usage.spend_usd, self.shared_budget))
         if self.max_tokens:
             meters.append(("max_tokens", usage.tokens.total, self.max_tokens))
         if self.max_turns:
@@ -96,7 +93,7 @@ class Limits(Struct, frozen=True, omit_defaults=True):
             if (reached(used, limit) if name in DOLLAR_METERS else used >= limit)
         ]
         # A run that was granted its whole cap is stopped by that cap.
-        if names[:2] == list(DOLLAR_METERS) and reached(self.shared_budget, self.max_cost_usd):
+        if names[:2] == [*DOLLAR_METERS] and reached(self.shared_budget or 0, self.max_cost_usd):
             del names[1]
         return names
 

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from fullsend_otel._core import announcements, explain
 from fullsend_otel._core.announcements import Announcement
-from fullsend_otel._core.contract import Rank, Stop, stop_before_iteration
+from fullsend_otel._core.contract import Rank, Stop, stop_before_iteration, stop_by_outer_run
+from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.limits import reached
 from fullsend_otel._core.meter import Meter
-from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
+from fullsend_otel._core.state import Acknowledged, IterationState, RunStart, RunState, snapshot
 
 _MAX_EVENTS = 100
 # Only these kinds can repeat, so they are bounded and never crowd out the others.
@@ -83,25 +84,32 @@ class Loop:
 
     def interrupt(self, iteration: IterationState) -> str:
         """If a limit is reached, mark the iteration as cut short by it, and return its name."""
-        limits, usage = self.start.limits, self._meter.usage
-        hit = limits.hit(usage)
+        meter = self._meter
+        hit = meter.limits.hit(meter.counted)
+        if not hit and meter.outer_room.reached:
+            self.refuse(iteration, Refusal(meter.outer_room.reached, "", levels_up=1))
+            return meter.outer_room.reached
         if hit and not iteration.stopped_by and iteration is self.current:
             iteration.stopped_by, self.state.interrupted = hit[0], True
-            cause = explain.limits_reached(limits, usage)
-            message = f"interrupting iteration {iteration.number}: {cause}"
+            message = f"interrupting iteration {iteration.number}: {self._limits_reached()}"
             self.news.append(Announcement("interrupting", message))
         return hit[0] if hit else ""
 
-    def refuse(self, iteration: IterationState | None, limit: str, detail: str) -> None:
+    def refuse(self, iteration: IterationState | None, refusal: Refusal) -> None:
         """A limit has refused a request or cut its reply, so no further iteration starts."""
+        limit, detail = refusal.limit, refusal.detail
+        stop = stop_by_outer_run(limit, detail) if refusal.levels_up else None
+        self.stop(stop := stop or Stop(limit, detail))
         if not self.state.refused_by:
             self.state.refused_by, self.state.interrupted = limit, True
-            self.news.append(Announcement("interrupting", detail))
-        self.stop(Stop(limit, detail))
+            self.news.append(Announcement("interrupting", stop.detail))
         if iteration and iteration is self.current:
             iteration.stopped_by, iteration.refused = iteration.stopped_by or limit, True
 
-    def hold_to(self, usd: float, budget: str, stop: Stop) -> None:
+    def outlive(self, acknowledged: Acknowledged) -> None:
+        self.state.acknowledged = acknowledged
+
+    def hold_to(self, usd: float | None, budget: str, stop: Stop) -> None:
         """Change what the shared budgets allow the run in all, and the words for using that up."""
         self._meter.limits = replace(self.start.limits, shared_budget=usd)
         self.start = replace(self.start, limits=self._meter.limits)
@@ -123,6 +131,8 @@ class Loop:
     def finish(self, limit: str, now_ns: int) -> None:
         """`limit` is the one that threw the caller out of its loop, if any."""
         state, limits = self.state, self.start.limits
+        self._meter.keep_open_holds()
+        state.unconfirmed_usd = self._meter.kept.spend_usd
         self._announce_cap(now_ns)
         if limit and not (self.verified or self._stops.keys() - {Rank.PENDING}):
             # The loop has ended, and with it any iteration that was still due.
@@ -132,7 +142,8 @@ class Loop:
         if state.outcome == "degraded" and not state.over_budget:
             message = f"the run stops: {explain.reason(self.start, state)}"
             self.news.append(Announcement("stopped", message))
-        if limits.shared_budget and not reached(limits.shared_budget, state.usage.spend_usd):
+        granted = limits.shared_budget
+        if granted is not None and not reached(granted, state.usage.spend_usd):
             self.news.append(announcements.overdrawn(limits, state.usage))
 
     def ending(self) -> Stop:
@@ -149,17 +160,17 @@ class Loop:
 
     def snapshot(self, now_ns: int, stop: Stop | None = None) -> RunState:
         """A copy of the state that counts the open iteration, and ends with `stop` if given."""
-        state = snapshot(self.state, self.current, now_ns)
+        state = snapshot(self.state, self.current, self._meter.held.spend_usd, now_ns)
         if stop:
             state.stop_reason, state.detail, state.advice, _ = stop
         return state
 
     def _bar(self, now_ns: int) -> Stop | None:
-        state, limits = self.state, self.start.limits
+        state = self.state
         if self.last and self.last.step != state.steps_done:
             self._tries_on_step = 0
         stop, over_budget = stop_before_iteration(
-            limits,
+            self._meter,
             state,
             self.last,
             tries_used_up=0 < self.max_iterations <= self._tries_on_step,
@@ -171,9 +182,13 @@ class Loop:
         if over_budget:
             state.over_budget = True
             self._announce_cap(now_ns)
-            cause = stop.detail or explain.limits_reached(limits, state.usage)
+            cause = stop.detail or self._limits_reached()
             self.announce(announcements.retry_suppressed(state.iterations + 1, cause), now_ns)
         return stop
+
+    def _limits_reached(self) -> str:
+        meter = self._meter
+        return explain.limits_reached(meter.limits, meter.counted, meter.kept.spend_usd)
 
     def _announce_cap(self, now_ns: int) -> None:
         limits, usage = self.start.limits, self._meter.usage

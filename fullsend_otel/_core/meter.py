@@ -4,33 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from fullsend_otel._core.limits import DOLLAR_METERS, Limits
+from msgspec.structs import replace
+
+from fullsend_otel._core import explain
+from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
+from fullsend_otel._core.limits import DOLLAR_METERS, Limits, reached
 from fullsend_otel._core.price import PriceOf
 from fullsend_otel._core.request_index import RequestIndex
 from fullsend_otel._core.tally import Tally
 from fullsend_otel._core.usage import NO_USAGE, Usage, UsageEvent
 
-
-class Room(NamedTuple):
-    """What the limits that hold before a request leave for it. Others' holds are not taken off."""
-
-    usd: float = math.inf
-    tokens: float = math.inf
-    # The limit that leaves the fewest dollars.
-    dollar_limit: str = "max_cost_usd"
-
-
-class Hold:
-    """The most that a request in flight can use."""
-
-    def __init__(self, most: Usage) -> None:
-        self.most = most
-
-
-class Refused(NamedTuple):
-    limit: str
+# A share is this part of what no request holds, and at least that part of all that is left.
+_SHARE_OF_FREE, _SHARE_OF_LEFT = 1 / 2, 1 / 10
 
 
 class Meter:
@@ -39,12 +25,15 @@ class Meter:
     def __init__(self, price_of: PriceOf, limits: Limits) -> None:
         self.limits = limits
         self.price_of = price_of
+        self.holds: set[Hold] = set()
+        # The most that requests whose end was not seen can have used, less what was booked.
+        self.kept = NO_USAGE
+        # What the run's parent last said that it has left.
+        self.outer_room = Room()
         self._index = RequestIndex()
         self._tallies = 0
         self._open: list[Tally] = []
         self._closed = NO_USAGE
-        self._holds: set[Hold] = set()
-        self._written_off = NO_USAGE
 
     @property
     def usage(self) -> Usage:
@@ -52,6 +41,23 @@ class Meter:
         for tally in self._open:
             usage += tally.usage
         return usage
+
+    @property
+    def counted(self) -> Usage:
+        """What the limits count: the usage, and what is unconfirmed."""
+        if self.kept is NO_USAGE:
+            return self.usage
+        dollars_only = Usage(estimated_usd=self.kept.spend_usd)
+        return self.usage + (self.kept if self.limits.hard_cap else dollars_only)
+
+    @property
+    def held(self) -> Usage:
+        return sum((hold.most for hold in self.holds), NO_USAGE)
+
+    @property
+    def counts_estimates(self) -> str:
+        """The dollar limit, if any, that tokens with no price would slip past."""
+        return self.limits.counts_estimates or self.outer_room.dollar_limit
 
     def open(self, model: str, start_ns: int) -> Tally:
         """Start counting an iteration, or usage that came after its iteration had ended."""
@@ -71,32 +77,58 @@ class Meter:
         self._open.remove(tally)
         self._closed += tally.usage
 
+    def remaining_usd(self) -> float | None:
+        abandoned = sum(hold.most.spend_usd for hold in self.holds if hold.abandoned)
+        own = self.limits.remaining_usd(self.counted + Usage(estimated_usd=abandoned))
+        least = min(math.inf if own is None else own, self.outer_room.usd)
+        return None if least == math.inf else least
+
     def room(self) -> Room:
-        usage = self.usage + self._written_off
-        left = {name: limit - used for name, used, limit in self.limits.held(usage)}
-        tightest = min(DOLLAR_METERS, key=lambda name: left.get(name, math.inf))
-        return Room(left.get(tightest, math.inf), left.get("max_tokens", math.inf), tightest)
+        """Under this run's own limits."""
+        held = self.limits.held(self.counted)
+        left = {name: 0.0 if reached(used, limit) else limit - used for name, used, limit in held}
+        tightest = min(filter(left.__contains__, DOLLAR_METERS), key=left.__getitem__, default="")
+        gone = next((name for name, amount in left.items() if not amount), "")
+        return Room(left.get(tightest, math.inf), left.get("max_tokens", math.inf), tightest, gone)
 
-    def hold(self, most: Usage) -> Hold | Refused | None:
-        """None means that only others' holds are in the way: ask again when one has ended."""
-        usage = self.usage + self._written_off
-        if limit := self.limits.passed_by(usage, most):
-            return Refused(limit)
-        if self.limits.passed_by(sum((hold.most for hold in self._holds), usage), most):
+    def allow(self, claim: Claim) -> Allowance | Refusal | None:
+        """How much output a request may have. Take its hold before letting go of the lock.
+
+        Only spend refuses. None means that holds are in the way: ask again when one has ended.
+        """
+        counted, held, room = self.counted, self.held, self.room()
+        by_usd, by_tokens = claim.output_within(room.usd, room.tokens)
+        least = min(claim.most, claim.least)
+        if limit := self.limits.passed_by(counted, claim.usage(least)):
+            detail = explain.refusal(limit, claim.usage(least), room, self.kept.spend_usd)
+            return Refusal(limit, detail)
+        output = fits = int(min(claim.most, max(least, min(by_usd, by_tokens))))
+        # An abandoned request may never end, so nobody waits for it who can do with less.
+        if claim.least_share and (claim.open_ended or any(h.abandoned for h in self.holds)):
+            output = int(min(fits, self._share(claim, room, held)))
+        if output < claim.most:
+            output = min(output, max(least, claim.highest_limit))
+        if self.limits.passed_by(counted + held, claim.usage(output)):
             return None
-        self._holds.add(hold := Hold(most))
-        return hold
+        if output < fits or output == claim.most:
+            return Allowance(output)
+        limit = "max_tokens" if by_tokens < by_usd else room.dollar_limit
+        return Allowance(output, Refusal(limit, explain.cut(limit, self.kept.spend_usd)))
 
-    def settle(
-        self, hold: Hold, tally: Tally, source: str, events: Iterable[UsageEvent], now_ns: int
-    ) -> list[str]:
-        """Replace a hold by what its request used."""
-        self.release(hold)
-        return self.add(tally, source, events, now_ns)
+    def keep(self, most: Usage) -> None:
+        self.kept += replace(most, turns=0)
 
-    def write_off(self, most: Usage) -> None:
-        """Admit no more requests against what a request whose end we will not see may use."""
-        self._written_off += most
+    def keep_open_holds(self) -> None:
+        """The run is ending, and will see the end of no more requests."""
+        for hold in self.holds:
+            if not hold.of_inner_run and hold.most is not NO_USAGE:
+                self.keep(hold.most)
+        self.holds.clear()
 
-    def release(self, hold: Hold) -> None:
-        self._holds.discard(hold)
+    def _share(self, claim: Claim, room: Room, held: Usage) -> float:
+        free = room.usd - held.spend_usd, room.tokens - held.tokens.total
+        return max(
+            claim.least_share,
+            min(claim.output_within(*(each * _SHARE_OF_FREE for each in free))),
+            min(claim.output_within(room.usd * _SHARE_OF_LEFT, room.tokens * _SHARE_OF_LEFT)),
+        )

@@ -19,7 +19,7 @@ from fullsend_otel._core.usage import (
 
 # Parallel subagents interleave their requests, so more than the last one can still be revised.
 _REVISABLE = 32
-_AMBIGUOUS_TOTAL = (
+AMBIGUOUS_TOTAL = (
     "a total_cost_usd line is larger than the cost that the agent reported before it, and is "
     "taken to include that cost; if it does not, print the sum of the two"
 )
@@ -114,7 +114,7 @@ class OutputTally:
             return ""
         self._covered += since
         ambiguous = since.reported_usd and growth > since.reported_usd + 0.005
-        return _AMBIGUOUS_TOTAL if ambiguous and not total.covers_all else ""
+        return AMBIGUOUS_TOTAL if ambiguous and not total.covers_all else ""
 
     def _share(self, report: Report, model: str, tokens: Tokens, cost: float, seen: Usage) -> Usage:
         if not tokens.covers(seen.tokens):

@@ -46,7 +46,7 @@ class RequestIndex:
             if source == HTTP:  # a caller can record a stream's usage before the stream has ended
                 told = self._seen.get((_size(request), RECORD), ())
                 matches += [s for s in told if s.call and s.call.end_ns >= request.start_ns]
-            return next((seen for seen in matches if source not in seen.sources), None)
+            return next((seen for seen in matches if not {*WIRE} & {*seen.sources}), None)
         # Frameworks drop or rewrite ids, so a request on the wire is also known by its size.
         candidates = [*same_id, *self._seen.get(_size(request), ())]
         new_to_source = [seen for seen in candidates if source not in seen.sources]
@@ -57,8 +57,8 @@ class RequestIndex:
 
     def add(self, source: str, request: Request, seen: Seen) -> None:
         keys: list[object] = [request.id] if request.id else []
-        if request.tokens.total and source in (HTTP, RECORD):
-            keys.append(_size(request) if source == HTTP else (_size(request), RECORD))
+        if request.tokens.total and source in (*WIRE, RECORD):
+            keys.append(_size(request) if source in WIRE else (_size(request), RECORD))
         for key in keys:
             known = self._seen.setdefault(key, [])
             known.append(seen)

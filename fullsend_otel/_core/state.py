@@ -43,7 +43,7 @@ class RunStart(Struct, frozen=True, omit_defaults=True):
     steps: list[Any] | None = None
     # Made from upstream fullsend's files.
     imported: bool = False
-    # The run that this one is inside, and whose spend includes this one's.
+    # The run that this one is inside, whose spend includes this one's for as long as it lasts.
     outer_run_id: str = ""
     proxy: bool = False
 
@@ -74,6 +74,13 @@ class IterationState(Struct, omit_defaults=True):
     @property
     def duration_seconds(self) -> float:
         return (self.end_ns - self.start_ns) / 1e9
+
+
+class Acknowledged(Struct, frozen=True):
+    """What an outer run had counted of a run inside it, by the time that the outer run ended."""
+
+    models: dict[str, Usage]
+    unconfirmed_usd: float
 
 
 class RunState(Struct, omit_defaults=True):
@@ -111,6 +118,8 @@ class RunState(Struct, omit_defaults=True):
     # The run of fullsend's that this one wraps or imports: "<trace id>-<root span id>", or else
     # the name of its directory.
     upstream_run: str = ""
+    # Set once the run has outlived its outer run.
+    acknowledged: Acknowledged | None = None
     end_ns: int = 0
     events: list[Event] = []
 
@@ -126,8 +135,26 @@ class RunState(Struct, omit_defaults=True):
             return "unknown"
         return "estimated" if self.usage.is_estimated else "reported"
 
+    @property
+    def counted(self) -> Usage:
+        """What the limits count."""
+        return self.usage + Usage(estimated_usd=self.unconfirmed_usd)
+
+    def after_outer_run(self) -> RunState | None:
+        """The part that no outer run has counted, if this run has outlived one."""
+        if not (known := self.acknowledged):
+            return None
+        return replace(
+            self,
+            usage=self.usage - sum(known.models.values(), NO_USAGE),
+            models={
+                name: use - known.models.get(name, NO_USAGE) for name, use in self.models.items()
+            },
+            unconfirmed_usd=max(0.0, self.unconfirmed_usd - known.unconfirmed_usd),
+        )
+
     def limits_hit(self, limits: Limits) -> list[str]:
-        hit = limits.hit(self.usage)
+        hit = limits.hit(self.counted)
         return [self.refused_by] if self.refused_by and not hit else hit
 
     def add_late(self, late: IterationState, is_floor: bool = False) -> None:
@@ -151,9 +178,12 @@ class RunState(Struct, omit_defaults=True):
         self.exit_code = iteration.exit_code or 0
 
 
-def snapshot(state: RunState, iteration: IterationState | None, now_ns: int) -> RunState:
-    """A copy of `state` in which `iteration`, if it is still open, counts as if it ended now."""
+def snapshot(
+    state: RunState, iteration: IterationState | None, held_usd: float, now_ns: int
+) -> RunState:
+    """A copy of `state` as if the run died now: an open iteration counts, and holds are kept."""
     state = replace(state, models=dict(state.models), events=list(state.events))
+    state.unconfirmed_usd += held_usd
     if iteration and iteration.number > state.iterations:
         state.add(replace(iteration, end_ns=iteration.end_ns or now_ns))
     return state

@@ -5,10 +5,12 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from fullsend_otel._core.calls import MAX_DETAILS, Call, Tool, reconcile
-from fullsend_otel._core.output_tally import OutputTally, spread
+from fullsend_otel._core.inner_tally import Accounts, InnerTally
+from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, OutputTally, spread
 from fullsend_otel._core.price import CAUTIOUS, PriceOf, usage_of
 from fullsend_otel._core.request_index import RequestIndex, Seen
 from fullsend_otel._core.usage import (
+    INNER_RUN,
     NO_USAGE,
     OUTPUT,
     PROXY,
@@ -17,7 +19,9 @@ from fullsend_otel._core.usage import (
     CostSource,
     Counts,
     InnerUsage,
+    Metered,
     Notice,
+    Printing,
     Report,
     Request,
     RunningTotal,
@@ -39,7 +43,7 @@ class Tally:
     """total = the caller's own requests + the larger of two accounts of the agent's requests.
 
     One account is the agent's output. The other is made of single requests: those that the proxy
-    read, and those that the caller told of and that the output shows too.
+    read, and those that the caller or an inner run told of and that the output shows too.
     """
 
     def __init__(
@@ -54,7 +58,8 @@ class Tally:
         self.cost_source: CostSource = "unknown"
         # The sign that some spend was missed, if there is one.
         self.unseen = ""
-        self.proxied_requests = 0
+        # The sources on the wire that have seen a request, even one that cost nothing.
+        self.metered_by: set[str] = set()
         # These get their spans at once. The reader empties the list.
         self.proxied_calls: list[Call] = []
         # The output shows more than the proxy read.
@@ -69,7 +74,7 @@ class Tally:
         self._own: dict[str, Usage] = {}
         self._agent: dict[str, Usage] = {}
         self._traced: dict[str, Usage] = {}
-        self._inner: dict[tuple[str, str | None], Usage] = {}
+        self._inner: InnerTally | None = None
         self._requests: list[Seen] = []
         # Each by source.
         self._unseen: dict[str, str] = {}
@@ -95,13 +100,16 @@ class Tally:
             self._output_tally().add_report(event, self.model)
         elif isinstance(event, RunningTotal):
             self._cost_stated = self._output_lacks_ids = True
-            warning = self._output_tally().add_total(event)
+            warning = self._add_total(event)
+        elif isinstance(event, Metered):
+            self._cost_stated = True
+            self.metered_by.add(source)
         elif isinstance(event, Counts):
             self._turns += event.turns
             self._tool_calls[source] = self._tool_calls.get(source, 0) + event.tool_calls
         elif isinstance(event, InnerUsage):
             self._cost_stated = True
-            add_usage(self._inner, (event.model, event.printed_id), event.usage)
+            self._add_inner(event, now_ns)
         elif isinstance(event, Unseen):
             self._unseen.setdefault(source, event.cause)
             if event.after_totals and self._output:
@@ -112,17 +120,19 @@ class Tally:
         return warning
 
     def update(self) -> None:
-        models, agent = dict(self._own), dict(self._agent)
-        for (model, printed_id), usage in self._inner.items():
-            add_usage(agent if self._output_shows(printed_id) else models, model, usage)
-        usage = sum(models.values(), NO_USAGE)
-        if self._output or agent:
-            larger, agent = self._larger_account(agent)
-            usage += larger
+        accounts = Accounts(dict(self._own), dict(self._agent), {})
+        if self._inner:
+            self._inner.add_to(accounts, PROXY in self.metered_by)
+        models, usage = accounts.own, sum(accounts.own.values(), NO_USAGE)
+        tool_calls = self._count_tool_calls() if self._tool_calls else 0
+        if self._output or accounts.read or accounts.told:
+            larger, agent = self._larger_account(accounts)
+            usage += replace(larger, tool_calls=0)
+            tool_calls = max(tool_calls, larger.tool_calls)
             for model, share in agent.items():
                 add_usage(models, model, share)
-        if self._turns or self._tool_calls:
-            usage += Usage(turns=self._turns, tool_calls=self._count_tool_calls())
+        if self._turns or tool_calls:
+            usage += Usage(turns=self._turns, tool_calls=tool_calls)
         self.usage, self.models = usage, models
         self.unseen = self._first_unseen() if self._unseen else ""
         if usage.unpriced_tokens or self.unseen:
@@ -148,15 +158,42 @@ class Tally:
         calls = [seen.call for seen in self._requests if seen.call and not seen.call.traced]
         if self._output and not self._agent:
             calls += self._output.calls
-        traced = dict(self._traced)
-        for (model, _), usage in self._inner.items():  # an inner run has spans of its own
-            add_usage(traced, model, usage)
-        return reconcile(calls, self.models, traced, start_ns, end_ns)
+        return reconcile(calls, self.models, self._traced, start_ns, end_ns)
+
+    def _add_total(self, total: RunningTotal) -> str:
+        output = self._output_tally()
+        if not self._inner:
+            return output.add_total(total)
+        before = output.read(self.model)[0].spend_usd
+        warning = output.add_total(total)
+        in_doubt = self._inner.cover(output.read(self.model)[0].spend_usd - before)
+        return AMBIGUOUS_TOTAL if in_doubt else warning
+
+    def _add_inner(self, event: InnerUsage, now_ns: int) -> None:
+        models, request = event.models, event.request
+        if request and models:
+            # Whatever its id, a request that the inner run sent is paid for.
+            sent = (event.source,) if event.source in WIRE else ()
+            seen = None if sent else self._index.find(INNER_RUN, request, self._number)
+            if seen and seen.call and INNER_RUN not in seen.sources:
+                seen.sources += (INNER_RUN,)
+                known, told = seen.call.usage, sum(models.values(), NO_USAGE)
+                models = {seen.call.model: known.best(told) - known}
+            else:
+                self._index.add(event.source, request, Seen((INNER_RUN, *sent), self._number))
+        for model, usage in models.items():
+            if event.traced:
+                add_usage(self._traced, model, usage)
+            elif usage.tokens.total > 0 and len(self._requests) < MAX_DETAILS:
+                start_ns = (request and request.start_ns) or self._idle_since_ns
+                self._requests.append(Seen((), self._number, Call(model, usage, start_ns, now_ns)))
+        self._inner = self._inner or InnerTally(self._output_shows)
+        self._inner.add(event, models)
 
     def _add_request(self, source: str, request: Request, now_ns: int) -> str:
         call = self._priced(source, request, now_ns)
         if source == PROXY:
-            self.proxied_requests += 1
+            self.metered_by.add(PROXY)
             self.proxied_calls.append(call)
         seen = self._index.find(source, request, self._number)
         if source == OUTPUT:
@@ -167,9 +204,11 @@ class Tally:
             self._index.add(source, request, seen)
         elif source in seen.sources:
             return _REPEATED if source == RECORD else ""
-        elif seen.tally != self._number and OUTPUT in seen.sources:
+        elif (seen.tally != self._number and OUTPUT in seen.sources) or (
+            INNER_RUN in seen.sources and not seen.call
+        ):
             seen.sources += (source,)
-            return ""  # an earlier iteration's output has counted it
+            return ""  # An earlier iteration's output has counted it, or an inner run.
 
         # Take back what was counted for this request, and count what is now known of it.
         if seen.call:
@@ -206,23 +245,28 @@ class Tally:
             model, usage, start_ns, now_ns, request.summed, request.traced or source == PROXY
         )
 
-    def _larger_account(self, requests: dict[str, Usage]) -> tuple[Usage, dict[str, Usage]]:
+    def _larger_account(self, accounts: Accounts) -> tuple[Usage, dict[str, Usage]]:
+        requests = accounts.read
         told, told_models = self._output.read(self.model) if self._output else (NO_USAGE, {})
+        for model, usage in accounts.told.items():
+            told += usage
+            add_usage(told_models, model, usage)
         read = sum(requests.values(), NO_USAGE)
         told_more = told.tokens.total > read.tokens.total
         self.bypassed = told_more or (bool(told.spend_usd) and not requests)
         if not requests:
             return told, told_models
-        usage = replace(told.best(read), turns=told.turns or read.turns)
+        tool_calls = max(told.tool_calls, read.tool_calls)
+        usage = replace(told.best(read), turns=told.turns or read.turns, tool_calls=tool_calls)
         if told_more:
             usage = replace(usage, unpriced_tokens=told.unpriced_tokens)
         return usage, spread(usage, told_models if told_more else requests)
 
-    def _output_shows(self, printed_id: str | None) -> bool:
+    def _output_shows(self, first_id: str, printing: Printing) -> bool:
         """Whether an inner run's agent printed into our own agent's output."""
-        if printed_id is None:
-            return False
-        return self._index.output_told(printed_id) if printed_id else self._output_lacks_ids
+        if first_id:
+            return self._index.output_told(first_id)
+        return printing == "always" and self._output_lacks_ids
 
     def _count_tool_calls(self) -> int:
         # The other sources only watch, and may see the same tool calls as these two.
@@ -230,7 +274,7 @@ class Tally:
         return max([told, *self._tool_calls.values()])
 
     def _first_unseen(self) -> str:
-        covered = (self.proxied_requests and not self.bypassed) or (
+        covered = (PROXY in self.metered_by and not self.bypassed) or (
             self._output and self._output.total_covers
         )
         causes = (why for source, why in self._unseen.items() if source != OUTPUT or not covered)

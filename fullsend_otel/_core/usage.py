@@ -114,6 +114,8 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
         )
 
     def __sub__(self, other: Usage) -> Usage:
+        if other is NO_USAGE:
+            return self
         return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
     def __add__(self, other: Usage) -> Usage:
@@ -196,14 +198,30 @@ class RunningTotal(Struct, frozen=True):
     covers_all: bool = False
 
 
-class InnerUsage(Struct, frozen=True, omit_defaults=True):
-    """More usage of a run that is going on inside this one."""
+# Whether an inner run's output reaches the outer run's reader.
+Printing = Literal["never", "maybe", "always"]
 
-    model: str
-    usage: Usage
-    # How to know it in our own agent's output: by this response id, or as usage with no id ("").
-    # None if the inner run prints none of it.
-    printed_id: str | None = None
+
+class InnerUsage(Struct, frozen=True):
+    """More usage of a run inside this one, and how to know it if another source tells of it."""
+
+    # An amount is negative where an estimate was lowered.
+    models: dict[str, Usage] = {}
+    # Which of the inner run's sources told of it, and of which request, if it is a single one.
+    source: str = ""
+    request: Request | None = None
+    # Only an agent's output told of it, so our proxy may have read the same requests.
+    from_output: bool = False
+    printing: Printing = "never"
+    # Names the output that it was printed in, if any, and gives the first response id there.
+    output_name: str = ""
+    first_id: str = ""
+    # It has spans of its own.
+    traced: bool = True
+
+
+class Metered(Struct, frozen=True):
+    """A model request has come to the gate."""
 
 
 class ToolStart(Struct, frozen=True, gc=False):
@@ -237,6 +255,6 @@ class Notice(Struct, frozen=True):
     text: str
 
 
-UsageEvent = (
-    Request | Report | RunningTotal | InnerUsage | ToolStart | ToolEnd | Counts | Unseen | Notice
+UsageEvent = (Request | Report | RunningTotal | InnerUsage | Metered) | (
+    ToolStart | ToolEnd | Counts | Unseen | Notice
 )

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fullsend_otel._log import log
+from fullsend_otel._run.environment import child_environment
 
 # For the calls that matter, the script asks us what to run. If we have been killed it gets no
 # answer, so no agent starts and no work leaves the sandbox.
@@ -116,6 +117,7 @@ class Sandbox:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
+            env=child_environment(),
             start_new_session=True,
         )
 

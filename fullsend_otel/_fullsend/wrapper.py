@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import tempfile
+import shutil
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
-from fullsend_otel._core.contract import Rank, Stop
+from fullsend_otel._core.contract import Rank, Stop, stop_by_outer_run
 from fullsend_otel._core.usage import Request, Unseen
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.ending import ending
@@ -22,10 +22,11 @@ from fullsend_otel._fullsend.sandbox import Sandbox
 from fullsend_otel._fullsend.steps import Steps
 from fullsend_otel._fullsend.upstream_metrics import StopNote
 from fullsend_otel._fullsend.upstream_run import STOP
+from fullsend_otel._run.environment import child_environment
 from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.result import RunResult
-from fullsend_otel._stores.files import replace_file
+from fullsend_otel._stores.files import replace_file, socket_folder
 from fullsend_otel._supervision.child import Child, ChildContext
 from fullsend_otel._supervision.console import STDOUT, Console
 from fullsend_otel._supervision.guard import Guard
@@ -42,34 +43,34 @@ class Wrapper:
 
     def __init__(self, options: Options, command: Command, console: Console, quiet: bool) -> None:
         self._options, self._command, self._quiet = options, command, quiet
-        options.prints_output = False
+        options.printing = "never"
         console.may_hold_back = False  # That would stop fullsend's recording, not its agent.
         self._context = ChildContext(console, Signals(), Guard())
         self._lock, self._exited, self._fault = threading.Lock(), threading.Event(), ""
 
     def run(self) -> int:
         signals = self._context.signals
-        # The folder holds a socket, whose path may have at most 104 bytes.
-        parent = None if len(tempfile.gettempdir()) < 70 else "/tmp"
         with (
             closing(self._context.guard),
-            tempfile.TemporaryDirectory(prefix="fullsend-otel-", dir=parent) as folder,
+            ExitStack() as cleanup,
             started(self._options) as run,
         ):
             self._run = run
-            self._sandbox = Sandbox(Path(folder))
+            cleanup.callback(shutil.rmtree, folder := socket_folder(), ignore_errors=True)
+            self._sandbox = Sandbox(folder)
             self._follower = Follower(run, self._command, self._sandbox)
             self._steps = Steps(run, self._follower)
-            # A shared budget may have refused the run.
+            if stop := stop_by_outer_run(run.room().reached):
+                run.stop(stop._replace(rank=Rank.BARRED))
             status = 124 if run.loop.barred or signals.received else self._run_fullsend(folder)
             self._conclude(status)
         self.result, state, upstream = run.result, run.state, self._follower.upstream
         if upstream and (run.loop.barred or state.interrupted or self._sandbox.deleting):
-            stop = StopNote(
+            note = StopNote(
                 1, state.stop_reason, run.result.reason, state.iterations, state.over_budget
             )
             with suppress(OSError):  # Only a later import needs this file.
-                replace_file(upstream.path / STOP, msgspec.json.encode(stop) + b"\n")
+                replace_file(upstream.path / STOP, msgspec.json.encode(note) + b"\n")
         if signals.received and state.stop_reason == "cancelled":
             return 128 + signals.received
         return 124 if state.outcome == "degraded" else status or int(bool(self._fault))
@@ -77,12 +78,10 @@ class Wrapper:
     def flush(self) -> None:
         self._context.flush(timed_out=self.result.stop_reason == "timeout")
 
-    def _run_fullsend(self, folder: str) -> int:
+    def _run_fullsend(self, folder: Path) -> int:
         run, signals, status = self._run, self._context.signals, 128
-        env = os.environ | {
-            "PATH": f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-            "TRACEPARENT": run.tracing.traceparent(run.start.span_id),
-        }
+        env = child_environment(run)
+        env["PATH"] = f"{folder}{os.pathsep}{env.get('PATH', os.defpath)}"
         thread = threading.Thread(target=self._follow, name="fullsend-follow", daemon=True)
         thread.start()
         try:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from fullsend_otel._core.usage import Unseen
-from fullsend_otel._gate.exchange import Answer, Budget, Exchange
+from fullsend_otel._gate.exchange import Account, Exchange
 from fullsend_otel._gate.input_bound import InputBounds
 from fullsend_otel._gate.model_request import ModelRequest
+from fullsend_otel._gate.steps import Answer
 from fullsend_otel._sources import model_apis
 
 _UNREAD = Unseen("a batch, image, audio or similar request went to a model API, and is not priced")
@@ -30,7 +31,13 @@ class Gate:
         self._changed = threading.Condition()
 
     def open(
-        self, budget: Budget, url: str, headers: Mapping[str, str], body: bytes, *, model_host: bool
+        self,
+        account: Account,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        *,
+        model_host: bool,
     ) -> Exchange | Answer | None:
         """None means to send the request as it is.
 
@@ -39,14 +46,14 @@ class Gate:
         """
         if (found := model_apis.api_at(urlsplit(url).path)) is None:
             if model_host or b'"model"' in body:
-                budget.settle(None, [_UNREAD])
+                account.end(None, [_UNREAD])
             return None
         try:
             request = ModelRequest(*found, url, headers, body)
             named = request.model or "/deployments/" in url
             if not (model_host or found[1] or (named and request.json.keys() & _PROMPT_KEYS)):
                 return None
-            exchange = Exchange(budget, self._bounds, request, self._forget)
+            exchange = Exchange(account, self._bounds, request, self._forget)
         except (ValueError, RecursionError) as error:
             cause = error if isinstance(error, ValueError) else "it is nested too deeply"
             is_json = "json" in headers.get("content-type", "json")
@@ -55,10 +62,6 @@ class Gate:
         with self._changed:
             self._open.add(exchange)
         return exchange
-
-    def has_admitted(self, body: bytes) -> bool:
-        with self._changed:
-            return any(exchange.sent_by_client == body for exchange in self._open)
 
     def wait_until_idle(self, seconds: float) -> None:
         with self._changed:

@@ -19,6 +19,8 @@ from fullsend_otel._sources.fields import Json, label, table
 IMAGE_TOKENS = 12_000
 # The provider's own instructions on how to call tools.
 _TOOL_PREAMBLE_TOKENS = 1000
+# The marks that a provider puts around a conversation, which a very short one has no bytes for.
+_FRAMING_TOKENS = 32
 _REMEMBERED_PROMPTS = 64
 # An earlier prompt that cannot lower the bound by more than this is not worth comparing.
 _NEGLIGIBLE_TOKENS = 100
@@ -63,6 +65,7 @@ class InputBounds:
         self._responses: OrderedDict[str, int] = OrderedDict()
         # The model that last answered for each name that was asked for.
         self.answered_by: dict[str, str] = {}
+        self.longest_reply = 0
 
     def of(self, model: str, request: Json, context_window: int) -> Bound:
         parts: dict[_PartKey, tuple[object, bytes]] = {}
@@ -83,6 +86,7 @@ class InputBounds:
                 known, least = earlier, bound
         new = [parts[key] for key in keys - known.parts]
         most = known.tokens.prompt + sum(_most_tokens(*part, context_window) for part in new)
+        most += _FRAMING_TOKENS if known is _NOTHING else 0
         likely = Tokens(sum(_most_tokens(*part, 0) for part in new) // 5, 0, known.tokens.prompt)
         if any(_SEALED_THINKING.search(encoded) for _, encoded in new):
             most += known.tokens.output  # the server expands it
@@ -96,6 +100,7 @@ class InputBounds:
 
     def remember(self, model: str, bound: Bound, response_id: str, tokens: Tokens) -> None:
         self._prompts.append(_Counted(model, bound.parts, bound.size, tokens))
+        self.longest_reply = max(self.longest_reply, tokens.output)
         self._responses[response_id] = tokens.total
         if len(self._responses) > _REMEMBERED_RESPONSES:
             self._responses.popitem(last=False)

@@ -67,6 +67,7 @@ class ModelRequest:
         takes_limit = takes_limit and address.hostname != "chatgpt.com"
         self.alterable = bool(takes_limit) and plain == body and not self.signed
 
+        self.sets_no_limit = not asked
         own_limit = model_apis.max_output_tokens(self.model)
         self.most_output = asked or own_limit or _ASSUMED_MAX_OUTPUT
         if api is model_apis.EMBEDDINGS:

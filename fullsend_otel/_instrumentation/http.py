@@ -11,10 +11,12 @@ from typing import Any, Self
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from fullsend_otel._log import log
-from fullsend_otel._run.ambient import here, http_hooks
+from fullsend_otel._run.ambient import here
 
 _GENAI = "google.genai._api_client"
 _lock = threading.Lock()
+# The calls of `instrument_http()` that have not been undone.
+http_hooks: set[object] = set()
 _registered: dict[str, Callable[[ModuleType], None]] = {}
 
 

@@ -7,16 +7,20 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import anyio
 
-from fullsend_otel._gate.exchange import WAIT_SECONDS, Answer, Count, Exchange, Send
+from fullsend_otel._gate.exchange import WAIT_SECONDS, Exchange
 from fullsend_otel._gate.gate import costs_money
+from fullsend_otel._gate.steps import Answer, Count, Send
+from fullsend_otel._instrumentation.abandoned import Outlasting
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream, idle_streams
 from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
 from fullsend_otel._run.wire import Wire
+from fullsend_otel._waiting import in_asyncio
 
 # The thread of the event loop that each async request is on.
 _loop_threads: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
@@ -47,8 +51,11 @@ class Hook:
             if not isinstance(step, Send):
                 exchange.close()
                 return self._answer(request, step)
-            exchange.sent_by_client = step.body
-            return self._metered(original(self._copy(request, "", step.body)), exchange, self._sync)
+            request, metered = self._copy(request, "", step.body), self._meter(exchange, self._sync)
+            outlasting = Outlasting(self._httpx, request, exchange)
+            if outlasting.seconds and not exchange.request.streams:
+                return outlasting.send(original, metered)
+            return metered(original(request))
 
     async def send_async(self, original: Callable[[Any], Any], request: Any) -> Any:
         if not (place := _place_of(request)):
@@ -68,9 +75,15 @@ class Hook:
             if not isinstance(step, Send):
                 exchange.close()
                 return self._answer(request, step)
-            exchange.sent_by_client = step.body
-            response = await original(self._copy(request, "", step.body))
-            return self._metered(response, exchange, self._async)
+            request, metered = (
+                self._copy(request, "", step.body),
+                self._meter(exchange, self._async),
+            )
+            if in_asyncio() and not exchange.request.streams:
+                return await Outlasting(self._httpx, request, exchange).send_async(
+                    original, metered
+                )
+            return metered(await original(request))
 
     @contextmanager
     def _closing_on_error(self, exchange: Exchange) -> Iterator[None]:
@@ -78,9 +91,11 @@ class Hook:
             yield
         except BaseException as error:
             httpx = self._httpx
-            gave_up = isinstance(error, httpx.ReadTimeout) or not isinstance(error, Exception)
-            host_failed = isinstance(error, httpx.ReadError | httpx.RemoteProtocolError)
-            exchange.close(sent=gave_up or host_failed, host_failed=host_failed)
+            after_sending = httpx.ReadTimeout | httpx.ReadError | httpx.RemoteProtocolError
+            if not exchange.abandoned:
+                exchange.close(
+                    sent=isinstance(error, after_sending) or not isinstance(error, Exception)
+                )
             raise
 
     def _copy(self, request: Any, path_suffix: str, body: bytes) -> Any:
@@ -99,11 +114,15 @@ class Hook:
         status, headers = answer.status, answer.headers
         return self._httpx.Response(status, headers=headers, content=answer.body, request=request)
 
-    def _metered(self, response: Any, exchange: Exchange, stream_type: type) -> Any:
+    def _meter(self, exchange: Exchange, stream_type: type) -> Callable[[Any], Any]:
+        return partial(self._metered, exchange, stream_type)
+
+    def _metered(self, exchange: Exchange, stream_type: type, response: Any) -> Any:
         headers = dict(response.headers)
         if response.is_stream_consumed:  # a transport that reads the whole body itself
             exchange.reply_started(response.status_code, headers | {"content-encoding": ""})
             exchange.relay(response.content)
+            exchange.relay(b"")
             exchange.close()
         else:
             for stale in exchange.reply_started(response.status_code, headers):
@@ -115,7 +134,7 @@ class Hook:
 def _place_of(request: Any) -> Place | None:
     if request.method != "POST" or not costs_money("POST", str(request.url)):
         return None
-    if (place := here()) and not place.run.ended.is_set():
+    if (place := here()) and not (place := place.in_this_process()).run.ended.is_set():
         return place
     # Chat services have paths such as /messages too. A body that is still a stream is left alone.
     with suppress(RuntimeError):

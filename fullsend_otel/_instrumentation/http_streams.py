@@ -12,11 +12,16 @@ from typing import Any
 
 import anyio
 
-from fullsend_otel._gate.exchange import Cut, Exchange
+from fullsend_otel._core.errors import CUT
+from fullsend_otel._gate.exchange import Exchange
+from fullsend_otel._gate.steps import Cut
+from fullsend_otel._waiting import in_asyncio
 
 # A caller may open a stream, and send another request before it reads it. If that request has to
 # wait for the stream's hold, it reads the stream ahead, as nobody else would.
 _IDLE_SECONDS = 0.5
+# A caller that closes a reply which is about to end waits this long for its usage.
+_CLOSING_SECONDS = 2
 _open: weakref.WeakSet[_Stream] = weakref.WeakSet()
 _open_lock = threading.Lock()
 
@@ -55,7 +60,7 @@ class _Stream:
                 self._ready.append(self._exchange.relay(chunk or b""))
         except Exception as error:
             cut = isinstance(error, Cut)
-            self._ready.append(self._cut_error("the run's cap cut this reply") if cut else error)
+            self._ready.append(self._cut_error(CUT) if cut else error)
             chunk = None
         if chunk is None:
             self._end()
@@ -93,8 +98,16 @@ class SyncStream(_Stream):
                     self._take(error)
 
     def close(self) -> None:
+        if self._exchange.abandon():
+            reader = threading.Thread(target=self._read_to_end, name="fullsend-http", daemon=True)
+            reader.start()
+            reader.join(_CLOSING_SECONDS)
         self._end()
         self._inner.close()
+
+    def _read_to_end(self) -> None:
+        while not self._ended:
+            self.read_ahead()
 
 
 class AsyncStream(_Stream):
@@ -109,13 +122,11 @@ class AsyncStream(_Stream):
 
     async def read_for_another(self) -> None:
         """Cancelling the request that waits must not end this stream."""
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
+        if in_asyncio():
+            await asyncio.shield(self.read_ahead())
+        else:
             with anyio.CancelScope(shield=True):
                 await self.read_ahead()
-        else:
-            await asyncio.shield(self.read_ahead())
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while self._ready or not self._ended:
@@ -136,8 +147,13 @@ class AsyncStream(_Stream):
                     raise
 
     async def aclose(self) -> None:
-        self._end()
-        await self._inner.aclose()
+        try:
+            with anyio.move_on_after(_CLOSING_SECONDS):
+                while not self._ended and self._exchange.abandon():
+                    await self.read_ahead()
+        finally:
+            self._end()
+            await self._inner.aclose()
 
 
 def _close_in_thread(exchange: Exchange) -> None:

@@ -28,11 +28,14 @@ class Peer:
         self.socket.settimeout(None)
         self.socket.sendall(b"".join(self.http.send(event) or b"" for event in events))
 
-    def receive(self, client: Peer | None = None) -> Any:
-        """The next event. Raises `ClientGone` if `client` hangs up in the meantime."""
+    def receive(self, client: Peer | None = None, seconds: float | None = None) -> Any:
+        """The next event. Raises `ClientGone` if `client` hangs up in the meantime.
+
+        It is None if nothing has come within `seconds`.
+        """
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            if self.read_available() is None:
-                self._wait(client)
+            if self.read_available() is None and not self._wait(client, seconds):
+                return None
         return event
 
     def body(self, client: Peer | None = None) -> Iterator[bytes]:
@@ -61,13 +64,14 @@ class Peer:
             self.http.start_next_cycle()
         return reusable
 
-    def _wait(self, client: Peer | None) -> None:
+    def _wait(self, client: Peer | None, seconds: float | None) -> bool:
         with selectors.DefaultSelector() as selector:
             for peer in filter(None, (self, client)):
                 selector.register(peer.socket, selectors.EVENT_READ)
-            selector.select()
+            ready = selector.select(seconds)
         if client:
             client.require_present()
+        return bool(ready)
 
 
 def tunnel(one: socket.socket, other: socket.socket) -> None:

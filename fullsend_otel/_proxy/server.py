@@ -15,7 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fullsend_otel._gate.exchange import Answer, Exchange
+from fullsend_otel._gate.exchange import Exchange
+from fullsend_otel._gate.steps import Answer
 from fullsend_otel._proxy.authority import Authority
 from fullsend_otel._proxy.session import Session, Shared
 from fullsend_otel._proxy.settings import ProxySettings

@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 import h11
 
 from fullsend_otel._gate.encodings import decoder
-from fullsend_otel._gate.exchange import WAIT_SECONDS, Answer, Count, Cut, Exchange, Send
+from fullsend_otel._gate.exchange import READ_ON_SECONDS, WAIT_SECONDS, Exchange
 from fullsend_otel._gate.gate import costs_money
 from fullsend_otel._gate.model_request import MAX_REQUEST_BYTES
+from fullsend_otel._gate.steps import Answer, Count, Cut, Send
 from fullsend_otel._proxy.authority import Authority
 from fullsend_otel._proxy.peer import ClientGone, Peer, tunnel
 from fullsend_otel._proxy.settings import Address, ProxySettings, address_of
@@ -145,7 +146,12 @@ class Session:
     def _admit(self, request: h11.Request, target: str, exchange: Exchange) -> None:
         for step in exchange.admit():
             if isinstance(step, Send):
-                self._relay(request, target, step.body, exchange)
+                try:
+                    self._relay(request, target, step.body, exchange)
+                except (ClientGone, OSError):
+                    if self._upstream and exchange.abandon():
+                        _read_on(self._upstream, exchange)
+                    raise
             elif isinstance(step, Answer):
                 self._answer(step)
             elif isinstance(step, Count):
@@ -175,7 +181,7 @@ class Session:
         except _NETWORK_ERRORS as error:
             problem = f"{self._origin[1]} cannot be reached: {_cause(error)}"
             if exchange:
-                exchange.close(sent=self._sent, host_failed=True)
+                exchange.close(sent=self._sent)
                 self._shared.warn(f"the model host {problem}")
             self._answer(Answer(502, problem))
             return
@@ -251,6 +257,22 @@ class Session:
         if self._upstream:
             self._upstream.socket.close()
             self._upstream = None
+
+
+def _read_on(upstream: Peer, exchange: Exchange) -> None:
+    """Read the rest of a reply that the client has left, for its usage."""
+    deadline = time.monotonic() + READ_ON_SECONDS
+    while exchange.in_flight and time.monotonic() < deadline:
+        event = upstream.receive(seconds=1)
+        if isinstance(event, h11.Response):
+            exchange.reply_started(event.status_code, _as_dict(event))
+        elif isinstance(event, h11.Data):
+            exchange.relay(bytes(event.data))
+        elif isinstance(event, h11.EndOfMessage):
+            exchange.relay(b"")
+            return
+        elif event and not isinstance(event, h11.InformationalResponse):
+            return
 
 
 def _as_dict(message: h11.Request | h11.Response | h11.InformationalResponse) -> dict[str, str]:

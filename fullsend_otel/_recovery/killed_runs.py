@@ -23,9 +23,11 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
         iteration.end_ns, iteration.error, iteration.exit_code = died_ns, "killed", -1
         if start.limits.dollar_cap and not iteration.usage.reported_usd:
             iteration.events.append(Event("zero_cost", died_ns))
-        state = snapshot(state, iteration, died_ns)
+    state = snapshot(state, iteration, checkpoint.held_usd, died_ns)
     if not state.stop_reason:
         state.stop_reason, state.detail = "killed", ""
+        if checkpoint.held_usd:
+            state.unknown_cost_iterations = max(1, state.unknown_cost_iterations)
         if directory.is_behind() or checkpoint.outdated:
             fault = "journal is damaged" if checkpoint.outdated else "files could not be written"
             state.unknown_cost_iterations = max(1, state.unknown_cost_iterations)

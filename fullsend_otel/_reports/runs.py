@@ -88,4 +88,4 @@ def _unfinished(directory: RunDirectory) -> _Unfinished | None:
     state.end_ns = state.end_ns or time.time_ns()
     if iteration:
         iteration.end_ns = iteration.end_ns or state.end_ns
-    return start, snapshot(state, iteration, state.end_ns), iteration
+    return start, snapshot(state, iteration, journal[1].held_usd, state.end_ns), iteration

@@ -48,7 +48,7 @@ class Scratch:
         while batch := [load(directory) for directory in list(islice(directories, _BATCH))]:
             runs = list(filter(None, batch))
             unreadable += len(batch) - len(runs)
-            for run, rows in [(run, rows_of(run.summary)) for run in runs]:
+            for run, rows in [(run, rows_of(run.summary.own_part())) for run in runs]:
                 self._add(run, *rows)
         return unreadable
 
@@ -56,7 +56,7 @@ class Scratch:
         self, run: LoadedRun, row: RunRow, models: list[ModelRow], labels: list[LabelRow]
     ) -> None:
         if self._whole_metrics:
-            row = row._replace(summary=run.summary.as_json().decode())
+            row = row._replace(summary=run.summary.own_part().as_json().decode())
         upstream_run = run.summary.upstream_run or None
         values = (*row, bytes(run.directory.path), upstream_run, msgspec.json.encode(run.rank))
         while not self.db.execute(_INSERT_RUN, values).rowcount:

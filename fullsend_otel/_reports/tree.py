@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fullsend_otel._core.text import printable, spend_of_cap
+from fullsend_otel._core.text import dollars, printable, spend_of_cap
 from fullsend_otel._reports import words
 from fullsend_otel._reports.runs import LoadedRun, read_steps
 from fullsend_otel._reports.summary import Total
@@ -23,9 +23,11 @@ def _facts(run: Metrics) -> dict[str, str]:
     spend = spend_of_cap(run.spend_usd, run.cost_source, run.unconfirmed_usd, run.max_cost_usd)
     if run.total_cost_usd and run.estimated_usd:
         spend += f": {words.parts(Total.of(run))}"
+    rest = run.after_outer_run
+    but = f", but for the {dollars(rest.spend_usd)} that came after its end" if rest else ""
     return {
         "Run": run.run_id,
-        "Inside": run.outer_run_id and f"{run.outer_run_id}, whose spend includes this run's",
+        "Inside": run.outer_run_id and f"{run.outer_run_id}, whose spend includes this run's{but}",
         "Agent": run.agent,
         "Work item": run.work_item_id if run.work_item_id != "unknown" else "",
         "Labels": ", ".join(f"{key}={value}" for key, value in run.labels.items()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 from opentelemetry.context import Context
@@ -9,15 +10,14 @@ from opentelemetry.context import Context
 from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._log import log_announcement
-from fullsend_otel._run.inbox import Inbox
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.starting import start_worker
+from fullsend_otel._run.ticker import live_runs
 from fullsend_otel._telemetry import tracing
 
-# The calls of `instrument_http()` that have not been undone.
-http_hooks: set[object] = set()
-# Every run that is going on in this process.
-live_runs: set[LiveRun] = set()
+# By process id, and by the run that the process was forked from.
+_workers: dict[tuple[int, LiveRun], LiveRun] = {}
 
 
 class Place(NamedTuple):
@@ -25,11 +25,17 @@ class Place(NamedTuple):
     # None between two iterations.
     iteration: LiveIteration | None
 
+    def in_this_process(self) -> Place:
+        if not self.run.forked:
+            return self
+        key = os.getpid(), self.run
+        return Place(_workers.get(key) or _workers.setdefault(key, start_worker(self.run)), None)
+
     def charge(self, source: str, *events: UsageEvent) -> None:
-        if self.run.forked:
-            Inbox(self.run.recorder.path).post(source, events)
-        else:
-            self.run.charge(self.iteration, events, source)
+        run, iteration = self.in_this_process()
+        run.charge(iteration, events, source)
+        if run is not self.run and run.ended.is_set():
+            raise RuntimeError("the run has ended, so this worker's usage is not counted")
 
 
 def here(within: Context | None = None) -> Place | None:
@@ -37,14 +43,8 @@ def here(within: Context | None = None) -> Place | None:
     return Place(run, iteration) if run else None
 
 
-def enclosing_run() -> Place | None:
-    """Without the HTTP hook, the caller decides what to record to which of two nested runs."""
-    place = here() if http_hooks else None
-    return place if place and not (place.run.ended.is_set() or place.run.forked) else None
-
-
 def warn_of_lost_context(what: str) -> None:
-    for run in [run for run in list(live_runs) if not run.ended.is_set()]:
+    for run in live_runs():
         run.warnings.once(
             f"{what} outside any run is not counted; if it belongs to this one, start its thread "
             "with contextvars.copy_context().run or asyncio.to_thread",

@@ -1,22 +1,43 @@
-"""The variables that a run's children get."""
+"""The one place that says which variables a child process gets."""
 
 from __future__ import annotations
 
+import os
 from decimal import Decimal
 
+from fullsend_otel._run.children import PARENT_VARIABLE, Children
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 
+# The store's URL holds a password, and the run books all that its children spend.
+_SHARED_BUDGETS = ("FULLSEND_OTEL_STORE", "FULLSEND_OTEL_BUDGETS")
+_SECRETS = (*_SHARED_BUDGETS, "FULLSEND_OTEL_NOTIFY")
+_OF_AN_OUTER_RUN = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD", PARENT_VARIABLE)
 
-def run_variables(run: LiveRun, iteration: LiveIteration) -> dict[str, str]:
-    env = {
-        "TRACEPARENT": run.tracing.traceparent(iteration.state.span_id),
-        "FULLSEND_ITERATION": str(iteration.state.number),
-    }
+
+def child_environment(
+    run: LiveRun | None = None, iteration: LiveIteration | None = None
+) -> dict[str, str]:
+    """For a program that the command starts."""
+    env = dict(os.environ) | (run_variables(run, iteration) if run else {})
+    for name in (*_SECRETS, *(name for name in _OF_AN_OUTER_RUN if not env.get(name))):
+        env.pop(name, None)
+    return env
+
+
+def run_variables(run: LiveRun, iteration: LiveIteration | None) -> dict[str, str]:
+    """What to lay over the environment. A variable that a child must not inherit is made empty."""
+    env = {name: "" for name in (*_SHARED_BUDGETS, *_OF_AN_OUTER_RUN) if name in os.environ}
+    span_id = iteration.state.span_id if iteration else run.start.span_id
+    env["TRACEPARENT"] = run.tracing.traceparent(span_id)
     if run.recorder.path:
         env["FULLSEND_RUN_DIR"] = str(run.recorder.path)
-    if (remaining := run.remaining_usd()) is not None:
+    if iteration:
+        env["FULLSEND_ITERATION"] = str(iteration.state.number)
+    if iteration and (remaining := run.remaining_usd()) is not None:
         env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
+    if not run.forked:
+        run.observer(Children)
     for observer in run.observers:
         env |= observer.environment()
     return env

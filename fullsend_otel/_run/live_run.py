@@ -6,14 +6,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from fullsend_otel._config import price_list
 from fullsend_otel._core import explain
 from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.contract import Stop
 from fullsend_otel._core.errors import BudgetExhausted
+from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.meter import Meter
@@ -26,6 +27,7 @@ from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.lock import RunLock, once_unlocked
 from fullsend_otel._run.observer import Observer, Snapshot
 from fullsend_otel._run.options import Options
+from fullsend_otel._run.parent import Terms
 from fullsend_otel._run.recorder import Recorder
 from fullsend_otel._run.result import RunResult, result_of
 from fullsend_otel._sources.base import Invocation
@@ -35,11 +37,6 @@ from fullsend_otel._telemetry.tracing import Tracing
 from fullsend_otel._waiting import SECONDS_ONCE_CANCELLED
 
 _Kind = TypeVar("_Kind", bound=Observer)
-TICK_SECONDS = 0.25
-# The journal is written at least this often, so that it tells how long a killed run lived.
-_HEARTBEAT_SECONDS = 5
-# An iteration that ends sooner than this after the budget warning carries the news itself.
-_WARNING_SPAN_DELAY_NS = 10**9
 
 
 class LiveRun:
@@ -62,9 +59,9 @@ class LiveRun:
         self.current: LiveIteration | None = None
         self.last: LiveIteration | None = None
         self.observers: list[Observer] = []
+        self.terms = Terms(start.run_id)
         self.ended = threading.Event()
         self._pid = os.getpid()
-        self._warned_ns = self._ticks = 0
         self._conversations: dict[str, Any] = {}
 
     # What is known so far
@@ -85,27 +82,34 @@ class LiveRun:
     @property
     def usage(self) -> Usage:
         """The run's total, the open iteration included."""
-        if self.forked:
-            return self.meter.usage
         with self.lock:
             return self.meter.usage
 
     @property
     def result(self) -> RunResult:
         """How the run ended, or how it would end now."""
-        state = self.state if self.ended.is_set() else self._so_far(self.loop.ending())
+        state = self.state if self.ended.is_set() else self.so_far(self.loop.ending())
         return result_of(self.start, state, self.options.steps or [], self.recorder.path)
+
+    def so_far(self, stop: Stop | None = None) -> RunState:
+        with nullcontext() if self.forked else self.lock:
+            return self.loop.snapshot(self.current.now_ns() if self.current else 0, stop)
 
     def remaining_usd(self) -> float | None:
         self.poll()
-        return self.limits.remaining_usd(self.usage)
+        with nullcontext() if self.forked else self.lock:
+            return self.meter.remaining_usd()
+
+    def room(self) -> Room:
+        with self.lock:
+            return self.meter.room().within(self.meter.outer_room)
 
     def observer(self, make: Callable[[LiveRun], _Kind]) -> _Kind:
         """The observer of this class, which is made on first use."""
         with self.lock:
             found: Any = next((each for each in self.observers if type(each) is make), None)
             if found is None:
-                self.observers = [*self.observers, found := make(self)]
+                self.observers.append(found := make(self))
             return found  # type: ignore[no-any-return]
 
     # The loop
@@ -190,7 +194,7 @@ class LiveRun:
             late = exit_code is None and not state.verified and iteration.is_late(limits)
             self.loop.end(state, timed_out or late, time.time_ns())
             self.meter.close(iteration.tally)
-            self.current, self._warned_ns = None, 0
+            self.current = None
             self.publish(just_ended=state)
             self.emit(*iteration.child_spans(), spans.agent_span(self.start, self.state, state))
 
@@ -215,8 +219,10 @@ class LiveRun:
             with self.lock:
                 self._poll()
                 self.loop.finish(limit, time.time_ns())
-                self.ended.set()
                 self.publish()
+                self.ended.set()
+                for observer in self.observers:
+                    observer.finished()
             if not any(observer.delays_root_span for observer in self.observers):
                 self._record_end()
         finally:
@@ -280,27 +286,27 @@ class LiveRun:
             self._charged(late, events, source)
             self.emit(*late.child_spans())
 
+    def allow(self, claim: Claim) -> Allowance | Refusal | None:
+        """As `Meter.allow`, and under all that is above the run. Needs the lock."""
+        self._poll()
+        allowed = self.meter.allow(claim)
+        for observer in self.observers:
+            if isinstance(allowed, Allowance):
+                allowed = observer.allow(claim, allowed)
+        return allowed
+
+    def refuse(self, iteration: LiveIteration | None, refusal: Refusal) -> None:
+        with self.lock:
+            if not self.ended.is_set():
+                self.loop.refuse(iteration.state if iteration else None, refusal)
+                self.publish(refusal=refusal)
+
     def poll(self) -> None:
         """Take in what has happened outside the run, and what the agent wrote to its own files."""
         if not self.forked:
             with self.lock:
                 if not self.ended.is_set():
                     self._poll()
-
-    def tick(self) -> None:
-        """What must go on while nobody calls the run. It is due every `TICK_SECONDS`."""
-        self.poll()
-        self._ticks += 1
-        with self.lock:
-            if not (self._ticks % (_HEARTBEAT_SECONDS / TICK_SECONDS) or self.ended.is_set()):
-                self.publish()
-            current, now_ns = self.current, time.time_ns()
-            if current and 0 < self._warned_ns < now_ns - _WARNING_SPAN_DELAY_NS:
-                self._warned_ns = 0
-                self.emit(spans.warning_span(self.start, self._so_far(), current.state, now_ns))
-        self.recorder.sync()
-        if current and current.stream:
-            price_list.preload()  # while the agent starts, so that its first cost need not wait
 
     # News going out
 
@@ -317,25 +323,27 @@ class LiveRun:
         self,
         source: str = "",
         events: Sequence[UsageEvent] = (),
+        refusal: Refusal | None = None,
         just_ended: IterationState | None = None,
     ) -> None:
         """The run has changed: journal it, and tell the observers."""
         with self.lock:
             if self.loop.news:
                 self._pass_on_news()
-            self.recorder.checkpoint(self.start, self.state, just_ended or self.loop.current)
-            if self.observers:
-                snapshot = Snapshot(self.start, self._so_far(), source, events)
-                for observer in self.observers:
-                    observer.changed(snapshot)
+            meter, current = self.meter, self.loop.current
+            self.state.unconfirmed_usd, held = meter.kept.spend_usd, meter.held
+            self.recorder.checkpoint(self.start, self.state, just_ended or current, held.spend_usd)
+            if watching := [each for each in self.observers if each.follows_changes]:
+                tickets = [ticket for hold in meter.holds for ticket in hold.tickets]
+                figures = current.cost_source if current else "", meter.kept, held, tickets
+                run = Snapshot(self.start, self.so_far(), *figures, source, events, refusal)
+                for observer in watching:
+                    observer.changed(run)
 
     def _pass_on_news(self) -> None:
         news, self.loop.news = self.loop.news, []
         for announcement in news:
             log_announcement(announcement)
-            if announcement.name == "budget_warning":
-                self._warned_ns = time.time_ns()
-                self.recorder.leave_budget_warning(announcement.message)
             for observer in self.observers:
                 observer.announced(announcement)
 
@@ -356,11 +364,8 @@ class LiveRun:
     def _iteration(self, state: IterationState) -> LiveIteration:
         return LiveIteration(state, self.meter, self.options.model, self.warnings.once)
 
-    def _so_far(self, stop: Stop | None = None) -> RunState:
-        return self.loop.snapshot(self.current.now_ns() if self.current else 0, stop)
-
     def _exhausted(self, stop: Stop) -> BudgetExhausted:
-        reason = explain.reason(self.start, self._so_far(stop))
+        reason = explain.reason(self.start, self.so_far(stop))
         return BudgetExhausted(reason, stop.reason, self.start.run_id)
 
     def _poll(self) -> None:

@@ -17,6 +17,7 @@ from fullsend_otel._config.work_item import work_item_from_environment
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import Limits, amount, whole
 from fullsend_otel._core.text import valid_unicode
+from fullsend_otel._core.usage import Printing
 from fullsend_otel._log import log
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.locations import default_output_dir
@@ -45,8 +46,8 @@ class Options:
     notify: list[str] = field(repr=False)
     proxy: ProxySettings | None = None
     budgets: Reservation | None = None
-    # The agent's output is passed on to our own stdout, where an outer run may read it.
-    prints_output: bool = True
+    # Whether an outer run reads this one's usage on our stdout too.
+    printing: Printing = "maybe"
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
@@ -155,7 +156,7 @@ def budgets(given: str | os.PathLike[str] | None, run: Options) -> Reservation |
         return None
     from fullsend_otel._budgets.reservation import Reservation
 
-    return Reservation(path("budgets", given), run.name, run.work_item_id, run.labels)
+    return Reservation.from_file(path("budgets", given), run.name, run.work_item_id, run.labels)
 
 
 def proxy(wanted: object, hosts: Iterable[str] | None) -> ProxySettings | None:

@@ -58,10 +58,14 @@ class Recorder:
         return f"make up for it with: fullsend-otel send {self.path}"
 
     def checkpoint(
-        self, start: RunStart, state: RunState, iteration: IterationState | None
+        self,
+        start: RunStart,
+        state: RunState,
+        iteration: IterationState | None,
+        held_usd: float = 0,
     ) -> None:
         if self.directory:
-            checkpoint = Checkpoint(state, iteration, time.time_ns())
+            checkpoint = Checkpoint(state, iteration, time.time_ns(), held_usd)
             self._on_disk(self.directory.write_checkpoint, start, checkpoint)
 
     def sync(self) -> None:
@@ -89,9 +93,9 @@ class Recorder:
         if self.path:
             self._on_disk(replace_file, self.path / BUDGET_WARNING, message.encode(), sync=False)
 
-    def leave_booking(self, booking: bytes) -> None:
+    def leave_booking(self, booking: str) -> None:
         if self.path:
-            self._on_disk(replace_file, self.path / BOOKING, booking)
+            self._on_disk(replace_file, self.path / BOOKING, booking.encode())
 
     def drop_booking(self) -> None:
         if self.directory:

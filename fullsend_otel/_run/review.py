@@ -9,6 +9,7 @@ from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
 from fullsend_otel._core.text import dollars
+from fullsend_otel._core.usage import PROXY
 from fullsend_otel._log import Warnings
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources import RUNTIMES
@@ -27,8 +28,8 @@ def findings(
         warnings.once(bypassed)
     if limits.dollar_cap and not usage.reported_usd:
         event = zero_cost(iteration, limits)
-        if bypassed or (state.refused and not usage.tokens.total):
-            event = event._replace(message="")  # its cause has been said
+        if bypassed or (iteration.tally.metered_by and not usage.tokens.total):
+            event = event._replace(message="")  # It was refused, or its cause has been said.
         said_before = not (event.is_warning or warnings.is_first("zero_cost"))
         yield event._replace(message="") if said_before else event
     elif usage.unpriced_tokens and limits.dollar_cap:
@@ -73,9 +74,9 @@ def zero_cost(iteration: LiveIteration, limits: Limits) -> Announcement:
 
 def _bypassed_proxy(iteration: LiveIteration) -> str:
     tally = iteration.tally
-    if tally.proxied_requests and tally.bypassed:
+    if PROXY in tally.metered_by and tally.bypassed:
         finding = "the agent's output shows more usage than came through the proxy"
-    elif not (tally.proxied_requests or iteration.state.refused):
+    elif not (PROXY in tally.metered_by or iteration.state.refused):
         finding = "no model request came through the proxy"
     else:
         return ""

@@ -13,12 +13,12 @@ from opentelemetry.trace import TracerProvider
 
 from fullsend_otel._config.prices import PricesArgument
 from fullsend_otel._run import exceptions
-from fullsend_otel._run.ambient import enclosing_run
 from fullsend_otel._run.iteration import Entered, Iteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import read_options
 from fullsend_otel._run.result import RunResult
 from fullsend_otel._run.starting import Admission, start_run
+from fullsend_otel._waiting import in_asyncio
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -100,7 +100,7 @@ class Run:
 
     def __enter__(self) -> Self:
         self._require_unused()
-        self._started = _Loops(start_run(self._options, Admission(self._options, enclosing_run())))
+        self._started = _Loops(start_run(self._options, Admission(self._options)))
         return self
 
     def __exit__(
@@ -121,14 +121,12 @@ class Run:
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
 
-        if not _in_asyncio():
+        if not in_asyncio():
             return self.__enter__()
         self._require_unused()
         # Runs that wait for a budget would fill the loop's own pool, which others need to end.
         own_thread = ThreadPoolExecutor(1, "fullsend-admission")
-        admitting = own_thread.submit(
-            contextvars.copy_context().run, Admission, self._options, enclosing_run()
-        )
+        admitting = own_thread.submit(contextvars.copy_context().run, Admission, self._options)
         own_thread.shutdown(wait=False)
         try:
             admission = await asyncio.wrap_future(admitting)
@@ -149,7 +147,7 @@ class Run:
         import asyncio
 
         run = self._loops.run
-        if run.forked or not _in_asyncio():
+        if run.forked or not in_asyncio():
             return self.__exit__(kind, error, traceback)
         try:
             return exceptions.finish(run, error)
@@ -166,15 +164,6 @@ class Run:
     def _require_unused(self) -> None:
         if self._started:
             raise RuntimeError("a Run is used once; make a new one")
-
-
-def _in_asyncio() -> bool:
-    import asyncio
-
-    try:
-        return bool(asyncio.get_running_loop())
-    except RuntimeError:  # another framework, such as trio
-        return False
 
 
 def _give_up(admitting: Future[Admission]) -> None:

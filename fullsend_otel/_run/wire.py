@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from fullsend_otel._core.meter import Hold, Refused, Room
+from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
 from fullsend_otel._core.price import Price
-from fullsend_otel._core.usage import HTTP, PROXY, Billing, Usage, UsageEvent
-from fullsend_otel._gate.exchange import Answer, Exchange
+from fullsend_otel._core.usage import HTTP, PROXY, Billing, Metered, Usage, UsageEvent
+from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.gate import Gate
-from fullsend_otel._run.ambient import Place
+from fullsend_otel._gate.steps import Answer
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.observer import Observer
-from fullsend_otel._run.outer_run import OuterRun
 
 if TYPE_CHECKING:
     from fullsend_otel._proxy.server import Proxy
 
 # An agent that has exited has closed its connections, but the proxy may not have seen that yet.
 _SETTLING_SECONDS = 1.0
-_FORKED = (
-    "a forked process's model requests are counted, but cannot be refused before they are sent; "
-    "use threads or tasks, or Run(proxy=True) with iteration.env"
-)
 
 
 class Wire(Observer):
@@ -33,20 +29,23 @@ class Wire(Observer):
         self._run = run
         self._gate = Gate()
         self._proxy: Proxy | None = None
+        self._used_tickets: set[str] = set()
         if run.options.proxy:
             from fullsend_otel._proxy.server import Proxy
 
             self._proxy = Proxy(run.options.proxy, self._from_proxy, run.warnings.once)
 
-    def environment(self) -> dict[str, str]:
-        return self._proxy.env if self._proxy else {}
-
     def from_client(
         self, iteration: LiveIteration | None, url: str, headers: Mapping[str, str], body: bytes
     ) -> Exchange | Answer | None:
         """A request that this process is about to send."""
-        budget = _Budget(self._run, iteration, HTTP)
-        return self._gate.open(budget, url, headers, body, model_host=False)
+        account = _RunAccount(self._run, iteration, HTTP)
+        if opened := self._gate.open(account, url, headers, body, model_host=False):
+            account.mark_metered()
+        return opened
+
+    def environment(self) -> dict[str, str]:
+        return self._proxy.env if self._proxy else {}
 
     def before_end(self) -> None:
         if self._proxy:
@@ -60,73 +59,95 @@ class Wire(Observer):
     def _from_proxy(
         self, url: str, headers: dict[str, str], body: bytes
     ) -> Exchange | Answer | None:
-        if self._gate.has_admitted(body):  # this process is using its own proxy
-            return None
-        budget = _Budget(self._run, self._run.current, PROXY)
-        return self._gate.open(budget, url, headers, body, model_host=True)
+        account, opened = _RunAccount(self._run, self._run.current, PROXY), None
+        if self._has_ticket(body) or (
+            opened := self._gate.open(account, url, headers, body, model_host=True)
+        ):
+            account.mark_metered()
+        return opened
+
+    def use_up(self, ticket: str) -> None:
+        """It is for a proxy further out. Needs the run's lock."""
+        self._used_tickets.add(ticket)
+
+    def _has_ticket(self, body: bytes) -> bool:
+        """Whether the HTTP hook or an inner run has admitted this request. It passes once."""
+        with self._run.lock:
+            tickets = {ticket for hold in self._run.meter.holds for ticket in hold.tickets}
+            self._used_tickets &= tickets
+            digest = _digest(body) if tickets - self._used_tickets else ""
+            for ticket in tickets - self._used_tickets:
+                if ticket.startswith(digest):
+                    self._used_tickets.add(ticket)
+                    return True
+        return False
 
 
-class _Budget:
-    """One request's view of its run, and of the runs in this process that enclose that one."""
+class _RunAccount:
+    """One request's view of its run."""
 
     def __init__(self, run: LiveRun, iteration: LiveIteration | None, source: str) -> None:
         self._run, self._iteration, self._source = run, iteration, source
-        outer = next((each.enclosing for each in run.observers if isinstance(each, OuterRun)), None)
-        self._outer = _Budget(*outer, source) if outer and not outer.run.ended.is_set() else None
-        self._outer_hold: Hold | None = None
-        self._outer_is_tighter = False
+
+    def mark_metered(self) -> None:
+        """If all that follows is errors and refusals, the cost is known to be nothing."""
+        if not (self._iteration and self._source in self._iteration.tally.metered_by):
+            with self._run.lock:
+                self._run.loop.state.metered = True
+                self.end(None, [Metered()])
 
     def price(self, model: str, billing: Billing) -> Price | None:
         return self._run.options.prices.find(model, billing)
 
     def room(self) -> Room:
-        if self._run.forked:
-            return Room()
-        with self._run.lock:
-            own = self._run.meter.room()
-        outer = self._outer.room() if self._outer else own
-        self._outer_is_tighter = outer.usd < own.usd or outer.tokens < own.tokens
-        return min(own, outer)._replace(tokens=min(own.tokens, outer.tokens))
+        return self._run.room()
 
-    def hold(self, most: Usage) -> Hold | Refused | None:
+    def hold(self, claim: Claim) -> tuple[Hold, Allowance] | Refusal | None:
         run = self._run
-        if run.forked:
-            if run.limits.held(most):
-                run.warnings.once(_FORKED)
-            return Hold(most)
-        run.poll()
         with run.lock:
-            run.state.metered = True
-            held = run.meter.hold(most)
-        if self._outer and isinstance(held, Hold):
-            if not isinstance(outer := self._outer.hold(most), Hold):
-                self._outer_is_tighter |= bool(outer)
-                self.settle(held, ())
-                return outer
-            self._outer_hold = outer
-        return held
+            if run.ended.is_set():
+                return Refusal("", "its run has ended")
+            if not isinstance(allowed := run.allow(claim), Allowance):
+                return allowed
+            run.meter.holds.add(hold := Hold(claim.usage(allowed.output)))
+            run.publish()
+            return hold, allowed
 
-    def settle(self, hold: Hold | None, events: Sequence[UsageEvent]) -> None:
+    def sending(self, hold: Hold, body: bytes) -> None:
         run = self._run
-        with nullcontext() if run.forked else run.lock:
-            if hold:
-                run.meter.release(hold)
-            if events and not run.ended.is_set():
-                Place(run, self._iteration).charge(self._source, *events)
-        if self._outer:  # the inner run has told it of the usage
-            self._outer.settle(self._outer_hold, ())
+        is_outermost = self._source == PROXY and not run.start.outer_run_id
+        if run.terms.proxied and not is_outermost:
+            ticket = _digest(body) + os.urandom(4).hex()
+            with run.lock:
+                hold.tickets = [ticket]
+                if self._source == PROXY:
+                    run.observer(Wire).use_up(ticket)
+                if not run.ended.is_set():
+                    run.publish()
 
-    def write_off(self, most: Usage) -> None:
-        if not self._run.forked:
-            with self._run.lock:
-                self._run.meter.write_off(most)
-            if self._outer:
-                self._outer.write_off(most)
+    def end(
+        self, hold: Hold | None, events: Sequence[UsageEvent], most: Usage | None = None
+    ) -> None:
+        run, meter = self._run, self._run.meter
+        with run.lock:
+            if run.ended.is_set():
+                return
+            before = meter.usage
+            if hold and not most:
+                meter.holds.discard(hold)
+            # A hold that is kept stands until its amount is known, should the run die in between.
+            run.charge(self._iteration, events, self._source)
+            if hold and most:
+                booked = meter.usage - before
+                unconfirmed_usd = max(0.0, most.spend_usd - max(0.0, booked.spend_usd))
+                meter.holds.discard(hold)
+                meter.keep(Usage(most.tokens.beyond(booked.tokens), 0.0, unconfirmed_usd))
+            if hold and (most or not events):
+                run.publish()
 
-    def stop(self, limit: str, detail: str) -> None:
-        with self._run.lock:
-            state = self._iteration.state if self._iteration else None
-            self._run.loop.refuse(state, limit, detail)
-            self._run.publish()
-        if self._outer and self._outer_is_tighter:
-            self._outer.stop(limit, detail)
+    def refuse(self, refusal: Refusal) -> None:
+        self._run.refuse(self._iteration, refusal)
+
+
+def _digest(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()[:16]

@@ -29,6 +29,8 @@ class Reply:
         # The final usage has come.
         self.complete = False
         self.failed = False
+        # The model has stopped writing, so little more is to come.
+        self.has_stopped = False
         self.stopped_at_limit = False
         self.tool_calls = 0
         # Of text, thinking and tool arguments.
@@ -101,6 +103,7 @@ class Reply:
             for part in (body, table(delta), table(body.get("incomplete_details")), *answers)
             for key in ("stop_reason", "stopReason", "reason", "finish_reason", "finishReason")
         ]
+        self.has_stopped |= any(reasons)
         self.stopped_at_limit |= any(reason in _AT_LIMIT for reason in reasons)
 
         if usage := table(body.get("usage") or body.get("usageMetadata")):

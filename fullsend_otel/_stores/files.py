@@ -21,6 +21,14 @@ def open_private(path: Path, mode: str) -> FileIO:
     return file
 
 
+def socket_folder() -> Path:
+    """A new private folder whose path leaves room in the 104 bytes that a socket's may have."""
+    import tempfile
+
+    short = len(tempfile.gettempdir()) < 70 or os.name != "posix"
+    return Path(tempfile.mkdtemp(prefix="fullsend-otel-", dir=None if short else "/tmp"))
+
+
 def write_all(file: FileIO, data: bytes) -> None:
     view = memoryview(data)
     while view:

@@ -1,4 +1,4 @@
-"""How other processes reach a live run: forked workers with costs, the hook with denials."""
+"""How the hook and a live run leave each other messages."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.state import RunStart, RunState
@@ -17,10 +18,12 @@ FORMAT_VERSION = 1
 RUNNING, SKIPPED = "running", "skipped"
 _Amount = Annotated[float, Meta(ge=0, le=1e300)]
 _Count = Annotated[int, Meta(ge=0)]
+_Name = Annotated[str, Meta(min_length=1)]
 _Moment = Annotated[datetime, Meta(tz=True)]
 _OMITTED_WHEN_EMPTY = (
     *("over_budget", "duration_seconds", "max_cost_usd", "shared_budget", "reserved_usd"),
     *("imported", "skipped", "upstream_run", "outer_run_id", "per_model_usage"),
+    "after_outer_run",
 )
 
 
@@ -38,9 +41,9 @@ class ModelUsage(Struct, frozen=True, gc=False):
     def of(cls, usage: Usage) -> ModelUsage:
         tokens = usage.tokens
         counts = tokens.input, tokens.output, tokens.cache_write, tokens.cache_read
-        return cls(
-            usage.requests, *counts, usage.reported_usd, usage.spend_usd, usage.unpriced_tokens
-        )
+        # Taking back an estimate can leave a little less than nothing.
+        usd = max(0.0, usage.reported_usd), max(0.0, usage.spend_usd)
+        return cls(usage.requests, *counts, *usd, max(0, usage.unpriced_tokens))
 
 
 class Spent(Struct, frozen=True, gc=False):
@@ -64,6 +67,15 @@ class TokenUsage(Struct, frozen=True, gc=False):
     reasoning: _Count = 0
     cache_creation: _Count = 0
     cache_read: _Count = 0
+
+
+class Share(Struct, frozen=True, gc=False):
+    """A part of a run's figures, under the same names."""
+
+    total_cost_usd: _Amount
+    spend_usd: _Amount
+    unconfirmed_usd: _Amount
+    per_model_usage: dict[_Name, ModelUsage]
 
 
 class Metrics(Struct, kw_only=True, gc=False):
@@ -107,7 +119,9 @@ class Metrics(Struct, kw_only=True, gc=False):
     # A fullsend run that was wrapped and later imported has two ids, and this in common.
     upstream_run: str = ""
     outer_run_id: str = ""
-    per_model_usage: dict[Annotated[str, Meta(min_length=1)], ModelUsage] = {}
+    per_model_usage: dict[_Name, ModelUsage] = {}
+    # What the run spent after its outer run had ended, and which that one therefore lacks.
+    after_outer_run: Share | None = None
     done: list[Any] | None = None
     remaining: list[Any] | None = None
 
@@ -122,8 +136,15 @@ class Metrics(Struct, kw_only=True, gc=False):
     def reported_outcome(self) -> str:
         return SKIPPED if self.skipped else self.outcome
 
+    def own_part(self) -> Metrics:
+        """A run that has outlived its outer run, as a run of its own with what that one lacks."""
+        if not (rest := self.after_outer_run):
+            return self
+        reserved = self.reserved_usd and beyond(self.reserved_usd, self.spend_usd - rest.spend_usd)
+        return replace(self, outer_run_id="", reserved_usd=reserved, **asdict(rest))
+
     def as_json(self) -> bytes:
-        fields = msgspec.structs.asdict(self)
+        fields = asdict(self)
         fields["started_at"] = timestamp(self.started_at)
         fields["ended_at"] = self.ended_at and timestamp(self.ended_at)
         omitted = [key for key in _OMITTED_WHEN_EMPTY if not fields[key]]
@@ -169,19 +190,29 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         duration_seconds=state.duration_seconds,
         max_cost_usd=start.limits.max_cost_usd,
         shared_budget=state.shared_budget,
-        reserved_usd=start.limits.shared_budget,
+        reserved_usd=start.limits.shared_budget or 0.0,
         imported=start.imported,
         skipped=state.skipped,
         upstream_run=state.upstream_run,
         outer_run_id=start.outer_run_id,
-        per_model_usage={
-            model or "unknown": ModelUsage.of(share)
-            for model, share in state.models.items()
-            if share.tokens.total or (model and share.spend_usd)
-        },
+        per_model_usage=_per_model(state),
+        after_outer_run=_share(rest) if (rest := state.after_outer_run()) else None,
         done=None if steps is None else steps[: state.steps_done],
         remaining=None if steps is None else steps[state.steps_done :],
     )
+
+
+def _per_model(state: RunState) -> dict[str, ModelUsage]:
+    return {
+        model or "unknown": ModelUsage.of(share)
+        for model, share in state.models.items()
+        if share.tokens.total or (model and share.spend_usd)
+    }
+
+
+def _share(state: RunState) -> Share:
+    usd = beyond(state.usage.reported_usd, 0), beyond(state.usage.spend_usd, 0)
+    return Share(*usd, state.unconfirmed_usd, _per_model(state))
 
 
 def checked(run: Metrics) -> Metrics:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._log import log
@@ -49,6 +50,8 @@ class Checkpoint(msgspec.Struct, omit_defaults=True):
     # The iteration that is open or, if `state` counts it already, has just ended.
     iteration: IterationState | None = None
     time_ns: int = 0
+    # The most that the requests in flight can cost.
+    held_usd: float = 0.0
     # Set by the reader: a later checkpoint was written, but is damaged.
     outdated: bool = False
 
@@ -189,12 +192,16 @@ class RunDirectory:
             raise DamagedRun(f"the first line of {JOURNAL} is damaged") from None
         if header.format_version > FORMAT_VERSION:
             raise DamagedRun(_NEWER)
+        limits = replace(
+            header.start.limits, shared_budget=header.start.limits.shared_budget or None
+        )
+        start = replace(header.start, limits=limits)  # In a journal, 0 may also stand for none.
         for skipped, line in enumerate(filter(str.strip, reversed(lines))):
             with suppress(ValueError, RecursionError):
                 checkpoint = msgspec.json.decode(line, type=Checkpoint)
                 checkpoint.outdated = skipped > 0
-                return header.start, checkpoint
-        return header.start, Checkpoint(RunState(), outdated=True)
+                return start, checkpoint
+        return start, Checkpoint(RunState(), outdated=True)
 
     def finish(self, start: RunStart, state: RunState) -> None:
         """The one writer of metrics.json. The journal goes only once that is whole."""

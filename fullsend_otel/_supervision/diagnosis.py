@@ -24,7 +24,7 @@ def warn_if_usage_is_hidden(run: LiveRun, argv: Sequence[str]) -> None:
 
 def stop_if_usage_was_hidden(run: LiveRun, iteration: LiveIteration, argv: Sequence[str]) -> None:
     """Under a hard cap or a shared budget, each retry would get the whole remainder again."""
-    usage, limit = iteration.state.usage, run.limits.counts_estimates
+    usage, limit = iteration.state.usage, run.meter.counts_estimates
     runtime = _hiding_usage(run, argv)
     if limit and runtime and not (usage.spend_usd or usage.tokens.total):
         cause = f"{runtime.name} did not print its usage"

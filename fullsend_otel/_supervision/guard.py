@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 
 from fullsend_otel._log import log
+from fullsend_otel._run.environment import child_environment
 from fullsend_otel._supervision import tree
 
 # A shell waits, at almost no cost, for our end of the pipe to close. Python starts only if the
@@ -24,6 +25,7 @@ class Guard:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
+                env=child_environment(),
                 start_new_session=True,
             )
         except OSError as error:

@@ -32,7 +32,7 @@ class Interrupter:
             self._refused_at = self._refused_at or time.monotonic()
             if time.monotonic() - self._refused_at > _PROXY_EXIT_SECONDS:
                 return True
-        if not self._run.limits.hit(usage):
+        if not self._run.room().reached:
             self._reached = None
             return False
         since, usage_then = self._reached = self._reached or (time.monotonic(), usage)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._run.environment import child_environment
 
 
 class WorkTree:
@@ -57,7 +58,8 @@ def _content(path: Path, left_out: Path | None) -> object:
 def _git(folder: Path, *arguments: str) -> bytes | None:
     with suppress(OSError, subprocess.SubprocessError):
         argv = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        env = child_environment()  # git runs programs that the repository's settings name.
         return subprocess.check_output(
-            argv, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=120
+            argv, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=120, env=env
         )
     return None

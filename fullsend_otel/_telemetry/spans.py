@@ -99,7 +99,7 @@ def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> S
         attributes["fullsend.cost_usd"] = _cents(usage.reported_usd)
         attributes["fullsend.iteration.cost_usd"] = usage.reported_usd
     if usage.spend_usd or iteration.cost_source != "unknown":
-        attributes["fullsend.iteration.spend_usd"] = usage.spend_usd
+        attributes["fullsend.iteration.spend_usd"] = max(0.0, usage.spend_usd)
     if usage.spend_usd and not usage.tokens.total:  # no `chat` span will carry this cost
         attributes |= _mlflow_cost(usage.spend_usd)
     attributes |= _model(iteration.model, iteration.provider)
@@ -202,6 +202,9 @@ def _progress(start: RunStart, state: RunState) -> Attributes:
         attributes["fullsend.upstream_run"] = state.upstream_run
     if start.outer_run_id:
         attributes["fullsend.outer_run_id"] = start.outer_run_id
+    if rest := state.after_outer_run():
+        attributes["fullsend.after_outer_run.spend_usd"] = max(0.0, rest.usage.spend_usd)
+        attributes["fullsend.after_outer_run.total_cost_usd"] = max(0.0, rest.usage.reported_usd)
     if start.imported:
         attributes["fullsend.imported"] = True
     for key, value in start.labels.items():

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from contextlib import closing, contextmanager
 
 import pytest
@@ -70,7 +71,7 @@ def test_a_cancelled_wait_for_reservations_ends_and_takes_nothing(caplog):
             await task
 
     with Run("holder", max_cost_usd=2):
-        asyncio.run(main())
+        Context().run(asyncio.run, main())  # beside the holder, and not inside it
     wait_for(lambda: not _admitting())
     assert has(reserved_usd=0, runs=2)
 
@@ -96,7 +97,7 @@ def test_runs_that_wait_do_not_keep_others_from_ending():
     async def main():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         async with Run("holder", max_cost_usd=2):
-            waiting = [asyncio.create_task(spend_a_dollar()) for _ in range(2)]
+            waiting = [asyncio.create_task(spend_a_dollar(), context=Context()) for _ in range(2)]
             await asyncio.sleep(0.3)
         return await asyncio.gather(*waiting)
 

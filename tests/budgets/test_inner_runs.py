@@ -65,9 +65,12 @@ def test_runs_side_by_side_share_what_is_left():
     define("{name: all, max_cost_usd: 3}")
     agent = python("""
         from fullsend_otel import Run
-        with Run("slow", max_iterations=9) as slow:
+        from contextvars import Context
+        def quickly():
             with Run("quick") as quick, quick.iteration() as iteration:
                 iteration.record(cost_usd=2)
+        with Run("slow", max_iterations=9) as slow:
+            Context().run(quickly)
             for iteration in slow:
                 iteration.record(cost_usd=1)
     """)
@@ -75,12 +78,11 @@ def test_runs_side_by_side_share_what_is_left():
     assert by_name()["slow"]["spend_usd"] == 1 and has(spent_usd=3)
 
 
-def test_under_the_http_hook_a_run_in_the_same_process_is_held_to_what_is_left():
+def test_a_run_in_the_same_process_is_held_to_what_is_left():
     define("{name: all, max_cost_usd: 3}")
     with Run(max_cost_usd=9, budgets="budgets.yaml") as outer, outer.iteration() as iteration:
         iteration.record(cost_usd=1)
-        with instrument_http():
-            result = spend(1, budgets="budgets.yaml")
+        result = spend(1, budgets="budgets.yaml")
     assert result.spend_usd == 2 and result.stop_reason == "shared_budget"
     assert has(spent_usd=3, runs=1)
 

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import time
+from contextvars import Context
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -135,7 +136,7 @@ def test_a_past_window_can_be_shown(store, monkeypatch):
 def test_a_refusal_for_reservations_says_so_and_advises_no_grant():
     define("{name: all, max_cost_usd: 2}")
     with Run("holder", max_cost_usd=2):
-        result = spend(1)
+        result = Context().run(spend, 1)  # beside the holder, and not inside it
     assert "while other runs hold their reservations" in result.reason
     assert "wait_seconds" in result.next_step
     assert "grant" not in result.next_step and "raise" not in result.next_step

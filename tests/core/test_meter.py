@@ -5,8 +5,9 @@ import random
 import pytest
 
 from fullsend_otel import Run
+from fullsend_otel._core.holds import Allowance, Claim, Hold
 from fullsend_otel._core.limits import Limits
-from fullsend_otel._core.meter import Hold, Meter, Refused
+from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.price import Price, Rates
 from fullsend_otel._core.usage import (
     HTTP,
@@ -117,23 +118,57 @@ def test_sources_that_only_watch_tool_calls_do_not_add_up():
     assert counted(told)[0].usage.tool_calls == 4
 
 
+def claim(least, most=0, **more):
+    """For a request with no input, whose output costs a dollar for a thousand tokens."""
+    return Claim(Usage(), 0.001, 1, least, most or least, most or least, **more)
+
+
+def take(meter, claim):
+    output = meter.allow(claim).output
+    meter.holds.add(Hold(claim.usage(output)))
+    return output
+
+
 def test_holds_wait_for_each_other_and_are_refused_only_by_spend():
     meter = new_meter(max_cost_usd=1, hard_cap=True)
-    tally, most = meter.open("m", 0), Usage(estimated_usd=0.6)
-    first = meter.hold(most)
-    assert meter.hold(most) is None
-    meter.release(first)
-    meter.settle(meter.hold(most), tally, PROXY, [request(0.5)], 0)
+    take(meter, claim(600))
+    assert meter.allow(claim(600)) is None
+    meter.holds.clear()
+    meter.add(meter.open("m", 0), PROXY, [request(0.5)], 0)
     assert meter.room().usd == 0.5
-    assert meter.hold(most) == Refused("max_cost_usd")
-    assert isinstance(meter.hold(Usage(estimated_usd=0.5)), Hold)
+    assert meter.allow(claim(600)).limit == "max_cost_usd"
+    assert meter.allow(claim(500)) == Allowance(500)
+    assert meter.allow(claim(100, 900)).if_cut.limit == "max_cost_usd"
 
 
 def test_only_a_hard_cap_or_a_shared_budget_refuses_a_request():
-    most = Usage(Tokens(500), estimated_usd=5)
-    assert isinstance(new_meter(max_cost_usd=1, max_tokens=9).hold(most), Hold)
-    assert new_meter(shared_budget=1).hold(most) == Refused("shared_budget")
-    assert new_meter(max_tokens=9, hard_cap=True).hold(most) == Refused("max_tokens")
+    assert new_meter(max_cost_usd=1, max_tokens=9).allow(claim(5000)) == Allowance(5000)
+    assert new_meter(shared_budget=1).allow(claim(5000)).limit == "shared_budget"
+    assert new_meter(max_tokens=9, hard_cap=True).allow(claim(5000)).limit == "max_tokens"
+
+
+def test_requests_with_no_limit_get_shares_and_then_wait():
+    meter = new_meter(max_cost_usd=100, hard_cap=True)
+    open_ended = claim(100, 128_000, least_share=4096, open_ended=True)
+    assert meter.allow(open_ended).if_cut is None
+    assert [take(meter, open_ended) for _ in range(4)] == [50_000, 25_000, 12_500, 10_000]
+    assert meter.allow(open_ended) is None
+
+
+def test_nobody_waits_for_an_abandoned_request_who_can_do_with_less():
+    meter, greedy = new_meter(max_cost_usd=100, hard_cap=True), claim(100, 60_000, least_share=4096)
+    take(meter, greedy)
+    assert meter.allow(greedy) is None and meter.remaining_usd() == 100
+    next(iter(meter.holds)).abandoned = True
+    assert meter.allow(greedy) == Allowance(20_000) and meter.remaining_usd() == 40
+
+
+def test_what_is_kept_counts_against_the_limits_but_is_no_spend():
+    meter = new_meter(max_cost_usd=1, hard_cap=True)
+    take(meter, claim(750))
+    meter.keep_open_holds()
+    assert meter.usage.spend_usd == 0 and meter.remaining_usd() == 0.25
+    assert "$0.75 is set aside" in meter.allow(claim(300)).detail
 
 
 def random_sources(rng):

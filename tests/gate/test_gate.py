@@ -11,8 +11,8 @@ import brotli
 import pytest
 
 from fullsend_otel import Run
-from fullsend_otel._gate.exchange import Answer, Count, Cut, Send
 from fullsend_otel._gate.json_edit import with_value
+from fullsend_otel._gate.steps import Answer, Count, Cut, Send
 from fullsend_otel._run.ambient import here
 from fullsend_otel._run.wire import Wire
 
@@ -249,8 +249,10 @@ def test_a_bedrock_stream_is_read_however_it_is_split():
 
 
 def test_a_history_that_the_server_keeps_is_part_of_the_bound():
+    asked = {"model": "gpt-5.5", "input": "Go on", "max_output_tokens": 100_000}
+
     def limit_after(**history):
-        exchange = opened({"model": "gpt-5.5", "input": "Go on", **history}, RESPONSES)
+        exchange = opened(asked | history, RESPONSES)
         step = admitted(exchange)
         exchange.close(sent=False)
         return json.loads(step.body)["max_output_tokens"] if isinstance(step, Send) else 0
@@ -333,22 +335,22 @@ def test_parallel_requests_errors_and_hang_ups_never_pass_the_cap(seed):
                 bill += (prompt * write_rate + (1 if fate < 0.3 else output) * output_rate) / 1e6
                 assert bill <= cap
         assert run.result.spend_usd == pytest.approx(bill)
-        meter = here().run.meter
-        left = type(meter.usage)(estimated_usd=meter.room().usd)
-        assert meter.hold(left) is not None, "a hold has leaked"
+        assert not here().run.meter.holds, "a hold has leaked"
     assert refusals or cap == 2
 
 
 @pytest.mark.parametrize(
     ("more", "left"),
-    [({}, 0.4), ({"stream": True}, 1), ({"stream": True, "background": True}, 0.4)],
+    [({}, 0.4), ({"stream": True}, 0.938), ({"stream": True, "background": True}, 0.4)],
 )
-def test_a_reply_that_the_provider_finishes_unseen_keeps_its_worst_case(more, left):
+def test_a_reply_that_is_not_seen_keeps_the_most_that_it_can_have_cost(more, left):
+    """A stream stops with its reader, so it keeps 4,096 tokens and not its 40,000."""
     with capped() as run:
         admitted(abandoned := opened(ask(max_tokens=40_000, **more)))
         abandoned.close()
         limit = json.loads(admitted(opened(ask())).body)["max_tokens"]
         assert run.result.spend_usd < 0.001
+        assert run.remaining_usd == pytest.approx(left, abs=0.01)
     assert limit * 15e-6 == pytest.approx(left, abs=0.01)
 
 

@@ -48,6 +48,15 @@ def test_cost_and_tokens_are_read(name):
     assert "rollout" not in done.stderr
 
 
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_an_agent_that_gets_only_an_error_costs_a_known_nothing(name):
+    with model_api([{"status": 400, "repeat": True}]) as url:
+        done = wrap(name, url, "--max-cost-usd", 5, *command(name))
+    print(done.stdout, done.stderr)
+    assert metrics().items() >= {"spend_usd": 0, "cost_source": "reported"}.items()
+    assert "cannot count" not in done.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "most"), [("claude", 1.1), ("pi", 1.2), ("codex", 1.2), ("opencode", 1.2)]
 )

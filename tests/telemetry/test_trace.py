@@ -181,6 +181,7 @@ def test_a_run_that_goes_over_budget():
             "hard_cap": False,
             "total_cost_usd": 0.03585,
             "spend_usd": 0.03585,
+            "unconfirmed_usd": 0.0,
             "cost_source": "reported",
             "iterations": 1,
             "zero_cost_iterations": 0,

@@ -37,7 +37,7 @@ def command(
     """
     with open_budgets(path) as shared:
         # An agent that reads a refusal would otherwise follow its advice.
-        if os.environ.get("FULLSEND_RUN_DIR"):
+        if os.environ.get("FULLSEND_RUN_DIR") or os.environ.get("FULLSEND_OTEL_PARENT"):
             raise ConfigError("grant is for a person, and does not work inside a run")
         budgets = {budget.name: budget for budget in shared.file.budgets}
         if name not in budgets:

@@ -174,7 +174,6 @@ def command(
             log.warning("this run has no cap: --max-cost-usd goes before the command, not after")
         if retry_command and options.limits.max_iterations < 2:
             log.warning("--retry-command will not be used: raise --max-iterations above 1")
-        os.environ.pop(_NOTIFY_VARIABLE, None)  # It is a secret, which the agent would inherit.
 
     console = Console()
     log_to(console.say)

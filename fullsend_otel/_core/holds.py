@@ -1,0 +1,78 @@
+"""What a request asks of the limits before it is sent, and what they answer."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import Struct
+
+from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
+
+
+class Room(Struct, frozen=True):
+    """What the limits that hold before a request leave. Holds are not taken off."""
+
+    usd: float = math.inf
+    tokens: float = math.inf
+    # The limit that leaves the fewest dollars, if there is one.
+    dollar_limit: str = ""
+    # A limit that leaves nothing, if there is one.
+    reached: str = ""
+
+    def within(self, other: Room) -> Room:
+        tighter = self if self.usd <= other.usd else other
+        tokens = min(self.tokens, other.tokens)
+        return Room(tighter.usd, tokens, tighter.dollar_limit, self.reached or other.reached)
+
+
+class Claim(Struct, frozen=True):
+    """A request's worst case. The output counts are of tokens in each of its answers."""
+
+    input: Usage
+    usd_per_output_token: float
+    answers: int
+    # It is refused unless this much output fits.
+    least: int
+    most: int
+    # The highest output limit that may be written into it.
+    highest_limit: int
+    # The least that a share of what is left must come to. At 0 it cannot do with a share.
+    least_share: int = 0
+    # It set no output limit of its own.
+    open_ended: bool = False
+
+    def usage(self, output: int) -> Usage:
+        written = output * self.answers
+        return self.input + Usage(Tokens(0, written), 0.0, written * self.usd_per_output_token)
+
+    def output_within(self, usd: float, tokens: float) -> tuple[float, float]:
+        """How much output fits in those dollars, and how much in those tokens."""
+        price = self.usd_per_output_token * self.answers
+        by_usd = (usd - self.input.spend_usd) / price if price else math.inf
+        return by_usd, (tokens - self.input.tokens.total) / self.answers
+
+
+class Refusal(Struct, frozen=True):
+    limit: str
+    detail: str
+    # 0 if the limit is the run's own, 1 if it is its parent's, and so on.
+    levels_up: int = 0
+
+
+class Allowance(Struct, frozen=True):
+    output: int
+    # It is all that a limit leaves, so a reply that is cut at it stops the run.
+    if_cut: Refusal | None = None
+
+
+class Hold:
+    """The most that a request in flight can use, or all those of an inner run."""
+
+    def __init__(self, most: Usage = NO_USAGE, of_inner_run: bool = False) -> None:
+        self.most = most
+        # An inner run goes on after this one, and then settles its requests itself.
+        self.of_inner_run = of_inner_run
+        # Its client has left, and the reply is being read all the same.
+        self.abandoned = False
+        # Name the bodies that were sent, so that a proxy further out does not meter them again.
+        self.tickets: list[str] = []

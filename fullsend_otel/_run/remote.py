@@ -1,0 +1,144 @@
+"""Joins a run to the runs inside it that are in other processes, over a private socket."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import weakref
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+import msgspec
+
+from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
+from fullsend_otel._run.inner_run import InnerRun
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.parent import InnerTotal, ParentGone
+from fullsend_otel._stores.files import socket_folder
+from fullsend_otel._waiting import wait
+
+# A parent that is silent for this long is taken for dead, so that it cannot hang the inner run.
+ANSWER_SECONDS = 30.0
+_MAX_MESSAGE_BYTES = 2**24
+_ends: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """A forked worker that kept a socket open would hide the death of its owner."""
+    for end in list(_ends):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
+class _Question(msgspec.Struct):
+    total: InnerTotal | None = None
+    claim: Claim | None = None
+    is_worker: bool = False
+
+
+class _Answer(msgspec.Struct):
+    room: Room = Room()
+    allowance: Allowance | None = None
+    refusal: Refusal | None = None
+
+
+class RemoteParent:
+    def __init__(self, address: str, is_worker: bool = False) -> None:
+        try:
+            self._connection = Client(address)
+        except (OSError, ValueError):
+            raise ParentGone from None
+        self._is_worker = is_worker
+        _ends.add(self._connection)
+
+    def report(self, total: InnerTotal) -> Room:
+        return self._ask(_Question(total, None, self._is_worker)).room
+
+    def allow(self, claim: Claim) -> Allowance | Refusal | None:
+        answer = self._ask(_Question(None, claim, self._is_worker))
+        return answer.allowance or answer.refusal
+
+    def leave(self) -> None:
+        self._connection.close()
+
+    def _ask(self, question: _Question) -> _Answer:
+        try:
+            self._connection.send_bytes(msgspec.msgpack.encode(question))
+            if wait(self._connection.poll, ANSWER_SECONDS):
+                return msgspec.msgpack.decode(self._connection.recv_bytes(), type=_Answer)
+        except (OSError, EOFError, ValueError, OverflowError):
+            pass
+        except BaseException:  # After Ctrl-C, the answer would be taken for the next one's.
+            self.leave()
+            raise
+        self.leave()
+        raise ParentGone
+
+
+class Server:
+    """Making one raises `OSError` if there is nowhere to listen."""
+
+    def __init__(self, run: LiveRun) -> None:
+        self._run, self.folder = run, socket_folder()
+        # On Windows it is a named pipe, with a name of its own.
+        self._listener = Listener(
+            str(self.folder / "run") if os.name == "posix" else None, None, 128
+        )
+        self.address = str(self._listener.address)
+        self._connections: set[Connection] = set()
+        self._closed = False
+        _ends.add(self._listener)
+        threading.Thread(target=self._accept, name="fullsend-parent", daemon=True).start()
+
+    def catch_up(self) -> None:
+        """Wait, briefly, until the death of any inner run has been taken in."""
+
+        def is_idle(seconds: float) -> bool:
+            with suppress(OSError):
+                if not any(connection.poll() for connection in list(self._connections)):
+                    return True
+            return self._run.ended.wait(0.002)
+
+        wait(is_idle, 1)
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(OSError):
+            Client(self.address).close()  # This ends `_accept`.
+        with suppress(OSError):
+            self._listener.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while (connection := self._listener.accept()) and not self._closed:
+                self._connections.add(connection)
+                _ends.add(connection)
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+
+    def _serve(self, connection: Connection) -> None:
+        inner = None
+        try:
+            with suppress(ParentGone, OSError, EOFError, ValueError):
+                while True:
+                    message = connection.recv_bytes(_MAX_MESSAGE_BYTES)
+                    question = msgspec.msgpack.decode(message, type=_Question)
+                    inner = inner or InnerRun(self._run, is_worker=question.is_worker)
+                    connection.send_bytes(msgspec.msgpack.encode(_answer(inner, question)))
+        finally:
+            if inner:
+                inner.leave()
+            self._connections.discard(connection)
+            connection.close()
+
+
+def _answer(inner: InnerRun, question: _Question) -> _Answer:
+    if question.claim is None:
+        return _Answer(inner.report(question.total or InnerTotal()))
+    allowed = inner.allow(question.claim)
+    return _Answer(refusal=allowed) if isinstance(allowed, Refusal) else _Answer(allowance=allowed)
