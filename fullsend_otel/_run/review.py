@@ -28,8 +28,9 @@ def findings(
         warnings.once(bypassed)
     if limits.dollar_cap and not usage.reported_usd:
         event = zero_cost(iteration, limits)
-        if bypassed or (iteration.tally.metered_by and not usage.tokens.total):
-            event = event._replace(message="")  # It was refused, or its cause has been said.
+        failed = state.stream_error or iteration.tally.metered_by
+        if bypassed or (failed and state.cost_source != "unknown" and not usage.tokens.total):
+            event = event._replace(message="")  # Its cause has been said, or it cost nothing.
         said_before = not (event.is_warning or warnings.is_first("zero_cost"))
         yield event._replace(message="") if said_before else event
     elif usage.unpriced_tokens and limits.dollar_cap:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 
-from fullsend_otel._core.usage import Notice, RunningTotal, Unseen, UsageEvent
+from fullsend_otel._core.usage import Notice, Request, RunningTotal, Unseen, UsageEvent
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.base import Invocation, Runtime, Said
 from fullsend_otel._sources.documents import Documents, Found, Inline, Torn
@@ -32,6 +33,8 @@ _RESTARTED = Notice(
     "the agent's total_cost_usd went down; it should be a running total, so the earlier figure "
     "is counted as well"
 )
+# An error with one of these words may have come after the provider had begun to answer.
+_BROKEN_OFF = re.compile(r"stream|time[d ]*out|terminat|abort|cancel|reset|closed", re.IGNORECASE)
 
 
 def runtime_of_command(argv: Sequence[str]) -> type[Runtime] | None:
@@ -56,6 +59,7 @@ class Stream:
         self._documents = Documents()
         self._seen = Recent()
         self._said: list[Said] | None = None
+        self._model_answered = False
         self._earlier_totals = self._running_total = 0.0
 
     @property
@@ -76,8 +80,14 @@ class Stream:
 
     def close(self) -> list[UsageEvent]:
         events = self._read(self._documents.close())
+        # Of agents that gave up by themselves. One that was stopped may have had a request open.
+        errors = [runtime.error and runtime.error_text for runtime in self._readers.values()]
         for runtime in self._readers.values() if self.recognised else ():
             events += runtime.close()
+        only_errors = errors and all(text and not _BROKEN_OFF.search(text) for text in errors)
+        if only_errors and not (self._model_answered or any(map(_has_tokens, events))):
+            known = [event for event in events if not isinstance(event, Unseen)]
+            return [*known, Request(cost_usd=0.0, turns=0)]  # An error costs nothing.
         return events
 
     def _read(self, found: Iterable[Found]) -> list[UsageEvent]:
@@ -122,7 +132,12 @@ class Stream:
             self.recognised = True
         if self._said is not None:
             self._said += runtime.narrate(kind, event)
-        return runtime.read(kind, event)
+        if self._model_answered:
+            return runtime.read(kind, event)
+        spoke = any(runtime.narrate(kind, event))
+        events = list(runtime.read(kind, event))
+        self._model_answered = spoke or any(map(_has_tokens, events))
+        return events
 
     def _is_quoted(self, kind: str, event: Json, inline: Inline | None) -> bool:
         """Whether this is data in an answer. An agent that is at work prints no bare answer."""
@@ -156,6 +171,10 @@ class Stream:
             notices.append(_RESTARTED)
         self._running_total = total
         return [*notices, RunningTotal(self._earlier_totals + total)]
+
+
+def _has_tokens(event: UsageEvent) -> bool:
+    return isinstance(event, Request) and bool(event.tokens.total)
 
 
 def _is_rounding(before: float, after: float) -> bool:

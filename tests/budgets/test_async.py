@@ -4,8 +4,8 @@ import asyncio
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context
 from contextlib import closing, contextmanager
+from contextvars import Context
 
 import pytest
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fullsend_otel import Run, instrument_http
+from fullsend_otel import Run
 
 from support import COMMAND, cli, costing, metrics, python, run_dirs
 from support.budgets import define, has, spend

@@ -1,19 +1,21 @@
 """Amounts per team, grants, waiting, and past windows."""
 
 import getpass
+import os
 import shlex
 import signal
 import subprocess
 import time
-from contextvars import Context
 from contextlib import contextmanager
+from contextvars import Context
 from pathlib import Path
 
 import pytest
 
 from fullsend_otel import Run
 
-from support import COMMAND, cli, costing, metrics, run_dir, wait_for
+from support import COMMAND, cli, costing, forked_command, metrics, run_dir, wait_for
+from support.agents import stand_in
 from support.budgets import accounts, define, has, running, spend, started
 
 MONTHLY = "{name: monthly, per: [team], window: month, max_cost_usd: 2}"
@@ -110,6 +112,31 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped():
     done = cli("grant", "monthly", "team=名", "--usd", 1, "--reason", "r", env=latin)
     assert done.returncode == 0 and "team=\\u540d" in done.stdout
     assert "team=\\u540d" in cli("budgets", env=latin).stdout
+
+
+@pytest.mark.parametrize("child", ["agent", "fullsend", "git", "library"])
+def test_no_child_is_given_the_store_even_with_no_budgets_file(child, monkeypatch):
+    monkeypatch.delenv("FULLSEND_OTEL_BUDGETS")
+    monkeypatch.setenv("FULLSEND_OTEL_STORE", "sqlite:////hunter2")
+    monkeypatch.setenv("PATH", f"{Path().absolute()}:{os.defpath}")
+    stand_in(child, "env >>seen; pwd")
+    if child == "library":
+        with Run() as run, run.iteration() as iteration:
+            subprocess.run([child], env=os.environ | iteration.env, check=True)
+    else:
+        words = {"fullsend": [child, "run", "fix"], "git": ["--stop-if-stuck", 1, "true"]}
+        cli("run", *words.get(child, [child]))
+    seen = Path("seen").read_text()
+    assert "hunter2" not in seen and ("FULLSEND_RUN_DIR=" in seen) == (child != "git")
+
+
+def test_an_inner_run_with_a_budgets_file_of_its_own_uses_the_store_that_was_withheld(monkeypatch):
+    define("{name: all, max_cost_usd: 2}")
+    monkeypatch.delenv("FULLSEND_OTEL_BUDGETS")
+    env = {"FULLSEND_OTEL_STORE": f"sqlite:///{Path('fleet').absolute()}"}
+    inner = *forked_command(), "run", "--budgets", "budgets.yaml", "--max-cost-usd", 1, *costing(1)
+    cli("run", "--", *inner, env=env)
+    assert has("--budgets", "budgets.yaml", env=env, spent_usd=1)
 
 
 def test_the_agent_is_not_given_the_store_and_cannot_grant():

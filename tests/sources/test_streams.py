@@ -31,6 +31,16 @@ def test_the_form_of_the_output_does_not_matter(text):
     assert read(text).total_cost_usd == 0.053925
 
 
+@pytest.mark.parametrize(
+    ("said", "error", "source"),
+    [(0, "overloaded", "reported"), (1, "overloaded", "unknown"), (0, "stream closed", "unknown")],
+)
+def test_an_error_before_any_answer_costs_a_known_nothing(said, error, source):
+    events = recorded("codex/turn_failed.jsonl")[: 2 + said]
+    result = read(events, {"type": "turn.failed", "error": {"message": error}})
+    assert result.spend_usd == 0 and result.cost_source == source
+
+
 @pytest.mark.parametrize("figure", ["NaN", "-0.05", '"0.05"', "null"])
 def test_a_result_with_a_bad_cost_is_priced_from_its_tokens(figure):
     result = read(SUCCESS.replace('"total_cost_usd":0.053925', f'"total_cost_usd":{figure}'))

@@ -15,7 +15,7 @@ from stack import real_runs
 from stack.handmade import UPSTREAM_SCOPE, Trace, request
 from stack.real_runs import NEVER_PASSES
 from stack.watched import eventually
-from support import COMMAND, RECORDINGS, costing, run_dirs
+from support import COMMAND, RECORDINGS, costing, run_dirs, wait_for
 
 pytestmark = pytest.mark.stack
 
@@ -142,6 +142,19 @@ def test_a_run_inside_a_run_counts_once(stack):
     assert [(each / "delivered").exists() for each in run_dirs()] == [True, True]
     assert stack.spend() == {"outer": 3}
     assert stack.firing() == [("FullsendRunNearCap", "outer")]
+
+
+def test_what_an_inner_run_spends_after_the_outer_run_has_ended_counts_too(stack):
+    agent = 'echo "$0"; touch spent; until [ -e go ]; do sleep 0.05; done; echo "$1"'
+    totals = (f'{{"total_cost_usd": {usd}}}' for usd in (1, 5))
+    inner = [*COMMAND, "run", "-q", "--name", "inner", "--export-timeout", "30"]
+    inner = shlex.join([*inner, "sh", "-c", agent, *totals])
+    script = f"({inner}; touch done) >log 2>&1 & until [ -e spent ]; do sleep 0.05; done; sleep 1"
+    real_runs.start(stack, "outer", script).wait()
+    Path("go").touch()
+    wait_for(Path("done").exists)
+
+    assert stack.spend() == {"outer": 1, "inner": 4}
 
 
 def test_runs_that_share_a_trace_count_apart_and_old_runs_are_not_todays(stack):

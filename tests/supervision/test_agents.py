@@ -52,8 +52,7 @@ def test_cost_and_tokens_are_read(name):
 def test_an_agent_that_gets_only_an_error_costs_a_known_nothing(name):
     with model_api([{"status": 400, "repeat": True}]) as url:
         done = wrap(name, url, "--max-cost-usd", 5, *command(name))
-    print(done.stdout, done.stderr)
-    assert metrics().items() >= {"spend_usd": 0, "cost_source": "reported"}.items()
+    assert metrics()["spend_usd"] == 0 and metrics()["cost_source"] == "reported"
     assert "cannot count" not in done.stderr
 
 

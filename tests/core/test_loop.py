@@ -1,0 +1,95 @@
+"""The loop alone: no clock, no lock and no files."""
+
+import pytest
+
+from fullsend_otel._core.contract import Rank, Stop
+from fullsend_otel._core.holds import Refusal, Room
+from fullsend_otel._core.limits import Limits
+from fullsend_otel._core.loop import Loop
+from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.state import RunStart, RunState
+from fullsend_otel._core.usage import RECORD, Request, Usage
+
+
+class Driver:
+    def __init__(self, **limits):
+        start = RunStart("run", "test", 0, limits=Limits(**limits))
+        self.meter = Meter(lambda model, billing: None, start.limits)
+        self.loop = Loop(start, RunState(), self.meter)
+
+    def begin(self, usd=0):
+        self.iteration, self.tally = self.loop.begin("span", 1), self.meter.open("", 1)
+        self.meter.add(self.tally, RECORD, [Request(cost_usd=usd)], 1)
+        self.iteration.usage, self.iteration.cost_source = self.tally.usage, "reported"
+        return self
+
+    def end(self, verified=False, timed_out=False):
+        self.loop.judge(self.iteration, verified)
+        self.loop.end(self.iteration, timed_out, 2)
+        self.meter.close(self.tally)
+        return self.loop
+
+    def finish(self, limit=""):
+        self.loop.finish(limit, 3)
+        return self.loop.state
+
+
+@pytest.mark.parametrize(
+    ("verified", "stops", "ending"),
+    [
+        (False, [], "unverified"),
+        (False, [Stop("stuck"), Stop("error")], "stuck"),
+        (False, [Stop("stuck"), Stop("shared_budget", rank=Rank.BARRED)], "shared_budget"),
+        (True, [Stop("stuck"), Stop("shared_budget", rank=Rank.BARRED)], "verified"),
+        (True, [Stop("cancelled", rank=Rank.FINAL), Stop("stuck")], "cancelled"),
+    ],
+)
+def test_a_run_ends_with_its_highest_stop(verified, stops, ending):
+    loop = (run := Driver()).begin().end(verified)
+    for stop in stops:
+        loop.stop(stop)
+    assert run.finish().stop_reason == ending
+
+
+@pytest.mark.parametrize(
+    ("tries", "timed_out", "reason", "over_budget"),
+    [
+        (2, False, "max_cost_usd", True),
+        (1, False, "max_iterations", False),
+        (2, True, "timeout", False),
+    ],
+)
+def test_over_budget_needs_an_iteration_that_was_due(tries, timed_out, reason, over_budget):
+    loop = Driver(max_cost_usd=1, max_iterations=tries).begin(1).end(timed_out=timed_out)
+    assert loop.begin("span", 2).reason == reason and loop.barred
+    assert loop.state.over_budget == over_budget
+    assert ("retry_suppressed" in [each.name for each in loop.news]) == over_budget
+
+
+def test_a_refused_iteration_cannot_be_verified_while_it_is_open():
+    run = Driver(max_cost_usd=1, hard_cap=True).begin()
+    run.loop.refuse(run.iteration, Refusal("max_cost_usd", "too dear"))
+    assert not run.end(verified=True).verified
+    run.loop.judge(run.iteration, True)
+    assert run.finish().stop_reason == "verified"
+
+
+def test_unconfirmed_money_bars_an_iteration_and_is_named():
+    loop = (run := Driver(max_cost_usd=1, hard_cap=True)).begin(0.25).end()
+    run.meter.keep(Usage(estimated_usd=0.75))
+    assert loop.begin("span", 2).reason == "max_cost_usd"
+    assert "$0.75 is set aside" in loop.news[-1].message
+    assert run.finish().unconfirmed_usd == 0.75
+
+
+def test_an_outer_run_with_nothing_left_bars_an_iteration():
+    run = Driver()
+    run.meter.outer_room = Room(reached="max_turns")
+    assert run.loop.begin("span", 1).detail == "the outer run has nothing left of max_turns"
+
+
+def test_a_snapshot_counts_the_open_iteration_and_changes_nothing():
+    (run := Driver()).begin(1).end()
+    so_far = run.begin(2).loop.snapshot(5)
+    assert so_far.iterations == 2 and so_far.usage.spend_usd == 3
+    assert run.loop.state.iterations == 1 and run.loop.state.usage.spend_usd == 1

@@ -1,0 +1,118 @@
+"""Which errors a `Run` block turns into a result, and which it lets through."""
+
+import logging
+import os
+import subprocess
+import urllib.request
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from fullsend_otel import Run, instrument_http
+from fullsend_otel._stores import inbox
+
+from support import python, wait_for
+
+URL = "http://model.test/v1/messages"
+ASK = {"model": "claude-sonnet-4-6", "max_tokens": 1000, "messages": []}
+
+
+class SaveFailed(Exception):
+    pass
+
+
+def refused():
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(500)))
+    return client.post(URL, json=ASK)
+
+
+def wraps_it():
+    try:
+        refused().raise_for_status()
+    except httpx.HTTPError as error:
+        raise SaveFailed from error
+
+
+def quotes_it():
+    raise RuntimeError(refused().text)
+
+
+def fails_while_handling_it():
+    try:
+        refused().raise_for_status()
+    except httpx.HTTPError:
+        open("no-such-folder/work.txt", "w").close()
+
+
+def fails_afterwards():
+    refused()
+    raise SaveFailed
+
+
+def run_until(work):
+    with instrument_http(), Run(max_cost_usd=1e-6, hard_cap=True) as run:
+        for _ in run:
+            work()
+    return run.result
+
+
+@pytest.mark.parametrize(
+    ("work", "name"),
+    [
+        (lambda: refused().raise_for_status(), "HTTPStatusError"),
+        (wraps_it, "SaveFailed"),
+        (quotes_it, "RuntimeError"),
+    ],
+)
+def test_an_error_that_a_refusal_caused_becomes_the_result_and_its_type_is_logged(
+    work, name, caplog
+):
+    assert run_until(work).stop_reason == "max_cost_usd"
+    assert f"{name} came of the stop at max_cost_usd" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("work", "kind"), [(fails_while_handling_it, FileNotFoundError), (fails_afterwards, SaveFailed)]
+)
+def test_any_other_error_after_a_refusal_is_raised(work, kind):
+    with pytest.raises(kind):
+        run_until(work)
+
+
+@pytest.mark.proxy
+def test_a_refused_childs_failure_becomes_the_result_but_not_a_later_childs():
+    agent = python(f"import requests; requests.post({URL!r}, json={ASK}).raise_for_status()")
+    capped = {"max_cost_usd": 1e-6, "proxy": True, "proxy_hosts": ["model.test"]}
+    with Run(**capped) as run, run.iteration() as iteration:
+        subprocess.run(agent, env=os.environ | iteration.env, check=True)
+    assert run.result.outcome == "degraded"
+
+    with pytest.raises(subprocess.CalledProcessError), Run(**capped) as run, run.iteration() as it:
+        with suppress(subprocess.CalledProcessError):
+            subprocess.run(agent, env=os.environ | it.env, check=True)
+        subprocess.run(["false"], check=True)
+
+
+@pytest.mark.proxy
+def test_urllibs_error_for_a_refusal_becomes_the_result():
+    with Run(max_cost_usd=1e-6, proxy=True, proxy_hosts=["model.test"]) as run:
+        for iteration in run:
+            proxy = urllib.request.ProxyHandler({"http": iteration.env["HTTP_PROXY"]})
+            urllib.request.build_opener(proxy).open(
+                URL, httpx.Request("POST", URL, json=ASK).read()
+            )
+    assert run.result.outcome == "degraded"
+
+
+def test_an_error_in_the_background_is_logged_and_does_not_end_the_checks(monkeypatch, caplog):
+    def collect(*_):
+        checks.append(1)
+        raise SaveFailed("a secret")
+
+    checks = []
+    with Run(), monkeypatch.context() as patch:
+        patch.setattr(inbox, "collect", collect)
+        wait_for(lambda: len(checks) > 1)
+    (warning,) = (each.message for each in caplog.records if each.levelno == logging.WARNING)
+    assert "raised SaveFailed" in warning and "secret" not in warning

@@ -1,0 +1,335 @@
+"""A block, a forked worker and a process each count toward the run around them, once."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+from fullsend_otel import Run, instrument_http
+
+from support import (
+    COMMAND,
+    RECORDINGS,
+    cli,
+    costing,
+    faulty_api,
+    forked_command,
+    metrics,
+    python,
+    run_dirs,
+    spans,
+    wait_for,
+)
+from support.budgets import define, has
+from support.faulty_api import PRICES, ask
+
+pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+
+FORK = multiprocessing.get_context("fork")
+CLAUDE = RECORDINGS / "claude/success.jsonl"
+RESPONSE = {"id": "msg_1", "model": "m", "usage": {"input_tokens": 0, "output_tokens": 100_000}}
+
+
+def program(body, arguments=""):
+    """A process that does `body` in the one iteration of a run named inner."""
+    return python(f"""
+        from fullsend_otel import Run
+        with Run("inner", {arguments}) as run, run.iteration() as iteration:
+            {body}
+    """)
+
+
+@pytest.fixture(params=["block", "process"])
+def nested(request):
+    """Does `body` in a run inside `outer`'s iteration."""
+
+    def run(outer, body, arguments=""):
+        argv = program(body, arguments)
+        if request.param == "block":
+            exec(argv[-1], {})
+        else:
+            subprocess.run(argv, env=os.environ | outer.env, check=True)
+
+    return run
+
+
+def by_name():
+    return {each["agent"]: each for each in map(metrics, run_dirs())}
+
+
+def reported():
+    return json.loads(cli("report", "--format", "json").stdout)["totals"]
+
+
+def test_all_that_an_inner_run_uses_counts(nested):
+    body = "iteration.record(cost_usd=2, model='m', input_tokens=7, turns=3, tool_calls=4)"
+    with Run("outer", output_dir=False) as outer, outer.iteration() as iteration:
+        iteration.record(cost_usd=1, tool_calls=1)
+        nested(iteration, body)
+    spent = {"usd": 3, "tokens": 7, "turns": 4, "tool_calls": 5, "iterations": 1}
+    assert outer.result.spent == spent and outer.result.cost_source == "reported"
+    assert metrics()["outer_run_id"] == outer.result.run_id
+
+
+@pytest.mark.parametrize("body", ["pass", "iteration.record(model='acme-1', input_tokens=9)"])
+def test_a_floor_inside_is_a_floor_outside(nested, body):
+    with Run("outer") as outer, outer.iteration() as iteration:
+        iteration.record(cost_usd=1)
+        nested(iteration, body)
+    assert outer.result.spend_usd == 1 and outer.result.cost_source == "unknown"
+
+
+def test_tokens_with_no_price_end_the_outer_runs_retries(nested):
+    with Run("outer", max_cost_usd=1, hard_cap=True, max_iterations=3) as outer:
+        for iteration in outer:
+            nested(iteration, "iteration.record(model='acme-1', input_tokens=9)")
+    assert outer.result.iterations == 1 and "acme-1 has no known price" in outer.result.reason
+
+
+@pytest.mark.parametrize("limit", ["max_cost_usd", "max_turns"])
+def test_an_inner_run_is_held_to_the_outer_runs_hard_limits(nested, limit):
+    body = "[(iteration.check(), iteration.record(cost_usd=1)) for _ in range(9)]"
+    with Run("outer", hard_cap=True, **{limit: 3}) as outer, outer.iteration() as iteration:
+        iteration.record(cost_usd=1)
+        nested(iteration, body)
+    inner = by_name()["inner"]
+    assert inner["spend_usd"] == 2 and inner["stop_reason"] == limit
+    assert "outer run" in inner["reason"] and f"outer run's {limit}" in inner["next_step"]
+
+
+def test_a_response_that_both_runs_record_counts_once(nested):
+    with Run("outer", prices=PRICES) as outer, outer.iteration() as iteration:
+        iteration.record(RESPONSE)
+        nested(iteration, f"iteration.record({RESPONSE})", f"prices={PRICES}")
+        nested(iteration, f"iteration.record({RESPONSE | {'id': 'msg_2'}})", f"prices={PRICES}")
+        iteration.record(RESPONSE | {"id": "msg_2"})
+    assert outer.result.spend_usd == 2
+
+
+def test_an_estimate_that_is_lowered_inside_is_lowered_outside():
+    lines = CLAUDE.read_text().replace('"total_cost_usd":0.053925', '"total_cost_usd":0.01')
+    with Run("outer") as outer, outer.iteration(), Run() as inner, inner.iteration() as iteration:
+        iteration.feed(lines.splitlines()[:-1])
+        assert outer.result.spend_usd > 0.04
+        iteration.feed(lines.splitlines()[-1])
+    assert outer.result.spend_usd == pytest.approx(0.01)
+
+
+def test_three_levels_count_once_at_each():
+    inner = [*forked_command(), "run", "--name", "inner", "cat", CLAUDE]
+    cli("run", "--name", "outer", "--", *forked_command(), "run", "--name", "middle", "--", *inner)
+    for run in by_name().values():
+        assert run["spend_usd"] == pytest.approx(0.053925) and run["tool_calls"] == 3
+    assert len(run_dirs()) == 3 and reported()["spend_usd"] == pytest.approx(0.053925)
+
+
+@pytest.mark.parametrize(("printed", "total"), [(2, 2), (0.5, 2.5), (3, 3)])
+def test_a_total_that_the_agent_prints_includes_its_inner_run_if_it_can(printed, total):
+    done = cli(
+        "run", "--name", "outer", "--", *program(f"iteration.record(cost_usd=2); cost({printed})")
+    )
+    assert by_name()["outer"]["spend_usd"] == total
+    assert ("taken to include" in done.stderr) == (printed == 3)
+
+
+def test_an_inner_process_that_dies_in_silence_makes_a_floor():
+    with Run("outer") as outer, outer.iteration() as iteration:
+        iteration.record(cost_usd=1)
+        subprocess.run(program("os._exit(1)"), env=os.environ | iteration.env)
+    assert outer.result.cost_source == "unknown"
+
+
+@pytest.mark.parametrize("ending", ["ends", "is killed"])
+def test_what_no_parent_has_acknowledged_the_inner_run_books_and_reports(ending, collector):
+    define("{name: all, max_cost_usd: 10}", settings="lease_seconds: 1")
+    body = """
+            iteration.record(cost_usd=1, model="m"); open("spent", "w")
+            while not os.path.exists("go"): time.sleep(0.02)
+            iteration.record(cost_usd=4, model="m")
+    """
+    outer = python(f"""
+        from fullsend_otel import Run
+        with Run("outer", max_cost_usd=2, budgets="budgets.yaml") as run, run.iteration() as each:
+            each.record(cost_usd=0.5)
+            subprocess.Popen({program(body.strip(), "max_cost_usd=6")!r}, env=os.environ | each.env)
+            while not os.path.exists("spent"): time.sleep(0.02)
+            {"os._exit(1)" if ending == "is killed" else "pass"}
+    """)
+    with subprocess.Popen(outer, stdout=subprocess.PIPE) as process:
+        process.wait()
+        Path("go").touch()
+        process.stdout.read()  # The inner run has the same stdout.
+    cli("send", env=collector.env)
+    runs = by_name()
+    assert runs["outer"]["spend_usd"] == 1.5 and runs["inner"]["spend_usd"] == 5
+    assert runs["inner"]["after_outer_run"]["spend_usd"] == 4
+    assert reported().items() >= {"runs": 2, "spend_usd": 5.5}.items()
+    assert has(spent_usd=5.5, reserved_usd=0, runs=2)
+    fleet = cli("report", "--budgets", "budgets.yaml", "--format", "json", "--by", "model").stdout
+    assert json.loads(fleet)["spend_by"]["model"][0]["spend_usd"] == 5
+    assert json.loads(fleet)["totals"]["spend_usd"] == 5.5
+
+
+@pytest.mark.parametrize("starts", ["inside", "after"])
+def test_a_task_that_outlives_its_run_is_its_own_run_under_the_same_budgets(starts):
+    async def task(outer_ended):
+        if starts == "after":
+            await outer_ended.wait()
+        async with Run("inner", max_cost_usd=50, max_iterations=50) as inner:
+            await outer_ended.wait()
+            async for iteration in inner:
+                iteration.record(cost_usd=1)
+        return inner.result
+
+    async def main():
+        ended = asyncio.Event()
+        async with Run("outer", max_cost_usd=2, budgets="budgets.yaml") as outer:
+            with outer.iteration() as iteration:
+                iteration.record(cost_usd=1)
+                later = asyncio.create_task(task(ended))
+                await asyncio.to_thread(wait_for, lambda: len(run_dirs()) > (starts == "inside"))
+        ended.set()
+        return await later
+
+    define("{name: all, max_cost_usd: 5}")
+    result = asyncio.run(main())
+    assert result.spend_usd == 4 and result.stop_reason == "shared_budget"
+    assert has(spent_usd=5, runs=2) and reported()["spend_usd"] == 5
+
+
+def test_a_process_that_starts_after_its_run_has_ended_is_under_the_same_budgets():
+    define("{name: all, max_cost_usd: 5}")
+    with Run(max_cost_usd=1, budgets="budgets.yaml") as outer, outer.iteration() as iteration:
+        iteration.record(cost_usd=1)
+        env = iteration.env
+    cli("run", "--max-cost-usd", 2, *costing(2), env=env)
+    assert has(spent_usd=3, runs=2) and reported()["spend_usd"] == 3
+
+
+def test_a_parent_that_does_not_answer_does_not_hang_the_inner_run():
+    waits_briefly = "from fullsend_otel._run import remote; remote.ANSWER_SECONDS = 0.2"
+    pause, wake = (f"os.kill(os.getppid(), signal.{name})" for name in ("SIGSTOP", "SIGCONT"))
+    body = f"{waits_briefly}; {pause}; run.remaining_usd; iteration.record(cost_usd=2); {wake}"
+    cli("run", "--name", "outer", "--", *program(body))
+    assert by_name()["inner"]["after_outer_run"]["spend_usd"] == reported()["spend_usd"] == 2
+
+
+def test_nobody_can_win_back_what_others_spent():
+    agent = python("""
+        from fullsend_otel._core.usage import Usage
+        from fullsend_otel._run.children import inherited_terms
+        from fullsend_otel._run.parent import InnerTotal
+        from fullsend_otel._run.remote import RemoteParent
+        cost(1)
+        RemoteParent(inherited_terms().address).report(InnerTotal({"m": Usage(reported_usd=-1.0)}))
+    """)
+    assert "ParentGone" in cli("run", "--", *agent).stderr
+    assert metrics()["spend_usd"] == 1
+
+
+def test_forked_workers_count_without_a_run_directory_and_a_run_inside_one_does_too():
+    def work():
+        iteration.record(RESPONSE)
+        with Run("inner", output_dir=False) as inner, inner.iteration() as own:
+            own.record(cost_usd=2)
+
+    with Run(output_dir=False, prices=PRICES) as run, run.iteration() as iteration:
+        (worker := FORK.Process(target=work)).start()
+        worker.join()
+        iteration.record(RESPONSE)  # as if the worker had returned it
+    assert worker.exitcode == 0 and run.result.spend_usd == 3
+
+
+def test_a_worker_that_outlives_its_run_is_told_so():
+    def work():
+        wait_for(Path("ended").exists)
+        with pytest.raises(RuntimeError, match="has ended"):
+            iteration.record(cost_usd=1)
+
+    with Run() as run, run.iteration() as iteration:
+        (worker := FORK.Process(target=work)).start()
+    Path("ended").touch()
+    worker.join()
+    assert worker.exitcode == 0
+
+
+@pytest.fixture
+def api():
+    with faulty_api.faulty_api() as server:
+        yield server
+
+
+GREEDY = {"max_tokens": 30_000, "tokens": 10_000, "delay": 0.02}
+
+
+@pytest.mark.proxy
+def test_forked_workers_are_refused_at_the_cap(api):
+    def work():
+        with httpx.Client(trust_env=False) as client:
+            while ask(client, api.url, **GREEDY) == 200:
+                pass
+
+    with (
+        instrument_http(),
+        Run(max_cost_usd=1, hard_cap=True, prices=PRICES) as run,
+        run.iteration(),
+    ):
+        workers = [FORK.Process(target=work) for _ in range(3)]
+        for step in ("start", "join"):
+            for worker in workers:
+                getattr(worker, step)()
+    assert 0.99 < api.served() <= 1 and run.result.stop_reason == "max_cost_usd"
+    assert run.result.spend_usd == pytest.approx(api.served())
+    assert len(spans(name="chat")) == len(api.limits)
+
+
+def inner_client(way, api, *plans):
+    return [COMMAND[0], "-P", faulty_api.__file__, way, api.url, "{}", json.dumps([plans])]
+
+
+@pytest.mark.proxy
+@pytest.mark.parametrize("way", ["hook", "proxy"])
+def test_inner_processes_side_by_side_share_the_outer_cap(api, way):
+    inner = shlex.join(inner_client(way, api, *[GREEDY] * 9))
+    flags = "--name", "outer", "--hard-cap", "--max-cost-usd", 1
+    done = cli("run", *flags, "--", "sh", "-c", f"{inner} & {inner} & wait")
+    assert 0.99 < api.served() <= 1 and done.returncode == 124
+    assert by_name()["outer"]["spend_usd"] == pytest.approx(api.served())
+
+
+@pytest.mark.proxy
+def test_the_requests_of_an_inner_process_that_is_killed_stay_unconfirmed(api):
+    with Run("outer") as outer, outer.iteration() as iteration:
+        argv = inner_client("hook", api, GREEDY | {"server": "waits"})
+        with subprocess.Popen(argv, env=os.environ | iteration.env) as process:
+            wait_for(lambda: api.limits)
+            process.kill()
+    assert outer.result.unconfirmed_usd == pytest.approx(0.3, abs=0.001)
+
+
+@pytest.mark.proxy
+@pytest.mark.parametrize("counting", ["record(reply)", "record(**tokens)", "hook"])
+def test_a_proxied_run_counts_once_what_it_saw_of_an_inner_run_and_adds_the_rest(api, counting):
+    Path("prices.yaml").write_text(json.dumps(PRICES))
+    body = f"""
+            import httpx, fullsend_otel
+            if {counting == "hook"}: fullsend_otel.instrument_http()
+            for _ in range(2):
+                reply = httpx.post({api.url!r}, **{faulty_api.request_for(GREEDY)}).json()
+                tokens = dict(zip(["input_tokens", "output_tokens"], reply["usage"].values()))
+                tokens["model"] = "m"
+                {"pass" if counting == "hook" else f"iteration.{counting}"}
+            iteration.record(cost_usd=0.1, model="m", input_tokens=5)
+    """
+    flags = "--name", "outer", "--proxy", "--proxy-host", api.url, "--prices", "prices.yaml"
+    agent = program(body.strip(), "prices='prices.yaml'")
+    done = cli("run", *flags, "--max-cost-usd", 0.45, "--", *agent)
+    assert done.returncode == 0 and len(api.limits) == 2, done.stderr
+    assert by_name()["outer"]["spend_usd"] == pytest.approx(api.served() + 0.1)
+    assert "no model request" not in done.stderr
