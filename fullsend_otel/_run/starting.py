@@ -6,6 +6,7 @@ import dataclasses
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from opentelemetry.trace import NoOpTracerProvider
 
@@ -26,7 +27,7 @@ from fullsend_otel._run.notifier import Notifier
 from fullsend_otel._run.options import Options, storable
 from fullsend_otel._run.parent import InnerTotal, Parent, ParentGone, Terms
 from fullsend_otel._run.ticker import Ticker, live_runs
-from fullsend_otel._stores.run_directory import run_id_for
+from fullsend_otel._stores.run_directory import RunDirectory, run_id_for
 from fullsend_otel._telemetry import tracing
 from fullsend_otel._telemetry.spans import new_id
 
@@ -80,6 +81,13 @@ class Admission:
             return run.terms
         if terms := inherited_terms():
             self.parent = _reach(terms.address)
+            run_dir = os.environ.get("FULLSEND_RUN_DIR")
+            with suppress(OSError):
+                if not self.parent and run_dir and RunDirectory(Path(run_dir)).is_alive():
+                    log.warning(
+                        f"the outer run cannot be reached at {terms.address}, so this run does not "
+                        "count toward it"
+                    )
         # A task that outlives its run is still under that run's budgets.
         return run.terms if run and not self.parent else terms
 

@@ -19,7 +19,7 @@ from fullsend_otel._sources import RUNTIMES
 
 from support import RECORDINGS, ROOT, cli, forked_command, run_dir
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SUBCOMMANDS = main.list_commands(click.Context(main))
 ARTIFACT = "artifacts/fullsend-code/fs-cod-0123456789ab/iteration-1"
 OUTPUTS = {name: shlex.quote(str(RECORDINGS / name / "success.jsonl")) for name in RUNTIMES}

@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+from contextlib import ExitStack
+from contextvars import copy_context
 from pathlib import Path
 
 import httpx
@@ -27,7 +29,7 @@ def names(cell):
 
 
 def paths(value, path=""):
-    if not isinstance(value, dict) or path == "labels":
+    if not isinstance(value, dict) or path in ("labels", "after_outer_run.per_model_usage"):
         return {re.sub(r"^(per_model_usage)\..*\.", r"\1.MODEL.", path)}
     return {each for key in value for each in paths(value[key], f"{path}.{key}".lstrip("."))}
 
@@ -55,9 +57,13 @@ def runs():
     cli("run", "--validate", shlex.join([*COMMAND, "run", "true"]), "true")
     cli("import", RECORDINGS / "fullsend/skipped")
     reply = httpx.MockTransport(lambda _: httpx.Response(200, json={"usage": {"input_tokens": 1}}))
+    no_usage = httpx.MockTransport(lambda _: httpx.Response(200, json={}))
     with instrument_http(), Run(max_cost_usd=1) as run, run.iteration():
         ask = {"model": "claude-sonnet-4-6", "messages": []}
-        httpx.Client(transport=reply).post("https://model.test/v1/messages", json=ask)
+        for transport in (reply, no_usage):
+            httpx.Client(transport=transport).post("https://model.test/v1/messages", json=ask)
+    with ExitStack() as outliving, Run():
+        copy_context().run(outliving.enter_context, Run())
     source = Path("fs-cod-0123456789ab/iteration-1")
     source.mkdir(parents=True)
     shutil.copy(RECORDINGS / "claude/success.jsonl", source / "output.jsonl")

@@ -27,7 +27,9 @@ class _Model(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["content-length"]))
         asked, plan = json.loads(body), json.loads(self.headers.get("x-plan", "{}"))
-        self.server.limits.append(limit := asked.get("max_tokens"))
+        self.server.limits.append(
+            limit := asked.get("max_tokens", asked.get("max_completion_tokens"))
+        )
         if plan.get("server") == "errs":
             self.send_error(529)
             return
