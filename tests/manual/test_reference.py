@@ -58,9 +58,9 @@ def runs():
     cli("import", RECORDINGS / "fullsend/skipped")
     reply = httpx.MockTransport(lambda _: httpx.Response(200, json={"usage": {"input_tokens": 1}}))
     no_usage = httpx.MockTransport(lambda _: httpx.Response(200, json={}))
-    with instrument_http(), Run(max_cost_usd=1) as run, run.iteration():
-        ask = {"model": "claude-sonnet-4-6", "messages": []}
-        for transport in (reply, no_usage):
+    for transport in (reply, no_usage):
+        with instrument_http(), Run(max_cost_usd=1) as run, run.iteration():
+            ask = {"model": "claude-sonnet-4-6", "messages": []}
             httpx.Client(transport=transport).post("https://model.test/v1/messages", json=ask)
     with ExitStack() as outliving, Run():
         copy_context().run(outliving.enter_context, Run())
