@@ -42,6 +42,10 @@ class Booking(msgspec.Struct):
         return run.own_part() if self.took_over else replace(run, after_outer_run=None)
 
 
+def read_booking(text: str) -> Booking:
+    return msgspec.json.decode(text, type=Booking)
+
+
 def spend_of(run: Metrics) -> Spend:
     return Spend(nanos(run.spend_usd), nanos(run.unconfirmed_usd), run.cost_source == "unknown")
 
@@ -49,7 +53,7 @@ def spend_of(run: Metrics) -> Spend:
 def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
     try:
-        booking = msgspec.json.decode(directory.read(BOOKING), type=Booking)
+        booking = read_booking(directory.read(BOOKING))
         run = booking.part_of(directory.read_metrics())
     except ValueError:
         raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
@@ -72,6 +76,20 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
         unreachable[database.name] = str(error)
         raise
     directory.drop_booking()
+
+
+def end_lease(database: Database, booking: Booking, seconds: float) -> None:
+    """Give a run that long to release its reservation, and then take it for dead."""
+    deadline = time.monotonic() + seconds
+
+    def has_ended(db: sa.Connection) -> bool:
+        held = RunAccounts(db, booking.run_id, booking.accounts, time.time())
+        if time.monotonic() > deadline:
+            held.lapse()
+        return not held.is_live
+
+    while not database.transact(has_ended):
+        time.sleep(0.1)
 
 
 def database_for(booking: Booking) -> Database:

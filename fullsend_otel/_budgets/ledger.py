@@ -67,6 +67,11 @@ class RunAccounts:
         self._db.execute(counted.values(runs=accounts.c.runs - 1))
         self._mark_started()
 
+    def lapse(self) -> None:
+        """End the lease of a run that has stopped answering."""
+        if self.is_live:
+            self._set(lease_until=LAPSED)
+
     def renew(self, granted: int, spend: Spend, lease: float) -> int:
         """Book a live run's whole spend so far, and return what it may spend in all."""
         if self._ended:  # The run's last booking has overtaken this one.
@@ -118,6 +123,10 @@ class RunAccounts:
     @property
     def booked(self) -> int:
         return max(self._column("booked_nanos"), default=0)
+
+    @property
+    def is_live(self) -> bool:
+        return max(self._column("lease_until"), default=LAPSED) > LAPSED
 
     @property
     def _ended(self) -> bool:

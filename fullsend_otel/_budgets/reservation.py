@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import threading
 import time
@@ -14,7 +15,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from fullsend_otel._budgets import summaries
-from fullsend_otel._budgets.booking import Booking, database_for, spend_of
+from fullsend_otel._budgets.booking import Booking, database_for, end_lease, read_booking, spend_of
 from fullsend_otel._budgets.database import Database, StoreError, UncertainCommit
 from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import RELEASED, milliseconds
@@ -40,6 +41,8 @@ from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 5
+# How long an outer run that has just ended gets to release its reservation.
+_HANDOVER_SECONDS = 3
 # Seconds to connect and seconds to finish, for a booking that must not hold the run up.
 _HURRIED = (0.5, 0.5)
 
@@ -52,6 +55,8 @@ class Reservation:
     ) -> None:
         self.path = file.path
         self.took_over = False
+        # The outer run, until its reservation is out of the way.
+        self._outer: Booking | None = None
         # Why the run may not start, or nothing if it may.
         self.refusal = ""
         # What to do if the run is refused, or uses up a reservation that was less than it wanted.
@@ -85,24 +90,31 @@ class Reservation:
     @classmethod
     def inherited(cls, booking: str) -> Reservation:
         """Under the budgets of an outer run that has ended."""
-        outer = msgspec.json.decode(booking, type=Booking)
+        outer = read_booking(booking)
         settings = outer.run_if_unreachable, outer.default_run_nanos, outer.lease_seconds
-        file = BudgetsFile(Path(outer.budgets_file), [], "", "", Path(), *settings, 0)
+        file = BudgetsFile(
+            Path(outer.budgets_file), [], "", "", Path(), *settings, _HANDOVER_SECONDS
+        )
         scopes = [(account.budget, account.scope) for account in outer.accounts]
         return cls(file, database_for(outer), scopes)
 
-    def is_within(self, booking: str) -> bool:
-        """Whether an outer run with that booking is under every budget that this one is."""
-        accounts = msgspec.json.decode(booking, type=Booking).accounts
-        outer = [(account.budget.name, account.scope) for account in accounts]
-        return all((budget.name, scope) in outer for budget, scope in self._scopes)
+    def beyond(self, booking: str) -> Reservation | None:
+        """Of only those budgets of the outer run's own file which that run is not under."""
+        outer = read_booking(booking)
+        if os.path.realpath(outer.budgets_file) != os.path.realpath(self.path):
+            log.warning(f"{self.path} is not used: the outer run's budgets apply")
+            return None
+        names = {account.budget.name for account in outer.accounts}
+        self._scopes = [each for each in self._scopes if each[0].name not in names]
+        return self if self._scopes else None
 
     def use_store(self, name: str) -> None:
         self._database = Database(name)
 
-    def take_over(self, run_id: str, cap_usd: float) -> None:
+    def take_over(self, run_id: str, cap_usd: float, outer: str) -> None:
         """For a run that is going already. Its first renewal gets what is left."""
-        self._want(run_id, cap_usd)
+        self._want(f"{run_id}+", cap_usd)  # It may have had a reservation under its own id.
+        self._outer = read_booking(outer)
         self.took_over, self._accounts = True, self._current_accounts()
         self.budget_name = self._accounts[0].budget.name if self._accounts else ""
 
@@ -157,6 +169,12 @@ class Reservation:
     def booking(self) -> str:
         return msgspec.json.encode(self._booking()).decode()
 
+    def booking_for_children(self, inherited: str) -> str:
+        """All the accounts that they are under, or nothing if there are none."""
+        accounts = [*(read_booking(inherited).accounts if inherited else ()), *self._accounts]
+        booking = replace(self._booking(), accounts=accounts)
+        return msgspec.json.encode(booking).decode() if accounts else ""
+
     def start_booking(self, metrics: Callable[[], Metrics]) -> None:
         """`metrics` gives the run's metrics.json as it stands, and is called from any thread."""
         booking = self._booking()
@@ -183,7 +201,7 @@ class Reservation:
         """How full each of the run's accounts was when the store last answered."""
         return [self._reading(balance) for balance in self._balances]
 
-    def close(self, hurried: bool) -> str:
+    def close(self, hurried: bool, summarise: bool = True) -> str:
         """Book the total and release the rest. Returns why that failed, or nothing."""
         self._ended.set()
         if self.refusal and not self._balances:  # The store never answered.
@@ -196,7 +214,7 @@ class Reservation:
                 held = self._held(db)
                 held.settle(self._granted, spend)
                 balances = held.claim_warnings()
-            if summary:
+            if summary and summarise:
                 summaries.save(db, summary, RELEASED)
             return balances
 
@@ -290,6 +308,9 @@ class Reservation:
     def _try_to_renew(self) -> None:
         started = time.time()
         try:
+            if outer := self._outer:
+                end_lease(self._database, outer, _HANDOVER_SECONDS)
+                self._outer, started = None, time.time()
             self._renew()
             self._renewed_at, self._failure = started, None
         except StoreError as error:

@@ -21,6 +21,7 @@ _SNAPSHOT_DATE = re.compile(r"[-@](\d{8}|\d{4}-\d\d-\d\d)$")
 class Prices:
     def __init__(self, own: PricesArgument = None) -> None:
         self._own = {} if own is None else _own_prices(own)
+        self.has_own = own is not None
         # For agents that leave the provider out. Of several providers' prices, the dearest wins.
         ranked = sorted(
             self._own.items(), key=lambda item: item[1].base.input + item[1].base.output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -68,10 +69,10 @@ class Allowance(Struct, frozen=True):
 class Hold:
     """The most that a request in flight can use, or all those of an inner run."""
 
-    def __init__(self, most: Usage = NO_USAGE, of_inner_run: bool = False) -> None:
+    def __init__(self, most: Usage = NO_USAGE) -> None:
         self.most = most
-        # An inner run goes on after this one, and then settles its requests itself.
-        self.of_inner_run = of_inner_run
+        # Called when another request waits for it. It must not block.
+        self.hurry: Callable[[], object] = lambda: None
         # Its client has left, and the reply is being read all the same.
         self.abandoned = False
         # Name the bodies that were sent, so that a proxy further out does not meter them again.

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from msgspec import Struct
-
-from fullsend_otel._core.usage import InnerUsage, Printing, Usage, add_usage
+from fullsend_otel._core.usage import InnerUsage, Usage, add_usage
 
 
-class _Part(Struct):
-    printing: Printing
+class _Kind(NamedTuple):
     from_output: bool
+    may_be_in_a_total: bool = False
     output_name: str = ""
     # The iteration's agent has printed a total that includes it.
     covered: bool = False
-    models: dict[str, Usage] = {}
 
 
-class Accounts(Struct):
+class Accounts(NamedTuple):
     """Each by model."""
 
     # Nothing else tells of this.
@@ -30,49 +28,46 @@ class Accounts(Struct):
 
 
 class InnerTally:
-    def __init__(self, output_shows: Callable[[str, Printing], bool]) -> None:
-        self._output_shows = output_shows
-        self._first_ids: dict[str, str] = {}
-        self._parts: dict[tuple[object, ...], _Part] = {}
+    def __init__(self, output_has: Callable[[str], bool]) -> None:
+        """`output_has` tells whether the iteration's own output has a mark."""
+        self._output_has = output_has
+        self._marks: dict[str, list[str]] = {}
+        self._usage: dict[_Kind, dict[str, Usage]] = {}
 
     def add(self, event: InnerUsage, models: Mapping[str, Usage]) -> None:
-        key = event.printing, event.from_output, event.output_name
-        part = self._parts.setdefault(key, _Part(*key))
-        if event.first_id:
-            self._first_ids[event.output_name] = event.first_id
-        for model, usage in models.items():
-            add_usage(part.models, model, usage)
+        if event.marks:
+            self._marks[event.output_name] = event.marks
+        kind = _Kind(event.from_output, event.may_be_in_a_total, event.output_name)
+        _add_all(self._usage.setdefault(kind, {}), models)
 
     def cover(self, usd: float) -> bool:
         """A printed total has grown by `usd`, which includes the inner runs if it is large enough.
 
         Returns whether it is taken to include them, though it is larger than their spend.
         """
-        unseen = {
-            key: part
-            for key, part in self._parts.items()
-            if part.printing != "never" and not self._is_shown(part)
-        }
-        spend = sum(usage.spend_usd for part in unseen.values() for usage in part.models.values())
+        kinds = [
+            kind for kind in self._usage if kind.may_be_in_a_total and not self._is_shown(kind)
+        ]
+        spend = sum(usage.spend_usd for kind in kinds for usage in self._usage[kind].values())
         if not spend or usd < spend - 0.005:  # It may be rounded to cents.
             return False
-        for key, part in unseen.items():
-            covered = _Part(part.printing, part.from_output, covered=True)
-            covered = self._parts.setdefault((part.from_output,), covered)
-            for model, usage in self._parts.pop(key).models.items():
-                add_usage(covered.models, model, usage)
+        for kind in kinds:
+            covered = self._usage.setdefault(_Kind(kind.from_output, covered=True), {})
+            _add_all(covered, self._usage.pop(kind))
         return usd > spend + 0.005
 
     def add_to(self, accounts: Accounts, proxied: bool) -> None:
-        for part in self._parts.values():
-            shown = self._is_shown(part)
-            if proxied and part.from_output:
-                account = {} if shown else accounts.told
-            else:
-                account = accounts.read if shown else accounts.own
-            for model, usage in part.models.items():
-                add_usage(account, model, usage)
+        for kind, models in self._usage.items():
+            shown = self._is_shown(kind)
+            if not (proxied and kind.from_output):
+                _add_all(accounts.read if shown else accounts.own, models)
+            elif not shown:
+                _add_all(accounts.told, models)
 
-    def _is_shown(self, part: _Part) -> bool:
-        first_id = self._first_ids.get(part.output_name, "")
-        return part.covered or self._output_shows(first_id, part.printing)
+    def _is_shown(self, kind: _Kind) -> bool:
+        return kind.covered or any(map(self._output_has, self._marks.get(kind.output_name, ())))
+
+
+def _add_all(totals: dict[str, Usage], models: Mapping[str, Usage]) -> None:
+    for model, usage in models.items():
+        add_usage(totals, model, usage)

@@ -120,9 +120,8 @@ class Meter:
 
     def keep_open_holds(self) -> None:
         """The run is ending, and will see the end of no more requests."""
-        for hold in self.holds:
-            if not hold.of_inner_run and hold.most is not NO_USAGE:
-                self.keep(hold.most)
+        if self.holds:
+            self.keep(self.held)
         self.holds.clear()
 
     def _share(self, claim: Claim, room: Room, held: Usage) -> float:

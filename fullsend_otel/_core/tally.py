@@ -8,7 +8,7 @@ from fullsend_otel._core.calls import MAX_DETAILS, Call, Tool, reconcile
 from fullsend_otel._core.inner_tally import Accounts, InnerTally
 from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, OutputTally, spread
 from fullsend_otel._core.price import CAUTIOUS, PriceOf, usage_of
-from fullsend_otel._core.request_index import RequestIndex, Seen
+from fullsend_otel._core.request_index import MAX_KEYS, RequestIndex, Seen
 from fullsend_otel._core.usage import (
     INNER_RUN,
     NO_USAGE,
@@ -19,9 +19,9 @@ from fullsend_otel._core.usage import (
     CostSource,
     Counts,
     InnerUsage,
+    Mark,
     Metered,
     Notice,
-    Printing,
     Report,
     Request,
     RunningTotal,
@@ -69,7 +69,8 @@ class Tally:
         self._price_of = price_of
         self._idle_since_ns = start_ns
         self._output: OutputTally | None = None
-        self._output_lacks_ids = self._cost_stated = False
+        self._cost_stated = False
+        self._marks: set[str] = set()
         # Each by model.
         self._own: dict[str, Usage] = {}
         self._agent: dict[str, Usage] = {}
@@ -99,7 +100,7 @@ class Tally:
             self._cost_stated |= event.cost_usd is not None
             self._output_tally().add_report(event, self.model)
         elif isinstance(event, RunningTotal):
-            self._cost_stated = self._output_lacks_ids = True
+            self._cost_stated = True
             warning = self._add_total(event)
         elif isinstance(event, Metered):
             self._cost_stated = True
@@ -114,6 +115,10 @@ class Tally:
             self._unseen.setdefault(source, event.cause)
             if event.after_totals and self._output:
                 self._output.total_covers = False
+        elif isinstance(event, Mark):
+            if len(self._marks) < MAX_KEYS:
+                self._marks.add(event.id)
+            return ""
         elif isinstance(event, Notice):
             return event.text
         self._idle_since_ns = now_ns
@@ -187,7 +192,7 @@ class Tally:
             elif usage.tokens.total > 0 and len(self._requests) < MAX_DETAILS:
                 start_ns = (request and request.start_ns) or self._idle_since_ns
                 self._requests.append(Seen((), self._number, Call(model, usage, start_ns, now_ns)))
-        self._inner = self._inner or InnerTally(self._output_shows)
+        self._inner = self._inner or InnerTally(self._output_has)
         self._inner.add(event, models)
 
     def _add_request(self, source: str, request: Request, now_ns: int) -> str:
@@ -197,7 +202,6 @@ class Tally:
             self.proxied_calls.append(call)
         seen = self._index.find(source, request, self._number)
         if source == OUTPUT:
-            self._output_lacks_ids |= not request.id
             self._output_tally().add_request(request, call)
         if seen is None:
             seen = Seen((), self._number)
@@ -262,11 +266,8 @@ class Tally:
             usage = replace(usage, unpriced_tokens=told.unpriced_tokens)
         return usage, spread(usage, told_models if told_more else requests)
 
-    def _output_shows(self, first_id: str, printing: Printing) -> bool:
-        """Whether an inner run's agent printed into our own agent's output."""
-        if first_id:
-            return self._index.output_told(first_id)
-        return printing == "always" and self._output_lacks_ids
+    def _output_has(self, mark: str) -> bool:
+        return mark in self._marks or self._index.output_told(mark)
 
     def _count_tool_calls(self) -> int:
         # The other sources only watch, and may see the same tool calls as these two.

@@ -198,8 +198,11 @@ class RunningTotal(Struct, frozen=True):
     covers_all: bool = False
 
 
-# Whether an inner run's output reaches the outer run's reader.
-Printing = Literal["never", "maybe", "always"]
+class Mark(Struct, frozen=True):
+    """A session's id or a printed total. By it, two runs know that they read the same output."""
+
+    id: str
+    is_total: bool = False
 
 
 class InnerUsage(Struct, frozen=True):
@@ -212,10 +215,11 @@ class InnerUsage(Struct, frozen=True):
     request: Request | None = None
     # Only an agent's output told of it, so our proxy may have read the same requests.
     from_output: bool = False
-    printing: Printing = "never"
-    # Names the output that it was printed in, if any, and gives the first response id there.
+    # Our agent may print a total that includes it.
+    may_be_in_a_total: bool = False
+    # Names the agent's output that it belongs to, if any, and gives ids and marks from there.
     output_name: str = ""
-    first_id: str = ""
+    marks: list[str] = []
     # It has spans of its own.
     traced: bool = True
 
@@ -255,6 +259,6 @@ class Notice(Struct, frozen=True):
     text: str
 
 
-UsageEvent = (Request | Report | RunningTotal | InnerUsage | Metered) | (
+UsageEvent = (Request | Report | RunningTotal | InnerUsage | Metered | Mark) | (
     ToolStart | ToolEnd | Counts | Unseen | Notice
 )

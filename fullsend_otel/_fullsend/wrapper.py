@@ -43,7 +43,7 @@ class Wrapper:
 
     def __init__(self, options: Options, command: Command, console: Console, quiet: bool) -> None:
         self._options, self._command, self._quiet = options, command, quiet
-        options.printing = "never"
+        options.prints = False
         console.may_hold_back = False  # That would stop fullsend's recording, not its agent.
         self._context = ChildContext(console, Signals(), Guard())
         self._lock, self._exited, self._fault = threading.Lock(), threading.Event(), ""

@@ -130,6 +130,11 @@ class Exchange:
             yield None
         yield step
 
+    def on_wait(self, hurry: Callable[[], object]) -> None:
+        """Have `hurry` called while another request waits for this one's hold."""
+        if self._hold:
+            self._hold.hurry = hurry
+
     def counted(self, body: bytes) -> None:
         try:
             tokens = count(table(msgspec.json.decode(body)).get("input_tokens"))

@@ -64,8 +64,12 @@ def _keep_on_httpx(genai: ModuleType) -> None:
 
 def _hook(httpx: ModuleType) -> None:
     from fullsend_otel._instrumentation.http_hook import Hook
+    from fullsend_otel._instrumentation.sending import aclose_after_reading, close_after_reading
 
     hook = Hook(httpx)
+    for name, async_name in (("close", "aclose"), ("__exit__", "__aexit__")):
+        _wrap(httpx.Client, name, close_after_reading)
+        _wrap(httpx.AsyncClient, async_name, aclose_after_reading)
     # Only this private method comes after the client's auth and before a transport of the user's.
     if hasattr(httpx.Client, last_step := "_send_single_request"):
         _wrap(httpx.Client, last_step, hook.send)

@@ -16,11 +16,10 @@ import anyio
 from fullsend_otel._gate.exchange import WAIT_SECONDS, Exchange
 from fullsend_otel._gate.gate import costs_money
 from fullsend_otel._gate.steps import Answer, Count, Send
-from fullsend_otel._instrumentation.abandoned import Outlasting
-from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream, idle_streams
+from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
+from fullsend_otel._instrumentation.sending import Sending
 from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
 from fullsend_otel._run.wire import Wire
-from fullsend_otel._waiting import in_asyncio
 
 # The thread of the event loop that each async request is on.
 _loop_threads: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
@@ -40,22 +39,19 @@ class Hook:
         exchange = _open(place, request, request.read())
         if not isinstance(exchange, Exchange):
             return self._answer(request, exchange) if exchange else original(request)
-        with self._closing_on_error(exchange):
+        with _releasing_on_error(exchange):
             for step in exchange.admit(_blocks_a_request):
                 if isinstance(step, Count):
                     with suppress(self._httpx.HTTPError):
                         exchange.counted(original(self._copy(request, *step)).read())
                 elif step is None:
-                    streams = idle_streams(SyncStream)
-                    streams[0].read_ahead() if streams else time.sleep(WAIT_SECONDS)
-            if not isinstance(step, Send):
-                exchange.close()
-                return self._answer(request, step)
-            request, metered = self._copy(request, "", step.body), self._meter(exchange, self._sync)
-            outlasting = Outlasting(self._httpx, request, exchange)
-            if outlasting.seconds and not exchange.request.streams:
-                return outlasting.send(original, metered)
-            return metered(original(request))
+                    time.sleep(WAIT_SECONDS)
+        if not isinstance(step, Send):
+            exchange.close()
+            return self._answer(request, step)
+        metered = partial(self._metered, exchange, self._sync)
+        sending = Sending(self._httpx, original, exchange, metered)
+        return sending.send(self._copy(request, "", step.body))
 
     async def send_async(self, original: Callable[[Any], Any], request: Any) -> Any:
         if not (place := _place_of(request)):
@@ -64,39 +60,19 @@ class Hook:
         if not isinstance(exchange, Exchange):
             return self._answer(request, exchange) if exchange else await original(request)
         _loop_threads[exchange] = threading.get_ident()
-        with self._closing_on_error(exchange):
+        with _releasing_on_error(exchange):
             for step in exchange.admit():
                 if isinstance(step, Count):
                     with suppress(self._httpx.HTTPError):
                         exchange.counted(await (await original(self._copy(request, *step))).aread())
                 elif step is None:
-                    streams = idle_streams(AsyncStream)
-                    await (streams[0].read_for_another() if streams else anyio.sleep(WAIT_SECONDS))
-            if not isinstance(step, Send):
-                exchange.close()
-                return self._answer(request, step)
-            request, metered = (
-                self._copy(request, "", step.body),
-                self._meter(exchange, self._async),
-            )
-            if in_asyncio() and not exchange.request.streams:
-                return await Outlasting(self._httpx, request, exchange).send_async(
-                    original, metered
-                )
-            return metered(await original(request))
-
-    @contextmanager
-    def _closing_on_error(self, exchange: Exchange) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            httpx = self._httpx
-            after_sending = httpx.ReadTimeout | httpx.ReadError | httpx.RemoteProtocolError
-            if not exchange.abandoned:
-                exchange.close(
-                    sent=isinstance(error, after_sending) or not isinstance(error, Exception)
-                )
-            raise
+                    await anyio.sleep(WAIT_SECONDS)
+        if not isinstance(step, Send):
+            exchange.close()
+            return self._answer(request, step)
+        metered = partial(self._metered, exchange, self._async)
+        sending = Sending(self._httpx, original, exchange, metered)
+        return await sending.send_async(self._copy(request, "", step.body))
 
     def _copy(self, request: Any, path_suffix: str, body: bytes) -> Any:
         if not path_suffix and body == request.content:
@@ -114,9 +90,6 @@ class Hook:
         status, headers = answer.status, answer.headers
         return self._httpx.Response(status, headers=headers, content=answer.body, request=request)
 
-    def _meter(self, exchange: Exchange, stream_type: type) -> Callable[[Any], Any]:
-        return partial(self._metered, exchange, stream_type)
-
     def _metered(self, exchange: Exchange, stream_type: type, response: Any) -> Any:
         headers = dict(response.headers)
         if response.is_stream_consumed:  # a transport that reads the whole body itself
@@ -129,6 +102,15 @@ class Hook:
                 response.headers.pop(stale, None)
             response.stream = stream_type(response.stream, exchange, self._httpx.ReadError)
         return response
+
+
+@contextmanager
+def _releasing_on_error(exchange: Exchange) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        exchange.close(sent=False)
+        raise
 
 
 def _place_of(request: Any) -> Place | None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -18,18 +21,10 @@ from fullsend_otel._gate.steps import Cut
 from fullsend_otel._waiting import in_asyncio
 
 # A caller may open a stream, and send another request before it reads it. If that request has to
-# wait for the stream's hold, it reads the stream ahead, as nobody else would.
+# wait for the stream's hold, the stream is read ahead, as nobody else would read it.
 _IDLE_SECONDS = 0.5
 # A caller that closes a reply which is about to end waits this long for its usage.
 _CLOSING_SECONDS = 2
-_open: weakref.WeakSet[_Stream] = weakref.WeakSet()
-_open_lock = threading.Lock()
-
-
-def idle_streams(kind: type[_Stream]) -> list[Any]:
-    with _open_lock:
-        streams = list(_open)
-    return [stream for stream in streams if isinstance(stream, kind) and stream.can_read_ahead()]
 
 
 class _Stream:
@@ -42,13 +37,21 @@ class _Stream:
         # run's own lock, so the booking is left to a thread.
         self._on_drop = weakref.finalize(self, _close_in_thread, exchange)
         self._on_drop.atexit = False
-        with _open_lock:
-            _open.add(self)
+        self._is_hurried = False
+        exchange.on_wait(partial(_hurry, weakref.ref(self)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def can_read_ahead(self) -> bool:
+    def hurry(self) -> None:
+        if self._is_idle() and not self._is_hurried:
+            self._is_hurried = True
+            self._start_reading_ahead()
+
+    def _start_reading_ahead(self) -> None:
+        raise NotImplementedError
+
+    def _is_idle(self) -> bool:
         return not self._ended and time.monotonic() - self._last_used > _IDLE_SECONDS
 
     def _take(self, chunk: bytes | Exception | None) -> None:
@@ -105,6 +108,9 @@ class SyncStream(_Stream):
         self._end()
         self._inner.close()
 
+    def _start_reading_ahead(self) -> None:
+        threading.Thread(target=self._read_to_end, name="fullsend-http", daemon=True).start()
+
     def _read_to_end(self) -> None:
         while not self._ended:
             self.read_ahead()
@@ -113,20 +119,16 @@ class SyncStream(_Stream):
 class AsyncStream(_Stream):
     def __init__(self, inner: Any, exchange: Exchange, cut_error: type[Exception]) -> None:
         self._chunks, self._reading = aiter(inner), anyio.Lock()
-        self._thread = threading.get_ident()
+        self._spawn = _spawner()
         super().__init__(inner, exchange, cut_error)
 
-    def can_read_ahead(self) -> bool:
-        ours = self._thread == threading.get_ident() and not self._reading.locked()
-        return ours and super().can_read_ahead()
+    def _start_reading_ahead(self) -> None:
+        with suppress(RuntimeError):  # Its event loop has ended.
+            self._spawn(self._read_to_end)
 
-    async def read_for_another(self) -> None:
-        """Cancelling the request that waits must not end this stream."""
-        if in_asyncio():
-            await asyncio.shield(self.read_ahead())
-        else:
-            with anyio.CancelScope(shield=True):
-                await self.read_ahead()
+    async def _read_to_end(self) -> None:
+        while not self._ended:
+            await self.read_ahead()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while self._ready or not self._ended:
@@ -154,6 +156,20 @@ class AsyncStream(_Stream):
         finally:
             self._end()
             await self._inner.aclose()
+
+
+def _spawner() -> Callable[[Callable[[], Any]], object]:
+    """A function by which any thread can start a task on the caller's event loop."""
+    if in_asyncio():
+        loop = asyncio.get_running_loop()
+        return lambda work: asyncio.run_coroutine_threadsafe(work(), loop)
+    trio = sys.modules["trio"].lowlevel
+    return partial(trio.current_trio_token().run_sync_soon, trio.spawn_system_task)
+
+
+def _hurry(stream: weakref.ref[_Stream]) -> None:
+    if alive := stream():
+        alive.hurry()
 
 
 def _close_in_thread(exchange: Exchange) -> None:

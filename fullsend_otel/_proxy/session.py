@@ -179,6 +179,8 @@ class Session:
         try:
             upstream, response = self._ask(request, target, body)
         except _NETWORK_ERRORS as error:
+            if self._sent and not exchange:
+                raise  # A gate further in would take our 502 for an error that cost nothing.
             problem = f"{self._origin[1]} cannot be reached: {_cause(error)}"
             if exchange:
                 exchange.close(sent=self._sent)

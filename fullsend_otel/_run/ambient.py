@@ -40,6 +40,8 @@ class Place(NamedTuple):
 
 def here(within: Context | None = None) -> Place | None:
     run, iteration = tracing.current_run(within)
+    while run and run.ended.is_set() and run.enclosing[0]:  # A task may outlive the nearest run.
+        run, iteration = run.enclosing
     return Place(run, iteration) if run else None
 
 

@@ -60,6 +60,12 @@ class Bookkeeper(Observer):
     def before_begin(self) -> None:
         self._reservation.renew_if_lapsed()
 
+    def hand_over(self) -> None:
+        """Settle now, as another reservation will book the rest of the run."""
+        self._run.observers[self._run.observers.index(self)] = Observer()
+        if cause := self._reservation.close(hurried=False, summarise=False):
+            log.warning(f"this run's spend so far is not booked in full: {cause}")
+
     def closed(self, run: Snapshot) -> None:
         recorder = self._run.recorder
         if cause := self._reservation.close(hurried=run.state.stop_reason == "cancelled"):

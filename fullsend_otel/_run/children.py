@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from contextlib import suppress
 from itertools import chain
@@ -35,7 +36,7 @@ class Children(Observer):
         self._run = run
         self._server: Server | None = None
         self._file = ""
-        self.address = ""
+        self.terms = run.terms
         # The calls of `subprocess` that were going on at a refusal, and may fail because of it.
         self.refused_calls: set[FrameType] = set()
 
@@ -47,7 +48,8 @@ class Children(Observer):
                     self.refused_calls.add(frame)
 
     def environment(self) -> dict[str, str]:
-        self.listen()
+        if not self._run.forked:
+            self.listen()
         return {PARENT_VARIABLE: self._file} if self._file else {}
 
     def listen(self) -> None:
@@ -59,9 +61,13 @@ class Children(Observer):
                 return
             try:
                 self._server = self._server or Server(run)
-                self.address = self._server.address
-                terms = replace(run.terms, address=self.address, store=_store_name())
-                # In the run's directory the terms outlast the run, for a child that starts late.
+                outer, enclosing = run.terms.outer, run.enclosing[0]
+                if enclosing and not enclosing.forked:  # Our children may outlive us.
+                    (around := enclosing.observer(Children)).listen()
+                    outer = around.terms
+                store, address = _store_name() or run.terms.store, self._server.address
+                self.terms = terms = replace(run.terms, address=address, store=store, outer=outer)
+                # The terms outlast the run, so that a child which starts late has its budgets.
                 folder = run.recorder.path
                 path = (folder if folder and folder.is_dir() else self._server.folder) / _TERMS
                 replace_file(path, msgspec.json.encode(terms), sync=False)
@@ -78,6 +84,8 @@ class Children(Observer):
     def closed(self, run: Snapshot) -> None:
         if self._server:
             self._server.close()
+            if not (self.terms.booking and Path(self._file).parent == self._server.folder):
+                shutil.rmtree(self._server.folder, ignore_errors=True)
 
 
 def inherited_terms() -> Terms | None:

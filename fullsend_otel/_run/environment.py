@@ -38,6 +38,12 @@ def run_variables(run: LiveRun, iteration: LiveIteration | None) -> dict[str, st
         env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
     if not run.forked:
         run.observer(Children)
-    for observer in run.observers:
+    return env | _of_observers(run)
+
+
+def _of_observers(run: LiveRun | None) -> dict[str, str]:
+    """A proxy of a run further out is the child's too."""
+    env = _of_observers(run.enclosing[0]) if run else {}
+    for observer in run.observers if run and not run.ended.is_set() else ():
         env |= observer.environment()
     return env

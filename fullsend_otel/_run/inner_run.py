@@ -6,10 +6,10 @@ from msgspec.structs import astuple, replace
 
 from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
 from fullsend_otel._core.limits import METERS
-from fullsend_otel._core.usage import INNER_RUN, NO_USAGE, OUTPUT, Unseen, Usage, UsageEvent
+from fullsend_otel._core.usage import INNER_RUN, NO_USAGE, OUTPUT, Unseen, UsageEvent
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._run.parent import InnerTotal, ParentGone
+from fullsend_otel._run.parent import InnerTotal, ParentGone, is_sound
 
 # These are in our words and not the sender's, since an agent can pose as an inner run.
 _FLOOR = Unseen("a run or process inside this one did not learn all of its cost")
@@ -17,12 +17,10 @@ _REFUSED = "a request inside this run was not sent, or was cut short, for what w
 
 
 class InnerRun:
-    def __init__(
-        self, run: LiveRun, iteration: LiveIteration | None = None, is_worker: bool = False
-    ) -> None:
+    def __init__(self, run: LiveRun, iteration: LiveIteration | None = None) -> None:
         """Without an `iteration`, usage goes to whichever is open."""
         self._run, self._its_iteration = run, iteration
-        self._hold = Hold(of_inner_run=not is_worker)
+        self._hold = Hold()
         self._total = InnerTotal()
 
     def report(self, total: InnerTotal) -> Room:
@@ -48,6 +46,11 @@ class InnerRun:
                 run.publish()
             return allowed
 
+    def before_begin(self) -> None:
+        self._require_open()
+        for observer in self._run.observers:
+            observer.before_begin()
+
     def leave(self) -> None:
         with self._run.lock:
             if not self._run.ended.is_set():
@@ -62,6 +65,8 @@ class InnerRun:
         if total.held == NO_USAGE:
             self._hold.most = NO_USAGE
             run.meter.holds.discard(self._hold)
+        else:
+            run.meter.holds.add(self._hold)
         if total.kept != before.kept:
             run.meter.keep(total.kept - before.kept)
         growth = {
@@ -70,9 +75,9 @@ class InnerRun:
             if total.models.get(model) != before.models.get(model)
         }
         events: list[UsageEvent] = []
-        # A cost of nothing is known too, and an id may come after the usage that it names.
+        # A cost of nothing is known too, and a mark may come after the usage that it names.
         ended_one = total.iterations > before.iterations and not total.is_floor
-        if growth or ended_one or total.latest.first_id not in ("", before.latest.first_id):
+        if growth or ended_one or total.latest.marks not in ([], before.latest.marks):
             events.append(replace(total.latest, models=growth))
         if events:
             run.charge(iteration, events, INNER_RUN)
@@ -90,10 +95,5 @@ class InnerRun:
 
 
 def _is_sound(total: InnerTotal) -> bool:
-    def figures(usage: Usage) -> list[float]:
-        return [*astuple(usage.tokens), usage.reported_usd, usage.spend_usd]
-
-    amounts = [each for usage in (total.kept, total.held) for each in figures(usage)]
-    amounts += [each for usage in total.models.values() for each in figures(usage)]
-    amounts += astuple(sum(total.models.values(), NO_USAGE))[3:]
-    return all(-1e-9 < amount < 1e300 for amount in amounts)
+    counts = astuple(sum(total.models.values(), NO_USAGE))[3:]
+    return all(map(is_sound, (total.kept, total.held, *total.models.values()))) and min(counts) >= 0

@@ -60,6 +60,8 @@ class LiveRun:
         self.last: LiveIteration | None = None
         self.observers: list[Observer] = []
         self.terms = Terms(start.run_id)
+        # The run and the iteration that its block is inside, if any.
+        self.enclosing: tuple[LiveRun | None, LiveIteration | None] = None, None
         self.ended = threading.Event()
         self._pid = os.getpid()
         self._conversations: dict[str, Any] = {}
@@ -293,6 +295,8 @@ class LiveRun:
         for observer in self.observers:
             if isinstance(allowed, Allowance):
                 allowed = observer.allow(claim, allowed)
+        for hold in list(self.meter.holds) if allowed is None else ():
+            hold.hurry()
         return allowed
 
     def refuse(self, iteration: LiveIteration | None, refusal: Refusal) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from fullsend_otel._core.contract import Rank, Stop
@@ -13,7 +15,7 @@ from fullsend_otel._core.usage import (
     OUTPUT,
     PROXY,
     InnerUsage,
-    Printing,
+    Mark,
     Request,
     Usage,
     add_usage,
@@ -22,33 +24,43 @@ from fullsend_otel._log import log
 from fullsend_otel._run.booking import Bookkeeper
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.observer import Observer, Snapshot
-from fullsend_otel._run.parent import InnerTotal, Parent, ParentGone
+from fullsend_otel._run.parent import InnerTotal, Parent, ParentGone, Terms
 
 
 class Nesting(Observer):
     follows_changes = True
 
     def __init__(
-        self, run: LiveRun, parent: Parent, booking: str, printing: Printing, traced: bool = True
+        self,
+        run: LiveRun,
+        parent: tuple[Parent, Terms],
+        further_out: Iterator[tuple[Parent, Terms]],
+        *,
+        prints: bool = False,
+        is_worker: bool = False,
     ) -> None:
-        """`booking` is the parent's. A forked worker is not `traced`, and is no run of its own."""
-        self._run, self._booking = run, booking
-        self._parent: Parent | None = parent
-        self._printing, self._traced = printing, traced
-        self._acknowledged = InnerTotal()
-        self._output_name = self._first_id = ""
+        """A run that `prints` has a stdout which its parent may read. A worker is no run."""
+        self._run, self._terms, self._further_out = run, parent[1], further_out
+        self._parent: Parent | None = parent[0]
+        self._prints, self._is_worker = prints, is_worker
+        self._acknowledged = self._passed_on = InnerTotal()
+        self._output_name, self._marks = "", dict[type, str]()
 
     def poll(self) -> None:
         self._report(self._acknowledged)
 
     def before_begin(self) -> None:
-        self._run.poll()  # If the parent has gone, this run's own booking must come first.
+        with self._run.lock:
+            try:
+                if self._parent:
+                    self._parent.before_begin()
+            except ParentGone:
+                self._replace_parent()
 
     def changed(self, run: Snapshot) -> None:
         state = run.state
         models = dict(state.models)
-        listed = sum(models.values(), NO_USAGE)
-        rest = state.usage - listed
+        rest = state.usage - sum(models.values(), NO_USAGE)
         if rest.unpriced_tokens or rest.turns or rest.tool_calls:
             counts = rest.unpriced_tokens, 0, rest.turns, rest.tool_calls
             add_usage(models, "", Usage(NO_USAGE.tokens, 0.0, 0.0, *counts))
@@ -73,7 +85,7 @@ class Nesting(Observer):
                 return allowance
             outer = self._parent.allow(replace(claim, most=allowance.output))
         except ParentGone:
-            self._go_on_alone()
+            self._replace_parent()
             return None
         if isinstance(outer, Allowance) and outer.output < allowance.output:
             return Allowance(outer.output, outer.if_cut and _one_level_up(outer.if_cut))
@@ -88,42 +100,56 @@ class Nesting(Observer):
         """What lets the parent know the new usage, should it hear of that by another way too."""
         inner = next((each for each in run.events if isinstance(each, InnerUsage)), InnerUsage())
         requests = [each for each in run.events if isinstance(each, Request)]
-        name = f"{run.start.run_id} {run.state.iterations}"
-        if name != self._output_name:
-            self._output_name, self._first_id = name, ""
-        if run.source == OUTPUT and self._printing != "never":
-            self._first_id = self._first_id or next((each.id for each in requests if each.id), "")
+        if (name := f"{run.start.run_id} {run.state.iterations}") != self._output_name:
+            self._output_name, self._marks = name, {}
+        for event in run.events if run.source == OUTPUT else ():
+            # Another program may print the same total, but not the same id.
+            is_total = isinstance(event, Mark) and event.is_total
+            if isinstance(event, Request | Mark) and event.id and (self._prints or not is_total):
+                self._marks.setdefault(type(event), event.id)
         of_agent = run.source in (OUTPUT, PROXY) or bool(inner.output_name)
-        is_apart = of_agent and (self._first_id or self._printing == "always")
         return InnerUsage(
             source=inner.source or run.source,
             request=inner.request or (requests[0] if requests and run.source != OUTPUT else None),
             from_output=(run.source == OUTPUT or inner.from_output) and not run.start.proxy,
-            printing=self._printing if of_agent or self._printing == "never" else "maybe",
-            output_name=name if is_apart else "",
-            first_id=self._first_id if is_apart else "",
-            traced=self._traced and inner.traced,
+            may_be_in_a_total=self._prints,
+            output_name=name if of_agent else "",
+            marks=list(self._marks.values()) if of_agent else [],
+            traced=inner.traced and not self._is_worker,
         )
 
     def _report(self, total: InnerTotal) -> None:
-        try:
-            if self._parent:
-                self._run.meter.outer_room = self._parent.report(total)
+        while self._parent:
+            try:
+                self._run.meter.outer_room = self._parent.report(total.beyond(self._passed_on))
                 self._acknowledged = total
-        except ParentGone:
-            self._go_on_alone()
+                return
+            except ParentGone:
+                self._replace_parent()
+
+    def _replace_parent(self) -> None:
+        """By the nearest run that is still around this one, if that has the same budgets."""
+        self._parent, self._run.meter.outer_room = None, Room()
+        for parent, terms in self._further_out:
+            if terms.booking != self._terms.booking:
+                parent.leave()
+                break
+            self._parent, self._terms = parent, terms
+            # The parent that has gone has passed on all that it acknowledged, holds included.
+            self._passed_on = self._acknowledged
+            return
+        self._go_on_alone()
 
     def _go_on_alone(self) -> None:
         """From here on the run books and reports its spend itself."""
         run, total = self._run, self._acknowledged
-        self._parent, run.meter.outer_room = None, Room()
-        if not self._traced:
+        if self._is_worker:
             log.warning("the run has ended, so this forked worker's usage is no longer counted")
             run.ended.set()
             return
-        run.loop.outlive(Acknowledged(total.models, total.kept.spend_usd))
+        run.loop.outlive(Acknowledged(total.models, (total.kept + total.held).spend_usd))
         log.info("the outer run has ended, so this run goes on as one of its own")
-        if self._booking:
+        if self._terms.booking:
             self._book_the_rest(sum(usage.spend_usd for usage in total.models.values()))
         run.publish()
 
@@ -132,13 +158,17 @@ class Nesting(Observer):
 
         run, cap = self._run, self._run.limits.max_cost_usd
         try:
-            reservation = Reservation.inherited(self._booking)
+            reservation = Reservation.inherited(run.terms.booking)
         except ConfigError as error:
             detail = f"the outer run has ended, and this one cannot book its own spend: {error}"
             log.warning(detail)
             run.stop(Stop("shared_budget", detail, rank=Rank.BARRED))
             return
-        reservation.take_over(run.start.run_id, cap and max(cap - acknowledged_usd, 1e-9))
+        for observer in run.observers:
+            if isinstance(observer, Bookkeeper):  # It has the budgets that the outer run lacked.
+                observer.hand_over()
+        left = cap and max(cap - acknowledged_usd, 1e-9)
+        reservation.take_over(run.start.run_id, left, self._terms.booking)
         kept_usd = self._acknowledged.kept.spend_usd
         run.observers.append(Bookkeeper(run, reservation, acknowledged_usd + kept_usd))
 

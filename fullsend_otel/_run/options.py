@@ -17,7 +17,6 @@ from fullsend_otel._config.work_item import work_item_from_environment
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import Limits, amount, whole
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._core.usage import Printing
 from fullsend_otel._log import log
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.locations import default_output_dir
@@ -46,8 +45,8 @@ class Options:
     notify: list[str] = field(repr=False)
     proxy: ProxySettings | None = None
     budgets: Reservation | None = None
-    # Whether an outer run reads this one's usage on our stdout too.
-    printing: Printing = "maybe"
+    # An outer run may read this one's usage on our stdout too.
+    prints: bool = True
 
 
 def read_options(given: Mapping[str, Any]) -> Options:

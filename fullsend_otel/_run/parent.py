@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
 from fullsend_otel._core.usage import NO_USAGE, InnerUsage, Usage
@@ -22,6 +23,8 @@ class Terms(Struct, frozen=True):
     proxied: bool = False
     # Where other processes reach it.
     address: str = ""
+    # Those of the run around it.
+    outer: Terms | None = None
     format_version: int = 1
 
 
@@ -44,6 +47,19 @@ class InnerTotal(Struct, frozen=True):
     # A limit of the parent's, or of a run further out, has stopped one of its requests.
     refusal: Refusal | None = None
 
+    def beyond(self, known: InnerTotal) -> InnerTotal:
+        """Without what an earlier parent has counted. An estimate that it had is not taken back."""
+        if not (known.models or known.kept.spend_usd):
+            return self
+        rest = {name: use - known.models.get(name, NO_USAGE) for name, use in self.models.items()}
+        models = {name: use for name, use in rest.items() if is_sound(use)}
+        return replace(self, models=models, kept=self.kept - known.kept)
+
+
+def is_sound(usage: Usage) -> bool:
+    amounts = *astuple(usage.tokens), usage.reported_usd, usage.spend_usd
+    return all(-1e-9 < amount < 1e300 for amount in amounts)
+
 
 class ParentGone(Exception):
     """The outer run has ended or died, and has not counted what it was just told."""
@@ -55,6 +71,9 @@ class Parent(Protocol):
 
     def allow(self, claim: Claim) -> Allowance | Refusal | None:
         """As `Meter.allow`. The parent holds what it allows, until the next report."""
+
+    def before_begin(self) -> None:
+        """The inner run is to start an iteration, so the parent makes sure of its reservation."""
 
     def leave(self) -> None:
         """The inner run has ended or died."""

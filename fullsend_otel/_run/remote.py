@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import shutil
 import threading
+import time
 import weakref
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection, Listener
@@ -38,7 +38,8 @@ if hasattr(os, "register_at_fork"):
 class _Question(msgspec.Struct):
     total: InnerTotal | None = None
     claim: Claim | None = None
-    is_worker: bool = False
+    # By `time.monotonic`. With neither a total nor a claim, it is for `before_begin`.
+    answer_by: float = 0.0
 
 
 class _Answer(msgspec.Struct):
@@ -48,28 +49,32 @@ class _Answer(msgspec.Struct):
 
 
 class RemoteParent:
-    def __init__(self, address: str, is_worker: bool = False) -> None:
+    def __init__(self, address: str) -> None:
         try:
             self._connection = Client(address)
         except (OSError, ValueError):
             raise ParentGone from None
-        self._is_worker = is_worker
         _ends.add(self._connection)
 
     def report(self, total: InnerTotal) -> Room:
-        return self._ask(_Question(total, None, self._is_worker)).room
+        return self._ask(_Question(total)).room
 
     def allow(self, claim: Claim) -> Allowance | Refusal | None:
-        answer = self._ask(_Question(None, claim, self._is_worker))
+        answer = self._ask(_Question(None, claim))
         return answer.allowance or answer.refusal
+
+    def before_begin(self) -> None:
+        self._ask(_Question())
 
     def leave(self) -> None:
         self._connection.close()
 
     def _ask(self, question: _Question) -> _Answer:
+        # Well before we give up, so that what we take for unacknowledged is never counted.
+        question.answer_by = time.monotonic() + ANSWER_SECONDS * 0.8
         try:
             self._connection.send_bytes(msgspec.msgpack.encode(question))
-            if wait(self._connection.poll, ANSWER_SECONDS):
+            if self._connection.poll(ANSWER_SECONDS):
                 return msgspec.msgpack.decode(self._connection.recv_bytes(), type=_Answer)
         except (OSError, EOFError, ValueError, OverflowError):
             pass
@@ -112,7 +117,6 @@ class Server:
             Client(self.address).close()  # This ends `_accept`.
         with suppress(OSError):
             self._listener.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -122,23 +126,26 @@ class Server:
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: Connection) -> None:
-        inner = None
+        inner = InnerRun(self._run)
         try:
             with suppress(ParentGone, OSError, EOFError, ValueError):
                 while True:
                     message = connection.recv_bytes(_MAX_MESSAGE_BYTES)
                     question = msgspec.msgpack.decode(message, type=_Question)
-                    inner = inner or InnerRun(self._run, is_worker=question.is_worker)
+                    if time.monotonic() > question.answer_by:
+                        break
                     connection.send_bytes(msgspec.msgpack.encode(_answer(inner, question)))
         finally:
-            if inner:
-                inner.leave()
+            inner.leave()
             self._connections.discard(connection)
             connection.close()
 
 
 def _answer(inner: InnerRun, question: _Question) -> _Answer:
-    if question.claim is None:
-        return _Answer(inner.report(question.total or InnerTotal()))
+    if question.total:
+        return _Answer(inner.report(question.total))
+    if not question.claim:
+        inner.before_begin()
+        return _Answer()
     allowed = inner.allow(question.claim)
     return _Answer(refusal=allowed) if isinstance(allowed, Refusal) else _Answer(allowance=allowed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from fullsend_otel._config import price_list
 from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
-from fullsend_otel._core.usage import Printing
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._run.booking import Bookkeeper
 from fullsend_otel._run.children import Children, inherited_terms
@@ -34,7 +34,8 @@ from fullsend_otel._telemetry.spans import new_id
 
 def _listen_for_workers() -> None:
     for run in live_runs():
-        run.observer(Children).listen()
+        if not run.forked:
+            run.observer(Children).listen()
 
 
 if hasattr(os, "register_at_fork"):
@@ -46,23 +47,27 @@ class Admission:
 
     def __init__(self, options: Options) -> None:
         self.run_id = run_id_for(options.name, new_id(6))
-        self.printing: Printing = options.printing
-        self.parent: Parent | None = None
-        self.terms = self._find_parent(*tracing.current_run()) or Terms("")
-        self.reservation, terms = options.budgets, self.terms
+        self.enclosing = run, iteration = tracing.current_run()
+        self.parents = _parents(run, iteration)
+        self.parent = next(self.parents, None)
+        # Of a run that has ended, its budgets still apply.
+        nearest = run.terms if run else inherited_terms() or Terms("")
+        self.terms = self.parent[1] if self.parent else Terms("", store=nearest.store)
+        if not (run or self.parent):
+            _warn_if_out_of_reach(nearest)
         if options.limits.hard_cap:
             price_list.preload()
-        if terms.booking and self.parent:
+
+        self.reservation = reservation = options.budgets
+        if reservation and nearest.store and not os.environ.get("FULLSEND_OTEL_STORE"):
+            reservation.use_store(nearest.store)
+        if reservation and self.terms.booking:
             # The outer run books this one's spend with its own, out of its own reservation.
-            if self.reservation and not self.reservation.is_within(terms.booking):
-                log.warning(f"{self.reservation.path} is not used: the outer run's budgets apply")
-            self.reservation = None
-        elif terms.booking and not self.reservation:
+            self.reservation = reservation.beyond(self.terms.booking)
+        elif nearest.booking and not (reservation or self.terms.booking):
             from fullsend_otel._budgets.reservation import Reservation
 
-            self.reservation = Reservation.inherited(terms.booking)
-        elif self.reservation and terms.store and not os.environ.get("FULLSEND_OTEL_STORE"):
-            self.reservation.use_store(terms.store)
+            self.reservation = Reservation.inherited(nearest.booking)
         if self.reservation:
             self.reservation.reserve(self.run_id, options.limits.max_cost_usd)
 
@@ -71,32 +76,15 @@ class Admission:
         if self.reservation:
             self.reservation.withdraw()
 
-    def _find_parent(self, run: LiveRun | None, iteration: LiveIteration | None) -> Terms | None:
-        """The block that the caller is in, or else the run that started this process."""
-        if run and not (run.ended.is_set() or run.forked):
-            self.parent, self.printing = InnerRun(run, iteration), "never"
-            return run.terms
-        if run and run.forked and (parent := _reach(_address_of(run))):
-            self.parent, self.printing = parent, "never"
-            return run.terms
-        if terms := inherited_terms():
-            self.parent = _reach(terms.address)
-            run_dir = os.environ.get("FULLSEND_RUN_DIR")
-            with suppress(OSError):
-                if not self.parent and run_dir and RunDirectory(Path(run_dir)).is_alive():
-                    log.warning(
-                        f"the outer run cannot be reached at {terms.address}, so this run does not "
-                        "count toward it"
-                    )
-        # A task that outlives its run is still under that run's budgets.
-        return run.terms if run and not self.parent else terms
-
 
 def start_run(options: Options, admission: Admission) -> LiveRun:
     """Makes the run's span the caller's current one."""
     warnings, start_ns = Warnings(), time.time_ns()
     trace = tracing.Tracing(options.tracer_provider, start_ns, warnings)
-    parent, terms = admission.parent, admission.terms
+    terms, reservation = admission.terms, admission.reservation
+    enclosing = admission.enclosing[0]
+    if enclosing and not options.prices.has_own:
+        options.prices = enclosing.options.prices
     start = RunStart(
         admission.run_id,
         options.name,
@@ -110,21 +98,19 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
         options.labels,
         options.limits,
         None if options.steps is None else [storable(step) for step in options.steps],
-        outer_run_id=terms.run_id if parent else "",
+        outer_run_id=terms.run_id,
         proxy=bool(options.proxy),
     )
     run = LiveRun(options, start, trace, warnings)
-    inherited = terms if parent else Terms("")
-    run.terms = Terms(
-        start.run_id,
-        admission.reservation.booking() if admission.reservation else inherited.booking,
-        store=terms.store,
-        proxied=start.proxy or inherited.proxied,
-    )
-    if admission.reservation:
-        run.observers.append(Bookkeeper(run, admission.reservation))
-    if parent:  # It comes after those that may refuse a request, as it holds what it allows.
-        run.observers.append(Nesting(run, parent, terms.booking, admission.printing))
+    booking = reservation.booking_for_children(terms.booking) if reservation else terms.booking
+    proxied, outer = start.proxy or terms.proxied, terms if admission.parent else None
+    run.terms = Terms(start.run_id, booking, terms.store, proxied, outer=outer)
+    run.enclosing = admission.enclosing
+    if reservation:
+        run.observers.append(Bookkeeper(run, reservation))
+    if parent := admission.parent:  # It holds what it allows, so it comes after those that refuse.
+        prints = options.prints and not enclosing
+        run.observers.append(Nesting(run, parent, admission.parents, prints=prints))
     if options.notify:
         run.observers.append(Notifier(options.notify, options.name, options.work_item_id))
     if run.recorder.path:
@@ -151,21 +137,35 @@ def start_worker(forked: LiveRun) -> LiveRun:
     trace = tracing.Tracing(NoOpTracerProvider(), 0, warnings := Warnings())
     worker = LiveRun(options, RunStart(forked.start.run_id, "", 0), trace, warnings)
     worker.terms = forked.terms
-    if parent := _reach(_address_of(forked), is_worker=True):
-        worker.observers.append(Nesting(worker, parent, "", "never", traced=False))
+    parents = _parents(forked, None)
+    if parent := next(parents, None):
+        worker.observers.append(Nesting(worker, parent, parents, is_worker=True))
     else:
         worker.ended.set()
     return worker
 
 
-def _address_of(forked: LiveRun) -> str:
-    return next((each.address for each in forked.observers if isinstance(each, Children)), "")
+def _parents(
+    run: LiveRun | None, iteration: LiveIteration | None
+) -> Iterator[tuple[Parent, Terms]]:
+    """The live runs around the caller, nearest first: its blocks, then those that started it."""
+    terms = inherited_terms()
+    while run and not run.forked:
+        if not run.ended.is_set():
+            yield InnerRun(run, iteration), run.terms
+        run, iteration = run.enclosing
+    if run:
+        terms = next((each.terms for each in run.observers if isinstance(each, Children)), None)
+    while terms:
+        from fullsend_otel._run.remote import RemoteParent
+
+        with suppress(ParentGone):
+            (parent := RemoteParent(terms.address)).report(InnerTotal())
+            yield parent, terms
+        terms = terms.outer
 
 
-def _reach(address: str, is_worker: bool = False) -> Parent | None:
-    from fullsend_otel._run.remote import RemoteParent
-
-    with suppress(ParentGone):
-        (parent := RemoteParent(address, is_worker)).report(InnerTotal())
-        return parent
-    return None
+def _warn_if_out_of_reach(terms: Terms) -> None:
+    with suppress(OSError, KeyError):
+        if terms.address and RunDirectory(Path(os.environ["FULLSEND_RUN_DIR"])).is_alive():
+            log.warning(f"the outer run is out of reach at {terms.address}, so this one runs apart")

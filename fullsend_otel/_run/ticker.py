@@ -20,8 +20,8 @@ _runs: set[LiveRun] = set()
 
 
 def live_runs() -> list[LiveRun]:
-    """Every run that is going on in this process."""
-    return [run for run in list(_runs) if not run.forked]
+    """Every run that is going on in this process, or was when it was forked."""
+    return list(_runs)
 
 
 class Ticker(Observer):

@@ -7,11 +7,11 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from fullsend_otel._core.usage import Notice, Request, RunningTotal, Unseen, UsageEvent
+from fullsend_otel._core.usage import Mark, Notice, Request, RunningTotal, Unseen, UsageEvent
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.base import Invocation, Runtime, Said
 from fullsend_otel._sources.documents import Documents, Found, Inline, Torn
-from fullsend_otel._sources.fields import Json, money
+from fullsend_otel._sources.fields import Json, label, money
 from fullsend_otel._sources.launchers import launched
 from fullsend_otel._sources.recent import Recent
 
@@ -60,6 +60,7 @@ class Stream:
         self._seen = Recent()
         self._said: list[Said] | None = None
         self._model_answered = False
+        self._session: object = None
         self._earlier_totals = self._running_total = 0.0
 
     @property
@@ -132,12 +133,15 @@ class Stream:
             self.recognised = True
         if self._said is not None:
             self._said += runtime.narrate(kind, event)
-        if self._model_answered:
+        session = event.get("session_id") or event.get("thread_id") or event.get("sessionID")
+        is_new = session and session != self._session
+        if self._model_answered and not is_new:
             return runtime.read(kind, event)
         spoke = any(runtime.narrate(kind, event))
         events = list(runtime.read(kind, event))
-        self._model_answered = spoke or any(map(_has_tokens, events))
-        return events
+        self._model_answered |= spoke or any(map(_has_tokens, events))
+        self._session = session or self._session
+        return [Mark(label(session)), *events] if is_new else events
 
     def _is_quoted(self, kind: str, event: Json, inline: Inline | None) -> bool:
         """Whether this is data in an answer. An agent that is at work prints no bare answer."""
@@ -170,7 +174,7 @@ class Stream:
             self._earlier_totals += before
             notices.append(_RESTARTED)
         self._running_total = total
-        return [*notices, RunningTotal(self._earlier_totals + total)]
+        return [*notices, Mark(repr(total), True), RunningTotal(self._earlier_totals + total)]
 
 
 def _has_tokens(event: UsageEvent) -> bool:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import errno
 import gc
 import os
-import stat
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.text import plural, spend_text
-from fullsend_otel._core.usage import Printing
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import child_environment
 from fullsend_otel._run.exceptions import started
@@ -25,7 +23,7 @@ from fullsend_otel._supervision import diagnosis
 from fullsend_otel._supervision.agent import AgentProcess, Display
 from fullsend_otel._supervision.capture import Capture, Excerpt
 from fullsend_otel._supervision.child import Child, ChildContext, Exit
-from fullsend_otel._supervision.console import STDERR, STDOUT, Console
+from fullsend_otel._supervision.console import STDERR, Console
 from fullsend_otel._supervision.guard import Guard
 from fullsend_otel._supervision.signals import Signals
 from fullsend_otel._supervision.stdin import Recording, Replay
@@ -73,7 +71,7 @@ class Supervisor:
         stuck_limit: StuckLimit | None = None,
     ) -> None:
         self._options = options
-        options.printing = _printing(agent.display)
+        options.prints = agent.display == "raw"
         self._agent = agent
         self._validation = validation
         self._stuck_limit = stuck_limit
@@ -226,13 +224,3 @@ class Supervisor:
     def _env(self, iteration: LiveIteration) -> dict[str, str]:
         env = child_environment(self._run, iteration)
         return {**env, diagnosis.FEEDBACK_FILE: self._feedback_file}
-
-
-def _printing(display: Display) -> Printing:
-    """An outer run reads a pipe. What goes to a file reaches it only if a script prints that."""
-    if display != "raw":
-        return "never"
-    with suppress(OSError):
-        if stat.S_ISFIFO(os.fstat(STDOUT).st_mode):
-            return "always"
-    return "maybe"
