@@ -107,14 +107,14 @@ class Nesting(Observer):
             is_total = isinstance(event, Mark) and event.is_total
             if isinstance(event, Request | Mark) and event.id and (self._prints or not is_total):
                 self._marks.setdefault(type(event), event.id)
-        of_agent = run.source in (OUTPUT, PROXY) or bool(inner.output_name)
+        of_agent = run.source in (OUTPUT, PROXY)
         return InnerUsage(
             source=inner.source or run.source,
             request=inner.request or (requests[0] if requests and run.source != OUTPUT else None),
             from_output=(run.source == OUTPUT or inner.from_output) and not run.start.proxy,
             may_be_in_a_total=self._prints,
-            output_name=name if of_agent else "",
-            marks=list(self._marks.values()) if of_agent else [],
+            output_name=name if of_agent else inner.output_name,
+            marks=list(self._marks.values()) if of_agent else inner.marks,
             traced=inner.traced and not self._is_worker,
         )
 

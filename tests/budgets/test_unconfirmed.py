@@ -10,7 +10,7 @@ import pytest
 
 from fullsend_otel import Run
 
-from support import cli, faulty_api, metrics, wait_for
+from support import cli, faulty_api, metrics, python, wait_for
 from support.budgets import accounts, define, has, running, select, spend
 from support.faulty_api import ask, gated
 
@@ -115,3 +115,25 @@ def test_a_reservation_that_cannot_be_renewed_ends_the_requests(api, setting, st
         statuses = [ask(client, api.url, delay=0.4) for _ in range(4)]
     assert statuses[-1] == status
     assert ("reservation has lapsed" in caplog.text) == (status == 402)
+
+
+def test_no_iteration_of_an_inner_block_starts_on_a_lapsed_reservation():
+    define("{name: all, max_cost_usd: 1}", settings="lease_seconds: 1")
+    program = python("""
+        from fullsend_otel import Run
+        with Run(max_cost_usd=1, budgets="budgets.yaml") as outer, outer.iteration():
+            with Run(max_iterations=9) as inner:
+                for iteration in inner:
+                    iteration.record(cost_usd=0.1)
+                    while not os.path.exists("go"): time.sleep(0.02)
+    """)
+    with subprocess.Popen(program) as process:
+        wait_for(lambda: [each["spent_usd"] for each in accounts()] == [0.1])
+        process.send_signal(signal.SIGSTOP)
+        try:
+            Path("go").touch()
+            wait_for(lambda: not accounts()[0]["reserved_usd"])
+            spend(0.9, max_cost_usd=0.9)
+        finally:
+            process.send_signal(signal.SIGCONT)
+    assert has(spent_usd=1)

@@ -136,6 +136,32 @@ def test_a_reply_that_its_client_gave_up_on_frees_the_whole_cap_when_it_comes(wa
     assert run.result.cost_source == "estimated"
 
 
+def test_closing_the_client_does_not_lose_a_reply_that_was_given_up_on(api):
+    with gated("hook", api.url, max_cost_usd=1) as (run, client):
+        with httpx.Client(trust_env=False) as closed:
+            assert ask(closed, api.url, max_tokens=1_000_000, delay=0.3, **TIMES_OUT) is None
+        assert ask(client, api.url) == 200
+    assert run.result.spend_usd == pytest.approx(api.served()) and not run.result.unconfirmed_usd
+
+
+def test_a_request_that_is_cancelled_before_it_leaves_the_client_holds_nothing(api):
+    async def work():
+        one_by_one = httpx.AsyncClient(limits=httpx.Limits(max_connections=1), trust_env=False)
+        async with Run(prices=PRICES) as run, run.iteration(), one_by_one as client:
+            request = request_for({"server": "waits", "max_tokens": 9000})
+            first, queued = (asyncio.create_task(client.post(api.url, **request)) for _ in "12")
+            await asyncio.to_thread(wait_for, lambda: api.limits)
+            queued.cancel()
+            await asyncio.wait([queued])
+            api.go.set()
+            await first
+        return run.result
+
+    with instrument_http():
+        result = asyncio.run(work())
+    assert len(api.limits) == 1 and not result.unconfirmed_usd
+
+
 @pytest.mark.parametrize("gives_up", ["time-out", "cancellation"])
 def test_an_async_caller_that_gives_up_loses_no_usage(api, gives_up):
     async def work():

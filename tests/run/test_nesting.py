@@ -1,48 +1,39 @@
 """A block, a forked worker and a process each count toward the run around them, once."""
 
 import asyncio
+import contextvars
 import json
 import multiprocessing
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
 
-import httpx
 import pytest
 
-from fullsend_otel import Run, instrument_http
+from fullsend_otel import Run
 
 from support import (
-    COMMAND,
     RECORDINGS,
     cli,
     costing,
-    faulty_api,
     forked_command,
     metrics,
     python,
     run_dirs,
-    spans,
     wait_for,
 )
-from support.budgets import define, has
-from support.faulty_api import PRICES, ask
+from support.budgets import define, has, spend
+from support.faulty_api import PRICES
+from support.nesting import by_name, program
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
 FORK = multiprocessing.get_context("fork")
 CLAUDE = RECORDINGS / "claude/success.jsonl"
+CODEX = RECORDINGS / "codex/success.jsonl"
 RESPONSE = {"id": "msg_1", "model": "m", "usage": {"input_tokens": 0, "output_tokens": 100_000}}
-
-
-def program(body, arguments=""):
-    """A process that does `body` in the one iteration of a run named inner."""
-    return python(f"""
-        from fullsend_otel import Run
-        with Run("inner", {arguments}) as run, run.iteration() as iteration:
-            {body}
-    """)
 
 
 @pytest.fixture(params=["block", "process"])
@@ -57,10 +48,6 @@ def nested(request):
             subprocess.run(argv, env=os.environ | outer.env, check=True)
 
     return run
-
-
-def by_name():
-    return {each["agent"]: each for each in map(metrics, run_dirs())}
 
 
 def reported():
@@ -127,6 +114,68 @@ def test_three_levels_count_once_at_each():
     for run in by_name().values():
         assert run["spend_usd"] == pytest.approx(0.053925) and run["tool_calls"] == 3
     assert len(run_dirs()) == 3 and reported()["spend_usd"] == pytest.approx(0.053925)
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+@pytest.mark.parametrize(
+    ("script", "times"), [("{}", 1), ("{} > log; cat log", 1), ("x=$({}); cat other", 2)]
+)
+def test_an_inner_runs_output_counts_once_whether_or_not_it_is_passed_on(script, times, levels):
+    Path("other").write_text(re.sub(r'(thread_id":")', r"\1other", CODEX.read_text()))
+    inner = [*forked_command(), "run", "--name", "inner", "--model", "gpt-5", "cat", str(CODEX)]
+    if levels == 2:  # The run in the middle does not read the output.
+        middle = program(f"subprocess.run({inner}, env=os.environ | iteration.env)")
+        inner = [part.replace('"inner", )', '"middle")') for part in middle]
+    agent = "sh", "-c", script.format(shlex.join(inner))
+    cli("run", "--name", "outer", "--model", "gpt-5", "--", *agent)
+    runs = by_name()
+    assert runs["outer"]["spend_usd"] == pytest.approx(times * runs["inner"]["spend_usd"]) != 0
+
+
+def test_an_inner_block_has_the_outer_runs_prices():
+    with Run(prices=PRICES) as outer, outer.iteration(), Run() as inner, inner.iteration() as each:
+        each.record(RESPONSE)
+    assert inner.result.spend_usd == outer.result.spend_usd == 1
+
+
+def test_an_inner_run_reserves_the_budgets_that_the_outer_run_is_not_under():
+    define("{name: pr, per: [work_item], max_cost_usd: 2, optional: true}")
+    with Run("batch", budgets="budgets.yaml") as batch, batch.iteration():
+        spend(1, budgets="budgets.yaml", work_item_id="acme/api#7", max_cost_usd=9)
+    assert batch.result.spend_usd == 2 and has(spent_usd=2, runs=1)
+
+
+def test_a_run_that_outlives_its_parent_counts_toward_the_run_around_that():
+    with Run("top", max_cost_usd=3, hard_cap=True) as top, top.iteration():
+        with Run("middle") as middle, middle.iteration():
+            context = contextvars.copy_context()
+            leaf = context.run(Run("leaf", max_iterations=9).__enter__)
+            with context.run(leaf.iteration) as iteration:
+                iteration.record(cost_usd=1)
+        context.run(lambda: [iteration.record(cost_usd=1) for iteration in leaf])
+        context.run(leaf.__exit__, None, None, None)
+    assert [run.result.spend_usd for run in (top, middle, leaf)] == [3, 1, 3]
+    assert reported()["spend_usd"] == 3
+
+
+def test_a_task_gets_the_money_that_its_outer_run_releases_as_it_ends():
+    async def task(go):
+        async with Run("inner", max_cost_usd=3, max_iterations=9) as inner:
+            async for iteration in inner:
+                iteration.record(cost_usd=1)
+                go.set()
+                await asyncio.sleep(0.01)
+        return inner.result
+
+    async def main():
+        async with Run("outer", max_cost_usd=5, budgets="budgets.yaml") as outer:
+            with outer.iteration():
+                later = asyncio.create_task(task(go := asyncio.Event()))
+                await go.wait()
+        return await later
+
+    define("{name: all, max_cost_usd: 5}")
+    assert asyncio.run(main()).stop_reason == "max_cost_usd" and has(spent_usd=3, reserved_usd=0)
 
 
 @pytest.mark.parametrize(("printed", "total"), [(2, 2), (0.5, 2.5), (3, 3)])
@@ -215,7 +264,12 @@ def test_a_process_that_starts_after_its_run_has_ended_is_under_the_same_budgets
 def test_a_parent_that_does_not_answer_does_not_hang_the_inner_run():
     waits_briefly = "from fullsend_otel._run import remote; remote.ANSWER_SECONDS = 0.2"
     pause, wake = (f"os.kill(os.getppid(), signal.{name})" for name in ("SIGSTOP", "SIGCONT"))
-    body = f"{waits_briefly}; {pause}; run.remaining_usd; iteration.record(cost_usd=2); {wake}"
+    has_stopped = "'T' in subprocess.getoutput(f'ps -o state= -p {os.getppid()}')"
+    body = f"""
+            {waits_briefly}; {pause}
+            while not {has_stopped}: pass
+            iteration.record(cost_usd=2); {wake}
+    """.strip()
     cli("run", "--name", "outer", "--", *program(body))
     assert by_name()["inner"]["after_outer_run"]["spend_usd"] == reported()["spend_usd"] == 2
 
@@ -257,79 +311,3 @@ def test_a_worker_that_outlives_its_run_is_told_so():
     Path("ended").touch()
     worker.join()
     assert worker.exitcode == 0
-
-
-@pytest.fixture
-def api():
-    with faulty_api.faulty_api() as server:
-        yield server
-
-
-GREEDY = {"max_tokens": 30_000, "tokens": 10_000, "delay": 0.02}
-
-
-@pytest.mark.proxy
-def test_forked_workers_are_refused_at_the_cap(api):
-    def work():
-        with httpx.Client(trust_env=False) as client:
-            while ask(client, api.url, **GREEDY) == 200:
-                pass
-
-    with (
-        instrument_http(),
-        Run(max_cost_usd=1, hard_cap=True, prices=PRICES) as run,
-        run.iteration(),
-    ):
-        workers = [FORK.Process(target=work) for _ in range(3)]
-        for step in ("start", "join"):
-            for worker in workers:
-                getattr(worker, step)()
-    assert 0.99 < api.served() <= 1 and run.result.stop_reason == "max_cost_usd"
-    assert run.result.spend_usd == pytest.approx(api.served())
-    assert len(spans(name="chat")) == len(api.limits)
-
-
-def inner_client(way, api, *plans):
-    return [COMMAND[0], "-P", faulty_api.__file__, way, api.url, "{}", json.dumps([plans])]
-
-
-@pytest.mark.proxy
-@pytest.mark.parametrize("way", ["hook", "proxy"])
-def test_inner_processes_side_by_side_share_the_outer_cap(api, way):
-    inner = shlex.join(inner_client(way, api, *[GREEDY] * 9))
-    flags = "--name", "outer", "--hard-cap", "--max-cost-usd", 1
-    done = cli("run", *flags, "--", "sh", "-c", f"{inner} & {inner} & wait")
-    assert 0.99 < api.served() <= 1 and done.returncode == 124
-    assert by_name()["outer"]["spend_usd"] == pytest.approx(api.served())
-
-
-@pytest.mark.proxy
-def test_the_requests_of_an_inner_process_that_is_killed_stay_unconfirmed(api):
-    with Run("outer") as outer, outer.iteration() as iteration:
-        argv = inner_client("hook", api, GREEDY | {"server": "waits"})
-        with subprocess.Popen(argv, env=os.environ | iteration.env) as process:
-            wait_for(lambda: api.limits)
-            process.kill()
-    assert outer.result.unconfirmed_usd == pytest.approx(0.3, abs=0.001)
-
-
-@pytest.mark.proxy
-@pytest.mark.parametrize("counting", ["record(reply)", "record(**tokens)", "hook"])
-def test_a_proxied_run_counts_once_what_it_saw_of_an_inner_run_and_adds_the_rest(api, counting):
-    Path("prices.yaml").write_text(json.dumps(PRICES))
-    body = f"""
-            import httpx, fullsend_otel
-            if {counting == "hook"}: fullsend_otel.instrument_http()
-            for _ in range(2):
-                reply = httpx.post({api.url!r}, **{faulty_api.request_for(GREEDY)}).json()
-                tokens = dict(zip(["input_tokens", "output_tokens"], reply["usage"].values()))
-                tokens["model"] = "m"
-                {"pass" if counting == "hook" else f"iteration.{counting}"}
-            iteration.record(cost_usd=0.1, model="m", input_tokens=5)
-    """
-    flags = "--name", "outer", "--proxy", "--proxy-host", api.url, "--prices", "prices.yaml"
-    agent = program(body.strip(), "prices='prices.yaml'")
-    done = cli("run", *flags, "--max-cost-usd", 0.45, "--", *agent)
-    assert done.returncode == 0 and len(api.limits) == 2, done.stderr
-    assert by_name()["outer"]["spend_usd"] == pytest.approx(api.served() + 0.1)
-    assert "no model request" not in done.stderr
