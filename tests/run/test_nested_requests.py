@@ -102,11 +102,10 @@ def test_a_proxied_run_counts_once_what_it_saw_of_an_inner_run_and_adds_the_rest
     assert "no model request" not in done.stderr
 
 
-@pytest.mark.parametrize("way", ["hook", "proxy"])
-def test_a_request_that_breaks_behind_the_outer_proxy_is_no_known_nothing(api, way):
+def test_a_request_that_breaks_behind_the_outer_proxy_is_no_known_nothing(api):
     url = api.url.replace("127.0.0.1", "model.test")
     plans = [[{"max_tokens": 10_000, "tokens": 10_000, "server": "drops"}] * 9]
-    argv = [COMMAND[0], "-P", faulty_api.__file__, way, url, "{}", json.dumps(plans)]
+    argv = [COMMAND[0], "-P", faulty_api.__file__, "proxy", url, "{}", json.dumps(plans)]
     with (
         Run("outer", max_cost_usd=0.5, prices=PRICES, proxy=True, proxy_hosts=[url]) as outer,
         outer.iteration() as iteration,

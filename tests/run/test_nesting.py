@@ -264,10 +264,9 @@ def test_a_process_that_starts_after_its_run_has_ended_is_under_the_same_budgets
 def test_a_parent_that_does_not_answer_does_not_hang_the_inner_run():
     waits_briefly = "from fullsend_otel._run import remote; remote.ANSWER_SECONDS = 0.2"
     pause, wake = (f"os.kill(os.getppid(), signal.{name})" for name in ("SIGSTOP", "SIGCONT"))
-    has_stopped = "'T' in subprocess.getoutput(f'ps -o state= -p {os.getppid()}')"
     body = f"""
-            {waits_briefly}; {pause}
-            while not {has_stopped}: pass
+            import psutil; {waits_briefly}; {pause}
+            while psutil.Process().parent().status() != psutil.STATUS_STOPPED: pass
             iteration.record(cost_usd=2); {wake}
     """.strip()
     cli("run", "--name", "outer", "--", *program(body))
