@@ -55,13 +55,12 @@ def stop_before_iteration(
     if not pending and last and state.usage.unpriced_tokens and meter.counts_estimates:
         detail = explain.blind_cap(last.number, state.models)
         pending = Stop(meter.counts_estimates, detail, explain.GIVE_A_PRICE)
-    pending = pending or stop_by_outer_run(meter.outer_room.reached)
+    if not pending and meter.outer_room.reached:
+        pending = stop_by_outer_run(meter.outer_room.reached)
     return pending, bool(pending and pending.reason == "max_cost_usd")
 
 
-def stop_by_outer_run(limit: str, detail: str = "") -> Stop | None:
-    if not limit:
-        return None
+def stop_by_outer_run(limit: str, detail: str = "") -> Stop:
     raised = "max_cost_usd" if limit == "shared_budget" else limit
     advice = f"raise the outer run's {raised}, so that it is enough for both runs"
     return Stop(limit, detail or f"the outer run has nothing left of {limit}", advice)

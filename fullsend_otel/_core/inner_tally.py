@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from fullsend_otel._core.usage import InnerUsage, Usage, add_usage
 
 
@@ -16,7 +18,7 @@ class _Kind(NamedTuple):
     covered: bool = False
 
 
-class Accounts(NamedTuple):
+class Accounts(Struct):
     """Each by model."""
 
     # Nothing else tells of this.

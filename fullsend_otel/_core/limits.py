@@ -13,6 +13,7 @@ from fullsend_otel._core.usage import Usage
 
 # The contract's tolerance: 0.1 + 0.7 is a rounding unit short of 0.8, yet spends a cap of 0.8.
 _TOLERANCE = 1e-9
+_NUMBER = float | Real | Decimal
 
 
 def reached(total: float, cap: float) -> bool:
@@ -21,7 +22,7 @@ def reached(total: float, cap: float) -> bool:
 
 def amount(name: str, value: object, error: type[ValueError] = ConfigError) -> float:
     """`value` as a finite float that is not negative."""
-    if isinstance(value, bool) or not isinstance(value, float | Real | Decimal):
+    if isinstance(value, bool) or not isinstance(value, _NUMBER):
         raise error(f"{name} must be a number, not {type(value).__name__}")
     try:
         number = float(value)

@@ -98,8 +98,7 @@ class Loop:
     def refuse(self, iteration: IterationState | None, refusal: Refusal) -> None:
         """A limit has refused a request or cut its reply, so no further iteration starts."""
         limit, detail = refusal.limit, refusal.detail
-        stop = stop_by_outer_run(limit, detail) if refusal.levels_up else None
-        self.stop(stop := stop or Stop(limit, detail))
+        self.stop(stop := (stop_by_outer_run if refusal.levels_up else Stop)(limit, detail))
         if not self.state.refused_by:
             self.state.refused_by, self.state.interrupted = limit, True
             self.news.append(Announcement("interrupting", stop.detail))
@@ -192,6 +191,7 @@ class Loop:
 
     def _announce_cap(self, now_ns: int) -> None:
         limits, usage = self.start.limits, self._meter.usage
-        if not self._cap_announced and "max_cost_usd" in limits.hit(usage):
+        cap = limits.max_cost_usd
+        if cap and not self._cap_announced and reached(limits.counted_usd(usage), cap):
             self._cap_announced = True
             self.announce(announcements.cap_reached(limits, usage), now_ns)

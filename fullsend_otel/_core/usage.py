@@ -119,8 +119,8 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
         return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
     def __add__(self, other: Usage) -> Usage:
-        if self is NO_USAGE:
-            return other
+        if self is NO_USAGE or other is NO_USAGE:
+            return other if self is NO_USAGE else self
         return Usage(
             self.tokens + other.tokens,
             self.reported_usd + other.reported_usd,

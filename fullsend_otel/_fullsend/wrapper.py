@@ -60,7 +60,8 @@ class Wrapper:
             self._sandbox = Sandbox(folder)
             self._follower = Follower(run, self._command, self._sandbox)
             self._steps = Steps(run, self._follower)
-            if stop := stop_by_outer_run(run.room().reached):
+            if limit := run.room().reached:
+                stop = stop_by_outer_run(limit)
                 run.stop(stop._replace(rank=Rank.BARRED))
             status = 124 if run.loop.barred or signals.received else self._run_fullsend(folder)
             self._conclude(status)

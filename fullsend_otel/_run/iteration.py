@@ -130,7 +130,10 @@ class Iteration:
         events: list[UsageEvent] = [request, *side_requests] if cost is None else [request]
         if tool_calls:
             events.append(Counts(tool_calls=tool_calls))
-        Place(self._run, self._live).charge(RECORD, *events)
+        if self._run.forked:
+            Place(self._run, self._live).charge(RECORD, *events)
+        else:
+            self._run.charge(self._live, events, RECORD)
 
     def feed(self, lines: _Output | Iterable[_Output]) -> None:
         """Read usage from an agent CLI's output: whole lines or decoded events, one or many."""

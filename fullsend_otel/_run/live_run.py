@@ -129,7 +129,8 @@ class LiveRun:
                 raise self._exhausted(state)
             self.current = self.last = iteration = self._iteration(state)
         state.span_id = self.tracing.start("agent", state.start_ns, state.span_id)
-        self.publish()
+        with self.lock:
+            self.publish()
         return iteration
 
     def next_iteration(self) -> LiveIteration | None:
@@ -185,9 +186,10 @@ class LiveRun:
             iteration.stop_clock()
             state.error, state.exit_code = error or state.error, exit_code
             self._poll()
-            self._charged(iteration, iteration.close_stream(), OUTPUT)
-            if limits.hard_cap and iteration.runtime and iteration.runtime.out_of_budget:
-                self.interrupt(iteration)
+            if iteration.stream:
+                self._charged(iteration, iteration.close_stream(), OUTPUT)
+                if limits.hard_cap and iteration.runtime and iteration.runtime.out_of_budget:
+                    self.interrupt(iteration)
             if iteration.never_started:
                 state.cost_source = "reported"
             else:
@@ -330,19 +332,21 @@ class LiveRun:
         refusal: Refusal | None = None,
         just_ended: IterationState | None = None,
     ) -> None:
-        """The run has changed: journal it, and tell the observers."""
-        with self.lock:
-            if self.loop.news:
-                self._pass_on_news()
-            meter, current = self.meter, self.loop.current
-            self.state.unconfirmed_usd, held = meter.kept.spend_usd, meter.held
-            self.recorder.checkpoint(self.start, self.state, just_ended or current, held.spend_usd)
-            if watching := [each for each in self.observers if each.follows_changes]:
+        """The run has changed: journal it, and tell the observers. Needs the lock."""
+        if self.loop.news:
+            self._pass_on_news()
+        meter, current = self.meter, self.loop.current
+        self.state.unconfirmed_usd = meter.kept.spend_usd
+        if self.recorder.directory:
+            held_usd = meter.held.spend_usd
+            self.recorder.checkpoint(self.start, self.state, just_ended or current, held_usd)
+        run = None
+        for observer in self.observers:
+            if observer.follows_changes:
                 tickets = [ticket for hold in meter.holds for ticket in hold.tickets]
-                figures = current.cost_source if current else "", meter.kept, held, tickets
-                run = Snapshot(self.start, self.so_far(), *figures, source, events, refusal)
-                for observer in watching:
-                    observer.changed(run)
+                figures = current.cost_source if current else "", meter.kept, meter.held, tickets
+                run = run or Snapshot(self.start, self.so_far(), *figures, source, events, refusal)
+                observer.changed(run)
 
     def _pass_on_news(self) -> None:
         news, self.loop.news = self.loop.news, []

@@ -116,7 +116,8 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
     if run.recorder.path:
         run.observer(Inbox)
     run.observer(Ticker)
-    run.publish()
+    with run.lock:
+        run.publish()
     trace.enter_run(run)
     if options.proxy:
         from fullsend_otel._run.wire import Wire
