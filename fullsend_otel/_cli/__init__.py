@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from importlib import import_module
 from keyword import iskeyword
 from pkgutil import iter_modules
@@ -21,6 +23,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
+        # Imports and an agent's output make many objects and few cycles, and an exit frees all.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
         module = import_module(f"{commands.__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}")
         command: click.Command = module.command
         return command

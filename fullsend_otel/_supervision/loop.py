@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import gc
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -89,7 +88,6 @@ class Supervisor:
     def run(self) -> int:
         """Returns the command's exit status."""
         signals = self._context.signals
-        gc.set_threshold(50_000)  # decoding output makes many objects, and no cycles
         with closing(self._context.guard), started(self._options) as run:
             self._run = run
             if refusal := self._agent.refusal:
