@@ -59,7 +59,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
     @property
     def dollar_cap(self) -> float:
-        return min(filter(None, (self.max_cost_usd, self.shared_budget)), default=0.0)
+        own, shared = self.max_cost_usd, self.shared_budget
+        return min(own, shared) if own and shared else own or shared or 0.0
 
     @property
     def counts_estimates(self) -> str:

@@ -23,6 +23,7 @@ from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._core.usage import OUTPUT, PROXY, Billing, Usage, UsageEvent
 from fullsend_otel._log import Warnings, log_announcement
 from fullsend_otel._run import review
+from fullsend_otel._run.forks import ForkAware
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.lock import RunLock, once_unlocked
 from fullsend_otel._run.observer import Observer, Snapshot
@@ -39,7 +40,7 @@ from fullsend_otel._waiting import SECONDS_ONCE_CANCELLED
 _Kind = TypeVar("_Kind", bound=Observer)
 
 
-class LiveRun:
+class LiveRun(ForkAware):
     """Joins the loop and the meter to a lock, a clock, a journal and observers.
 
     Its methods may be called from any thread. A charge is on disk before the caller goes on.
@@ -49,6 +50,7 @@ class LiveRun:
         self, options: Options, start: RunStart, tracing: Tracing, warnings: Warnings
     ) -> None:
         """End it with `finish`, then `close`."""
+        super().__init__()
         self.options, self.tracing, self.warnings = options, tracing, warnings
         self.lock = RunLock()
         self.meter = Meter(self._price, start.limits)
@@ -63,7 +65,6 @@ class LiveRun:
         # The run and the iteration that its block is inside, if any.
         self.enclosing: tuple[LiveRun | None, LiveIteration | None] = None, None
         self.ended = threading.Event()
-        self._pid = os.getpid()
         self._conversations: dict[str, Any] = {}
 
     # What is known so far
@@ -75,11 +76,6 @@ class LiveRun:
     @property
     def limits(self) -> Limits:
         return self.meter.limits
-
-    @property
-    def forked(self) -> bool:
-        """This is a worker's copy of its parent's run, whose lock and files it must not touch."""
-        return os.getpid() != self._pid
 
     @property
     def usage(self) -> Usage:
