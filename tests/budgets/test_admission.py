@@ -1,6 +1,7 @@
 """Which runs a shared budget admits, and what it holds them to."""
 
 import os
+import signal
 import socket
 import subprocess
 from datetime import UTC, datetime
@@ -245,9 +246,9 @@ def test_spend_that_could_not_be_booked_is_booked_by_send(store, request, collec
         assert has(spent_usd=2, reserved_usd=0, runs=1)
 
 
-def start_24(script, command=COMMAND):
+def start_24(script):
     agent = ["sh", "-c", f"echo $PPID >> admitted; {script}", "sh", *costing(0.25)]
-    argv = [*command, "run", "-q", "--max-cost-usd", "0.25", *agent]
+    argv = [*forked_command(), "run", "-q", "--max-cost-usd", "0.25", *agent]
     return [subprocess.Popen(argv, stdin=subprocess.DEVNULL) for _ in range(24)]
 
 
@@ -263,7 +264,7 @@ def test_of_24_runs_at_once_exactly_8_fit(store):
         Database(store).transact(
             lambda db: db.exec_driver_sql(f"ALTER DATABASE {name} SET {level}")
         )
-    processes = start_24('"$@"', forked_command())
+    processes = start_24('"$@"')
     assert sorted(process.wait() for process in processes) == [0] * 8 + [124] * 16
     assert refused_for_money() == 16
     assert has(spent_usd=2, reserved_usd=0, runs=8)
@@ -276,20 +277,19 @@ def test_nothing_is_lost_or_booked_twice_through_kills_and_a_restart(store, requ
     try:
         wait_for(lambda: refused_for_money() == 16, 120)
         wait_for(lambda: len(Path("admitted").read_text().split()) == 8)
-        admitted = [p for p in processes if str(p.pid) in Path("admitted").read_text().split()]
         if store:
             request.getfixturevalue("postgres").crash()
         Path("spend").touch()
         outputs = Path("runs").glob
         wait_for(lambda: sum(bool(f.read_text()) for f in outputs("*/*/output.jsonl")) == 8)
-        for process in admitted[:3]:
-            process.kill()
+        for pid in Path("admitted").read_text().split()[:3]:
+            os.kill(int(pid), signal.SIGKILL)
         if store:
             request.getfixturevalue("postgres").start()
     finally:
         Path("spend").touch()
         Path("end").touch()
-    assert sorted(process.wait() for process in processes) == [-9] * 3 + [0] * 5 + [124] * 16
+    assert sorted(process.wait() for process in processes) == [0] * 5 + [124] * 16 + [137] * 3
     for _ in range(2):
         assert cli("send", env=collector.env).returncode == 0
         assert has(spent_usd=2, reserved_usd=0, runs=8)

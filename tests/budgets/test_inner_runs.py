@@ -8,18 +8,15 @@ import pytest
 
 from fullsend_otel import Run
 
-from support import COMMAND, cli, costing, metrics, python, run_dirs
+from support import cli, costing, forked_command, python
 from support.budgets import define, has, spend
+from support.nesting import by_name
 
 RETRYING = "--max-iterations", "9", "--validate", "false"
 
 
 def inner(*arguments):
-    return [*COMMAND, "run", "--name", "inner", *map(str, arguments)]
-
-
-def by_name():
-    return {each["agent"]: each for each in map(metrics, run_dirs())}
+    return [*forked_command(), "run", "--name", "inner", *map(str, arguments)]
 
 
 @pytest.mark.parametrize("place", ["agent", "quiet agent", "validation"])
@@ -39,7 +36,7 @@ def test_it_is_booked_and_reported_once(place):
 def test_it_is_held_to_what_is_left_and_the_next_is_refused():
     define("{name: all, max_cost_usd: 3}")
     judge = shlex.join(inner("--max-cost-usd", 60, *RETRYING, *costing(1)))
-    second = shlex.join([*COMMAND, "run", "--name", "second", "touch", "ran"])
+    second = shlex.join([*forked_command(), "run", "--name", "second", "touch", "ran"])
     flags = "--name", "outer", "--max-cost-usd", 9, "--validate", f"{judge}; {second}"
     cli("run", *flags, *costing(1))
     runs = by_name()

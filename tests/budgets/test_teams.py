@@ -14,7 +14,7 @@ import pytest
 
 from fullsend_otel import Run
 
-from support import COMMAND, cli, costing, forked_command, metrics, run_dir, wait_for
+from support import cli, costing, forked_command, metrics, run_dir, wait_for
 from support.agents import stand_in
 from support.budgets import accounts, define, has, running, spend, started
 
@@ -76,7 +76,7 @@ def test_a_refusal_prints_a_grant_that_lets_the_run_in():
     refused = cli("run", *flags, "--output-dir", "refused", "true")
     command = metrics(run_dir("refused"))["next_step"].partition(": fullsend-otel ")[2]
     assert command in refused.stderr and "--usd 2.50 --runs 1" in command
-    subprocess.run(f"{shlex.join(COMMAND)} {command}", shell=True, check=True)
+    subprocess.run(f"{shlex.join(forked_command())} {command}", shell=True, check=True)
     assert has(left_usd=1.5, max_runs=2) and not Path("mine").exists()
     assert cli("run", *flags, *costing(1)).returncode == 0
 
@@ -141,7 +141,7 @@ def test_an_inner_run_with_a_budgets_file_of_its_own_uses_the_store_that_was_wit
 
 def test_the_agent_is_not_given_the_store_and_cannot_grant():
     define("{name: all, max_cost_usd: 2}")
-    grant = shlex.join([*COMMAND, "grant", "all", "--usd", "9", "--reason", "r"])
+    grant = shlex.join([*forked_command(), "grant", "all", "--usd", "9", "--reason", "r"])
     script = f"env; {grant} --budgets budgets.yaml"
     env = {"FULLSEND_OTEL_STORE": f"sqlite:///{Path('hidden').absolute()}"}
     done = cli("run", "--validate", "env >seen", "--", "sh", "-c", script, env=env)

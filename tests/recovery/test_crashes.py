@@ -13,6 +13,7 @@ from support import (
     RECORDINGS,
     cli,
     costing,
+    forked_command,
     metrics,
     python,
     run_dir,
@@ -126,7 +127,7 @@ def test_forked_workers_add_their_costs_and_leave_the_files_alone():
 
 def test_many_runs_share_an_output_directory():
     processes = [
-        subprocess.Popen([*COMMAND, "run", "-q", *costing(cost)], stdin=subprocess.DEVNULL)
+        subprocess.Popen([*forked_command(), "run", "-q", *costing(cost)], stdin=subprocess.DEVNULL)
         for cost in range(1, 9)
     ]
     assert [process.wait() for process in processes] == [0] * 8

@@ -176,7 +176,7 @@ def test_both_pipes_flooding():
 
 
 def test_a_reader_that_closes_early_loses_no_cost():
-    with start(*python("print('x\\n' * 5_000_000); cost(1)")) as wrapper:
+    with start(*python("print(('x' * 99 + '\\n') * 100_000); cost(1)")) as wrapper:
         wrapper.stdout.readline()
         wrapper.stdout.close()
     assert wrapper.returncode == 0
