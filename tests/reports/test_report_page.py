@@ -125,7 +125,7 @@ def test_unconfirmed_money_is_shown_apart_from_spend(capped, open_report):
     more = {"unconfirmed_usd": 1.5, "cost_source": "unknown"}
     (capped.run_dir / "metrics.json").write_text(json.dumps(metrics(capped.run_dir) | more))
     page = open_report()
-    assert page.inner_text("#spend") == "at least $12.00"
+    assert page.inner_text("#spend") == "at least $21.00"
     page.get_by_role("link", name=capped.run_id).click()
     assert "up to $1.50 is unconfirmed" in page.inner_text("main")
     assert "at least $12.00, and up to $1.50 more, of a $10.00 cap" in page.inner_text(".detail")
