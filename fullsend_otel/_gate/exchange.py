@@ -64,6 +64,9 @@ class Account(Protocol):
 
     def room(self) -> Room: ...
 
+    def now_ns(self) -> int:
+        """By the clock that the run's other sources are timed with, as the times are compared."""
+
     def hold(self, claim: Claim) -> tuple[Hold, Allowance] | Refusal | None:
         """Read the room and take the hold, in one step. None is to wait, and ask again."""
 
@@ -240,7 +243,7 @@ class Exchange:
         if not (request.alterable or request.streams):
             output = request.most_output
         if self._stops_with_its_reader or (self._body_ended and not request.json.get("background")):
-            seconds = max(0, time.time_ns() - self._start_ns) / 1e9
+            seconds = max(0, self._account.now_ns() - self._start_ns) / 1e9
             unseen = ALLOWANCE_TOKENS + math.ceil(seconds * _TOP_TOKENS_PER_SECOND)
             output = min(output, reply.written_bytes + unseen)
         return self._claim().usage(output)
@@ -252,7 +255,7 @@ class Exchange:
                 return Answer(request.api.refusal_status, "its run has ended")
             held = self._account.hold(self._claim())
             if isinstance(held, tuple):
-                (self._hold, self._allowance), self._start_ns = held, time.time_ns()
+                (self._hold, self._allowance), self._start_ns = held, self._account.now_ns()
         if held is None and last_try:
             held = Refusal(self._account.room().dollar_limit or "max_tokens", _HELD_BY_OTHERS)
         if isinstance(held, Refusal):

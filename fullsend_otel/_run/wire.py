@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -101,6 +102,9 @@ class _RunAccount:
 
     def room(self) -> Room:
         return self._run.room()
+
+    def now_ns(self) -> int:
+        return self._iteration.now_ns() if self._iteration else time.time_ns()
 
     def hold(self, claim: Claim) -> tuple[Hold, Allowance] | Refusal | None:
         run = self._run

@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import sys
+import time
 from contextlib import contextmanager
 from functools import partial
 
@@ -400,8 +401,10 @@ def test_another_services_request_is_left_alone(path, body, kind):
         assert opened(body, f"https://other.test{path}", {"content-type": kind}) is None
 
 
-def test_usage_that_is_recorded_before_its_stream_has_ended_counts_once():
+@pytest.mark.parametrize("set_ahead_ns", [0, 60 * 10**9], ids=["steady clock", "clock set ahead"])
+def test_usage_that_is_recorded_before_its_stream_has_ended_counts_once(monkeypatch, set_ahead_ns):
     with Run() as run, run.iteration() as iteration:
+        monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() + set_ahead_ns)
         admitted(exchange := opened(ask()))
         iteration.record(model=SONNET, output_tokens=1000)
         answer(exchange, stream(output=1000))
