@@ -17,15 +17,18 @@ from fullsend_otel._core.version import VERSION
 class _Commands(click.Group):
     """Loads a subcommand only when it is called."""
 
+    def invoke(self, ctx: click.Context) -> object:
+        # Imports and an agent's output make many objects and few cycles, and an exit frees all.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
+        return super().invoke(ctx)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [module.name.rstrip("_") for module in iter_modules(commands.__path__)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        # Imports and an agent's output make many objects and few cycles, and an exit frees all.
-        gc.set_threshold(50_000)
-        atexit.register(gc.freeze)
         module = import_module(f"{commands.__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}")
         command: click.Command = module.command
         return command

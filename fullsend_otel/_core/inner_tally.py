@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from fullsend_otel._core.usage import InnerUsage, Usage, add_usage
+from fullsend_otel._core.usage import InnerUsage, Usage, add_models
 
 
 class _Kind(NamedTuple):
@@ -40,7 +40,7 @@ class InnerTally:
         if event.marks:
             self._marks[event.output_name] = event.marks
         kind = _Kind(event.from_output, event.may_be_in_a_total, event.output_name)
-        _add_all(self._usage.setdefault(kind, {}), models)
+        add_models(self._usage.setdefault(kind, {}), models)
 
     def cover(self, usd: float) -> bool:
         """A printed total has grown by `usd`, which includes the inner runs if it is large enough.
@@ -55,21 +55,16 @@ class InnerTally:
             return False
         for kind in kinds:
             covered = self._usage.setdefault(_Kind(kind.from_output, covered=True), {})
-            _add_all(covered, self._usage.pop(kind))
+            add_models(covered, self._usage.pop(kind))
         return usd > spend + 0.005
 
     def add_to(self, accounts: Accounts, proxied: bool) -> None:
         for kind, models in self._usage.items():
             shown = self._is_shown(kind)
             if not (proxied and kind.from_output):
-                _add_all(accounts.read if shown else accounts.own, models)
+                add_models(accounts.read if shown else accounts.own, models)
             elif not shown:
-                _add_all(accounts.told, models)
+                add_models(accounts.told, models)
 
     def _is_shown(self, kind: _Kind) -> bool:
         return kind.covered or any(map(self._output_has, self._marks.get(kind.output_name, ())))
-
-
-def _add_all(totals: dict[str, Usage], models: Mapping[str, Usage]) -> None:
-    for model, usage in models.items():
-        add_usage(totals, model, usage)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core.limits import Limits
-from fullsend_otel._core.usage import NO_USAGE, CostSource, Usage, add_usage
+from fullsend_otel._core.usage import NO_USAGE, CostSource, Usage, add_models
 
 Outcome = Literal["complete", "degraded", "failed"]
 Scalar = str | bool | int | float
@@ -160,8 +160,7 @@ class RunState(Struct, omit_defaults=True):
     def add_late(self, late: IterationState, is_floor: bool = False) -> None:
         """Count usage that came after its iteration had ended."""
         self.usage += late.usage
-        for model, share in late.models.items():
-            add_usage(self.models, model, share)
+        add_models(self.models, late.models)
         self.unknown_cost_iterations = self.unknown_cost_iterations or int(is_floor)
 
     def add(self, iteration: IterationState) -> None:

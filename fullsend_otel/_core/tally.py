@@ -30,6 +30,7 @@ from fullsend_otel._core.usage import (
     Unseen,
     Usage,
     UsageEvent,
+    add_models,
     add_usage,
 )
 
@@ -134,8 +135,7 @@ class Tally:
             larger, agent = self._larger_account(accounts)
             usage += replace(larger, tool_calls=0)
             tool_calls = max(tool_calls, larger.tool_calls)
-            for model, share in agent.items():
-                add_usage(models, model, share)
+            add_models(models, agent)
         if self._turns or tool_calls:
             usage += Usage(turns=self._turns, tool_calls=tool_calls)
         self.usage, self.models = usage, models

@@ -140,6 +140,11 @@ def add_usage(totals: dict[_Key, Usage], key: _Key, usage: Usage) -> None:
     totals[key] = totals.get(key, NO_USAGE) + usage
 
 
+def add_models(totals: dict[str, Usage], models: Mapping[str, Usage]) -> None:
+    for model, usage in models.items():
+        add_usage(totals, model, usage)
+
+
 class Billing(Struct, frozen=True, gc=False):
     """What a price depends on, besides the model. Each is as the API or the agent names it."""
 

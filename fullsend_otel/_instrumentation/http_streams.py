@@ -48,7 +48,7 @@ class _Stream:
             self._is_hurried = True
             self._start_reading_ahead()
 
-    def _start_reading_ahead(self) -> None:
+    def _start_reading_ahead(self) -> object:
         raise NotImplementedError
 
     def _is_idle(self) -> bool:
@@ -102,14 +102,14 @@ class SyncStream(_Stream):
 
     def close(self) -> None:
         if self._exchange.abandon():
-            reader = threading.Thread(target=self._read_to_end, name="fullsend-http", daemon=True)
-            reader.start()
-            reader.join(_CLOSING_SECONDS)
+            self._start_reading_ahead().join(_CLOSING_SECONDS)
         self._end()
         self._inner.close()
 
-    def _start_reading_ahead(self) -> None:
-        threading.Thread(target=self._read_to_end, name="fullsend-http", daemon=True).start()
+    def _start_reading_ahead(self) -> threading.Thread:
+        reader = threading.Thread(target=self._read_to_end, name="fullsend-http", daemon=True)
+        reader.start()
+        return reader
 
     def _read_to_end(self) -> None:
         while not self._ended:

@@ -168,9 +168,8 @@ def _busy_readers(client: object) -> list[Any]:
 
 def _start_thread(work: Callable[[], object]) -> threading.Thread:
     run = contextvars.copy_context().run
-    (
-        thread := threading.Thread(target=run, args=(work,), name="fullsend-http", daemon=True)
-    ).start()
+    thread = threading.Thread(target=run, args=(work,), name="fullsend-http", daemon=True)
+    thread.start()
     return thread
 
 

@@ -132,7 +132,7 @@ class Iteration:
             events.append(Counts(tool_calls=tool_calls))
         if self._run.forked:
             Place(self._run, self._live).charge(RECORD, *events)
-        else:
+        else:  # What `Place` would do, but every iteration takes this path.
             self._run.charge(self._live, events, RECORD)
 
     def feed(self, lines: _Output | Iterable[_Output]) -> None:

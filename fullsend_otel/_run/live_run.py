@@ -339,9 +339,11 @@ class LiveRun(ForkAware):
         run = None
         for observer in self.observers:
             if observer.follows_changes:
-                tickets = [ticket for hold in meter.holds for ticket in hold.tickets]
-                figures = current.cost_source if current else "", meter.kept, meter.held, tickets
-                run = run or Snapshot(self.start, self.so_far(), *figures, source, events, refusal)
+                if run is None:
+                    tickets = [ticket for hold in meter.holds for ticket in hold.tickets]
+                    cost = current.cost_source if current else "", meter.kept, meter.held
+                    change = source, events, refusal
+                    run = Snapshot(self.start, self.so_far(), *cost, tickets, *change)
                 observer.changed(run)
 
     def _pass_on_news(self) -> None:

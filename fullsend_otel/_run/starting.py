@@ -48,10 +48,11 @@ class Admission:
     def __init__(self, options: Options) -> None:
         self.run_id = run_id_for(options.name, new_id(6))
         self.enclosing = run, iteration = tracing.current_run()
-        self.parents = _parents(run, iteration)
+        inherited = inherited_terms()
+        self.parents = _parents(run, iteration, inherited)
         self.parent = next(self.parents, None)
         # Of a run that has ended, its budgets still apply.
-        nearest = run.terms if run else inherited_terms() or Terms("")
+        nearest = run.terms if run else inherited or Terms("")
         self.terms = self.parent[1] if self.parent else Terms("", store=nearest.store)
         if not (run or self.parent):
             _warn_if_out_of_reach(nearest)
@@ -138,7 +139,7 @@ def start_worker(forked: LiveRun) -> LiveRun:
     trace = tracing.Tracing(NoOpTracerProvider(), 0, warnings := Warnings())
     worker = LiveRun(options, RunStart(forked.start.run_id, "", 0), trace, warnings)
     worker.terms = forked.terms
-    parents = _parents(forked, None)
+    parents = _parents(forked, None, None)
     if parent := next(parents, None):
         worker.observers.append(Nesting(worker, parent, parents, is_worker=True))
     else:
@@ -147,10 +148,10 @@ def start_worker(forked: LiveRun) -> LiveRun:
 
 
 def _parents(
-    run: LiveRun | None, iteration: LiveIteration | None
+    run: LiveRun | None, iteration: LiveIteration | None, inherited: Terms | None
 ) -> Iterator[tuple[Parent, Terms]]:
     """The live runs around the caller, nearest first: its blocks, then those that started it."""
-    terms = inherited_terms()
+    terms = inherited
     while run and not run.forked:
         if not run.ended.is_set():
             yield InnerRun(run, iteration), run.terms
