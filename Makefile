@@ -5,7 +5,7 @@ OFFLINE := tests/support/offline.sh
 # One package at a time: a parallel build of the Collector can use up a small machine's memory.
 export GOFLAGS += -p=1
 
-.PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-lowest test-kills \
+.PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-traffic test-lowest test-kills \
 	bench bench-admission bench-deadlines
 
 # One stamp for each set of extras, so that the demo installs no test tools.
@@ -60,6 +60,11 @@ test-frameworks: .tools/agents/.installed .tools/frameworks/.installed .tools/op
 # Needs PostgreSQL's server programs; it starts a server of its own.
 test-postgres: .venv/.test
 	$(PYTEST) -q -m postgres
+
+# Replays recorded traffic of real providers, which is not part of this repository.
+TRAFFIC ?= ../shared/traffic
+test-traffic: .venv/.test
+	$(OFFLINE) $(BIN)/python $(TRAFFIC)/replay.py $(TRAFFIC)/exchanges.jsonl.gz --misses
 
 .tools/bin/actionlint:
 	GOBIN=$(abspath $(@D)) go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12

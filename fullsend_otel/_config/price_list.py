@@ -86,7 +86,8 @@ def _look_up(model: str, billing: Billing, moment: float) -> Listed:
         own = any(each is found.model for each in found.provider.models)
         variants = [dict(each.when) for each in found.model.price_variants or () if own]
         knows_tier = all({key: value} in variants for key, value in context.items())
-        price = _price(found.model_price) or (_FREE if name.endswith(":free") else None)
+        price = _price(found.model_price, found.model.id, found.provider.id)
+        price = price or (_FREE if name.endswith(":free") else None)
         price = price and replace(price, context_window=found.model.context_window or 0)
         return Listed(price, found.provider.id, knows_tier)
     return Listed()
@@ -119,8 +120,10 @@ def _readings(model: str, provider: str) -> Iterator[tuple[str, str, bool]]:
     yield bare, "openai", False
 
 
-def _price(listed: Any) -> Price | None:
-    """The list's own arithmetic is too slow for every request, and cannot price a sum."""
+def _price(listed: Any, model: str, provider: str) -> Price | None:
+    from genai_prices import Usage
+    from genai_prices.data_units import unit_data
+
     rates = {name: rate for name in RATES if (rate := getattr(listed, f"{name}_mtok")) is not None}
     if "input" not in rates:
         return None
@@ -128,12 +131,24 @@ def _price(listed: Any) -> Price | None:
     def above(size: int) -> Rates:
         return complete({name: float(_tier(rate, size)) for name, rate in rates.items()})
 
-    def fee(name: str) -> float:
-        return float(_tier(getattr(listed, f"{name}_kcount", None) or 0, -1)) / 1000
+    priced = {
+        unit: float(_tier(rate, -1)) / about["per"]
+        for unit, about in unit_data.items()
+        if (rate := getattr(listed, about.get("price_key", unit))) is not None
+    }
 
+    def calculate(counts: Mapping[str, int]) -> float:
+        usage = Usage(**{unit: counts.get(unit, 0) for unit in priced if unit != "requests"})
+        return float(listed.calc_price(usage)["total_price"])
+
+    units = {unit: usd for unit, usd in priced.items() if unit.removesuffix("_tokens") not in RATES}
+    # The list leaves out a rate that is the same as the plain one.
+    if provider == "google":
+        units.setdefault("input_audio_tokens", priced["input_tokens"])
+    if "image" in model:
+        units.setdefault("output_image_tokens", priced.get("output_tokens", 0.0))
     starts = sorted({tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())})
-    tiers = tuple((start, above(start)) for start in starts)
-    return Price(above(-1), tiers, fee("web_searches"), fee("storage_searches"), fee("requests"))
+    return Price(above(-1), tuple((at, above(at)) for at in starts), units, calculate=calculate)
 
 
 def _tier(rate: Any, size: int) -> Any:

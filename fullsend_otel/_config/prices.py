@@ -7,7 +7,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from fullsend_otel._config.price_list import RATES, Listed, complete, look_up, price_context
+from msgspec.structs import replace
+
+from fullsend_otel._config.price_list import RATES, complete, look_up, price_context
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import amount
 from fullsend_otel._core.price import Price
@@ -31,7 +33,9 @@ class Prices:
 
     def find(self, model: str, billing: Billing = STANDARD) -> Price | None:
         own = self._find_own(model.lower()) if self._own else None
-        price, _, knows_tier = Listed(own) if own else look_up(model, billing)
+        price, _, knows_tier = look_up(model, billing)
+        if own:  # The user's rates are for text, so the list still gives the fees.
+            price, knows_tier = replace(own, units=price.units) if price else own, False
         if price and billing is not STANDARD and not knows_tier:
             for tier in price_context(billing).values():
                 self._warnings.once(

@@ -72,6 +72,11 @@ def unpriced(models: Mapping[str, Usage]) -> str:
     return f"{', '.join(filter(None, names))} has no known price; give one with {PRICES_FLAG}"
 
 
+def unpriced_units(model: str, units: list[str]) -> str:
+    names = " and ".join(unit.replace("_", " ") for unit in units)
+    return f"no price is known for the {names} of {model or 'the model'}"
+
+
 def blind_cap(number: int, models: Mapping[str, Usage]) -> str:
     return f"the cap cannot count iteration {number}: {unpriced(models)}"
 

@@ -41,6 +41,8 @@ class Claim(Struct, frozen=True):
     least_share: int = 0
     # It set no output limit of its own.
     open_ended: bool = False
+    # The part of `input` that is for tools on the server. It does not come out of a share.
+    tools_usd: float = 0.0
 
     def usage(self, output: int) -> Usage:
         written = output * self.answers
@@ -71,6 +73,8 @@ class Hold:
 
     def __init__(self, most: Usage = NO_USAGE) -> None:
         self.most = most
+        # What is unconfirmed of it, once it has been kept.
+        self.kept = NO_USAGE
         # Called when another request waits for it. It must not block.
         self.hurry: Callable[[], object] = lambda: None
         # Its client has left, and the reply is being read all the same.

@@ -116,7 +116,10 @@ class Meter:
         return Allowance(output, Refusal(limit, explain.cut(limit, self.kept.spend_usd)))
 
     def keep(self, most: Usage) -> None:
+        """A negative amount takes back what was kept."""
         self.kept += replace(most, turns=0)
+        if self.kept.spend_usd < 1e-12 and not self.kept.tokens.total:
+            self.kept = NO_USAGE
 
     def keep_open_holds(self) -> None:
         """The run is ending, and will see the end of no more requests."""
@@ -125,9 +128,11 @@ class Meter:
         self.holds.clear()
 
     def _share(self, claim: Claim, room: Room, held: Usage) -> float:
-        free = room.usd - held.spend_usd, room.tokens - held.tokens.total
+        def within(part: float, usd: float, tokens: float) -> float:
+            return min(claim.output_within(usd * part + claim.tools_usd, tokens * part))
+
         return max(
             claim.least_share,
-            min(claim.output_within(*(each * _SHARE_OF_FREE for each in free))),
-            min(claim.output_within(room.usd * _SHARE_OF_LEFT, room.tokens * _SHARE_OF_LEFT)),
+            within(_SHARE_OF_FREE, room.usd - held.spend_usd, room.tokens - held.tokens.total),
+            within(_SHARE_OF_LEFT, room.usd, room.tokens),
         )

@@ -124,7 +124,7 @@ class OutputTally:
         priced = None
         if tokens.total and (price := self._price_of(model, report.billing)):
             priced = seen.estimated_usd + price.of_tokens(tokens.beyond(seen.tokens), summed=True)
-            priced += report.web_searches.get(model, 0) * price.web_search
+            priced += report.web_searches.get(model, 0) * price.units.get("web_searches", 0.0)
             if cost and model in report.guessed:
                 return Usage(tokens, cost, priced - cost, requests=seen.requests)
             # Streamed counts lack most output, so they say nothing of a wrong report.

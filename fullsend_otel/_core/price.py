@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 
 from fullsend_otel._core.usage import Billing, Request, Tokens, Usage
+
+# What is held for one of a unit that has no known price. These kinds of token are dearer than text.
+_ALLOWED_USD = {
+    "input_audio_tokens": 40e-6,
+    "output_audio_tokens": 80e-6,
+    "output_image_tokens": 120e-6,
+    "output_video_tokens": 120e-6,
+    "cache_write_12h_tokens": 12.5e-6,
+    "image_generations": 0.25,
+}
+_ALLOWED_FEE = 0.03
 
 
 class Rates(Struct, frozen=True):
@@ -23,11 +35,11 @@ class Price(Struct, frozen=True):
     base: Rates
     # The rates that apply instead once a prompt is longer than some size.
     tiers: tuple[tuple[int, Rates], ...] = ()
-    # Fees, in dollars each.
-    web_search: float = 0.0
-    file_search: float = 0.0
-    request: float = 0.0
+    # Dollars for one of each other unit that has a price, such as web_searches.
+    units: Mapping[str, float] = {}
     context_window: int = 0
+    # The price list's own arithmetic, over a whole usage. It may raise `ValueError`.
+    calculate: Callable[[Mapping[str, int]], float] | None = None
 
     def rates(self, prompt_tokens: int) -> Rates:
         rates = self.base
@@ -37,6 +49,7 @@ class Price(Struct, frozen=True):
         return rates
 
     def of_tokens(self, tokens: Tokens, *, summed: bool = False) -> float:
+        """For plain text. `calculate` is too slow for every line of an agent's output."""
         # Many short prompts add up to a long one, but none of them paid the long-context rate.
         rates = self.base if summed or not self.tiers else self.rates(tokens.prompt)
         one_hour = min(tokens.cache_write_1h, tokens.cache_write)
@@ -49,17 +62,51 @@ class Price(Struct, frozen=True):
         ) / 1e6
 
     def of(self, request: Request) -> float:
-        return (
-            self.of_tokens(request.tokens, summed=request.summed)
-            + request.web_searches * self.web_search
-            + request.file_searches * self.file_search
-            + request.turns * self.request
-        )
+        tokens = request.tokens
+        if not (request.details or self.units):
+            return self.of_tokens(tokens, summed=request.summed)
+        if self.calculate and request.details and request.turns and not request.summed:
+            with suppress(ValueError):  # counts that contradict each other
+                return self.calculate(_listed_counts(tokens) | dict(request.details))
+        usd = self.of_tokens(tokens, summed=request.summed)
+        for unit, number in (*request.details.items(), ("requests", request.turns)):
+            usd += number * self._surcharge(unit, self.units.get(unit, 0.0))
+        return usd
+
+    def lacks(self, request: Request) -> list[str]:
+        """The units in the request that cost more than `of` can know."""
+        return [
+            unit
+            for unit in request.details
+            if unit not in self.units and (unit in _ALLOWED_USD or not unit.endswith("_tokens"))
+        ]
+
+    def allowed_for(self, unit: str) -> float:
+        """What one of a unit adds to the price of plain text, or else a stated allowance."""
+        usd = self.units.get(unit, _ALLOWED_USD.get(unit, _ALLOWED_FEE))
+        return self._surcharge(unit, usd) if unit else 0.0
+
+    def _surcharge(self, unit: str, usd: float) -> float:
+        if not (usd and unit.endswith("_tokens")):
+            return usd
+        plain = self.base.output if unit.startswith("output") else self.base.input
+        return max(0.0, usd - plain / 1e6)
+
+
+def _listed_counts(tokens: Tokens) -> dict[str, int]:
+    return {
+        "input_tokens": tokens.prompt,
+        "output_tokens": tokens.output,
+        "cache_read_tokens": tokens.cache_read,
+        "cache_write_tokens": tokens.cache_write,
+        "cache_write_1h_tokens": tokens.cache_write_1h,
+        "output_reasoning_tokens": tokens.reasoning,
+    }
 
 
 PriceOf = Callable[[str, Billing], Price | None]
 # For a request on the wire whose model has no listed price.
-CAUTIOUS = Price(Rates(10.0, 50.0, 1.0, 12.5, 20.0), web_search=0.01)
+CAUTIOUS = Price(Rates(10.0, 50.0, 1.0, 12.5, 20.0), units={"web_searches": 0.01})
 
 
 def usage_of(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from fullsend_otel._core import explain
 from fullsend_otel._core.calls import MAX_DETAILS, Call, Tool, reconcile
 from fullsend_otel._core.inner_tally import Accounts, InnerTally
 from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, OutputTally, spread
@@ -237,10 +238,13 @@ class Tally:
     def _priced(self, source: str, request: Request, now_ns: int) -> Call:
         model = self.last_model = request.model or self.model
         tokens, reported, priced = request.tokens, request.cost_usd, None
-        if tokens.total or request.web_searches:
+        if tokens.total or request.details:
             price = self._price_of(model, request.billing) or (source in WIRE and CAUTIOUS)
             priced = price.of(request) if price else None
-            if reported and priced is not None and price is not CAUTIOUS:
+            is_final = request.details and not (reported or request.provisional)
+            if price and is_final and (lacking := price.lacks(request)):
+                self._unseen.setdefault(source, explain.unpriced_units(model, lacking))
+            elif reported and priced is not None and price is not CAUTIOUS:
                 self._compared = self._compared[0] + reported, self._compared[1] + priced
         self._cost_stated |= reported is not None
         usage = usage_of(tokens, reported, priced, int(bool(tokens.total)), request.turns)

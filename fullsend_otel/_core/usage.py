@@ -173,9 +173,9 @@ class Request(Struct, frozen=True, gc=False):
     # Names the Report that will replace it: several agents may share one output.
     batch: str = ""
     billing: Billing = STANDARD
-    # Tools that the provider ran, and charges a fee for.
-    web_searches: int = 0
-    file_searches: int = 0
+    # What else its price depends on, by the price list's names: kinds of token, which are part of
+    # `tokens`, such as input_audio_tokens; and uses of tools that cost a fee, such as web_searches.
+    details: Mapping[str, int] = {}
     # When it was sent, if that is known.
     start_ns: int = 0
 

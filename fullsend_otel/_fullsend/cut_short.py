@@ -11,12 +11,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fullsend_otel._apis.anthropic import anthropic_tokens
+from fullsend_otel._core.fields import Json, label, table
 from fullsend_otel._core.usage import Report, Request, Tokens, Unseen, UsageEvent
 from fullsend_otel._fullsend.upstream_run import UpstreamRun, chunks
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.documents import Documents
-from fullsend_otel._sources.fields import Json, label, table
-from fullsend_otel._sources.responses import anthropic_tokens
 from fullsend_otel._sources.stream import Stream
 
 _SESSION = re.compile(rb'"session_id": ?"([\w-]+)"')

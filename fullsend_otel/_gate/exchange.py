@@ -6,35 +6,25 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
-import msgspec
-from msgspec.structs import replace
-
-from fullsend_otel._core import explain
-from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
-from fullsend_otel._core.price import CAUTIOUS, Price
-from fullsend_otel._core.usage import (
-    Billing,
-    Counts,
-    Notice,
-    Request,
-    Tokens,
-    Unseen,
-    Usage,
-    UsageEvent,
-)
+from fullsend_otel._apis.base import ModelApi
+from fullsend_otel._apis.reading import ReplyReader
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._apis.request import ModelRequest
+from fullsend_otel._core.holds import Allowance, Hold, Refusal
+from fullsend_otel._core.usage import Notice, Unseen, Usage, UsageEvent
+from fullsend_otel._gate.account import Account
+from fullsend_otel._gate.edits import Editor, Edits
 from fullsend_otel._gate.encodings import KNOWN, decoder
-from fullsend_otel._gate.input_bound import InputBounds
-from fullsend_otel._gate.model_request import MAX_REQUEST_BYTES, ModelRequest
+from fullsend_otel._gate.json_edit import with_values
+from fullsend_otel._gate.memory import Memory
+from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES
+from fullsend_otel._gate.settlement import NO_USAGE_CAME, Settler
 from fullsend_otel._gate.steps import Answer, Count, Cut, Send
-from fullsend_otel._sources import model_apis
-from fullsend_otel._sources.fields import count, table
-from fullsend_otel._sources.replies import Reply
+from fullsend_otel._gate.worst_case import ALLOWANCE_TOKENS, WorstCase
 
-# A request that may not be altered is sent if its input and this much output fit.
-ALLOWANCE_TOKENS = 4096
 WAIT_SECONDS = 0.02
 # How long a reply is waited for once its client has left.
 READ_ON_SECONDS = 60
@@ -42,67 +32,43 @@ READ_ON_SECONDS = 60
 # the allowance, plus this many unseen ones for each second that it ran.
 _TOP_TOKENS_PER_SECOND = 1000
 _MAX_WAIT_SECONDS = 15 * 60
-_ASSUMED_CONTEXT_WINDOW = 1_000_000
-_WORTH_COUNTING_TOKENS = 10_000
-# The provider calls its count an estimate.
-_COUNT_MARGIN = 1.05
-# Few bytes to a token for cutting a stream in time, and many for a figure that is a floor.
-_BYTES_TO_CUT, _BYTES_TO_BOOK = 3, 5
+# Few bytes to a token, so that a stream is cut in time.
+_BYTES_TO_CUT = 3
+_REJECTIONS = (400, 422)
 _USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n', re.M)
-_NO_USAGE = Unseen("a model's reply ended before it gave its usage")
 _HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"
+_TOO_LONG = Unseen("a model's reply was too long to be searched for the fees of its tools")
 _CUT_AT_SHARE = Notice(
     "a reply was cut short at its share of what was left, and the run goes on; a request that sets "
     "an output limit of its own may use all that is left"
 )
 
 
-class Account(Protocol):
-    """A run's meter, as one request sees it."""
-
-    def price(self, model: str, billing: Billing) -> Price | None: ...
-
-    def room(self) -> Room: ...
-
-    def now_ns(self) -> int:
-        """By the clock that the run's other sources are timed with, as the times are compared."""
-
-    def hold(self, claim: Claim) -> tuple[Hold, Allowance] | Refusal | None:
-        """Read the room and take the hold, in one step. None is to wait, and ask again."""
-
-    def sending(self, hold: Hold, body: bytes) -> None: ...
-
-    def end(
-        self, hold: Hold | None, events: Sequence[UsageEvent], most: Usage | None = None
-    ) -> None:
-        """Settle a hold, or with no events release it. What `most` has beyond them is kept."""
-
-    def refuse(self, refusal: Refusal) -> None: ...
-
-
 class Exchange:
     def __init__(
         self,
         account: Account,
-        bounds: InputBounds,
+        memory: Memory,
+        api: ModelApi,
         request: ModelRequest,
+        body: bytes,
         on_close: Callable[[Exchange], None],
     ) -> None:
-        self.request = request
-        self._account, self._bounds, self._on_close = account, bounds, on_close
-        # A cheaper tier may not be granted.
-        tiers = {request.billing, Billing(request.billing.provider)}
-        models = {request.model, bounds.answered_by.get(request.model, request.model)}
-        prices = [account.price(model, tier) or CAUTIOUS for model in models for tier in tiers]
-        self._price = max(prices, key=lambda price: price.base.output)
-        window = self._price.context_window or _ASSUMED_CONTEXT_WINDOW
-        # A beta or a list of texts to embed can go past the listed window.
-        self._bound = bounds.of(request.model, request.json, max(window, len(request.body)))
-        self._input_tokens = self._bound.most_tokens
+        self.api, self.request, self._body = api, request, body
+        # It is known by this id to the server, which is still at work on it.
+        self.unfinished_id = ""
+        self._account, self._on_close = account, on_close
+        self._worst = WorstCase(account, memory, request)
+        self._editor = Editor(memory, request)
+        self._settler = Settler(account, memory, api, request, self._worst)
         self._hold: Hold | None = None
-        self._allowance = Allowance(request.most_output)
+        self._allowance = Allowance(self._worst.most_output)
+        self._is_limited = False
+        self._edits: Edits = {}
+        # The edits of an earlier try, and the error that it got.
+        self._rejection: tuple[Edits, bytes] | None = None
         self._start_ns = 0
-        self._reply: Reply | None = None
+        self._reader: ReplyReader | None = None
         self._decode: Callable[[bytes], bytes] = bytes
         self._status = 0
         self._hides_usage = self._body_ended = False
@@ -118,20 +84,27 @@ class Exchange:
     def abandoned(self) -> bool:
         return bool(self._hold and self._hold.abandoned)
 
+    @property
+    def edit_was_rejected(self) -> bool:
+        """If so, the reply is not for the client: give its body to `try_unedited`."""
+        return bool(self._edits) and self._status in _REJECTIONS
+
     def admit(
         self, must_not_wait: Callable[[], bool] = lambda: False
     ) -> Iterator[Count | Send | Answer | None]:
-        """The steps to take, ending with `Send` or `Answer`. None means to wait `WAIT_SECONDS`."""
-        request, deadline = self.request, time.monotonic() + _MAX_WAIT_SECONDS
-        unknown = self._input_tokens - self._bound.likely.cache_read
-        room, most = self._account.room(), self._claim().input
-        crowded = most.spend_usd > room.usd / 2 or most.tokens.total > room.tokens / 2
-        countable = request.api.count_suffix and request.alterable
-        if crowded and countable and unknown > _WORTH_COUNTING_TOKENS:
-            yield Count(request.api.count_suffix, request.for_counting())
-        while not (step := self._try_to_admit(time.monotonic() > deadline or must_not_wait())):
-            yield None
-        yield step
+        """The steps to take. None means to wait `WAIT_SECONDS`.
+
+        They end with `Answer` or `Send`, and go on if that is followed by `try_unedited`.
+        """
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        if counting := self._worst.counting(self._account.room()):
+            yield counting
+        while True:
+            step = self._try_to_admit(time.monotonic() > deadline or must_not_wait())
+            rejection = self._rejection
+            yield step
+            if step and self._rejection is rejection:
+                return
 
     def on_wait(self, hurry: Callable[[], object]) -> None:
         """Have `hurry` called while another request waits for this one's hold."""
@@ -139,39 +112,41 @@ class Exchange:
             self._hold.hurry = hurry
 
     def counted(self, body: bytes) -> None:
-        try:
-            tokens = count(table(msgspec.json.decode(body)).get("input_tokens"))
-        except (ValueError, RecursionError):
-            return
-        if tokens:
-            self._input_tokens = min(self._input_tokens, math.ceil(tokens * _COUNT_MARGIN))
+        self._worst.counted(body)
+
+    def try_unedited(self, error: bytes) -> None:
+        with self._lock:
+            hold, self._hold, self._status = self._hold, None, 0
+            self._rejection, self._edits = (self._edits, error), {}
+            self.request.sealed = True
+        self._account.end(hold, [])
 
     def reply_started(self, status: int, headers: Mapping[str, str]) -> tuple[str, ...]:
         """Returns the headers that will not be true of what `relay` returns."""
         self._status, encoding = status, headers.get("content-encoding", "").strip().lower()
         if 200 <= status < 300:
-            self._reply = Reply(headers.get("content-type", ""))
+            self._reader = ReplyReader(self.api, headers)
             self._decode = decoder(encoding, MAX_REQUEST_BYTES)
-        self._hides_usage &= encoding in KNOWN and self._reply is not None
+            if self._rejection:  # only now is it known that the edit was the cause
+                self._editor.remember_rejection(*self._rejection)
+        asked = self.request.usage_key in self._edits and self.request.hides_usage
+        self._hides_usage = asked and encoding in KNOWN and self._reader is not None
         return ("content-encoding", "content-length") if self._hides_usage else ()
 
     def relay(self, chunk: bytes) -> bytes:
         """Read a part of the reply, and return what the client is to get. Empty means the end."""
-        if not (reply := self._reply):
+        if not (reader := self._reader):
             return chunk
         self._body_ended = not chunk
         plain = b""
         with self._lock:
             try:
-                reply.feed(plain := self._decode(chunk) if chunk else b"")
+                reader.feed(plain := self._decode(chunk) if chunk else b"")
             except ValueError:
                 self._decode = lambda _: b""
+        cut, reply = self._allowance.if_cut, reader.reply
         used_up = reply.written_bytes >= self._allowance.output * _BYTES_TO_CUT
-        if (
-            (cut := self._allowance.if_cut)
-            and used_up
-            and not (self.request.alterable or reply.complete)
-        ):
+        if cut and used_up and not (self._is_limited or reply.complete):
             self._account.refuse(cut)
             raise Cut
         if not self._hides_usage:
@@ -185,18 +160,12 @@ class Exchange:
     def abandon(self) -> bool:
         """The client has left. Returns whether to go on reading the reply, and only then `close`.
 
-        A provider stops a stream that nobody reads, and finishes any other reply.
+        Most providers stop a stream that nobody reads, and finish any other reply.
         """
-        reply = self._reply or Reply("")
+        reply = self._reader.reply if self._reader else Reply()
         is_ending = reply.has_stopped or not self._stops_with_its_reader
-        if (
-            self._hold
-            and self.in_flight
-            and self._status < 300
-            and not reply.complete
-            and is_ending
-        ):
-            self._hold.abandoned = True
+        if self._hold and self.in_flight and self._status < 300 and not reply.complete:
+            self._hold.abandoned |= is_ending
         return self.abandoned and self.in_flight
 
     def close(self, *, sent: bool = True) -> None:
@@ -205,55 +174,37 @@ class Exchange:
             if self._closed:
                 return
             self._closed = True
-            requests = self._reply.close() if self._reply else []
-        reply, events = self._reply or Reply(""), list[UsageEvent]()
-        nothing_came = not (requests or reply.written_bytes)
-        is_error = self._status >= 300 or (reply.failed and nothing_came)
-        most = self._hold.most if sent and self._hold and not is_error else None
+            reply = self._reader.close() if self._reader else Reply()
         try:
-            if most:
-                events = self._usage(reply, requests) if self._reply else [_NO_USAGE]
-                most = self._most_so_far(reply) if _NO_USAGE in events else None
+            self._book(reply, sent)
         finally:
-            if self._hold:
-                self._account.end(self._hold, events, most)
             self._on_close(self)
+
+    def poll(self, body: bytes, on_usage: Callable[[Reply], None]) -> Exchange:
+        """For a request that fetches this one's reply."""
+        request = replace(self.request, body=b"", json={}, streams=True, counting=None)
+        return _Poll(self._account, self.api, request, body, on_usage)
+
+    def settle_later(self, reply: Reply | None) -> None:
+        """By a reply that was fetched, or by none if the run is ending."""
+        if reply:
+            settled = self._settler.settle(reply, self._start_ns)
+            self._account.end(self._hold, settled.events, settled.with_fees)
+        else:
+            self._account.end(None, [NO_USAGE_CAME])
 
     @property
     def _stops_with_its_reader(self) -> bool:
-        streams = self._reply.is_stream if self._reply else self.request.streams
-        return streams and not self.request.json.get("background")
-
-    def _claim(self) -> Claim:
-        """All of the input is priced as if it were written to the cache."""
-        request, rates = self.request, self._price.rates(self._input_tokens)
-        write = rates.cache_write_1h if request.caches_for_an_hour else rates.cache_write
-        usd = self._input_tokens * max(rates.input, write) / 1e6 + self._price.request
-        fixed = Usage(Tokens(self._input_tokens), 0.0, usd, turns=1), rates.output / 1e6
-        if not request.alterable:
-            most = request.most_output
-            return Claim(*fixed, request.answers, ALLOWANCE_TOKENS, most, most)
-        limits = request.least_output, request.most_output, request.highest_limit
-        share = max(ALLOWANCE_TOKENS, 2 * self._bounds.longest_reply)
-        return Claim(*fixed, request.answers, *limits, share, request.sets_no_limit)
-
-    def _most_so_far(self, reply: Reply) -> Usage:
-        """The most that a request whose usage never came can have used."""
-        request, output = self.request, self._allowance.output
-        if not (request.alterable or request.streams):
-            output = request.most_output
-        if self._stops_with_its_reader or (self._body_ended and not request.json.get("background")):
-            seconds = max(0, self._account.now_ns() - self._start_ns) / 1e9
-            unseen = ALLOWANCE_TOKENS + math.ceil(seconds * _TOP_TOKENS_PER_SECOND)
-            output = min(output, reply.written_bytes + unseen)
-        return self._claim().usage(output)
+        streams = self._reader.is_stream if self._reader else None
+        return (self.request.streams if streams is None else streams) and not self.request.runs_on
 
     def _try_to_admit(self, last_try: bool) -> Send | Answer | None:
-        request = self.request
+        status, worst = self.api.refusal_status, self._worst
         with self._lock:
             if self._closed:
-                return Answer(request.api.refusal_status, "its run has ended")
-            held = self._account.hold(self._claim())
+                return Answer(status, "its run has ended")
+            self._is_limited = self._editor.can_lower_limit
+            held = self._account.hold(worst.claim(self._account.room(), self._is_limited))
             if isinstance(held, tuple):
                 (self._hold, self._allowance), self._start_ns = held, self._account.now_ns()
         if held is None and last_try:
@@ -261,52 +212,77 @@ class Exchange:
         if isinstance(held, Refusal):
             self._account.refuse(held)
             why = f"it could pass the run's {held.limit}" if held.limit else held.detail
-            return Answer(request.api.refusal_status, why, by_a_limit=True)
+            return Answer(status, why, by_a_limit=True)
         if held is None:
             return None
-        body = self._body_to_send()
+        output = self._allowance.output
+        self._edits = self._editor.edits(output if output < worst.most_output else None, worst.uses)
+        body = with_values(self._body, self._edits) if self._edits else self._body
         self._account.sending(held[0], body)
         return Send(body)
 
-    def _body_to_send(self) -> bytes:
-        request, output = self.request, self._allowance.output
-        if request.alterable:
-            try:
-                body = request.altered(output if output < request.most_output else None)
-                self._hides_usage = request.lacks_usage
-                return body
-            except ValueError:
-                request.alterable = False
-        return request.body
+    def _book(self, reply: Reply, sent: bool) -> None:
+        if not (hold := self._hold):
+            return None
+        nothing_came = not (reply.usage or reply.written_bytes)
+        if not sent or self._status >= 300 or (reply.failed and nothing_came):
+            return self._account.end(hold, [])
+        events: list[UsageEvent] = [NO_USAGE_CAME]
+        most: Usage | None = hold.most
+        try:
+            if reply.unfinished and reply.id and self.request.json.get("background"):
+                self.unfinished_id, events = reply.id, []
+            elif self._reader:
+                events, is_final, with_fees = self._settler.settle(reply, self._start_ns)
+                most = with_fees if is_final else self._most_so_far(reply)
+                events += [_TOO_LONG] * bool(self._reader.skipped_a_part and self.request.tools)
+                events += self._after_a_cut() if self._is_limited and reply.stopped_at_limit else []
+            else:
+                most = self._most_so_far(reply)
+        finally:
+            self._account.end(hold, events, most)
+        return None
 
-    def _usage(self, reply: Reply, requests: list[Request]) -> list[UsageEvent]:
-        first, *others = requests or [Request(tokens=self._bound.likely)]
-        events: list[UsageEvent] = []
-        if requests and reply.complete:
-            self._bounds.remember(self.request.model, self._bound, first.id, first.tokens)
-        else:
-            written = max(first.tokens.output, reply.written_bytes // _BYTES_TO_BOOK)
-            first = replace(first, tokens=replace(first.tokens, output=written))
-            events.append(_NO_USAGE)
-        if self.request.alterable and reply.stopped_at_limit:
-            if self._allowance.if_cut:
-                self._account.refuse(self._allowance.if_cut)
-            elif self._allowance.output < self.request.most_output:
-                events.append(_CUT_AT_SHARE)
+    def _after_a_cut(self) -> list[UsageEvent]:
+        if self._allowance.if_cut:
+            self._account.refuse(self._allowance.if_cut)
+            return []
+        return [_CUT_AT_SHARE] * (self._allowance.output < self._worst.most_output)
 
-        asked = self.request.billing
-        billing = Billing(
-            asked.provider,
-            first.billing.service_tier or asked.service_tier,
-            first.billing.speed or asked.speed,
-        )
-        # A reply names the model behind an alias, but only Bedrock's request names the region.
-        names = [first.model or self.request.model, self.request.model]
-        if self.request.api in (model_apis.BEDROCK, model_apis.CONVERSE):
-            names.reverse()
-        model = next((name for name in names if self._account.price(name, billing)), None)
-        self._bounds.answered_by[self.request.model] = model or self.request.model
-        if model is None and not first.cost_usd:
-            events.append(Notice(explain.cautious_rate(names[0])))
-        first = replace(first, model=model or names[0], billing=billing, start_ns=self._start_ns)
-        return [first, *others, Counts(tool_calls=reply.tool_calls), *events]
+    def _most_so_far(self, reply: Reply) -> Usage | None:
+        """The most that a request whose usage never came can have used."""
+        request, output, uses = self.request, self._allowance.output, self._worst.uses
+        if request.unknown and not request.model:
+            return None
+        if not (self._is_limited or request.streams):
+            output = self._worst.most_output
+        if request.unknown and self._body_ended:  # it may be no model's reply at all
+            output = min(output, reply.written_bytes)
+        elif self._stops_with_its_reader or self._body_ended:
+            seconds = max(0, self._account.now_ns() - self._start_ns) / 1e9
+            unseen = ALLOWANCE_TOKENS + math.ceil(seconds * _TOP_TOKENS_PER_SECOND)
+            output = min(output, reply.written_bytes + unseen)
+            uses = min(uses, reply.tool_calls) if request.streams else uses
+        return self._worst.claim_for(uses, self._is_limited).usage(output)
+
+
+class _Poll(Exchange):
+    """It is free, so it is always sent."""
+
+    def __init__(
+        self,
+        account: Account,
+        api: ModelApi,
+        request: ModelRequest,
+        body: bytes,
+        on_usage: Callable[[Reply], None],
+    ) -> None:
+        super().__init__(account, Memory(), api, request, body, lambda _: None)
+        self._on_usage = on_usage
+
+    def _try_to_admit(self, last_try: bool) -> Send:
+        return Send(self._body)
+
+    def _book(self, reply: Reply, sent: bool) -> None:
+        if reply.complete:
+            self._on_usage(reply)

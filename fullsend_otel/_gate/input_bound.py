@@ -13,28 +13,23 @@ from typing import NamedTuple
 
 import msgspec
 
-from fullsend_otel._core.usage import NO_TOKENS, Tokens
-from fullsend_otel._sources.fields import Json, label, table
+from fullsend_otel._apis.media import media_in
+from fullsend_otel._apis.request import ModelRequest
+from fullsend_otel._core.fields import Json, table
+from fullsend_otel._core.usage import NO_TOKENS, Request, Tokens
 
-IMAGE_TOKENS = 12_000
-# The provider's own instructions on how to call tools.
-_TOOL_PREAMBLE_TOKENS = 1000
+# For a history that the server keeps, and that this run has not seen.
+HISTORY_TOKENS = 80_000
 # The marks that a provider puts around a conversation, which a very short one has no bytes for.
-_FRAMING_TOKENS = 32
+_FRAMING_TOKENS = 100
 _REMEMBERED_PROMPTS = 64
 # An earlier prompt that cannot lower the bound by more than this is not worth comparing.
 _NEGLIGIBLE_TOKENS = 100
-_REMEMBERED_RESPONSES = 10_000
-_MAY_HOLD_MEDIA = re.compile(
-    rb'"(?:\w*image\w*|\w*[fF]ile\w*|document|input_audio|inline_?[dD]ata)"'
-)
+_REMEMBERED_HISTORIES = 10_000
 _SEALED_THINKING = re.compile(
-    rb'"(?:signature|encrypted_content|thoughtSignature|redacted_thinking)"'
+    rb'"(?:signature|encrypted_content|thought_?[sS]ignature|redacted_thinking)"'
 )
-_FILES = frozenset(("input_file", "file", "input_audio", "fileData", "file_data", "video"))
-_IMAGES = frozenset(("image", "input_image", "image_url"))
-# The server adds a history of its own to a request that has one of these.
-_HISTORY_KEYS = ("conversation", "thread", "cachedContent")
+_CONVERSATION_KEYS = ("messages", "input", "contents")
 
 # A part's hash, plus how many times it has come so far.
 _PartKey = int
@@ -47,71 +42,96 @@ class Bound(NamedTuple):
     parts: frozenset[_PartKey]
     # The bytes of those parts.
     size: int
+    # These are parts of `most_tokens`.
+    history_tokens: int
+    sound_tokens: int
+    # It has an allowance for something whose size is not known.
+    is_guess: bool
+
+
+class _Part(NamedTuple):
+    value: object
+    encoded: bytes
+    in_conversation: bool
 
 
 class _Counted(NamedTuple):
-    model: str
-    parts: frozenset[_PartKey]
-    size: int
-    tokens: Tokens
+    model: str = ""
+    parts: frozenset[_PartKey] = frozenset()
+    size: int = 0
+    tokens: Tokens = NO_TOKENS
+    sound_tokens: int = 0
+    id: str = ""
 
 
-_NOTHING = _Counted("", frozenset(), 0, NO_TOKENS)
+_NOTHING = _Counted()
 
 
 class InputBounds:
     def __init__(self) -> None:
         self._prompts: deque[_Counted] = deque(maxlen=_REMEMBERED_PROMPTS)
-        self._responses: OrderedDict[str, int] = OrderedDict()
-        # The model that last answered for each name that was asked for.
-        self.answered_by: dict[str, str] = {}
-        self.longest_reply = 0
+        self._histories: OrderedDict[str, int] = OrderedDict()
 
-    def of(self, model: str, request: Json, context_window: int) -> Bound:
-        parts: dict[_PartKey, tuple[object, bytes]] = {}
+    def of(self, request: ModelRequest) -> Bound:
+        parts: dict[_PartKey, _Part] = {}
         repeats: dict[int, int] = {}
-        for part in _parts(request):
-            digest = hash(encoded := msgspec.json.encode(part))
+        for part in _parts(table(request.json.get(request.wrapper, request.json))):
+            digest = hash(part.encoded)
             repeat = repeats[digest] = repeats.get(digest, 0) + 1
-            parts[digest + repeat] = part, encoded
-        keys, size = frozenset(parts), sum(len(encoded) for _, encoded in parts.values())
+            parts[digest + repeat] = part
+        keys, size = frozenset(parts), sum(len(part.encoded) for part in parts.values())
 
+        history, is_guess = 0, False
+        if history_id := request.history_id:
+            history = self._histories.get(history_id, HISTORY_TOKENS)
+            is_guess = history_id not in self._histories
+            # The instructions and tools that are sent again are in that history already.
+            known = next((each for each in list(self._prompts) if each.id == history_id), _NOTHING)
+            new = [p for key, p in parts.items() if p.in_conversation or key not in known.parts]
+            most = history
+        else:
+            known = self._closest(request.model, parts, size)
+            new = [parts[key] for key in keys - known.parts]
+            most = known.tokens.prompt
+            if known.tokens.output and any(_SEALED_THINKING.search(p.encoded) for p in new):
+                most += known.tokens.output  # the server expands it
+
+        text, sound = sum(len(part.encoded) for part in new), known.sound_tokens
+        for part in new:
+            for media in media_in(part.value, part.encoded, request.model):
+                text -= len(msgspec.json.encode(media.block))
+                most += media.tokens
+                sound += media.tokens * media.has_sound
+                is_guess |= media.is_guess
+        most += text + request.added_input + _FRAMING_TOKENS * (known is _NOTHING)
+        likely = Tokens(text // 5, 0, known.tokens.prompt)
+        return Bound(most, likely, keys, size, history, sound, is_guess)
+
+    def remember(self, request: ModelRequest, bound: Bound, answer: Request) -> None:
+        sound = answer.details.get("input_audio_tokens", 0)
+        facts = bound.parts, bound.size, answer.tokens, sound, answer.id
+        self._prompts.append(_Counted(request.model, *facts))
+        for name in filter(None, (answer.id, request.kept_as)):
+            self._histories[name] = answer.tokens.total
+            if len(self._histories) > _REMEMBERED_HISTORIES:
+                self._histories.popitem(last=False)
+
+    def _closest(self, model: str, parts: dict[_PartKey, _Part], size: int) -> _Counted:
         known, least = _NOTHING, size
         for earlier in reversed(list(self._prompts)):
             at_best = earlier.tokens.prompt + max(0, size - earlier.size)
             if earlier.model != model or at_best >= least - _NEGLIGIBLE_TOKENS:
                 continue
-            bound = earlier.tokens.prompt + sum(len(parts[key][1]) for key in keys - earlier.parts)
-            if bound < least:
-                known, least = earlier, bound
-        new = [parts[key] for key in keys - known.parts]
-        most = known.tokens.prompt + sum(_most_tokens(*part, context_window) for part in new)
-        most += _FRAMING_TOKENS if known is _NOTHING else 0
-        likely = Tokens(sum(_most_tokens(*part, 0) for part in new) // 5, 0, known.tokens.prompt)
-        if any(_SEALED_THINKING.search(encoded) for _, encoded in new):
-            most += known.tokens.output  # the server expands it
-        if request.get("tools") and known is _NOTHING:
-            most += _TOOL_PREAMBLE_TOKENS
-        if previous := label(request.get("previous_response_id")):
-            most += self._responses.get(previous, context_window)
-        if any(map(request.get, _HISTORY_KEYS)):
-            most = context_window
-        return Bound(min(most, context_window), likely, keys, size)
-
-    def remember(self, model: str, bound: Bound, response_id: str, tokens: Tokens) -> None:
-        self._prompts.append(_Counted(model, bound.parts, bound.size, tokens))
-        self.longest_reply = max(self.longest_reply, tokens.output)
-        self._responses[response_id] = tokens.total
-        if len(self._responses) > _REMEMBERED_RESPONSES:
-            self._responses.popitem(last=False)
+            new = sum(len(parts[key].encoded) for key in parts.keys() - earlier.parts)
+            if earlier.tokens.prompt + new < least:
+                known, least = earlier, earlier.tokens.prompt + new
+        return known
 
 
-def _parts(request: Json) -> Iterator[object]:
-    for key, value in request.items():
-        if key == "request":
-            yield from _parts(table(value))
-        else:
-            yield from map(_without_cache_marks, value) if type(value) is list else [value]
+def _parts(body: Json) -> Iterator[_Part]:
+    for key, value in body.items():
+        for part in map(_without_cache_marks, value) if type(value) is list else [value]:
+            yield _Part(part, msgspec.json.encode(part), key in _CONVERSATION_KEYS)
 
 
 def _without_cache_marks(part: object) -> object:
@@ -125,33 +145,3 @@ def _without_cache_marks(part: object) -> object:
         only = table(content[0]) if len(content) == 1 else {}
         return part | {"content": only["text"] if only.keys() == {"type", "text"} else content}
     return part
-
-
-def _most_tokens(part: object, encoded: bytes, for_a_file: int) -> int:
-    """Images are priced by their pixels and files by their pages, so their bytes say nothing."""
-    tokens = len(encoded)
-    if _MAY_HOLD_MEDIA.search(encoded):
-        for block, is_image in _media(part):
-            tokens += (IMAGE_TOKENS if is_image else for_a_file) - len(msgspec.json.encode(block))
-    return tokens
-
-
-def _media(value: object) -> Iterator[tuple[Json, bool]]:
-    block = table(value)
-    kind = label(block.get("type")) or next(iter(block), "")
-    inline = table(block.get("inlineData") or block.get("inline_data"))
-    source = table(block.get("source") or table(block.get(kind)).get("source"))
-    # A tool's schema or arguments may use these names too, but have no such payload.
-    payload = source or block.get("file_id") or block.get("file_url") or block.get("file_data")
-    payload = payload or block.get("image_url") or ("type" in block and block.get(kind))
-    payload = payload or table(block.get("fileData")).get("fileUri")
-    if inline:
-        yield block, label(inline.get("mimeType") or inline.get("mime_type")).startswith("image/")
-    elif payload and kind in _IMAGES:
-        yield block, True
-    elif payload and (kind in _FILES or (kind == "document" and source.get("type") != "text")):
-        yield block, False
-    else:
-        for key, item in enumerate(value) if type(value) is list else block.items():
-            if key not in ("input_schema", "parameters", "input", "args"):
-                yield from _media(item)

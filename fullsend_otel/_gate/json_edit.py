@@ -1,41 +1,53 @@
-"""Reads and sets one value in a JSON document, leaving every other byte as it is."""
+"""Sets values in a JSON document, leaving every other byte as it is."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 
-import msgspec
+from fullsend_otel._core.fields import LENIENT, KeyPath
 
-from fullsend_otel._sources.fields import table
-
-_UP_TO_VALUE = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*"\s*:\s*')
-_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_SPACE = re.compile(r"[\s,:]*", re.ASCII)
 
 
-def value_at(value: object, path: Sequence[str]) -> object:
-    for key in path:
-        value = table(value).get(key)
-    return value
+def with_values(document: bytes, values: Mapping[KeyPath, object]) -> bytes:
+    """`document` must be a valid object. A key that it repeats is set in each place."""
+    start = document.index(b"{")  # after any BOM
+    # In Latin-1 each byte is one character, and comes back as it was.
+    return document[:start] + _edited(document[start:].decode("latin-1"), values).encode("latin-1")
 
 
-def with_value(document: bytes, path: Sequence[str], value: object) -> bytes:
-    """Raises `ValueError` if the document repeats a key, as it then has two readings."""
-    if not path:
-        return msgspec.json.encode(value)
-    document = document if document.lstrip().startswith(b"{") else b"{}"
-    members, end = _MEMBERS.decode(document), 0
-    found = None
-    for key, raw in members.items():
-        match = _UP_TO_VALUE.match(document, end)
-        if not (match and document.startswith(bytes(raw), match.end())):
-            raise ValueError("a key is repeated")
-        end = match.end() + len(raw)
-        found = (match.end(), end) if key == path[0] else found
-    if members and document[end:].strip() != b"}":
-        raise ValueError("a key is repeated")
-    start, end = found or (document.rindex(b"}"),) * 2
-    name = b"" if found else b"," * bool(members) + msgspec.json.encode(path[0]) + b":"
-    return (
-        document[:start] + name + with_value(document[start:end], path[1:], value) + document[end:]
-    )
+def _edited(text: str, values: Mapping[KeyPath, object]) -> str:
+    if () in values:
+        return json.dumps(values[()])
+    below: dict[str | int, dict[KeyPath, object]] = {}
+    for path, value in values.items():
+        below.setdefault(path[0], {})[path[1:]] = value
+    text = text if text.startswith("[" if int in map(type, below) else "{") else "{}"
+    pieces, copied, end, missing = [], 0, 1, dict(below)
+    for key, start, end in _members(text):
+        if key in below:
+            pieces += [text[copied:start], _edited(text[start:end], below[key])]
+            copied = end
+            missing.pop(key, None)
+    added = "".join(f",{json.dumps(key)}:{_edited('', rest)}" for key, rest in missing.items())
+    return "".join([*pieces, text[copied:end], added[end == 1 :], text[end:]])
+
+
+def _members(text: str) -> Iterator[tuple[str | int, int, int]]:
+    """Each key or index, and where its value starts and ends."""
+    position, index = _skip(text, 1), 0
+    while text[position] not in "]}":
+        key: str | int = index
+        if text[0] == "{":
+            key, position = LENIENT.raw_decode(text, position)
+        start = _skip(text, position)
+        end = LENIENT.raw_decode(text, start)[1]
+        yield key, start, end
+        position, index = _skip(text, end), index + 1
+
+
+def _skip(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position

@@ -35,9 +35,10 @@ class Answer(NamedTuple):
 
 
 class Count(NamedTuple):
-    """Post this to the request's path plus `suffix`, and give the reply's body to `counted`."""
+    """Post this to the request's host with its headers, and give the reply's body to `counted`."""
 
-    suffix: str
+    # The path and the query.
+    target: str
     body: bytes
 
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import anyio
 
+from fullsend_otel._apis.registry import OTHER, api_at, polled_id
 from fullsend_otel._gate.exchange import WAIT_SECONDS, Exchange
-from fullsend_otel._gate.gate import costs_money
+from fullsend_otel._gate.recognise import path_of, wants_to_see
 from fullsend_otel._gate.steps import Answer, Count, Send
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
 from fullsend_otel._instrumentation.sending import Sending
@@ -39,19 +40,22 @@ class Hook:
         exchange = _open(place, request, request.read())
         if not isinstance(exchange, Exchange):
             return self._answer(request, exchange) if exchange else original(request)
+        metered = partial(self._metered, exchange, self._sync)
         with _releasing_on_error(exchange):
             for step in exchange.admit(_blocks_a_request):
-                if isinstance(step, Count):
+                if isinstance(step, Send):
+                    sending = Sending(self._httpx, original, exchange, metered)
+                    response = sending.send(self._copy(request, "", step.body))
+                    if not exchange.edit_was_rejected:
+                        return response
+                    exchange.try_unedited(response.read())
+                elif isinstance(step, Count):
                     with suppress(self._httpx.HTTPError):
                         exchange.counted(original(self._copy(request, *step)).read())
                 elif step is None:
                     time.sleep(WAIT_SECONDS)
-        if not isinstance(step, Send):
-            exchange.close()
-            return self._answer(request, step)
-        metered = partial(self._metered, exchange, self._sync)
-        sending = Sending(self._httpx, original, exchange, metered)
-        return sending.send(self._copy(request, "", step.body))
+        exchange.close()
+        return self._answer(request, step)
 
     async def send_async(self, original: Callable[[Any], Any], request: Any) -> Any:
         if not (place := _place_of(request)):
@@ -60,28 +64,30 @@ class Hook:
         if not isinstance(exchange, Exchange):
             return self._answer(request, exchange) if exchange else await original(request)
         _loop_threads[exchange] = threading.get_ident()
+        metered = partial(self._metered, exchange, self._async)
         with _releasing_on_error(exchange):
             for step in exchange.admit():
-                if isinstance(step, Count):
+                if isinstance(step, Send):
+                    sending = Sending(self._httpx, original, exchange, metered)
+                    response = await sending.send_async(self._copy(request, "", step.body))
+                    if not exchange.edit_was_rejected:
+                        return response
+                    exchange.try_unedited(await response.aread())
+                elif isinstance(step, Count):
                     with suppress(self._httpx.HTTPError):
                         exchange.counted(await (await original(self._copy(request, *step))).aread())
                 elif step is None:
                     await anyio.sleep(WAIT_SECONDS)
-        if not isinstance(step, Send):
-            exchange.close()
-            return self._answer(request, step)
-        metered = partial(self._metered, exchange, self._async)
-        sending = Sending(self._httpx, original, exchange, metered)
-        return await sending.send_async(self._copy(request, "", step.body))
+        exchange.close()
+        return self._answer(request, step)
 
-    def _copy(self, request: Any, path_suffix: str, body: bytes) -> Any:
-        if not path_suffix and body == request.content:
+    def _copy(self, request: Any, target: str, body: bytes) -> Any:
+        if not target and body == request.content:
             return request
         headers = request.headers.copy()
         headers.pop("transfer-encoding", None)
         headers["content-length"] = str(len(body))
-        path, mark, query = request.url.raw_path.partition(b"?")
-        url = request.url.copy_with(raw_path=path + path_suffix.encode() + mark + query)
+        url = request.url.copy_with(raw_path=target.encode()) if target else request.url
         return self._httpx.Request(
             request.method, url, headers=headers, content=body, extensions=request.extensions
         )
@@ -91,37 +97,48 @@ class Hook:
         return self._httpx.Response(status, headers=headers, content=answer.body, request=request)
 
     def _metered(self, exchange: Exchange, stream_type: type, response: Any) -> Any:
-        headers = dict(response.headers)
-        if response.is_stream_consumed:  # a transport that reads the whole body itself
-            exchange.reply_started(response.status_code, headers | {"content-encoding": ""})
+        # Some transports read and decode the whole body themselves.
+        is_read = response.is_stream_consumed
+        headers = dict(response.headers) | ({"content-encoding": ""} if is_read else {})
+        stale = exchange.reply_started(response.status_code, headers)
+        if exchange.edit_was_rejected:
+            return response
+        if is_read:
             exchange.relay(response.content)
             exchange.relay(b"")
             exchange.close()
         else:
-            for stale in exchange.reply_started(response.status_code, headers):
-                response.headers.pop(stale, None)
+            for name in stale:
+                response.headers.pop(name, None)
             response.stream = stream_type(response.stream, exchange, self._httpx.ReadError)
         return response
 
 
 @contextmanager
 def _releasing_on_error(exchange: Exchange) -> Iterator[None]:
+    """`Sending` has closed a request that may have been sent, or is still reading its reply."""
     try:
         yield
     except BaseException:
-        exchange.close(sent=False)
+        if not exchange.abandoned:
+            exchange.close(sent=False)
         raise
 
 
 def _place_of(request: Any) -> Place | None:
-    if request.method != "POST" or not costs_money("POST", str(request.url)):
+    if not wants_to_see(request.method, url := str(request.url)):
         return None
-    if (place := here()) and not (place := place.in_this_process()).run.ended.is_set():
-        return place
-    # Chat services have paths such as /messages too. A body that is still a stream is left alone.
+    place = (around := here()) and around.in_this_process()
+    api, match = api_at(path := path_of(url))
+    # The body of any other service's request may be a long stream, and is left alone.
+    names_a_model = "/model" in request.url.path
     with suppress(RuntimeError):
-        if "/model" in request.url.path or b'"model"' in request.content:
-            warn_of_lost_context("a model request")
+        names_a_model |= b'"model"' in request.content
+    if place and not place.run.ended.is_set():
+        may_cost = names_a_model or place.run.observer(Wire).is_model_host(url)
+        return place if may_cost or match or polled_id(path) else None
+    if names_a_model and api is not OTHER:
+        warn_of_lost_context("a model request")
     return None
 
 

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 from opentelemetry.sdk.trace import ReadableSpan
 
+from fullsend_otel._apis.registry import requests_of
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._core.fields import count, label, table
 from fullsend_otel._core.usage import Billing, Request, Tokens
-from fullsend_otel._sources.fields import count, label
-from fullsend_otel._sources.responses import requests_in
 from fullsend_otel._telemetry.spans import SCOPE
 
 # Spans of agents and workflows repeat the usage of the model calls inside them.
@@ -80,10 +81,13 @@ def request_of(span: ReadableSpan) -> Request | None:
     )
     provider = text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system").lower()
 
-    # Where it cannot be told whether the input count includes the cache, it is taken not to.
-    adds_the_cache = _ADDS_THE_CACHE.match(scope)
-    in_doubt = not adds_the_cache and _LEAVES_OUT_THE_CACHE.search(f"{provider} {model}")
-    if in_doubt or prompt < read + write:
+    # A total tells whether the input count includes the cache. In doubt, it is taken not to.
+    if total in (prompt + output, prompt + output + read + write):
+        lacks_the_cache = total > prompt + output
+    else:
+        by_provider = _LEAVES_OUT_THE_CACHE.search(f"{provider} {model}")
+        lacks_the_cache = bool(by_provider and not _ADDS_THE_CACHE.match(scope))
+    if lacks_the_cache or prompt < read + write:
         prompt += read + write
     if _THINKING_APART.match(scope) or reasoning > output:
         output += reasoning
@@ -105,6 +109,6 @@ def _litellm_tokens(attributes: Mapping[str, object]) -> Tokens | None:
     if not isinstance(usage := attributes.get("metadata.usage_object"), str):
         return None
     try:
-        return requests_in({"usage": ast.literal_eval(usage)})[0].tokens
+        return requests_of(Reply(usage=table(ast.literal_eval(usage))))[0].tokens
     except (ValueError, SyntaxError, IndexError):  # such as one that a length limit has cut
         return None

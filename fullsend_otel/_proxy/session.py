@@ -15,8 +15,7 @@ import h11
 
 from fullsend_otel._gate.encodings import decoder
 from fullsend_otel._gate.exchange import READ_ON_SECONDS, WAIT_SECONDS, Exchange
-from fullsend_otel._gate.gate import costs_money
-from fullsend_otel._gate.model_request import MAX_REQUEST_BYTES
+from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, wants_to_see
 from fullsend_otel._gate.steps import Answer, Count, Cut, Send
 from fullsend_otel._proxy.authority import Authority
 from fullsend_otel._proxy.peer import ClientGone, Peer, tunnel
@@ -92,7 +91,7 @@ class Session:
             return self._answer(Answer(426, "a websocket cannot be metered; use plain HTTP"))
         if self._client.http.they_are_waiting_for_100_continue:
             self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
-        if not (model_host and costs_money(request.method.decode(), url_text)):
+        if not (model_host and wants_to_see(request.method.decode(), url_text)):
             return self._relay(request, target, self._client.body(), None)
         body = bytearray()
         for chunk in self._client.body():
@@ -155,16 +154,20 @@ class Session:
             elif isinstance(step, Answer):
                 self._answer(step)
             elif isinstance(step, Count):
-                exchange.counted(self._count(request, target, step))
+                exchange.counted(self._count(request, step))
             else:
                 time.sleep(WAIT_SECONDS)
                 self._client.require_present()
 
-    def _count(self, request: h11.Request, target: str, count: Count) -> bytes:
-        path, mark, query = target.partition("?")
+    def _count(self, request: h11.Request, count: Count) -> bytes:
         try:
-            upstream, response = self._ask(request, path + count.suffix + mark + query, count.body)
-            decode = decoder(_as_dict(response).get("content-encoding", ""), 2**20)
+            return self._short_body(*self._ask(request, *count))
+        except _NETWORK_ERRORS:
+            return b""
+
+    def _short_body(self, upstream: Peer, head: h11.Response | h11.InformationalResponse) -> bytes:
+        try:
+            decode = decoder(_as_dict(head).get("content-encoding", ""), 2**20)
             return decode(b"".join(upstream.body(self._client)))
         except (ValueError, *_NETWORK_ERRORS):
             return b""
@@ -189,6 +192,9 @@ class Session:
             return
         status = response.status_code
         stale = exchange.reply_started(status, _as_dict(response)) if exchange else ()
+        if exchange and exchange.edit_was_rejected:
+            exchange.try_unedited(self._short_body(upstream, response))
+            return
         headers = [
             pair for pair in response.headers.raw_items() if pair[0].decode().lower() not in stale
         ]
@@ -220,7 +226,7 @@ class Session:
         dropped = _FOR_THE_PROXY + (_FRAMING if isinstance(body, bytes) else ())
         headers = [pair for pair in request.headers.raw_items() if pair[0].lower() not in dropped]
         if isinstance(body, bytes):
-            headers.append((b"Content-Length", b"%d" % len(body)))
+            headers += [(b"Content-Length", b"%d" % len(body))] * (request.method != b"GET")
             body = [body]
         if not any(name.lower() == b"host" for name, _ in headers):
             headers.append((b"Host", str(address).encode()))

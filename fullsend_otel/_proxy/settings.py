@@ -13,26 +13,9 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 
 import certifi
 
+from fullsend_otel._apis.hosts import BASE_URL_VARIABLE, FAMILIES, PROVIDERS, is_a_providers
 from fullsend_otel._core.errors import ConfigError
 
-_PROVIDERS = (
-    *("api.anthropic.com", "api.openai.com", "chatgpt.com", "openrouter.ai", "api.x.ai"),
-    *("generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com", "api.mistral.ai"),
-    *("api.deepseek.com", "api.groq.com", "api.githubcopilot.com"),
-)
-# Hosts that are named by region or by customer. A certificate can only be limited to their domain.
-_FAMILIES = {
-    "googleapis.com": r"([a-z0-9-]+-)?aiplatform(\.[a-z]+\.rep)?",
-    "amazonaws.com": r"bedrock-runtime(-fips)?\.[a-z0-9-]+",
-    "openai.azure.com": r"[a-z0-9-]+",
-    "services.ai.azure.com": r"[a-z0-9-]+",
-    "cognitiveservices.azure.com": r"[a-z0-9-]+",
-}
-_BASE_URL_VARIABLE = re.compile(
-    r"(ANTHROPIC|OPENAI|GEMINI|GOOGLE_(GEMINI|VERTEX)|OPENROUTER|AZURE|LITELLM_PROXY)(_\w+)?"
-    r"_(BASE_URL|API_BASE)|AZURE_OPENAI_ENDPOINT|CODE_ASSIST_ENDPOINT"
-    r"|AWS_ENDPOINT_URL_BEDROCK_RUNTIME"
-)
 # Node adds its file to its own roots. Each of the others replaces them.
 NODE_CA_VARIABLE = "NODE_EXTRA_CA_CERTS"
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
@@ -61,14 +44,14 @@ class ProxySettings:
 
     def __init__(self, hosts: Iterable[str], env: Mapping[str, str]) -> None:
         # A port of 0 stands for any.
-        self._named = {Address(host, 443) for host in _PROVIDERS}
+        self._named = {Address(host, 443) for host in PROVIDERS}
         for given in hosts:
             url = _parse("--proxy-host (proxy_hosts= in Python)", given, "")
             self._named.add(
                 address_of(url) if url.scheme else Address(url.hostname or "", url.port or 0)
             )
         for name, value in env.items():
-            if value and _BASE_URL_VARIABLE.fullmatch(name):
+            if value and re.fullmatch(BASE_URL_VARIABLE, name):
                 self._named.add(address_of(_parse(name, value, "https:")))
         self._no_proxy = env.get("no_proxy") or env.get("NO_PROXY") or ""
         self._proxies = {scheme: _user_proxy(scheme, env) for scheme in ("http", "https")}
@@ -84,15 +67,12 @@ class ProxySettings:
     @property
     def domains(self) -> list[str]:
         """All that this run's CA may vouch for."""
-        return sorted({*_FAMILIES, *(address.host for address in self._named)})
+        return sorted({*FAMILIES, *(address.host for address in self._named)})
 
     def is_model_host(self, address: Address) -> bool:
         if address in self._named or Address(address.host, 0) in self._named:
             return True
-        return address.port == 443 and any(
-            re.fullmatch(rf"{pattern}\.{re.escape(domain)}", address.host)
-            for domain, pattern in _FAMILIES.items()
-        )
+        return address.port == 443 and is_a_providers(address.host)
 
     def user_proxy(self, scheme: str, address: Address) -> UserProxy | None:
         proxy = self._proxies[scheme]
@@ -102,7 +82,7 @@ class ProxySettings:
 
     def no_proxy(self) -> str:
         """The user's list and loopback, less any entry that would hide a model host from us."""
-        hosts = [*self._named, *(Address(f"any.{domain}", 443) for domain in _FAMILIES)]
+        hosts = [*self._named, *(Address(f"any.{domain}", 443) for domain in FAMILIES)]
         entries = dict.fromkeys([*re.findall(r"[^,\s]+", self._no_proxy), *_LOOPBACK])
         on_loopback = any(address.host in _LOOPBACK for address in self._named)
 

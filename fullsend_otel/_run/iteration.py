@@ -16,7 +16,6 @@ from fullsend_otel._run.environment import run_variables
 from fullsend_otel._run.exceptions import describe, is_clean_exit
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._sources.responses import read_response
 
 _Output = str | bytes | Mapping[str, Any]
 _ONE_PART = (str, bytes, bytearray, Mapping)
@@ -112,6 +111,8 @@ class Iteration:
         if response is not None:
             if tokens.total:
                 raise ValueError("give a response or token counts, not both")
+            from fullsend_otel._apis.recorded import read_response
+
             requests, asked_for = read_response(response)
         request, *side_requests = requests
         used_a_model = cost is not None or bool(request.tokens.total)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
+from fullsend_otel._apis.hosts import BASE_URL_VARIABLE, is_a_providers
 from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
 from fullsend_otel._core.price import Price
-from fullsend_otel._core.usage import HTTP, PROXY, Billing, Metered, Usage, UsageEvent
+from fullsend_otel._core.usage import HTTP, NO_USAGE, PROXY, Billing, Metered, Usage, UsageEvent
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.gate import Gate
 from fullsend_otel._gate.steps import Answer
@@ -40,10 +44,19 @@ class Wire(Observer):
         self, iteration: LiveIteration | None, url: str, headers: Mapping[str, str], body: bytes
     ) -> Exchange | Answer | None:
         """A request that this process is about to send."""
-        account = _RunAccount(self._run, iteration, HTTP)
-        if opened := self._gate.open(account, url, headers, body, model_host=False):
+        account, model_host = _RunAccount(self._run, iteration, HTTP), self.is_model_host(url)
+        if opened := self._gate.open(account, url, headers, body, model_host=model_host):
             account.mark_metered()
         return opened
+
+    def is_model_host(self, url: str) -> bool:
+        address = urlsplit(url)
+        return is_a_providers(address.hostname or "") or address.netloc in self._named_hosts
+
+    @cached_property
+    def _named_hosts(self) -> set[str]:
+        named = (url for name, url in os.environ.items() if re.fullmatch(BASE_URL_VARIABLE, name))
+        return {url.strip().partition("://")[2].partition("/")[0].lower() for url in named}
 
     def environment(self) -> dict[str, str]:
         return self._proxy.env if self._proxy else {}
@@ -137,6 +150,8 @@ class _RunAccount:
             if run.ended.is_set():
                 return
             before = meter.usage
+            if hold and hold.kept is not NO_USAGE:
+                meter.keep(NO_USAGE - hold.kept)
             if hold and not most:
                 meter.holds.discard(hold)
             # A hold that is kept stands until its amount is known, should the run die in between.
@@ -145,7 +160,8 @@ class _RunAccount:
                 booked = meter.usage - before
                 unconfirmed_usd = max(0.0, most.spend_usd - max(0.0, booked.spend_usd))
                 meter.holds.discard(hold)
-                meter.keep(Usage(most.tokens.beyond(booked.tokens), 0.0, unconfirmed_usd))
+                hold.kept = Usage(most.tokens.beyond(booked.tokens), 0.0, unconfirmed_usd)
+                meter.keep(hold.kept)
             if hold and (most or not events):
                 run.publish()
 

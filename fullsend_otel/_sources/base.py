@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from fullsend_otel._core.fields import Json, label, table
 from fullsend_otel._core.usage import UsageEvent
-from fullsend_otel._sources.fields import Json, label, table
 from fullsend_otel._sources.launchers import launched
 
 _MODEL_NAME = re.compile(r"[\w.:/@\[\]-]{1,100}")

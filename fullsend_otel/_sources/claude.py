@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fullsend_otel._apis.anthropic import anthropic_tokens
+from fullsend_otel._core.fields import Json, count, label, money, table, tables
 from fullsend_otel._core.usage import (
     NO_TOKENS,
     Notice,
@@ -21,9 +23,7 @@ from fullsend_otel._core.usage import (
 )
 from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
 from fullsend_otel._sources.claude_requests import Requests, model_name
-from fullsend_otel._sources.fields import Json, count, label, money, table, tables
 from fullsend_otel._sources.launchers import flag_value, launched, with_flag
-from fullsend_otel._sources.responses import anthropic_tokens
 
 Shares = dict[str, tuple[Tokens, float]]
 _BUDGET_FLAG = "--max-budget-usd"

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from fullsend_otel._apis.anthropic import anthropic_tokens
+from fullsend_otel._core.fields import Json, count, label, table, tables
 from fullsend_otel._core.usage import Billing, Request, Tokens, UsageEvent
-from fullsend_otel._sources.fields import Json, count, label, table, tables
-from fullsend_otel._sources.responses import anthropic_tokens
 
 # Parallel subagents interleave their requests, so more than the last one can go on.
 _REMEMBERED = 32
@@ -58,7 +58,7 @@ class Requests:
 
     @property
     def showed_searches(self) -> bool:
-        return any(each.request.web_searches for each in self._streamed.values())
+        return any(each.request.details for each in self._streamed.values())
 
     @property
     def incomplete(self) -> bool:
@@ -107,7 +107,7 @@ class Requests:
             provisional=True,
             batch=batch.name,
             billing=self.billing(usage),
-            web_searches=_web_searches(usage),
+            details=_web_searches(usage),
         )
         self._streamed[batch.name, message_id] = _Streamed(request, batch, usage, request_id, final)
         if len(self._streamed) > _REMEMBERED:
@@ -177,7 +177,7 @@ class Requests:
                 stated.service_tier or before.billing.service_tier,
                 stated.speed or before.billing.speed,
             ),
-            web_searches=max(before.web_searches, _web_searches(usage)),
+            details=_web_searches(usage) or before.details,
         )
         revised = [known.request] if known.request != before else []
         return [*revised, *self.side_requests(usage, before.model, session)]
@@ -187,6 +187,7 @@ def _is_final(message: Json, tokens: Tokens) -> bool:
     return tokens.output > 1 and bool(message.get("stop_reason", True))
 
 
-def _web_searches(usage: Json) -> int:
+def _web_searches(usage: Json) -> dict[str, int]:
     tools = usage.get("server_tool_use")
-    return count(table(tools).get("web_search_requests")) if tools else 0
+    searches = tools and count(table(tools).get("web_search_requests"))
+    return {"web_searches": searches} if searches else {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from fullsend_otel._core.fields import Json, label, table, tables
 from fullsend_otel._core.usage import (
     Counts,
     Notice,
@@ -21,7 +22,6 @@ from fullsend_otel._core.usage import (
 )
 from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
 from fullsend_otel._sources.codex_conversation import Conversation, tokens_in
-from fullsend_otel._sources.fields import Json, label, table, tables
 
 _KINDS = frozenset(
     {"thread.started", "turn.started", "turn.completed", "turn.failed"}
@@ -140,7 +140,8 @@ class Codex(Runtime):
                 self.denied.add(tool)
             # Opening a page that was found has no fee.
             if tool == "web_search" and table(item.get("action")).get("type", "search") == "search":
-                yield Request(thread.model, turns=0, billing=thread.billing, web_searches=1)
+                search = {"web_searches": 1}
+                yield Request(thread.model, turns=0, billing=thread.billing, details=search)
 
     def _turn_end(self, candidates: list[Conversation], total: Tokens) -> Iterator[UsageEvent]:
         yield from self._catch_up(candidates)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from fullsend_otel._core.fields import Json, count, label, table
 from fullsend_otel._core.usage import (
     NO_TOKENS,
     STANDARD,
@@ -19,7 +20,6 @@ from fullsend_otel._core.usage import (
 )
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.codex_rollout import TORN, Rollout, written_before
-from fullsend_otel._sources.fields import Json, count, label, table
 from fullsend_otel._sources.recent import Recent
 
 _REFUSED_WRITE = re.compile("Read-only file system|Operation not permitted|patch rejected")

@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from fullsend_otel._sources.fields import Json, label, table
+from fullsend_otel._core.fields import Json, label, table
 
 # There can be many sessions to search through.
 _SEARCH_SECONDS = 0.2

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from fullsend_otel._core.fields import LENIENT, Json, tables
 from fullsend_otel._core.usage import Notice, Unseen
-from fullsend_otel._sources.fields import LENIENT, Json, tables
 
 MAX_LINE_BYTES = 64 * 2**20
 # A program prints a quoted block at once. A fence that stays open for longer quotes nothing.

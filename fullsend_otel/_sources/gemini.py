@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from fullsend_otel._core.fields import Json, count, label, table
 from fullsend_otel._core.usage import (
     Counts,
     Notice,
@@ -15,7 +16,6 @@ from fullsend_otel._core.usage import (
     UsageEvent,
 )
 from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
-from fullsend_otel._sources.fields import Json, count, label, table
 from fullsend_otel._sources.launchers import flag_value
 
 _NOT_LIVE = Notice(

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from time import time
 
+from fullsend_otel._core.fields import Json, count, label, money, table
 from fullsend_otel._core.usage import (
     Billing,
     Request,
@@ -16,7 +17,6 @@ from fullsend_otel._core.usage import (
     UsageEvent,
 )
 from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
-from fullsend_otel._sources.fields import Json, count, label, money, table
 from fullsend_otel._sources.launchers import flag_value
 
 _FAILED = "opencode reported an error"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from fullsend_otel._core.fields import Json, count, label, money, table, tables
 from fullsend_otel._core.usage import (
     Billing,
     Request,
@@ -16,7 +17,6 @@ from fullsend_otel._core.usage import (
     UsageEvent,
 )
 from fullsend_otel._sources.base import Invocation, Runtime, Said, said, tool_said
-from fullsend_otel._sources.fields import Json, count, label, money, table, tables
 from fullsend_otel._sources.launchers import flag_value
 from fullsend_otel._sources.recent import Recent
 

@@ -7,11 +7,11 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from fullsend_otel._core.fields import Json, label, money
 from fullsend_otel._core.usage import Mark, Notice, Request, RunningTotal, Unseen, UsageEvent
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.base import Invocation, Runtime, Said
 from fullsend_otel._sources.documents import Documents, Found, Inline, Torn
-from fullsend_otel._sources.fields import Json, label, money
 from fullsend_otel._sources.launchers import launched
 from fullsend_otel._sources.recent import Recent
 

@@ -1,6 +1,6 @@
 # Checks against other people's programs, at the releases that people run today.
 
-.PHONY: test-stack-current test-jaeger test-mlflow test-phoenix test-action
+.PHONY: test-stack-current test-jaeger test-mlflow test-phoenix test-action test-real-model
 
 # The compose file's releases. Prometheus 3.16.0 is v0.316.0 as a Go module.
 PROMETHEUS_MODULE := github.com/prometheus/prometheus@v0.316.0
@@ -65,3 +65,18 @@ test-mlflow test-phoenix: test-%: .venv/.base .tools/%/.installed
 
 test-action: .venv/.test .tools/wheels/.built $(ACT)
 	$(OFFLINE) env ACT=$(abspath $(ACT)) $(BIN)/pytest -q tests/backends/action_jobs.py
+
+LLAMA := .tools/llama/bin/llama-server
+SMALL_MODEL := .tools/smol/smol.gguf
+
+$(LLAMA):
+	micromamba create --quiet --yes --prefix $(abspath .tools/llama) --channel conda-forge 'llama.cpp=*=cpu*'
+
+$(SMALL_MODEL):
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet gguf huggingface_hub ml_dtypes numpy safetensors
+	$(@D)/bin/python tests/backends/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct $@
+
+test-real-model: .venv/.test $(LLAMA) $(SMALL_MODEL)
+	$(OFFLINE) env LLAMA=$(abspath $(LLAMA)) MODEL=$(abspath $(SMALL_MODEL)) \
+		$(BIN)/pytest -q tests/backends/real_model.py

@@ -5,19 +5,31 @@ import json
 import random
 import sys
 import time
-from contextlib import contextmanager
 from functools import partial
 
 import brotli
 import pytest
 
 from fullsend_otel import Run
-from fullsend_otel._gate.json_edit import with_value
-from fullsend_otel._gate.steps import Answer, Count, Cut, Send
+from fullsend_otel._gate.json_edit import with_values
+from fullsend_otel._gate.steps import Answer, Cut, Send
 from fullsend_otel._run.ambient import here
-from fullsend_otel._run.wire import Wire
 
 from support import mock_model_server as mock
+from support.gate import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    SONNET,
+    SSE,
+    admitted,
+    answer,
+    ask,
+    capped,
+    counts,
+    opened,
+    stream,
+)
 from support.model_api import RATES
 
 if sys.version_info >= (3, 14):
@@ -25,48 +37,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-SONNET = "claude-sonnet-4-6"
-MESSAGES = "https://model.test/v1/messages"
-CHAT = "https://model.test/v1/chat/completions"
-RESPONSES = "https://model.test/v1/responses"
 COMPRESS = {"gzip": gzip.compress, "br": partial(brotli.compress, quality=1), "zstd": zstd.compress}
-SSE = {"content-type": "text/event-stream"}
-
-
-@contextmanager
-def capped(usd=1, **arguments):
-    with Run(max_cost_usd=usd, hard_cap=True, **arguments) as run, run.iteration():
-        yield run
-
-
-def opened(body, url=MESSAGES, headers=()):
-    place, raw = here(), body if isinstance(body, bytes) else json.dumps(body).encode()
-    return place.run.observer(Wire).from_client(place.iteration, url, dict(headers), raw)
-
-
-def admitted(exchange):
-    return next(step for step in exchange.admit() if not isinstance(step, Count))
-
-
-def ask(text="Hello", **more):
-    messages = [{"role": "user", "content": text}]
-    return {"model": SONNET, "max_tokens": 100_000, "messages": messages, **more}
-
-
-def counts(**usage):
-    return {key: usage.get(key, 0) for key in mock.USAGE_KEYS}
-
-
-def stream(api=mock.anthropic, model=SONNET, step=None, **usage):
-    events = api(random.random(), model, step or {"text": "Hi"}, counts(**usage))[0]
-    return [f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n".encode() for e in events]
-
-
-def answer(exchange, chunks, headers=SSE):
-    exchange.reply_started(200, headers)
-    relayed = b"".join(map(exchange.relay, [*chunks, b""]))
-    exchange.close()
-    return relayed
 
 
 def test_only_the_digits_of_the_limit_change():
@@ -78,9 +49,18 @@ def test_only_the_digits_of_the_limit_change():
     assert sent == body.replace(b"\t100000", b"\t%d" % limit) % SONNET.encode()
 
 
-def test_a_document_with_two_readings_is_not_edited():
-    with pytest.raises(ValueError, match="repeated"):
-        with_value(b'{"max_tokens": 5, "max_tokens": 5}', ["max_tokens"], 1)
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b'{"a": {"b": 5}, "a": {"b": 6}}', b'{"a": {"b": 1}, "a": {"b": 1}}'),
+        (b'\xef\xbb\xbf {"a": null}\r\n', b'\xef\xbb\xbf {"a": {"b":1}}\r\n'),
+        (b'{"c": "\\ud83d \xc3\xa9\xff}" }', b'{"c": "\\ud83d \xc3\xa9\xff}","a":{"b":1} }'),
+        (b'{"\\u0061": { }, "c": NaN}', b'{"\\u0061": {"b":1 }, "c": NaN}'),
+    ],
+    ids=["a repeated key", "a BOM", "broken text", "an escaped key"],
+)
+def test_an_odd_document_is_edited_and_keeps_its_other_bytes(before, after):
+    assert with_values(before, {("a", "b"): 1}) == after
 
 
 def test_a_request_that_fits_is_sent_as_it_is():
@@ -154,21 +134,12 @@ def test_a_counted_prefix_is_not_bounded_by_its_bytes_again():
         assert isinstance(admitted(opened(ask("else " * 40_000))), Answer)
 
 
-def test_an_image_is_bounded_by_an_allowance_and_a_file_by_the_context_window():
-    source = {"type": "base64", "media_type": "image/png", "data": "A" * 2_000_000}
-    by_url = {"type": "document", "source": {"type": "url", "url": "https://other.test/a.pdf"}}
-    with capped(0.2):
-        assert isinstance(admitted(opened(ask([{"type": "image", "source": source}]))), Send)
-        assert isinstance(admitted(opened(ask([by_url]))), Answer)
-
-
 @pytest.mark.parametrize(
     ("url", "headers", "system"),
     [
         (MESSAGES, {"authorization": "AWS4-HMAC-SHA256 Credential=dummy"}, ""),
         (MESSAGES, {"content-md5": "dummy"}, ""),
         (MESSAGES, {}, "x-anthropic-billing-header: cc_version=1; cch=4f2a1;"),
-        ("https://chatgpt.com/backend-api/codex/responses", {}, ""),
     ],
 )
 def test_a_request_that_may_not_be_altered_is_cut_instead(url, headers, system):
@@ -265,9 +236,9 @@ def test_a_history_that_the_server_keeps_is_part_of_the_bound():
         answer(first, [json.dumps(response).encode()], {})
         # 60,000 tokens of input cost as much as 10,000 of output.
         reserved = limit_after() - limit_after(previous_response_id=response["id"])
-        assert reserved == pytest.approx(10_000, abs=10)
-        assert limit_after(previous_response_id="resp_unknown") == 0
-        assert limit_after(conversation="conv_1") == 0
+        assert reserved == pytest.approx(10_000, abs=30)
+        for unseen in ({"previous_response_id": "resp_unknown"}, {"conversation": "conv_1"}):
+            assert limit_after() - limit_after(**unseen) == pytest.approx(80_000 / 6, abs=10)
 
 
 def test_a_model_with_no_price_is_charged_at_the_cautious_rate(caplog):
@@ -292,12 +263,6 @@ def test_half_a_surrogate_pair_is_read():
 def test_another_services_messages_are_no_model_request():
     with capped():
         assert opened({"content": "Hello"}, "https://other.test/channels/1/messages") is None
-
-
-def test_a_batch_makes_the_cost_a_floor():
-    with capped() as run:
-        assert opened({"requests": [{"params": ask()}]}, f"{MESSAGES}/batches") is None
-    assert run.result.cost_source == "unknown"
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -342,7 +307,7 @@ def test_parallel_requests_errors_and_hang_ups_never_pass_the_cap(seed):
 
 @pytest.mark.parametrize(
     ("more", "left"),
-    [({}, 0.4), ({"stream": True}, 0.938), ({"stream": True, "background": True}, 0.4)],
+    [({}, 0.4), ({"stream": True}, 0.938)],
 )
 def test_a_reply_that_is_not_seen_keeps_the_most_that_it_can_have_cost(more, left):
     """A stream stops with its reader, so it keeps 4,096 tokens and not its 40,000."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, metrics, spans
-from support.agents import PROGRAMS, SONNET, command, tool_call, wrap
+from support.agents import CODEX_CONFIG, PROGRAMS, SONNET, command, tool_call, wrap
 from support.model_api import RATES, billed, model_api, server_log
 
 pytestmark = pytest.mark.agents
@@ -22,6 +22,23 @@ while True:
     client.messages.create(model=model, max_tokens=8000, messages=messages, tools=tools)
     messages += [{"role": "assistant", "content": "more"}, {"role": "user", "content": "x" * 2000}]
 """
+
+
+# What Claude Code does on Anthropic's own host: threads, a checksum and its own telemetry.
+FIRST_PARTY = {
+    "CLAUDE_CODE_TETHER_LIVE": "1",
+    "_CLAUDE_CODE_ASSUME_FIRST_PARTY_BASE_URL": "1",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": None,
+    "DISABLE_TELEMETRY": None,
+}
+
+
+def own_traffic_on(name, url):
+    if name == "codex":
+        lines = CODEX_CONFIG.format(url=url).splitlines()
+        turned_off = ("web_search", "analytics", "apps", "api_key_model")
+        return {".codex/config.toml": "\n".join(x for x in lines if not x.startswith(turned_off))}
+    return {".gemini/settings.json": {"security": {"auth": {"selectedType": "gemini-api-key"}}}}
 
 
 def endless(name, output=3000, **more):
@@ -78,6 +95,29 @@ def test_a_model_with_no_listed_price_is_capped_at_the_cautious_rate():
     assert "has no known price" in done.stderr and "--prices" in done.stderr
 
 
+def test_claude_with_message_threads_is_stopped_at_the_cap():
+    capped("claude", [endless("claude")], command("claude"), lambda url: FIRST_PARTY)
+    assert json.loads(Path("request_2.json").read_text())["thread"]["type"] == "continue"
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
+def test_a_small_job_ends_under_the_cap_with_the_agents_own_traffic_on(name):
+    """Claude Code uses threads and its default model, and Codex offers web search."""
+    steps = [{"usage": {"output": 5000}, "tools": [tool_call(name, n)]} for n in range(3)]
+    argv = shlex.split(CLAUDE) if name == "claude" else command(name)
+    with model_api([*steps, {"text": "Done."}], sized=True, tls_host="model.test") as url:
+        env = {"SSL_CERT_FILE": str(Path("ca.pem").absolute()), **FIRST_PARTY}
+        flags = "--proxy", "--proxy-host", "model.test", "--max-cost-usd", 1
+        done = wrap(name, url, *flags, "--", *argv, env=env, files=own_traffic_on(name, url))
+    assert done.returncode == 0, done.stderr
+    assert metrics()["cost_source"] != "unknown"
+    assert metrics()["spend_usd"] == pytest.approx(billed())
+    assert not any(entry.get("truncated") for entry in server_log())
+    if name != "gemini":
+        sign = {"claude": '"thread"', "codex": '"web_search"'}[name]
+        assert sign in Path("request_2.json").read_text()
+
+
 def test_claude_on_vertex():
     def env(url):
         return {
@@ -112,6 +152,12 @@ def test_claude_on_bedrock():
 
 def test_plain_codex():
     capped("codex", [endless("codex")], [PROGRAMS / "codex", "exec", "-m", "gpt-5.5", "task"])
+
+
+def test_codex_that_offers_web_search_is_stopped_at_the_cap():
+    argv = [PROGRAMS / "codex", "exec", "-c", 'web_search="live"', "-m", "gpt-5.5", "task"]
+    capped("codex", [endless("codex")], argv)
+    assert json.loads(Path("request_3.json").read_text())["max_tool_calls"] < 8
 
 
 def test_gemini():

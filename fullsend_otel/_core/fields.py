@@ -9,6 +9,7 @@ import msgspec
 from fullsend_otel._core.text import valid_unicode
 
 Json = dict[str, Any]
+KeyPath = tuple[str | int, ...]
 _EMPTY: Json = {}
 # The fast decoder refuses NaN, and the half of a surrogate pair that JavaScript prints when it
 # cuts a string. This one takes both, so that the cost beside them still counts.
@@ -46,3 +47,12 @@ def label(value: object) -> str:
     if type(value) is not str:
         return ""
     return value[:200] if value.isascii() else valid_unicode(value[:200])
+
+
+def value_at(value: object, path: KeyPath) -> object:
+    for key in path:
+        if type(key) is str:
+            value = table(value).get(key)
+        else:
+            value = value[int(key)] if type(value) is list and int(key) < len(value) else None
+    return value

@@ -1,0 +1,126 @@
+"""Anthropic's Messages API, also on Vertex AI."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from fullsend_otel._apis.base import ModelApi, UnitCounts
+from fullsend_otel._apis.listed_usage import extract
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._apis.request import TOOL_PROMPT_TOKENS, Counting, ModelRequest, ServerTool
+from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
+from fullsend_otel._core.usage import Request, Tokens
+
+_COUNT_KEYS = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
+_CLAUDE_CODE_CHECKSUM = r"x-anthropic-billing-header.{0,500}cch=(?!0+\b)\w"
+_THINKING = ("thinking", "budget_tokens")
+_DEFAULT_COMPACTION_TRIGGER = 150_000
+# The provider's own prompt for each tool of its own, whichever side runs it.
+_BUILT_IN_TOOL_TOKENS = 2500
+# By the start of a tool's type. The output limit starts anew after each use.
+_SERVER_TOOLS = {
+    "web_search": ServerTool(14_000, 10, ("web_searches",), ("max_uses",), True, 300),
+    "web_fetch": ServerTool(14_000, 5, (), ("max_uses",), True, 300),
+    "advisor": ServerTool(2000, 3, (), ("max_uses",), True, 4096),
+    "code_execution": ServerTool(5000, 5, (), (), True, 300),
+    "tool_search": ServerTool(1000, 2, (), (), True, 100),
+}
+_MCP_SERVER = ServerTool(5000, 5, (), (), True, 300)
+
+
+class Messages(ModelApi):
+    path = r"/messages$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        read_messages_request(request)
+        request.counting = Counting(f"{request.url.path.rstrip('/')}/count_tokens", _COUNT_KEYS)
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        kind, delta = event.get("type"), table(event.get("delta"))
+        if kind == "content_block_delta":
+            return reply.wrote(delta)
+        body = table(event.get("message")) if kind == "message_start" else event
+        for block in [*tables(body.get("content")), table(event.get("content_block"))]:
+            reply.tool_calls += label(block.get("type")).endswith("tool_use")
+        if value_at(event, ("content_block", "type")) == "fallback":
+            reply.model = label(value_at(event, ("content_block", "to", "model")))
+        reply.stop(body.get("stop_reason") or delta.get("stop_reason") or kind == "message_delta")
+        reply.take(body)
+        if attempts := tables(reply.usage.get("iterations")):
+            answered = [each for each in attempts if each.get("type") == "fallback_message"]
+            reply.model = (answered and label(answered[-1].get("model"))) or reply.model
+            reply.side_requests = list(_side_requests(attempts, reply))
+        return None
+
+    def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
+        if "input_tokens" not in usage:
+            return None
+        return extract({"output_tokens": 0} | usage, "anthropic", "default")
+
+
+class MessagesOnVertex(Messages):
+    path = r"/models/(?P<model>[^/]+):(streamR|r)awPredict$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        read_messages_request(request)
+
+
+def read_messages_request(request: ModelRequest) -> None:
+    body = request.json
+    fallbacks = tables(body.get("fallbacks"))
+    places = [(), *(("fallbacks", number) for number in range(len(fallbacks)))]
+    request.read_limits(*((*place, "max_tokens") for place in places))
+    request.read_thinking(*((*place, *_THINKING) for place in places))
+    if body.get("max_tokens") == 0:  # it only fills the cache
+        request.default_limit = 0
+    request.fallbacks = [label(each.get("model")) for each in fallbacks]
+    if body.get("fallbacks") == "default":
+        request.fallbacks = [request.model]
+    request.speed = next(filter(None, (label(e.get("speed")) for e in (body, *fallbacks))), "")
+    request.history_id = label(value_at(body, ("thread", "previous_message_id")))
+    for edit in tables(value_at(body, ("context_management", "edits"))):
+        if label(edit.get("type")).startswith("compact"):
+            trigger = count(value_at(edit, ("trigger", "value")))
+            request.compacts_from = trigger or _DEFAULT_COMPACTION_TRIGGER
+
+    first = value_at(body, ("system", 0, "text")) or body.get("system")
+    request.sealed |= type(first) is str and bool(re.match(_CLAUDE_CODE_CHECKSUM, first))
+    if body.keys() & {"tools", "mcp_servers", "output_config", "output_format", "compaction"}:
+        request.added_input = TOOL_PROMPT_TOKENS
+    for number, tool in enumerate(tables(body.get("tools"))):
+        if (kind := label(tool.get("type"))) in ("", "custom"):
+            continue
+        request.added_input += _BUILT_IN_TOOL_TOKENS
+        for known in (each for name, each in _SERVER_TOOLS.items() if kind.startswith(name)):
+            key = known.limit_key and ("tools", number, *known.limit_key)
+            uses = count(tool.get("max_uses")) or known.uses
+            output, model = count(tool.get("max_tokens")) or known.output, label(tool.get("model"))
+            request.tools.append(
+                known._replace(uses=uses, limit_key=key, output=output, model=model)
+            )
+    if body.get("mcp_servers"):
+        request.added_input += _BUILT_IN_TOOL_TOKENS
+        request.tools.append(_MCP_SERVER)
+
+
+def anthropic_tokens(usage: Json) -> Tokens:
+    """Not by genai-prices, which is too slow for every line of Claude Code's output."""
+    return Tokens(
+        count(usage.get("input_tokens")),
+        count(usage.get("output_tokens")),
+        count(usage.get("cache_read_input_tokens")),
+        count(usage.get("cache_creation_input_tokens")),
+        count(table(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+        count(table(usage.get("output_tokens_details")).get("thinking_tokens")),
+    )
+
+
+def _side_requests(attempts: list[Json], reply: Reply) -> Iterator[Request]:
+    """The top-level counts leave out compaction, advisors and a model that declined."""
+    fell_back = any(each.get("type") == "fallback_message" for each in attempts)
+    for number, part in enumerate(attempts):
+        model, tokens = label(part.get("model")) or reply.model, anthropic_tokens(part)
+        declined = part.get("type") == "message" and (fell_back or model != reply.model)
+        if (declined and tokens.output) or part.get("type") not in ("message", "fallback_message"):
+            yield Request(model, tokens, id=reply.id and f"{reply.id}/{number}", turns=0)

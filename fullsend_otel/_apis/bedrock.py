@@ -1,0 +1,117 @@
+"""Amazon Bedrock's Converse and InvokeModel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fullsend_otel._apis.anthropic import Messages, read_messages_request
+from fullsend_otel._apis.base import ModelApi, UnitCounts
+from fullsend_otel._apis.listed_usage import extract
+from fullsend_otel._apis.openai_chat import ChatCompletions
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._apis.request import TOOL_PROMPT_TOKENS, ModelRequest, ServerTool
+from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
+
+_TIER_HEADER = "x-amzn-bedrock-service-tier"
+_SYSTEM_TOOL = ServerTool(8000, 3)
+# Under InvokeModel each model has its own.
+_LIMIT_KEYS = (
+    *(("max_tokens",), ("max_completion_tokens",), ("max_gen_len",)),
+    *(("inferenceConfig", "maxTokens"), ("inferenceConfig", "max_new_tokens")),
+    ("textGenerationConfig", "maxTokenCount"),
+)
+_EMBEDDING_KEYS = {"texts", "normalize", "dimensions", "taskType"}
+_COUNTS = {
+    "inputTokens": ("inputTokenCount", "prompt_token_count", "inputTextTokenCount"),
+    "outputTokens": ("outputTokenCount", "generation_token_count"),
+    "cacheReadInputTokens": ("cacheReadInputTokenCount",),
+    "cacheWriteInputTokens": ("cacheWriteInputTokenCount",),
+}
+_COUNT_HEADERS = {
+    "inputTokens": "input",
+    "outputTokens": "output",
+    "cacheReadInputTokens": "cache-read-input",
+    "cacheWriteInputTokens": "cache-write-input",
+}
+
+
+class Converse(ModelApi):
+    path = r"/model/(?P<model>.+)/converse(-stream)?$"
+    priced_as_asked = True
+
+    def read_request(self, request: ModelRequest) -> None:
+        request.read_limits(("inferenceConfig", "maxTokens"))
+        extra = "additionalModelRequestFields"
+        request.read_thinking(
+            *((extra, name, "budget_tokens") for name in ("thinking", "reasoning_config"))
+        )
+        _read_tools_and_tier(request)
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        blocks = tables(value_at(event, ("output", "message", "content")))
+        reply.tool_calls += sum("toolUse" in b for b in (*blocks, table(event.get("start"))))
+        if "type" not in event:
+            reply.wrote(event.get("delta"))
+        reply.tier = label(value_at(event, ("serviceTier", "type"))) or reply.tier
+        reply.stop(event.get("stopReason"))
+        reply.take(event)
+
+    def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
+        if "inputTokens" not in usage:
+            return None
+        return extract(_renamed(usage) | usage, "aws", "default")
+
+
+class InvokeModel(ModelApi):
+    """The body is in each model's own format, and Bedrock adds the counts."""
+
+    path = r"/model/(?P<model>.+)/invoke(-with-response-stream)?$"
+    priced_as_asked = True
+    _formats = Messages(), ChatCompletions(), Converse()
+
+    def read_request(self, request: ModelRequest) -> None:
+        if "anthropic_version" in request.json:
+            read_messages_request(request)
+        request.read_limits(*_LIMIT_KEYS, may_add=False)
+        if "embed" in request.model or request.json.keys() & _EMBEDDING_KEYS:
+            request.default_limit = 0
+        _read_tools_and_tier(request)
+
+    def read_headers(self, headers: Mapping[str, str], reply: Reply) -> None:
+        for key, name in _COUNT_HEADERS.items():
+            if (text := headers.get(f"x-amzn-bedrock-{name}-token-count", "")).isdecimal():
+                reply.usage = {"outputTokens": 0} | reply.usage | {key: count(int(text[:15]))}
+        reply.tier = label(headers.get(_TIER_HEADER))
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        # Nova wraps each of Converse's events in its name.
+        for name in event.keys() & {"contentBlockStart", "contentBlockDelta", "messageStop"}:
+            event = table(event[name])
+        for api in self._formats:
+            api.read_event(event, reply)
+        reply.written_bytes += len(label(event.get("generation") or event.get("outputText")))
+        totals = table(event.get("amazon-bedrock-invocationMetrics"))
+        reply.stop(bool(totals))
+        if "inputTokens" in (counts := _renamed(totals or event)):
+            written = sum(count(each.get("tokenCount")) for each in tables(event.get("results")))
+            reply.take({}, {"outputTokens": written} | counts)
+
+
+def _read_tools_and_tier(request: ModelRequest) -> None:
+    body = request.json
+    tier = value_at(body, ("serviceTier", "type")) or request.headers.get(_TIER_HEADER)
+    request.tier = label(tier) or request.tier
+    if body.keys() & {"toolConfig", "outputConfig", "tools"}:
+        request.added_input = max(request.added_input, TOOL_PROMPT_TOKENS)
+    tools = tables(value_at(body, ("toolConfig", "tools")))
+    request.tools += [_SYSTEM_TOOL for tool in tools if "systemTool" in tool]
+
+
+def _renamed(counts: Json) -> Json:
+    """Under Converse's names."""
+    return {
+        key: count(counts[name])
+        for key, names in _COUNTS.items()
+        for name in names
+        if counts.get(name) is not None
+    }

@@ -1,0 +1,132 @@
+"""Gemini's generateContent, embeddings and caches, also on Vertex AI and with a Google login."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from fullsend_otel._apis.base import ModelApi, UnitCounts
+from fullsend_otel._apis.listed_usage import extract
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._apis.request import TOOL_PROMPT_TOKENS, Counting, ModelRequest, ServerTool
+from fullsend_otel._core.fields import Json, KeyPath, count, label, table, tables, value_at
+
+# Room for one image and its caption.
+_IMAGE_OUTPUT_TOKENS = 2500
+_CLIENT_TOOLS = ("functionDeclarations", "computerUse", "function")
+_SEARCH = ServerTool(2000, 5, ("web_searches",))
+_ANY_SERVER_TOOL = ServerTool(8000, 3)
+_TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
+
+
+class GenerateContent(ModelApi):
+    path = r"/(models|tunedModels|endpoints)/(?P<model>[^/]+):(streamG|g)enerateContent$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        def key(*names: str) -> KeyPath:
+            return _spelled(request.json, (request.wrapper,) * bool(request.wrapper) + names)
+
+        def field(*names: str) -> Any:
+            return value_at(request.json, key(*names))
+
+        request.read_limits(key("generationConfig", "maxOutputTokens"))
+        request.answers = count(field("generationConfig", "candidateCount")) or 1
+        request.tier = tier_name(field("serviceTier") or request.headers.get(_TIER_HEADER))
+        # The limit of a continued answer is for all of its requests together.
+        request.sealed |= bool(field("continuationToken"))
+        request.history_id = label(field("cachedContent") or field("continuationToken"))
+        tools = tables(field("tools")) or [table(field("tools"))]
+        read_tools(request, [name for tool in tools for name in tool if tool[name] is not None])
+        if not request.wrapper:
+            path = f"{request.url.path.rpartition(':')[0]}:countTokens"
+            request.counting = Counting(path, ("contents",), "totalTokens")
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        body = table(event.get("response")) or event
+        candidates = tables(body.get("candidates"))
+        reply.wrote(candidates)
+        reply.model = label(_field(body, "modelVersion")) or reply.model
+        reply.id = label(_field(body, "responseId")) or reply.id
+        for candidate in candidates:
+            parts = tables(table(candidate.get("content")).get("parts"))
+            reply.tool_calls += sum(bool(_field(part, "functionCall")) for part in parts)
+            reply.stop(_field(candidate, "finishReason"))
+            grounding = table(_field(candidate, "groundingMetadata"))
+            if type(queries := _field(grounding, "webSearchQueries")) is list:
+                searches = len({query for query in map(label, queries) if query})
+                # Before Gemini 3 the fee is for the request, and not for each search.
+                once = re.search(r"gemini-[12]\b", reply.model)
+                reply.fees["web_searches"] = min(1, searches) if once else searches
+            if any(chunk.get("maps") for chunk in tables(_field(grounding, "groundingChunks"))):
+                reply.fees["map_searches"] = 1
+        usage = _in_camel_case(table(_field(body, "usageMetadata")))
+        reply.tier = tier_name(usage.get("serviceTier") or usage.get("trafficType")) or reply.tier
+        reply.take(body, usage)
+
+    def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
+        return extract(usage, "google", "default") if "promptTokenCount" in usage else None
+
+
+class CodeAssist(GenerateContent):
+    path = r"/v1internal:(streamG|g)enerateContent$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        request.wrapper = "request"
+        super().read_request(request)
+
+
+class EmbedContent(GenerateContent):
+    path = r"/models/(?P<model>[^/]+):(embedContent|batchEmbedContents)$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        request.default_limit = 0
+
+
+class CachedContents(GenerateContent):
+    path = r"/cachedContents$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        request.model = request.model.rpartition("/")[2]
+        request.default_limit, request.fees = 0, {"cache_storage": 1}
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        total = count(value_at(event, ("usageMetadata", "totalTokenCount")))
+        reply.take({"id": event.get("name")}, total and {"promptTokenCount": total})
+
+
+def read_tools(request: ModelRequest, names: list[str]) -> None:
+    request.added_input = TOOL_PROMPT_TOKENS * bool(names)
+    for name in {_camel_case(name) for name in names}.difference(_CLIENT_TOOLS):
+        has_fee = name.startswith(("google", "enterprise", "parallel", "exa"))
+        request.tools.append(_SEARCH if has_fee else _ANY_SERVER_TOOL)
+    if "image" in request.model:
+        request.least_output, request.output_kinds = _IMAGE_OUTPUT_TOKENS, ("output_image_tokens",)
+
+
+def tier_name(tier: object) -> str:
+    name = label(getattr(tier, "value", tier)).lower()
+    name = name.removeprefix("service_tier_").removeprefix("on_demand_")
+    return "" if "unspecified" in name else name
+
+
+def _spelled(body: object, names: tuple[str, ...]) -> KeyPath:
+    """The API takes each key in either of two spellings, and clients mix them."""
+    path = []
+    for name in names:
+        path.append(key := next((k for k in table(body) if _camel_case(k) == name), name))
+        body = table(body).get(key)
+    return tuple(path)
+
+
+def _field(body: Json, name: str) -> Any:
+    return body[name] if name in body else value_at(body, _spelled(body, (name,)))
+
+
+def _in_camel_case(value: Any) -> Any:
+    if type(value) is dict:
+        return {_camel_case(key): _in_camel_case(item) for key, item in value.items()}
+    return list(map(_in_camel_case, value)) if type(value) is list else value
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(.)", lambda match: match[1].upper(), name) if "_" in name else name

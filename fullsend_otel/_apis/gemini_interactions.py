@@ -1,0 +1,59 @@
+"""Gemini's Interactions API."""
+
+from __future__ import annotations
+
+from fullsend_otel._apis.base import ModelApi, UnitCounts
+from fullsend_otel._apis.gemini import read_tools
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._apis.request import ModelRequest
+from fullsend_otel._core.fields import Json, count, label, table, tables
+
+_MODALITIES = ("audio", "image", "video")
+
+
+class Interactions(ModelApi):
+    path = r"/interactions$"
+    poll_path = r"/interactions/(?P<id>[^/]+)(/cancel)?$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        body = request.json
+        # An agent, such as the one for research, takes no limit.
+        request.read_limits(("generation_config", "max_output_tokens"), may_add="agent" not in body)
+        request.history_id = label(body.get("previous_interaction_id"))
+        request.runs_on = bool(body.get("background"))
+        read_tools(request, [label(tool.get("type")) for tool in tables(body.get("tools"))])
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        if "event_type" not in event and event.get("object") != "interaction":
+            return reply.take(event)
+        body = table(event.get("interaction")) or event
+        reply.wrote(event.get("delta"))
+        for step in (*tables(body.get("steps")), table(event.get("step"))):
+            reply.tool_calls += label(step.get("type")).endswith("_call")
+            if step.get("type") == "google_search_call":
+                reply.fees["web_searches"] = reply.fees.get("web_searches", 0) + 1
+        if status := label(body.get("status")):
+            reply.unfinished = status in ("queued", "in_progress")
+            reply.stop("max_tokens" if status == "incomplete" else not reply.unfinished)
+        return reply.take(body)
+
+    def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
+        """genai-prices has no reader for its thinking, cache and modalities."""
+        if "total_input_tokens" not in usage:
+            return None
+
+        def total(*kinds: str) -> int:
+            return sum(count(usage.get(f"total_{kind}_tokens")) for kind in kinds)
+
+        by_modality = {
+            f"{side}_{part['modality']}_tokens": count(part.get("tokens"))
+            for side in ("input", "output")
+            for part in tables(usage.get(f"{side}_tokens_by_modality"))
+            if part.get("modality") in _MODALITIES
+        }
+        return by_modality | {
+            "input_tokens": total("input", "tool_use"),
+            "cache_read_tokens": total("cached"),
+            "output_tokens": total("output", "thought"),
+            "output_reasoning_tokens": total("thought"),
+        }

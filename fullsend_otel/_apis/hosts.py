@@ -1,0 +1,64 @@
+"""The hosts that serve model APIs, and the requests to them that are free."""
+
+from __future__ import annotations
+
+import re
+
+# The providers of genai-prices whose hosts serve little else, and some gateways. Its own patterns
+# take too long to load before an agent starts, and a certificate needs plain names.
+PROVIDERS = (
+    *("api.anthropic.com", "claude.googleapis.com", "api.openai.com", "chatgpt.com"),
+    *("generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com", "openrouter.ai"),
+    *("api.openrouter.ai", "api.x.ai", "api.mistral.ai", "codestral.mistral.ai", "api.groq.com"),
+    *("api.deepseek.com", "api.arcee.ai", "api.avian.io", "inference.baseten.co", "api.meta.ai"),
+    *("api.cerebras.ai", "api.cohere.ai", "api.cohere.com", "api.doubleword.ai", "api.z.ai"),
+    *("api.fireworks.ai", "router.huggingface.co", "api.minimax.io", "api.minimax.com"),
+    *("api.minimaxi.com", "api.moonshot.ai", "api.moonshot.cn", "api.kimi.com", "api.novita.ai"),
+    *("oai.endpoints.kepler.ai.cloud.ovh.net", "api.perplexity.ai", "api.quicksilverpro.io"),
+    *("api.together.xyz", "api.together.ai", "api.typesafe.ai", "api.voyageai.com"),
+    *("open.bigmodel.cn", "api.portkey.ai", "ai-gateway.vercel.sh", "gateway.ai.cloudflare.com"),
+    *("opencode.ai", "models.github.ai", "api.deepinfra.com", "api.sambanova.ai"),
+)
+# Hosts that are named by region or by customer. A certificate can only be limited to their domain.
+FAMILIES = {
+    "api.openai.com": r"[a-z0-9-]+",
+    "api.x.ai": r"[a-z0-9-]+",
+    "githubcopilot.com": r"api(\.[a-z-]+)?",
+    "googleapis.com": r"([a-z0-9-]+-)?aiplatform(\.[a-z]+\.rep)?",
+    "amazonaws.com": r"bedrock(-agent)?-runtime(-fips)?\.[a-z0-9-]+",
+    "api.aws": r"(bedrock-(mantle|runtime)(-fips)?|aws-external-anthropic)\.[a-z0-9-]+",
+    "openai.azure.com": r"[a-z0-9-]+",
+    "services.ai.azure.com": r"[a-z0-9-]+",
+    "cognitiveservices.azure.com": r"[a-z0-9-]+",
+}
+BASE_URL_VARIABLE = (
+    r"(ANTHROPIC|OPENAI|GEMINI|GOOGLE_(GEMINI|VERTEX)|OPENROUTER|AZURE|LITELLM_PROXY|MISTRAL|GROQ"
+    r"|XAI|DEEPSEEK|TOGETHER|CEREBRAS|FIREWORKS|COHERE)(_\w+)?_(BASE_URL|API_BASE)"
+    r"|AZURE_OPENAI_ENDPOINT|CODE_ASSIST_ENDPOINT|AWS_ENDPOINT_URL_BEDROCK_(\w*RUNTIME|MANTLE)"
+)
+# Token counts, logins, telemetry, uploads and the like, whatever they carry.
+_FREE = (
+    r"(?i)[/:](count[_-]?tokens(:rawPredict)?|input_tokens|computeTokens|(de)?tokenize|cancel"
+    r"|moderations|policy|token|login|ingest|traces|logs|metrics|feedback|files|threads/\w+/messages)$"
+    r"|/(oauth2?|event_logging|telemetry|analytics[\w-]*|otlp|mcp|uploads?)(/|$)"
+)
+# An agent's own services, and places that only store. They cost money if they name a model.
+_FREE_WITHOUT_A_MODEL = (
+    r"^/(api|backend-api)/(?!v\d|paas/)|/v1internal:"
+    r"|/(conversations|threads|skills|agents|environments|vaults|vector_stores)(/[\w-]+(/items)?)?$"
+)
+
+
+def is_a_providers(host: str) -> bool:
+    return host in PROVIDERS or any(
+        host.endswith(f".{domain}") and re.fullmatch(pattern, host.removesuffix(f".{domain}"))
+        for domain, pattern in FAMILIES.items()
+    )
+
+
+def is_free(path: str) -> bool:
+    return bool(re.search(_FREE, path))
+
+
+def is_free_without_a_model(path: str) -> bool:
+    return bool(re.search(_FREE_WITHOUT_A_MODEL, path)) and not path.endswith("/runs")

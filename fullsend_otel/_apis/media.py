@@ -1,0 +1,106 @@
+"""The most tokens that the images, files and stored items in a request are taken to be.
+
+Their bytes say little. Each API spells them its own way and gateways mix the spellings, so a block
+is known by the words in its type or key.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import logging
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fullsend_otel._core.fields import Json, label, table
+
+IMAGE_TOKENS = 12_000
+PAGE_TOKENS = 5000
+# For a file that is only named, or whose pages cannot be counted.
+FILE_TOKENS = 40_000
+STORED_ITEM_TOKENS = 5000
+# Sound is 32 tokens a second and video about 300, so this covers all but the lowest bit rates.
+_RECORDING_BYTES_PER_TOKEN = 20
+_LEAST_RECORDING_TOKENS = 4000
+# That model charges for an image in many more of its cheap tokens.
+_SMALL_MODEL, _SMALL_MODELS_IMAGE_TOKENS = "gpt-4o-mini", 50_000
+
+_KIND = re.compile(
+    r"(input_|computer_)?(image|screenshot|document|file|audio|video)(_url)?|(inline|file)_?[dD]ata"
+)
+_WORDS = (b"image", b"screenshot", b'"document', b'file"', b"audio", b"video", b'ata":{')
+# What a tool declares or is called with is only text, whatever its keys are.
+_TEXT_KEYS = {"input_schema", "inputSchema", "parameters", "parametersJsonSchema", "input", "args"}
+_SOURCE_KEYS = re.compile(r"data|bytes|ur[il]|\w+_(data|ur[il]|id)|file(Uri|Id)")
+_FORMAT_KEYS = re.compile(r"format|(mime|media)_?[tT]ype")
+_TEXT_FORMATS = re.compile(r"text/|json|\b(txt|md|csv|html)\b")
+
+
+class Media(NamedTuple):
+    block: Json
+    tokens: int
+    # Nothing in the request shows its size.
+    is_guess: bool = False
+    # It may be charged at the rate for sound.
+    has_sound: bool = False
+
+
+def media_in(part: object, encoded: bytes, model: str) -> Iterator[Media]:
+    if table(part).keys() - {"type", "status"} == {"id"}:  # the server puts its own item there
+        yield Media(table(part), STORED_ITEM_TOKENS, is_guess=True)
+    elif any(word in encoded for word in _WORDS):
+        yield from _search(part, model)
+
+
+def _search(value: object, model: str) -> Iterator[Media]:
+    block = table(value)
+    kinds = [label(block.get("type")), *(key for key in block if type(block[key]) is dict)]
+    kind = next(filter(_KIND.fullmatch, kinds), "")
+    texts = dict(_texts(block)) if kind else {}
+    if sources := [text for key, text in texts.items() if _SOURCE_KEYS.fullmatch(key)]:
+        source = max(sources, key=len)
+        named = [text for key, text in texts.items() if _FORMAT_KEYS.fullmatch(key)]
+        header = source[:100].partition(",")[0] if source.startswith("data:") else ""
+        is_inline = header or source in (texts.get("data"), texts.get("bytes"))
+        data = source.removeprefix(f"{header},") if is_inline or len(source) > 2000 else ""
+        yield _sized(block, " ".join([kind, header, *named]).lower(), data, model)
+        return
+    for key, item in enumerate(value) if type(value) is list else block.items():
+        if key not in _TEXT_KEYS and type(item) in (dict, list):
+            yield from _search(item, model)
+
+
+def _texts(block: Json) -> Iterator[tuple[str, str]]:
+    for key, value in block.items():
+        if type(value) is str:
+            yield key, value
+        else:
+            yield from _texts(table(value))
+
+
+def _sized(block: Json, about: str, data: str, model: str) -> Media:
+    is_recording = "audio" in about or "video" in about
+    has_sound = "audio" in about or (is_recording and "gemini" in model)
+    if "image" in about or "screenshot" in about:
+        return Media(block, _SMALL_MODELS_IMAGE_TOKENS if _SMALL_MODEL in model else IMAGE_TOKENS)
+    if data and is_recording:
+        tokens = _LEAST_RECORDING_TOKENS + len(data) // _RECORDING_BYTES_PER_TOKEN
+        return Media(block, tokens, has_sound=has_sound)
+    if data and _TEXT_FORMATS.search(about):
+        return Media(block, len(data.encode()) + PAGE_TOKENS // 5)
+    if data.startswith("JVBER") and (pages := _pages(data)):
+        return Media(block, pages * PAGE_TOKENS)
+    return Media(block, FILE_TOKENS, True, has_sound)
+
+
+def _pages(pdf_in_base64: str) -> int:
+    from pypdf import PdfReader
+
+    # Otherwise its remarks on a damaged file, which can quote it, go to stderr.
+    if not (logger := logging.getLogger("pypdf")).handlers:
+        logger.addHandler(logging.NullHandler())
+    try:
+        return len(PdfReader(io.BytesIO(base64.b64decode(pdf_in_base64))).pages)
+    except Exception:  # it has many kinds of error for a damaged or locked file
+        return 0

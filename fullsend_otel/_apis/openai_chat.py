@@ -1,0 +1,91 @@
+"""OpenAI's Chat Completions, Completions and embeddings, which many other hosts serve too."""
+
+from __future__ import annotations
+
+import re
+from urllib.parse import parse_qs
+
+from fullsend_otel._apis.base import ModelApi, UnitCounts
+from fullsend_otel._apis.listed_usage import openai_counts
+from fullsend_otel._apis.openrouter import read_routing
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._apis.request import TOOL_PROMPT_TOKENS, ModelRequest, ServerTool
+from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
+
+_USAGE_KEY = ("stream_options", "include_usage")
+# Azure takes that key, and max_completion_tokens, from this version on.
+_NEWER_AZURE = "2024-09"
+_SEARCH = ServerTool(10_000, 3, ("web_searches",))
+# Models that search unasked: OpenAI's, Perplexity's and Groq's.
+_SEARCHING_MODELS = r"search-(preview|api)|sonar|compound"
+
+
+class ChatCompletions(ModelApi):
+    path = r"/completions$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        body, host = request.json, request.url.hostname or ""
+        on_azure = "/openai/deployments/" in request.url.path
+        version = parse_qs(request.url.query).get("api-version", [_NEWER_AZURE])[0]
+        is_old_azure = version < _NEWER_AZURE or "data_sources" in body
+        is_chat = "prompt" not in body
+
+        # OpenAI's own models want the newer name, whatever Azure's deployment is called.
+        newer = on_azure or re.match(r"(\w+/)?(gpt-[4-9]|o\d)", request.model)
+        names = ["max_tokens", "max_completion_tokens"]
+        names.sort(reverse=not (newer and is_chat and not is_old_azure))
+        request.read_limits(*((name,) for name in names))
+        if not is_chat and (on_azure or host.endswith("api.openai.com")):
+            request.default_limit, request.new_limit_key = 16, ()
+        request.read_thinking(("thinking", "budget_tokens"), ("reasoning", "max_tokens"))
+        prompts = body["prompt"] if type(body.get("prompt")) is list else []
+        request.answers = max(count(body.get("n")), count(body.get("best_of")), 1)
+        request.answers *= sum(type(each) is not int for each in prompts) or 1
+
+        # Mistral rejects the key, and gives the usage unasked. So may Hugging Face's providers.
+        takes_key = not (is_old_azure or host.endswith("mistral.ai"))
+        if request.streams and takes_key and not value_at(body, _USAGE_KEY):
+            request.usage_key, request.hides_usage = _USAGE_KEY, "huggingface" not in host
+        if body.keys() & {"tools", "functions", "response_format"}:
+            request.added_input = TOOL_PROMPT_TOKENS
+        if "audio" in body:
+            request.output_kinds = ("output_audio_tokens",)
+        searches = body.keys() & {"web_search_options", "search_parameters", "data_sources"}
+        if searches or re.search(_SEARCHING_MODELS, request.model):
+            request.tools.append(_SEARCH)
+        if "-search-" in request.model:  # the reply does not show the search that it charges for
+            request.fees["web_searches"] = 1
+        read_routing(request)
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        choices = tables(event.get("choices"))
+        reply.wrote(choices)
+        for choice in choices:
+            message, delta = table(choice.get("message")), table(choice.get("delta"))
+            reply.tool_calls += len(tables(message.get("tool_calls")))
+            reply.tool_calls += sum(bool(c.get("id")) for c in tables(delta.get("tool_calls")))
+            if (message or delta).get("executed_tools"):  # Groq's own
+                reply.fees["hosted_tools"] = 1
+            reply.stop(choice.get("finish_reason"))
+        usage = event.get("usage") or value_at(event, ("x_groq", "usage"))
+        reply.stop("prompt_tokens" in table(usage) and not choices)
+        reply.take(event, usage)
+
+    def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
+        if "prompt_tokens" not in usage:
+            return None
+        counts = openai_counts(usage, base_url, "chat", "prompt_tokens", "completion_tokens")
+        return counts and counts | {"search_sources": count(usage.get("num_sources_used"))}
+
+
+class Embeddings(ModelApi):
+    path = r"/embeddings$"
+
+    def read_request(self, request: ModelRequest) -> None:
+        request.default_limit = 0
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        usage = table(event.get("usage"))
+        if label(event.get("object")) == "list" and "total_tokens" in usage:
+            usage = {"prompt_tokens": usage["total_tokens"]} | usage  # Voyage gives only the total
+        reply.take(event, usage)

@@ -1,0 +1,118 @@
+"""OpenAI's Responses API."""
+
+from __future__ import annotations
+
+from fullsend_otel._apis.base import ModelApi, UnitCounts
+from fullsend_otel._apis.listed_usage import openai_counts
+from fullsend_otel._apis.openrouter import read_routing
+from fullsend_otel._apis.reply import Reply
+from fullsend_otel._apis.request import TOOL_PROMPT_TOKENS, Counting, ModelRequest, ServerTool
+from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
+
+_COUNT_KEYS = (
+    *("model", "instructions", "input", "tools", "tool_choice", "text"),
+    *("previous_response_id", "conversation"),
+)
+_TOOL_LIMIT = ("max_tool_calls",)
+_HELD_USES = 8
+# By the start of a tool's type: the input that one use adds, and the price list's name for its fee.
+_SERVER_TOOLS = {
+    "web_search": (10_000, "web_searches"),
+    "x_search": (10_000, "social_searches"),
+    "file_search": (10_000, "storage_searches"),
+    "code_interpreter": (4000, "code_executions"),
+    "image_generation": (3000, "image_generations"),
+    "mcp": (5000, ""),
+}
+_SUBAGENTS = ServerTool(5000, 3, rereads=True, output=4096)
+_PRO_MODE_TOKENS = 2000
+# For a prompt that the server keeps.
+_STORED_PROMPT_TOKENS = 10_000
+_DEFAULT_COMPACTION_THRESHOLD = 100_000
+
+
+class Responses(ModelApi):
+    path = r"/responses$"
+    poll_path = r"/responses/(?P<id>[^/]+)(/cancel)?$"
+    refusal_status = 400  # Codex retries a 402
+
+    def read_request(self, request: ModelRequest) -> None:
+        body = request.json
+        _read_input(request)
+        # The backend of a ChatGPT login rejects both limits, and counts nothing.
+        is_login = request.url.hostname == "chatgpt.com"
+        request.sealed |= is_login
+        request.read_limits(("max_output_tokens",))
+        path = f"{request.url.path.rstrip('/')}/input_tokens"
+        request.counting = None if is_login else Counting(path, _COUNT_KEYS, covers_history=True)
+        request.runs_on = bool(body.get("background"))
+        for entry in tables(body.get("context_management")):
+            threshold = count(entry.get("compact_threshold"))
+            request.compacts_from = threshold or _DEFAULT_COMPACTION_THRESHOLD
+
+        kinds = [label(tool.get("type")) for tool in tables(body.get("tools"))]
+        hosted = [use for name, use in _SERVER_TOOLS.items() for k in kinds if k.startswith(name)]
+        if hosted:  # one limit covers them all, so each use is held as the dearest
+            tokens, fees = zip(*hosted, strict=True)
+            uses = request.own_limit(_TOOL_LIMIT, _HELD_USES)
+            request.tools.append(ServerTool(max(tokens), uses, fees, _TOOL_LIMIT))
+        if value_at(body, ("multi_agent", "enabled")):
+            request.tools.append(_SUBAGENTS)
+        read_routing(request)
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        kind, delta = label(event.get("type")), event.get("delta")
+        if type(delta) is str:
+            reply.written_bytes += len(delta)
+            return
+        if kind == "response.output_item.added":
+            reply.tool_calls += label(table(event.get("item")).get("type")).endswith("_call")
+        body = table(event.get("response")) or event
+        calls = [i for i in tables(body.get("output")) if label(i.get("type")).endswith("_call")]
+        reply.tool_calls = max(reply.tool_calls, len(calls))
+        if calls:
+            reply.fees |= _fees(calls, body)
+        if "output" in body or body is not event:
+            reply.unfinished = body.get("status") in ("queued", "in_progress")
+            ended = bool(body.get("usage")) and not reply.unfinished
+            reply.stop(value_at(body, ("incomplete_details", "reason")) or ended)
+        reply.take(body)
+
+    def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
+        if "input_tokens_details" not in usage:
+            return None
+        return openai_counts(usage, base_url, "responses", "input_tokens", "output_tokens")
+
+
+class Compaction(Responses):
+    path = r"/responses/compact$"
+    poll_path = ""
+
+    def read_request(self, request: ModelRequest) -> None:
+        _read_input(request)
+        request.added_input += TOOL_PROMPT_TOKENS
+
+
+def _read_input(request: ModelRequest) -> None:
+    body = request.json
+    conversation = body.get("conversation")
+    request.kept_as = label(table(conversation).get("id") or conversation)
+    request.history_id = label(body.get("previous_response_id")) or request.kept_as
+    request.added_input = (
+        TOOL_PROMPT_TOKENS * bool(body.get("tools") or value_at(body, ("text", "format")))
+        + _PRO_MODE_TOKENS * (value_at(body, ("reasoning", "mode")) == "pro")
+        + _STORED_PROMPT_TOKENS * bool(body.get("prompt"))
+    )
+
+
+def _fees(calls: list[Json], body: Json) -> dict[str, int]:
+    fees = dict.fromkeys((fee for _, fee in _SERVER_TOOLS.values() if fee), 0)
+    for call in calls:
+        _, fee = _SERVER_TOOLS.get(call["type"].removesuffix("_call"), (0, ""))
+        # Opening a page that a search has found is free.
+        if fee and value_at(call, ("action", "type")) in (None, "search"):
+            fees[fee] += 1
+    fees["code_executions"] = min(1, fees["code_executions"])  # the fee is for the container
+    if stated := count(value_at(body, ("tool_usage", "web_search", "num_requests"))):
+        fees["web_searches"] = stated
+    return fees

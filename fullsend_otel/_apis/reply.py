@@ -1,0 +1,66 @@
+"""What a reply of any model API has told so far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fullsend_otel._core.fields import Json, label, table
+from fullsend_otel._core.usage import Request
+
+_AT_LIMIT = ("max_tokens", "max_output_tokens", "length", "MAX_TOKENS")
+_WRITTEN = {"text", "thinking", "content", "reasoning", "reasoning_content"}
+_WRITTEN |= {"partial_json", "arguments", "input"}
+
+
+@dataclass
+class Reply:
+    id: str = ""
+    model: str = ""
+    tier: str = ""
+    # As the API gives it. A stream's later figures replace its earlier ones.
+    usage: Json = field(default_factory=dict)
+    # What is billed beside the tokens and is not in the usage, by the price list's names.
+    fees: dict[str, int] = field(default_factory=dict)
+    # Further model calls that the server made, which the usage leaves out.
+    side_requests: list[Request] = field(default_factory=list)
+    cost_usd: float | None = None
+    # The final usage has come.
+    complete: bool = False
+    failed: bool = False
+    # The model has stopped writing, so little more is to come.
+    has_stopped: bool = False
+    stopped_at_limit: bool = False
+    # The server is still at work on it, and will give the usage when it is polled.
+    unfinished: bool = False
+    tool_calls: int = 0
+    # Of text, thinking and tool arguments.
+    written_bytes: int = 0
+
+    def take(self, body: Json, usage: object = None) -> None:
+        """Read the keys that most APIs share. Tell of a stop first."""
+        self.id = label(body.get("id")) or self.id
+        self.model = label(body.get("model")) or self.model
+        self.tier = label(body.get("service_tier")) or self.tier
+        self.failed |= bool(body.get("error"))
+        if usage := table(usage or body.get("usage")):
+            self.usage = usage | self.usage | {key: n for key, n in usage.items() if n}
+            # Many streams give a running count, so only one from the end is final.
+            self.complete |= self.has_stopped
+
+    def stop(self, reason: object) -> None:
+        self.has_stopped |= bool(reason)
+        self.stopped_at_limit |= reason in _AT_LIMIT
+
+    def wrote(self, value: object) -> None:
+        self.written_bytes += _written(value)
+
+
+def _written(value: object) -> int:
+    if type(value) is list:
+        return sum(map(_written, value))
+    return sum(
+        len(item.encode(errors="replace")) * (key in _WRITTEN)
+        if type(item) is str
+        else _written(item)
+        for key, item in table(value).items()
+    )

@@ -1,0 +1,82 @@
+"""Which requests are read, which are free, and which make the cost a floor."""
+
+import re
+
+import pytest
+from genai_prices.data import providers
+
+from fullsend_otel._apis.hosts import PROVIDERS, is_a_providers
+
+from support.gate import Host, ask, capped, spend
+
+ANTHROPIC, OPENAI = "https://api.anthropic.com", "https://api.openai.com"
+PAID = [
+    (f"{ANTHROPIC}/v1/sessions/sesn_1/events", {"events": []}),
+    (f"{ANTHROPIC}/v1/messages/batches", {"requests": [{"params": ask()}]}),
+    (f"{OPENAI}/v1/fine_tuning/jobs", {"model": "gpt-4o", "training_file": "file_1"}),
+    (f"{OPENAI}/v1/threads/runs", {"assistant_id": "asst_1"}),
+    (f"{OPENAI}/v1/audio/transcriptions", b'--a\r\nname="model"\r\n\r\n' + b"\xff" * 10**6),
+    (f"{OPENAI}/v1/not_invented_yet", {}),
+    ("https://bedrock-runtime.us-east-1.api.aws/async-invoke", {"modelId": "a"}),
+    ("https://gateway.test/v1/images/generations", {"model": "dall-e-3", "prompt": "A cat"}),
+]
+FREE = [
+    (f"{ANTHROPIC}/v1/messages/count_tokens", ask()),
+    (f"{ANTHROPIC}/v1/oauth/token", {"grant_type": "refresh_token"}),
+    (f"{ANTHROPIC}/api/event_logging/v2/batch", {"events": [{"model": "a"}]}),
+    (f"{ANTHROPIC}/api/eval/sdk-key", {"attributes": {}}),
+    (f"{OPENAI}/v1/traces/ingest", {"data": [ask()]}),
+    (f"{OPENAI}/v1/files", b"a file"),
+    (f"{OPENAI}/v1/conversations", {}),
+    (f"{OPENAI}/v1/threads/thread_1/messages", {"content": "Hello"}),
+    ("https://chatgpt.com/backend-api/codex/analytics-events/events", {"model": "a"}),
+    ("https://cloudcode-pa.googleapis.com/v1internal:loadCodeAssist", {"metadata": {}}),
+    ("https://other.test/cars", {"model": "Corolla"}),
+]
+
+
+def names(cases):
+    return [url.partition("://")[2] for url, _ in cases]
+
+
+@pytest.mark.parametrize(("url", "body"), PAID, ids=names(PAID))
+def test_a_request_that_cannot_be_priced_is_a_floor_and_is_not_sent_past_the_cap(url, body):
+    host = Host({"id": "job_1", "usage": {"input_tokens": 0}})
+    with capped() as run:
+        assert [host.send(url, body).status_code for _ in range(20)] == [200] * 20
+    assert (run.result.spend_usd, run.result.cost_source) == (0, "unknown")
+    with capped() as run:
+        spend(1)
+        assert host.send(url, body).status_code == 402
+
+
+@pytest.mark.parametrize(("url", "body"), FREE, ids=names(FREE))
+def test_a_free_request_leaves_no_mark_and_is_sent_even_at_the_cap(url, body):
+    with capped() as run:
+        spend(1)
+        assert Host({}, count=1).send(url, body).status_code == 200
+    assert run.result.cost_source == "reported"
+
+
+def test_the_price_list_knows_most_of_the_hosts_that_are_read():
+    urls = [f"https://{host}/" for host in PROVIDERS]
+    assert sum(any(re.match(each.api_pattern, url) for url in urls) for each in providers) >= 27
+
+
+@pytest.mark.parametrize(
+    ("host", "is_read"),
+    [
+        ("eu.api.openai.com", True),
+        ("api.individual.githubcopilot.com", True),
+        ("api.githubcopilot.com", True),
+        ("bedrock-mantle.us-east-1.api.aws", True),
+        ("aws-external-anthropic.us-west-2.api.aws", True),
+        ("us-east5-aiplatform.googleapis.com", True),
+        ("storage.googleapis.com", False),
+        ("s3.us-east-1.amazonaws.com", False),
+        ("auth.openai.com", False),
+        ("api.openai.com.test", False),
+    ],
+)
+def test_a_providers_regional_hosts_are_read_and_its_other_services_are_not(host, is_read):
+    assert is_a_providers(host) == is_read
