@@ -46,6 +46,9 @@ _ADDS_THE_CACHE = re.compile(
     r"|opentelemetry\.instrumentation\.(anthropic|langchain|openai)|openlit\.instrumentation\.litellm"
 )
 _LEAVES_OUT_THE_CACHE = re.compile(r"anthropic|claude|bedrock|aws|amazon")
+_TOTAL_LACKS_THE_CACHE = re.compile(
+    r"opentelemetry\.instrumentation\.bedrock|openlit\.instrumentation\.(anthropic|bedrock)"
+)
 # OpenLIT gives Gemini's thinking beside its output, and no total.
 _THINKING_APART = re.compile(r"openlit\.instrumentation\.(google|vertex)")
 
@@ -82,7 +85,9 @@ def request_of(span: ReadableSpan) -> Request | None:
     provider = text("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system").lower()
 
     # A total tells whether the input count includes the cache. In doubt, it is taken not to.
-    if total in (prompt + output, prompt + output + read + write):
+    if _TOTAL_LACKS_THE_CACHE.match(scope):
+        lacks_the_cache = True
+    elif total in (prompt + output, prompt + output + read + write):
         lacks_the_cache = total > prompt + output
     else:
         by_provider = _LEAVES_OUT_THE_CACHE.search(f"{provider} {model}")

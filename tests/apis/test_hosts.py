@@ -58,9 +58,16 @@ def test_a_free_request_leaves_no_mark_and_is_sent_even_at_the_cap(url, body):
     assert run.result.cost_source == "reported"
 
 
-def test_the_price_list_knows_most_of_the_hosts_that_are_read():
-    urls = [f"https://{host}/" for host in PROVIDERS]
-    assert sum(any(re.match(each.api_pattern, url) for url in urls) for each in providers) >= 27
+def test_each_provider_in_the_price_list_has_a_host_that_is_read():
+    in_families = {"aws", "azure", "github-copilot"}
+    serve_much_else = {"cloudflare", "cursor", "databricks", "elevenlabs", "modal"}
+    unread = {
+        each.id
+        for each in providers
+        if not any(re.match(each.api_pattern, f"https://{host}/") for host in PROVIDERS)
+        and "huggingface" not in each.id  # one host, with a path for each
+    }
+    assert unread == in_families | serve_much_else
 
 
 @pytest.mark.parametrize(

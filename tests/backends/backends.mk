@@ -79,4 +79,4 @@ $(SMALL_MODEL):
 
 test-real-model: .venv/.test $(LLAMA) $(SMALL_MODEL)
 	$(OFFLINE) env LLAMA=$(abspath $(LLAMA)) MODEL=$(abspath $(SMALL_MODEL)) \
-		$(BIN)/pytest -q tests/backends/real_model.py
+		$(BIN)/pytest -q -s tests/backends/real_model.py

@@ -234,3 +234,32 @@ def test_errors_and_refusals_are_a_known_nothing(way, api, cap, status, caplog):
         assert ask(client, api.url, **ERRS) == status
     assert run.result.spend_usd == 0 and run.result.cost_source == "reported"
     assert "cannot count" not in caplog.text and "no model request" not in caplog.text
+
+
+def test_a_request_whose_edit_is_rejected_is_sent_as_it_came(way, api):
+    with gated(way, api.url, max_cost_usd=1) as (run, client):
+        statuses = [ask(client, api.url, rejects="max_completion_tokens") for _ in range(2)]
+    assert statuses == [200, 200]
+    assert [bool(limit) for limit in api.limits] == [True, False, False]
+    assert (run.result.spend_usd, run.result.unconfirmed_usd) == (pytest.approx(api.served()), 0)
+
+
+def test_an_async_request_whose_edit_is_rejected_is_sent_as_it_came(api):
+    async def post():
+        async with httpx.AsyncClient(trust_env=False) as client:
+            return await client.post(api.url, **request_for({"rejects": "max_completion_tokens"}))
+
+    with gated("hook", api.url, max_cost_usd=1) as (run, _):
+        assert asyncio.run(post()).status_code == 200
+    assert run.result.spend_usd == pytest.approx(api.served())
+
+
+def test_usage_that_is_fetched_later_settles_the_hold(way, api):
+    url = api.url.replace("chat/completions", "responses")
+    request = request_for({"server": "queues"})
+    request["json"]["background"] = True
+    with gated(way, api.url, max_cost_usd=1) as (run, client):
+        client.post(url, **request)
+        assert run.remaining_usd == pytest.approx(0.5, abs=0.01)
+        assert [client.get(f"{url}/resp_1").status_code for _ in range(2)] == [200, 200]
+    assert (run.result.spend_usd, run.result.unconfirmed_usd) == (pytest.approx(0.01), 0)

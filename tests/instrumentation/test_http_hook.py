@@ -111,7 +111,7 @@ def test_other_requests_and_those_outside_a_run_pass_untouched(url):
     assert httpx.post(url, json=ASK).status_code == 200
     with Run("test", max_cost_usd=1e-6, hard_cap=True) as run, run.iteration():
         assert httpx.get(url).status_code == 404
-        assert httpx.post(url.replace("messages", "other"), json=ASK).status_code == 404
+        assert httpx.post(url.replace("messages", "other"), json={"model": "T"}).status_code == 404
         assert httpx.post(url, json={"to": "a colleague"}).status_code == 200
     assert run.result.spend_usd == 0
     assert json.loads(Path("request_1.json").read_text()) == ASK

@@ -109,6 +109,17 @@ def test_pydantic_ai_needs_no_adapter():
     assert sum(span.attributes["gen_ai.usage.output_tokens"] for span in chats) == 4 * 500
 
 
+@pytest.mark.parametrize(("total", "uncached"), [(92_000, 2000), (182_000, 92_000), (None, 92_000)])
+def test_a_spans_total_tells_whether_its_input_includes_the_cache(total, uncached):
+    provider, _ = instrumented()
+    usage = {"input_tokens": 92_000, "cache_read.input_tokens": 90_000, "total_tokens": total}
+    attributes = {f"gen_ai.usage.{name}": count for name, count in usage.items() if count}
+    with Run("test", tracer_provider=provider) as run, run.iteration():
+        attributes["gen_ai.request.model"] = "claude-sonnet-4-6"
+        provider.get_tracer("framework").start_span("chat", attributes=attributes).end()
+    assert run.result.spend_usd == pytest.approx(uncached * 3e-6 + 90_000 * 0.3e-6)
+
+
 def test_a_model_call_is_charged_once_however_it_is_seen():
     provider, _ = instrumented()
     provider.add_span_processor(UsageSpanProcessor())

@@ -104,8 +104,9 @@ def test_claude_with_message_threads_is_stopped_at_the_cap():
 def test_a_small_job_ends_under_the_cap_with_the_agents_own_traffic_on(name):
     """Claude Code uses threads and its default model, and Codex offers web search."""
     steps = [{"usage": {"output": 5000}, "tools": [tool_call(name, n)]} for n in range(3)]
+    last = {"usage": {"output": 10}, "text": "Done."}
     argv = shlex.split(CLAUDE) if name == "claude" else command(name)
-    with model_api([*steps, {"text": "Done."}], sized=True, tls_host="model.test") as url:
+    with model_api([*steps, last], sized=True, tls_host="model.test") as url:
         env = {"SSL_CERT_FILE": str(Path("ca.pem").absolute()), **FIRST_PARTY}
         flags = "--proxy", "--proxy-host", "model.test", "--max-cost-usd", 1
         done = wrap(name, url, *flags, "--", *argv, env=env, files=own_traffic_on(name, url))

@@ -33,12 +33,26 @@ class _Model(BaseHTTPRequestHandler):
         if plan.get("server") == "errs":
             self.send_error(529)
             return
+        if plan.get("rejects") in asked:
+            self.send_error(400)
+            return
+        if plan.get("server") == "queues":
+            self._send({"id": "resp_1", "status": "queued", "output": []})
+            return
         wanted = plan.get("tokens", 100)
         usage = {"prompt_tokens": len(body) // 4, "completion_tokens": min(wanted, limit or wanted)}
         choice = {"finish_reason": "length" if usage["completion_tokens"] < wanted else "stop"}
         self.server.usd.append(usage["prompt_tokens"] / 1e6)
         with suppress(OSError):
             (self._stream if asked.get("stream") else self._whole)(plan, usage, choice)
+
+    def do_GET(self):
+        usage = {"input_tokens": 0, "input_tokens_details": {}, "output_tokens": 1000}
+        self._send({"id": "resp_1", "model": "gpt-5", "output": [], "usage": usage})
+
+    def _send(self, reply):
+        body = json.dumps(reply).encode()
+        self.wfile.write(b"HTTP/1.0 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
 
     def _bill(self, tokens):
         self.server.usd.append(tokens * 10 / 1e6)
@@ -53,8 +67,7 @@ class _Model(BaseHTTPRequestHandler):
         self._bill(usage["completion_tokens"])
         self._wait(plan)
         if plan.get("server") != "drops":
-            body = json.dumps({"model": "gpt-5", "choices": [choice], "usage": usage}).encode()
-            self.wfile.write(b"HTTP/1.0 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+            self._send({"model": "gpt-5", "choices": [choice], "usage": usage})
 
     def _stream(self, plan, usage, choice):
         def event(**fields):
