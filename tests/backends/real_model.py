@@ -64,9 +64,7 @@ def metered(url, path, stream, **limits):
         messages.append({"role": "user", "content": PROMPT})
         body = {"model": "smol", prompt_key: messages, limit_key: limit, "stream": stream}
         # The Messages API drops `ignore_eos`, so there a reply may also end by itself.
-        status = client.post(url + path, json=body | {"ignore_eos": True}).status_code
-        messages.append({"role": "assistant", "content": "Twenty."})
-        return status
+        return client.post(url + path, json=body | {"ignore_eos": True}).status_code
 
     with (
         Run("test", proxy=True, proxy_hosts=[url], prices=PRICES, **limits) as run,
