@@ -47,6 +47,7 @@ class GenerateContent(ModelApi):
         reply.wrote(candidates)
         reply.model = label(_field(body, "modelVersion")) or reply.model
         reply.id = label(_field(body, "responseId")) or reply.id
+        reply.stop(_field(table(_field(body, "promptFeedback")), "blockReason"))
         for candidate in candidates:
             parts = tables(table(candidate.get("content")).get("parts"))
             reply.tool_calls += sum(bool(_field(part, "functionCall")) for part in parts)

@@ -32,20 +32,22 @@ FAMILIES = {
     "cognitiveservices.azure.com": r"[a-z0-9-]+",
 }
 BASE_URL_VARIABLE = (
-    r"(ANTHROPIC|OPENAI|GEMINI|GOOGLE_(GEMINI|VERTEX)|OPENROUTER|AZURE|LITELLM_PROXY|MISTRAL|GROQ"
-    r"|XAI|DEEPSEEK|TOGETHER|CEREBRAS|FIREWORKS|COHERE)(_\w+)?_(BASE_URL|API_BASE)"
+    r"((ANTHROPIC|OPENAI|GEMINI|GOOGLE_(GEMINI|VERTEX)|OPENROUTER|AZURE_(OPENAI|AI)|LITELLM_PROXY)"
+    r"(_\w+)?|AZURE|MISTRAL|GROQ|XAI|DEEPSEEK|TOGETHER|CEREBRAS|FIREWORKS|COHERE)_(BASE_URL|API_BASE)"
     r"|AZURE_OPENAI_ENDPOINT|CODE_ASSIST_ENDPOINT|AWS_ENDPOINT_URL_BEDROCK_(\w*RUNTIME|MANTLE)"
 )
-# Token counts, logins, telemetry, uploads and the like, whatever they carry.
+# Token counts, logins, telemetry, uploads and the like, whatever they carry. Only a path's start
+# and end count, as users name the projects and deployments between them.
 _FREE = (
-    r"(?i)[/:](count[_-]?tokens(:rawPredict)?|input_tokens|computeTokens|(de)?tokenize|cancel"
-    r"|moderations|policy|token|login|ingest|traces|logs|metrics|feedback|files|threads/\w+/messages)$"
-    r"|/(oauth2?|event_logging|telemetry|analytics[\w-]*|otlp|mcp|uploads?)(/|$)"
+    r"(?i)[/:](count[_-]?tokens(:rawPredict)?|input_tokens|computeTokens|(de)?tokenize|cancel|mcp"
+    r"|moderations|policy|token|login|ingest|traces|logs|metrics|feedback|files|file_batches"
+    r"|threads/\w+/messages|(assistants|agents)(/\w+_\w+)?|analytics-events/events)$"
+    r"|^(/api|/v\d\w*)?/(oauth2?|event_logging|telemetry|uploads?|skills)(/|$)"
 )
 # An agent's own services, and places that only store. They cost money if they name a model.
 _FREE_WITHOUT_A_MODEL = (
     r"^/(api|backend-api)/(?!v\d|paas/)|/v1internal:"
-    r"|/(conversations|threads|skills|agents|environments|vaults|vector_stores)(/[\w-]+(/items)?)?$"
+    r"|/(conversations|threads|environments|vaults|vector_stores)(/[\w-]+(/items)?)?$"
 )
 
 

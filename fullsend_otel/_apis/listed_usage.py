@@ -31,11 +31,8 @@ def extract(usage: Json, provider: str, *flavors: str) -> UnitCounts:
 
 def openai_counts(usage: Json, base_url: str, flavor: str, prompt: str, output: str) -> UnitCounts:
     """Many providers and gateways have OpenAI's two shapes, each with additions of its own."""
-    whole = count(usage.get(prompt))
-    # xAI and Google count reasoning in the total only.
-    written = max(count(usage.get(output)), count(usage.get("total_tokens")) - whole)
-    counts = extract(usage | {output: written}, "openai", flavor)
-    if not counts:
+    whole, written, total = (count(usage.get(key)) for key in (prompt, output, "total_tokens"))
+    if not (counts := extract(usage | {output: written}, "openai", flavor)):
         return counts
     named = usage | {key: n for key, n in table(usage.get(f"{prompt}_details")).items() if n}
     lifetimes = table(named.get("cache_creation_token_details") or named.get("cache_creation"))
@@ -48,12 +45,15 @@ def openai_counts(usage: Json, base_url: str, flavor: str, prompt: str, output: 
         ),
     }
     by_provider = extract(usage, base_url, flavor, "default") if base_url else {}
-    by_provider.pop("input_tokens", None)
-    if usage.get("total_tokens") and not by_provider.get("output_citation_tokens"):
-        by_provider.pop("output_tokens", None)
     for unit, amount in (*by_gateways.items(), *by_provider.items()):
         counts[unit] = max(counts.get(unit, 0), amount)
     read, write = counts["cache_read_tokens"], counts["cache_write_tokens"]
-    if whole < read + write:  # the gateway has left them out, as Anthropic does
-        counts["input_tokens"] += write if whole >= read else read + write
-    return counts
+    # A gateway may leave the cache out of the input, as Anthropic does.
+    if total == whole + written + read + write or whole < read:
+        whole += read + write
+    elif whole < read + write:
+        whole += write
+    # xAI and Google count reasoning in the total only.
+    if total and not counts.get("output_citation_tokens"):
+        counts["output_tokens"] = max(written, total - whole)
+    return counts | {"input_tokens": whole}

@@ -30,8 +30,9 @@ _KIND = re.compile(
     r"(input_|computer_)?(image|screenshot|document|file|audio|video)(_url)?|(inline|file)_?[dD]ata"
 )
 _WORDS = (b"image", b"screenshot", b'"document', b'file"', b"audio", b"video", b'ata":{')
-# What a tool declares or is called with is only text, whatever its keys are.
+# What a tool declares, is called with or returns as JSON is only text, whatever its keys are.
 _TEXT_KEYS = {"input_schema", "inputSchema", "parameters", "parametersJsonSchema", "input", "args"}
+_TEXT_KEYS |= {"json", "response"}
 _SOURCE_KEYS = re.compile(r"data|bytes|ur[il]|\w+_(data|ur[il]|id)|file(Uri|Id)")
 _FORMAT_KEYS = re.compile(r"format|(mime|media)_?[tT]ype")
 _TEXT_FORMATS = re.compile(r"text/|json|\b(txt|md|csv|html)\b")
@@ -42,8 +43,8 @@ class Media(NamedTuple):
     tokens: int
     # Nothing in the request shows its size.
     is_guess: bool = False
-    # It may be charged at the rate for sound.
-    has_sound: bool = False
+    # How much of it may be charged at the rate for sound.
+    sound_part: float = 0.0
 
 
 def media_in(part: object, encoded: bytes, model: str) -> Iterator[Media]:
@@ -81,17 +82,18 @@ def _texts(block: Json) -> Iterator[tuple[str, str]]:
 
 def _sized(block: Json, about: str, data: str, model: str) -> Media:
     is_recording = "audio" in about or "video" in about
-    has_sound = "audio" in about or (is_recording and "gemini" in model)
+    # Only Gemini hears a video's sound, which is a small part of its tokens.
+    sound = 1.0 if "audio" in about else 0.125 * (is_recording and "gemini" in model)
     if "image" in about or "screenshot" in about:
         return Media(block, _SMALL_MODELS_IMAGE_TOKENS if _SMALL_MODEL in model else IMAGE_TOKENS)
     if data and is_recording:
         tokens = _LEAST_RECORDING_TOKENS + len(data) // _RECORDING_BYTES_PER_TOKEN
-        return Media(block, tokens, has_sound=has_sound)
+        return Media(block, tokens, sound_part=sound)
     if data and _TEXT_FORMATS.search(about):
         return Media(block, len(data.encode()) + PAGE_TOKENS // 5)
     if data.startswith("JVBER") and (pages := _pages(data)):
         return Media(block, pages * PAGE_TOKENS)
-    return Media(block, FILE_TOKENS, True, has_sound)
+    return Media(block, FILE_TOKENS, True, sound)
 
 
 def _pages(pdf_in_base64: str) -> int:

@@ -63,7 +63,7 @@ class Responses(ModelApi):
     def read_event(self, event: Json, reply: Reply) -> None:
         kind, delta = label(event.get("type")), event.get("delta")
         if type(delta) is str:
-            reply.written_bytes += len(delta)
+            reply.written_bytes += len(delta.encode())
             return
         if kind == "response.output_item.added":
             reply.tool_calls += label(table(event.get("item")).get("type")).endswith("_call")

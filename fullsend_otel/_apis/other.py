@@ -14,8 +14,8 @@ from fullsend_otel._core.fields import Json, count, table
 class OtherEndpoint(ModelApi):
     # Those that are known to cost money, on whatever host.
     path = (
-        r"/(v\d\w*|openai)/(.*/)?(batches|images/\w+|audio/\w+|videos|runs|ocr|rerank|embed)$"
-        r"|:(predict\w*|batch\w+)$"
+        r"/(v\d\w*|openai)/(.*/)?(messages/batches|images/\w+|audio/\w+|videos|ocr|rerank|embed)$"
+        r"|/(publishers/\w+|v1beta)/models/(?P<model>[^/]+):(predict\w*|batch\w+)$"
     )
 
     def __init__(self, formats: Sequence[ModelApi]) -> None:

@@ -24,7 +24,7 @@ class ReplyReader:
 
     def __init__(self, api: ModelApi, headers: Mapping[str, str]) -> None:
         self.reply = Reply()
-        self.skipped_a_part = False
+        self.skipped_a_part = self._is_damaged = False
         self._api, self._headers = api, headers
         # Not every host names a stream's type, so its first byte tells: see `_framing_of`.
         self._framing = "lines" if "ndjson" in headers.get("content-type", "") else ""
@@ -52,10 +52,10 @@ class ReplyReader:
             del self._pending[:-_TAIL_BYTES]
             self.skipped_a_part = True
 
-    def close(self) -> Reply:
+    def close(self, body_ended: bool) -> Reply:
         self._read_pending()
         reply = self.reply
-        if not self.is_stream:
+        if not self.is_stream and (body_ended or not self._is_damaged):
             reply.complete = bool(reply.usage) and not reply.unfinished
             with suppress(ValueError):  # a stream's headers are sent before its cost is known
                 reply.cost_usd = money(float(self._headers.get(_COST_HEADER, ""))) or None
@@ -86,10 +86,11 @@ class ReplyReader:
             for event in tables(value) or [table(value)]:
                 self._api.read_event(event, self.reply)
         except (ValueError, TypeError, RecursionError):
+            self._is_damaged = True
             text = document[-_TAIL_BYTES:].decode(errors="replace")
             for match in list(_USAGE_KEY.finditer(text))[-1:]:
                 with suppress(ValueError, RecursionError):
-                    self.reply.stop(self.skipped_a_part)
+                    self.reply.stop(self.skipped_a_part and self.is_stream)
                     self.reply.unfinished = False
                     self.reply.take({}, LENIENT.raw_decode(text, match.end())[0])
 

@@ -17,15 +17,22 @@ _LEAST_OUTPUT = 256
 LEAST_THINKING = 1024
 # The most that a model writes. A higher limit would be an error.
 _MAX_OUTPUT = {
-    r"gpt-5.*-chat|gpt-4o(?!-2024-05)|chatgpt|pixtral": 16_384,
+    r"gpt-5.*-chat|gpt-4o(?!-2024-05)|chatgpt": 16_384,
+    r"gpt-5-pro": 272_000,
     r"gpt-[5-9]": 128_000,
     r"gpt-4\.1|gemini.*image": 32_768,
-    r"gpt-?[34]|claude-(3|v?2|instant)(?![.-]7)|command-?r|jamba|titan": 4096,
+    r"gpt-?[34]|claude-3-(haiku|opus|sonnet)": 4096,
     r"^o\d": 100_000,
-    r"gemini-(1|2\.0)|llama-?4|meta\.llama|qwen\.qwen3-32": 8192,
+    r"gemini-(1|2\.0)": 8192,
     r"gemini": 65_536,
-    r"nova-(micro|lite|pro|premier)": 10_000,
-    r"google\.gemma|command-a": 8000,
+    r"nova-(micro|lite|pro)": 10_000,
+}
+# For other models that varies by version and host. This is the highest limit that most accept.
+_ACCEPTED_LIMIT = {
+    r"claude-3[.-]5|command-?r|jamba|titan": 4096,
+    r"claude.*[4-9]": 32_000,
+    r"meta\.llama|llama-?4|qwen\.qwen3-32|gemma|command-a|nova-premier": 8000,
+    r"": 16_384,
 }
 
 
@@ -136,5 +143,14 @@ class ModelRequest:
         """By its own limit, or else by its API's or its model's."""
         if self.limits or self.default_limit is not None:
             return max(self.limits.values(), default=self.default_limit)
+        return self._by_model(_MAX_OUTPUT)
+
+    @property
+    def highest_limit(self) -> int:
+        """That may be written into it."""
+        known = self.known_max_output
+        return self._by_model(_ACCEPTED_LIMIT) or 0 if known is None else known
+
+    def _by_model(self, sizes: Mapping[str, int]) -> int | None:
         name = self.model.lower().rpartition("/")[2]
-        return next((most for known, most in _MAX_OUTPUT.items() if re.search(known, name)), None)
+        return next((size for known, size in sizes.items() if re.search(known, name)), None)

@@ -106,8 +106,10 @@ class Meter:
         # An abandoned request may never end, so nobody waits for it who can do with less.
         if claim.least_share and (claim.open_ended or any(h.abandoned for h in self.holds)):
             output = int(min(fits, self._share(claim, room, held)))
-        if output < claim.most:
-            output = min(output, max(least, claim.highest_limit))
+        # A limit that is lower than it need be is worse than a hold that is larger than a share.
+        if (highest := max(least, claim.highest_limit)) < output < claim.most:
+            needs_none = not self.limits.passed_by(counted + held, claim.usage(claim.most))
+            output = claim.most if needs_none else highest
         if self.limits.passed_by(counted + held, claim.usage(output)):
             return None
         if output < fits or output == claim.most:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import sys
 import zlib
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-KNOWN = ("", "identity", "gzip", "deflate", "br", "zstd")
+# Servers mean either of two formats by "deflate".
+UNAMBIGUOUS = ("", "identity", "gzip", "br", "zstd")
 
 
 def decoder(content_encoding: str, max_bytes: int) -> Callable[[bytes], bytes]:
@@ -40,8 +43,23 @@ def _decompressor(name: str) -> Callable[[bytes, int], bytes] | None:
             from compression import zstd
         else:
             from backports import zstd
-        return zstd.ZstdDecompressor().decompress
+        return _frame_by_frame(zstd.ZstdDecompressor)
     # With 32 added, zlib takes either header.
-    return (
-        zlib.decompressobj(zlib.MAX_WBITS + 32).decompress if name in ("gzip", "deflate") else None
-    )
+    either = partial(zlib.decompressobj, zlib.MAX_WBITS + 32)
+    return _frame_by_frame(either) if name in ("gzip", "deflate") else None
+
+
+def _frame_by_frame(start: Callable[[], Any]) -> Callable[[bytes, int], bytes]:
+    """A stream may be a series of whole frames, and a decompressor reads only one."""
+    frame = start()
+
+    def decompress(chunk: bytes, most: int) -> bytes:
+        nonlocal frame
+        plain = bytearray()
+        while chunk and len(plain) < most:
+            frame = start() if frame.eof else frame
+            plain += frame.decompress(chunk, most - len(plain))
+            chunk = frame.unused_data if frame.eof else b""
+        return bytes(plain)
+
+    return decompress

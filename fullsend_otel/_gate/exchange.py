@@ -17,7 +17,7 @@ from fullsend_otel._core.holds import Allowance, Hold, Refusal
 from fullsend_otel._core.usage import Notice, Unseen, Usage, UsageEvent
 from fullsend_otel._gate.account import Account
 from fullsend_otel._gate.edits import Editor, Edits
-from fullsend_otel._gate.encodings import KNOWN, decoder
+from fullsend_otel._gate.encodings import UNAMBIGUOUS, decoder
 from fullsend_otel._gate.json_edit import with_values
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES
@@ -130,7 +130,7 @@ class Exchange:
             if self._rejection:  # only now is it known that the edit was the cause
                 self._editor.remember_rejection(*self._rejection)
         asked = self.request.usage_key in self._edits and self.request.hides_usage
-        self._hides_usage = asked and encoding in KNOWN and self._reader is not None
+        self._hides_usage = asked and encoding in UNAMBIGUOUS and self._reader is not None
         return ("content-encoding", "content-length") if self._hides_usage else ()
 
     def relay(self, chunk: bytes) -> bytes:
@@ -143,6 +143,8 @@ class Exchange:
             try:
                 reader.feed(plain := self._decode(chunk) if chunk else b"")
             except ValueError:
+                if self._hides_usage:  # the client was to get the decoded text
+                    raise Cut from None
                 self._decode = lambda _: b""
         cut, reply = self._allowance.if_cut, reader.reply
         used_up = reply.written_bytes >= self._allowance.output * _BYTES_TO_CUT
@@ -174,7 +176,7 @@ class Exchange:
             if self._closed:
                 return
             self._closed = True
-            reply = self._reader.close() if self._reader else Reply()
+            reply = self._reader.close(self._body_ended) if self._reader else Reply()
         try:
             self._book(reply, sent)
         finally:
@@ -187,7 +189,9 @@ class Exchange:
 
     def settle_later(self, reply: Reply | None) -> None:
         """By a reply that was fetched, or by none if the run is ending."""
-        if reply:
+        if reply and not reply.complete:  # it has failed
+            self._account.end(self._hold, [])
+        elif reply:
             settled = self._settler.settle(reply, self._start_ns)
             self._account.end(self._hold, settled.events, settled.with_fees)
         else:
@@ -284,5 +288,5 @@ class _Poll(Exchange):
         return Send(self._body)
 
     def _book(self, reply: Reply, sent: bool) -> None:
-        if reply.complete:
+        if reply.complete or (reply.failed and reply.id):
             self._on_usage(reply)

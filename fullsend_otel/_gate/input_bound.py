@@ -15,7 +15,7 @@ import msgspec
 
 from fullsend_otel._apis.media import media_in
 from fullsend_otel._apis.request import ModelRequest
-from fullsend_otel._core.fields import Json, table
+from fullsend_otel._core.fields import Json, label, table
 from fullsend_otel._core.usage import NO_TOKENS, Request, Tokens
 
 # For a history that the server keeps, and that this run has not seen.
@@ -29,6 +29,7 @@ _REMEMBERED_HISTORIES = 10_000
 _SEALED_THINKING = re.compile(
     rb'"(?:signature|encrypted_content|thought_?[sS]ignature|redacted_thinking)"'
 )
+_TOOL_REFERENCE = re.compile(rb'"tool_name":"([^"]+)"')
 _CONVERSATION_KEYS = ("messages", "input", "contents")
 
 # A part's hash, plus how many times it has come so far.
@@ -96,12 +97,17 @@ class InputBounds:
             if known.tokens.output and any(_SEALED_THINKING.search(p.encoded) for p in new):
                 most += known.tokens.output  # the server expands it
 
+        if known is not _NOTHING:  # a deferred tool was not counted until a result named it
+            loaded = {name for part in new for name in _TOOL_REFERENCE.findall(part.encoded)}
+            tools = parts.values() if loaded else ()
+            new += [p for p in tools if label(table(p.value).get("name")).encode() in loaded]
+
         text, sound = sum(len(part.encoded) for part in new), known.sound_tokens
         for part in new:
             for media in media_in(part.value, part.encoded, request.model):
                 text -= len(msgspec.json.encode(media.block))
                 most += media.tokens
-                sound += media.tokens * media.has_sound
+                sound += int(media.tokens * media.sound_part)
                 is_guess |= media.is_guess
         most += text + request.added_input + _FRAMING_TOKENS * (known is _NOTHING)
         likely = Tokens(text // 5, 0, known.tokens.prompt)

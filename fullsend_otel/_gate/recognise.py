@@ -19,6 +19,9 @@ _SIGNATURE_HEADER = re.compile(
 )
 _STREAM_PATH = re.compile(r"[:-]stream\w*$")
 _PROMPT_KEYS = {"messages", "input", "prompt", "contents", "request", "previous_response_id"}
+# Mistral's conversations run a model without naming it.
+_AGENT_KEYS = {"agent_id", "inputs"}
+_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[ -~]+\r\n){0,3}\r\n([ -~]{1,200})\r\n')
 _OTHER_MODEL_KEYS = {"conversation", "max_tokens", "max_output_tokens", "stream"}
 
 
@@ -43,22 +46,27 @@ def recognise(
     """
     address, path = urlsplit(url), path_of(url)
     api, match = api_at(path)
-    in_path = match.groupdict().get("model") if match else None
+    in_path = match.groupdict().get("model") if match else ""
+    # Other services have /model/NAME/invoke too, but the names of language models have a version.
+    is_a_models: object = model_host or re.search(r"\d", in_path or "")
     try:
         plain, document = _read(headers, body)
     except ValueError:
-        is_json = "json" in headers.get("content-type", "json")
-        if api is not OTHER and (model_host or in_path or (is_json and b'"model"' in body)):
+        is_object = "json" in headers.get("content-type", "json") and body.lstrip()[:1] != b"["
+        if api is not OTHER and (is_a_models or (is_object and b'"model"' in body)):
             raise
-        plain, document = body, {}  # such as a form with a file
+        field = _FORM_MODEL.search(body)
+        plain, document = body, {"model": field[1].decode()} if field else {}
     model = label(in_path or document.get("model"))
-    names_a_model = model or "agent_id" in document
-    if api is OTHER and not names_a_model and hosts.is_free_without_a_model(path):
-        return None
-    keys = _PROMPT_KEYS if api is OTHER else _PROMPT_KEYS | _OTHER_MODEL_KEYS
-    has_prompt = (model or "/deployments/" in path) and document.keys() & keys
-    is_known_to_cost = api is OTHER and match and (b'"model"' in plain or "/models/" in path)
-    if not (model_host or in_path or has_prompt or is_known_to_cost):
+    if api is OTHER:
+        if not (model or document.keys() & _AGENT_KEYS) and hosts.is_free_without_a_model(path):
+            return None
+        # With a usage of its own, it is the record of a call that is being saved somewhere.
+        asks = document.keys() & _PROMPT_KEYS and "usage" not in document
+        is_a_models = is_a_models or (model and (match or asks)) or "/messages/batches" in path
+    elif document.get("model") or "/deployments/" in path:
+        is_a_models = is_a_models or document.keys() & (_PROMPT_KEYS | _OTHER_MODEL_KEYS)
+    if not is_a_models:
         return None
 
     base_url = f"{address.scheme}://{address.hostname}{path[: match.start()] if match else ''}/"

@@ -18,10 +18,8 @@ from fullsend_otel._gate.steps import Count
 
 # A request whose limit cannot be lowered is sent if its input and this much output fit.
 ALLOWANCE_TOKENS = 4096
-# For a request that sets no limit, to a model whose own is not known: what it is taken to write
-# at most, and the highest limit that it is likely to accept.
+# For a request that sets no limit, to a model whose own is not known.
 _ASSUMED_MAX_OUTPUT = 128_000
-_ACCEPTED_LIMIT = 16_384
 _ASSUMED_CONTEXT_WINDOW = 1_000_000
 # For a request to an unknown endpoint that names no model.
 _UNKNOWN = Claim(Usage(estimated_usd=0.01), 0.0, 1, 0, 0, 0)
@@ -49,7 +47,6 @@ class WorstCase:
         self._input_tokens = min(self.bound.most_tokens, self._window)
         known = request.known_max_output
         self.most_output = _ASSUMED_MAX_OUTPUT if known is None else known
-        self._highest_limit = _ACCEPTED_LIMIT if known is None else known
         # How often each tool on the server may be used, as of the last claim.
         self.uses = 0
 
@@ -110,7 +107,7 @@ class WorstCase:
         priced = fixed, per_token / len(prices), request.answers * len(prices)
         if not can_lower:
             return Claim(*priced, ALLOWANCE_TOKENS, most, most, tools_usd=tools.spend_usd)
-        limits = request.least_output, most, self._highest_limit
+        limits = request.least_output, most, request.highest_limit
         share = max(ALLOWANCE_TOKENS, 2 * self._memory.longest_reply)
         return Claim(*priced, *limits, share, not request.limits, tools.spend_usd)
 

@@ -15,7 +15,7 @@ import anyio
 
 from fullsend_otel._apis.registry import OTHER, api_at, polled_id
 from fullsend_otel._gate.exchange import WAIT_SECONDS, Exchange
-from fullsend_otel._gate.recognise import path_of, wants_to_see
+from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, path_of, wants_to_see
 from fullsend_otel._gate.steps import Answer, Count, Send
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
 from fullsend_otel._instrumentation.sending import Sending
@@ -136,7 +136,9 @@ def _place_of(request: Any) -> Place | None:
         names_a_model |= b'"model"' in request.content
     if place and not place.run.ended.is_set():
         may_cost = names_a_model or place.run.observer(Wire).is_model_host(url)
-        return place if may_cost or match or polled_id(path) else None
+        is_short = int(request.headers.get("content-length", 2**63)) <= MAX_REQUEST_BYTES
+        is_known = match and (api is not OTHER or is_short)
+        return place if may_cost or is_known or polled_id(path) else None
     if names_a_model and api is not OTHER:
         warn_of_lost_context("a model request")
     return None

@@ -18,6 +18,7 @@ PAID = [
     (f"{OPENAI}/v1/audio/transcriptions", b'--a\r\nname="model"\r\n\r\n' + b"\xff" * 10**6),
     (f"{OPENAI}/v1/not_invented_yet", {}),
     ("https://bedrock-runtime.us-east-1.api.aws/async-invoke", {"modelId": "a"}),
+    ("https://api.mistral.ai/v1/conversations/conv_1", {"inputs": "Go on"}),
     ("https://gateway.test/v1/images/generations", {"model": "dall-e-3", "prompt": "A cat"}),
 ]
 FREE = [
@@ -31,7 +32,14 @@ FREE = [
     (f"{OPENAI}/v1/threads/thread_1/messages", {"content": "Hello"}),
     ("https://chatgpt.com/backend-api/codex/analytics-events/events", {"model": "a"}),
     ("https://cloudcode-pa.googleapis.com/v1internal:loadCodeAssist", {"metadata": {}}),
+    (f"{OPENAI}/v1/vector_stores/vs_1/file_batches", {"file_ids": []}),
+    (f"{ANTHROPIC}/v1/agents", {"model": "a", "system": "Help"}),
     ("https://other.test/cars", {"model": "Corolla"}),
+    ("https://other.test/api/messages", [{"model": "Corolla"}]),
+    ("https://other.test/api/v1/runs", {"params": {"model": "resnet"}}),
+    ("https://other.test/model/churn/invoke", {"input": [1, 2]}),
+    ("https://other.test/api/chats", ask(usage={"input_tokens": 9})),
+    ("https://sheets.googleapis.com/v4/spreadsheets/a/values:batchUpdate", {"data": ["model"]}),
 ]
 
 

@@ -220,6 +220,8 @@ def test_bedrock_counts_the_tokens_of_any_model(body, headers):
     ("path", "reply"),
     [
         ("/v1/chat/completions/", {"usage": CHAT_USAGE}),
+        ("/openai/deployments/analytics-events/chat/completions", {"usage": CHAT_USAGE}),
+        ("/v1/projects/telemetry/mcp/responses", {"usage": RESPONSES_USAGE}),
         ("/v1/decisions", {"usage": RESPONSES_USAGE}),
         ("/v2/chat", {"usage": {"billed_units": {"input_tokens": 1000, "output_tokens": 100}}}),
         ("/api/chat", {"done": True, "prompt_eval_count": 1000, "eval_count": 100}),
@@ -236,6 +238,39 @@ def test_bedrock_counts_the_tokens_of_any_model(body, headers):
 def test_usage_counts_on_whatever_path_it_comes(path, reply):
     result = spent(path, {"model": "gpt-5.5", "messages": []}, reply)
     assert (result.spend_usd, result.cost_source) == (pytest.approx(0.008), "estimated")
+
+
+def test_a_total_that_includes_the_cache_is_not_taken_for_reasoning():
+    usage = CHAT_USAGE | {"total_tokens": 51_100, "cache_read_input_tokens": 50_000}
+    assert recorded({"model": SONNET, "usage": usage}).spend_usd == pytest.approx(0.0195)
+
+
+def test_a_form_names_its_model_too():
+    details = {"text_tokens": 100, "image_tokens": 900}
+    usage = {"input_tokens": 1000, "input_tokens_details": details, "output_tokens": 4000}
+    form = {"data": {"model": "gpt-image-1"}, "files": {"image": b"\xff" * 100_000}}
+    with capped() as run:
+        Host({"usage": usage}).send("/v1/images/edits", b"", **form)
+    assert run.result.spend_usd == pytest.approx(0.0005 + 0.009 + 0.16)
+
+
+def test_a_list_of_events_that_breaks_off_is_not_final():
+    def body():
+        yield b'[{"usageMetadata": {"promptTokenCount": 5}}, {"candidates": ['
+        raise httpx.ReadError("dropped")
+
+    with capped() as run, pytest.raises(httpx.ReadError):
+        Host(httpx.Response(200, content=body())).send(GEMINI.format(FLASH), CONTENTS)
+    assert run.result.cost_source == "unknown" and run.result.unconfirmed_usd > 0
+
+
+def test_a_background_response_that_fails_costs_nothing():
+    host = background_host()
+    with capped() as run:
+        reply_id = host.send("/v1/responses", BACKGROUND).json()["id"]
+        host.reply = {"id": reply_id, "status": "failed", "output": [], "error": {"code": "a"}}
+        host.send(f"/v1/responses/{reply_id}")
+        assert run.remaining_usd == 1
 
 
 def background_host():

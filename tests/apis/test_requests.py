@@ -62,6 +62,7 @@ URL, PNG, PDF = "https://other.test/file", "A" * 500_000, "application/pdf"
         ({"type": "document_url", "document_url": URL}, 40_000),
         ({"fileData": {"file_uri": URL}}, 40_000),
         ({"video": {"format": "mp4", "source": {"bytes": PNG}}}, 29_000),
+        ({"toolResult": {"content": [{"json": {"image": {"url": URL}}}]}}, 0),
         ({"type": "tool_use", "input": {"type": "image", "url": URL}}, 0),
     ],
 )
@@ -118,6 +119,21 @@ def test_a_thread_is_held_at_what_was_counted_for_it():
 def test_what_multiplies_the_cost_multiplies_the_hold(url, plain, more, times):
     ratio = held(url, plain | more).spend_usd / held(url, plain).spend_usd
     assert ratio == pytest.approx(times, rel=0.02)
+
+
+def test_a_deferred_tool_is_held_once_a_result_names_it():
+    tools = [{"name": "look", "description": "x" * 50_000, "defer_loading": True}]
+    found = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "look"}]}
+    with capped(1000):
+        Host(DONE).send("/v1/messages", ask(tools=tools))
+        admitted(opened(ask([found], tools=tools)))
+        assert here().run.meter.held.tokens.input > 50_000
+
+
+def test_a_model_whose_maximum_is_not_known_gets_a_limit_only_if_its_worst_case_does_not_fit():
+    body = {"model": "acme-1", "messages": []}
+    assert sent(CHAT, body, 10) == body
+    assert sent(CHAT, body, 5)["max_tokens"] == 16_384
 
 
 def test_a_fallbacks_own_limit_is_lowered_too():
@@ -211,8 +227,9 @@ def test_an_original_that_does_not_fit_is_refused():
 
 
 def test_a_chatgpt_logins_stream_is_cut_though_it_has_no_content_type():
-    host = Host([{"type": "response.output_text.delta", "delta": "word " * 100}] * 1000)
+    host = Host([{"type": "response.output_text.delta", "delta": "字" * 100}] * 1000)
     body = {"model": "gpt-5.5", "input": "Write", "stream": True}
     with capped(0.5) as run, pytest.raises(httpx.ReadError):
         host.send("https://chatgpt.com/backend-api/codex/responses", body)
+    assert run.result.spend_usd > 0.25
     assert run.result.spend_usd + run.result.unconfirmed_usd <= 0.5

@@ -328,12 +328,13 @@ def test_a_request_that_still_waits_when_its_run_ends_is_not_sent():
     assert isinstance(next(steps), Answer)
 
 
-def test_the_usage_chunk_is_hidden_in_a_compressed_stream_too():
-    headers = {**SSE, "content-encoding": "gzip", "content-length": "9"}
+@pytest.mark.parametrize("encoding", ["gzip", "zstd"])
+def test_the_usage_chunk_is_hidden_in_a_stream_of_compressed_frames_too(encoding):
+    headers = {**SSE, "content-encoding": encoding, "content-length": "9"}
     with capped() as run:
         admitted(exchange := opened(ask(stream=True), CHAT))
         assert set(exchange.reply_started(200, headers)) == {"content-encoding", "content-length"}
-        relayed = exchange.relay(gzip.compress(b"".join(stream(mock.chat, output=1000))))
+        relayed = exchange.relay(b"".join(map(COMPRESS[encoding], stream(mock.chat, output=1000))))
         exchange.close()
     assert b"[DONE]" in relayed and b"usage" not in relayed
     assert run.result.spend_usd == pytest.approx(0.015)
@@ -342,7 +343,7 @@ def test_the_usage_chunk_is_hidden_in_a_compressed_stream_too():
 def test_a_reply_that_fills_a_limit_which_the_budget_did_not_set_stops_nothing():
     with capped(1.5) as run:
         admitted(exchange := opened({"model": SONNET, "messages": []}, CHAT))
-        answer(exchange, stream(mock.chat, step={"truncated": True}, output=16_384))
+        answer(exchange, stream(mock.chat, step={"truncated": True}, output=32_000))
     assert run.result.limits_hit == []
 
 

@@ -74,11 +74,9 @@ class Host:
 
     def send(self, url, body=None, **options):
         url = url if "://" in url else f"https://model.test{url}"
-        content = {"content" if isinstance(body, bytes) else "json": body}
+        options = options or {"content" if isinstance(body, bytes) else "json": body}
         with instrument_http():
-            return self._client.request(
-                "GET" if body is None else "POST", url, **content, **options
-            )
+            return self._client.request("GET" if body is None else "POST", url, **options)
 
     def _serve(self, request):
         if request.url.path.endswith(("count_tokens", "input_tokens", "countTokens")):
