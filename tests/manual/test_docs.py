@@ -1,6 +1,7 @@
 """The manual's examples run, and it names all that is public."""
 
 import inspect
+import json
 import os
 import re
 import shlex
@@ -14,10 +15,12 @@ import pytest
 
 import fullsend_otel
 from fullsend_otel import Iteration, Run, RunResult, idempotent
+from fullsend_otel._apis import registry
 from fullsend_otel._cli import main
 from fullsend_otel._sources import RUNTIMES
 
 from support import RECORDINGS, ROOT, cli, forked_command, run_dir
+from support.gate import admitted, capped, opened
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SUBCOMMANDS = main.list_commands(click.Context(main))
@@ -92,12 +95,22 @@ def test_every_help_has_an_example_that_runs(name, shell):
 
 
 def test_the_example_runtime_is_recognised_and_priced(monkeypatch):
-    (source,) = (code for kind, code in blocks(ROOT / "docs/architecture.md") if kind == "python")
+    source, _ = (code for kind, code in blocks(ROOT / "docs/architecture.md") if kind == "python")
     exec(source, names := {})
     monkeypatch.setitem(RUNTIMES, "acme", names["Acme"])
     with Run(prices={"m": {"input": 1, "output": 2}}) as run, run.iteration() as iteration:
         iteration.feed({"type": "acme.reply", "model": "m", "in": 10**6, "out": 10**6})
     assert run.result.spend_usd == 3
+
+
+def test_the_example_model_api_has_its_limit_lowered(monkeypatch):
+    _, source = (code for kind, code in blocks(ROOT / "docs/architecture.md") if kind == "python")
+    exec(source, names := {})
+    monkeypatch.setattr(registry, "APIS", (names["AcmeChat"](), *registry.APIS))
+    ask = {"model": "m", "prompt": "Hello", "options": {"max_new_tokens": 50_000}}
+    with capped(prices={"m": {"input": 0, "output": 100}}):
+        sent = admitted(opened(ask, "https://model.test/acme/chat"))
+    assert json.loads(sent.body)["options"] == {"max_new_tokens": 10_000}
 
 
 def test_every_flag_and_public_name_is_in_the_manual():
