@@ -38,7 +38,7 @@ lint: .venv/.lint
 	cd $(@D) && npm install --no-package-lock --no-audit --no-fund --loglevel=error
 	@touch $@
 
-# Needs npm, and the right to make a network namespace.
+# Needs npm, tmux, and the right to make a network namespace.
 test-agents: .venv/.test .tools/agents/.installed .tools/frameworks/.installed
 	$(OFFLINE) $(BIN)/pytest -q -m agents
 
@@ -78,7 +78,7 @@ test-lowest:
 	$(PYTHON) -m venv --clear .tools/lowest
 	sed -nE 's/.*"([a-z0-9-]+)(\[binary\])?>=([0-9.]+)".*/\1==\3/p' pyproject.toml > .tools/lowest/floors
 	.tools/lowest/bin/pip install --quiet --constraint .tools/lowest/floors -e '.[notify,postgres]' \
-		hatchling httpx httpx2 inline-snapshot playwright pytest pytest-timeout pytest-xdist trustme
+		aiohttp hatchling httpx httpx2 inline-snapshot playwright pytest pytest-timeout pytest-xdist trustme
 	.tools/lowest/bin/pytest -q -n 3 --ignore tests/instrumentation/test_python_agents.py
 
 test-kills: .venv/.test
@@ -95,7 +95,10 @@ test-kills: .venv/.test
 	$(@D)/bin/pip install --quiet 'litellm[proxy]'
 	@touch $@
 
-bench: .tools/bench/.installed .tools/litellm/.installed .tools/agents/.installed
+.tools/traefik/bin/traefik:
+	micromamba create --quiet --yes --prefix $(abspath .tools/traefik) --channel conda-forge traefik
+
+bench: .tools/bench/.installed .tools/litellm/.installed .tools/traefik/bin/traefik .tools/agents/.installed
 	.tools/bench/bin/python benchmarks/wrapper.py $(ONLY)
 	$(OFFLINE) env PYTHONPATH=$(CURDIR)/tests $(CURDIR)/.tools/bench/bin/python benchmarks/wire.py $(ONLY)
 	PYTHONPATH=tests .tools/bench/bin/python benchmarks/reports.py $(ONLY)

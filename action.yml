@@ -16,7 +16,7 @@ inputs:
   validate:
     description: A shell command whose exit status 0 verifies the work.
   flags:
-    description: Other flags of `fullsend-otel run`, such as `--hard-cap --label team=web`.
+    description: Other flags of `fullsend-otel run`, such as `--label team=web`.
   working-directory:
     description: Where the agent and the validation run.
     default: .

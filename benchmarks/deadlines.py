@@ -66,7 +66,9 @@ def dead_collector(kind, mode):
         if mode == "closed":
             collector.stop()
         what = f"added to exit by a collector that {FAULTS[mode]}, {PROTOCOLS[kind]}"
-        show(what, 0.5 if mode == "closed" else 2, lambda: whole_run(env=env) - whole_run(env={}))
+        show(
+            what, 0.5 if mode == "closed" else 10.5, lambda: whole_run(env=env) - whole_run(env={})
+        )
         if mode == "hang":
             show("  SIGTERM to exit, with an agent that ignores signals", 7, lambda: cancel(env))
 

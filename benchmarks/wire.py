@@ -1,19 +1,21 @@
-"""The proxy beside LiteLLM's, and the HTTP hook. Run it through tests/support/offline.sh.
+"""The proxy beside its peers, and the HTTP hook. Run it through tests/support/offline.sh.
 
 Arguments choose benchmarks.
 """
 
+import contextvars
 import itertools
 import json
 import logging
 import os
+import shutil
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import httpx
@@ -51,32 +53,52 @@ def model_server():
 
 @contextmanager
 def our_proxy(upstream):
-    flags = ["--proxy", "--proxy-host", upstream, "--max-cost-usd", 10**6]
+    flags = ["--proxy-host", upstream, "--max-cost-usd", 10**6]
     agent = ["sh", "-c", "echo $HTTP_PROXY; exec sleep 3600"]
     with running(COMMAND, "run", *flags, "--", *agent) as process:
         yield process, process.stdout.readline().strip()
 
 
 @contextmanager
-def litellm_proxy(upstream, budget_usd):
-    model = {"model": f"anthropic/{SONNET}", "api_base": upstream, "api_key": "dummy"}
-    budget = {"anthropic": {"budget_limit": budget_usd, "time_period": "1d"}}
-    config = {
-        "model_list": [{"model_name": SONNET, "litellm_params": model}],
-        "router_settings": {"provider_budget_config": budget},
-        "general_settings": {"master_key": KEY},
-    }
-    Path("litellm.yaml").write_text(json.dumps(config))
-    local = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
-    flags = ["--config", "litellm.yaml", "--host", "127.0.0.1", "--port", 4000]
-    program = ROOT / ".tools/litellm/bin/litellm"
-    options = {"env": os.environ | local, "stdout": subprocess.DEVNULL}
-    with running(program, *flags, "--telemetry", "False", **options) as process:
+def listening(port, *argv, **options):
+    with running(*argv, stdout=subprocess.DEVNULL, **options) as process:
         while process.poll() is None:
-            with suppress(ConnectionError), socket.create_connection(("127.0.0.1", 4000)):
+            with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
                 break
             time.sleep(0.02)
-        yield process, "http://127.0.0.1:4000"
+        yield process, f"http://127.0.0.1:{port}"
+
+
+def litellm_proxy(upstream, budget_usd, fail_closed=False):
+    """A key's budget with reservation, on counters in memory."""
+    model = {"model": f"anthropic/{SONNET}", "api_base": upstream, "api_key": "dummy"}
+    settings = {
+        "master_key": KEY,
+        "custom_auth": "litellm_key_auth.auth",
+        "custom_auth_run_common_checks": True,
+        "fail_closed_budget_enforcement": fail_closed,
+    }
+    models = [{"model_name": SONNET, "litellm_params": model}]
+    Path("litellm.yaml").write_text(
+        json.dumps({"model_list": models, "general_settings": settings})
+    )
+    shutil.copy(Path(__file__).with_name("litellm_key_auth.py"), ".")
+    lists = "MODEL_COST_MAP ANTHROPIC_BETA_HEADERS AUTOROUTER_PRESETS BLOG_POSTS POLICY_TEMPLATES"
+    env = os.environ | {f"LITELLM_LOCAL_{name}": "True" for name in lists.split()}
+    env |= {"LITELLM_TELEMETRY_DISABLED": "true", "BUDGET": str(budget_usd)}
+    flags = ["--config", "litellm.yaml", "--host", "127.0.0.1", "--port", 4000]
+    return listening(4000, ROOT / ".tools/litellm/bin/litellm", *flags, env=env)
+
+
+def traefik(upstream):
+    """It reads no body, so it is the least that a proxy can add."""
+    router = {"rule": "PathPrefix(`/`)", "service": "model"}
+    service = {"loadBalancer": {"servers": [{"url": upstream}]}}
+    routes = {"http": {"routers": {"all": router}, "services": {"model": service}}}
+    Path("routes.yaml").write_text(json.dumps(routes))
+    flags = ["--entrypoints.web.address=127.0.0.1:4001", "--providers.file.filename=routes.yaml"]
+    quiet = ["--global.checknewversion=false", "--global.sendanonymoususage=false"]
+    return listening(4001, ROOT / ".tools/traefik/bin/traefik", *flags, *quiet)
 
 
 def conversation(kilobytes):
@@ -105,6 +127,35 @@ def megabytes(process):
     return sum(each.memory_info().rss for each in (process, *process.children())) / 1e6
 
 
+def added_to_first_byte(upstream, via, other_url):
+    """The seconds that our proxy and the other one add to a request of 379 kB."""
+    routes = [(None, upstream), (via, upstream), (None, other_url)]
+    clients = {(httpx.Client(timeout=60, proxy=proxy), url): [] for proxy, url in routes}
+    for body in itertools.islice(conversation(380), 101):
+        for route, times in clients.items():
+            times.append(seconds_to_first_byte(*route, body))
+            time.sleep(0.1)  # LiteLLM does its accounts after the reply
+    direct, *proxied = (statistics.median(times[1:]) for times in clients.values())
+    return [seconds - direct for seconds in proxied]
+
+
+def first_byte():
+    with model_server() as upstream, our_proxy(upstream) as (_, via), traefik(upstream) as (_, url):
+        time.sleep(1)  # Traefik listens before it has read its routes.
+        row("added to the first byte / Traefik", *added_to_first_byte(upstream, via, url), 2.5)
+
+
+def idle():
+    with model_server() as upstream, our_proxy(upstream) as (ours, _):
+        time.sleep(3)
+        processes = [ours, *ours.children()]
+        before = sum(sum(each.cpu_times()[:2]) for each in processes)
+        time.sleep(30)
+        share = (sum(sum(each.cpu_times()[:2]) for each in processes) - before) / 30
+    verdict = "met" if share < 0.005 else "MISSED"
+    print(f"of a core while the agent sleeps: {share:.2%}  target 0.5%: {verdict}", flush=True)
+
+
 def proxy():
     with model_server() as upstream:
         starts = {"ours": [], "litellm": []}
@@ -115,20 +166,9 @@ def proxy():
                 with server:
                     starts[name].append(time.perf_counter() - started)
         with our_proxy(upstream) as (ours, via), litellm_proxy(upstream, 10**6) as (theirs, url):
-            routes = {
-                "direct": (httpx.Client(timeout=60), upstream),
-                "ours": (httpx.Client(timeout=60, proxy=via), upstream),
-                "litellm": (httpx.Client(timeout=60), url),
-            }
-            times = {name: [] for name in routes}
-            for body in itertools.islice(conversation(380), 61):
-                for name, route in routes.items():
-                    times[name].append(seconds_to_first_byte(*route, body))
-                    time.sleep(0.1)  # LiteLLM does its accounts after the reply
+            added = added_to_first_byte(upstream, via, url)
             memory = megabytes(ours), megabytes(theirs)
-    direct, *proxied = (statistics.median(taken[1:]) for taken in times.values())
-    added = [seconds - direct for seconds in proxied]
-    row(f"added to the first byte, {len(body) // 1000} kB / LiteLLM", *added, 0.2)
+    row("added to the first byte / LiteLLM", *added, 0.2)
     row("  start-up", *(statistics.median(taken[1:]) for taken in starts.values()), 0.1)
     print(f"  memory: {memory[0]:.0f} MB and {memory[1]:.0f} MB, {memory[0] / memory[1]:.2f}x")
 
@@ -137,48 +177,59 @@ def http_hook():
     def ask():
         client.post(f"{url}/v1/messages", content=body).raise_for_status()
 
-    def hooked():
-        with instrument_http():
-            ask()
+    def outside_the_run():
+        contextvars.Context().run(ask)
 
-    limits = {"max_cost_usd": 10**6, "hard_cap": True}
-    with model_server() as url, httpx.Client() as client, Run(**limits) as run, run.iteration():
+    with (
+        model_server() as url,
+        httpx.Client() as client,
+        instrument_http(),
+        Run(max_cost_usd=10**6) as run,
+        run.iteration(),
+    ):
         for kilobytes in (4, 380):
             body = next(conversation(kilobytes))
-            times = interleaved(200, hooked=hooked, plain=ask)
-            row(f"a request of {len(body) // 1000} kB with the hook / without", *times.values())
+            times = interleaved(200, hooked=ask, plain=outside_the_run)
+            row(f"a request of {len(body) // 1000} kB in a run / outside it", *times.values())
 
 
 def caps():
-    """What Claude Code spends of $1 with four subagents whose replies fill their limit."""
+    """What Claude Code spends of $1 with four subagents."""
     task = {"description": "Look", "prompt": "Look around", "subagent_type": "general-purpose"}
     subagents = [{"name": "Agent", "input": {**task, "run_in_background": False}}] * 4
-    greedy = {"usage": {"output": 30_000}, "miss": True, "tools": [tool_call("claude", "{n}")]}
-    steps = [{"usage": {"output": 300}, "tools": subagents}, {**greedy, "repeat": True, "delay": 1}]
-    claude = [*command("claude"), "--allowedTools", "Agent"]
+    jobs = {
+        "long replies": {"usage": {"output": 30_000}, "miss": True},
+        "short replies": {"usage": {"output": 1000}},
+    }
+    with_json = [*command("claude"), "--allowedTools", "Agent"]
+    plain = [word for word in with_json if word not in ("--output-format", "stream-json")]
 
-    def spent(name, *flags, own_cap=(), gateway=False):
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            with model_api(steps, sized=True) as url:
-                if gateway:
-                    with litellm_proxy(url, 1) as (_, url):
-                        env = {"ANTHROPIC_API_KEY": KEY, "CLAUDE_CODE_MAX_RETRIES": "0"}
-                        wrap("claude", url, "--", *claude, env=env)
-                else:
-                    wrap("claude", url, *flags, "--", *claude, *own_cap)
-                time.sleep(2)  # the server logs the requests that were still in flight
-            print(f"spent of a $1 cap, {name}: ${billed():.3f}", flush=True)
+    def spent(name, *argv, **litellm):
+        for job, reply in jobs.items():
+            work = {**reply, "tools": [tool_call("claude", "{n}")], "repeat": True, "delay": 1}
+            steps = [{"usage": {"output": 300}, "tools": subagents}, work]
+            with tempfile.TemporaryDirectory() as folder, chdir(folder):
+                with (
+                    model_api(steps, sized=True) as url,
+                    litellm_proxy(url, 1, **litellm) if litellm else nullcontext((0, url)) as first,
+                ):
+                    env = {"ANTHROPIC_API_KEY": KEY, "CLAUDE_CODE_MAX_RETRIES": "0"}
+                    wrap("claude", first[1], *argv, env=env)
+                    time.sleep(2)  # the server logs the requests that were still in flight
+                print(f"spent of a $1 cap, {name}, {job}: ${billed():.3f}", flush=True)
 
-    spent("Claude Code's --max-budget-usd", own_cap=["--max-budget-usd", 1])
-    spent("LiteLLM's provider budget", gateway=True)
-    spent("--hard-cap", "--max-cost-usd", 1, "--hard-cap")
-    spent("--proxy", "--max-cost-usd", 1, "--proxy")
+    spent("Claude Code's --max-budget-usd", "--", *with_json, "--max-budget-usd", 1)
+    spent("LiteLLM with reservation", "--", *with_json, fail_closed=False)
+    spent("the same, fail-closed", "--", *with_json, fail_closed=True)
+    spent("the default, with JSON flags", "--max-cost-usd", 1, "--", *with_json)
+    spent("the default, plain", "--max-cost-usd", 1, "--", *plain)
+    spent("--proxy, with JSON flags", "--max-cost-usd", 1, "--proxy", "--", *with_json)
 
 
 if __name__ == "__main__":
     logging.disable()
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run it with make bench"
-    for benchmark in (proxy, http_hook, caps):
+    for benchmark in (first_byte, idle, proxy, http_hook, caps):
         if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
                 benchmark()

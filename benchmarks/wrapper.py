@@ -34,10 +34,12 @@ def start(folder):
     times = interleaved(
         20,
         ours=process(COMMAND, "run", "--", "true"),
+        proxied=process(COMMAND, "run", "--max-cost-usd", 1, "--", "true"),
         sdk=python(f"{SDK}, opentelemetry.exporter.otlp.proto.http.trace_exporter"),
         logfire=python("import logfire"),
     )
     row("run -- true / importing the SDK and its exporter", times["ours"], times["sdk"], 1.2)
+    row("  with a cap, and so with the proxy", times["proxied"], times["sdk"], 1.6)
     row("  importing logfire", times["logfire"], times["sdk"])
 
 

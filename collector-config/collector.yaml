@@ -176,11 +176,11 @@ connectors:
       - <<: *finding
         name: fullsend_zero_cost_usd
         conditions:
-          # A hard cap counts priced tokens, so it is blind only to an iteration of unknown cost.
+          # Our cap counts priced tokens, so it is blind only to an unknown cost. fullsend's own does not.
           - >-
             span.attributes["fullsend.zero_cost_iterations"] > 0
             and span.name != "budget_warning"
-            and (span.attributes["fullsend.hard_cap"] != true or span.attributes["fullsend.unknown_cost_iterations"] > 0)
+            and (span.attributes["fullsend.imported"] == true or span.attributes["fullsend.unknown_cost_iterations"] > 0)
       - <<: *finding
         name: fullsend_cost_mismatch_usd
         conditions:

@@ -22,9 +22,10 @@ log.addFilter(_disarm)
 
 
 def log_announcement(announcement: Announcement) -> None:
-    if announcement.message:
+    if announcement.text:
         level = logging.WARNING if announcement.is_warning else logging.INFO
-        log.log(level, announcement.message, extra={"fullsend_event": announcement.name})
+        extra = {"fullsend_event": announcement.name, "without_cause": announcement.message}
+        log.log(level, announcement.text, extra=extra)
 
 
 class Warnings:

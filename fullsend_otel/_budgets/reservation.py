@@ -147,6 +147,10 @@ class Reservation:
             self._database.transact(lambda db: self._held(db).withdraw())
 
     @property
+    def limits_dollars(self) -> bool:
+        return bool(self._dollar_limits())
+
+    @property
     def granted_usd(self) -> float | None:
         """What the run may spend in all, if dollars are limited. A lost lease can shrink it."""
         if self.refusal or not self._wanted:
@@ -226,10 +230,15 @@ class Reservation:
 
     def _want(self, run_id: str, cap_usd: float) -> None:
         self._run_id, self._cap_usd = run_id, cap_usd
-        limits = [budget.for_scope(scope).max_nanos for budget, scope in self._scopes]
-        smallest = min(filter(None, limits), default=0)
+        # A limit of 0 says nothing of how much a grant has added to it.
+        smallest = min(filter(None, self._dollar_limits()), default=10 * NANO)
         default = self._file.default_run_nanos or -(-smallest // 10)
-        self._granted = self._wanted = smallest and (max(1, nanos(cap_usd)) if cap_usd else default)
+        wanted = max(1, nanos(cap_usd)) if cap_usd else default
+        self._granted = self._wanted = wanted if self.limits_dollars else 0
+
+    def _dollar_limits(self) -> list[int]:
+        limits = (budget.for_scope(scope).max_nanos for budget, scope in self._scopes)
+        return [limit for limit in limits if limit is not None]
 
     def _current_accounts(self) -> list[Account]:
         return [Account.of(*each, time.time()) for each in self._scopes]
@@ -361,9 +370,9 @@ class Reservation:
             "account_id": account.id,
             "per": ", ".join(account.pairs),
             "spent_usd": balance.spent / NANO,
-            "max_cost_usd": balance.max_nanos / NANO,
+            "max_cost_usd": (balance.max_nanos or 0) / NANO,
             "runs": balance.runs,
-            "max_runs": balance.max_runs,
+            "max_runs": balance.max_runs or 0,
             "used_share": balance.used_share,
             "resets_at": int(account.resets_at.timestamp()) if account.resets_at else 0,
             "warning": balance.warned_by == self._run_id,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import click
 
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.text import printable
+from fullsend_otel._core.text import one_line, printable
 from fullsend_otel._log import log
 
 
@@ -20,7 +20,8 @@ class _Lines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        self._say(f"fullsend-otel: {level}{printable(record.getMessage())}")
+        if message := one_line(getattr(record, "without_cause", record.getMessage())):
+            self._say(f"fullsend-otel: {level}{printable(message)}")
 
 
 def log_to(say: Callable[[str], None] = lambda line: click.echo(line, err=True)) -> None:

@@ -21,6 +21,7 @@ _KEYS = (
 )
 _LIMIT_KEYS = ("max_cost_usd", "max_runs", "warn_at")
 _BUDGET_KEYS = ("name", "per", "window", "optional", "overrides", *_LIMIT_KEYS)
+_TRUE, _FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 _DEFAULT_LEASE_SECONDS = 120
 _DAY_SECONDS = 86400
 
@@ -91,7 +92,7 @@ def _check_keys(entry: Field, known: Collection[str]) -> None:
     entry.only(known)
     for key, value in entry.entries().items():
         if not value and key in ("max_cost_usd", "max_runs"):
-            value.fail("is empty; give a number, or 0 for unlimited")
+            value.fail("is empty; give a number, or unlimited")
         if not value:
             log.warning(f"{value.source}: {value.name} is empty, so it is read as absent")
 
@@ -125,7 +126,7 @@ def _budget(entry: Field, if_cost_unknown: str) -> Budget:
         entry["per"].fail("has an empty name")
     if "work-item" in per:
         entry["per"].fail("has work-item; did you mean work_item?")
-    optional = entry["optional"].choice("true", "false", "True", "False").lower() == "true"
+    optional = entry["optional"].choice(*_TRUE, *_FALSE) in _TRUE
     if entry["overrides"].items() and not per:
         entry["overrides"].fail("needs per, which names the keys that an override gives values for")
     overrides = tuple(_override(each, per) for each in entry["overrides"].items())
@@ -155,17 +156,23 @@ def _override(entry: Field, per: tuple[str, ...]) -> Override:
 def _limits(entry: Field) -> dict[str, Any]:
     """The fields of `Budget` that a budget or an override sets."""
     limits: dict[str, Any] = {}
-    if cost := entry["max_cost_usd"]:
-        limits["max_nanos"] = _money(cost)
-    if runs := entry["max_runs"]:
-        if not runs.amount().is_integer():
-            runs.fail("must be a whole number")
-        limits["max_runs"] = int(min(runs.amount(), 2**53))
+    for key, name, read in (
+        ("max_cost_usd", "max_nanos", _money),
+        ("max_runs", "max_runs", _count),
+    ):
+        if limit := entry[key]:
+            limits[name] = None if limit.text().lower() == "unlimited" else read(limit)
     if share := entry["warn_at"]:
         if not 0 < share.amount() <= 1:
             share.fail("is a share of the budget, above 0 and at most 1")
         limits["warn_at"] = share.amount()
     return limits
+
+
+def _count(field: Field) -> int:
+    if not field.amount().is_integer():
+        field.fail("must be a whole number")
+    return int(min(field.amount(), 2**53))
 
 
 def _money(field: Field) -> int:

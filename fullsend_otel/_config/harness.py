@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,13 +37,18 @@ class Harness:
     # The script was named by a base from the network, and so is never run.
     remote_script: bool = False
 
-    def run_arguments(self) -> dict[str, Any]:
+    def run_arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given` outranks the file. The file's own cap is soft, as fullsend's contract has it."""
         return {
             "name": self.path.stem,
             "max_cost_usd": self.max_cost_usd,
             "max_iterations": self.max_iterations,
             "timeout_minutes": self.timeout_minutes,
             "model": self.model,
+            "hard_cap": bool(given.get("proxy"))
+            or "max_cost_usd" in given
+            or not self.max_cost_usd,
+            **given,
         }
 
 

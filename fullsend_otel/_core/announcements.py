@@ -17,6 +17,12 @@ class Announcement(NamedTuple):
     # None if it is not a span event.
     details: dict[str, Scalar] | None = None
     is_warning: bool = True
+    # Why the run stops. The command leaves this to its last lines, so that it is said once.
+    cause: str = ""
+
+    @property
+    def text(self) -> str:
+        return ": ".join(filter(None, (self.message, self.cause)))
 
     def event(self, time_ns: int) -> Event:
         return Event(self.name, time_ns, self.details or {})
@@ -32,19 +38,19 @@ def budget_warning(limits: Limits, usage: Usage) -> Announcement:
 
 
 def cap_reached(limits: Limits, usage: Usage) -> Announcement:
-    counted = limits.counted_usd(usage)
-    return Announcement(
-        "cap_reached",
-        f"{dollars(counted)} has reached the {dollars(limits.max_cost_usd)} cap; "
-        "remaining retries, if any, are skipped",
-        {"spend_usd": counted, "max_cost_usd": limits.max_cost_usd},
-    )
+    details: dict[str, Scalar] = {"spend_usd": usage.spend_usd, "max_cost_usd": limits.max_cost_usd}
+    return Announcement("cap_reached", "", details)
 
 
-def retry_suppressed(number: int, cause: str) -> Announcement:
+def ended_at_cap(limits: Limits, usage: Usage) -> Announcement:
+    spent, cap = dollars(usage.spend_usd), dollars(limits.max_cost_usd)
+    return Announcement("ended_at_cap", f"{spent} has reached the {cap} cap")
+
+
+def retry_suppressed(number: int) -> Announcement:
     return Announcement(
         "retry_suppressed",
-        f"over budget: iteration {number} was due and is not started: {cause}",
+        f"over budget: iteration {number} was due and is not started",
         {"suppressed_iteration": number},
     )
 
@@ -74,5 +80,5 @@ def overdrawn(limits: Limits, usage: Usage) -> Announcement:
         "overdrawn",
         f"this run spent {dollars(usage.spend_usd)}, but had reserved only "
         f"{dollars(limits.shared_budget or 0)} of the shared budgets"
-        + ("" if limits.hard_cap else "; --hard-cap holds it to that within an iteration"),
+        + ("" if limits.hard_cap else "; a soft cap acts only between iterations"),
     )

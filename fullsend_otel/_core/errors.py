@@ -2,6 +2,10 @@ class ConfigError(ValueError):
     """An argument or a configuration file is wrong. Nothing has run."""
 
 
+class ProxyError(ConfigError):
+    """The proxy cannot start."""
+
+
 class BudgetExhausted(Exception):
     """A limit refused more work. The `Run` block that it leaves turns it into a result."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fullsend_otel._core.holds import Room
-from fullsend_otel._core.limits import DOLLAR_METERS, Limits, reached
+from fullsend_otel._core.limits import DOLLAR_METERS, Limits
 from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
@@ -93,21 +93,11 @@ def floor(cause: str) -> str:
     return f"the real cost may be higher than the one shown: {cause}"
 
 
-def _estimates_passed_cap(limits: Limits, usage: Usage) -> bool:
-    cap = limits.max_cost_usd
-    return (
-        bool(cap) and reached(usage.spend_usd, cap) and not reached(limits.counted_usd(usage), cap)
-    )
-
-
 def reason(start: RunStart, state: RunState) -> str:
     if state.detail:
         return state.detail
     if state.stop_reason == "max_iterations":
-        text = f"no verified result after {plural(state.iterations, 'iteration')}"
-        if _estimates_passed_cap(start.limits, state.usage):
-            text += "; the estimated spend passed the cap, which counts only reported costs"
-        return text
+        return f"no verified result after {plural(state.iterations, 'iteration')}"
     if state.stop_reason == "timeout":
         minutes = start.limits.timeout_minutes
         return f"iteration {state.iterations} ran past timeout_minutes ({minutes:g})"
@@ -131,8 +121,6 @@ def next_step(start: RunStart, state: RunState) -> str:
         )
     if state.advice:
         advice = state.advice
-    elif state.stop_reason == "max_iterations" and _estimates_passed_cap(start.limits, state.usage):
-        advice = "add --hard-cap (hard_cap=True in Python), so that the cap counts estimates too"
     elif state.stop_reason == "unverified" and start.imported:
         advice = "see the job's log for whether the work was verified"
     elif state.stop_reason == "shared_budget" and not (state.shared_budget or hit):

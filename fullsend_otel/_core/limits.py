@@ -69,15 +69,15 @@ class Limits(Struct, frozen=True, omit_defaults=True):
             return "max_cost_usd"
         return "" if self.shared_budget is None else "shared_budget"
 
-    def counted_usd(self, usage: Usage) -> float:
-        """The figure that `max_cost_usd` is checked against."""
-        return usage.spend_usd if self.hard_cap else usage.reported_usd
+    @property
+    def act_in_flight(self) -> bool:
+        return self.hard_cap and bool(self.meters(Usage()))
 
     def meters(self, usage: Usage) -> list[tuple[str, float, float]]:
         """The name, the use and the size of every limit that is set."""
         meters: list[tuple[str, float, float]] = []
         if self.max_cost_usd:
-            meters.append(("max_cost_usd", self.counted_usd(usage), self.max_cost_usd))
+            meters.append(("max_cost_usd", usage.spend_usd, self.max_cost_usd))
         if self.shared_budget is not None:
             meters.append(("shared_budget", usage.spend_usd, self.shared_budget))
         if self.max_tokens:

@@ -32,6 +32,8 @@ class Loop:
         self._success, self._shared_budget_stop = Stop("verified"), Stop("shared_budget")
         self._tries_on_step = 0
         self._cap_announced = False
+        # The stop reasons whose cause has been announced.
+        self._explained: set[str] = set()
 
     @property
     def verified(self) -> bool:
@@ -91,8 +93,8 @@ class Loop:
             return meter.outer_room.reached
         if hit and not iteration.stopped_by and iteration is self.current:
             iteration.stopped_by, self.state.interrupted = hit[0], True
-            message = f"interrupting iteration {iteration.number}: {self._limits_reached()}"
-            self.news.append(Announcement("interrupting", message))
+            news = Announcement("interrupting", f"interrupting iteration {iteration.number}")
+            self.news.append(self._explaining(news, hit[0], self._limits_reached()))
         return hit[0] if hit else ""
 
     def refuse(self, iteration: IterationState | None, refusal: Refusal) -> None:
@@ -101,7 +103,7 @@ class Loop:
         self.stop(stop := (stop_by_outer_run if refusal.levels_up else Stop)(limit, detail))
         if not self.state.refused_by:
             self.state.refused_by, self.state.interrupted = limit, True
-            self.news.append(Announcement("interrupting", stop.detail))
+            self.news.append(self._explaining(Announcement("interrupting", ""), limit, stop.detail))
         if iteration and iteration is self.current:
             iteration.stopped_by, iteration.refused = iteration.stopped_by or limit, True
 
@@ -139,8 +141,12 @@ class Loop:
         state.stop_reason, state.detail, state.advice, _ = self.ending()
         state.end_ns = max(now_ns, self.last.end_ns if self.last else 0)
         if state.outcome == "degraded" and not state.over_budget:
-            message = f"the run stops: {explain.reason(self.start, state)}"
-            self.news.append(Announcement("stopped", message))
+            cause = f"the run stops: {explain.reason(self.start, state)}"
+            self.news.append(
+                self._explaining(Announcement("stopped", ""), state.stop_reason, cause)
+            )
+        elif self._cap_announced and "max_cost_usd" not in self._explained:
+            self.news.append(announcements.ended_at_cap(limits, state.usage))
         granted = limits.shared_budget
         if granted is not None and not reached(granted, state.usage.spend_usd):
             self.news.append(announcements.overdrawn(limits, state.usage))
@@ -182,8 +188,15 @@ class Loop:
             state.over_budget = True
             self._announce_cap(now_ns)
             cause = stop.detail or self._limits_reached()
-            self.announce(announcements.retry_suppressed(state.iterations + 1, cause), now_ns)
+            news = announcements.retry_suppressed(state.iterations + 1)
+            self.announce(self._explaining(news, "max_cost_usd", cause), now_ns)
         return stop
+
+    def _explaining(self, news: Announcement, reason: str, cause: str) -> Announcement:
+        if reason in self._explained:
+            return news
+        self._explained.add(reason)
+        return news._replace(cause=cause)
 
     def _limits_reached(self) -> str:
         meter = self._meter
@@ -192,6 +205,6 @@ class Loop:
     def _announce_cap(self, now_ns: int) -> None:
         limits, usage = self.start.limits, self._meter.usage
         cap = limits.max_cost_usd
-        if cap and not self._cap_announced and reached(limits.counted_usd(usage), cap):
+        if cap and not self._cap_announced and reached(usage.spend_usd, cap):
             self._cap_announced = True
             self.announce(announcements.cap_reached(limits, usage), now_ns)

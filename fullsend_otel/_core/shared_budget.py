@@ -36,13 +36,13 @@ class Override(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True):
-    """Zero is unlimited, and an empty window is all time."""
+    """A limit of None is unlimited, and an empty window is all time."""
 
     name: str
     per: tuple[str, ...] = ()
     window: str = ""
-    max_nanos: int = 0
-    max_runs: int = 0
+    max_nanos: int | None = None
+    max_runs: int | None = None
     warn_at: float = 0.8
     optional: bool = False
     # "release", "keep", or empty for the default.
@@ -147,25 +147,26 @@ class Balance(Struct):
     warned_by: str = ""
 
     @property
-    def max_nanos(self) -> int:
+    def max_nanos(self) -> int | None:
         limit = self.account.budget.max_nanos
-        return limit and limit + sum(grant.nanos for grant in self.grants)
+        return None if limit is None else limit + sum(grant.nanos for grant in self.grants)
 
     @property
-    def max_runs(self) -> int:
+    def max_runs(self) -> int | None:
         limit = self.account.budget.max_runs
-        return limit and limit + sum(grant.runs for grant in self.grants)
+        return None if limit is None else limit + sum(grant.runs for grant in self.grants)
 
     @property
     def left(self) -> int | None:
         taken = self.spent + self.kept + self.reserved
-        return max(0, self.max_nanos - taken) if self.max_nanos else None
+        return None if self.max_nanos is None else max(0, self.max_nanos - taken)
 
     @property
     def used_share(self) -> float:
         """How full the account is: by dollars or by runs, whichever is fuller."""
         meters = (self.spent + self.kept, self.max_nanos), (self.runs, self.max_runs)
-        return max((used / limit for used, limit in meters if limit), default=0.0)
+        shares = (used / limit if limit else 1.0 for used, limit in meters if limit is not None)
+        return max(shares, default=0.0)
 
     @property
     def near_limit(self) -> bool:
@@ -173,7 +174,7 @@ class Balance(Struct):
 
     @property
     def out_of_runs(self) -> bool:
-        return 0 < self.max_runs <= self.runs
+        return self.max_runs is not None and self.max_runs <= self.runs
 
     @property
     def exhausted(self) -> bool:
@@ -188,21 +189,21 @@ class Balance(Struct):
         """The command that makes room for one more run, which reserves `wanted`."""
         words = ["fullsend-otel", "grant", self.account.budget.name, *self.account.pairs]
         if self.left is not None and self.left < wanted:
-            lacking = wanted + max(0, self.spent + self.kept - self.max_nanos)
+            lacking = wanted + max(0, self.spent + self.kept - (self.max_nanos or 0))
             words += ["--usd", f"{math.ceil(lacking * 100 / NANO) / 100:.2f}"]
         if self.out_of_runs:
-            words += ["--runs", str(self.runs + 1 - self.max_runs)]
+            words += ["--runs", str(self.runs + 1 - (self.max_runs or 0))]
         return shlex.join([*words, "--reason", "TEXT"])
 
     def __str__(self) -> str:
         resets_at = self.account.resets_at
         spent = spend_text(self.spent / NANO, "unknown" if self.unknown_cost_runs else "reported")
         text = f"{spent} spent and {dollars(self.reserved / NANO)} reserved"
-        if self.max_nanos:
+        if self.max_nanos is not None:
             text += f" of {dollars(self.max_nanos / NANO)}"
         if self.kept:
             text += f", with {dollars(self.kept / NANO)} kept for runs of unknown cost"
-        if self.max_runs:
+        if self.max_runs is not None:
             text += f", {self.runs} of {plural(self.max_runs, 'run')}"
         reset = f"resets at {resets_at:%Y-%m-%d %H:%M} UTC" if resets_at else "never resets"
         return f"{text}; it {reset}"

@@ -39,7 +39,7 @@ class Command:
         """The user's flags, with the agent's name and the harness's cap as defaults."""
         if given.get("proxy") or given.get("proxy_hosts"):
             log.warning("--proxy cannot reach into fullsend's sandbox, so --hard-cap is used")
-            given = given | {"proxy": False, "proxy_hosts": None, "hard_cap": True}
+            given = {"hard_cap": True} | given
         try:
             own = self._harness()
         except ConfigError as error:
@@ -50,7 +50,8 @@ class Command:
         cap = harness.max_cost_usd if (harness := harness or own) else 0.0
         if not cap and "max_cost_usd" not in given:
             log.warning(f"no max_cost_usd was found for {self.agent}; give --max-cost-usd")
-        return {"name": self.agent, "max_cost_usd": cap} | given
+        defaults = {"name": self.agent, "max_cost_usd": cap, "hard_cap": False}
+        return defaults | given | {"proxy": False, "proxy_hosts": ()}
 
     def _harness(self) -> Harness | None:
         """None for a stock harness, which fullsend fetches."""

@@ -99,7 +99,7 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
         upstream, last.state if last else None, bool(last and last.cut_short)
     )
     if state.over_budget:
-        state.events.append(announcements.retry_suppressed(state.iterations + 1, "").event(end_ns))
+        state.events.append(announcements.retry_suppressed(state.iterations + 1).event(end_ns))
     run.spans = upstream.trace.merged_with([*run.spans, spans.run_span(run.start, state)])
     return run
 
@@ -171,7 +171,7 @@ def _iterations(
 def _count(run: Converted, imported: ImportedIteration) -> None:
     iteration, limits = imported.state, run.start.limits
     if limits.max_cost_usd and not iteration.usage.reported_usd:
-        iteration.events.append(review.zero_cost(imported, limits).event(iteration.end_ns))
+        iteration.events.append(review.zero_cost(imported).event(iteration.end_ns))
     if mismatch := imported.tally.mismatch():
         announcement = announcements.cost_mismatch(iteration, *mismatch)
         iteration.events.append(announcement.event(iteration.end_ns))

@@ -87,7 +87,7 @@ class Wrapper:
         thread.start()
         try:
             child = Child(self._context, self._command.argv, env, Replay(Recording(False), b""))
-            status = child.wait(self._on_output, 0, self._must_stop, 0.1).status
+            status = child.wait(self._on_output, 0, self._must_stop, lambda: 0.1).status
         except OSError as error:
             status = 127 if error.errno == errno.ENOENT else 126
             self._fault = f"cannot start {self._command.argv[0]}: {error.strerror}"

@@ -36,6 +36,7 @@ _MAX_WAIT_SECONDS = 15 * 60
 _BYTES_TO_CUT = 3
 _REJECTIONS = (400, 422)
 _USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n', re.M)
+_SPENT = "too little of the budget is left, so it could pass the run's {}"
 _HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"
 _TOO_LONG = Unseen("a model's reply was too long to be searched for the fees of its tools")
 _CUT_AT_SHARE = Notice(
@@ -215,7 +216,7 @@ class Exchange:
             held = Refusal(self._account.room().dollar_limit or "max_tokens", _HELD_BY_OTHERS)
         if isinstance(held, Refusal):
             self._account.refuse(held)
-            why = f"it could pass the run's {held.limit}" if held.limit else held.detail
+            why = _SPENT.format(held.limit) if held.limit else held.detail
             return Answer(status, why, by_a_limit=True)
         if held is None:
             return None

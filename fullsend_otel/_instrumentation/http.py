@@ -1,70 +1,85 @@
-"""Puts the hook into the HTTP clients that model SDKs use, and takes it out again."""
+"""Puts the hook into HTTP clients, threads and pools, and takes it out again."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextvars import Context
+from functools import partial
 from types import ModuleType
 from typing import Any, Self
 
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
+from fullsend_otel._instrumentation import workers
 from fullsend_otel._log import log
-from fullsend_otel._run.ambient import here
 
-_GENAI = "google.genai._api_client"
+_POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
 _lock = threading.Lock()
 # The calls of `instrument_http()` that have not been undone.
 http_hooks: set[object] = set()
 _registered: dict[str, Callable[[ModuleType], None]] = {}
+# OpenTelemetry's instrumentation of threads, if it was we who turned it on.
+_threads: list[Any] = []
 
 
 class HttpInstrumentation:
     """What `instrument_http()` returns. A `with` block undoes that one call on leaving."""
 
     def uninstrument(self) -> None:
-        # The wrappers stay in place, turned off, as others may have wrapped them since.
-        http_hooks.clear()
+        _undo(*http_hooks)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        http_hooks.discard(self)
+        _undo(self)
 
 
 def instrument_http() -> HttpInstrumentation:
-    """Charge every model request that httpx or httpx2 sends inside a run to that run.
+    """Charge every model request that is sent inside a run to that run.
 
-    Under a hard cap or a shared budget, a request that could pass the limit is not sent. Other
-    requests pass untouched. Calling this twice is harmless.
+    It covers httpx, httpx2, urllib3 (so requests and boto3) and aiohttp, and the threads and pools
+    that a run gives work to. A request that could pass a hard cap or a shared budget is not sent.
+    Other requests pass untouched. Calling this twice is harmless.
     """
+    from opentelemetry.instrumentation.threading import ThreadingInstrumentor
+
     with _lock:
         if not _registered:
-            _registered.update({"httpx": _hook, "httpx2": _hook, _GENAI: _keep_on_httpx})
+            _registered.update(
+                {
+                    "httpx": _hook_httpx,
+                    "httpx2": _hook_httpx,
+                    "urllib3": _hook_urllib3,
+                    "aiohttp": _hook_aiohttp,
+                    "concurrent.futures.process": _hook_process_pool,
+                    "multiprocessing.pool": _hook_pool,
+                    "multiprocessing.process": _hook_process,
+                }
+            )
             for module, action in _registered.items():
                 register_post_import_hook(action, module)
-    http_hooks.add(instrumentation := HttpInstrumentation())
+        if not (threads := ThreadingInstrumentor()).is_instrumented_by_opentelemetry:
+            threads.instrument()
+            _threads[:] = [threads]
+        http_hooks.add(instrumentation := HttpInstrumentation())
     return instrumentation
 
 
-def _keep_on_httpx(genai: ModuleType) -> None:
-    """google-genai's async client prefers aiohttp, where that is installed."""
-
-    def use_aiohttp(original: Callable[[], bool]) -> bool:
-        has_httpx = getattr(getattr(original, "__self__", None), "_async_httpx_client", None)
-        return not (here() and has_httpx) and original()
-
-    if hasattr(client := genai.BaseApiClient, "_use_aiohttp"):
-        _wrap(client, "_use_aiohttp", use_aiohttp)
-        # A client that is made inside a run must still be set up for aiohttp.
-        _wrap(client, "__init__", lambda *args, **named: Context().run(*args, **named))
+def _undo(*hooks: object) -> None:
+    # Our wrappers stay in place, turned off, as others may have wrapped them since.
+    with _lock:
+        http_hooks.difference_update(hooks)
+        if _threads and not http_hooks:
+            _threads.pop().uninstrument()
 
 
-def _hook(httpx: ModuleType) -> None:
-    from fullsend_otel._instrumentation.http_hook import Hook
-    from fullsend_otel._instrumentation.sending import aclose_after_reading, close_after_reading
+def _hook_httpx(httpx: ModuleType) -> None:
+    from fullsend_otel._instrumentation.httpx_hook import Hook
+    from fullsend_otel._instrumentation.httpx_sending import (
+        aclose_after_reading,
+        close_after_reading,
+    )
 
     hook = Hook(httpx)
     for name, async_name in (("close", "aclose"), ("__exit__", "__aexit__")):
@@ -78,6 +93,34 @@ def _hook(httpx: ModuleType) -> None:
         log.warning(f"this {httpx.__name__} is metered only where it uses its own transports")
         _wrap(httpx.HTTPTransport, "handle_request", hook.send)
         _wrap(httpx.AsyncHTTPTransport, "handle_async_request", hook.send_async)
+
+
+def _hook_urllib3(urllib3: ModuleType) -> None:
+    from fullsend_otel._instrumentation.urllib3_hook import urlopen
+
+    _wrap(urllib3.HTTPConnectionPool, "urlopen", urlopen)
+
+
+def _hook_aiohttp(aiohttp: ModuleType) -> None:
+    if not hasattr(aiohttp.ClientRequest, "update_body"):
+        log.warning("requests that aiohttp sends are not counted or capped; upgrade it to 3.12.1")
+        return
+    from fullsend_otel._instrumentation.aiohttp_hook import request
+
+    _wrap(aiohttp.ClientSession, "_request", request)
+
+
+def _hook_process_pool(module: ModuleType) -> None:
+    _wrap(module.ProcessPoolExecutor, "submit", partial(workers.submit, instrument_http))
+
+
+def _hook_pool(module: ModuleType) -> None:
+    for name in _POOL_METHODS.split():
+        _wrap(module.Pool, name, partial(workers.submit, instrument_http))
+
+
+def _hook_process(module: ModuleType) -> None:
+    _wrap(module.BaseProcess, "start", partial(workers.start, instrument_http))
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

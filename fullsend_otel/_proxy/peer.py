@@ -5,6 +5,7 @@ from __future__ import annotations
 import selectors
 import socket
 import ssl
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -57,6 +58,10 @@ class Peer:
     def require_present(self) -> None:
         if self.read_available() == b"":
             raise ClientGone
+
+    def reset_on_close(self) -> None:
+        with suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def start_next(self) -> bool:
         """Whether the connection can carry another request."""

@@ -31,13 +31,20 @@ class Proxy(socketserver.ThreadingTCPServer):
         self,
         settings: ProxySettings,
         open_exchange: Callable[[str, dict[str, str], bytes], Exchange | Answer | None],
+        admit_unread: Callable[[str], bool],
         warn: Callable[[str], None],
     ) -> None:
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
         login, authority = f"fullsend:{secrets.token_hex(16)}", Authority(settings.domains)
         authorization = b"Basic " + base64.b64encode(login.encode())
         self._shared = Shared(
-            settings, authority, Upstreams(settings), authorization, open_exchange, warn
+            settings,
+            authority,
+            Upstreams(settings),
+            authorization,
+            open_exchange,
+            admit_unread,
+            warn,
         )
         self._connections: set[socket.socket] = set()
         self._closed = False
@@ -74,6 +81,9 @@ class Proxy(socketserver.ThreadingTCPServer):
                 Session(self._shared, request.dup()).serve()  # TLS takes its socket over
         finally:
             self._connections.discard(request)
+
+    def shutdown_request(self, request: Any) -> None:
+        request.close()  # A shutdown would turn a reset into an empty reply.
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         # Not the traceback, which can quote a request.

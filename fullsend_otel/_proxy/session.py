@@ -18,14 +18,18 @@ from fullsend_otel._gate.exchange import READ_ON_SECONDS, WAIT_SECONDS, Exchange
 from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, wants_to_see
 from fullsend_otel._gate.steps import Answer, Count, Cut, Send
 from fullsend_otel._proxy.authority import Authority
+from fullsend_otel._proxy.opening import TLS_HANDSHAKE, peek_opening, speaks_only_http2
 from fullsend_otel._proxy.peer import ClientGone, Peer, tunnel
 from fullsend_otel._proxy.settings import Address, ProxySettings, address_of
 from fullsend_otel._proxy.upstream import Upstreams
 
-_TLS_HANDSHAKE = b"\x16"
 _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 _FRAMING = (b"content-length", b"transfer-encoding")
 _NETWORK_ERRORS = (OSError, h11.ProtocolError)
+
+
+class _Unreachable(Exception):
+    """The client's connection is reset, so that it sees the error which it would without us."""
 
 
 @dataclass
@@ -37,6 +41,8 @@ class Shared:
     upstreams: Upstreams
     authorization: bytes
     open_exchange: Callable[[str, dict[str, str], bytes], Exchange | Answer | None]
+    # Asked before a connection to this model host goes unread. Returns whether it may.
+    admit_unread: Callable[[str], bool]
     warn: Callable[[str], None]
 
 
@@ -59,6 +65,8 @@ class Session:
                     self._serve_request(request)
                     if client is self._client and not client.start_next():
                         return
+        except _Unreachable:
+            self._client.reset_on_close()
         finally:
             self._client.socket.close()
             self._drop_upstream()
@@ -113,9 +121,8 @@ class Session:
         if not self._shared.settings.is_model_host(address):
             try:
                 upstream, early = self._shared.upstreams.tunnel_to(address)
-            except _NETWORK_ERRORS as error:
-                self._answer(Answer(502, f"{address} cannot be reached: {_cause(error)}"))
-                return
+            except _NETWORK_ERRORS:
+                raise _Unreachable from None
             with upstream:
                 client.send(established)
                 client.socket.sendall(early)
@@ -124,7 +131,15 @@ class Session:
             return
         client.send(established)
         sock, scheme = client.socket, "http"  # some clients tunnel plain HTTP too
-        if sock.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+        opening = peek_opening(sock)
+        if speaks_only_http2(opening):
+            upstream, early = self._shared.upstreams.tunnel_to(address)
+            with upstream:
+                if self._shared.admit_unread(address.host):
+                    sock.sendall(early)
+                    tunnel(sock, upstream)
+            return
+        if opening.startswith(TLS_HANDSHAKE):
             context, scheme = self._shared.authority.server_context(address.host), "https"
             try:
                 sock = context.wrap_socket(sock, server_side=True)
@@ -182,12 +197,14 @@ class Session:
         try:
             upstream, response = self._ask(request, target, body)
         except _NETWORK_ERRORS as error:
-            if self._sent and not exchange:
-                raise  # A gate further in would take our 502 for an error that cost nothing.
             problem = f"{self._origin[1]} cannot be reached: {_cause(error)}"
             if exchange:
                 exchange.close(sent=self._sent)
                 self._shared.warn(f"the model host {problem}")
+            # A gate further in may have admitted it, and would keep its hold after a reset.
+            is_admitted = isinstance(body, bytes) and not exchange
+            if self._sent or not (is_admitted or isinstance(error, ssl.SSLError)):
+                raise _Unreachable from None
             self._answer(Answer(502, problem))
             return
         status = response.status_code

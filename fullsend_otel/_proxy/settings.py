@@ -5,7 +5,8 @@ from __future__ import annotations
 import base64
 import re
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -14,7 +15,8 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 import certifi
 
 from fullsend_otel._apis.hosts import BASE_URL_VARIABLE, FAMILIES, PROVIDERS, is_a_providers
-from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.errors import ConfigError, ProxyError
+from fullsend_otel._proxy.gateways import configured_urls
 
 # Node adds its file to its own roots. Each of the others replaces them.
 NODE_CA_VARIABLE = "NODE_EXTRA_CA_CERTS"
@@ -42,17 +44,22 @@ def address_of(url: SplitResult) -> Address:
 class ProxySettings:
     """Making one checks everything that can be wrong, before the run starts."""
 
-    def __init__(self, hosts: Iterable[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self, hosts: Iterable[str], env: Mapping[str, str], argv: Sequence[str] = ()
+    ) -> None:
         # A port of 0 stands for any.
         self._named = {Address(host, 443) for host in PROVIDERS}
         for given in hosts:
-            url = _parse("--proxy-host (proxy_hosts= in Python)", given, "")
+            url = _parse("--proxy-host (proxy_hosts= in Python)", given, "", ConfigError)
             self._named.add(
                 address_of(url) if url.scheme else Address(url.hostname or "", url.port or 0)
             )
         for name, value in env.items():
             if value and re.fullmatch(BASE_URL_VARIABLE, name):
                 self._named.add(address_of(_parse(name, value, "https:")))
+        for found in configured_urls(argv, env):
+            with suppress(ProxyError):  # The agent may never use it.
+                self._named.add(address_of(_parse("", found, "https:")))
         self._no_proxy = env.get("no_proxy") or env.get("NO_PROXY") or ""
         self._proxies = {scheme: _user_proxy(scheme, env) for scheme in ("http", "https")}
 
@@ -102,7 +109,9 @@ def _bypasses(no_proxy: str, address: Address) -> bool:
     return bool(proxy_bypass_environment(str(address), {"no": no_proxy}))
 
 
-def _parse(origin: str, text: object, scheme: str) -> SplitResult:
+def _parse(
+    origin: str, text: object, scheme: str, error: type[ConfigError] = ProxyError
+) -> SplitResult:
     """The message leaves the value out: a URL can hold a password."""
     try:
         if isinstance(text, str):
@@ -111,7 +120,7 @@ def _parse(origin: str, text: object, scheme: str) -> SplitResult:
                 return url
     except ValueError:
         pass
-    raise ConfigError(f"{origin} must be a host name with an optional port, or a URL")
+    raise error(f"{origin} must be a host name with an optional port, or a URL")
 
 
 def _user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
@@ -120,9 +129,7 @@ def _user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
         return None
     url = _parse(name, env[name], "http:")
     if url.scheme != "http":
-        raise ConfigError(
-            f"{name} must be an http:// proxy for the metering proxy to go through it"
-        )
+        raise ProxyError(f"{name} must be an http:// proxy for our own to go through it")
     login = base64.b64encode(
         f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode()
     )
@@ -134,7 +141,7 @@ def _read_bundle(name: str, env: Mapping[str, str]) -> str:
     try:
         return _certificates(env[name]) if env.get(name) else ""
     except OSError as error:
-        raise ConfigError(f"{name}: cannot read {env[name]}: {error.strerror}") from None
+        raise ProxyError(f"{name}: cannot read {env[name]}: {error.strerror}") from None
 
 
 def _default_roots() -> str:

@@ -19,10 +19,13 @@ from fullsend_otel._telemetry.reading import Trace, is_intact, read_trace
 from fullsend_otel._telemetry.spans import Span, run_span
 
 
+def is_root(line: bytes) -> bool:
+    return b'"run"' in line and is_intact(line) and bool(read_trace([line]).named("run"))
+
+
 def restore_root(directory: RunDirectory) -> None:
     """Needs the directory's lock. A run with no trace file was made with telemetry off."""
-    likely = (line for line in directory.telemetry_lines() if b'"run"' in line and is_intact(line))
-    if (directory.path / TELEMETRY).exists() and not read_trace(likely).named("run"):
+    if (directory.path / TELEMETRY).exists() and not any(map(is_root, directory.telemetry_lines())):
         trace = read_trace(directory.telemetry_lines())
         directory.append_telemetry(root_line(directory, trace))
         log.warning(f"the root span of {directory.path} was lost, and is rebuilt from {METRICS}")

@@ -9,7 +9,7 @@ from itertools import islice
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._recovery.killed_runs import recover
-from fullsend_otel._recovery.lost_root import restore_root
+from fullsend_otel._recovery.lost_root import is_root, restore_root
 from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, RunDirectory
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
@@ -93,12 +93,16 @@ class Sender:
             sent += len(whole)
             damaged += sum(not line.isspace() for line in portion) - len(whole)
             position += sum(map(len, portion))
+            if directory.is_root_delivered():
+                whole = [line for line in whole if not is_root(line)]
             exporter = Exporter(self.endpoint, patient=True)
             exporter.submit(b"".join(whole), position)
             owed, rejected = exporter.close(self.patience) or owed, exporter.rejection or rejected
             self.gave_up = owed if exporter.unreachable else ""
             if not owed:  # after a gap the rest is still sent, as the root span comes last
                 directory.mark_delivered(position)
+        if not owed:
+            directory.forget_root_delivered()
         if damaged:
             log.warning(f"the trace of {directory.path} has damaged lines ({damaged:,}), left out")
         if owed and not self.gave_up:

@@ -12,7 +12,7 @@ from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._log import log_announcement
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._run.starting import start_worker
+from fullsend_otel._run.starting import start_worker, terms_for_children, worker_options
 from fullsend_otel._run.ticker import live_runs
 from fullsend_otel._telemetry import tracing
 
@@ -29,7 +29,10 @@ class Place(NamedTuple):
         if not self.run.forked:
             return self
         key = os.getpid(), self.run
-        return Place(_workers.get(key) or _workers.setdefault(key, start_worker(self.run)), None)
+        if key not in _workers:
+            worker = start_worker(worker_options(self.run), terms_for_children(self.run))
+            _workers.setdefault(key, worker)
+        return Place(_workers[key], None)
 
     def charge(self, source: str, *events: UsageEvent) -> None:
         run, iteration = self.in_this_process()

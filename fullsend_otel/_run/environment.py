@@ -16,16 +16,18 @@ _OF_AN_OUTER_RUN = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD", PARENT_VARIABL
 
 
 def child_environment(
-    run: LiveRun | None = None, iteration: LiveIteration | None = None
+    run: LiveRun | None = None, iteration: LiveIteration | None = None, *, proxied: bool = True
 ) -> dict[str, str]:
     """For a program that the command starts."""
-    env = dict(os.environ) | (run_variables(run, iteration) if run else {})
+    env = dict(os.environ) | (run_variables(run, iteration, proxied=proxied) if run else {})
     for name in (*_SECRETS, *(name for name in _OF_AN_OUTER_RUN if not env.get(name))):
         env.pop(name, None)
     return env
 
 
-def run_variables(run: LiveRun, iteration: LiveIteration | None) -> dict[str, str]:
+def run_variables(
+    run: LiveRun, iteration: LiveIteration | None, *, proxied: bool = True
+) -> dict[str, str]:
     """What to lay over the environment. A variable that a child must not inherit is made empty."""
     env = {name: "" for name in (*_SHARED_BUDGETS, *_OF_AN_OUTER_RUN) if name in os.environ}
     span_id = iteration.state.span_id if iteration else run.start.span_id
@@ -38,7 +40,7 @@ def run_variables(run: LiveRun, iteration: LiveIteration | None) -> dict[str, st
         env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
     if not run.forked:
         run.observer(Children)
-    return env | _of_observers(run)
+    return env | (_of_observers(run) if proxied else run.observer(Children).environment())
 
 
 def _of_observers(run: LiveRun | None) -> dict[str, str]:

@@ -18,7 +18,7 @@ from fullsend_otel._run.starting import Admission, start_run
 # Their errors about a reply that was cut short, or about a child that was refused, bear no mark.
 _MODEL_LIBRARIES = (
     *("agents.", "anthropic.", "claude_agent_sdk.", "google.genai.", "langchain", "langgraph."),
-    *("litellm.", "openai.", "pydantic_ai."),
+    *("litellm.", "openai.", "pydantic_ai.", "strands."),
 )
 _MAX_CAUSES = 20
 

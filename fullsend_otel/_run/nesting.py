@@ -144,7 +144,7 @@ class Nesting(Observer):
         """From here on the run books and reports its spend itself."""
         run, total = self._run, self._acknowledged
         if self._is_worker:
-            log.warning("the run has ended, so this forked worker's usage is no longer counted")
+            log.warning("the run has ended, so this worker's usage is no longer counted")
             run.ended.set()
             return
         run.loop.outlive(Acknowledged(total.models, (total.kept + total.held).spend_usd))

@@ -40,7 +40,7 @@ class Notifier(Observer):
         self._deadline = 0.0
 
     def announced(self, announcement: Announcement) -> None:
-        news, message = _NEWS.get(announcement.name), announcement.message
+        news, message = _NEWS.get(announcement.name), announcement.text
         if not news or (news == _STOP and _STOP in dict(self._sent)):  # A run stops only once.
             return
         title = _as_text(f"fullsend-otel {news}: {self._about}")

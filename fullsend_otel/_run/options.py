@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import Reservation
     from fullsend_otel._proxy.settings import ProxySettings
 
-# With the time to stop the exporter's thread, this keeps a dead collector's cost under 2 s.
-DEFAULT_EXPORT_TIMEOUT = 1.5
+# A CI runner is gone before any `send`. A collector that refuses the connection is not waited for.
+DEFAULT_EXPORT_TIMEOUT = 10.0
 
 
 @dataclass
@@ -48,6 +48,11 @@ class Options:
     # An outer run may read this one's usage on our stdout too.
     prints: bool = True
 
+    @property
+    def limits_spend(self) -> bool:
+        shared = self.budgets and self.budgets.limits_dollars
+        return bool(self.limits.max_cost_usd or self.limits.max_tokens or shared)
+
 
 def read_options(given: Mapping[str, Any]) -> Options:
     """`given` has the arguments of `Run`. Any may be missing."""
@@ -63,7 +68,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         limit("max_tool_calls", whole),
         limit("max_iterations", partial(whole, least=1)),
         limit("timeout_minutes", amount, 0.0),
-        switch("hard_cap", given.get("hard_cap")) or bool(settings),
+        given.get("hard_cap") is None or switch("hard_cap", given["hard_cap"]),
         warn_at(given.get("warn_at", 0.8)),
     )
     options = Options(
@@ -163,9 +168,7 @@ def proxy(wanted: object, hosts: Iterable[str] | None) -> ProxySettings | None:
         raise ConfigError(f"proxy_hosts must be a list of hosts, not {type(hosts).__name__}")
     if not switch("proxy", wanted):
         if hosts:
-            raise ConfigError(
-                "--proxy-host needs --proxy (proxy_hosts= needs proxy=True in Python)"
-            )
+            raise ConfigError("proxy_hosts needs proxy=True")
         return None
     from fullsend_otel._proxy.settings import ProxySettings
 

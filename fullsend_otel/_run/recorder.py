@@ -113,11 +113,14 @@ class Recorder:
 
     def close(self, export_timeout: float) -> None:
         try:
-            if self._exporter and (cause := self._exporter.close(export_timeout)):
+            exporter = self._exporter
+            if exporter and (cause := exporter.close(export_timeout, root_is_last=True)):
+                if exporter.root_is_ahead and self.directory:
+                    self._on_disk(self.directory.mark_root_delivered)
                 log.warning(
                     f"the collector has not accepted the whole trace ({cause}); {self.remedy}"
                 )
-            elif self._exporter and self.directory and not self._telemetry_whole:
+            elif exporter and self.directory and not self._telemetry_whole:
                 self._on_disk(self.directory.mark_exported)
         finally:
             if self.directory:

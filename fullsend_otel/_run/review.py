@@ -15,8 +15,6 @@ from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.stream import runtime_of_command
 
-_HARD_CAP_FLAG = "--hard-cap (hard_cap=True in Python)"
-
 
 def findings(
     iteration: LiveIteration, start: RunStart, warnings: Warnings
@@ -27,7 +25,7 @@ def findings(
     if bypassed:
         warnings.once(bypassed)
     if limits.dollar_cap and not usage.reported_usd:
-        event = zero_cost(iteration, limits)
+        event = zero_cost(iteration)
         failed = state.stream_error or iteration.tally.metered_by
         if bypassed or (failed and state.cost_source != "unknown" and not usage.tokens.total):
             event = event._replace(message="")  # Its cause has been said, or it cost nothing.
@@ -37,12 +35,6 @@ def findings(
         warnings.once(explain.floor(explain.unpriced(state.models)))
     elif iteration.tally.unseen:
         warnings.once(explain.floor(iteration.tally.unseen))
-    elif usage.estimated_usd > 1e-9 and limits.max_cost_usd and not limits.hard_cap:
-        warnings.once(
-            f"the cap counts only a part of iteration {state.number}: tokens that came with no "
-            f"cost price at {dollars(usage.estimated_usd)}, which it counts only with "
-            f"{_HARD_CAP_FLAG}"
-        )
     if mismatch := iteration.tally.mismatch():
         yield announcements.cost_mismatch(state, *mismatch)
     if limits.max_tokens or limits.max_turns or limits.max_tool_calls:
@@ -50,21 +42,18 @@ def findings(
             warnings.once(f"{meter} cannot count an iteration that does not report it")
 
 
-def zero_cost(iteration: LiveIteration, limits: Limits) -> Announcement:
+def zero_cost(iteration: LiveIteration) -> Announcement:
     state, usage, is_warning = iteration.state, iteration.state.usage, True
-    priced = f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts"
     if usage.unpriced_tokens:
         cause = explain.unpriced(state.models)
         advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {cause}"
-        advice += "" if limits.hard_cap else ", and add --hard-cap"
     elif not usage.tokens.total:
         advice = f"The cap cannot count it. {_how_to_report(iteration)}"
     elif state.cost_source == "unknown":
         advice = f"The cap cannot count all of it: {iteration.tally.unseen}"
-    elif limits.hard_cap or not limits.max_cost_usd:
-        advice, is_warning = priced, False
     else:
-        advice = f"{priced} only with {_HARD_CAP_FLAG}"
+        advice = f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts"
+        is_warning = False
     return Announcement(
         "zero_cost",
         f"iteration {state.number} reported no cost. {advice}",
@@ -74,7 +63,9 @@ def zero_cost(iteration: LiveIteration, limits: Limits) -> Announcement:
 
 
 def _bypassed_proxy(iteration: LiveIteration) -> str:
-    tally = iteration.tally
+    tally, usage = iteration.tally, iteration.state.usage
+    if tally.cost_source == "reported" and not usage.tokens.total:
+        return ""  # A program that states its own cost may well call no model.
     if PROXY in tally.metered_by and tally.bypassed:
         finding = "the agent's output shows more usage than came through the proxy"
     elif not (PROXY in tally.metered_by or iteration.state.refused):

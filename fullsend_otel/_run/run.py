@@ -42,7 +42,7 @@ class Run:
         max_turns: int | None = None,
         max_tool_calls: int | None = None,
         timeout_minutes: float | None = None,
-        hard_cap: bool = False,
+        hard_cap: bool = True,
         warn_at: float = 0.8,
         steps: Iterable[Any] | None = None,
         model: str | None = None,
@@ -74,7 +74,7 @@ class Run:
 
         harness = load_harness(Path(path), Path(fullsend_dir) if fullsend_dir else None)
         given = {key: value for key, value in overrides.items() if value is not None}
-        return cls(**harness.run_arguments() | given)
+        return cls(**harness.run_arguments(given))
 
     @property
     def result(self) -> RunResult:

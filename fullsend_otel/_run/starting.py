@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from opentelemetry.trace import NoOpTracerProvider
 
-from fullsend_otel._config import price_list
 from fullsend_otel._core.contract import Rank, Stop
+from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
 from fullsend_otel._log import Warnings, log
@@ -56,8 +57,6 @@ class Admission:
         self.terms = self.parent[1] if self.parent else Terms("", store=nearest.store)
         if not (run or self.parent):
             _warn_if_out_of_reach(nearest)
-        if options.limits.hard_cap:
-            price_list.preload()
 
         self.reservation = reservation = options.budgets
         if reservation and nearest.store and not os.environ.get("FULLSEND_OTEL_STORE"):
@@ -125,26 +124,40 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
 
         try:
             run.observer(Wire)
-        except BaseException:
+        except BaseException as error:
             run.stop(Stop("error", "the proxy could not be started", rank=Rank.FINAL))
             run.finish()
             run.close()
+            if isinstance(error, OSError):
+                raise ProxyError(error.strerror or str(error)) from None
             raise
     return run
 
 
-def start_worker(forked: LiveRun) -> LiveRun:
-    """What stands for a run in a process that was forked from it. It has no files and no spans."""
-    options = dataclasses.replace(forked.options, limits=Limits(), output_dir=None, proxy=None)
+def worker_options(run: LiveRun) -> Options:
+    """They can be pickled, and hold no secret."""
+    nothing: dict[str, Any] = dict.fromkeys(
+        ("output_dir", "proxy", "budgets", "steps", "tracer_provider")
+    )
+    return dataclasses.replace(run.options, limits=Limits(), notify=[], **nothing)
+
+
+def start_worker(options: Options, terms: Terms) -> LiveRun:
+    """What stands for a run in one of its worker processes. It has no files and no spans."""
     trace = tracing.Tracing(NoOpTracerProvider(), 0, warnings := Warnings())
-    worker = LiveRun(options, RunStart(forked.start.run_id, "", 0), trace, warnings)
-    worker.terms = forked.terms
-    parents = _parents(forked, None, None)
+    worker = LiveRun(options, RunStart(terms.run_id, "", 0), trace, warnings)
+    worker.terms = terms
+    parents = _parents(None, None, terms)
     if parent := next(parents, None):
         worker.observers.append(Nesting(worker, parent, parents, is_worker=True))
     else:
         worker.ended.set()
     return worker
+
+
+def terms_for_children(run: LiveRun) -> Terms:
+    """With the address at which the run listens, if it does."""
+    return next((each.terms for each in run.observers if isinstance(each, Children)), run.terms)
 
 
 def _parents(
@@ -157,7 +170,7 @@ def _parents(
             yield InnerRun(run, iteration), run.terms
         run, iteration = run.enclosing
     if run:
-        terms = next((each.terms for each in run.observers if isinstance(each, Children)), None)
+        terms = terms_for_children(run)
     while terms:
         from fullsend_otel._run.remote import RemoteParent
 

@@ -12,9 +12,19 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from fullsend_otel._apis.hosts import BASE_URL_VARIABLE, is_a_providers
+from fullsend_otel._core import explain
 from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
 from fullsend_otel._core.price import Price
-from fullsend_otel._core.usage import HTTP, NO_USAGE, PROXY, Billing, Metered, Usage, UsageEvent
+from fullsend_otel._core.usage import (
+    HTTP,
+    NO_USAGE,
+    PROXY,
+    Billing,
+    Metered,
+    Unseen,
+    Usage,
+    UsageEvent,
+)
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.gate import Gate
 from fullsend_otel._gate.steps import Answer
@@ -38,7 +48,9 @@ class Wire(Observer):
         if run.options.proxy:
             from fullsend_otel._proxy.server import Proxy
 
-            self._proxy = Proxy(run.options.proxy, self._from_proxy, run.warnings.once)
+            self._proxy = Proxy(
+                run.options.proxy, self._from_proxy, self._admit_unread, run.warnings.once
+            )
 
     def from_client(
         self, iteration: LiveIteration | None, url: str, headers: Mapping[str, str], body: bytes
@@ -79,6 +91,16 @@ class Wire(Observer):
         ):
             account.mark_metered()
         return opened
+
+    def _admit_unread(self, host: str) -> bool:
+        run, account = self._run, _RunAccount(self._run, self._run.current, PROXY)
+        if limit := run.room().reached:
+            account.refuse(Refusal(limit, f"a connection to {host} was refused at {limit}"))
+            return False
+        cause = f"a client speaks only HTTP/2 to {host}, so its requests are not read or capped"
+        run.warnings.once(explain.floor(cause))
+        account.end(None, [Metered(), Unseen(cause)])
+        return True
 
     def use_up(self, ticket: str) -> None:
         """It is for a proxy further out. Needs the run's lock."""

@@ -72,6 +72,10 @@ class Runtime(ABC):
     # The flags that make the CLI print its usage, and those that let it change files.
     output_flags: ClassVar[str]
     permission_flags: ClassVar[str] = ""
+    # Arguments with which the CLI runs unattended. With none of them it wants the terminal.
+    unattended_words: ClassVar[tuple[str, ...]] = ()
+    # What it prints, in place of JSON, when it stops at a budget from its command line.
+    out_of_budget_text: ClassVar[str] = ""
     provider = ""
 
     def __init__(self, invocation: Invocation) -> None:
@@ -134,6 +138,11 @@ class Runtime(ABC):
     def prints_usage(arguments: Sequence[str]) -> bool:
         """Whether these arguments of the CLI turn on the output that `read` needs."""
         return True
+
+    @staticmethod
+    def shows_each_request(arguments: Sequence[str]) -> bool:
+        """Whether, with these arguments, every request can be counted as soon as it ends."""
+        return False
 
     @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:

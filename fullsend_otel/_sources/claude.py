@@ -54,6 +54,8 @@ class Claude(Runtime):
     name = "claude"
     output_flags = "--output-format stream-json --verbose"
     permission_flags = "--permission-mode acceptEdits, and --allowedTools Bash for commands"
+    unattended_words = ("-p", "--print")
+    out_of_budget_text = "Exceeded USD budget"
     provider = "anthropic"
 
     def __init__(self, invocation: Invocation) -> None:
@@ -77,6 +79,10 @@ class Claude(Runtime):
     @staticmethod
     def prints_usage(arguments: Sequence[str]) -> bool:
         return flag_value(arguments, "--output-format") in ("json", "stream-json")
+
+    @staticmethod
+    def shows_each_request(arguments: Sequence[str]) -> bool:
+        return flag_value(arguments, "--output-format") == "stream-json"
 
     def identity(self, kind: str, event: Json) -> Hashable:
         if kind == "user" or "uuid" not in event:

@@ -43,6 +43,7 @@ class Codex(Runtime):
     name = "codex"
     output_flags = "exec --json"
     permission_flags = "--sandbox workspace-write"
+    unattended_words = ("exec", "e", "review")
     provider = "openai"
 
     def __init__(self, invocation: Invocation) -> None:
@@ -61,6 +62,11 @@ class Codex(Runtime):
     @staticmethod
     def prints_usage(arguments: Sequence[str]) -> bool:
         return "--json" in arguments or "--experimental-json" in arguments
+
+    @staticmethod
+    def shows_each_request(arguments: Sequence[str]) -> bool:
+        # They are in the rollout file, which an ephemeral session does not write.
+        return Codex.prints_usage(arguments) and "--ephemeral" not in arguments
 
     def identity(self, kind: str, event: Json) -> Hashable:
         # Ids start again in each turn, and agents that run at once use the same ones.

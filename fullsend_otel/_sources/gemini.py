@@ -31,6 +31,7 @@ _NEED_PERMISSION = ("write_file", "replace", "run_shell_command")
 class Gemini(Runtime):
     name = "gemini"
     output_flags = "--output-format stream-json"
+    unattended_words = ("-p", "--prompt")
     permission_flags = "--approval-mode auto_edit, or --approval-mode yolo for commands too"
     provider = "gcp.gemini"
 

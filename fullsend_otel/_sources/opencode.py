@@ -27,6 +27,7 @@ _UNFINISHED = Unseen("opencode began a step, and ended before it gave that step'
 class Opencode(Runtime):
     name = "opencode"
     output_flags = "run --format json"
+    unattended_words = ("run",)
     permission_flags = "--auto"
 
     def __init__(self, invocation: Invocation) -> None:

@@ -33,6 +33,7 @@ _UNFINISHED = Unseen("pi began a request, and ended before it gave that request'
 class Pi(Runtime):
     name = "pi"
     output_flags = "--mode json"
+    unattended_words = ("-p", "--print", "--mode")
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
@@ -54,6 +55,8 @@ class Pi(Runtime):
     @staticmethod
     def prints_usage(arguments: Sequence[str]) -> bool:
         return flag_value(arguments, "--mode") in ("json", "rpc")
+
+    shows_each_request = prints_usage
 
     def narrate(self, kind: str, event: Json) -> Iterable[Said]:
         message = table(event.get("message"))

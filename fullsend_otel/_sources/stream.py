@@ -48,6 +48,18 @@ def hiding_usage(argv: Sequence[str]) -> type[Runtime] | None:
     return runtime if runtime and not runtime.prints_usage(launched(argv)[1]) else None
 
 
+def shows_each_request(argv: Sequence[str]) -> bool:
+    runtime = runtime_of_command(argv)
+    return bool(runtime and runtime.shows_each_request(launched(argv)[1]))
+
+
+def wants_terminal(argv: Sequence[str]) -> bool:
+    """Whether this starts a known agent's interactive session, if there is a terminal."""
+    words = {word.partition("=")[0] for word in launched(argv)[1]}
+    runtime = hiding_usage(argv)
+    return bool(runtime and words.isdisjoint(runtime.unattended_words))
+
+
 class Stream:
     def __init__(self, invocation: Invocation, forced: str | None = None) -> None:
         self.invocation = invocation

@@ -27,9 +27,10 @@ OUTPUT = "output.jsonl"
 ITERATION = re.compile(r"iteration-([1-9][0-9]*)")
 _LOCK = ".lock"
 _DELIVERED = "delivered"
-# Both are empty, so that a full disk has room for them.
+# These are empty, so that a full disk has room for them.
 _BEHIND = "incomplete"
 _EXPORTED_LIVE = "exported"
+_ROOT_DELIVERED = "root-delivered"
 _JOURNAL_BYTES = 2**20
 # The limit for a file that is read whole, and for one line of the trace.
 _READ_BYTES = 64 * 2**20
@@ -245,3 +246,13 @@ class RunDirectory:
 
     def mark_delivered(self, size: int) -> None:
         replace_file(self.path / _DELIVERED, str(size).encode(), sync=False)
+
+    def mark_root_delivered(self) -> None:
+        open_private(self.path / _ROOT_DELIVERED, "w").close()
+
+    def is_root_delivered(self) -> bool:
+        """A collector accepted the root span ahead of others, and would count it twice."""
+        return (self.path / _ROOT_DELIVERED).exists()
+
+    def forget_root_delivered(self) -> None:
+        (self.path / _ROOT_DELIVERED).unlink(missing_ok=True)

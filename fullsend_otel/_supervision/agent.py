@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Literal
 
+from fullsend_otel._config import price_list
+from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.dead_ends import DeadEnd, dead_end
-from fullsend_otel._sources.stream import runtime_of_command
+from fullsend_otel._sources.stream import runtime_of_command, wants_terminal
 from fullsend_otel._stores.run_directory import OUTPUT
 from fullsend_otel._supervision.capture import Capture
 from fullsend_otel._supervision.child import Child, ChildContext, Exit
@@ -20,6 +22,7 @@ from fullsend_otel._supervision.console import STDOUT
 from fullsend_otel._supervision.interrupter import Interrupter
 from fullsend_otel._supervision.narrator import Narrator
 from fullsend_otel._supervision.stdin import Replay
+from fullsend_otel._supervision.terminal import at_terminal, handed_over
 
 # What goes to our stdout: the agent's own bytes, a line for each of its steps, or nothing.
 Display = Literal["raw", "progress", "quiet"]
@@ -39,9 +42,15 @@ class AgentProcess:
     ) -> None:
         # None for an agent behind a script, which may have more to do after the agent's result.
         self._direct = runtime_of_command(argv)
-        own_cap = run.limits.hard_cap and not run.start.proxy
-        if own_cap and self._direct and (remaining := run.remaining_usd()):
-            argv = self._direct.with_budget(argv, remaining)
+        self.interactive = display == "raw" and at_terminal() and wants_terminal(argv)
+        # What the agent was told that it may spend. By its own prices it could stop too soon.
+        self._budget_usd = 0.0
+        tells = not (self.interactive or (run.start.proxy and run.options.prices.has_own))
+        if run.limits.hard_cap and tells and self._direct and (remaining := run.remaining_usd()):
+            argv, given = self._direct.with_budget(argv, remaining), argv
+            self._budget_usd = 0.0 if argv == given else remaining
+        if run.limits.act_in_flight and self._direct and not run.start.proxy:
+            price_list.preload()  # or the agent would spend on while its first cost is priced
         self._run, self._iteration, self._context = run, iteration, context
         self._argv, self._display = argv, display
         self._stream = run.open_stream(iteration, argv)
@@ -57,7 +66,8 @@ class AgentProcess:
         # The agent writes to our stderr by itself, and must not get ahead of a warning about it.
         self._context.console.flush(give_up=lambda: True)
         # Python holds back what it prints to a pipe, so its costs would come only at its exit.
-        return Child(self._context, self._argv, {"PYTHONUNBUFFERED": "1", **env}, stdin)
+        env = {"PYTHONUNBUFFERED": "1", **env}
+        return Child(self._context, self._argv, env, stdin, interactive=self.interactive)
 
     def wait(self, child: Child) -> Exit:
         """Also ends the iteration."""
@@ -69,11 +79,19 @@ class AgentProcess:
                 capture.write(data)
 
             try:
-                poll_seconds = 0.01 if limits.hard_cap else 0.25
-                ended = child.wait(on_output, limits.timeout_minutes * 60, self._tick, poll_seconds)
+                seconds = limits.timeout_minutes * 60
+                if self.interactive:  # At a limit its requests are refused, and a person decides.
+                    with handed_over(self._context.console, self._context.signals):
+                        ended = child.wait(on_output, seconds)
+                else:
+                    ended = child.wait(on_output, seconds, self._tick, self._interrupter.pause)
             finally:
                 self._context.console.status("")
         run.feed(iteration, b"\n")  # the last line may have no end
+        if self._stopped_at_our_budget(ended) and not run.interrupt(iteration):
+            limit = run.room().dollar_limit
+            detail = f"the agent stopped itself at the {dollars(self._budget_usd)} left of {limit}"
+            run.refuse(iteration, Refusal(limit, detail))
         if ended.stopped == "idle" and (runtime := self._stream.runtime):
             # What the agent makes of our signal does not change the result that it gave.
             runtime.error, runtime.finished = self._error_when_idle, True
@@ -110,6 +128,13 @@ class AgentProcess:
         if self._direct and not self._stream.recognised and ended.status and not ended.stopped:
             return dead_end(self._last_words.decode(errors="replace"))
         return None
+
+    def _stopped_at_our_budget(self, ended: Exit) -> bool:
+        if not (self._budget_usd and self._direct):
+            return False
+        if runtime := self._stream.runtime:
+            return runtime.out_of_budget
+        return bool(ended.status) and self._direct.out_of_budget_text.encode() in self._last_words
 
     def _read(self, data: bytes) -> None:
         self._last_words = (self._last_words + data[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]

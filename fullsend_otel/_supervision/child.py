@@ -83,8 +83,12 @@ class Child:
         argv: Sequence[str],
         env: Mapping[str, str],
         stdin: Replay | None,
+        interactive: bool = False,
     ) -> None:
-        """With no `stdin` it is a validation: it reads nothing, and its stderr joins its stdout."""
+        """With no `stdin` it is a validation: it reads nothing, and its stderr joins its stdout.
+
+        An `interactive` one writes to our terminal, so none of its output is read.
+        """
         self._context = context
         self._stdin = stdin
         # A shell gives the terminal, Ctrl-Z and `fg` to our process group only.
@@ -93,14 +97,15 @@ class Child:
         context.guard.watch(mark)
         read_end, write_end = _large_pipe()
         self._stdout = open(read_end, "rb", buffering=0)  # noqa: SIM115
+        stderr = subprocess.PIPE if context.console.live and not interactive else None
         try:
             self._process = subprocess.Popen(
                 argv,
                 env={**env, MARK: f"{env.get(MARK, '')} {mark}".strip()},
                 bufsize=0,
                 stdin=stdin.open() if stdin else subprocess.DEVNULL,
-                stdout=write_end,
-                stderr=(subprocess.PIPE if context.console.live else None) if stdin else write_end,
+                stdout=None if interactive else write_end,
+                stderr=stderr if stdin else write_end,
                 process_group=None if self._shares_group else 0,
             )
         except OSError:
@@ -120,9 +125,9 @@ class Child:
         on_output: Callable[[bytes], None],
         timeout_seconds: float,
         must_stop: Callable[[], bool | str] = lambda: False,
-        poll_seconds: float = 0.25,
+        pause: Callable[[], float] = lambda: 0.25,
     ) -> Exit:
-        """`must_stop` is asked every `poll_seconds`. It gives a cause, or True for "limit"."""
+        """`must_stop` gives a cause, or True for "limit". It is asked after output or a `pause`."""
         process, console = self._process, self._context.console
         # Each pipe with what takes its bytes, and where those end up.
         pipes = {self._stdout.fileno(): (on_output, STDOUT if self._stdin else STDERR)}
@@ -133,7 +138,7 @@ class Child:
             while process.poll() is None:
                 self._stop_if_due(deadline, must_stop)
                 self._pump(
-                    pipes, min(poll_seconds, 0.05 if self._stopped else deadline - time.monotonic())
+                    pipes, min(pause(), 0.05 if self._stopped else deadline - time.monotonic())
                 )
             if self._context.signals.received and not self._stopped:
                 self._stop("cancelled")  # Ctrl-C reached it first, but maybe not its tools

@@ -8,7 +8,8 @@ import shutil
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from io import FileIO
 
 from fullsend_otel._log import log
@@ -100,6 +101,7 @@ class Console:
         self._lock = threading.Lock()
         self._status = self._drawn = ""
         self._at_line_start = True
+        self._kept: list[str] | None = None
         # Under a hard cap the agent's output must be read, however slow our own reader is.
         self.may_hold_back = True
 
@@ -119,7 +121,22 @@ class Console:
                 f"{error.strerror}"
             )
 
+    @contextmanager
+    def keeping_lines(self) -> Iterator[None]:
+        """What is said in the block is written after it."""
+        kept: list[str] = []
+        self._kept = kept
+        try:
+            yield
+        finally:
+            self._kept = None
+            for line in kept:
+                self.say(line)
+
     def say(self, line: str) -> None:
+        if (kept := self._kept) is not None:
+            kept.append(line)
+            return
         start = "\n" if self.live and not self._at_line_start else ""
         self.write(STDERR, f"{start}{line}\n".encode(errors="replace"))
 

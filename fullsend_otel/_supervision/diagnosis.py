@@ -15,21 +15,22 @@ FEEDBACK_FILE = "FULLSEND_FEEDBACK_FILE"
 
 
 def warn_if_usage_is_hidden(run: LiveRun, argv: Sequence[str]) -> None:
-    if runtime := _hiding_usage(run, argv):
+    if not run.start.proxy and (runtime := hiding_usage(argv)):
         run.warnings.once(
-            f"{runtime.name} will not print its usage, so its spend cannot be counted or capped; "
-            f"{_how_to_show(runtime)}"
+            f"{runtime.name} will not print its usage, so its spend cannot be counted; "
+            f"{_how_to_show(run, runtime)}"
         )
 
 
 def stop_if_usage_was_hidden(run: LiveRun, iteration: LiveIteration, argv: Sequence[str]) -> None:
     """Under a hard cap or a shared budget, each retry would get the whole remainder again."""
-    usage, limit = iteration.state.usage, run.meter.counts_estimates
-    runtime = _hiding_usage(run, argv)
-    if limit and runtime and not (usage.spend_usd or usage.tokens.total):
+    state, limit, runtime = iteration.state, run.meter.counts_estimates, hiding_usage(argv)
+    seen = state.usage.spend_usd or state.usage.tokens.total or iteration.tally.metered_by
+    # An agent that fails before its first request has not gone round the proxy.
+    if limit and runtime and not seen and not (run.start.proxy and state.exit_code):
         cause = f"{runtime.name} did not print its usage"
-        detail = f"the cap cannot count iteration {iteration.state.number}: {cause}"
-        run.stop(Stop(limit, detail, f"{_how_to_show(runtime)}, then run again"))
+        detail = f"the cap cannot count iteration {state.number}: {cause}"
+        run.stop(Stop(limit, detail, f"{_how_to_show(run, runtime)}, then run again"))
 
 
 def warn_of_denied_tools(run: LiveRun, iteration: LiveIteration, failed_validation: bool) -> None:
@@ -52,9 +53,6 @@ def warn_of_lost_feedback(run: LiveRun, argv: Sequence[str]) -> None:
     run.warnings.once(f"the agent did not read the feedback on its stdin; {advice}")
 
 
-def _hiding_usage(run: LiveRun, argv: Sequence[str]) -> type[Runtime] | None:
-    return None if run.start.proxy else hiding_usage(argv)
-
-
-def _how_to_show(runtime: type[Runtime]) -> str:
-    return f"run {runtime.name} with {runtime.output_flags}, or give fullsend-otel run --proxy"
+def _how_to_show(run: LiveRun, runtime: type[Runtime]) -> str:
+    other = "name its host with --proxy-host" if run.start.proxy else "give fullsend-otel --proxy"
+    return f"run {runtime.name} with {runtime.output_flags}, or {other}"

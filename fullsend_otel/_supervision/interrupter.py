@@ -2,6 +2,10 @@ from __future__ import annotations
 
 import time
 
+from fullsend_otel._core import explain
+from fullsend_otel._core.contract import Stop
+from fullsend_otel._core.holds import Refusal
+from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.usage import Usage
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
@@ -25,8 +29,17 @@ class Interrupter:
         self._reached: tuple[float, Usage] | None = None
         self._refused_at = 0.0
 
+    def pause(self) -> float:
+        """The seconds that may pass before `must_stop` is asked again, if no output comes."""
+        if self._reached:
+            return 0.01
+        reads_files = self._iteration.runtime and not self._run.start.proxy
+        return 0.05 if reads_files and self._run.limits.act_in_flight else 0.5
+
     def must_stop(self) -> bool:
         self._run.poll()
+        if self._refuse_if_blind():
+            return True
         usage, runtime = self._run.usage, self._iteration.runtime
         if self._iteration.state.refused:
             self._refused_at = self._refused_at or time.monotonic()
@@ -42,3 +55,16 @@ class Interrupter:
         if usage == usage_then and time.monotonic() - since < grace:
             return False
         return bool(self._run.interrupt(self._iteration))
+
+    def _refuse_if_blind(self) -> bool:
+        """Tokens with no price are no spend, but must not run on for ever."""
+        run, state = self._run, self._iteration.state
+        if not state.usage.unpriced_tokens:
+            return False
+        unpriced = (usage.tokens for usage in state.models.values() if usage.unpriced_tokens)
+        room = run.room()
+        if blind := sum(map(CAUTIOUS.of_tokens, unpriced)) > room.usd > 0:
+            detail = explain.blind_cap(state.number, state.models)
+            run.stop(Stop(room.dollar_limit, detail, explain.GIVE_A_PRICE))
+            run.refuse(self._iteration, Refusal(room.dollar_limit, detail))
+        return blind

@@ -18,6 +18,7 @@ from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.result import RunResult
+from fullsend_otel._sources.stream import shows_each_request
 from fullsend_otel._supervision import diagnosis
 from fullsend_otel._supervision.agent import AgentProcess, Display
 from fullsend_otel._supervision.capture import Capture, Excerpt
@@ -40,6 +41,10 @@ class Agent:
     display: Display = "raw"
     # Why the command is not to be run. Its words may hold a secret, and are never repeated.
     refusal: str = ""
+
+    @property
+    def shows_each_request(self) -> bool:
+        return all(shows_each_request(argv) for argv in (self.argv, self.retry_argv) if argv)
 
 
 @dataclass
@@ -74,12 +79,12 @@ class Supervisor:
         self._agent = agent
         self._validation = validation
         self._stuck_limit = stuck_limit
-        console.may_hold_back = not options.limits.hard_cap
         self._context = ChildContext(console, Signals(), Guard())
         self._stdin = Recording(needed_again=options.limits.max_iterations > 1)
         self._feedback = b""
         self._feedback_file = os.devnull
         self._agent_status = self._cannot_start = self._stuck_iterations = 0
+        self._timed_out = False
 
     @property
     def result(self) -> RunResult:
@@ -90,10 +95,13 @@ class Supervisor:
         signals = self._context.signals
         with closing(self._context.guard), started(self._options) as run:
             self._run = run
+            self._context.console.may_hold_back = not run.limits.act_in_flight
             if refusal := self._agent.refusal:
                 self._cannot_start = 2
                 detail = f"the command is refused: {refusal}"
                 run.stop(Stop("error", detail, "correct the command", Rank.FINAL))
+            elif run.start.proxy and not run.loop.barred:
+                log.info("reading model traffic through a local proxy; --no-proxy turns that off")
             for argv in (self._agent.argv, self._agent.retry_argv):
                 diagnosis.warn_if_usage_is_hidden(run, argv)
             while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
@@ -101,6 +109,7 @@ class Supervisor:
             if signals.received and not run.loop.verified:
                 run.stop(signals.cancellation())
         result = run.result
+        self._timed_out = result.stop_reason == "timeout"
         if result.stop_reason == "cancelled":
             return 128 + signals.received
         if result.outcome == "failed":
@@ -108,13 +117,14 @@ class Supervisor:
         return 124 if result.outcome == "degraded" else 0
 
     def flush(self) -> None:
-        self._context.flush(timed_out=self._run.result.stop_reason == "timeout")
+        self._context.flush(timed_out=self._timed_out)
 
     def _iterate(self, iteration: LiveIteration) -> None:
         run, state, validation = self._run, iteration.state, self._validation
         argv = (state.number > 1 and self._agent.retry_argv) or self._agent.argv
         agent = AgentProcess(run, iteration, self._context, argv, self._agent.display)
-        stdin, tree_before = Replay(self._stdin, self._feedback), self._work_tree()
+        stdin = Replay(self._stdin, b"" if agent.interactive else self._feedback)
+        tree_before = self._work_tree()
         try:
             child = agent.start(self._env(iteration), stdin)
         except OSError as error:
@@ -173,7 +183,8 @@ class Supervisor:
         run, excerpt, start_ns = self._run, Excerpt(), time.time_ns()
         span_id = run.tracing.start("validation", start_ns)
         env = {
-            **self._env(iteration),
+            # Tests that fake a service in their own process fail behind a proxy.
+            **self._env(iteration, proxied=False),
             **validation.env,
             "TRACEPARENT": run.tracing.traceparent(span_id),
         }
@@ -219,6 +230,6 @@ class Supervisor:
         self._run.stop(Stop("error", detail, rank=Rank.FINAL))
         return self._cannot_start
 
-    def _env(self, iteration: LiveIteration) -> dict[str, str]:
-        env = child_environment(self._run, iteration)
+    def _env(self, iteration: LiveIteration, proxied: bool = True) -> dict[str, str]:
+        env = child_environment(self._run, iteration, proxied=proxied)
         return {**env, diagnosis.FEEDBACK_FILE: self._feedback_file}

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from fullsend_otel import _waiting
@@ -27,6 +28,14 @@ class Signals:
     def cancellation(self) -> Stop:
         detail = f"cancelled by {signal.Signals(self.received).name}"
         return Stop("cancelled", detail, rank=Rank.FINAL)
+
+    @contextmanager
+    def ignoring_interrupts(self) -> Iterator[None]:
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, self._cancel)
 
     def drain(self) -> None:
         with suppress(BlockingIOError):

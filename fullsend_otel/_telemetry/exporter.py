@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from fullsend_otel._log import log
 from fullsend_otel._telemetry.endpoint import Endpoint
@@ -15,6 +16,8 @@ from fullsend_otel._waiting import BackgroundCall
 
 _BATCH_BYTES = 2**20
 _QUEUE_BYTES = 16 * 2**20
+# A closing exporter gives the lines before the root span this long to get out of its way.
+_HEAD_START_SECONDS = 0.5
 _NO_ANSWER = "it did not answer in time"
 
 
@@ -41,6 +44,8 @@ class Exporter:
         self.rejection = ""
         # True once it is known that more lines would fare no better.
         self.unreachable = False
+        # The root span was accepted out of turn.
+        self.root_is_ahead = False
         self._delivery = BackgroundCall(self._deliver_all, "fullsend-export")
 
     def submit(self, lines: bytes, end_position: int) -> None:
@@ -56,22 +61,43 @@ class Exporter:
                 self._lost = self._lost or "it fell too far behind"
             self._changed.notify()
 
-    def close(self, timeout: float) -> str:
-        """Wait for delivery. Returns why some lines are still owed, or else nothing."""
+    def close(self, timeout: float, *, root_is_last: bool = False) -> str:
+        """Wait for delivery. Returns why some lines are still owed, or else nothing.
+
+        The alerts need the root span, so it overtakes lines that a slow collector holds up.
+        """
         with self._changed:
             self._deadline = time.monotonic() + timeout
             self._changed.notify()
+        root, root_owed = self._take_held_up(timeout) if root_is_last else None, ""
+        if root:
+            (ahead := Exporter(self._endpoint)).submit(*root)
+            root_owed = ahead.close(self._seconds_left())
+            self.root_is_ahead = not (root_owed or ahead.rejection)
         try:
-            self.unreachable = not self._delivery.result(timeout)
+            self.unreachable = not self._delivery.result(self._seconds_left())
         except TimeoutError:
             self.unreachable = True
         except Exception as error:  # its words can quote a header
             self._trouble, self.unreachable = f"the exporter raised {type(error).__name__}", True
+        owed = (self._trouble if self.unreachable else self._lost) or root_owed
         with self._changed:
+            if root and self._on_accepted and not owed:
+                self._on_accepted(root[1])
             self._on_accepted = None  # the caller's files may be closed by then
         if self.rejection:
             log.warning(self.rejection)
-        return self._trouble if self.unreachable else self._lost
+        return owed
+
+    def _take_held_up(self, timeout: float) -> tuple[bytes, int] | None:
+        """The last line, if it is still waiting. A collector that asks for a pause gets it."""
+        with suppress(Exception):
+            self._delivery.result(min(_HEAD_START_SECONDS, timeout / 3))
+        with self._changed:
+            return self._queue.pop() if self._queue and self._trouble == _NO_ANSWER else None
+
+    def _seconds_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
 
     def _deliver_all(self) -> bool:
         """Returns False if it gave up on the collector."""

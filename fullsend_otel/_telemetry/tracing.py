@@ -35,6 +35,10 @@ def current_run(within: context.Context | None = None) -> Any:
     return context.get_value(_RUN, within) or context.get_value(_RUN) or (None, None)
 
 
+def context_inside(run: object) -> context.Context:
+    return context.set_value(_RUN, (run, None))
+
+
 def add_to_current_span(event: Event) -> None:
     trace.get_current_span().add_event(event_name(event), event_attributes(event))
 

@@ -1,6 +1,7 @@
 """Real SDKs and frameworks, unchanged, in a loop that only the cap ends."""
 
 import asyncio
+import json
 import os
 import re
 import subprocess
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.frameworks
 
 ASK = [{"role": "user", "content": "Look until you find it."}]
 GPT, GEMINI = "gpt-5.5", "gemini-3.1-pro-preview"
+ON_BEDROCK = f"global.anthropic.{SONNET}"
 TOOL_CALL = {"repeat": True, "text": "Looking.", "tools": [{"name": "look", "input": {}}]}
 STEPS = [
     {**TOOL_CALL, "usage": {"output": 3300}, "final_delay": 0},
@@ -143,6 +145,35 @@ async def litellm_on_anthropic(url):
             pass
 
 
+def bedrock_session():
+    import boto3
+
+    return boto3.Session("dummy", "dummy", region_name="us-east-1")
+
+
+def boto3_converse(url):
+    client = bedrock_session().client("bedrock-runtime", endpoint_url=url)
+    messages = [{"role": "user", "content": [{"text": "Hello"}]}]
+    for _ in TURNS:
+        client.converse(modelId=ON_BEDROCK, messages=messages, inferenceConfig={"maxTokens": 4000})
+
+
+def boto3_stream(url):
+    client = bedrock_session().client("bedrock-runtime", endpoint_url=url)
+    body = json.dumps({"anthropic_version": "bedrock", "max_tokens": 4000, "messages": ASK})
+    for _ in TURNS:
+        assert list(client.invoke_model_with_response_stream(modelId=ON_BEDROCK, body=body)["body"])
+
+
+def strands(url):
+    from strands import Agent, tool
+    from strands.models import BedrockModel
+
+    settings = {"model_id": ON_BEDROCK, "max_tokens": 4000, "streaming": False}
+    model = BedrockModel(boto_session=bedrock_session(), endpoint_url=url, **settings)
+    Agent(model, tools=[tool(look)], callback_handler=None)("Look until you find it.")
+
+
 def assert_capped(result):
     print(f"${billed():.3f} served, ${result.spend_usd:.3f} counted")
     assert 0.4 <= billed() <= 0.5
@@ -159,14 +190,14 @@ def assert_capped(result):
         *(openai_chat, openai_chat_stream, openai_responses_stream),
         *(anthropic_messages, anthropic_stream, google_genai, google_genai_stream),
         *(langgraph_on_openai, langgraph_on_anthropic, openai_agents, pydantic_ai),
-        *(litellm_on_openai, litellm_on_anthropic),
+        *(litellm_on_openai, litellm_on_anthropic, boto3_converse, boto3_stream, strands),
     ],
 )
 def test_one_line_caps_it(agent):
     with (
         model_api(STEPS, sized=True) as url,
         instrument_http(),
-        Run("test", max_cost_usd=0.5, max_iterations=3, hard_cap=True) as run,
+        Run("test", max_cost_usd=0.5, max_iterations=3) as run,
     ):
         for iteration in run:
             if coroutine := agent(url):
@@ -175,7 +206,7 @@ def test_one_line_caps_it(agent):
     assert_capped(run.result)
 
 
-@pytest.mark.parametrize("agent", [openai_chat, anthropic_messages, google_genai])
+@pytest.mark.parametrize("agent", [openai_chat, anthropic_messages, google_genai, boto3_converse])
 def test_the_sdk_does_not_retry_a_refusal(agent, monkeypatch):
     from fullsend_otel._gate.gate import Gate
 
@@ -184,7 +215,7 @@ def test_the_sdk_does_not_retry_a_refusal(agent, monkeypatch):
     with (
         model_api(STEPS, sized=True) as url,
         instrument_http(),
-        Run("test", max_cost_usd=0.001, hard_cap=True) as run,
+        Run("test", max_cost_usd=0.001) as run,
         run.iteration(),
     ):
         agent(url)
@@ -210,16 +241,3 @@ def test_the_manuals_example_is_capped(number):
     assert 0.4 <= billed() <= 0.5
     assert metrics()["spend_usd"] == pytest.approx(billed(), abs=0.005)
     assert metrics()["stop_reason"] == "max_cost_usd"
-
-
-def test_a_gemini_client_that_was_made_inside_a_run_works_after_it():
-    from google import genai
-
-    async def work(url):
-        async with Run("test") as run, run.iteration():
-            client = genai.Client(api_key="dummy", http_options={"base_url": url}).aio
-        async with client:
-            return await client.models.generate_content(model=GEMINI, contents="Hello")
-
-    with model_api(STEPS) as url, instrument_http():
-        assert asyncio.run(work(url)).text == "Hi"

@@ -7,13 +7,16 @@ import ssl
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import grpc
 import pytest
 import requests
+import trustme
 from cryptography import x509
 
 from fullsend_otel import ConfigError, Run
@@ -268,6 +271,41 @@ def test_a_client_that_does_not_trust_the_proxy_is_warned_of(model, caplog):
             session.post(f"{url}/v1/messages", json=ASK, verify="ca.pem")
         wait_for(lambda: "does not trust the proxy's certificate for model.test" in caplog.text)
     assert not server_log()
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:9/", "https://other.test:9/", "{}/v1/messages"])
+def test_a_closed_port_is_a_connection_error(url, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", gateway := "http://127.0.0.1:7")
+    with proxied(max_cost_usd=1) as (run, session), pytest.raises(requests.ConnectionError):
+        session.post(url.format(gateway), json=ASK)
+    assert run.result.unconfirmed_usd == 0
+
+
+@pytest.mark.parametrize("secure", [True, False], ids=["tls", "plain"])
+def test_grpc_is_tunnelled_unread_and_makes_the_cost_a_floor(secure):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path("ca.pem")
+    issued = authority.issue_cert("model.test")
+    pair = issued.private_key_pem.bytes(), issued.cert_chain_pems[0].bytes()
+    echo = {"b": grpc.unary_unary_rpc_method_handler(lambda request, _: request)}
+    server = grpc.server(ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("a", echo)])
+    if secure:
+        server.add_secure_port("127.0.0.1:8443", grpc.ssl_server_credentials([pair]))
+        channel = "secure_channel(host, grpc.ssl_channel_credentials(open('ca.pem', 'rb').read()))"
+    else:
+        server.add_insecure_port("127.0.0.1:8443")
+        channel = "insecure_channel(host)"
+    server.start()
+    agent = python(f"""
+        import grpc
+        host = "model.test:8443"
+        print(grpc.{channel}.unary_unary("/a/b")(b"echo", timeout=20).decode())
+    """)
+    done = cli("run", "--max-cost-usd", 1, "--proxy-host", "model.test", *agent)
+    server.stop(0).wait()
+    assert (done.returncode, done.stdout) == (0, "echo\n")
+    assert "a client speaks only HTTP/2 to model.test" in done.stderr
+    assert metrics()["cost_source"] == "unknown"
 
 
 def test_a_request_that_cannot_be_read_is_answered_and_not_sent(model):

@@ -1,4 +1,4 @@
-"""The real agent CLIs under `--proxy`, over TLS, against a model server whose log is the truth."""
+"""The real agent CLIs behind the proxy, over TLS, against a model server whose log is the truth."""
 
 import json
 import shlex
@@ -52,9 +52,7 @@ def subagents(tool, count, **arguments):
 
 def capped(name, steps, argv, env=lambda url: {}, rates=RATES, flags=()):
     with model_api(steps, sized=True, tls_host="model.test") as url:
-        flags = [*flags, "--proxy", "--max-cost-usd", 1, "--max-iterations", 2]
-        if name in ("codex", "pi", "opencode"):  # their URL is in a file, and in no variable
-            flags += ["--proxy-host", "model.test"]
+        flags = [*flags, "--max-cost-usd", 1, "--max-iterations", 2]
         variables = {"SSL_CERT_FILE": str(Path("ca.pem").absolute()), **env(url)}
         done = wrap(name, url, *flags, "--", *argv, env=variables)
     found, truth = metrics(), billed(rates=rates)
@@ -68,7 +66,35 @@ def capped(name, steps, argv, env=lambda url: {}, rates=RATES, flags=()):
     assert found["cost_source"] != "unknown"
     assert len(spans(name="chat")) == sum("usage" in entry for entry in server_log())
     assert "came through the proxy" not in done.stderr
+    assert done.stderr.count("left of max_cost_usd") == 1
     return done
+
+
+def test_plain_claude():
+    capped("claude", [endless("claude")], [*shlex.split(CLAUDE), "--model", SONNET])
+
+
+def test_a_gateway_in_claudes_settings_is_found():
+    def env(url):
+        Path("home/.claude").mkdir(parents=True)
+        settings = {"env": {"ANTHROPIC_BASE_URL": url}}
+        Path("home/.claude/settings.json").write_text(json.dumps(settings))
+        return {"ANTHROPIC_BASE_URL": None}
+
+    capped("claude", [endless("claude", 9000)], [*shlex.split(CLAUDE), "--model", SONNET], env)
+
+
+@pytest.mark.parametrize(("name", "most"), [("claude", 1.12), ("codex", 1.2), ("pi", 1.2)])
+def test_an_agent_that_shows_each_request_is_capped_with_nothing_decrypted(name, most):
+    with model_api([endless(name)], sized=True, tls_host="model.test") as url:
+        ca = str(Path("ca.pem").absolute())
+        env = {"SSL_CERT_FILE": ca, "NODE_EXTRA_CA_CERTS": ca}
+        done = wrap(name, url, "--max-cost-usd", 1, "--", *command(name), env=env)
+    print(f"${billed():.3f} served")
+    assert 1 <= billed() <= most
+    assert done.returncode == 124
+    assert "proxy" not in done.stderr
+    assert done.stderr.count("max_cost_usd reached") == 1
 
 
 def test_plain_claude_in_a_script():
@@ -79,7 +105,7 @@ def test_claude_with_four_subagents_and_long_replies():
     first = subagents("Agent", 4, subagent_type="general-purpose", run_in_background=False)
     steps = [first, endless("claude", 9000, miss=True)]
     flags = ["--model", SONNET, "--verbose", "--output-format", "stream-json"]
-    capped("claude", steps, [*shlex.split(CLAUDE), *flags])
+    capped("claude", steps, [*shlex.split(CLAUDE), *flags], flags=["--proxy"])
     assert "SUBTASK" in Path("request_2.json").read_text()
 
 
@@ -96,7 +122,9 @@ def test_a_model_with_no_listed_price_is_capped_at_the_cautious_rate():
 
 
 def test_claude_with_message_threads_is_stopped_at_the_cap():
-    capped("claude", [endless("claude")], command("claude"), lambda url: FIRST_PARTY)
+    capped(
+        "claude", [endless("claude")], command("claude"), lambda url: FIRST_PARTY, flags=["--proxy"]
+    )
     assert json.loads(Path("request_2.json").read_text())["thread"]["type"] == "continue"
 
 
@@ -108,7 +136,7 @@ def test_a_small_job_ends_under_the_cap_with_the_agents_own_traffic_on(name):
     argv = shlex.split(CLAUDE) if name == "claude" else command(name)
     with model_api([*steps, last], sized=True, tls_host="model.test") as url:
         env = {"SSL_CERT_FILE": str(Path("ca.pem").absolute()), **FIRST_PARTY}
-        flags = "--proxy", "--proxy-host", "model.test", "--max-cost-usd", 1
+        flags = "--proxy", "--max-cost-usd", 1
         done = wrap(name, url, *flags, "--", *argv, env=env, files=own_traffic_on(name, url))
     assert done.returncode == 0, done.stderr
     assert metrics()["cost_source"] != "unknown"
@@ -130,7 +158,7 @@ def test_claude_on_vertex():
             "CLOUD_ML_REGION": "global",
         }
 
-    capped("claude", [endless("claude")], command("claude"), env)
+    capped("claude", [endless("claude")], command("claude"), env, flags=["--proxy"])
     assert server_log()[-1]["path"].endswith(":streamRawPredict")
 
 
@@ -172,7 +200,7 @@ def test_opencode_with_a_subagent():
 
 
 def test_pi():
-    capped("pi", [endless("pi", 6000)], command("pi"))
+    capped("pi", [endless("pi", 6000)], command("pi"), flags=["--proxy"])
 
 
 def test_a_python_script():

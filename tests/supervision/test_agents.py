@@ -37,7 +37,7 @@ def true_spend():
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_cost_and_tokens_are_read(name):
     with model_api(conversation(name, 3)) as url:
-        done = wrap(name, url, "--max-cost-usd", 5, *command(name))
+        done = wrap(name, url, "--no-proxy", "--max-cost-usd", 5, *command(name))
     found = metrics()
     assert done.returncode == 0, done.stderr
     assert found["runtime"] == name
@@ -51,7 +51,7 @@ def test_cost_and_tokens_are_read(name):
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_an_agent_that_gets_only_an_error_costs_a_known_nothing(name):
     with model_api([{"status": 400, "repeat": True}]) as url:
-        done = wrap(name, url, "--max-cost-usd", 5, *command(name))
+        done = wrap(name, url, "--no-proxy", "--max-cost-usd", 5, *command(name))
     assert metrics()["spend_usd"] == 0 and metrics()["cost_source"] == "reported"
     assert "cannot count" not in done.stderr
 
@@ -60,7 +60,7 @@ def test_an_agent_that_gets_only_an_error_costs_a_known_nothing(name):
     ("name", "most"), [("claude", 1.1), ("pi", 1.2), ("codex", 1.2), ("opencode", 1.2)]
 )
 def test_a_one_dollar_hard_cap_holds(name, most):
-    flags = ["--hard-cap", "--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"]
+    flags = ["--no-proxy", "--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"]
     with model_api(conversation(name, 4, 40)) as url:
         done = wrap(name, url, *flags, *command(name))
     print(f"{name}: ${true_spend():.2f} served, ${metrics()['spend_usd']:.2f} counted")
@@ -77,12 +77,12 @@ def test_claude_code_stops_at_the_cap_behind_a_launcher(launcher):
     Path("home/repo/node_modules/.bin/claude").symlink_to(PROGRAMS / "claude")
     argv = [*launcher.split(), "claude", *ARGUMENTS["claude"].split()]
     with model_api(conversation("claude", 40)) as url:
-        done = wrap("claude", url, "--hard-cap", "--max-cost-usd", 0.5, "--", *argv)
+        done = wrap("claude", url, "--max-cost-usd", 0.5, "--", *argv)
     assert 0.5 <= true_spend() <= 0.6, done.stderr
 
 
 def test_plain_claude_code_gets_the_cap_once():
-    flags = ["--hard-cap", "--max-cost-usd", 0.5, "--max-iterations", 3, "--validate", "false"]
+    flags = ["--no-proxy", "--max-cost-usd", 0.5, "--max-iterations", 3, "--validate", "false"]
     argv = ["claude", "-p", "task", "--model", SONNET, "--allowedTools", "Bash"]
     with model_api(conversation("claude", 40)) as url:
         done = wrap("claude", url, *flags, *argv)
@@ -106,7 +106,7 @@ def test_a_subagent_of_codex_is_counted():
 
 
 def test_the_contracts_cap_is_soft_by_an_iteration():
-    flags = ["--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"]
+    flags = ["--soft-cap", "--max-cost-usd", 1, "--max-iterations", 3, "--validate", "false"]
     with model_api(conversation("claude", 4, 40)) as url:
         wrap("claude", url, *flags, *command("claude"))
     assert round(metrics()["total_cost_usd"], 2) == true_spend() == 4.4

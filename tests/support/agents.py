@@ -90,6 +90,14 @@ def run_in_repo(name, url, argv, env=None, files=None, stdin=""):
 
     `files` are added under HOME. A value of None in `env` removes the variable.
     """
+    env, repo = prepare(name, url, env, files)
+    return subprocess.run(
+        argv, cwd=repo, env=env, input=stdin, capture_output=True, text=True, timeout=170
+    )
+
+
+def prepare(name, url, env=None, files=None):
+    """The environment and the folder for agent `name`."""
     interfaces = {interface for _, interface in socket.if_nameindex()}
     assert interfaces == {"lo"}, "agents run only in a network namespace: use make test-agents"
     home, repo = Path("home").absolute(), Path("home/repo").absolute()
@@ -111,9 +119,7 @@ def run_in_repo(name, url, argv, env=None, files=None, stdin=""):
     }
     env = {key: value for key, value in env.items() if value is not None}
     subprocess.run(["git", "init", "--quiet"], cwd=repo, env=env, check=True)
-    return subprocess.run(
-        argv, cwd=repo, env=env, input=stdin, capture_output=True, text=True, timeout=170
-    )
+    return env, repo
 
 
 def _settings(name, url):

@@ -48,9 +48,10 @@ def command(
             raise ConfigError("give --usd, --runs or both")
         if usd and not 1e-6 <= usd <= MAX_USD:
             raise ConfigError(f"--usd must be from 0.000001 to {MAX_USD}")
-        if (usd and not account.budget.max_nanos) or (runs and not account.budget.max_runs):
-            limit = "max_cost_usd" if usd and not account.budget.max_nanos else "max_runs"
-            raise ConfigError(f"{account} has no {limit} to raise")
+        if usd and account.budget.max_nanos is None:
+            raise ConfigError(f"{account} has no max_cost_usd to raise")
+        if runs and account.budget.max_runs is None:
+            raise ConfigError(f"{account} has no max_runs to raise")
         if not reason.strip():
             raise ConfigError("--reason is empty")
         grant = Grant(nanos(usd or 0), runs or 0, _person(), now, valid_unicode(reason))

@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import click
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
-from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
 from fullsend_otel._run.options import read_options
@@ -24,6 +25,7 @@ from fullsend_otel._supervision.loop import Agent, StuckLimit, Supervisor, Valid
 if TYPE_CHECKING:
     from fullsend_otel._cli.github import GitHubStep
     from fullsend_otel._config.harness import Harness
+    from fullsend_otel._proxy.settings import ProxySettings
 
 _VALIDATE_TIMEOUT_MINUTES = 30
 _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
@@ -32,21 +34,23 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--max-cost-usd", type=flags.AMOUNT, help="The cap in dollars; 0 is unlimited.")
 @click.option(
-    "--hard-cap",
-    is_flag=True,
-    help="Count estimated spend too, and interrupt the agent at a limit.",
+    "--hard-cap/--soft-cap",
+    default=None,
+    help="Stop the agent at a limit, or check only between iterations.  [default: hard, but soft "
+    "for a harness's cap and around fullsend]",
 )
 @click.option(
-    "--proxy",
-    is_flag=True,
-    help="Read every model request, and refuse one that could pass a limit. Implies --hard-cap.",
+    "--proxy/--no-proxy",
+    default=None,
+    help="Read the agent's model requests, and refuse one that could pass a limit.  [default: "
+    "where spend is limited and the output does not show each request]",
 )
 @click.option(
     "--proxy-host",
     "proxy_hosts",
     metavar="HOST[:PORT]",
     multiple=True,
-    help="Another model host for --proxy to read. Repeatable.",
+    help="Another model host to read. Implies --proxy. Repeatable.",
 )
 @click.option("--max-iterations", type=click.IntRange(min=1), help="How many tries.  [default: 1]")
 @click.option(
@@ -99,7 +103,7 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
 @click.option(
     "--export-timeout",
     type=flags.AMOUNT,
-    help="Seconds to wait for the collector at exit.  [default: 1.5]",
+    help="Seconds to wait for the collector at exit.  [default: 10]",
 )
 @click.option(
     "--notify",
@@ -136,9 +140,7 @@ def command(
 
     \b
     Example:
-      fullsend-otel run --max-cost-usd 5 --max-iterations 4 --validate 'pytest -q' --progress -- \\
-          claude -p 'Fix the failing tests' --output-format stream-json --verbose \\
-          --permission-mode acceptEdits --allowedTools 'Bash(pytest:*)'
+      fullsend-otel run --max-cost-usd 5 -- claude -p 'Fix the failing tests'
     """
     log_to()
     step = _github_step()
@@ -147,14 +149,16 @@ def command(
             raise ConfigError("run needs Linux or macOS; on Windows, use WSL or the Python library")
         agent = _agent(argv, retry_command, progress, quiet)
         stuck_limit = StuckLimit(stop_if_stuck) if stop_if_stuck else None
-        loaded, defaults = None, {"name": "agent" if agent.refusal else PurePath(argv[0]).name}
+        given = {key: value for key, value in arguments.items() if value is not None}
+        if given["proxy_hosts"] and not given.setdefault("proxy", True):
+            raise ConfigError("--proxy-host needs the proxy; leave out --no-proxy")
+        loaded, name = None, "agent" if agent.refusal else PurePath(argv[0]).name
+        arguments = {"name": name} | given
         if harness:
             from fullsend_otel._config.harness import load_harness
 
             loaded = load_harness(harness, fullsend_dir)
-            defaults = loaded.run_arguments()
-        given = {key: value for key, value in arguments.items() if value is not None}
-        arguments = defaults | given
+            arguments = loaded.run_arguments(given)
         fullsend = fullsend_run(argv)
         if fullsend and (validate is not None or feedback or retry_command or stuck_limit):
             fullsend = None
@@ -167,7 +171,10 @@ def command(
         if validate_timeout_minutes is None:
             validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
         validation = _validation(validate, validate_timeout_minutes, feedback, loaded)
+        proxy, hosts = arguments.pop("proxy", None), arguments.pop("proxy_hosts")
         options = read_options(arguments)
+        if proxy or (proxy is None and options.limits_spend and not agent.shows_each_request):
+            options.proxy = _proxy_settings(hosts, [*argv, *agent.retry_argv])
         if not options.limits.max_cost_usd and any(
             word.partition("=")[0] == "--max-cost-usd" for word in argv
         ):
@@ -185,12 +192,33 @@ def command(
         supervisor: Supervisor | Wrapper = Wrapper(options, fullsend, console, quiet)
     else:
         supervisor = Supervisor(options, agent, validation, console, stuck_limit)
-    status = supervisor.run()
+    try:
+        status = supervisor.run()
+    except ProxyError as error:
+        log.error(_no_proxy(error))
+        supervisor.flush()
+        raise SystemExit(2) from None
     _summarise(supervisor.result)
     if step:
         step.finish(options.name, supervisor.result)
     supervisor.flush()
     raise SystemExit(status)
+
+
+def _proxy_settings(hosts: Sequence[str], argv: Sequence[str]) -> ProxySettings:
+    from fullsend_otel._proxy.settings import ProxySettings
+
+    try:
+        return ProxySettings(hosts, os.environ, argv)
+    except ProxyError as error:
+        raise ConfigError(_no_proxy(error)) from None
+
+
+def _no_proxy(error: ProxyError) -> str:
+    return (
+        f"the agent is not started, as its model requests cannot be read: {error}. With "
+        "--no-proxy it runs, and only the usage that it prints is counted"
+    )
 
 
 def _agent(argv: tuple[str, ...], retry_command: str | None, progress: bool, quiet: bool) -> Agent:

@@ -1,0 +1,83 @@
+"""Takes the caller's run along to the work that it gives a pool or a process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context
+
+from fullsend_otel._run.ambient import here
+from fullsend_otel._run.children import Children
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.options import Options
+from fullsend_otel._run.parent import Terms
+from fullsend_otel._run.starting import start_worker, terms_for_children, worker_options
+from fullsend_otel._telemetry import tracing
+
+# What a new process calls before its first work for a run.
+SetUp = Callable[[], object]
+# The run that this process last worked for, by the process's id.
+_workers: dict[int, LiveRun] = {}
+
+
+def submit(set_up: SetUp, original: Any, /, *args: Any, **named: Any) -> Any:
+    """For a pool's methods, which take the work first."""
+    if (place := here()) and args:
+        args = (_Work(args[0], place.run, set_up), *args[1:])
+    elif place and "func" in named:
+        named["func"] = _Work(named["func"], place.run, set_up)
+    return original(*args, **named)
+
+
+def start(set_up: SetUp, original: Any) -> None:
+    process, place = original.__self__, here()
+    if not place or "run" in vars(process):
+        return original()  # type: ignore[no-any-return]
+    process.run = _Work(process.run, place.run, set_up)
+    try:
+        return original()  # type: ignore[no-any-return]
+    finally:
+        del process.run
+
+
+class _Work:
+    """A thread or a fork calls it as it is. Any other process gets it pickled."""
+
+    def __init__(self, work: Callable[..., Any], run: LiveRun, set_up: SetUp) -> None:
+        self._work, self._run, self._set_up = work, run, set_up
+        self._context = context.get_current()
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        return _call(self._context, self._work, args, named)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._run.forked:
+            self._run.observer(Children).listen()
+        options, terms = worker_options(self._run), terms_for_children(self._run)
+        return _WorkElsewhere, (self._work, self._set_up, options, terms)
+
+
+class _WorkElsewhere:
+    def __init__(
+        self, work: Callable[..., Any], set_up: SetUp, options: Options, terms: Terms
+    ) -> None:
+        self._work, self._set_up, self._options, self._terms = work, set_up, options, terms
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        worker = _workers.get(os.getpid())
+        if not worker or worker.terms.address != self._terms.address:
+            if worker and not worker.ended.is_set():
+                worker.finish()
+            self._set_up()
+            worker = _workers[os.getpid()] = start_worker(self._options, self._terms)
+        return _call(tracing.context_inside(worker), self._work, args, named)
+
+
+def _call(inside: context.Context, work: Callable[..., Any], args: Any, named: Any) -> Any:
+    token = context.attach(inside)
+    try:
+        return work(*args, **named)
+    finally:
+        context.detach(token)
