@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from fullsend_otel._config.price_list import look_up
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.usage import OUTPUT, STANDARD, UsageEvent
 from fullsend_otel._sources.base import Runtime
@@ -93,9 +94,13 @@ class LiveIteration:
             spans.tool_span(state, tool) for tool in tally.tools.values()
         ]
 
+    def models_at_cautious_rate(self) -> list[str]:
+        estimated = (model for model, usage in self.state.models.items() if usage.estimated_usd)
+        return [model for model in estimated if self._meter.price_of(model, STANDARD) is CAUTIOUS]
+
     def _default_model(self, runtime: Runtime) -> str:
         ours, theirs = self.tally.model, runtime.invocation.model_argument(runtime.name)
         # Behind a script, an -m may be anybody's: a module's name, or a memory limit.
         doubtful = ours and runtime.invocation.arguments_of(runtime.name) is None
-        unpriced = doubtful and not self._meter.price_of(theirs, STANDARD)
+        unpriced = doubtful and self._meter.price_of(theirs, STANDARD) in (None, CAUTIOUS)
         return ours if not theirs or unpriced else theirs

@@ -24,6 +24,8 @@ def findings(
     bypassed = start.proxy and _bypassed_proxy(iteration)
     if bypassed:
         warnings.once(bypassed)
+        for model in iteration.models_at_cautious_rate():
+            warnings.once(explain.cautious_rate(model))
     if limits.dollar_cap and not usage.reported_usd:
         event = zero_cost(iteration)
         failed = state.stream_error or iteration.tally.metered_by

@@ -248,7 +248,7 @@ def test_spend_that_could_not_be_booked_is_booked_by_send(store, request, collec
 
 def start_24(script):
     agent = ["sh", "-c", f"echo $PPID >> admitted; {script}", "sh", *costing(0.25)]
-    argv = [*forked_command(), "run", "-q", "--max-cost-usd", "0.25", *agent]
+    argv = [*forked_command(), "run", "-q", "--soft-cap", "--max-cost-usd", "0.25", *agent]
     return [subprocess.Popen(argv, stdin=subprocess.DEVNULL) for _ in range(24)]
 
 

@@ -34,14 +34,25 @@ def test_the_override_that_names_the_most_keys_applies(store):
 
 
 def test_an_override_keeps_the_limits_that_it_does_not_name():
-    overrides = "[{team: a, max_cost_usd: 0}]"
+    overrides = "[{team: a, max_cost_usd: unlimited}]"
     define(f"{{name: b, per: [team], max_cost_usd: 2, max_runs: 1, overrides: {overrides}}}")
     assert spend(5, max_iterations=2, labels={"team": "a"}).spend_usd == 10
     assert spend(5, labels={"team": "a"}).iterations == 0
 
 
+@pytest.mark.parametrize(("limit", "grant"), [("max_cost_usd", "--usd"), ("max_runs", "--runs")])
+def test_a_limit_of_0_admits_no_run_until_a_grant(store, limit, grant):
+    define(f"{{name: b, per: [team], {limit}: unlimited, overrides: [{{team: a, {limit}: 0}}]}}")
+    assert spend(1, max_iterations=2, labels={"team": "b"}).spend_usd == 2
+    refused = spend(1, labels={"team": "a"})
+    assert (refused.stop_reason, refused.iterations) == ("shared_budget", 0)
+    assert cli("grant", "b", "team=a", grant, 1, "--reason", "one more").returncode == 0
+    assert spend(1, max_iterations=1, labels={"team": "a"}).spend_usd == 1
+    assert spend(1, labels={"team": "a"}).iterations == 0
+
+
 def test_a_run_that_lacks_the_key_passes_an_optional_budget_by(store):
-    optional = "{name: pr, per: [work_item], max_cost_usd: 1, optional: true}"
+    optional = "{name: pr, per: [work_item], max_cost_usd: 1, optional: TRUE}"
     define(optional)
     assert spend(1, max_iterations=3).spend_usd == 3
     define(optional, "{name: all, max_cost_usd: 50}")
@@ -187,7 +198,7 @@ def test_a_run_waits_for_reservations_but_not_for_spend(store, holder_spends, st
 
 def test_a_wait_ends_at_its_time_or_at_a_signal():
     define("{name: all, max_cost_usd: 2}", settings="wait_seconds: 600")
-    with Run("holder", max_cost_usd=2):
+    with Run("holder", max_cost_usd=2, hard_cap=False):
         with start_waiting() as waiter:
             waiter.terminate()
             assert waiter.wait() == 128 + signal.SIGTERM

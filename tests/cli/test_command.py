@@ -164,7 +164,7 @@ def test_a_cost_that_is_no_amount_is_unknown(figure):
 
 def test_the_zero_cost_warning_names_the_missing_flag():
     stand_in("claude", "echo Done.")
-    done = cli("run", "--max-cost-usd", 1, "./claude", "-p", "hello")
+    done = cli("run", "--max-cost-usd", 1, "--no-proxy", "./claude", "-p", "hello")
     assert "Run claude with --output-format stream-json --verbose" in done.stderr
     assert events() == ["fullsend.zero_cost"]
 

@@ -95,10 +95,9 @@ def test_plain_claude_code_that_stops_itself_at_the_cap_has_not_failed(flags):
 
 def test_tokens_with_no_price_do_not_run_on_for_ever():
     usage = '"usage": {"input": 10, "output": 9000}'
-    line = (
-        '{"type": "message_end", "message": {"role": "assistant", "model": "odd", %s, "n": \'$n\'}}'
-    )
-    agent = stand_in("pi", f"for n in 1 2 3; do echo '{line % usage}'; done; exec sleep 60")
+    message = f'"role": "assistant", "model": "odd", {usage}, "timestamp": \'$n\''
+    line = f'{{"type": "message_end", "message": {{{message}}}}}'
+    agent = stand_in("pi", f"for n in 1 2 3; do echo '{line}'; done; exec sleep 60")
     done = cli("run", *CAP.split(), agent, "--mode", "json")
     assert done.returncode == 124
     assert "next: give the model's price" in done.stderr

@@ -40,7 +40,7 @@ def test_a_budget_stop_gives_outputs_a_summary_and_annotations():
     }
     summary = Path("summary").read_text()
     assert "### &lt;b&gt;\\|x: degraded" in summary and "| \\$1.20 | \\$1.00 | yes | 2 |" in summary
-    warning, _, stop = annotations(done)
+    warning, stop = annotations(done)
     assert warning == "::warning title=fullsend-otel::spend is $1.20, past 80%25 of the $1.00 cap"
     assert "over budget" in stop
 

@@ -56,7 +56,7 @@ def test_running_out_of_iterations_is_not_over_budget(iterations, caplog):
     assert result.stop_reason == "max_iterations"
     assert "over_budget" not in metrics()
     assert root_span()["attributes"]["fullsend.over_budget"] is False
-    assert "remaining retries, if any, are skipped" in caplog.text
+    assert "has reached the $1.00 cap" in caplog.text
     assert "not started" not in caplog.text
 
 

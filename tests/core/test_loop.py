@@ -78,7 +78,7 @@ def test_unconfirmed_money_bars_an_iteration_and_is_named():
     loop = (run := Driver(max_cost_usd=1, hard_cap=True)).begin(0.25).end()
     run.meter.keep(Usage(estimated_usd=0.75))
     assert loop.begin("span", 2).reason == "max_cost_usd"
-    assert "$0.75 is set aside" in loop.news[-1].message
+    assert "$0.75 is set aside" in loop.news[-1].text
     assert run.finish().unconfirmed_usd == 0.75
 
 

@@ -157,8 +157,11 @@ def test_a_full_disk_leaves_the_cap_and_the_export(collector):
 
     # Neither Python nor coverage may write a file of its own.
     env = collector.env | {"PYTHONDONTWRITEBYTECODE": "1", "COVERAGE_PROCESS_CONFIG": ""}
-    flags = [*OVER_BUDGET, "--export-timeout", 30]
-    done = cli("run", *flags, *costing(1), env=env, preexec_fn=fill_disk)
+    done = cli("run", *OVER_BUDGET, *costing(1), env=env, preexec_fn=fill_disk)
+    assert done.returncode == 2 and "cannot be read: File too large" in done.stderr
+    collector.requests.clear()
+    collector.spans.clear()
+    done = cli("run", *OVER_BUDGET, "--no-proxy", *costing(1), env=env, preexec_fn=fill_disk)
     check_only_one_fault_was_reported(done, collector, "cannot write")
 
 

@@ -101,7 +101,7 @@ def test_a_programs_total_counts_whatever_it_calls_the_line(kind):
 )
 def test_a_hard_cap_that_cannot_see_output_tokens_says_so(recording, flag, warns):
     agent = ["sh", "-c", 'cat "$0"', RECORDINGS / recording, flag]
-    words = cli("run", "--hard-cap", "--max-cost-usd", 9, *agent).stderr
+    words = cli("run", "--no-proxy", "--max-cost-usd", 9, *agent).stderr
     assert ("cannot see Claude Code's output tokens" in words) == warns
 
 

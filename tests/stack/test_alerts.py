@@ -41,6 +41,16 @@ def test_first_run_ever_is_told_of_with_the_shipped_timing(tmp_path):
     }
 
 
+def test_a_soft_cap_that_counts_priced_tokens_raises_no_zero_cost_alert(stack):
+    usage = '{"type": "turn.completed", "usage": {"input_tokens": 1000, "output_tokens": 10}}'
+    flags = "--soft-cap", "--max-cost-usd", "1", "--model", "gpt-5.5", "--runtime", "codex"
+    real_runs.start(stack, "priced", f"echo '{usage}'", *flags).wait()
+    assert real_runs.metrics("priced")["zero_cost_iterations"] == 1
+    real_runs.run(stack, "silent", None, "--max-cost-usd", "1")
+    eventually(lambda: stack.told("FullsendZeroCost", agent="silent"))
+    assert not stack.told("FullsendZeroCost", agent="priced")
+
+
 def test_zero_cost_over_grpc_is_told_of_as_unknown_spend(stack):
     run = real_runs.run(stack, "mute", None, "--max-cost-usd", "1", grpc=True)
 

@@ -9,7 +9,7 @@ from fullsend_otel import Run
 from support import COMMAND, RECORDINGS, cli, events, metrics, python, spans, wait_for
 from support.agents import stand_in
 
-HARD = ["run", "--hard-cap", "--max-cost-usd", 1]
+HARD = ["run", "--no-proxy", "--max-cost-usd", 1]
 SPENDER = """
     def leave(number, frame):
         open("signal", "w").write(signal.Signals(number).name)
@@ -69,7 +69,7 @@ def test_a_last_word_that_reaches_the_cap_fails_nothing():
 def test_claude_is_given_the_remainder(own, given):
     stand_in("claude", "echo '{\"total_cost_usd\": 0.4}'; false")
     cli(*HARD, "--max-iterations", 2, "./claude", *own)
-    cli("run", "--max-cost-usd", 1, "./claude", *own)
+    cli(*HARD, "--soft-cap", "./claude", *own)
     assert Path("argv").read_text().splitlines() == [*given, " ".join(own)]
 
 
@@ -91,22 +91,18 @@ def test_tokens_with_no_price_are_not_retried():
     assert cli(*HARD, "--prices", "prices.json", *agent).returncode == 1
 
 
-def test_without_the_flag_estimates_do_not_count_but_are_told():
-    flags = [
-        "--max-cost-usd",
-        0.01,
-        "--max-iterations",
-        3,
-        "--model",
-        "gpt-5.5",
-        "--validate",
-        "false",
-    ]
-    done = cli("run", *flags, "cat", RECORDINGS / "codex/success.jsonl")
-    assert done.returncode == 1
-    assert metrics()["iterations"] == 3
-    assert metrics()["total_cost_usd"] == 0
-    assert done.stderr.count("price at $0.0573, which the cap counts only with --hard-cap") == 3
+def test_a_soft_cap_counts_estimates_too():
+    flags = "--soft-cap --max-cost-usd 0.01 --max-iterations 3 --model gpt-5.5 --validate false"
+    done = cli("run", *flags.split(), "cat", RECORDINGS / "codex/success.jsonl")
+    assert done.returncode == 124
+    found = metrics()
+    assert (found["iterations"], found["total_cost_usd"], found["over_budget"]) == (1, 0, True)
+
+
+def test_tokens_with_no_price_that_go_round_the_proxy_are_priced_cautiously_and_named():
+    done = cli("run", "--max-cost-usd", 1, "cat", RECORDINGS / "pi/unpriced_model.jsonl")
+    assert "my-local-model has no known price" in done.stderr
+    assert metrics()["spend_usd"] > 0
 
 
 def test_the_budget_warning_is_exported_while_the_iteration_runs(collector, monkeypatch):
@@ -148,11 +144,11 @@ def test_a_refusal_inside_a_task_group_ends_the_run_quietly():
     assert asyncio.run(main()).stop_reason == "max_cost_usd"
 
 
-def test_a_small_reported_cost_does_not_hide_a_large_estimate(caplog):
-    with Run("test", max_cost_usd=1) as run, run.iteration() as iteration:
+def test_a_small_reported_cost_does_not_hide_a_large_estimate():
+    with Run("test", max_cost_usd=1, hard_cap=False) as run, run.iteration() as iteration:
         iteration.record(cost_usd=0.01)
         iteration.record(model="claude-sonnet-4-6", output_tokens=200_000)
-    assert "price at $3.00, which it counts only with --hard-cap" in caplog.text
+        assert run.remaining_usd == 0
 
 
 @pytest.mark.parametrize(("cost", "warns"), [(1.1, False), (5, True)])

@@ -13,7 +13,7 @@ from support.agents import stand_in
 
 STREAM = ["-p", "task", "--output-format", "stream-json", "--verbose"]
 FAILING = ["--max-iterations", 4, "--validate", "false"]
-HARD = ["--hard-cap", "--max-cost-usd", 1]
+HARD = ["--no-proxy", "--max-cost-usd", 1]
 
 
 def printing(*events):
@@ -34,18 +34,19 @@ def printing(*events):
 def test_an_agent_that_hides_its_usage_is_not_retried_under_a_hard_cap(agent, flags):
     done = cli("run", *HARD, *FAILING, "env", "A=1", stand_in(agent, "echo started >&2"), "task")
     before_start = done.stderr.partition("started")[0]
-    assert f"with {flags}, or give fullsend-otel run --proxy" in before_start
+    assert f"with {flags}, or give fullsend-otel --proxy" in before_start
     assert done.returncode == 124
     assert metrics()["iterations"] == 1
     assert flags in metrics()["next_step"]
 
 
 @pytest.mark.parametrize(
-    ("limit", "iterations"), [(["--budgets", "budgets.yaml"], 1), (["--max-cost-usd", 1], 4)]
+    ("limit", "iterations"),
+    [("--budgets budgets.yaml", 1), ("--max-cost-usd 1", 1), ("--max-cost-usd 1 --soft-cap", 4)],
 )
 def test_nor_under_a_shared_budget_but_under_the_contracts_cap(limit, iterations):
     Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 5}]")
-    cli("run", *limit, *FAILING, stand_in("claude", "echo Done."), "-p", "task")
+    cli("run", *limit.split(), *FAILING, stand_in("claude", "echo Done."), "-p", "task")
     assert metrics()["iterations"] == iterations
 
 

@@ -40,7 +40,7 @@ def start(*args, **kwargs):
 
 
 def test_a_timeout_ends_the_whole_tree_and_the_run_unmarked():
-    flags = ["--timeout-minutes", 0.05, "--max-cost-usd", 1, "--max-iterations", 3]
+    flags = ["--timeout-minutes", 0.05, "--soft-cap", "--max-cost-usd", 1, "--max-iterations", 3]
     assert cli("run", *flags, *python(STUBBORN)).returncode == 124
     assert gone()
     found = metrics()

@@ -110,9 +110,8 @@ def test_a_bad_collector_gives_one_warning_and_send_mends_it(any_collector, faul
     any_collector.mode = fault
     if fault == "closed":
         any_collector.stop()
-    done = cli(
-        "run", "--max-iterations", 3, "--validate", "false", *costing(1), env=any_collector.env
-    )
+    flags = "--max-iterations", 3, "--validate", "false", "--export-timeout", 1.5
+    done = cli("run", *flags, *costing(1), env=any_collector.env)
     assert done.returncode == 1
     assert metrics()["total_cost_usd"] == 3
     assert done.stderr.count("warning") == done.stderr.count("fullsend-otel send") == 1
@@ -130,9 +129,10 @@ def test_a_bad_collector_gives_one_warning_and_send_mends_it(any_collector, faul
 def test_iterations_do_not_wait_for_a_hung_collector(collector):
     collector.mode = "hang"
     env = collector.env | {"OTEL_EXPORTER_OTLP_TIMEOUT": "600000"}
-    assert cli("run", "--max-iterations", 20, "false", env=env).returncode == 1
+    flags = "--max-iterations", 20, "--export-timeout", 1.5
+    assert cli("run", *flags, "false", env=env).returncode == 1
     assert metrics()["iterations"] == 20
-    assert len(collector.requests) == 1
+    assert len(collector.requests) == 2  # the first iteration's span, and the root span
 
 
 @pytest.mark.parametrize(("mode", "cause"), [("redirect", "HTTP 302"), ("html", "web page")])
@@ -417,3 +417,24 @@ def test_files_that_an_editor_saved_are_sent_the_same(collector):
         file.write_text(file.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
     assert "warning" not in cli("send", env=collector.env).stderr
     assert collector.spans == written
+
+
+def test_a_slow_collector_gets_every_span_with_no_flag(collector):
+    collector.mode = "slow"
+    done = cli("run", "--max-iterations", 3, "--validate", "false", *costing(1), env=collector.env)
+    assert "warning" not in done.stderr
+    assert ids(collector.spans) == ids(spans())
+    assert "delivered 0 runs" in cli("send", env=collector.env).stderr
+
+
+def test_the_root_span_overtakes_spans_that_hang_and_is_not_sent_twice(collector, monkeypatch):
+    collector.mode = "hang"
+    monkeypatch.setenv(*collector.env.popitem())
+    with Run("test", max_iterations=2, export_timeout=3) as run:
+        for iteration in run:
+            if iteration.number == 2:
+                wait_for(lambda: collector.requests)
+                collector.mode = "ok"
+    assert [span["name"] for span in collector.spans] == ["run"]
+    assert cli("send", env=collector.env).returncode == 0
+    assert ids(collector.spans) == ids(spans())

@@ -50,8 +50,10 @@ def test_a_run_that_goes_over_budget():
                     "fullsend.unknown_cost_iterations": 0,
                     "fullsend.mismatch_iterations": 0,
                     "fullsend.near_cap": True,
-                    "fullsend.interrupted": False,
+                    "fullsend.interrupted": True,
                     "fullsend.max_cost_usd": 0.03,
+                    "fullsend.hard_cap": True,
+                    "fullsend.metered": True,
                     "fullsend.label.team": "a",
                     "fullsend.usage.input_tokens": 9200,
                     "fullsend.usage.output_tokens": 150,
@@ -76,7 +78,7 @@ def test_a_run_that_goes_over_budget():
                 "children": [
                     {
                         "name": "agent",
-                        "status": {"code": 2, "message": "claude reported error_max_budget_usd"},
+                        "status": {"code": 2, "message": "stopped by max_cost_usd"},
                         "attributes": {
                             "fullsend.run_id": "*",
                             "fullsend.agent": "fix",
@@ -87,8 +89,10 @@ def test_a_run_that_goes_over_budget():
                             "fullsend.unknown_cost_iterations": 0,
                             "fullsend.mismatch_iterations": 0,
                             "fullsend.near_cap": True,
-                            "fullsend.interrupted": False,
+                            "fullsend.interrupted": True,
                             "fullsend.max_cost_usd": 0.03,
+                            "fullsend.hard_cap": True,
+                            "fullsend.metered": True,
                             "fullsend.label.team": "a",
                             "fullsend.usage.input_tokens": 9200,
                             "fullsend.usage.output_tokens": 150,
@@ -109,6 +113,7 @@ def test_a_run_that_goes_over_budget():
                             "gen_ai.provider.name": "anthropic",
                             "fullsend.runtime": "claude",
                             "fullsend.transcript_error": True,
+                            "fullsend.stop_reason": "max_cost_usd",
                         },
                         "events": {
                             "fullsend.budget_warning": {
@@ -178,7 +183,7 @@ def test_a_run_that_goes_over_budget():
             "reason": "max_cost_usd reached ($0.0358 of $0.03)",
             "next_step": "narrow the task or raise max_cost_usd, then run again",
             "limits_hit": ["max_cost_usd"],
-            "hard_cap": False,
+            "hard_cap": True,
             "total_cost_usd": 0.03585,
             "spend_usd": 0.03585,
             "unconfirmed_usd": 0.0,
