@@ -74,6 +74,8 @@ class Runtime(ABC):
     permission_flags: ClassVar[str] = ""
     # Arguments with which the CLI runs unattended. With none of them it wants the terminal.
     unattended_words: ClassVar[tuple[str, ...]] = ()
+    # Keeps an interactive session from handing its requests to a daemon, which has no proxy.
+    no_daemon_flag: ClassVar[str] = ""
     # What it prints, in place of JSON, when it stops at a budget from its command line.
     out_of_budget_text: ClassVar[str] = ""
     provider = ""

@@ -44,6 +44,7 @@ class Codex(Runtime):
     output_flags = "exec --json"
     permission_flags = "--sandbox workspace-write"
     unattended_words = ("exec", "e", "review")
+    no_daemon_flag = "--no-daemon"
     provider = "openai"
 
     def __init__(self, invocation: Invocation) -> None:

@@ -51,20 +51,20 @@ def launched(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
     return "", ()
 
 
-def with_flag(argv: Sequence[str], flag: str, value: str) -> Sequence[str]:
-    """`argv` with this value for a flag of the launched program."""
+def with_flag(argv: Sequence[str], flag: str, *value: str) -> Sequence[str]:
+    """`argv` with a flag of the launched program, and its value if it takes one."""
     own = list(launched(argv)[1])
     if _simple_script(argv[-3:]):
         # The shell has yet to expand the script, so it is only added to. The last flag counts.
-        return argv if "--" in own else [*argv[:-1], f"{argv[-1].strip()} {flag} {value}"]
+        return argv if "--" in own else [*argv[:-1], " ".join([argv[-1].strip(), flag, *value])]
     launcher = argv[: len(argv) - len(own)]
     end = own.index("--") if "--" in own else len(own)
     for index in reversed(range(end)):
         if own[index] == flag:
-            return [*launcher, *own[: index + 1], value, *own[index + 2 :]]
+            return [*launcher, *own[: index + 1], *value, *own[index + 1 + len(value) :]]
         if own[index].startswith(f"{flag}="):
-            return [*launcher, *own[:index], f"{flag}={value}", *own[index + 1 :]]
-    return [*launcher, *own[:end], flag, value, *own[end:]]
+            return [*launcher, *own[:index], "=".join([flag, *value]), *own[index + 1 :]]
+    return [*launcher, *own[:end], flag, *value, *own[end:]]
 
 
 def flag_value(arguments: Sequence[str], *names: str) -> str | None:

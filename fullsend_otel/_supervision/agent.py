@@ -22,7 +22,7 @@ from fullsend_otel._supervision.console import STDOUT
 from fullsend_otel._supervision.interrupter import Interrupter
 from fullsend_otel._supervision.narrator import Narrator
 from fullsend_otel._supervision.stdin import Replay
-from fullsend_otel._supervision.terminal import at_terminal, handed_over
+from fullsend_otel._supervision.terminal import at_terminal, handed_over, with_flag_if_known
 
 # What goes to our stdout: the agent's own bytes, a line for each of its steps, or nothing.
 Display = Literal["raw", "progress", "quiet"]
@@ -49,6 +49,8 @@ class AgentProcess:
         if run.limits.hard_cap and tells and self._direct and (remaining := run.remaining_usd()):
             argv, given = self._direct.with_budget(argv, remaining), argv
             self._budget_usd = 0.0 if argv == given else remaining
+        if self.interactive and run.start.proxy and self._direct:
+            argv = with_flag_if_known(argv, self._direct.no_daemon_flag)
         if run.limits.act_in_flight and self._direct and not run.start.proxy:
             price_list.preload()  # or the agent would spend on while its first cost is priced
         self._run, self._iteration, self._context = run, iteration, context

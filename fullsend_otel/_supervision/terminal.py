@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import termios
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from fullsend_otel._sources.launchers import with_flag
 from fullsend_otel._supervision.console import STDOUT, Console
 from fullsend_otel._supervision.signals import Signals
 
@@ -15,6 +17,19 @@ _STDIN = 0
 
 def at_terminal() -> bool:
     return os.isatty(_STDIN) and os.isatty(STDOUT)
+
+
+def with_flag_if_known(argv: Sequence[str], flag: str) -> Sequence[str]:
+    """An older release of the agent, or another of its subcommands, would refuse the flag."""
+    if not flag:
+        return argv
+    with suppress(OSError, subprocess.TimeoutExpired):
+        asked = subprocess.run(
+            with_flag(argv, "--help"), input=b"", capture_output=True, timeout=20
+        )
+        if flag.encode() not in asked.stdout:
+            return argv
+    return with_flag(argv, flag)
 
 
 @contextmanager

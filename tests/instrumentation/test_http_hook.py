@@ -5,7 +5,7 @@ import gc
 import json
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from importlib import import_module
 from pathlib import Path
 
@@ -82,7 +82,7 @@ def test_parallel_tasks_share_the_cap(package, url, body):
 
 
 def test_without_a_hard_cap_requests_are_counted_and_not_changed(url):
-    with Run("test", max_cost_usd=0.05) as run, run.iteration() as iteration:
+    with Run("test", max_cost_usd=0.05, hard_cap=False) as run, run.iteration() as iteration:
         for _ in range(2):
             httpx.post(url, json=ASK).raise_for_status()
         iteration.succeed()
@@ -147,11 +147,11 @@ def test_runs_in_threads_and_in_tasks_do_not_mix(url):
     assert asyncio.run(in_tasks()) == [1, 2, 3]
 
 
-def test_a_thread_without_the_runs_context_is_warned_of(url, caplog):
+def test_a_request_without_the_runs_context_is_warned_of(url, caplog):
     with Run("test") as run, run.iteration(), ThreadPoolExecutor() as pool:
-        pool.submit(copy_context().run, httpx.post, url, json=ASK).result()
-        assert "outside any run" not in caplog.text
         pool.submit(httpx.post, url, json=ASK).result()
+        assert "outside any run" not in caplog.text
+        Context().run(httpx.post, url, json=ASK)
     assert "a model request outside any run is not counted" in caplog.text
     assert run.result.spent["turns"] == 1
 

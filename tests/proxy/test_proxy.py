@@ -399,7 +399,7 @@ def test_after_sigkill_the_spend_is_kept_and_no_key_is_left(model, tmp_path, mon
 @pytest.mark.parametrize(
     ("arguments", "variables", "message"),
     [
-        ({"proxy_hosts": ["model.test"]}, {}, "needs --proxy"),
+        ({"proxy_hosts": ["model.test"]}, {}, "needs proxy=True"),
         ({"proxy": True, "proxy_hosts": "model.test"}, {}, "a list of hosts"),
         ({"proxy": True, "proxy_hosts": ["model.test:port"]}, {}, "--proxy-host"),
         ({"proxy": True}, {"https_proxy": "socks5://me:SECRET@other.test"}, "https_proxy"),

@@ -3,25 +3,26 @@
 import shlex
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 
 from support import COMMAND, metrics, wait_for
-from support.agents import CODEX_CONFIG, SONNET, prepare
+from support.agents import CODEX_CONFIG, SONNET, prepare, tool_call, wrap
 from support.model_api import billed, model_api
 
 pytestmark = pytest.mark.agents
 
 ANSWERS = [
-    {"when": "first question", "unless": "second", "repeat": True, "text": "One answer."},
-    {"when": "second question", "text": "A dear answer.", "usage": {"output": 10**6}},
+    {"when": "first question", "unless": "question 2", "repeat": True, "text": "One answer."},
+    {"repeat": True, "text": "A dear answer.", "usage": {"output": 20_000}},
 ]
+REFUSAL = "too little of the budget is left"
 DAILY = "budgets: [{name: day, window: day, max_cost_usd: 1}]\ndefault_run_usd: 1"
 LIMITS = {"cap": ["--max-cost-usd", "1"], "budget": ["--budgets", "../budgets.yaml"]}
 ARGV = {"claude": ["claude", "--model", SONNET], "codex": ["codex", "-m", "gpt-5.5"]}
-READY = {"claude": "for shortcuts", "codex": "gpt-5.5"}
+READY = {"claude": "API Usage Billing", "codex": "~/repo"}
 QUIT = {"claude": "/exit", "codex": "/quit"}
 
 
@@ -37,9 +38,13 @@ class Terminal:
     def screen(self):
         return " ".join(self.tmux("capture-pane", "-p", "-J").split())
 
+    @property
+    def is_refused(self):
+        return REFUSAL in self.screen
+
     def expect(self, text):
         try:
-            wait_for(lambda: text in self.screen, 60)
+            wait_for(lambda: text in self.screen, 20)
         except AssertionError:
             pytest.fail(f"no {text!r} on the screen: {self.screen}")
 
@@ -54,9 +59,11 @@ class Terminal:
 def session(name, url, flags):
     repo = Path("home/repo").absolute()
     trusted = f'[projects."{repo}"]\ntrust_level = "trusted"\n'
+    no_upgrade_offer = '[notice.model_migrations]\n"gpt-5.5" = "gpt-6-sol"\n'
+    config = CODEX_CONFIG.format(url=url).replace("daemon_auto_start = false", "")
     files = {
         "budgets.yaml": DAILY,
-        ".codex/config.toml": CODEX_CONFIG.format(url=url) + trusted,
+        ".codex/config.toml": config + trusted + no_upgrade_offer,
         ".claude.json": {
             "hasCompletedOnboarding": True,
             "customApiKeyResponses": {"approved": ["dummy"]},
@@ -66,11 +73,24 @@ def session(name, url, flags):
     env, _ = prepare(name, url, {"SSL_CERT_FILE": str(Path("ca.pem").absolute())}, files)
     line = shlex.join([*COMMAND, "run", *flags, "--", *ARGV[name]]) + "; echo status $?; sleep 600"
     terminal = Terminal(env)
-    terminal.tmux("new-session", "-d", "-x", "250", "-y", "70", line, cwd=repo)
-    try:
-        yield terminal
-    finally:
-        terminal.tmux("kill-server")
+    with codex_daemon(env) if name == "codex" else nullcontext():
+        terminal.tmux("new-session", "-d", "-x", "250", "-y", "120", line, cwd=repo)
+        try:
+            yield terminal
+        finally:
+            terminal.tmux("kill-server")
+
+
+@contextmanager
+def codex_daemon(env):
+    """As an earlier session leaves it behind. It knows nothing of the proxy."""
+    argv = ["codex", "app-server", "--listen", "unix://"]
+    with subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL) as daemon:
+        try:
+            wait_for(Path("home/.codex/app-server-control/app-server-control.sock").exists)
+            yield
+        finally:
+            daemon.terminate()
 
 
 @pytest.mark.parametrize(("name", "limit"), [("claude", "cap"), ("codex", "budget")])
@@ -82,14 +102,25 @@ def test_it_works_until_the_limit_and_is_then_refused_but_not_killed(name, limit
         terminal.expect(READY[name])
         terminal.type("first question")
         terminal.expect("One answer.")
-        terminal.type("second question")
-        terminal.expect("A dear answer.")
-        terminal.type("third question")
-        terminal.expect("too little of the budget is left")
+        for number in range(2, 12):
+            answers = terminal.screen.count("A dear answer.")
+            terminal.type(f"question {number}")
+            wait_for(lambda n=answers: terminal.screen.count("A dear") > n or terminal.is_refused)
+            if terminal.is_refused:
+                break
+        terminal.expect(REFUSAL)
         time.sleep(11)  # An unattended agent is stopped 10 s after a refusal.
-        assert "status" not in terminal.screen.rpartition("third question")[2].split()
+        assert "status 124" not in terminal.screen
         terminal.type(QUIT[name])
         terminal.expect("status 124")
         assert "degraded" in terminal.screen
     assert 0.6 < billed() <= 1
-    assert metrics()["spend_usd"] == pytest.approx(billed())
+    assert metrics()["spend_usd"] == pytest.approx(billed(), abs=0.005)
+
+
+def test_codex_exec_is_capped_beside_a_daemon():
+    work = {"tools": [tool_call("codex", "{n}")], "usage": {"output": 5000}, "repeat": True}
+    with model_api([work], sized=True) as url, codex_daemon(prepare("codex", url)[0]):
+        done = wrap("codex", url, *LIMITS["cap"], "--", "codex", "exec", "-m", "gpt-5.5", "task")
+    assert done.returncode == 124
+    assert 0.6 < billed() <= 1

@@ -140,7 +140,8 @@ def command(
 
     \b
     Example:
-      fullsend-otel run --max-cost-usd 5 -- claude -p 'Fix the failing tests'
+      fullsend-otel run --max-cost-usd 5 -- claude -p 'Fix the failing tests' \\
+          --permission-mode acceptEdits --allowedTools 'Bash(pytest:*)'
     """
     log_to()
     step = _github_step()
