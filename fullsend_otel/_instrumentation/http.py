@@ -18,8 +18,6 @@ _lock = threading.Lock()
 # The calls of `instrument_http()` that have not been undone.
 http_hooks: set[object] = set()
 _registered: dict[str, Callable[[ModuleType], None]] = {}
-# OpenTelemetry's instrumentation of threads, if it was we who turned it on.
-_threads: list[Any] = []
 
 
 class HttpInstrumentation:
@@ -42,8 +40,6 @@ def instrument_http() -> HttpInstrumentation:
     that a run gives work to. A request that could pass a hard cap or a shared budget is not sent.
     Other requests pass untouched. Calling this twice is harmless.
     """
-    from opentelemetry.instrumentation.threading import ThreadingInstrumentor
-
     with _lock:
         if not _registered:
             _registered.update(
@@ -52,6 +48,8 @@ def instrument_http() -> HttpInstrumentation:
                     "httpx2": _hook_httpx,
                     "urllib3": _hook_urllib3,
                     "aiohttp": _hook_aiohttp,
+                    "concurrent.futures.thread": _hook_thread_pool,
+                    "threading": _hook_thread,
                     "concurrent.futures.process": _hook_process_pool,
                     "multiprocessing.pool": _hook_pool,
                     "multiprocessing.process": _hook_process,
@@ -59,9 +57,6 @@ def instrument_http() -> HttpInstrumentation:
             )
             for module, action in _registered.items():
                 register_post_import_hook(action, module)
-        if not (threads := ThreadingInstrumentor()).is_instrumented_by_opentelemetry:
-            threads.instrument()
-            _threads[:] = [threads]
         http_hooks.add(instrumentation := HttpInstrumentation())
     return instrumentation
 
@@ -70,8 +65,6 @@ def _undo(*hooks: object) -> None:
     # Our wrappers stay in place, turned off, as others may have wrapped them since.
     with _lock:
         http_hooks.difference_update(hooks)
-        if _threads and not http_hooks:
-            _threads.pop().uninstrument()
 
 
 def _hook_httpx(httpx: ModuleType) -> None:
@@ -108,6 +101,15 @@ def _hook_aiohttp(aiohttp: ModuleType) -> None:
     from fullsend_otel._instrumentation.aiohttp_hook import request
 
     _wrap(aiohttp.ClientSession, "_request", request)
+
+
+# Not OpenTelemetry's threading instrumentation: its exact pins keep pip from installing logfire.
+def _hook_thread(module: ModuleType) -> None:
+    _wrap(module.Thread, "start", workers.start_thread)
+
+
+def _hook_thread_pool(module: ModuleType) -> None:
+    _wrap(module.ThreadPoolExecutor, "submit", workers.submit_to_thread)
 
 
 def _hook_process_pool(module: ModuleType) -> None:

@@ -1,9 +1,10 @@
-"""Takes the caller's run along to the work that it gives a pool or a process."""
+"""Takes the caller's run along to the work that it gives a thread, a pool or a process."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from opentelemetry import context
@@ -20,6 +21,18 @@ from fullsend_otel._telemetry import tracing
 SetUp = Callable[[], object]
 # The run that this process last worked for, by the process's id.
 _workers: dict[int, LiveRun] = {}
+
+
+def start_thread(original: Any) -> None:
+    if here():
+        thread = original.__self__
+        thread.run = partial(_call, context.get_current(), thread.run)
+    original()
+
+
+def submit_to_thread(original: Any, work: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    """Outside a run too, as the pool's thread may have been started inside one."""
+    return original(partial(_call, context.get_current(), work), *args, **named)
 
 
 def submit(set_up: SetUp, original: Any, /, *args: Any, **named: Any) -> Any:
@@ -50,7 +63,7 @@ class _Work:
         self._context = context.get_current()
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        return _call(self._context, self._work, args, named)
+        return _call(self._context, self._work, *args, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._run.forked:
@@ -72,10 +85,10 @@ class _WorkElsewhere:
                 worker.finish()
             self._set_up()
             worker = _workers[os.getpid()] = start_worker(self._options, self._terms)
-        return _call(tracing.context_inside(worker), self._work, args, named)
+        return _call(tracing.context_inside(worker), self._work, *args, **named)
 
 
-def _call(inside: context.Context, work: Callable[..., Any], args: Any, named: Any) -> Any:
+def _call(inside: context.Context, work: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
     token = context.attach(inside)
     try:
         return work(*args, **named)
