@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import OrderedDict, deque
 from collections.abc import Iterator
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import msgspec
@@ -30,6 +31,7 @@ _SEALED_THINKING = re.compile(
     rb'"(?:signature|encrypted_content|thought_?[sS]ignature|redacted_thinking)"'
 )
 _TOOL_REFERENCE = re.compile(rb'"tool_name":"([^"]+)"')
+_LONG_CACHE = re.compile(rb'"ttl":"(1|12)h"')
 _CONVERSATION_KEYS = ("messages", "input", "contents")
 
 # A part's hash, plus how many times it has come so far.
@@ -48,12 +50,16 @@ class Bound(NamedTuple):
     sound_tokens: int
     # It has an allowance for something whose size is not known.
     is_guess: bool
+    # The longest that it asks to be cached for, if that is an hour or more.
+    cache_hours: int
 
 
 class _Part(NamedTuple):
+    as_sent: object
     value: object
     encoded: bytes
     in_conversation: bool
+    cache_hours: int
 
 
 class _Counted(NamedTuple):
@@ -72,11 +78,12 @@ class InputBounds:
     def __init__(self) -> None:
         self._prompts: deque[_Counted] = deque(maxlen=_REMEMBERED_PROMPTS)
         self._histories: OrderedDict[str, int] = OrderedDict()
+        self._last_parts: dict[str, list[_Part]] = {}
 
     def of(self, request: ModelRequest) -> Bound:
         parts: dict[_PartKey, _Part] = {}
         repeats: dict[int, int] = {}
-        for part in _parts(table(request.json.get(request.wrapper, request.json))):
+        for part in self._parts(table(request.json.get(request.wrapper, request.json))):
             digest = hash(part.encoded)
             repeat = repeats[digest] = repeats.get(digest, 0) + 1
             parts[digest + repeat] = part
@@ -111,7 +118,8 @@ class InputBounds:
                 is_guess |= media.is_guess
         most += text + request.added_input + _FRAMING_TOKENS * (known is _NOTHING)
         likely = Tokens(text // 5, 0, known.tokens.prompt)
-        return Bound(most, likely, keys, size, history, sound, is_guess)
+        cache_hours = max((part.cache_hours for part in parts.values()), default=0)
+        return Bound(most, likely, keys, size, history, sound, is_guess, cache_hours)
 
     def remember(self, request: ModelRequest, bound: Bound, answer: Request) -> None:
         sound = answer.details.get("input_audio_tokens", 0)
@@ -133,11 +141,25 @@ class InputBounds:
                 known, least = earlier, earlier.tokens.prompt + new
         return known
 
+    def _parts(self, body: Json) -> Iterator[_Part]:
+        """A request mostly repeats the last one, and comparing is ten times faster than reading."""
+        last, found = self._last_parts, {}
+        for key, value in body.items():
+            items = value if type(value) is list else [value]
+            pairs = zip_longest(items, last.get(key, [])[: len(items)])
+            found[key] = [
+                part if part and part.as_sent == item else _read_part(key, item)
+                for item, part in pairs
+            ]
+        self._last_parts = found
+        return chain.from_iterable(found.values())
 
-def _parts(body: Json) -> Iterator[_Part]:
-    for key, value in body.items():
-        for part in map(_without_cache_marks, value) if type(value) is list else [value]:
-            yield _Part(part, msgspec.json.encode(part), key in _CONVERSATION_KEYS)
+
+def _read_part(key: str, as_sent: object) -> _Part:
+    encoded = msgspec.json.encode(value := _without_cache_marks(as_sent))
+    with_marks = encoded if value == as_sent else msgspec.json.encode(as_sent)
+    cache_hours = max(map(int, _LONG_CACHE.findall(with_marks)), default=0)
+    return _Part(as_sent, value, encoded, key in _CONVERSATION_KEYS, cache_hours)
 
 
 def _without_cache_marks(part: object) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 
 import msgspec
 
@@ -29,7 +28,6 @@ _MAX_USES = 50
 _WORTH_COUNTING_TOKENS = 10_000
 # The provider calls its count an estimate.
 _COUNT_MARGIN = 1.05
-_LONG_CACHE = re.compile(rb'"ttl"\s*:\s*"(1|12)h"')
 
 
 class WorstCase:
@@ -39,7 +37,6 @@ class WorstCase:
         answered_by = memory.answered_by.get(request.model, request.model)
         self._price = self._dearest(request.model, answered_by, *request.alternatives)
         self._markup = max(request.markup, memory.markups.get(request.model, 1.0))
-        self._cache_hours = max(map(int, _LONG_CACHE.findall(request.body)), default=0)
         self._uses_cache = bool(request.tools) and b'"cache_control"' in request.body
         self.bound = memory.bounds.of(request)
         # A beta or a list of texts to embed can go past the listed window.
@@ -122,8 +119,8 @@ class WorstCase:
         """All of it is priced as if it were written to the cache."""
         request, rates = self._request, price.rates(max(tokens, self._input_tokens))
         rate = max(rates.input, rates.cache_write) / 1e6
-        if self._cache_hours:
-            rate = max(rates.cache_write_1h / 1e6, rate * 2 if self._cache_hours > 1 else rate)
+        if hours := self.bound.cache_hours:
+            rate = max(rates.cache_write_1h / 1e6, rate * 2 if hours > 1 else rate)
         usd = tokens * rate
         if fees:
             due = {"input_audio_tokens": min(tokens, self.bound.sound_tokens), **request.fees}

@@ -43,6 +43,15 @@ class Peer:
         while isinstance(event := self.receive(client), h11.Data):
             yield bytes(event.data)
 
+    def whole_body(self, max_bytes: int) -> bytes | None:
+        """None as soon as it is longer."""
+        chunks = []
+        while isinstance(event := self.receive(), h11.Data):
+            chunks.append(event.data)
+            if (max_bytes := max_bytes - len(event.data)) < 0:
+                return None
+        return b"".join(chunks)
+
     def read_available(self) -> bytes | None:
         """Hands what has come to the parser. Empty if the other end has closed."""
         self.socket.setblocking(False)

@@ -101,16 +101,13 @@ class Session:
             self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
         if not (model_host and wants_to_see(request.method.decode(), url_text)):
             return self._relay(request, target, self._client.body(), None)
-        body = bytearray()
-        for chunk in self._client.body():
-            body += chunk[: MAX_REQUEST_BYTES + 1 - len(body)]
-        if len(body) > MAX_REQUEST_BYTES:
+        if (body := self._client.whole_body(MAX_REQUEST_BYTES)) is None:
             return self._answer(Answer(413, f"it is over {MAX_REQUEST_BYTES >> 20} MiB"))
-        opened = self._shared.open_exchange(url_text, headers, bytes(body))
+        opened = self._shared.open_exchange(url_text, headers, body)
         if isinstance(opened, Answer):
             return self._answer(opened)
         if opened is None:
-            return self._relay(request, target, bytes(body), None)
+            return self._relay(request, target, body, None)
         with closing(opened):
             return self._admit(request, target, opened)
 
