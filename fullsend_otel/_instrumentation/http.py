@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, Self
 
-from wrapt import register_post_import_hook, wrap_function_wrapper
+from wrapt import PartialCallableObjectProxy, register_post_import_hook, wrap_function_wrapper
 
 from fullsend_otel._instrumentation import workers
 from fullsend_otel._log import log
@@ -126,7 +126,9 @@ def _hook_process(module: ModuleType) -> None:
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    def wrapper(original: Any, _: object, args: Any, named: Any) -> Any:
+    def wrapper(original: Any, instance: object, args: Any, named: Any) -> Any:
+        if isinstance(original, PartialCallableObjectProxy):  # called as `Class.method(instance)`
+            original = MethodType(original.__wrapped__, instance)
         return around(original, *args, **named) if http_hooks else original(*args, **named)
 
     wrap_function_wrapper(owner, name, wrapper)

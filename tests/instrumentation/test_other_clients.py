@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import multiprocessing
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -180,4 +181,12 @@ def test_a_spawned_process_is_counted(url):
         process = spawn.Process(target=requests.post, args=[url], kwargs={"json": ASK})
         process.start()
         process.join()
+    assert run.result.spend_usd == pytest.approx(billed()) != 0
+
+
+def test_a_thread_that_is_started_through_its_class_is_counted(url):
+    with Run(max_cost_usd=0.5) as run, run.iteration():
+        thread = threading.Thread(target=requests.post, args=[url], kwargs={"json": ASK})
+        threading.Thread.start(thread)
+        thread.join()
     assert run.result.spend_usd == pytest.approx(billed()) != 0
