@@ -12,9 +12,14 @@ import aiohttp
 from fullsend_otel._core.errors import CUT
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.steps import Answer, Count, Cut
-from fullsend_otel._instrumentation.http_hook import Client, place_of, through_gate_async
+from fullsend_otel._instrumentation.http_hook import (
+    FRAMING_HEADERS,
+    Client,
+    place_of,
+    response_head,
+    through_gate_async,
+)
 
-_FRAMING = "content-length", "transfer-encoding"
 # An event loop keeps only weak references to its tasks.
 _tasks: set[asyncio.Task[None]] = set()
 
@@ -52,7 +57,7 @@ async def _gate(decodes: bool, request: Any, handler: Any) -> Any:
         return await request.session.post(
             f"{request.url.origin()}{count.target}",
             data=count.body,
-            headers={name: value for name, value in headers.items() if name not in _FRAMING},
+            headers={name: value for name, value in headers.items() if name not in FRAMING_HEADERS},
             proxy=request.proxy,
             ssl=request.ssl,
         )
@@ -121,11 +126,11 @@ class _NoFlowControl:
 async def _response_of(answer: Answer) -> Any:
     """aiohttp makes a response only from a connection, so ours is served once, on loopback."""
     fields = [*answer.headers, ("content-length", len(answer.body)), ("connection", "close")]
-    lines = [f"HTTP/1.1 {answer.status} Not sent", *(f"{name}: {value}" for name, value in fields)]
+    head = response_head(answer.status, "Not sent", fields)
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         await reader.readuntil(b"\r\n\r\n")
-        writer.write("\r\n".join([*lines, "", ""]).encode() + answer.body)
+        writer.write(head + answer.body)
         writer.close()
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0)

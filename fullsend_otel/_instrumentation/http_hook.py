@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from fullsend_otel._gate.steps import Answer, Count, Send
 from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
 from fullsend_otel._run.wire import Wire
 
+FRAMING_HEADERS = "content-length", "transfer-encoding"
 # The thread of the event loop that each async request is on.
 _loop_threads: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
 # One client may send through another, as LiteLLM's httpx does through aiohttp.
@@ -36,6 +37,12 @@ class Client(NamedTuple):
     count: Callable[[Count], Any]
     answer: Callable[[Answer], Any]
     errors: tuple[type[Exception], ...]
+
+
+def response_head(status: int, reason: str, headers: Iterable[tuple[str, object]]) -> bytes:
+    """For a client that makes a response only from HTTP's own bytes."""
+    lines = [f"HTTP/1.1 {status} {reason}", *(f"{name}: {value}" for name, value in headers)]
+    return "\r\n".join([*lines, "", ""]).encode("latin-1")
 
 
 def place_of(method: str, url: str, body: bytes | None, size: int | None) -> Place | None:

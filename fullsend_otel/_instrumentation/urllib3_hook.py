@@ -14,11 +14,16 @@ from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError, ReadTime
 
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.steps import Answer
-from fullsend_otel._instrumentation.http_hook import Client, place_of, through_gate
+from fullsend_otel._instrumentation.http_hook import (
+    FRAMING_HEADERS,
+    Client,
+    place_of,
+    response_head,
+    through_gate,
+)
 from fullsend_otel._instrumentation.http_streams import SyncStream
 
 _POSITIONAL = "retries", "redirect", "assert_same_host", "timeout", "pool_timeout", "release_conn"
-_FRAMING = "content-length", "transfer-encoding"
 _RAW = {"preload_content": False, "decode_content": False, "release_conn": False, "chunked": False}
 _sending_pool: ContextVar[object] = ContextVar("sending_pool", default=None)
 
@@ -80,7 +85,7 @@ class _Request:
         self._headers, self._options = headers, options
 
     def headers_for(self, body: bytes) -> dict[Any, Any]:
-        kept = {k: v for k, v in self._headers.items() if _text(k).lower() not in _FRAMING}
+        kept = {k: v for k, v in self._headers.items() if _text(k).lower() not in FRAMING_HEADERS}
         return kept | ({"Content-Length": str(len(body))} if body else {})
 
     def post(self, target: str, body: bytes) -> Any:
@@ -124,9 +129,8 @@ class _Request:
     ) -> Any:
         """It is parsed from HTTP's own framing, so that it streams just as the real one would."""
         chunked = ("Transfer-Encoding", "chunked")
-        fields = [*(pair for pair in headers if pair[0].lower() not in _FRAMING), chunked]
-        lines = [f"HTTP/1.1 {status} {reason}", *(f"{name}: {value}" for name, value in fields)]
-        head = "\r\n".join([*lines, "", ""]).encode("latin-1")
+        fields = [*(pair for pair in headers if pair[0].lower() not in FRAMING_HEADERS), chunked]
+        head = response_head(status, reason, fields)
         file = io.BufferedReader(_Framed(head, chunks, close))
         connection: Any = SimpleNamespace(makefile=lambda mode: file)
         parsed = http.client.HTTPResponse(connection, method=self._method)

@@ -16,17 +16,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from fullsend_otel import Run, UsageSpanProcessor, instrument_http
 
 from support import metrics, root_span, spans, wait_for
-from support.model_api import billed, model_api, server_log
+from support.model_api import ASK, STREAM, TEN_CENTS, billed, model_api, server_log
 
 pytestmark = pytest.mark.proxy
 
-ASK = {
-    "model": "claude-sonnet-4-6",
-    "max_tokens": 8000,
-    "messages": [{"role": "user", "content": "Hello"}],
-}
-STREAM = {**ASK, "stream": True}
-TEN_CENTS = {"side": True, "repeat": True, "text": "Hi", "usage": {"output": 6667}}
 CAP = {"max_cost_usd": 0.5, "hard_cap": True}
 
 

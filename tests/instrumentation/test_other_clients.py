@@ -18,17 +18,9 @@ import urllib3
 from fullsend_otel import Run, instrument_http
 
 from support import spans
-from support.model_api import billed, model_api, server_log
+from support.model_api import ASK, STREAM, TEN_CENTS, billed, model_api, server_log
 
 pytestmark = pytest.mark.proxy
-
-ASK = {
-    "model": "claude-sonnet-4-6",
-    "max_tokens": 8000,
-    "messages": [{"role": "user", "content": "Hello"}],
-}
-STREAM = {**ASK, "stream": True}
-TEN_CENTS = {"side": True, "repeat": True, "text": "Hi", "usage": {"output": 6667}}
 
 
 @pytest.fixture(autouse=True)

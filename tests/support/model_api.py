@@ -15,6 +15,14 @@ RATES = {
     "gpt-5.5": (5, 30, 0.5, 5, 5),
     "gemini-3.1-pro-preview": (2, 12, 0.2, 2, 2),
 }
+# A request, and a step that answers it for about ten cents.
+ASK = {
+    "model": "claude-sonnet-4-6",
+    "max_tokens": 8000,
+    "messages": [{"role": "user", "content": "Hello"}],
+}
+STREAM = {**ASK, "stream": True}
+TEN_CENTS = {"side": True, "repeat": True, "text": "Hi", "usage": {"output": 6667}}
 
 
 @contextmanager
