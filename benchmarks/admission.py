@@ -1,8 +1,15 @@
-"""Admission to a shared budget that has seen 1,000 runs, and one that has seen 100,000."""
+"""Admission to a shared budget after 1,000 runs and after 100,000, and what idle runs cost."""
 
+import os
+import subprocess
+import sys
 import tempfile
 import time
 import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
 
 from fullsend_otel._budgets import schema
 from fullsend_otel._budgets.database import Database
@@ -14,6 +21,16 @@ from support.postgres import Postgres
 
 # All past runs are in the one account that is checked, which is the worst case.
 ACCOUNT = Account.of(Budget("all", max_nanos=10**6 * NANO), {}, 0)
+IDLE_RUNS = """
+import contextlib, contextvars, sys, time
+from fullsend_otel import Run
+with contextlib.ExitStack() as runs:
+    for _ in range(200):
+        run = Run(budgets=sys.argv[1], max_cost_usd=1, output_dir=False)
+        contextvars.Context().run(runs.enter_context, run)
+    print(flush=True)
+    time.sleep(3600)
+"""
 
 
 def admission(store, past_runs):
@@ -40,6 +57,27 @@ def admission(store, past_runs):
     return admit
 
 
+@contextmanager
+def idle_runs(store, folder):
+    budgets = Path(folder, "budgets.yaml")
+    budgets.write_text(f"budgets: [{{name: all, max_cost_usd: {10**6}}}]")
+    argv, env = [sys.executable, "-c", IDLE_RUNS, budgets], {"FULLSEND_OTEL_STORE": store}
+    with subprocess.Popen(argv, env=os.environ | env, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
+def share_of_a_core(server, seconds=60):
+    """The time of a connection's process counts once that has ended."""
+    process = psutil.Process(server.pid)
+    before = sum(process.cpu_times()[:4])
+    time.sleep(seconds)
+    return (sum(process.cpu_times()[:4]) - before) / seconds
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, Postgres() as server:
         stores = {
@@ -49,3 +87,10 @@ if __name__ == "__main__":
         for kind, (few, many) in stores.items():
             times = interleaved(100, few=admission(few, 1000), many=admission(many, 100_000))
             row(f"admission after 100,000 runs / 1,000, {kind}", times["many"], times["few"], 1.2)
+        admit = admission(store := server.new_database(), 1000)
+        alone = interleaved(100, admit=admit)["admit"]
+        with idle_runs(store, scratch):
+            share = share_of_a_core(server)
+            beside = interleaved(100, admit=admit)["admit"]
+        row("admission beside 200 idle runs / none, PostgreSQL", beside, alone)
+        print(f"200 idle runs use {share:.0%} of a core of the PostgreSQL server")

@@ -1,4 +1,5 @@
-# Turns runs' spans into metrics for Prometheus. Runs on otelcol-contrib 0.165.
+# Turns runs' spans into metrics for Prometheus, and passes on the sums that runs send.
+# Runs on otelcol-contrib 0.165.
 # To pass the traces on too, add --config=backend-http.yaml or --config=backend-grpc.yaml.
 #
 #   client -> filter -> queue on disk -> relay -> labels -> one sample a span -> Prometheus
@@ -34,7 +35,7 @@ processors:
   filter/runs:
     error_mode: ignore
     trace_conditions:
-      - span.name != "run" and span.name != "agent" and span.name != "budget_warning" and span.name != "shared_budget"
+      - not IsMatch(span.name, "^(run|agent|progress|budget_warning|shared_budget)$")
       # The span is neither ours nor upstream's. Hosts use these names too.
       - >-
         span.attributes["fullsend.spend_usd"] == nil
@@ -52,6 +53,7 @@ processors:
           - keep_matching_keys(span.attributes, "^(fullsend\\..*|agent|iteration|total_cost_usd)$")
           - truncate_all(span.attributes, 1000)
           - set(span.attributes["span"], span.name)
+          - set(span.attributes["is_final"], true) where span.name == "run" or span.name == "agent"
           - set(span.attributes["trace_id"], span.trace_id.string)
           - set(span.attributes["work_item"], span.attributes["fullsend.work_item_id"]) where span.attributes["fullsend.work_item_id"] != nil and span.attributes["fullsend.work_item_id"] != "unknown"
           # An imported run and upstream's own export of it have only their span ids in common.
@@ -120,6 +122,23 @@ processors:
           - set(span.attributes["cost_source"], "unknown") where span.name == "run"
           - set(span.attributes["usd"], 0.0)
 
+  # Of the metrics that runs send, the sums. Histograms would add some 50 series for each run.
+  filter/sums:
+    error_mode: ignore
+    metric_conditions:
+      - metric.type != METRIC_DATA_TYPE_SUM or scope.name != "fullsend_otel"
+
+  # A sample for each point, so that no Collector has a total to keep or to lose.
+  transform/samples:
+    error_mode: ignore
+    metric_statements:
+      - statements:
+          - set(datapoint.attributes["temporality"], "cumulative")
+          - set(datapoint.attributes["temporality"], "delta") where metric.aggregation_temporality == AGGREGATION_TEMPORALITY_DELTA
+      - context: metric
+        statements:
+          - convert_sum_to_gauge()
+
 connectors:
   signal_to_metrics:
     error_mode: ignore
@@ -139,6 +158,7 @@ connectors:
           - &work_item {key: work_item, optional: true}
           - &outcome {key: outcome, optional: true}
           - {key: cost_source, optional: true}
+          - {key: fullsend.imported, optional: true}
           - {keys_expression: 'span.attributes["label_keys"]', optional: true}
         gauge: &spend {value: 'Double(span.attributes["usd"])'}
 
@@ -179,16 +199,16 @@ connectors:
           # Our cap counts priced tokens, so it is blind only to an unknown cost. fullsend's own does not.
           - >-
             span.attributes["fullsend.zero_cost_iterations"] > 0
-            and span.name != "budget_warning"
+            and span.attributes["is_final"] == true
             and (span.attributes["fullsend.imported"] == true or span.attributes["fullsend.unknown_cost_iterations"] > 0)
       - <<: *finding
         name: fullsend_cost_mismatch_usd
         conditions:
-          - span.attributes["fullsend.mismatch_iterations"] > 0 and span.name != "budget_warning"
+          - span.attributes["fullsend.mismatch_iterations"] > 0 and span.attributes["is_final"] == true
       - <<: *finding
         name: fullsend_interrupted_usd
         conditions:
-          - span.attributes["fullsend.interrupted"] == true and span.name != "budget_warning"
+          - span.attributes["fullsend.interrupted"] == true and span.attributes["fullsend.stop_reason"] != "stopped" and span.attributes["is_final"] == true
       - <<: *finding
         name: fullsend_shared_budget_stop_usd
         conditions:
@@ -290,4 +310,8 @@ service:
       exporters: [signal_to_metrics]
     metrics:
       receivers: [signal_to_metrics]
+      exporters: [prometheus_remote_write]
+    metrics/sent:
+      receivers: [otlp]
+      processors: [memory_limiter, filter/sums, transform/samples]
       exporters: [prometheus_remote_write]

@@ -11,6 +11,9 @@ groups:
       # Dollars in 24 hours, over all agents.
       - record: fullsend:threshold:daily_spend_usd
         expr: vector(100)
+      # Dollars in 5 minutes, over all agents.
+      - record: fullsend:threshold:spend_in_5m_usd
+        expr: vector(10)
       # Runs on one work item in 24 hours.
       - record: fullsend:threshold:work_item_runs
         expr: vector(10)
@@ -124,6 +127,32 @@ groups:
             Run {{ $labels.run_id }}, trace {{ $labels.trace_id }}.
           runbook_url: '{{ range query "fullsend:runbook" }}{{ .Labels.url }}{{ end }}#fullsendsharedbudgetnearlimit'
 
+      # How far each run's total has grown. A run that was imported or delivered late is history.
+      - record: agent:fullsend_spend_usd:5m
+        expr: |
+          sum by (agent) (
+            (
+              clamp_min(
+                max by (trace_id, run_id, agent) (last_over_time(fullsend_spend_usd{source="fullsend-otel", fullsend_imported=""}[5m]))
+                - max by (trace_id, run_id, agent) (last_over_time(fullsend_spend_usd{source="fullsend-otel"}[1h] offset 5m)),
+                0
+              )
+              or max by (trace_id, run_id, agent) (last_over_time(fullsend_spend_usd{source="fullsend-otel", fullsend_imported=""}[5m]))
+            )
+            and on (trace_id, run_id) last_over_time(fullsend_end_time_seconds[5m]) > time() - 300
+          )
+
+      - alert: FullsendSpendRateHigh
+        expr: sum(agent:fullsend_spend_usd:5m) > on () fullsend:threshold:spend_in_5m_usd
+        labels: {severity: critical}
+        annotations:
+          summary: Agents are spending fast.
+          description: >-
+            Agents spent {{ printf "$%.2f" $value }} in 5 minutes.
+            {{- range query "topk(1, agent:fullsend_spend_usd:5m)" }}
+            {{ .Labels.agent }} spent the most, {{ printf "$%.2f" .Value }}.{{ end }}
+          runbook_url: '{{ range query "fullsend:runbook" }}{{ .Labels.url }}{{ end }}#fullsendspendratehigh'
+
   # A run belongs to the time at which its latest span ended, not to the time of its delivery.
   - name: fullsend-totals
     interval: 1m
@@ -142,7 +171,7 @@ groups:
               max by (trace_id, run_id, agent) (
                 last_over_time(fullsend_spend_usd{span="agent", source="fullsend-otel"}[24h])
                 or on (trace_id, run_id, iteration)
-                last_over_time(fullsend_spend_usd{span="budget_warning"}[24h])
+                last_over_time(fullsend_spend_usd{span=~"progress|budget_warning"}[24h])
               )
               or on (trace_id, run_id)
               sum by (trace_id, run_id, agent) (

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-import json
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+from grafana_foundation_sdk.builders import bargauge, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.builders.common import StackingConfig, VizLegendOptions
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common
+from grafana_foundation_sdk.models import dashboard as models
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+Panel = TypeVar("Panel", stat.Panel, bargauge.Panel, timeseries.Panel, table.Panel)
+AnyPanel = stat.Panel | bargauge.Panel | timeseries.Panel | table.Panel
+USD, SHARE, COUNT = "currencyUSD", "percentunit", "none"
 OUTPUT = Path(__file__).parent / "dashboards" / "fullsend.json"
 RUN = "trace_id, run_id"
-DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
+DATASOURCE = common.DataSourceRef("prometheus", "${datasource}")
 # Pinned to the range's end, so that every step of a graph sees the runs that came late.
 WINDOW = "[$__range] @ ${__to:date:seconds}"
 
@@ -31,11 +41,11 @@ def roots(metric: str, by: str) -> list[str]:
 def per_run(metric: str, by: str = "agent") -> str:
     """Each run's best figure, as agent:fullsend_spend_usd:24h in rules.yml chooses it."""
     ours = arrived(metric, 'span="agent", source="fullsend-otel"')
-    warnings = arrived(metric, 'span="budget_warning"')
+    running = arrived(metric, 'span=~"progress|budget_warning"')
     upstream = arrived(metric, 'span="agent", source="upstream"')
     best = first_of(
         *roots(metric, by),
-        f"max by ({RUN}, {by}) ({ours} or on ({RUN}, iteration) {warnings})",
+        f"max by ({RUN}, {by}) ({ours} or on ({RUN}, iteration) {running})",
         f"sum by ({RUN}, {by}) (max by ({RUN}, {by}, iteration) ({upstream}))",
     )
     return in_range(best)
@@ -61,89 +71,76 @@ ENDED = f"max by ({RUN}) ({arrived('fullsend_end_time_seconds')})"
 OVER_BUDGET = f"{finished()} and on ({RUN}) {arrived('fullsend_over_budget_usd')}"
 COST_UNKNOWN = arrived("fullsend_spend_usd", 'cost_source="unknown"')
 SHARED_STOPS = f"max by ({RUN}, budget) ({arrived('fullsend_shared_budget_stop_usd')})"
+# A live run sends a `progress` span at least once a minute.
+LIVE = (
+    f"max by ({RUN}, agent, work_item) "
+    '(last_over_time(fullsend_spend_usd{span="progress"}[3m]))\n'
+    f'unless on ({RUN}) last_over_time(fullsend_end_time_seconds{{span="run"}}[10m])\n'
+    f"and on ({RUN}) last_over_time(fullsend_end_time_seconds[3m]) > time() - 180"
+)
 
 
-def panel(kind: str, title: str, about: str, expr: str, unit: str, **target: Any) -> dict[str, Any]:
-    defaults = {"unit": unit, "decimals": 0 if unit == "none" else 2, "min": 0}
-    return {
-        "type": kind,
-        "title": title,
-        "description": about,
-        "datasource": DATASOURCE,
-        "targets": [{"refId": "A", "expr": expr, "instant": True, "range": False, **target}],
-        "fieldConfig": {
-            "defaults": {**defaults, "color": {"mode": "palette-classic"}},
-            "overrides": [],
-        },
-    }
+def query(expr: str) -> prometheus.Dataquery:
+    return prometheus.Dataquery().ref_id("A").expr(expr).instant()
 
 
-def stat(title: str, about: str, expr: str, unit: str) -> dict[str, Any]:
-    return panel("stat", title, about, expr, unit) | {
-        "options": {"colorMode": "none", "graphMode": "none"}
-    }
+def panel(kind: Panel, title: str, about: str, target: prometheus.Dataquery, unit: str) -> Panel:
+    colors = dashboard.FieldColor().mode(models.FieldColorModeId.PALETTE_CLASSIC)
+    kind.title(title).description(about).datasource(DATASOURCE).with_target(target)
+    return kind.unit(unit).decimals(0 if unit == COUNT else 2).min(0).color_scheme(colors)
 
 
-def bars(title: str, about: str, expr: str, label: str, unit: str) -> dict[str, Any]:
-    expr = f"sort_desc(topk(20, {expr}))"
-    return panel("bargauge", title, about, expr, unit, legendFormat="{{" + label + "}}") | {
-        "options": {"orientation": "horizontal", "displayMode": "basic"}
-    }
+def figure(title: str, about: str, expr: str, unit: str) -> stat.Panel:
+    plain = stat.Panel().color_mode(common.BigValueColorMode.NONE)
+    return panel(plain.graph_mode(common.BigValueGraphMode.NONE), title, about, query(expr), unit)
 
 
-def spend_over_time() -> dict[str, Any]:
+def bars(title: str, about: str, expr: str, label: str, unit: str) -> bargauge.Panel:
+    target = query(f"sort_desc(topk(20, {expr}))").legend_format("{{" + label + "}}")
+    gauge = bargauge.Panel().orientation(common.VizOrientation.HORIZONTAL)
+    return panel(gauge.display_mode(common.BarGaugeDisplayMode.BASIC), title, about, target, unit)
+
+
+def spend_over_time() -> timeseries.Panel:
     in_bar = f"{ENDED} >= time() < time() + $__interval_ms / 1000"
-    graph = panel(
-        "timeseries",
-        "Spend over time",
-        "A run's whole spend stands where its latest span ended.",
-        f"sum by (agent) ({spend()}\nand on ({RUN}) {in_bar})",
-        "currencyUSD",
-        instant=False,
-        range=True,
-        legendFormat="{{agent}}",
+    target = query(f"sum by (agent) ({spend()}\nand on ({RUN}) {in_bar})").range()
+    graph = (
+        timeseries.Panel()
+        .draw_style(common.GraphDrawStyle.BARS)
+        .bar_alignment(common.BarAlignment.AFTER)
+        .fill_opacity(80)
+        .show_points(common.VisibilityMode.NEVER)
+        .stacking(StackingConfig().mode(common.StackingMode.NORMAL))
+        .legend(VizLegendOptions().show_legend(True))
+        .max_data_points(30)
+        .interval("1m")
     )
-    graph["fieldConfig"]["defaults"]["custom"] = {
-        "drawStyle": "bars",
-        "barAlignment": 1,
-        "fillOpacity": 80,
-        "showPoints": "never",
-        "stacking": {"mode": "normal", "group": "A"},
-    }
-    return graph | {"maxDataPoints": 30, "interval": "1m"}
+    about = "A run's whole spend stands where its latest span ended."
+    return panel(graph, "Spend over time", about, target.legend_format("{{agent}}"), USD)
 
 
-def costliest_runs() -> dict[str, Any]:
-    columns = ["run_id", "agent", "work_item", "outcome", "cost_source", "Value", "trace_id"]
-    table = panel(
-        "table",
-        "Costliest runs",
-        "Where the cost source is unknown, the run spent more than is shown.",
-        f"sort_desc(topk(20, {spend('agent, work_item, outcome, cost_source')} > 0))",
-        "currencyUSD",
-        format="table",
+def runs_table(title: str, about: str, runs: str, *columns: str) -> table.Panel:
+    link = models.DashboardLink(
+        "Open the trace", url="${trace_url:raw}${__value.raw}", target_blank=True
     )
-    link = {"title": "Open the trace", "url": "${trace_url:raw}${__value.raw}", "targetBlank": True}
-    table["fieldConfig"]["overrides"] = [
-        # As strings, or an id of digits alone would be shown as dollars.
-        {
-            "matcher": {"id": "byType", "options": "string"},
-            "properties": [{"id": "unit", "value": "string"}],
-        },
-        {
-            "matcher": {"id": "byName", "options": "trace_id"},
-            "properties": [{"id": "links", "value": [link]}],
-        },
-    ]
+    order = "run_id", "agent", "work_item", *columns, "Value", "trace_id"
     layout = {
         "excludeByName": {"Time": True},
-        "indexByName": {name: index for index, name in enumerate(columns)},
+        "indexByName": {name: index for index, name in enumerate(order)},
         "renameByName": {"Value": "spend"},
     }
-    return table | {"transformations": [{"id": "organize", "options": layout}]}
+    rows = (
+        table.Panel()
+        # As strings, or an id of digits alone would be shown as dollars.
+        .override_by_field_type("string", [models.DynamicConfigValue("unit", "string")])
+        .override_by_name("trace_id", [models.DynamicConfigValue("links", [link])])
+        .with_transformation(models.DataTransformerConfig("organize", options=layout))
+    )
+    target = query(f"sort_desc(topk(20, {runs}))").format(PromQueryFormat.TABLE)
+    return panel(rows, title, about, target, USD)
 
 
-def budget_fullness() -> dict[str, Any]:
+def budget_fullness() -> bargauge.Panel:
     reading = f"{RUN}, iteration, account_id"
     taken, resets, used = (
         arrived(f"fullsend_shared_budget_{name}")
@@ -153,50 +150,51 @@ def budget_fullness() -> dict[str, Any]:
         f"max by (budget, per) ({used}\nand on ({reading}) topk by (account_id) (1, {taken})\n"
         f"unless on (account_id) (0 < {resets} <= ${{__to:date:seconds}}))"
     )
-    gauge = bars(
+    return bars(
         "How full each shared budget is",
         "The 20 fullest accounts of the current windows, as their latest runs in this range "
         "saw them.",
         f'label_join({latest}, "account", " ", "budget", "per")',
         "account",
-        "percentunit",
-    )
-    gauge["fieldConfig"]["defaults"]["max"] = 1
-    return gauge
+        SHARE,
+    ).max(1)
 
 
-def rows() -> list[tuple[int, list[dict[str, Any]]]]:
+def rows() -> list[tuple[int, list[AnyPanel]]]:
     """Each row's height and panels."""
-    usd, share = "currencyUSD", "percentunit"
     unknown_runs = f"{finished('cost_source')} and on ({RUN}, cost_source) {COST_UNKNOWN}"
-    totals = [
-        stat("Known spend", "Reported plus estimated.", f"sum({spend()})", usd),
-        stat(
+    now: list[AnyPanel] = [
+        bars("Spend now", "In the last 5 minutes.", "agent:fullsend_spend_usd:5m", "agent", USD),
+        runs_table("Live runs", "To end one, see fullsend-otel stop.", LIVE),
+    ]
+    totals: list[AnyPanel] = [
+        figure("Known spend", "Reported plus estimated.", f"sum({spend()})", USD),
+        figure(
             "Share estimated",
             "The part of the spend that was priced from tokens, not reported.",
             f"(sum({per_run('fullsend_estimated_usd')}) or vector(0))\n/ (sum({spend()}) > 0)",
-            share,
+            SHARE,
         ),
-        stat(
+        figure(
             "Runs of unknown cost",
             "Finished runs whose spend is missing from the totals, in whole or in part.",
             f"count({unknown_runs}) or vector(0)",
-            "none",
+            COUNT,
         ),
-        stat(
+        figure(
             "Over-budget rate",
             "The share of finished runs whose cap suppressed a retry.",
             f"(count({OVER_BUDGET}) or vector(0))\n/ count({finished()})",
-            share,
+            SHARE,
         ),
     ]
-    breakdowns = [
+    breakdowns: list[AnyPanel] = [
         bars(
             f"Spend by {title}",
             "The 20 largest.",
             named(f"sum by ({label}) ({spend(label)})", label, when_missing),
             label,
-            usd,
+            USD,
         )
         for title, label, when_missing in (
             ("agent", "agent", "unknown"),
@@ -204,72 +202,59 @@ def rows() -> list[tuple[int, list[dict[str, Any]]]]:
             ("outcome", "outcome", "unfinished"),
         )
     ]
-    stops = [
+    costliest = runs_table(
+        "Costliest runs",
+        "Where the cost source is unknown, the run spent more than is shown.",
+        f"{spend('agent, work_item, outcome, cost_source')} > 0",
+        *("outcome", "cost_source"),
+    )
+    stops: list[AnyPanel] = [
         bars(
             "Over-budget rate by agent",
             "Only agents that had a run over budget.",
             f"count by (agent) ({OVER_BUDGET})\n/ count by (agent) ({finished()})",
             "agent",
-            share,
+            SHARE,
         ),
         bars(
             "Runs stopped by a shared budget",
             "Refused before they started, or stopped on the way.",
             named(f"count by (budget) {in_range(SHARED_STOPS)}", "budget", "(store unreachable)"),
             "budget",
-            "none",
+            COUNT,
         ),
     ]
     return [
+        (7, now),
         (4, totals),
         (9, [spend_over_time()]),
         (8, breakdowns),
-        (10, [costliest_runs()]),
+        (10, [costliest]),
         (7, stops),
         (8, [budget_fullness()]),
     ]
 
 
-def dashboard() -> dict[str, Any]:
-    panels: list[dict[str, Any]] = []
-    y = 0
-    for height, row in rows():
-        width = 24 // len(row)
-        for column, each in enumerate(row):
-            place = {"x": column * width, "y": y, "w": width, "h": height}
-            panels.append({"id": len(panels) + 1, **each, "gridPos": place})
-        y += height
-    variables = [
-        {"name": "datasource", "label": "Data source", "type": "datasource", "query": "prometheus"},
-        {
-            "name": "label",
-            "label": "Label",
-            "type": "query",
-            "datasource": DATASOURCE,
-            "query": "label_names(fullsend_spend_usd)",
-            "regex": "/^(fullsend_label_.*|work_item|source)$/",
-            "refresh": 2,
-            "sort": 1,
-        },
-        {
-            "name": "trace_url",
-            "label": "Trace URL, up to the id",
-            "type": "textbox",
-            "query": "http://localhost:16686/trace/",
-        },
-    ]
-    return {
-        "uid": "fullsend-spend",
-        "title": "Agent spend",
-        "schemaVersion": 39,
-        "time": {"from": "now-7d", "to": "now"},
-        "templating": {"list": variables},
-        "panels": panels,
-    }
-
-
 def render() -> str:
-    return json.dumps(dashboard(), indent=2) + "\n"
+    label = (
+        dashboard.QueryVariable("label")
+        .label("Label")
+        .datasource(DATASOURCE)
+        .query("label_names(fullsend_spend_usd)")
+        .regex("/^(fullsend_label_.*|work_item|source)$/")
+        .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(models.VariableSort.ALPHABETICAL_ASC)
+    )
+    source = dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
+    trace_url = dashboard.TextBoxVariable("trace_url").label("Trace URL, up to the id")
+    trace_url.default_value("http://localhost:16686/trace/")
+    board = dashboard.Dashboard("Agent spend").uid("fullsend-spend").time("now-7d", "now")
+    board.variables([source, label, trace_url])
+    ids = count(1)
+    for height, row in rows():
+        for each in row:
+            board.with_panel(each.id(next(ids)).height(height).span(24 // len(row)))
+    return JSONEncoder(indent=2).encode(board.build()) + "\n"
 
 
 if __name__ == "__main__":

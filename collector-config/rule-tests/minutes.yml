@@ -270,3 +270,33 @@ tests:
               summary: A Collector dropped spans that their destination refused.
               description: "otlp_http/backend at a has dropped 4 spans since it started."
               runbook_url: docs/runbook.md#fullsendspansdropped
+
+  - name: two runs burn, beside a steady one, an imported one and a late one
+    interval: 1m
+    input_series:
+      - series: 'fullsend_spend_usd{agent="fix", trace_id="t1", run_id="r1", source="fullsend-otel", span="progress"}'
+        values: 3x19 10x9
+      - series: 'fullsend_spend_usd{agent="review", trace_id="t2", run_id="r2", source="fullsend-otel", span="run"}'
+        values: _x20 4
+      - series: 'fullsend_spend_usd{agent="steady", trace_id="t3", run_id="r3", source="fullsend-otel", span="progress"}'
+        values: 0+1x29
+      - series: 'fullsend_spend_usd{agent="old", trace_id="t4", run_id="r4", source="fullsend-otel", fullsend_imported="true"}'
+        values: _x15 50
+      - series: 'fullsend_spend_usd{agent="late", trace_id="t5", run_id="r5", source="fullsend-otel"}'
+        values: _x15 50
+      - {series: 'fullsend_end_time_seconds{trace_id="t1", run_id="r1"}', values: 0+60x29}
+      - {series: 'fullsend_end_time_seconds{trace_id="t2", run_id="r2"}', values: _x20 1200}
+      - {series: 'fullsend_end_time_seconds{trace_id="t3", run_id="r3"}', values: 0+60x29}
+      - {series: 'fullsend_end_time_seconds{trace_id="t4", run_id="r4"}', values: _x15 900}
+      - {series: 'fullsend_end_time_seconds{trace_id="t5", run_id="r5"}', values: _x15 60}
+    alert_rule_test:
+      - {eval_time: 16m, alertname: FullsendSpendRateHigh, exp_alerts: []}
+      - eval_time: 20m
+        alertname: FullsendSpendRateHigh
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Agents are spending fast.
+              description: Agents spent $16.00 in 5 minutes. fix spent the most, $7.00.
+              runbook_url: docs/runbook.md#fullsendspendratehigh
+      - {eval_time: 26m, alertname: FullsendSpendRateHigh, exp_alerts: []}

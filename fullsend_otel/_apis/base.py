@@ -17,6 +17,8 @@ class ModelApi:
     path = ""
     # A pattern, with a group named `id`, for the path where a reply can be fetched later.
     poll_path = ""
+    # Its name in OpenTelemetry's conventions.
+    operation = "chat"
     # The status that its clients do not retry.
     refusal_status = 402
     # Only the request's name for the model has all that the price depends on, such as the region.

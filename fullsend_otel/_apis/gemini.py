@@ -95,6 +95,7 @@ class CodeAssist(GenerateContent):
 
 class EmbedContent(GenerateContent):
     path = r"/models/(?P<model>[^/]+):(embedContent|batchEmbedContents)$"
+    operation = "embeddings"
 
     def read_request(self, request: ModelRequest) -> None:
         request.default_limit = 0

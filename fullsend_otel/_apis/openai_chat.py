@@ -98,6 +98,7 @@ def lets_model_choose(body: Json) -> bool:
 
 class Embeddings(ModelApi):
     path = r"/embeddings$"
+    operation = "embeddings"
 
     def read_request(self, request: ModelRequest) -> None:
         request.default_limit = 0

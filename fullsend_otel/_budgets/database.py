@@ -107,6 +107,18 @@ class Database:
             abandoned.set()
         raise self._error(cause, UncertainCommit if committing.is_set() else StoreError)
 
+    def read(self, query: Callable[[sa.Connection], T]) -> T:
+        """Make one query in no transaction, which asks the least of the server."""
+
+        def ask() -> T:
+            with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
+                return query(db)
+
+        try:
+            return BackgroundCall(ask, "fullsend-store").result(CONNECT_SECONDS)
+        except Exception as error:
+            raise self._error(self._describe(error)) from None
+
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
         """A transaction that only reads, and has no deadline."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from fullsend_otel._budgets import orders
 from fullsend_otel._budgets.migrations import carry_over, migrate
 from fullsend_otel._budgets.schema import (
     KEPT,
@@ -180,11 +181,12 @@ def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) 
 
 
 def window_balances(db: sa.Connection, budget: Budget, at: float, now: float) -> list[Balance]:
-    """The accounts of the window that holds `at`: those in use, and those that the file names."""
+    """The accounts of the window that holds `at`: those in use, named in the file or frozen."""
     migrate(db)
     query = sa.select(accounts.c.scope).where(accounts.c.period == budget.period(at))
     scopes = [json.loads(scope) for scope in db.scalars(query.order_by(accounts.c.id))]
-    scopes += [each.scope for each in budget.overrides if each.scope.keys() == set(budget.per)]
+    named = *(each.scope for each in budget.overrides), *orders.frozen_scopes(db, budget.id)
+    scopes += [scope for scope in named if scope.keys() == set(budget.per)]
     found = {account.id: account for account in (Account.of(budget, each, at) for each in scopes)}
     balances = _balances(db, list(found.values()) or [Account.of(budget, {}, at)], now)
     # A bare number's spend is shown in the accounts that it was carried over to.
@@ -237,6 +239,8 @@ def _balances(db: sa.Connection, wanted: Sequence[Account], now: float) -> list[
         if balance := found.get(row.account_id):
             moment = datetime.fromtimestamp(row.granted_at / 1000, UTC)
             balance.grants.append(Grant(row.nanos, row.runs, row.granted_by, moment, row.reason))
+    for account, freeze in zip(wanted, orders.freezes_of(db, wanted), strict=True):
+        found[account.id].frozen = freeze
     return list(found.values())
 
 

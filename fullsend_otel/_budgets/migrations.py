@@ -131,10 +131,24 @@ def _3_unconfirmed_money(db: sa.Connection) -> None:
     _run(db, "DROP TABLE fullsend_account_details; DROP TABLE fullsend_revision")
 
 
+def _4_stops_and_freezes(db: sa.Connection) -> None:
+    _run(
+        db,
+        """
+        CREATE TABLE fullsend_orders (
+            id VARCHAR(32) PRIMARY KEY, target VARCHAR(64), scope TEXT, frozen TEXT,
+            person TEXT, given_at BIGINT, reason TEXT,
+            lifted_by TEXT, lifted_at BIGINT, lifted_reason TEXT);
+        CREATE INDEX fullsend_orders_by_target ON fullsend_orders (target);
+        CREATE INDEX fullsend_run_summaries_by_lease ON fullsend_run_summaries (lease_until)""",
+    )
+
+
 _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _1_accounts,
     _2_grants_and_summaries,
     _3_unconfirmed_money,
+    _4_stops_and_freezes,
 )
 
 

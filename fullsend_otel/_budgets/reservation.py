@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +13,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fullsend_otel._budgets import summaries
+from fullsend_otel._budgets import orders, summaries, words
 from fullsend_otel._budgets.booking import Booking, database_for, end_lease, read_booking, spend_of
 from fullsend_otel._budgets.database import Database, StoreError, UncertainCommit
 from fullsend_otel._budgets.ledger import RunAccounts
@@ -22,6 +21,7 @@ from fullsend_otel._budgets.schema import RELEASED, milliseconds
 from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._config.budgets import BudgetsFile
 from fullsend_otel._core.announcements import Announcement
+from fullsend_otel._core.order import Order
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
@@ -40,6 +40,8 @@ from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
 
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
+# How often an idle run asks if it has been stopped. Ending its agent may take 4 s more.
+_ORDER_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 5
 # How long an outer run that has just ended gets to release its reservation.
 _HANDOVER_SECONDS = 3
@@ -63,13 +65,14 @@ class Reservation:
         self.advice = ""
         # The budget that refused the run, or that has the least left for it.
         self.budget_name = ""
+        self.order: Order | None = None
         self._file, self._database, self._scopes = file, database, scopes
         self._accounts: list[Account] = []
         self._balances: list[Balance] = []
         self._wanted = self._granted = 0  # in nanodollars
-        # What the store last took.
-        self._booked = Spend()
-        self._renewed_at = self._tried_at = 0.0
+        # What the store last took: the spend, and who had stopped the run.
+        self._booked = Spend(), ""
+        self._renewed_at = self._tried_at = self._asked_for_orders_at = 0.0
         # Since when the store has failed, and how.
         self._failure: tuple[float, str] | None = None
         # An admission may have been committed, though the store's answer did not come.
@@ -207,7 +210,7 @@ class Reservation:
 
     def readings(self) -> list[dict[str, Scalar]]:
         """How full each of the run's accounts was when the store last answered."""
-        return [self._reading(balance) for balance in self._balances]
+        return [words.reading(balance, self._run_id) for balance in self._balances]
 
     def close(self, hurried: bool, summarise: bool = True) -> str:
         """Book the total and release the rest. Returns why that failed, or nothing."""
@@ -286,28 +289,19 @@ class Reservation:
     def _accept(self, decision: Decision) -> None:
         tightest = decision.tightest
         self._granted, self._balances = decision.nanos, [tightest]
-        self._advise(tightest)
+        self._advise(tightest, *decision.also_refusing)
         if not decision.admitted:
-            cause = " while other runs hold their reservations" if tightest.only_reserved else ""
-            self.refusal = f"shared budget {tightest.account} has nothing left{cause}: {tightest}"
+            self.refusal = words.refusal(tightest)
         elif self._granted < self._wanted:
             log.warning(
                 f"this run is held to {dollars(self._granted / NANO)}, all that is left of shared "
                 f"budget {tightest.account}: {tightest}"
             )
 
-    def _advise(self, tightest: Balance) -> None:
-        self.budget_name, path = tightest.account.budget.name, self._file.path
-        if self._granted == self._wanted and not tightest.exhausted:
-            return
-        if tightest.reserved and not replace(tightest, reserved=0).exhausted:
-            self.advice = "run again when the other runs have ended"
-            if tightest.exhausted:
-                self.advice += f", or let runs wait longer with wait_seconds in {path}"
-        else:
-            command = f"{tightest.grant_command(self._wanted)} --budgets {shlex.quote(str(path))}"
-            reset = "wait for the budget to reset, or " if tightest.account.resets_at else ""
-            self.advice = f"{reset}have the budget's owner raise it: {command}"
+    def _advise(self, tightest: Balance, *others: Balance) -> None:
+        self.budget_name = tightest.account.budget.name
+        if self._granted < self._wanted or tightest.exhausted:
+            self.advice = words.advice([tightest, *others], self._wanted, self._file.path)
 
     def _keep_booking(self) -> None:
         lease = self._file.lease_seconds
@@ -315,8 +309,17 @@ class Reservation:
         while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, lease / 8)):
             # This goes by the wall clock, as the monotonic one stops while a machine sleeps.
             due = abs(time.time() - self._renewed_at) > lease / 4
-            if due or spend_of(self._metrics()) != self._booked:
+            if due or (spend_of(run := self._metrics()), run.stopped_by) != self._booked:
                 self._try_to_renew()
+            elif time.monotonic() - self._asked_for_orders_at > _ORDER_SECONDS:
+                self._asked_for_orders_at = time.monotonic()
+                with suppress(StoreError):  # The next renewal will warn.
+                    self._database.read(self._ask_for_orders)
+
+    def _ask_for_orders(self, db: sa.Connection) -> None:
+        self._asked_for_orders_at = time.monotonic()
+        run_id = self._run_id.removesuffix("+")
+        self.order = self.order or orders.for_run(db, run_id, self._accounts)
 
     def _try_to_renew(self) -> None:
         started = time.time()
@@ -342,10 +345,11 @@ class Reservation:
             granted = held.renew(self._granted, spend, lease)
             if summary:
                 summaries.save(db, summary, milliseconds(time.time() + lease))
+            self._ask_for_orders(db)
             return granted, held.claim_warnings()
 
         granted, balances = self._database.transact(renew)
-        self._booked = spend
+        self._booked = spend, summary.stopped_by if summary else ""
         if granted < self._granted:
             self._granted, tightest = granted, least_left(balances)
             self._advise(tightest)
@@ -365,24 +369,8 @@ class Reservation:
                 self._news[balance.account.id] = Announcement(
                     "shared_budget_warning",
                     f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
-                    self._reading(balance),
+                    words.reading(balance, self._run_id),
                 )
-
-    def _reading(self, balance: Balance) -> dict[str, Scalar]:
-        account = balance.account
-        figures: dict[str, Scalar] = {
-            "account_id": account.id,
-            "per": ", ".join(account.pairs),
-            "spent_usd": balance.spent / NANO,
-            "max_cost_usd": (balance.max_nanos or 0) / NANO,
-            "runs": balance.runs,
-            "max_runs": balance.max_runs or 0,
-            "used_share": balance.used_share,
-            "resets_at": int(account.resets_at.timestamp()) if account.resets_at else 0,
-            "warning": balance.warned_by == self._run_id,
-        }
-        named = {f"shared_budget.{key}": value for key, value in figures.items()}
-        return {"shared_budget": account.budget.name, **named}
 
     def _figures(self) -> tuple[Spend, Metrics | None]:
         run = self._metrics()

@@ -30,6 +30,12 @@ holds = _table(
 # Runs that were admitted and have booked nothing yet. If the lease lapses, the run never started.
 unstarted = _table("unstarted", "run_id")
 grants = _table("grants", "id", "account_id", "nanos", "runs", "granted_at", "granted_by", "reason")
+# The `target` of a stop is a run's id, and that of a freeze is a budget's.
+orders = _table(
+    "orders",
+    *("id", "target", "scope", "frozen", "person", "given_at", "reason"),
+    *("lifted_by", "lifted_at", "lifted_reason"),
+)
 run_summaries = _table("run_summaries", "lease_until", *RunRow._fields)
 run_models = _table("run_models", *ModelRow._fields)
 run_labels = _table("run_labels", *LabelRow._fields)

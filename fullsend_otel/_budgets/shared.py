@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import sqlalchemy as sa
 
-from fullsend_otel._budgets import ledger, migrations
+from fullsend_otel._budgets import ledger, migrations, orders, summaries
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._config.budgets import BudgetsFile, load_budgets
-from fullsend_otel._core.shared_budget import Account, Balance, Grant
+from fullsend_otel._core.order import Order
+from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant
+from fullsend_otel._stores.metrics import Metrics
+
+T = TypeVar("T")
 
 
 class SharedBudgets:
@@ -37,6 +42,25 @@ class SharedBudgets:
     def grant(self, account: Account, grant: Grant) -> Balance:
         grant_id = uuid.uuid4().hex
         return self.database.transact(lambda db: ledger.add_grant(db, grant_id, account, grant))
+
+    def live_runs(self) -> list[Metrics]:
+        return self._migrated(lambda db: summaries.live(db, time.time()))
+
+    def stop(self, run_ids: Sequence[str], order: Order) -> None:
+        self._migrated(lambda db: orders.add(db, run_ids, {}, order))
+
+    def freeze(self, budget: Budget, scope: Mapping[str, str], order: Order) -> None:
+        self._migrated(lambda db: orders.add(db, [budget.id], scope, order))
+
+    def lift(self, budget: Budget, scope: Mapping[str, str], order: Order) -> bool:
+        return self._migrated(lambda db: orders.lift(db, budget.id, scope, order))
+
+    def _migrated(self, work: Callable[[sa.Connection], T]) -> T:
+        def migrate_first(db: sa.Connection) -> T:
+            migrations.migrate(db)
+            return work(db)
+
+        return self.database.transact(migrate_first)
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:

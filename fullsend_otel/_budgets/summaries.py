@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from fullsend_otel._budgets import schema
 from fullsend_otel._budgets.schema import RELEASED, run_summaries
-from fullsend_otel._stores.metrics import Metrics
+from fullsend_otel._stores.metrics import RUNNING, Metrics
 from fullsend_otel._stores.run_rows import rows_of
 
 
@@ -25,6 +26,12 @@ def save(db: sa.Connection, run: Metrics, lease_until: int) -> None:
             db.execute(table.delete().where(table.c.run_id == run.run_id))
             if rows:
                 db.execute(table.insert(), list(map(_storable, rows)))
+
+
+def live(db: sa.Connection, now: float) -> list[Metrics]:
+    leased = run_summaries.c.lease_until > schema.milliseconds(now)
+    query = sa.select(run_summaries.c.summary).where(leased, run_summaries.c.outcome == RUNNING)
+    return [msgspec.json.decode(summary, type=Metrics) for summary in db.scalars(query)]
 
 
 def _storable(row: Any) -> dict[str, Any]:

@@ -67,6 +67,8 @@ def leave_resumable(
     except OSError as error:
         log.warning(f"this run cannot be resumed, as its command was not saved: {error.strerror}")
         return ""
+    if not (run.state.iterations or options.resumes):  # It can simply be started again.
+        return ""
     usd = max(run.limits.dollar_cap or run.usage.spend_usd, run.state.restart_usd * _HEADROOM)
     name = run_dir.name if run_dir.parent == default_output_dir().absolute() else str(run_dir)
     cents = math.ceil(round(usd * 100, 6)) or 100

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.limits import Limits
+from fullsend_otel._core.order import Order
 from fullsend_otel._core.state import Event, IterationState, Scalar
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import Usage
@@ -69,6 +70,11 @@ def cost_mismatch(state: IterationState, reported: float, priced: float) -> Anno
 def tool_denied(tool: str, limit: str) -> Announcement:
     message = f"a call to {tool or 'a tool'} was denied by the tool budget ({limit})"
     return Announcement("tool_denied", message, {"tool": tool, "limit": limit})
+
+
+def stop_ordered(order: Order) -> Announcement:
+    details: dict[str, Scalar] = {"stopped_by": order.person[:200], "reason": order.reason[:500]}
+    return Announcement("stop_ordered", "", details)
 
 
 def action_replayed(action: str) -> Announcement:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core.price import split
-from fullsend_otel._core.usage import NO_USAGE, Usage
+from fullsend_otel._core.usage import NO_USAGE, Request, Usage
 
 MAX_DETAILS = 1024
 
@@ -22,12 +22,14 @@ class Call(Struct, gc=False):
     remainder: bool = False
     # It has a span already.
     traced: bool = False
+    request: Request = Request()
 
     def merged(self, other: Call) -> Call:
         """This call, with what another source knows of it."""
         model = other.model if self.usage.unpriced_tokens else self.model
         usage, traced = self.usage.best(other.usage), self.traced or other.traced
-        return replace(self, model=model, usage=usage, traced=traced)
+        request = other.request if other.request.sent else self.request
+        return replace(self, model=model, usage=usage, traced=traced, request=request)
 
 
 class Tool(Struct, gc=False):

@@ -29,6 +29,7 @@ _NEXT_STEPS = {
     "cancelled": "check what the agent left half done, then run again",
     "killed": "check what the agent left half done, then run again",
     "stuck": "read the agent's last answer for what it lacks, change the task, then run again",
+    "stopped": "ask the person who stopped it, and check what the agent left half done",
     "timeout": "narrow the task or raise timeout_minutes, then run again",
     "shared_budget": "ask the budget's owner for a grant, or wait if it resets",
 }

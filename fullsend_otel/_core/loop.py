@@ -10,6 +10,7 @@ from fullsend_otel._core.contract import Rank, Stop, stop_before_iteration, stop
 from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.limits import DOLLAR_METERS, METERS, reached
 from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.order import STOPPED, Order
 from fullsend_otel._core.state import Acknowledged, IterationState, RunStart, RunState, snapshot
 
 _MAX_EVENTS = 100
@@ -75,7 +76,8 @@ class Loop:
         if timed_out:
             iteration.stopped_by = "timeout"
         if iteration.stopped_by and not iteration.verified:
-            iteration.error = f"stopped by {iteration.stopped_by}"
+            by_order = iteration.stopped_by == STOPPED
+            iteration.error = "stopped" if by_order else f"stopped by {iteration.stopped_by}"
         self._announce_cap(now_ns)
         self.state.add(iteration)
         self.current = None
@@ -113,6 +115,14 @@ class Loop:
             iteration.stopped_by = iteration.stopped_by or limit
             iteration.wrapped_up |= refusal.wraps_up
             iteration.refused |= not refusal.wraps_up
+
+    def obey(self, order: Order, now_ns: int) -> None:
+        """It outranks a limit that has been reached, as the agent may still be running."""
+        self.state.stopped_by = order.person[:200] or "somebody"
+        self._meter.halted = None
+        self._stops.pop(Rank.PENDING, None)
+        self.announce(announcements.stop_ordered(order), now_ns)
+        self.refuse(self.current, order.refusal, now_ns)
 
     def outlive(self, acknowledged: Acknowledged) -> None:
         self.state.acknowledged = acknowledged

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fullsend_otel._core import explain
 from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
 from fullsend_otel._core.limits import DOLLAR_METERS, Limits, reached
+from fullsend_otel._core.order import STOPPED
 from fullsend_otel._core.price import PriceOf
 from fullsend_otel._core.request_index import RequestIndex
 from fullsend_otel._core.tally import Tally
@@ -55,6 +56,11 @@ class Meter:
     @property
     def held(self) -> Usage:
         return sum((hold.most for hold in self.holds), NO_USAGE)
+
+    @property
+    def is_stopped(self) -> bool:
+        """By a person, so nothing more is to be started or waited for."""
+        return bool(self.halted and self.halted.limit == STOPPED)
 
     @property
     def counts_estimates(self) -> str:

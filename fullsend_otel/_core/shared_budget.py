@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core.limits import reached
+from fullsend_otel._core.order import Order
 from fullsend_otel._core.text import dollars, plural, spend_text
 
 WINDOWS = ("hour", "day", "week", "month")
@@ -49,6 +50,10 @@ class Budget(Struct, frozen=True):
     if_cost_unknown: str = ""
     overrides: tuple[Override, ...] = ()
 
+    @property
+    def id(self) -> str:
+        return digest(self.name)
+
     def for_scope(self, scope: Mapping[str, str]) -> Budget:
         """The override that names the most keys applies, and of several such, the first."""
         matching = [each for each in self.overrides if each.scope.items() <= scope.items()]
@@ -72,7 +77,7 @@ class Budget(Struct, frozen=True):
     def period(self, now: float) -> str:
         """Names the current window. The limits are no part of it, so they can be edited."""
         bounds = self.bounds(now)
-        return _digest([self.name, sorted(self.per), self.window, bounds and bounds[0].isoformat()])
+        return digest([self.name, sorted(self.per), self.window, bounds and bounds[0].isoformat()])
 
 
 class Account(Struct, frozen=True):
@@ -91,13 +96,13 @@ class Account(Struct, frozen=True):
 
     @property
     def id(self) -> str:
-        return _digest([self.period, self.scope])
+        return digest([self.period, self.scope])
 
     @property
     def bare_id(self) -> str:
         """The account of work item `7`, if this is the one of `acme/api#7`."""
         _, mark, number = self.scope.get("work_item", "").rpartition("#")
-        return mark and _digest([self.period, self.scope | {"work_item": number}])
+        return mark and digest([self.period, self.scope | {"work_item": number}])
 
     @property
     def pairs(self) -> list[str]:
@@ -145,6 +150,7 @@ class Balance(Struct):
     grants: list[Grant] = []
     # The run that gives this window's early warning, once there is one.
     warned_by: str = ""
+    frozen: Order | None = None
 
     @property
     def max_nanos(self) -> int | None:
@@ -178,7 +184,9 @@ class Balance(Struct):
 
     @property
     def exhausted(self) -> bool:
-        return self.out_of_runs or (self.left is not None and self.left < _DUST)
+        return (
+            bool(self.frozen) or self.out_of_runs or (self.left is not None and self.left < _DUST)
+        )
 
     @property
     def only_reserved(self) -> bool:
@@ -189,7 +197,8 @@ class Balance(Struct):
         """The command that makes room for one more run, which reserves `wanted`."""
         words = ["fullsend-otel", "grant", self.account.budget.name, *self.account.pairs]
         if self.left is not None and self.left < wanted:
-            lacking = wanted + max(0, self.spent + self.kept - (self.max_nanos or 0))
+            taken = self.spent + self.kept + self.reserved
+            lacking = wanted + max(0, taken - (self.max_nanos or 0))
             words += ["--usd", f"{math.ceil(lacking * 100 / NANO) / 100:.2f}"]
         if self.out_of_runs:
             words += ["--runs", str(self.runs + 1 - (self.max_runs or 0))]
@@ -215,6 +224,8 @@ class Decision(Struct, frozen=True):
     nanos: int
     # The account that refused the run, or else the one with the least left.
     tightest: Balance
+    # The other accounts that refused it too.
+    also_refusing: Sequence[Balance] = ()
 
 
 def least_left(balances: Sequence[Balance]) -> Balance:
@@ -224,10 +235,11 @@ def least_left(balances: Sequence[Balance]) -> Balance:
 def decide(balances: Sequence[Balance], wanted: int) -> Decision:
     if refusing := [balance for balance in balances if balance.exhausted]:
         # An account that is really spent comes first, since waiting would not help it.
-        return Decision(False, 0, min(refusing, key=lambda balance: balance.only_reserved))
+        refusing.sort(key=lambda balance: (not balance.frozen, balance.only_reserved))
+        return Decision(False, 0, refusing[0], refusing[1:])
     tightest = least_left(balances)
     return Decision(True, min(wanted, tightest.left or 0), tightest)
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

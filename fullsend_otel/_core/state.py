@@ -58,6 +58,8 @@ class RunStart(Struct, frozen=True, omit_defaults=True):
     outer_run_id: str = ""
     proxy: bool = False
     resumes: Resumed | None = None
+    host: str = ""
+    job_url: str = ""
 
 
 class IterationState(Struct, omit_defaults=True):
@@ -132,6 +134,9 @@ class RunState(Struct, omit_defaults=True):
     refused_by: str = ""
     # The least that a new run would need to go on from a refusal.
     restart_usd: float = 0.0
+    # The person who has ordered it to stop.
+    stopped_by: str = ""
+    spend_a_minute_ago: float = 0.0
     # Its requests were read on the wire.
     metered: bool = False
     # fullsend's pre-script found nothing to do.

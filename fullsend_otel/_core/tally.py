@@ -19,6 +19,7 @@ from fullsend_otel._core.usage import (
     WIRE,
     CostSource,
     Counts,
+    Failure,
     InnerUsage,
     Mark,
     Metered,
@@ -63,7 +64,7 @@ class Tally:
         # The sources on the wire that have seen a request, even one that cost nothing.
         self.metered_by: set[str] = set()
         # These get their spans at once. The reader empties the list.
-        self.proxied_calls: list[Call] = []
+        self.due_calls: list[Call] = []
         # The output shows more than the proxy read.
         self.bypassed = False
         self._number = number
@@ -90,6 +91,11 @@ class Tally:
         warning = ""
         if isinstance(event, Request):
             warning = self._add_request(source, event, now_ns)
+        elif isinstance(event, Failure):
+            failed = event.request
+            self.due_calls.append(
+                Call(failed.model, NO_USAGE, failed.start_ns, now_ns, request=failed)
+            )
         elif isinstance(event, ToolStart):
             count = self._tool_calls[source] = self._tool_calls.get(source, 0) + 1
             if len(self.tools) < MAX_DETAILS:
@@ -192,7 +198,8 @@ class Tally:
                 add_usage(self._traced, model, usage)
             elif usage.tokens.total > 0 and len(self._requests) < MAX_DETAILS:
                 start_ns = (request and request.start_ns) or self._idle_since_ns
-                self._requests.append(Seen((), self._number, Call(model, usage, start_ns, now_ns)))
+                call = Call(model, usage, start_ns, now_ns, request=request or Request())
+                self._requests.append(Seen((), self._number, call))
         self._inner = self._inner or InnerTally(self._output_has)
         self._inner.add(event, models)
 
@@ -200,7 +207,7 @@ class Tally:
         call = self._priced(source, request, now_ns)
         if source == PROXY:
             self.metered_by.add(PROXY)
-            self.proxied_calls.append(call)
+            self.due_calls.append(call)
         seen = self._index.find(source, request, self._number)
         if source == OUTPUT:
             self._output_tally().add_request(request, call)
@@ -249,9 +256,8 @@ class Tally:
         self._cost_stated |= reported is not None
         usage = usage_of(tokens, reported, priced, int(bool(tokens.total)), request.turns)
         start_ns = request.start_ns or self._idle_since_ns
-        return Call(
-            model, usage, start_ns, now_ns, request.summed, request.traced or source == PROXY
-        )
+        traced = request.traced or source == PROXY
+        return Call(model, usage, start_ns, now_ns, request.summed, traced, request)
 
     def _larger_account(self, accounts: Accounts) -> tuple[Usage, dict[str, Usage]]:
         requests = accounts.read

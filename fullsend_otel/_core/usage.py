@@ -157,6 +157,18 @@ class Billing(Struct, frozen=True, gc=False):
 STANDARD = Billing()
 
 
+class Sent(Struct, frozen=True, gc=False):
+    """What only the wire shows of a request."""
+
+    operation: str
+    host: str
+    port: int
+    asked_model: str
+    answering_model: str = ""
+    # An HTTP status or a word, and never the server's own text.
+    error: str = ""
+
+
 class Request(Struct, frozen=True, gc=False):
     """One call to a model or, if `summed`, several that cannot be told apart."""
 
@@ -178,6 +190,13 @@ class Request(Struct, frozen=True, gc=False):
     details: Mapping[str, int] = {}
     # When it was sent, if that is known.
     start_ns: int = 0
+    sent: Sent | None = None
+
+
+class Failure(Struct, frozen=True):
+    """A request that ended with no usage."""
+
+    request: Request
 
 
 class Report(Struct, frozen=True):
@@ -264,6 +283,6 @@ class Notice(Struct, frozen=True):
     text: str
 
 
-UsageEvent = (Request | Report | RunningTotal | InnerUsage | Metered | Mark) | (
+UsageEvent = (Request | Failure | Report | RunningTotal | InnerUsage | Metered | Mark) | (
     ToolStart | ToolEnd | Counts | Unseen | Notice
 )

@@ -113,7 +113,7 @@ def _start(upstream: UpstreamRun, settings: ImportSettings, start_ns: int) -> Ru
         trace.trace_id or fingerprint[16:48],
         trace.root_id or fingerprint[48:],
         root.parent_id if root else "",
-        bool(root and root.consumer),
+        bool(root and root.kind == spans.CONSUMER),
         None if tracing.disabled() else tracing.resource() | trace.resource,
         trace.work_item_id or "unknown",
         settings.labels,
@@ -178,7 +178,7 @@ def _count(run: Converted, imported: ImportedIteration) -> None:
     run.state.add(iteration)
     # Recorded output does not say when each request was made, so each model has one span.
     for call in reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns):
-        chat = spans.chat_span(iteration, call)
+        chat = spans.call_span(run.start, iteration, call)
         run.spans.append(replace(chat, span_id=_span_id(iteration.span_id, call.model)))
     if iteration.number:
         run.spans.append(spans.agent_span(run.start, run.state, iteration))

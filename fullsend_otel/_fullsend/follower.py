@@ -86,6 +86,8 @@ class Follower:
             self._read_output(iteration)
             if self._must_cut(iteration):
                 self._cut()
+        if self._run.meter.is_stopped:
+            self._cut()
 
     def find(self, take_any: bool = False) -> UpstreamRun | None:
         """Other runs may be writing to the same folder, and their sandboxes are not ours."""

@@ -134,7 +134,7 @@ class Wrapper:
         if not self._sandbox.delete_ended:
             return False
         stuck = follower.running and time.monotonic() - follower.cut_at > 3
-        return bool(self._fault or follower.ungated or stuck)
+        return bool(self._fault or follower.ungated or stuck or self.live_run.meter.is_stopped)
 
     def _conclude(self, status: int) -> None:
         run, follower, verdict = self.live_run, self._follower, self._steps.verdict
@@ -165,5 +165,7 @@ class Wrapper:
             run.stop(Stop("error", self._fault, rank=Rank.FINAL))
         elif self._context.signals.received and reason != "verified":
             run.stop(self._context.signals.cancellation())
+        elif run.meter.is_stopped and reason != "verified":
+            return
         elif reason in ("verified", "timeout") or verdict == "passed" or not limited:
             run.stop(Stop(reason, detail, rank=Rank.FINAL))

@@ -32,7 +32,7 @@ class Account(Protocol):
     def end(
         self, hold: Hold | None, events: Sequence[UsageEvent], most: Usage | None = None
     ) -> None:
-        """Settle a hold, or with no events release it. What `most` has beyond them is kept.
+        """Settle a hold, or with no usage release it. What `most` has beyond them is kept.
 
         A hold that was kept may be ended once more, which takes the place of what was kept.
         """

@@ -243,7 +243,8 @@ class Exchange:
             return None
         nothing_came = not (reply.usage or reply.written_bytes)
         if not sent or self._status >= 300 or (reply.failed and nothing_came):
-            return self._account.end(hold, [])
+            error = str(self._status) if self._status >= 300 else "failed" if sent else "not_sent"
+            return self._account.end(hold, [self._settler.failure(error, self._start_ns)])
         events: list[UsageEvent] = [NO_USAGE_CAME]
         most: Usage | None = hold.most
         try:
@@ -258,6 +259,7 @@ class Exchange:
                 events += self._after_a_cut() if self._is_limited and reply.stopped_at_limit else []
             else:
                 most = self._most_so_far(reply)
+                events.append(self._settler.failure("no_reply", self._start_ns))
         finally:
             self._account.end(hold, events, most)
         return None

@@ -11,8 +11,19 @@ from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
 from fullsend_otel._core import explain
+from fullsend_otel._core.fields import label
 from fullsend_otel._core.price import CAUTIOUS
-from fullsend_otel._core.usage import Billing, Counts, Notice, Request, Unseen, Usage, UsageEvent
+from fullsend_otel._core.usage import (
+    Billing,
+    Counts,
+    Failure,
+    Notice,
+    Request,
+    Sent,
+    Unseen,
+    Usage,
+    UsageEvent,
+)
 from fullsend_otel._gate.account import Account
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.worst_case import WorstCase
@@ -74,11 +85,20 @@ class Settler:
         if model is None and not first.cost_usd:
             events.append(Notice(explain.cautious_rate(names[0])))
         details = {**request.fees, **first.details}
-        first = replace(
-            first, model=model or names[0], billing=billing, details=details, start_ns=start_ns
-        )
-        calls = [first, *(replace(each, billing=billing) for each in others)]
+        sent = self._sent(reply.model, "" if is_final else "incomplete")
+        first = replace(first, model=model or names[0], details=details, sent=sent)
+        calls = [replace(each, billing=billing, start_ns=start_ns) for each in (first, *others)]
         return Settlement([*calls, *events], is_final, self._compare_with_list(calls))
+
+    def failure(self, error: str, start_ns: int) -> Failure:
+        model, billing, sent = self._request.model, self._worst.billing, self._sent("", error)
+        return Failure(Request(model, turns=0, billing=billing, start_ns=start_ns, sent=sent))
+
+    def _sent(self, answering_model: str, error: str) -> Sent:
+        url, operation = self._request.url, self._api.operation
+        port = url.port or (443 if url.scheme == "https" else 80)
+        asked = label(self._request.model)
+        return Sent(operation, url.hostname or "", port, asked, answering_model, error)
 
     def _compare_with_list(self, calls: list[Request]) -> Usage | None:
         first, request = calls[0], self._request

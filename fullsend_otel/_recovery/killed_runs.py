@@ -48,12 +48,12 @@ def missing_spans(
         for span in read_trace([line]).spans.values():
             written |= wanted & {span.span_id}
             if iteration and span.parent_id == iteration.span_id:
-                has_calls |= span.name.startswith("chat")
+                has_calls |= "gen_ai.usage.input_tokens" in span.attributes
     missing = []
     if iteration and iteration.span_id not in written:
         if not has_calls:
             calls = reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns)
-            missing += [spans.chat_span(iteration, call) for call in calls]
+            missing += [spans.call_span(start, iteration, call) for call in calls]
         missing.append(spans.agent_span(start, state, iteration))
     if start.span_id not in written:
         missing.append(spans.run_span(start, state))

@@ -18,7 +18,7 @@ FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
     | {"From cache", "Verified", "Median", "95th percentile", "Per verified run", "Not completed"}
     | {"max_cost_usd", "Would have saved", "Verified runs cut short"}
-    | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed"}
+    | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed", "A minute"}
 )
 
 

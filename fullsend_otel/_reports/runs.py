@@ -19,7 +19,7 @@ from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirector
 from fullsend_otel._telemetry.reading import read_trace
 
 # The trace has a line for each span, so a call can be passed over without parsing it.
-_CALL = re.compile(rb'"name":"(?:chat|execute_tool)[ "]')
+_CALL = re.compile(rb'"name":"(?:chat|embeddings|execute_tool)[ "]')
 _Unfinished = tuple[RunStart, RunState, IterationState | None]
 
 

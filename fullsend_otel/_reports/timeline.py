@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from fullsend_otel._core.text import plural
 from fullsend_otel._telemetry.reading import Trace, number, text
-from fullsend_otel._telemetry.spans import Span
+from fullsend_otel._telemetry.spans import Span, is_call
 
 # These spans carry news for alerts, and are no work.
-_NOT_STEPS = ("budget_warning", "shared_budget")
+_NOT_STEPS = ("progress", "budget_warning", "shared_budget")
 _REMAINDER = "fullsend.usage.remainder"
 _LEAST_USD = 1e-10
 # Other events are shown by their names. This one would contradict an estimate beside it.
@@ -22,7 +22,7 @@ _EVENTS = {"zero_cost": "no cost reported"}
 class Step(Struct, gc=False):
     # 0 for the run, 1 for an iteration or a validation, and 2 for a call.
     depth: int
-    # The first word of its span's name, such as agent, chat or execute_tool.
+    # The first word of its span's name, such as agent or execute_tool. Any model call is chat.
     kind: str
     title: str
     start_ns: int
@@ -74,7 +74,7 @@ def _calls(spans: list[Span], cost_source: str) -> Iterable[Step]:
 
 
 def _step(span: Span, depth: int, at_least: str = "") -> Step:
-    kind = span.name.partition(" ")[0]
+    kind = "chat" if is_call(span) else span.name.partition(" ")[0]
     step = Step(depth, kind, span.name, span.start_ns, span.end_ns, bool(span.error))
     if kind in ("run", "agent"):
         key = "fullsend.spend_usd" if kind == "run" else "fullsend.iteration.spend_usd"

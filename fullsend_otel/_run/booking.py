@@ -35,6 +35,8 @@ class Bookkeeper(Observer):
 
     def poll(self) -> None:
         run, reservation = self._run, self._reservation
+        if reservation.order:
+            run.obey(reservation.order)
         for news in reservation.take_news():
             run.announce(news)
             if run.ended.is_set():
@@ -55,7 +57,11 @@ class Bookkeeper(Observer):
         # In this order, so that a renewal which has just lowered the grant is not missed.
         lapsed, limits = self._reservation.lapsed, self._run.limits
         self.poll()
-        return None if lapsed or limits is not self._run.limits else allowance
+        return (
+            None
+            if lapsed or limits is not self._run.limits or self._run.meter.halted
+            else allowance
+        )
 
     def before_begin(self) -> None:
         self._reservation.renew_if_lapsed()

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterable
 
 from fullsend_otel._config.price_list import look_up
+from fullsend_otel._core.calls import Call
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.price import CAUTIOUS
-from fullsend_otel._core.state import IterationState
+from fullsend_otel._core.state import IterationState, RunStart
 from fullsend_otel._core.usage import OUTPUT, STANDARD, UsageEvent
 from fullsend_otel._sources.base import Runtime
 from fullsend_otel._sources.stream import Stream
@@ -84,25 +85,30 @@ class LiveIteration:
             self.state.error = self.state.error or self.stream.error
         return events
 
-    def proxied_spans(self) -> list[spans.Span]:
-        """For the requests that the proxy has read since the last call."""
-        calls, self.tally.proxied_calls = self.tally.proxied_calls, []
+    def due_spans(self, start: RunStart) -> list[spans.Span]:
+        """For the requests that the proxy has read, or that have failed, since the last call."""
+        calls, self.tally.due_calls = self.tally.due_calls, []
         if self.runtime and self.runtime.traces_itself():
             return []
-        return [spans.chat_span(self.state, call) for call in calls]
+        return [self._call_span(start, call) for call in calls]
 
-    def child_spans(self) -> list[spans.Span]:
+    def child_spans(self, start: RunStart) -> list[spans.Span]:
         state, tally, runtime = self.state, self.tally, self.runtime
         if not (state.usage.tokens.total or tally.tools) or (runtime and runtime.traces_itself()):
             return []
         calls = tally.untraced_calls(state.start_ns, state.end_ns)
-        return [spans.chat_span(state, call) for call in calls] + [
-            spans.tool_span(state, tool) for tool in tally.tools.values()
+        return [self._call_span(start, call) for call in calls] + [
+            spans.tool_span(start, state, tool) for tool in tally.tools.values()
         ]
 
     def models_at_cautious_rate(self) -> list[str]:
         estimated = (model for model, usage in self.state.models.items() if usage.estimated_usd)
         return [model for model in estimated if self._meter.price_of(model, STANDARD) is CAUTIOUS]
+
+    def _call_span(self, start: RunStart, call: Call) -> spans.Span:
+        own = call.request.sent or not self.runtime
+        provider = look_up(call.model, call.request.billing).provider if own else ""
+        return spans.call_span(start, self.state, call, provider)
 
     def _default_model(self, runtime: Runtime) -> str:
         ours, theirs = self.tally.model, runtime.invocation.model_argument(runtime.name)

@@ -18,9 +18,10 @@ from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.order import Order
 from fullsend_otel._core.price import CAUTIOUS, Price
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._core.usage import OUTPUT, PROXY, Billing, Usage, UsageEvent
+from fullsend_otel._core.usage import OUTPUT, Billing, Usage, UsageEvent
 from fullsend_otel._log import Warnings, log_announcement
 from fullsend_otel._run import review
 from fullsend_otel._run.forks import ForkAware
@@ -57,7 +58,7 @@ class LiveRun(ForkAware):
         # Others only read this.
         self.state = RunState(metered=start.proxy)
         self.loop = Loop(start, self.state, self.meter)
-        self.recorder = Recorder(start, options.output_dir, tracing, warnings)
+        self.recorder = Recorder(start, options, tracing, warnings)
         self.current: LiveIteration | None = None
         self.last: LiveIteration | None = None
         self.observers: list[Observer] = []
@@ -140,6 +141,8 @@ class LiveRun(ForkAware):
     def check(self, iteration: LiveIteration) -> None:
         self._require_open()
         self.poll()
+        if halted := self.meter.halted:
+            raise self._exhausted(self.loop.ending()._replace(reason=halted.limit))
         if iteration is self.current and iteration.is_late(self.limits):
             iteration.state.stopped_by = "timeout"
             raise self._exhausted(Stop("timeout"))
@@ -196,7 +199,8 @@ class LiveRun(ForkAware):
             self.meter.close(iteration.tally)
             self.current = None
             self.publish(just_ended=state)
-            self.emit(*iteration.child_spans(), spans.agent_span(self.start, self.state, state))
+            own_span = spans.agent_span(self.start, self.state, state)
+            self.emit(*iteration.child_spans(self.start), own_span)
 
     def stop(self, stop: Stop) -> None:
         with self.lock:
@@ -284,7 +288,7 @@ class LiveRun(ForkAware):
             if late.tally.unseen:
                 self.warnings.once(explain.floor(late.tally.unseen))
             self._charged(late, events, source)
-            self.emit(*late.child_spans())
+            self.emit(*late.child_spans(self.start))
 
     def allow(self, claim: Claim) -> Allowance | Refusal | None:
         """As `Meter.allow`, and under all that is above the run. Needs the lock."""
@@ -302,6 +306,12 @@ class LiveRun(ForkAware):
             if not self.ended.is_set():
                 self.loop.refuse(iteration.state if iteration else None, refusal, time.time_ns())
                 self.publish(refusal=refusal)
+
+    def obey(self, order: Order) -> None:
+        """Needs the lock."""
+        if not (self.state.stopped_by or self.ended.is_set()):
+            self.loop.obey(order, time.time_ns())
+            self.publish()
 
     def poll(self) -> None:
         """Take in what has happened outside the run, and what the agent wrote to its own files."""
@@ -389,8 +399,8 @@ class LiveRun(ForkAware):
         if state.usage.unpriced_tokens and self._watches_dollars and iteration is self.current:
             blind = explain.blind_cap(state.number, state.models)
             self.warnings.once(f"in flight, {blind}", kind="unpriced")
-        if source == PROXY:
-            self.emit(*iteration.proxied_spans())
+        if iteration.tally.due_calls:
+            self.emit(*iteration.due_spans(self.start))
 
     def _record_end(self) -> None:
         self.recorder.finish(self.start, self.state)

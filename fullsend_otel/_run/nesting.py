@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
+from fullsend_otel._core.order import STOPPED
 from fullsend_otel._core.state import Acknowledged
 from fullsend_otel._core.usage import (
     NO_USAGE,
@@ -48,6 +49,9 @@ class Nesting(Observer):
 
     def poll(self) -> None:
         self._report(self._acknowledged)
+        run = self._run
+        if run.meter.outer_room.reached == STOPPED and not run.meter.halted:
+            run.refuse(run.current, Refusal(STOPPED, "", levels_up=1))
 
     def before_begin(self) -> None:
         with self._run.lock:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from fullsend_otel._config.ci import job_url
 from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.text import printable
 from fullsend_otel._log import log
@@ -44,7 +44,7 @@ class Notifier(Observer):
         if not news or (news == _STOP and _STOP in dict(self._sent)):  # A run stops only once.
             return
         title = _as_text(f"fullsend-otel {news}: {self._about}")
-        body = "\n".join(filter(None, [_as_text(message), _job_url()]))
+        body = "\n".join(filter(None, [_as_text(message), job_url()]))
         self._deadline = time.monotonic() + _PATIENCE_SECONDS
         calls: list[BackgroundCall[bool] | None] = [None] * len(self._urls)
         for place, before in enumerate(self._sent[-1][1] if self._sent else calls.copy()):
@@ -83,9 +83,3 @@ def _send(url: str, title: str, body: str, stop: bool, before: BackgroundCall[bo
 
 def _as_text(text: str) -> str:
     return _CHAT_MARKUP.sub("\\g<0>\u2060", printable(text))
-
-
-def _job_url() -> str:
-    names = "GITHUB_SERVER_URL", "GITHUB_REPOSITORY", "GITHUB_RUN_ID"
-    server, repository, run = parts = [os.environ.get(name) for name in names]
-    return f"{server}/{repository}/actions/runs/{run}" if all(parts) else ""

@@ -23,6 +23,8 @@ from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._stores.locations import default_output_dir
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
     from fullsend_otel._budgets.reservation import Reservation
     from fullsend_otel._proxy.settings import ProxySettings
 
@@ -42,6 +44,7 @@ class Options:
     labels: dict[str, str]
     output_dir: Path | None
     tracer_provider: TracerProvider | None
+    meter_provider: MeterProvider | None
     export_timeout: float
     notify: list[str] = field(repr=False)
     proxy: ProxySettings | None = None
@@ -86,6 +89,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         labels=labels(given.get("labels")),
         output_dir=output_dir(given.get("output_dir")),
         tracer_provider=given.get("tracer_provider"),
+        meter_provider=given.get("meter_provider"),
         export_timeout=export_timeout(given.get("export_timeout")),
         notify=notify_urls(given.get("notify")),
         proxy=settings,

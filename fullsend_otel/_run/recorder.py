@@ -1,4 +1,4 @@
-"""Takes a run's spans and state to the disk and the collector. No fault here reaches the run."""
+"""Takes a run's telemetry and state to the disk and the collector. No fault reaches the run."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._run.lock import RunLock
+from fullsend_otel._run.metrics import MetricSink
+from fullsend_otel._run.options import Options
 from fullsend_otel._stores.files import replace_file
 from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, RunDirectory
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
+from fullsend_otel._telemetry.metrics import RunMetrics
 from fullsend_otel._telemetry.spans import Span, run_span
 from fullsend_otel._telemetry.tracing import Tracing
 
@@ -28,7 +31,7 @@ T = TypeVar("T")
 
 class Recorder:
     def __init__(
-        self, start: RunStart, output_dir: Path | None, tracing: Tracing, warnings: Warnings
+        self, start: RunStart, options: Options, tracing: Tracing, warnings: Warnings
     ) -> None:
         self._tracing = tracing
         self._warnings = warnings
@@ -36,6 +39,7 @@ class Recorder:
         self._telemetry_whole = True
         # Keeps the file and the exporter's queue in one order.
         self._emitting = RunLock()
+        output_dir = options.output_dir
         self.directory = RunDirectory(output_dir / start.run_id) if output_dir else None
         if self.directory:
             try:
@@ -43,8 +47,17 @@ class Recorder:
             except OSError as error:
                 self.disk_fault(error)
                 self.directory = None
-        if start.resource is not None and not tracing.host_exports:
-            self._start_exporter()
+        self.metrics: RunMetrics | None = None
+        self._sink: MetricSink | None = None
+        if start.resource is not None:
+            self._sink = sink = MetricSink(options.meter_provider, start.resource, warnings)
+            self.metrics = RunMetrics(start, sink.record) if sink.is_on else None
+            if not tracing.host_exports:  # Last, as its thread loads what the sink has loaded.
+                self._start_exporter()
+
+    @property
+    def exports_spans(self) -> bool:
+        return bool(self._exporter or self._tracing.host_exports)
 
     @property
     def path(self) -> Path | None:
@@ -74,6 +87,8 @@ class Recorder:
     def emit(self, start: RunStart, spans: Sequence[Span]) -> None:
         for span in spans:
             self._tracing.end(span)
+        if self.metrics:
+            self.metrics.measure_spans(spans)
         if not spans or start.resource is None or not (self.directory or self._exporter):
             return
         lines = otlp.encode(start, spans)
@@ -110,9 +125,14 @@ class Recorder:
                 self.directory.finish(start, state)
             except OSError as error:
                 self.disk_fault(error)
+        if self.metrics:
+            self.metrics.measure_spend(state)
 
     def close(self, export_timeout: float) -> None:
+        deadline = time.monotonic() + export_timeout
         try:
+            if self._sink:
+                self._sink.start_closing()
             exporter = self._exporter
             if exporter and (cause := exporter.close(export_timeout, root_is_last=True)):
                 if exporter.root_is_ahead and self.directory:
@@ -122,6 +142,8 @@ class Recorder:
                 )
             elif exporter and self.directory and not self._telemetry_whole:
                 self._on_disk(self.directory.mark_exported)
+            if self._sink:
+                self._sink.close(max(0.0, deadline - time.monotonic()))
         finally:
             if self.directory:
                 self._on_disk(self.directory.unlock)

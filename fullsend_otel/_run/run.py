@@ -9,6 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from fullsend_otel._config.prices import PricesArgument
@@ -54,6 +55,7 @@ class Run:
         labels: Mapping[str, object] | None = None,
         output_dir: str | os.PathLike[str] | Literal[False] | None = None,
         tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
         export_timeout: float | None = None,
         notify: str | Sequence[str] | None = None,
         proxy: bool = False,

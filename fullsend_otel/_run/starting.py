@@ -12,6 +12,7 @@ from typing import Any
 
 from opentelemetry.trace import NoOpTracerProvider
 
+from fullsend_otel._config import ci
 from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.limits import Limits
@@ -102,6 +103,8 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
         outer_run_id=terms.run_id,
         proxy=bool(options.proxy),
         resumes=options.resumes,
+        host=ci.host(),
+        job_url=ci.job_url(),
     )
     run = LiveRun(options, start, trace, warnings)
     booking = reservation.booking_for_children(terms.booking) if reservation else terms.booking
@@ -141,7 +144,7 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
 def worker_options(run: LiveRun) -> Options:
     """They can be pickled, and hold no secret."""
     nothing: dict[str, Any] = dict.fromkeys(
-        ("output_dir", "proxy", "budgets", "steps", "tracer_provider")
+        ("output_dir", "proxy", "budgets", "steps", "tracer_provider", "meter_provider")
     )
     return dataclasses.replace(run.options, limits=Limits(), notify=[], **nothing)
 

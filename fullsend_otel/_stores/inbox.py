@@ -1,4 +1,4 @@
-"""How the hook and a live run leave each other messages."""
+"""How the hook, `stop` and a live run leave each other messages."""
 
 from __future__ import annotations
 

@@ -23,7 +23,8 @@ _Moment = Annotated[datetime, Meta(tz=True)]
 _OMITTED_WHEN_EMPTY = (
     *("over_budget", "duration_seconds", "max_cost_usd", "shared_budget", "reserved_usd"),
     *("imported", "skipped", "upstream_run", "outer_run_id", "per_model_usage"),
-    *("after_outer_run", "resumes", "job_spend_is_floor"),
+    *("after_outer_run", "resumes", "job_spend_is_floor", "host", "job_url", "stopped_by"),
+    "usd_per_minute",
 )
 
 
@@ -126,6 +127,12 @@ class Metrics(Struct, kw_only=True, gc=False):
     resumes: str = ""
     job_spend_usd: _Amount = 0.0
     job_spend_is_floor: bool = False
+    host: str = ""
+    job_url: str = ""
+    # The person who ordered it to stop.
+    stopped_by: str = ""
+    # What a run that is still going has spent in the last minute.
+    usd_per_minute: _Amount = 0.0
     done: list[Any] | None = None
     remaining: list[Any] | None = None
 
@@ -207,6 +214,10 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         resumes=earlier.run_id if earlier else "",
         job_spend_usd=usage.spend_usd + (earlier.job_spend_usd if earlier else 0),
         job_spend_is_floor=bool(earlier and (earlier.job_spend_is_floor or is_floor)),
+        host=start.host,
+        job_url=start.job_url,
+        stopped_by=state.stopped_by,
+        usd_per_minute=0.0 if ended else beyond(usage.spend_usd, state.spend_a_minute_ago),
         done=None if steps is None else steps[: state.steps_done],
         remaining=None if steps is None else steps[state.steps_done :],
     )

@@ -89,7 +89,7 @@ class AgentProcess:
                 seconds = limits.timeout_minutes * 60
                 if self.interactive:  # At a limit its requests are refused, and a person decides.
                     with handed_over(self._context.console, self._context.signals):
-                        ended = child.wait(on_output, seconds)
+                        ended = child.wait(on_output, seconds, lambda: run.meter.is_stopped)
                 else:
                     ended = child.wait(on_output, seconds, self._tick, self._interrupter.pause)
             finally:

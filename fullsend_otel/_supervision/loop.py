@@ -153,7 +153,7 @@ class Supervisor:
             return
         ended = agent.wait(child)
         self._agent_status, succeeded = ended.status, agent.succeeded(ended)
-        cancelled = bool(self._context.signals.received)
+        cancelled = bool(self._context.signals.received) or run.meter.is_stopped
         # What the validation writes, such as a log or a cache, is not the agent's work.
         unchanged = not cancelled and tree_before == self._work_tree()
         if stdin.feedback_lost and not ended.stopped:
@@ -219,8 +219,10 @@ class Supervisor:
             except OSError as error:
                 ended = Exit(self._failed_to_start(validation.argv[0], error), "")
             else:
-                ended = child.wait(on_output, validation.timeout_minutes * 60)
-        problem = {"timeout": "timed out", "cancelled": "cancelled"}.get(ended.stopped, "")
+                seconds = validation.timeout_minutes * 60
+                ended = child.wait(on_output, seconds, lambda: run.meter.is_stopped)
+        stops = {"timeout": "timed out", "cancelled": "cancelled", "limit": "stopped"}
+        problem = stops.get(ended.stopped, "")
         problem = problem or (f"failed (exit status {ended.status})" if ended.status else "")
         if ended.status in (126, 127) and not self._cannot_start:
             run.warnings.once(

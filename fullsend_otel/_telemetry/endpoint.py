@@ -18,6 +18,8 @@ class EndpointError(ValueError):
 
 @dataclass(frozen=True)
 class Endpoint:
+    # "traces" or "metrics".
+    signal: str
     url: str = field(repr=False)
     protocol: str
     headers: dict[str, str] = field(repr=False)
@@ -43,24 +45,25 @@ class Endpoint:
         return text.strip()[:300]
 
 
-def _setting(name: str) -> str:
-    return _variable(f"TRACES_{name}") or _variable(name)
-
-
 def _variable(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "").strip()
 
 
-def endpoint_from_environment() -> Endpoint | None:
-    url = _setting("ENDPOINT")
-    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
-    if not url or disabled() or exporter == "none":
+def is_turned_off(signal: str) -> bool:
+    return disabled() or os.getenv(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() == "none"
+
+
+def endpoint_from_environment(signal: str = "traces") -> Endpoint | None:
+    def setting(name: str) -> str:
+        return _variable(f"{signal.upper()}_{name}") or _variable(name)
+
+    if not (url := setting("ENDPOINT")) or is_turned_off(signal):
         return None
-    protocol = _setting("PROTOCOL").lower() or "http/protobuf"
+    protocol = setting("PROTOCOL").lower() or "http/protobuf"
     if protocol not in _PROTOCOLS:
         raise EndpointError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be one of {', '.join(_PROTOCOLS)}")
     if protocol == "grpc" and "://" not in url:
-        url = ("http://" if _setting("INSECURE").lower() == "true" else "https://") + url
+        url = ("http://" if setting("INSECURE").lower() == "true" else "https://") + url
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -68,14 +71,14 @@ def endpoint_from_environment() -> Endpoint | None:
         valid = False
     if not valid or "@" in parts.path + parts.query + parts.fragment:
         raise EndpointError("OTEL_EXPORTER_OTLP_ENDPOINT is not a URL like http://localhost:4318")
-    if protocol != "grpc" and not _variable("TRACES_ENDPOINT"):
-        url = parts._replace(path=parts.path.rstrip("/") + "/v1/traces").geturl()
-    files = [_setting(name) for name in ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")]
+    if protocol != "grpc" and not _variable(f"{signal.upper()}_ENDPOINT"):
+        url = parts._replace(path=parts.path.rstrip("/") + f"/v1/{signal}").geturl()
+    files = [setting(name) for name in ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")]
     for path in files:
         if path and not os.path.isfile(path):
             raise EndpointError(f"the OTLP certificate or key {path} is not a file")
-    headers, gzip = _headers(_setting("HEADERS")), _setting("COMPRESSION").lower() == "gzip"
-    return Endpoint(url, protocol, headers, gzip, _timeout(_setting("TIMEOUT")), *files)
+    headers, gzip = _headers(setting("HEADERS")), setting("COMPRESSION").lower() == "gzip"
+    return Endpoint(signal, url, protocol, headers, gzip, _timeout(setting("TIMEOUT")), *files)
 
 
 def _headers(text: str) -> dict[str, str]:

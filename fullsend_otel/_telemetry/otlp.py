@@ -11,7 +11,6 @@ from fullsend_otel._core.state import RunStart, Scalar
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._telemetry.spans import SCOPE, Span, event_attributes, event_name
 
-_INTERNAL, CONSUMER = 1, 5
 _OK, ERROR = 1, 2
 
 
@@ -48,7 +47,7 @@ def _span(trace_id: str, span: Span) -> dict[str, Any]:
         "traceId": trace_id,
         "spanId": span.span_id,
         "name": span.name,
-        "kind": CONSUMER if span.consumer else _INTERNAL,
+        "kind": span.kind,
         "startTimeUnixNano": str(span.start_ns),
         "endTimeUnixNano": str(span.end_ns),
         "attributes": key_values(span.attributes),

@@ -10,8 +10,8 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import astuple
 
 from fullsend_otel._core.state import Event
-from fullsend_otel._telemetry.otlp import CONSUMER, ERROR
-from fullsend_otel._telemetry.spans import Attributes, Span
+from fullsend_otel._telemetry.otlp import ERROR
+from fullsend_otel._telemetry.spans import CLIENT, CONSUMER, INTERNAL, Attributes, Span
 
 _Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _SPEND = {"fullsend.spend_usd", "fullsend.iteration.spend_usd", "fullsend.request.spend_usd"}
@@ -126,7 +126,7 @@ def _span(span: _Span) -> Span:
         _attributes(span.attributes),
         [_event(each) for each in span.events],
         (span.status.message or "failed") if span.status.code == ERROR else "",
-        span.kind == CONSUMER,
+        span.kind if span.kind in (CLIENT, CONSUMER) else INTERNAL,
         [(link.trace_id, link.span_id) for link in span.links],
     )
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -32,7 +33,8 @@ from fullsend_otel._log import Warnings
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.reading import Trace
-from fullsend_otel._telemetry.spans import SCOPE, event_attributes, event_name
+from fullsend_otel._telemetry.spans import CONSUMER, SCOPE, event_attributes, event_name
+from fullsend_otel._telemetry.tracing import api_kind
 
 _GRPC_RETRYABLE = "CANCELLED DEADLINE_EXCEEDED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS"
 # A NAT may forget an idle connection and tell nobody. A request on it would hang until we exit.
@@ -60,26 +62,47 @@ class Rejected(BaseException):
         self.spans, self.reason = spans, reason
 
 
-def connect(endpoint: Endpoint) -> Callable[[Trace], None]:
-    """A function that exports a trace's spans, or raises `NotAccepted` or `Rejected`."""
+def connect(endpoint: Endpoint) -> Callable[[Any], None]:
+    """A function that exports a `Trace` or `MetricsData`, or raises `NotAccepted` or `Rejected`."""
     return _grpc(endpoint) if endpoint.protocol == "grpc" else _http(endpoint)
 
 
-def _export(exporter: Any, trace: Trace) -> None:
+def _exporter_class(endpoint: Endpoint) -> Any:
+    package = f"opentelemetry.exporter.otlp.proto.{endpoint.protocol.partition('/')[0]}"
+    if endpoint.signal == "metrics":
+        return import_module(f"{package}.metric_exporter").OTLPMetricExporter
+    return import_module(f"{package}.trace_exporter").OTLPSpanExporter
+
+
+def _export(exporter: Any, data: Any) -> None:
+    if exporter.export(_sdk_spans(data) if isinstance(data, Trace) else data).name != "SUCCESS":
+        raise NotAccepted("the OTLP exporter failed")
+
+
+def _as_json(data: Any) -> bytes:
+    if isinstance(data, Trace):
+        resource = otlp.key_values(data.resource)
+        return msgspec.json.encode(otlp.request(data.trace_id, resource, data.spans.values()))
+    from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+
+    return json_format.MessageToJson(encode_metrics(data), use_integers_for_enums=True).encode()
+
+
+def _sdk_spans(trace: Trace) -> list[ReadableSpan]:
     def context(span_id: str, remote: bool = False, trace_id: str = "") -> api.SpanContext:
         return api.SpanContext(int(trace_id or trace.trace_id, 16), int(span_id, 16), remote)
 
     resource, scope = Resource(trace.resource), InstrumentationScope(SCOPE, VERSION)
-    spans = [
+    return [
         ReadableSpan(
             span.name,
             context(span.span_id),
-            context(span.parent_id, span.consumer) if span.parent_id else None,
+            context(span.parent_id, span.kind == CONSUMER) if span.parent_id else None,
             resource,
             span.attributes,
             [Event(event_name(each), event_attributes(each), each.time_ns) for each in span.events],
             [api.Link(context(linked, True, trace_id)) for trace_id, linked in span.links],
-            kind=api.SpanKind.CONSUMER if span.consumer else api.SpanKind.INTERNAL,
+            kind=api_kind(span),
             status=api.Status(api.StatusCode["ERROR" if span.error else "OK"], span.error or None),
             start_time=span.start_ns,
             end_time=span.end_ns,
@@ -87,19 +110,18 @@ def _export(exporter: Any, trace: Trace) -> None:
         )
         for span in trace.spans.values()
     ]
-    if exporter.export(spans).name != "SUCCESS":
-        raise NotAccepted("the OTLP exporter failed")
 
 
-def _check(response: ExportTraceServiceResponse) -> None:
+def _check(response: Any) -> None:
+    # The reply to metrics has the same fields, under other names.
+    response = ExportTraceServiceResponse.FromString(response.SerializeToString())
     if count := response.partial_success.rejected_spans:
         raise Rejected(plural(count, "span"), response.partial_success.error_message)
 
 
-def _http(endpoint: Endpoint) -> Callable[[Trace], None]:
+def _http(endpoint: Endpoint) -> Callable[[Any], None]:
     import requests
     from opentelemetry.exporter.otlp.proto.http import Compression
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from urllib3.exceptions import ProtocolError
 
     # Given with each request, or REQUESTS_CA_BUNDLE and ~/.netrc would outrank the settings.
@@ -129,24 +151,22 @@ def _http(endpoint: Endpoint) -> Callable[[Trace], None]:
 
     session = Session()
 
-    def post_json(trace: Trace) -> None:
-        resource = otlp.key_values(trace.resource)
-        body = msgspec.json.encode(otlp.request(trace.trace_id, resource, trace.spans.values()))
-        headers = endpoint.headers | {"content-type": "application/json"}
+    def post_json(data: Any) -> None:
+        body, headers = _as_json(data), endpoint.headers | {"content-type": "application/json"}
         if endpoint.gzip:
             body, headers["content-encoding"] = gzip.compress(body), "gzip"
         session.post(endpoint.url, data=body, headers=headers, timeout=endpoint.timeout)
 
     if endpoint.protocol == "http/json":  # the exporter speaks protobuf only
         return post_json
-    exporter = OTLPSpanExporter(
+    exporter = _exporter_class(endpoint)(
         endpoint.url,
         headers=endpoint.headers,
         timeout=endpoint.timeout,
         compression=Compression.Gzip if endpoint.gzip else Compression.NoCompression,
         session=session,
     )
-    return lambda trace: _export(exporter, trace)
+    return partial(_export, exporter)
 
 
 def _checked(reply: Any) -> Any:
@@ -176,23 +196,22 @@ def _parse(body: bytes, kind: Any) -> Any:
     return kind()
 
 
-def _grpc(endpoint: Endpoint) -> Callable[[Trace], None]:
+def _grpc(endpoint: Endpoint) -> Callable[[Any], None]:
     import grpc
-    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
     warnings = Warnings()
 
-    class Checking(OTLPSpanExporter):
+    class Checking(_exporter_class(endpoint)):  # type: ignore[misc]
         _client: Any
 
-        def export(self, spans: Any) -> Any:
+        def export(self, data: Any) -> Any:
             # The exporter drops the reply, and has no hook for it but its client.
             if client := getattr(self, "_client", None):
                 self._client = SimpleNamespace(Export=partial(call, client.Export))
             else:
                 warnings.once("with this OTLP exporter, spans that gRPC rejects are not noticed")
             try:
-                return super().export(spans)
+                return super().export(data)
             finally:
                 self.shutdown()
 
@@ -213,7 +232,7 @@ def _grpc(endpoint: Endpoint) -> Callable[[Trace], None]:
         "compression": grpc.Compression.Gzip if endpoint.gzip else grpc.Compression.NoCompression,
     }
     # An exporter for each request: a channel that is kept backs off for minutes after an outage.
-    return lambda trace: _export(Checking(f"//{endpoint.address}", **options), trace)
+    return lambda data: _export(Checking(f"//{endpoint.address}", **options), data)
 
 
 def _grpc_failure(error: Any) -> BaseException:

@@ -14,6 +14,16 @@ from fullsend_otel._core.usage import Tokens
 
 Attributes = dict[str, Scalar]
 SCOPE = "fullsend_otel"
+# Kinds of span, by OTLP's numbers.
+INTERNAL, CLIENT, CONSUMER = 1, 3, 5
+# Where the conventions' name for a provider is not the price list's.
+_PROVIDERS = {
+    "aws": "aws.bedrock",
+    "azure": "azure.ai.openai",
+    "google": "gcp.gen_ai",
+    "moonshotai": "moonshot_ai",
+    "x-ai": "x_ai",
+}
 
 
 class Span(Struct):
@@ -26,7 +36,7 @@ class Span(Struct):
     events: Sequence[Event] = ()
     # Empty for a span whose status is Ok.
     error: str = ""
-    consumer: bool = False
+    kind: int = INTERNAL
     # The ids of a trace and of a span in it.
     links: Sequence[tuple[str, str]] = ()
 
@@ -82,7 +92,7 @@ def run_span(start: RunStart, state: RunState) -> Span:
         attributes,
         state.events,
         "" if complete else state.stop_reason,
-        start.remote_parent,
+        CONSUMER if start.remote_parent else INTERNAL,
         [(earlier.trace_id, earlier.span_id)] if earlier else (),
     )
 
@@ -127,37 +137,50 @@ def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> S
     )
 
 
-def chat_span(iteration: IterationState, call: Call) -> Span:
-    tokens = call.usage.tokens
-    attributes: Attributes = {
-        "gen_ai.operation.name": "chat",
-        **_model(call.model, iteration.provider),
-        "gen_ai.usage.input_tokens": tokens.prompt,
-        "gen_ai.usage.output_tokens": tokens.output,
-        "gen_ai.usage.cache_read.input_tokens": tokens.cache_read,
-        "gen_ai.usage.cache_write.input_tokens": tokens.cache_write,
-        # The conventions' earlier name for the same count, which Phoenix still reads.
-        "gen_ai.usage.cache_creation.input_tokens": tokens.cache_write,
+def call_span(start: RunStart, iteration: IterationState, call: Call, provider: str = "") -> Span:
+    usage, request, sent = call.usage, call.request, call.request.sent
+    operation, error = (sent.operation, sent.error) if sent else ("chat", "")
+    model = (sent and sent.asked_model) or call.model
+    optional: Attributes = {
+        "gen_ai.response.model": sent.answering_model if sent else request.model,
+        "gen_ai.response.id": "" if " " in request.id else request.id,  # Ids of ours have a space.
+        "server.address": sent.host if sent else "",
+        "server.port": sent.port if sent else 0,
+        "error.type": error,
+        "gen_ai.usage.reasoning.output_tokens": usage.tokens.reasoning,
+        "fullsend.usage.remainder": call.remainder,
     }
-    if tokens.reasoning:
-        attributes["gen_ai.usage.reasoning.output_tokens"] = tokens.reasoning
-    if call.remainder:
-        attributes["fullsend.usage.remainder"] = True
-    if call.usage.spend_usd or not call.usage.unpriced_tokens:
-        attributes["fullsend.request.spend_usd"] = call.usage.spend_usd
-        attributes |= _mlflow_cost(call.usage.spend_usd)
-    name = f"chat {call.model}".rstrip()
-    return Span(name, new_id(), iteration.span_id, call.start_ns, call.end_ns, attributes)
+    attributes = _identity(start) | _model(model, provider or iteration.provider)
+    attributes |= {"gen_ai.operation.name": operation}
+    attributes |= {key: value for key, value in optional.items() if value}
+    if usage.tokens.total or not error:
+        attributes |= {
+            "gen_ai.usage.input_tokens": usage.tokens.prompt,
+            "gen_ai.usage.output_tokens": usage.tokens.output,
+            "gen_ai.usage.cache_read.input_tokens": usage.tokens.cache_read,
+            "gen_ai.usage.cache_write.input_tokens": usage.tokens.cache_write,
+            # The conventions' earlier name for the same count, which Phoenix still reads.
+            "gen_ai.usage.cache_creation.input_tokens": usage.tokens.cache_write,
+        }
+    if usage.spend_usd or not (usage.unpriced_tokens or error == "no_reply"):
+        attributes["fullsend.request.spend_usd"] = usage.spend_usd
+        attributes |= _mlflow_cost(usage.spend_usd)
+    name, times = f"{operation} {model}".rstrip(), (call.start_ns, call.end_ns)
+    return Span(name, new_id(), iteration.span_id, *times, attributes, (), error, CLIENT)
 
 
-def tool_span(iteration: IterationState, tool: Tool) -> Span:
+def is_call(span: Span) -> bool:
+    return span.attributes.get("gen_ai.operation.name") in ("chat", "embeddings")
+
+
+def tool_span(start: RunStart, iteration: IterationState, tool: Tool) -> Span:
     return Span(
         f"execute_tool {tool.name}".rstrip(),
         new_id(),
         iteration.span_id,
         tool.start_ns,
         tool.end_ns or iteration.end_ns,
-        {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool.name},
+        _identity(start) | {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool.name},
         error="failed" if tool.failed else "" if tool.end_ns else "did not finish",
     )
 
@@ -169,10 +192,10 @@ def validation_span(
     return Span("validation", span_id, start.span_id, *times, attributes, error=error)
 
 
-def warning_span(start: RunStart, state: RunState, iteration: IterationState, now_ns: int) -> Span:
-    """Carries the budget warning out of an iteration whose own span will not end for a while."""
-    attributes = _progress(start, state) | {"iteration": iteration.number}
-    return Span("budget_warning", new_id(), iteration.span_id, now_ns, now_ns, attributes)
+def progress_span(name: str, start: RunStart, state: RunState, parent_id: str, now_ns: int) -> Span:
+    """Carries the running totals out of an iteration whose own span will not end for a while."""
+    attributes = _progress(start, state) | {"iteration": state.iterations}
+    return Span(name, new_id(), parent_id, now_ns, now_ns, attributes)
 
 
 def shared_budget_span(start: RunStart, reading: Attributes, now_ns: int) -> Span:
@@ -182,12 +205,21 @@ def shared_budget_span(start: RunStart, reading: Attributes, now_ns: int) -> Spa
     return Span("shared_budget", new_id(), start.span_id, now_ns, now_ns, attributes)
 
 
+def grouping(start: RunStart) -> Attributes:
+    """What runs are grouped by. None of it is particular to one run, so metrics have it too."""
+    labels = {f"fullsend.label.{key}": value for key, value in start.labels.items()}
+    return {"fullsend.agent": start.name, **labels}
+
+
+def _identity(start: RunStart) -> Attributes:
+    ids = {"fullsend.run_id": start.run_id, "fullsend.work_item_id": start.work_item_id}
+    return {**ids, **grouping(start)}
+
+
 def _progress(start: RunStart, state: RunState) -> Attributes:
     """The running totals. Alertable events are mirrored here: metric connectors see no events."""
     attributes: Attributes = {
-        "fullsend.run_id": start.run_id,
-        "fullsend.agent": start.name,
-        "fullsend.work_item_id": start.work_item_id,
+        **_identity(start),
         "total_cost_usd": state.usage.reported_usd,
         "fullsend.spend_usd": state.usage.spend_usd,
         "fullsend.zero_cost_iterations": state.zero_cost_iterations,
@@ -213,8 +245,6 @@ def _progress(start: RunStart, state: RunState) -> Attributes:
         attributes["fullsend.after_outer_run.total_cost_usd"] = max(0.0, rest.usage.reported_usd)
     if start.imported:
         attributes["fullsend.imported"] = True
-    for key, value in start.labels.items():
-        attributes[f"fullsend.label.{key}"] = value
     return attributes
 
 
@@ -233,7 +263,8 @@ def _token_totals(tokens: Tokens) -> Attributes:
 def _model(model: str, provider: str) -> Attributes:
     attributes: Attributes = {"gen_ai.request.model": model} if model else {}
     if provider:
-        attributes["gen_ai.system"] = attributes["gen_ai.provider.name"] = provider
+        attributes["gen_ai.system"] = provider
+        attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
     return attributes
 
 

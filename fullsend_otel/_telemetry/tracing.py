@@ -39,6 +39,10 @@ def context_inside(run: object) -> context.Context:
     return context.set_value(_RUN, (run, None))
 
 
+def api_kind(span: Span) -> trace.SpanKind:
+    return trace.SpanKind(span.kind - 1)  # OTLP counts from 1.
+
+
 def add_to_current_span(event: Event) -> None:
     trace.get_current_span().add_event(event_name(event), event_attributes(event))
 
@@ -135,7 +139,8 @@ class Tracing:
             copy = self._open.pop(span.span_id, None)
             if copy is None:
                 parent = self._context(span.parent_id, self._inside)
-                copy = self._tracer.start_span(span.name, parent, start_time=span.start_ns)
+                kind = api_kind(span)
+                copy = self._tracer.start_span(span.name, parent, kind, start_time=span.start_ns)
                 span.span_id = f"{copy.get_span_context().span_id:016x}"
             copy.set_attributes(span.attributes)
             for event in span.events:

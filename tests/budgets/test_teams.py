@@ -102,7 +102,7 @@ def test_a_refusal_prints_a_grant_that_lets_the_run_in():
         ("monthly team=a --usd -1 --reason r", "--usd"),
         ("monthly team=a --usd 1e30 --reason r", "--usd must be from"),
         ("monthly team=a --runs 1 --reason r", "no max_runs to raise"),
-        ("monthly team=a --usd 1 --reason ' '", "--reason is empty"),
+        ("monthly team=a --usd 1 --reason ' '", "'--reason': it is empty"),
     ],
 )
 def test_a_bad_grant_is_refused(words, cause):

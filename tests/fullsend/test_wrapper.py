@@ -270,3 +270,13 @@ def test_with_neither_the_cost_is_unknown():
 def test_a_missing_fullsend_is_named():
     done = wrap({"PATH": "nowhere"}, *CAP, status=127)
     assert "cannot start fullsend" in done.stderr
+
+
+def test_stop_ends_fullsend_under_a_soft_cap_and_nothing_is_published(start):
+    process = start(install([2], passes=1, hangs=True), *CAP)
+    wait_for(lambda: requests_served() == 2)
+    assert cli("stop", "fs-fix", "--reason=it loops").returncode == 0
+    assert process.wait() == 124
+    assert (metrics()["stop_reason"], metrics()["iterations"]) == ("stopped", 1)
+    assert metrics()["reason"].endswith("stopped the run: it loops")
+    assert not (SANDBOX.exists() or PUBLISHED.exists())

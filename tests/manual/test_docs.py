@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 
@@ -73,7 +74,8 @@ def test_examples_run_and_print_what_is_shown(page, shell):
         if named := re.match(r"# (\S+\.yaml)\n", code):
             Path(named[1]).write_text(code)
         elif language == "sh" and "fullsend-otel " in code:
-            shell(code)
+            with Run(labels={"team": "web"}) if "fullsend-otel stop" in code else nullcontext():
+                shell(code)
         elif language == "python":
             program += code
         elif (previous, language) == ("python", "text"):
@@ -95,7 +97,8 @@ def test_every_help_has_an_example_that_runs(name, shell):
         flags = "--max-cost-usd 0.1 --max-iterations 2 --validate"
         cli("run", *flags.split(), "test -f done", *costing(0.2))
         Path("done").touch()
-    shell(example.replace("fs-cla-3f9a", run_dirs()[0].name[:11]))
+    with Run(labels={"team": "web"}) if name == "stop" else nullcontext():
+        shell(example.replace("fs-cla-3f9a", run_dirs()[0].name[:11]))
 
 
 def test_the_example_runtime_is_recognised_and_priced(monkeypatch):

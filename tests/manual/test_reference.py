@@ -9,12 +9,15 @@ from pathlib import Path
 
 import httpx
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 
 from fullsend_otel import Run, ToolBudget, idempotent, instrument_http
+from fullsend_otel._run import ticker
 
 from support import COMMAND, RECORDINGS, ROOT, cli, metrics, run_dirs, spans, wait_for
 
-PROGRESS = ("run", "agent", "budget_warning")
+PROGRESS = ("run", "agent", "progress", "budget_warning")
+LABELS = {"KEY": "v"}
 # An imported run keeps this.
 FULLSENDS_OWN = ("fullsend.security_trace_id",)
 
@@ -35,11 +38,13 @@ def paths(value, path=""):
 
 
 @pytest.fixture
-def runs():
+def runs(monkeypatch):
     """Between them, these do everything that leaves a mark."""
+    monkeypatch.setenv("CI_JOB_URL", "https://ci.test/1")
+    monkeypatch.setattr(ticker, "_IDLE_PROGRESS_SECONDS", 0)
     Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 9, warn_at: 0.1}]")
     limits = {"max_cost_usd": 1, "hard_cap": True, "budgets": "budgets.yaml"}
-    with Run(steps=["a", "b", "c", "d"], labels={"KEY": "v"}, **limits) as run:
+    with Run(steps=["a", "b", "c", "d"], labels=LABELS, **limits) as run:
         for iteration in run:
             if iteration.step == "a":
                 iteration.record(cost_usd=0.01)
@@ -63,10 +68,14 @@ def runs():
     cli("import", RECORDINGS / "fullsend/skipped")
     reply = httpx.MockTransport(lambda _: httpx.Response(200, json={"usage": {"input_tokens": 1}}))
     no_usage = httpx.MockTransport(lambda _: httpx.Response(200, json={}))
-    for transport in (reply, no_usage):
+    error = httpx.MockTransport(lambda _: httpx.Response(500))
+    for transport in (reply, no_usage, error):
         with instrument_http(), Run(max_cost_usd=1) as run, run.iteration():
             ask = {"model": "claude-sonnet-4-6", "messages": []}
             httpx.Client(transport=transport).post("https://model.test/v1/messages", json=ask)
+    with Run("stopped", tracer_provider=TracerProvider()) as run, run.iteration():
+        wait_for((run.result.run_dir / "run-telemetry.jsonl").exists)
+        cli("stop", "fs-sto", "--reason=x")
     with ExitStack() as outliving, Run():
         copy_context().run(outliving.enter_context, Run())
     source = Path("fs-cod-0123456789ab/iteration-1")
@@ -86,7 +95,7 @@ def test_the_reference_equals_what_is_emitted(runs):
     }
     seen = {(span["name"].split()[0], name) for span in emitted for name in span["attributes"]}
     assert documented == {
-        ("progress" if kind in PROGRESS and ("progress", name) in documented else kind, name)
+        ("totals" if kind in PROGRESS and ("totals", name) in documented else kind, name)
         for kind, name in seen
         if kind != "sandbox_create" and name not in FULLSENDS_OWN
     }

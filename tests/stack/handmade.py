@@ -34,6 +34,9 @@ class Trace:
         attributes = self._totals(spend, reported=0.0, near_cap=True) | {"iteration": number}
         return self.span("budget_warning", attributes) | {"parentSpanId": _new_id()}
 
+    def progress(self, number, spend):
+        return self.span("progress", self._totals(spend, reported=0.0) | {"iteration": number})
+
     def reading(self, budget, account_id, used_share, resets_at=0):
         figures = {"account_id": account_id, "used_share": used_share, "resets_at": resets_at}
         attributes = {f"shared_budget.{key}": value for key, value in figures.items()}

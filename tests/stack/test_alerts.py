@@ -152,20 +152,20 @@ def test_real_run_that_a_shared_budget_refuses_is_told_of(stack, monkeypatch):
 
 
 def test_a_team_that_nears_its_budget_is_told_of_once(stack, monkeypatch):
-    Path("budgets.yaml").write_text("budgets: [{name: monthly, per: [team], max_cost_usd: 100}]")
+    Path("budgets.yaml").write_text("budgets: [{name: monthly, per: [team], max_cost_usd: 10}]")
     monkeypatch.setenv("FULLSEND_OTEL_BUDGETS", "budgets.yaml")
-    flags = "--label", "team=web", "--max-cost-usd", "100"
-    real_runs.run(stack, "early", 70, *flags)
+    flags = "--label", "team=web", "--max-cost-usd", "10"
+    real_runs.run(stack, "early", 7, *flags)
     assert stack.firing() == []
-    crossing = real_runs.run(stack, "crossing", 20, *flags)
-    real_runs.run(stack, "later", 1, *flags)
+    crossing = real_runs.run(stack, "crossing", 2, *flags)
+    real_runs.run(stack, "later", 0.5, *flags)
 
     assert stack.firing() == [("FullsendSharedBudgetNearLimit", "")]
     assert stack.description("FullsendSharedBudgetNearLimit") == (
-        "The shared budget monthly (team=web) has passed its warning level. It has spent $90.00 "
-        f"of $100. Run {crossing['run_id']}, trace {crossing['trace_id']}."
+        "The shared budget monthly (team=web) has passed its warning level. It has spent $9.00 "
+        f"of $10. Run {crossing['run_id']}, trace {crossing['trace_id']}."
     )
-    assert stack.spend() == {"early": 70, "crossing": 20, "later": 1}
+    assert stack.spend() == {"early": 7, "crossing": 2, "later": 0.5}
 
 
 def test_upstream_run_over_budget_and_its_import_are_one_alert(stack):

@@ -57,7 +57,7 @@ def test_every_series_that_a_rule_reads_is_made_somewhere():
     collector = yaml.safe_load((CONFIG / "collector.yaml").read_text())
     made = {metric["name"] for metric in collector["connectors"]["signal_to_metrics"]["spans"]}
     made |= {rule["record"] for rule in RULES if "record" in rule}
-    read = set(re.findall(r"[\w:]*fullsend[_:][\w:]+", str(RULES)))
+    read = set(re.findall(r"[\w:]*fullsend[_:][\w:]+\b(?!=)", str(RULES)))  # but no label
     assert read - made == set()
 
 

@@ -39,7 +39,7 @@ def test_every_panel_shows_the_right_figures(stack):
         late.root(4.0, reported=3.0),
         imported.root(2.0, reported=0.0, imported=True, cost_source="estimated"),
         running.iteration(1, 0.25),
-        running.warning(2, 1.0),
+        running.progress(2, 1.0),
         Trace("fix").root(0.0, shared_budget="per-pr", **stop),
         Trace("fix").root(0.0, **stop),
         Trace("fix", hours_ago=8 * 24).root(50.0, over_budget=True, **stop),
@@ -63,10 +63,12 @@ def test_every_panel_shows_the_right_figures(stack):
     stack.start("collector")
     for each in (ours, upstream):
         stack.send(each)
-    stack.drain()
+    stack.settle()
 
     by_agent = {"fix": 6.5, "review": 3.5, "codex": 0}
     assert {title: shown(stack, title) for title in PANELS} == {
+        "Spend now": {"fix": 2.5},
+        "Live runs": {running.trace_id: 1},
         "Known spend": {"": 10},
         "Share estimated": {"": 0.4},
         "Runs of unknown cost": {"": 1},

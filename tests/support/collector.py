@@ -8,21 +8,25 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import grpc
 from google.protobuf.json_format import MessageToDict
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as otlp_metrics
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as metrics_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from support import flatten
+from support import attributes, flatten
 
 
 class Collector:
     """`mode` is "ok", "hang", "slow", "503", "401", "400" or "partial".
 
     Over HTTP it can also be "redirect", "html" or "drop", which closes the next connection.
+    Metrics are answered with `metrics_status`, whatever the mode.
     """
 
     def __init__(self):
@@ -31,11 +35,34 @@ class Collector:
         self.reason = "too old"
         self.spans = []
         self.requests = []
+        self.metrics_status = 200
+        self.metrics_requests = 0
+        self.points = []
         self.port = 0
         self._stopped = threading.Event()
 
     def named(self, name):
         return [span for span in self.spans if span["name"] == name]
+
+    def sums(self, name, by=""):
+        totals = {}
+        for point in (point for point in self.points if point["name"] == name):
+            key, value = point["attributes"].get(by, ""), point.get("asDouble", point.get("asInt"))
+            totals[key] = totals.get(key, 0) + float(point["count"] if value is None else value)
+        return totals
+
+    def _keep_metrics(self, request):
+        self.metrics_requests += 1
+        for group in request["resourceMetrics"] if self.metrics_status == 200 else ():
+            resource = attributes(group["resource"]["attributes"])
+            for metric in (each for scope in group["scopeMetrics"] for each in scope["metrics"]):
+                data = metric.get("sum") or metric["histogram"]
+                shared = {"name": metric["name"], "resource": resource}
+                shared["is_delta"] = data["aggregationTemporality"] == 1
+                self.points += [
+                    point | shared | {"attributes": attributes(point["attributes"])}
+                    for point in data["dataPoints"]
+                ]
 
     def _arrived(self, **request):
         self.requests.append({**request, "time": time.monotonic()})
@@ -106,10 +133,12 @@ class HttpCollector(Collector):
 
     def _answer(self, handler, body):
         headers = {name.lower(): value for name, value in handler.headers.items()}
+        if handler.path.endswith("/metrics"):
+            return self._answer_metrics(handler, headers, body)
         mode = self._arrived(path=handler.path, headers=headers, client=handler.client_address)
         if mode == "drop":
             self.mode, handler.close_connection = "ok", True
-            return
+            return None
         status, extra, reply = 200, {"content-type": "application/x-protobuf"}, b""
         if mode in ("503", "hang"):
             status, extra = 503, {"retry-after": self.retry_after} if self.retry_after else {}
@@ -131,7 +160,18 @@ class HttpCollector(Collector):
         for name, value in {**extra, "content-length": len(reply)}.items():
             handler.send_header(name, str(value))
         handler.end_headers()
-        handler.wfile.write(reply)
+        return handler.wfile.write(reply)
+
+    def _answer_metrics(self, handler, headers, body):
+        body = gzip.decompress(body) if "content-encoding" in headers else body
+        if headers["content-type"] == "application/json":
+            self._keep_metrics(json.loads(body))
+        else:
+            message = otlp_metrics.ExportMetricsServiceRequest.FromString(body)
+            self._keep_metrics(MessageToDict(message, use_integers_for_enums=True))
+        handler.send_response(self.metrics_status)
+        handler.send_header("content-length", "0")
+        handler.end_headers()
 
 
 class GrpcCollector(Collector, otlp_grpc.TraceServiceServicer):
@@ -150,6 +190,8 @@ class GrpcCollector(Collector, otlp_grpc.TraceServiceServicer):
     def start(self):
         self._server = grpc.server(ThreadPoolExecutor(4))
         otlp_grpc.add_TraceServiceServicer_to_server(self, self._server)
+        metrics = SimpleNamespace(Export=self._export_metrics)
+        metrics_grpc.add_MetricsServiceServicer_to_server(metrics, self._server)
         address = f"127.0.0.1:{self.port}"
         if self._credentials:
             self.port = self._server.add_secure_port(address, self._credentials)
@@ -159,6 +201,13 @@ class GrpcCollector(Collector, otlp_grpc.TraceServiceServicer):
 
     def stop(self):
         self._server.stop(0).wait()
+
+    def _export_metrics(self, request, context):
+        self._keep_metrics(MessageToDict(request, use_integers_for_enums=True))
+        if self.metrics_status != 200:
+            code = "UNAVAILABLE" if self.metrics_status == 503 else "UNIMPLEMENTED"
+            context.abort(grpc.StatusCode[code], "no metrics")
+        return otlp_metrics.ExportMetricsServiceResponse()
 
     def Export(self, request, context):
         mode = self._arrived(headers=dict(context.invocation_metadata()))

@@ -40,6 +40,10 @@ class Postgres:
         settings = f"-c listen_addresses=127.0.0.1 -p {self.port} -c unix_socket_directories="
         self._run("pg_ctl", "-D", "data", "-l", "log", "-o", settings, "start")
 
+    @property
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
+
     def crash(self):
         self._run("pg_ctl", "-D", "data", "-m", "immediate", "stop")
 

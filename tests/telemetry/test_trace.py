@@ -5,6 +5,7 @@ from inline_snapshot import snapshot
 from support import RECORDINGS, cli, metrics, root_span, spans
 
 VARYING = {"fullsend.run_id", "duration_seconds", "run_id", "trace_id", "started_at", "ended_at"}
+VARYING |= {"host"}
 
 
 def steady(values):
@@ -130,10 +131,16 @@ def test_a_run_that_goes_over_budget():
                                 "name": "chat claude-sonnet-4-6",
                                 "status": {"code": 1},
                                 "attributes": {
+                                    "fullsend.run_id": "*",
+                                    "fullsend.work_item_id": "demo#1",
+                                    "fullsend.agent": "fix",
+                                    "fullsend.label.team": "a",
                                     "gen_ai.operation.name": "chat",
                                     "gen_ai.request.model": "claude-sonnet-4-6",
                                     "gen_ai.system": "anthropic",
                                     "gen_ai.provider.name": "anthropic",
+                                    "gen_ai.response.model": "claude-sonnet-4-6",
+                                    "gen_ai.response.id": "msg_mock_1",
                                     "gen_ai.usage.input_tokens": 9200,
                                     "gen_ai.usage.output_tokens": 150,
                                     "gen_ai.usage.cache_read.input_tokens": 0,
@@ -149,6 +156,10 @@ def test_a_run_that_goes_over_budget():
                                 "name": "execute_tool Bash",
                                 "status": {"code": 1},
                                 "attributes": {
+                                    "fullsend.run_id": "*",
+                                    "fullsend.work_item_id": "demo#1",
+                                    "fullsend.agent": "fix",
+                                    "fullsend.label.team": "a",
                                     "gen_ai.operation.name": "execute_tool",
                                     "gen_ai.tool.name": "Bash",
                                 },
@@ -220,6 +231,7 @@ def test_a_run_that_goes_over_budget():
                 }
             },
             "job_spend_usd": 0.03585,
+            "host": "*",
         }
     )
 

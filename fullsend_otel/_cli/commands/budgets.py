@@ -1,67 +1,27 @@
 from __future__ import annotations
 
-import io
 import json
-import shutil
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from fullsend_otel._cli import flags
-from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
+from fullsend_otel._cli import budget_store
 from fullsend_otel._core.shared_budget import NANO, Balance
-from fullsend_otel._core.text import dollars, plural, printable, spend_text
-from fullsend_otel._log import log
-
-if TYPE_CHECKING:
-    from fullsend_otel._budgets.shared import SharedBudgets
-
-budgets_file = click.option(
-    "--budgets",
-    "path",
-    type=flags.PATH,
-    envvar="FULLSEND_OTEL_BUDGETS",
-    required=True,
-    show_envvar=True,
-    help="The shared budgets file.",
-)
-
-
-@contextmanager
-def open_budgets(path: Path) -> Iterator[SharedBudgets]:
-    """Exits 2 if the block finds bad configuration, and 1 if the store cannot be used."""
-    from fullsend_otel._budgets.database import StoreError, UncertainCommit
-    from fullsend_otel._budgets.shared import SharedBudgets
-
-    log_to()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of some name.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with refusing_bad_configuration():
-            yield SharedBudgets(path)
-    except StoreError as error:
-        doubt = "; a change may have been stored, so look at `budgets` before you repeat it"
-        log.error(f"{error}{doubt if isinstance(error, UncertainCommit) else ''}")
-        raise SystemExit(1) from None
+from fullsend_otel._core.text import dollars, plural, spend_text
 
 
 @click.command("budgets")
-@budgets_file
+@budget_store.budgets_file()
 @click.option(
     "--at",
     metavar="WHEN",
     type=click.DateTime(["%Y-%m", "%Y-%m-%d", "%Y-%m-%dT%H:%M"]),
     help="Show the windows of this time in UTC, such as 2026-03, 2026-03-14 or 2026-03-14T09:00.",
 )
-@click.option(
-    "--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True
-)
+@budget_store.table_or_json
 def command(path: Path, at: datetime | None, form: str) -> None:
     """Show what is spent, reserved and left of the shared budgets, and when they reset.
 
@@ -72,7 +32,7 @@ def command(path: Path, at: datetime | None, form: str) -> None:
     moment = at.replace(tzinfo=UTC).timestamp() if at else time.time()
     if not 0 <= moment <= time.time():
         raise click.BadParameter("it must be in the past, and after 1970.", param_hint="--at")
-    with open_budgets(path) as shared:
+    with budget_store.open_budgets(path) as shared:
         rows = [account_row(balance) for balance in shared.balances(moment)]
     if form == "json":
         click.echo(json.dumps({"budgets": rows}, indent=2))
@@ -81,7 +41,7 @@ def command(path: Path, at: datetime | None, form: str) -> None:
 
 
 def account_row(balance: Balance) -> dict[str, Any]:
-    account, budget = balance.account, balance.account.budget
+    account, budget, freeze = balance.account, balance.account.budget, balance.frozen
     return {
         "name": budget.name,
         "per": account.scope,
@@ -98,6 +58,13 @@ def account_row(balance: Balance) -> dict[str, Any]:
         "unknown_cost_runs": balance.unknown_cost_runs,
         "used_share": balance.used_share,
         "resets_at": account.resets_at and f"{account.resets_at:%Y-%m-%dT%H:%M:%SZ}",
+        "frozen": freeze
+        and {
+            "by": freeze.person,
+            "at": f"{freeze.given_at:%Y-%m-%dT%H:%M:%SZ}",
+            "reason": freeze.reason,
+            "covers": freeze.frozen,
+        },
         "grants": [
             {
                 "usd": grant.nanos / NANO,
@@ -112,13 +79,16 @@ def account_row(balance: Balance) -> dict[str, Any]:
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
-    from fullsend_otel._reports import outline, terminal
-
     columns = ["Budget", "Per", "Limit", "Spent", "Reserved", "Left", "Runs", "Resets (UTC)"]
-    table, notes = outline.Section("", columns, []), []
+    table, notes = [], []
     for row in rows:
         scope = ", ".join(f"{key}={value}" for key, value in row["per"].items())
         account = row["name"] + (scope and f" ({scope})")
+        if freeze := row["frozen"]:
+            notes.append(
+                f"{freeze['covers']} is frozen by {freeze['by']} since {_minute(freeze['at'])} "
+                f"UTC: {freeze['reason']}"
+            )
         for grant in row["grants"]:
             added = [dollars(grant["usd"])] * bool(grant["usd"])
             added += [plural(grant["runs"], "run")] * bool(grant["runs"])
@@ -137,15 +107,14 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
             "-" if row["max_cost_usd"] is None else dollars(row["max_cost_usd"]),
             spend_text(row["spent_usd"], "unknown" if row["unknown_cost_runs"] else "reported"),
             dollars(row["reserved_usd"]),
-            "-" if row["left_usd"] is None else dollars(row["left_usd"]),
+            "frozen" if freeze else "-" if row["left_usd"] is None else dollars(row["left_usd"]),
             f"{row['runs']}" + ("" if row["max_runs"] is None else f" of {row['max_runs']}"),
             _minute(row["resets_at"]) if row["resets_at"] else "never",
         )
-        table.rows.append(list(cells))
-    width = shutil.get_terminal_size()[0] if sys.stdout.isatty() else None
-    click.echo(terminal.render([], [table], width), nl=False)
+        table.append(list(cells))
+    budget_store.print_table(columns, table)
     if notes:
-        click.echo("\n".join(["", *map(printable, notes)]))
+        budget_store.say("", *dict.fromkeys(notes))
 
 
 def _minute(timestamp: str) -> str:

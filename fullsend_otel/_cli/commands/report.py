@@ -174,7 +174,7 @@ def _from_store(
 ) -> Iterator[Summary]:
     import sqlalchemy as sa
 
-    from fullsend_otel._cli.commands.budgets import open_budgets
+    from fullsend_otel._cli.budget_store import open_budgets
 
     with open_budgets(path) as shared, shared.snapshot() as db:
         db.execution_options(yield_per=2000)

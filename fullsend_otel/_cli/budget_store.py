@@ -1,0 +1,105 @@
+"""What the commands that work on shared budgets have in common."""
+
+from __future__ import annotations
+
+import io
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fullsend_otel._cli import flags
+from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
+from fullsend_otel._config import ci
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.order import Order
+from fullsend_otel._core.shared_budget import Budget
+from fullsend_otel._core.text import printable, valid_unicode
+from fullsend_otel._log import log
+
+if TYPE_CHECKING:
+    from fullsend_otel._budgets.shared import SharedBudgets
+
+
+def budgets_file(required: bool = True) -> Callable[[Any], Any]:
+    return click.option(
+        "--budgets",
+        "path",
+        type=flags.PATH,
+        envvar="FULLSEND_OTEL_BUDGETS",
+        required=required,
+        show_envvar=True,
+        help="The shared budgets file" + ("." if required else ", to reach the whole fleet."),
+    )
+
+
+def _signed(ctx: click.Context, param: click.Parameter, reason: str) -> Order:
+    if not reason.strip():
+        raise click.BadParameter("it is empty.")
+    return Order(ci.person(), datetime.now(UTC), valid_unicode(reason))
+
+
+signed_reason = click.option(
+    "--reason",
+    "order",
+    metavar="TEXT",
+    required=True,
+    callback=_signed,
+    help="Why. It is stored with your name and the time.",
+)
+table_or_json = click.option(
+    "--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True
+)
+
+
+@contextmanager
+def open_budgets(path: Path) -> Iterator[SharedBudgets]:
+    """Exits 2 if the block finds bad configuration, and 1 if the store cannot be used."""
+    from fullsend_otel._budgets.database import StoreError, UncertainCommit
+    from fullsend_otel._budgets.shared import SharedBudgets
+
+    log_to()
+    try:
+        with refusing_bad_configuration():
+            yield SharedBudgets(path)
+    except StoreError as error:
+        doubt = "; a change may have been stored, so look at `budgets` before you repeat it"
+        log.error(f"{error}{doubt if isinstance(error, UncertainCommit) else ''}")
+        raise SystemExit(1) from None
+
+
+def named_budget(shared: SharedBudgets, name: str) -> Budget:
+    budgets = {budget.name: budget for budget in shared.file.budgets}
+    if name not in budgets:
+        raise ConfigError(f"{shared.file.path} has no budget {name}; it has {', '.join(budgets)}")
+    return budgets[name]
+
+
+def scope_of(budget: Budget, pairs: Sequence[str]) -> dict[str, str]:
+    given = {key: value for key, _, value in (valid_unicode(p).partition("=") for p in pairs)}
+    if len(given) < len(pairs) or given.keys() != set(budget.per) or not all(given.values()):
+        wanted = " ".join(f"{key}=VALUE" for key in budget.per) or "no KEY=VALUE"
+        raise ConfigError(f"budget {budget.name} takes {wanted}")
+    return {key: given[key] for key in budget.per}
+
+
+def say(*lines: str) -> None:
+    _echo("".join(f"{printable(line)}\n" for line in lines))
+
+
+def print_table(columns: list[str], rows: list[list[str]]) -> None:
+    from fullsend_otel._reports import outline, terminal
+
+    width = shutil.get_terminal_size()[0] if sys.stdout.isatty() else None
+    _echo(terminal.render([], [outline.Section("", columns, rows)], width))
+
+
+def _echo(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of some name.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    click.echo(text, nl=False)

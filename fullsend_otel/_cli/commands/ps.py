@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fullsend_otel._cli import budget_store, live
+from fullsend_otel._cli.messages import log_to
+from fullsend_otel._core.text import dollars
+from fullsend_otel._log import log
+from fullsend_otel._reports import words
+from fullsend_otel._stores.metrics import Metrics, timestamp
+
+_AS_THEY_ARE = (
+    *("run_id", "agent", "labels", "work_item_id", "spend_usd", "unconfirmed_usd", "cost_source"),
+    *("usd_per_minute", "iterations", "host", "job_url", "outer_run_id", "stopped_by"),
+)
+
+
+@click.command("ps")
+@budget_store.budgets_file(required=False)
+@budget_store.table_or_json
+def command(path: Path | None, form: str) -> None:
+    """List the runs that are going on, the fastest spender first.
+
+    \b
+    Example:
+      fullsend-otel ps
+      fullsend-otel ps --budgets budgets.yaml --format json
+    """
+    log_to()
+    fleet = []
+    if path:
+        with budget_store.open_budgets(path) as shared:
+            fleet = shared.live_runs()
+    runs = live.with_those_here(fleet)
+    if form == "json":
+        click.echo(json.dumps(list(map(_fields, runs)), indent=2))
+    elif runs:
+        columns = ["Run", "Agent", "Spend", "Cap", "A minute", "Labels", "Host", "Job"]
+        budget_store.print_table(columns, list(map(_cells, runs)))
+    else:
+        log.info("no run is going on" + ("" if path else " here; --budgets shows the whole fleet"))
+
+
+def _cap(run: Metrics) -> float | None:
+    return min(filter(None, (run.max_cost_usd, run.reserved_usd)), default=None)
+
+
+def _fields(run: Metrics) -> dict[str, Any]:
+    fields = {name: getattr(run, name) for name in _AS_THEY_ARE}
+    return fields | {"max_cost_usd": _cap(run), "started_at": timestamp(run.started_at)}
+
+
+def _cells(run: Metrics) -> list[str]:
+    agent = run.agent + (f" (inside {run.outer_run_id})" if run.outer_run_id else "")
+    return [
+        run.run_id,
+        agent + (" (stopping)" if run.stopped_by else ""),
+        words.spend(run.spend_usd, run.cost_source, 0),
+        dollars(cap) if (cap := _cap(run)) else "-",
+        dollars(run.usd_per_minute),
+        ", ".join(f"{key}={value}" for key, value in run.labels.items()) or "-",
+        run.host or "-",
+        run.job_url or "-",
+    ]

@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import click
+import msgspec
+
+from fullsend_otel._cli import budget_store, flags, live
+from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, require_a_person
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.order import Order
+from fullsend_otel._core.text import spend_text
+from fullsend_otel._log import log
+from fullsend_otel._stores import inbox
+from fullsend_otel._stores.metrics import Metrics
+
+_PATIENCE_SECONDS = 15
+
+
+@click.command("stop")
+@click.argument("names", metavar="[RUN]...", nargs=-1)
+@flags.label
+@budget_store.signed_reason
+@budget_store.budgets_file(required=False)
+def command(
+    names: tuple[str, ...], labels: dict[str, str], order: Order, path: Path | None
+) -> None:
+    """Stop the runs that are named, and those that have all the labels.
+
+    RUN is a run's id, or the start of it. A label may also be agent=NAME or work_item=ID.
+    Exits 1 if no such run is going on, or if one does not answer.
+
+    \b
+    Example:
+      fullsend-otel stop --label team=web --reason 'Runaway job'
+    """
+    log_to()
+    with refusing_bad_configuration():
+        require_a_person("stop")
+        if not ((names or labels) and all(names)):
+            raise ConfigError("give a run's id or --label; fullsend-otel ps lists the runs")
+    with budget_store.open_budgets(path) if path else nullcontext() as shared:
+
+        def running() -> list[Metrics]:
+            return live.with_those_here(shared.live_runs() if shared else [])
+
+        chosen, missed = _choose(running(), names, labels)
+        for run, run_dir in live.on_this_machine():
+            if run.run_id in chosen:
+                _post(run_dir, order)
+        if shared and chosen:
+            shared.stop(list(chosen), order)
+        silent = _wait_for_answers(set(chosen), running)
+    for run in chosen.values():
+        if run.run_id in silent:
+            log.error(f"{run.run_id} has not answered; if it is paused, it stops when it wakes")
+        else:
+            spend = spend_text(run.spend_usd, run.cost_source)
+            budget_store.say(f"stopped {run.run_id} ({run.agent}), which had spent {spend}")
+    for problem in missed:
+        log.error(problem + ("" if path else "; --budgets reaches the whole fleet"))
+    raise SystemExit(1 if missed or silent else 0)
+
+
+def _choose(
+    runs: Sequence[Metrics], names: Sequence[str], labels: Mapping[str, str]
+) -> tuple[dict[str, Metrics], list[str]]:
+    """The runs by their ids, and a message for each thing that chose none."""
+    chosen, missed = [], []
+    for name in names:
+        if len(named := [run for run in runs if run.run_id.startswith(name)]) == 1:
+            chosen += named
+        else:
+            missed.append(f"{len(named) or 'no'} live runs have an id that starts with {name}")
+    if labels:
+        labelled = [run for run in runs if _has(run, labels)]
+        chosen += labelled
+        missed += [] if labelled else ["no live run has those labels"]
+    return {run.run_id: run for run in chosen}, missed
+
+
+def _has(run: Metrics, labels: Mapping[str, str]) -> bool:
+    own = {"agent": run.agent, "work_item": run.work_item_id} | run.labels
+    return labels.items() <= own.items()
+
+
+def _post(run_dir: Path, order: Order) -> None:
+    try:
+        inbox.post(run_dir, {"stop": msgspec.to_builtins(order)})
+    except OSError as error:
+        log.warning(f"cannot write to {run_dir}: {error.strerror}")
+
+
+def _wait_for_answers(run_ids: set[str], running: Callable[[], list[Metrics]]) -> set[str]:
+    """Returns the runs that have neither ended nor said that they are stopping."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while run_ids and time.monotonic() < deadline:
+        time.sleep(0.2)
+        run_ids &= {run.run_id for run in running() if not run.stopped_by}
+    return run_ids

@@ -1,0 +1,21 @@
+"""Finds the runs that are going on, for `ps` and `stop`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from fullsend_otel._reports.runs import load
+from fullsend_otel._stores import live_runs
+from fullsend_otel._stores.metrics import RUNNING, Metrics
+
+
+def on_this_machine() -> list[tuple[Metrics, Path]]:
+    """Each with its directory."""
+    runs = filter(None, map(load, live_runs.find()))
+    return [(run.summary, run.directory.path) for run in runs if run.summary.outcome == RUNNING]
+
+
+def with_those_here(fleet: list[Metrics]) -> list[Metrics]:
+    """The fastest spender comes first."""
+    runs = {run.run_id: run for run in (*fleet, *(run for run, _ in on_this_machine()))}
+    return sorted(runs.values(), key=lambda run: (-run.usd_per_minute, -run.spend_usd, run.run_id))

@@ -1,0 +1,131 @@
+"""Describes a run as metrics. Spend comes from its totals, and the rest from its spans."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fullsend_otel._core.state import RunStart, RunState
+from fullsend_otel._core.version import VERSION
+from fullsend_otel._telemetry.spans import SCOPE, Attributes, Span, grouping, is_call
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
+_SPEND, _RUNS = "fullsend.spend", "fullsend.runs"
+_TOKEN_KINDS = (
+    *("input_tokens", "output_tokens", "cache_read.input_tokens", "cache_write.input_tokens"),
+    "reasoning.output_tokens",
+)
+_OF_A_CALL = (
+    *("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model"),
+    *("gen_ai.response.model", "server.address", "server.port"),
+)
+# Less is what rounding leaves of a subtraction.
+_LEAST_USD = 1e-12
+
+
+class Measurement(NamedTuple):
+    name: str
+    value: float
+    attributes: Attributes
+
+
+class Instruments:
+    def __init__(self, provider: MeterProvider) -> None:
+        self._provider = provider
+        self._made: dict[str, Callable[[float, Attributes], None]] = {}
+
+    def record(self, measurements: Iterable[Measurement]) -> None:
+        for name, value, attributes in measurements:
+            if name not in self._made:
+                self._made[name] = self._make(name)
+            self._made[name](value, attributes)
+
+    def _make(self, name: str) -> Any:
+        meter = self._provider.get_meter(SCOPE, VERSION)
+        if name == _SPEND:  # An estimate can be lowered, and a counter cannot follow that.
+            return meter.create_up_down_counter(name, "{USD}", "What agents have spent.").add
+        if name == _RUNS:
+            return meter.create_counter(name, "{run}", "Runs that have ended.").add
+        if ".usage." in name:
+            return meter.create_counter(name, "{token}").add
+        unit, first, factor = ("s", 0.01, 2) if name.endswith("duration") else ("{token}", 1, 4)
+        first = 0.64 if "invoke_agent" in name else first
+        bounds = [first * factor**step for step in range(14)]
+        return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=bounds).record
+
+
+class RunMetrics:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, start: RunStart, record: Callable[[list[Measurement]], None]) -> None:
+        self._record, self._grouping = record, grouping(start)
+        self._is_inner = bool(start.outer_run_id)
+        self._recorded_usd: dict[str, float] = {}
+        self._lock, self._has_ended = threading.Lock(), False
+
+    def measure_spend(self, state: RunState) -> None:
+        """`state` is the run so far. Only what has changed since the last call is recorded."""
+        # The outer run counts an inner one's spend for as long as it lasts.
+        if not (own := state.after_outer_run() if self._is_inner else state):
+            return
+        spend = {model: usage.spend_usd for model, usage in own.models.items() if model}
+        spend[""] = own.usage.spend_usd - sum(spend.values())
+        changes = []
+        with self._lock:
+            if self._has_ended:
+                return
+            for model in spend.keys() | self._recorded_usd.keys():
+                usd = spend.get(model, 0.0)
+                if abs(change := usd - self._recorded_usd.get(model, 0.0)) > _LEAST_USD:
+                    self._recorded_usd[model] = usd
+                    named: Attributes = {"gen_ai.request.model": model} if model else {}
+                    changes.append(Measurement(_SPEND, change, self._grouping | named))
+            self._has_ended = bool(state.stop_reason)
+        if state.stop_reason and not state.skipped:
+            ending: Attributes = {
+                "fullsend.outcome": state.outcome,
+                "fullsend.stop_reason": state.stop_reason,
+                "fullsend.over_budget": state.over_budget,
+            }
+            changes.append(Measurement(_RUNS, 1, self._grouping | ending))
+        self._record(changes)
+
+    def measure_spans(self, spans: Iterable[Span]) -> None:
+        self._record([each for span in spans for each in self._of_span(span)])
+
+    def _of_span(self, span: Span) -> Iterator[Measurement]:
+        told, seconds = span.attributes, (span.end_ns - span.start_ns) / 1e9
+        if span.name == "agent":
+            named = self._grouping | {"gen_ai.agent.name": told["gen_ai.agent.name"]}
+            yield Measurement("gen_ai.invoke_agent.duration", seconds, named)
+        if not is_call(span):
+            return
+        attributes = self._grouping | {key: told[key] for key in _OF_A_CALL if key in told}
+        with_error = attributes | ({"error.type": told["error.type"]} if span.error else {})
+        embeds = told["gen_ai.operation.name"] == "embeddings"
+        prefix = f"gen_ai.client.{'embeddings' if embeds else 'inference'}"
+        if not told.get("fullsend.usage.remainder"):
+            yield Measurement(f"{prefix}.duration", seconds, with_error)
+        tokens = {kind: int(told.get(f"gen_ai.usage.{kind}", 0)) for kind in _TOKEN_KINDS}
+        if embeds:
+            yield Measurement(
+                f"{prefix}.operation.input_tokens", tokens["input_tokens"], with_error
+            )
+            return
+        attributes |= {"gen_ai.token.modality": "unknown"}
+        yield from (
+            Measurement(f"{prefix}.usage.{kind}", number, attributes)
+            for kind, number in tokens.items()
+            if number > 0
+        )
+
+
+def host_provider(given: MeterProvider | None) -> MeterProvider | None:
+    """Until a program sets one, the API gives a stand-in of its own."""
+    from opentelemetry.metrics import get_meter_provider
+
+    found = given or get_meter_provider()
+    return None if not given and type(found).__name__ == "_ProxyMeterProvider" else found
