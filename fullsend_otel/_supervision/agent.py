@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Literal
 
 from fullsend_otel._config import price_list
@@ -91,7 +92,8 @@ class AgentProcess:
                     with handed_over(self._context.console, self._context.signals):
                         ended = child.wait(on_output, seconds, lambda: run.meter.is_stopped)
                 else:
-                    ended = child.wait(on_output, seconds, self._tick, self._interrupter.pause)
+                    tick = partial(self._tick, child)
+                    ended = child.wait(on_output, seconds, tick, self._interrupter.pause)
             finally:
                 self._context.console.status("")
         run.feed(iteration, b"\n")  # the last line may have no end
@@ -164,12 +166,14 @@ class AgentProcess:
         if (repeats := self._stream.repeats) and repeats.is_looping and not self._run.meter.halted:
             self._run.refuse(self._iteration, LOOP)
 
-    def _tick(self) -> str:
+    def _tick(self, child: Child) -> str:
         """Returns the cause for which the agent must stop, if there is one."""
         console, runtime = self._context.console, self._stream.runtime
         if console.live:
             console.status(self._status_line())
-        if self._run.meter.halted or (self._run.limits.hard_cap and self._interrupter.must_stop()):
+        if self._run.meter.halted or (
+            self._run.limits.hard_cap and self._interrupter.must_stop(child.may_be_exiting)
+        ):
             return "limit"
         if not console.has_room(STDOUT):
             self._last_output = time.monotonic()  # the agent is not silent: we are not reading

@@ -158,6 +158,9 @@ class Child:
         status = process.wait()
         return Exit(128 - status if status < 0 else status, self._stopped)
 
+    def may_be_exiting(self) -> bool:
+        return self._tree.is_busy() or self._process.poll() is not None
+
     def _pump(
         self,
         pipes: dict[int, tuple[Callable[[bytes], None], int]],

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.contract import Stop
@@ -36,7 +37,7 @@ class Interrupter:
         reads_files = self._iteration.runtime and not self._run.start.proxy
         return 0.05 if reads_files and self._run.limits.act_in_flight else 0.5
 
-    def must_stop(self) -> bool:
+    def must_stop(self, may_be_exiting: Callable[[], bool]) -> bool:
         self._run.poll()
         if self._refuse_if_blind():
             return True
@@ -53,7 +54,10 @@ class Interrupter:
         grace = _PLAIN_EXIT_SECONDS if runtime is None else _EXIT_SECONDS if runtime.finished else 0
         if self._run.start.proxy and not self._iteration.tally.bypassed:
             grace = _PROXY_EXIT_SECONDS
-        if usage == usage_then and time.monotonic() - since < grace:
+        waited = time.monotonic() - since
+        # A large program on a busy machine takes longer to exit than a small one to spend again.
+        slow = runtime is None and grace <= waited < _EXIT_SECONDS
+        if usage == usage_then and (waited < grace or (slow and may_be_exiting())):
             return False
         return bool(self._run.interrupt(self._iteration))
 

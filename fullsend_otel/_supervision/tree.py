@@ -33,6 +33,17 @@ class Tree:
             child = psutil.Process(self._pid)
             self._known |= {child, *child.children(recursive=True)}
 
+    def is_busy(self) -> bool:
+        """Whether one of them has work for a processor or a disk, and so waits for no answer."""
+        import psutil
+
+        self.remember_descendants()
+        for process in self._known:
+            with suppress(psutil.Error):
+                if process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                    return True
+        return False
+
     def alive(self) -> list[psutil.Process]:
         import psutil
 

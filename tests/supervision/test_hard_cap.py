@@ -57,6 +57,17 @@ def test_a_last_word_that_reaches_the_cap_fails_nothing():
     assert ("interrupting" in done.stderr) is False
 
 
+@pytest.mark.parametrize(("seconds", "status"), [(0.4, 0), (100, 124)])
+def test_a_script_that_is_slow_to_exit_gets_time_for_it_but_not_for_ever(seconds, status):
+    agent = f"""
+        cost(1.2)
+        end = time.monotonic() + {seconds}
+        while time.monotonic() < end: pass
+    """
+    done = cli(*HARD, *python(agent))
+    assert (done.returncode, "interrupting" in done.stderr) == (status, bool(status))
+
+
 @pytest.mark.parametrize(
     ("own", "given"),
     [
