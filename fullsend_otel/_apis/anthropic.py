@@ -51,7 +51,7 @@ class Messages(ModelApi):
         body = table(event.get("message")) if kind == "message_start" else event
         for block in [*tables(body.get("content")), table(event.get("content_block"))]:
             reply.tool_calls += label(block.get("type")).endswith("tool_use")
-            reply.called(block.get("name"), block.get("input"))
+            reply.called(*map(block.get, ("input", "name", "id")))
         if value_at(event, ("content_block", "type")) == "fallback":
             reply.model = label(value_at(event, ("content_block", "to", "model")))
         reply.stop(body.get("stop_reason") or delta.get("stop_reason") or kind == "message_delta")
@@ -124,9 +124,10 @@ def _read_conversation(request: ModelRequest) -> None:
     ):
         return
     blocks = [block for message in added for block in tables(message.get("content"))]
-    results = [block.get("content") for block in blocks if block.get("type") == "tool_result"]
-    # Clients write a text as a list when they mark it for the cache.
-    request.tool_results = [[b.get("text", b) for b in tables(each)] or [each] for each in results]
+    for block in (each for each in blocks if each.get("type") == "tool_result"):
+        # Clients write a text as a list when they mark it for the cache.
+        content = [b.get("text", b) for b in tables(block.get("content"))] or [block.get("content")]
+        request.tool_results.append((block.get("tool_use_id"), content))
     note = {"type": "text", "text": NOTE}
     request.add_note_to(("messages",), {"role": "user", "content": [note]})
     if added[-1].get("role") == "user":  # Some hosts want the roles to alternate.

@@ -57,7 +57,7 @@ class Converse(ModelApi):
         blocks = tables(value_at(event, ("output", "message", "content")))
         reply.tool_calls += sum("toolUse" in b for b in (*blocks, table(event.get("start"))))
         for block in (*blocks, table(event.get("start")), table(event.get("delta"))):
-            reply.called(*map(table(block.get("toolUse")).get, ("name", "input")))
+            reply.called(*map(table(block.get("toolUse")).get, ("input", "name", "toolUseId")))
         if "type" not in event:
             reply.wrote(event.get("delta"))
         reply.tier = label(value_at(event, ("serviceTier", "type"))) or reply.tier
@@ -117,7 +117,7 @@ def _read_tools_and_tier(request: ModelRequest) -> None:
     if added and any("toolSpec" in tool for tool in tools):
         request.offers_tools = not value_at(body, ("toolConfig", "toolChoice", "tool"))
         results = (table(block.get("toolResult")) for block in tables(added[-1].get("content")))
-        request.tool_results = [each.get("content") for each in results if each]
+        request.tool_results = [(r.get("toolUseId"), r.get("content")) for r in results if r]
         request.add_note_to(("messages", len(body["messages"]) - 1, "content"), {"text": NOTE})
 
 

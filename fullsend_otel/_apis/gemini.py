@@ -49,7 +49,9 @@ class GenerateContent(ModelApi):
         results = (
             _field(p, "functionResponse") for turn in added for p in tables(turn.get("parts"))
         )
-        request.tool_results = [table(each).get("response") for each in results if each]
+        request.tool_results = [
+            (each.get("name"), each.get("response")) for each in tables([*results])
+        ]
         if added:
             request.add_note_to(key("contents"), {"role": "user", "parts": [{"text": NOTE}]})
         if not request.wrapper:
@@ -67,7 +69,7 @@ class GenerateContent(ModelApi):
             parts = tables(table(candidate.get("content")).get("parts"))
             for call in filter(None, (_field(part, "functionCall") for part in parts)):
                 reply.tool_calls += 1
-                reply.called(table(call).get("name"), table(call).get("args"))
+                reply.called(table(call).get("args"), table(call).get("name"))
             reply.stop(_field(candidate, "finishReason"))
             grounding = table(_field(candidate, "groundingMetadata"))
             if type(queries := _field(grounding, "webSearchQueries")) is list:

@@ -24,7 +24,7 @@ class Interactions(ModelApi):
         request.runs_on = bool(body.get("background"))
         read_tools(request, [label(tool.get("type")) for tool in tables(body.get("tools"))])
         added = since_last_reply(body.get("input"), lambda s: s.get("type") == "function_call")
-        request.tool_results = [step["result"] for step in added if "result" in step]
+        request.tool_results = [(s.get("call_id"), s["result"]) for s in added if "result" in s]
         if added and added[-1].get("type") in ("function_result", "user_input"):
             note = {"type": "user_input", "content": [{"type": "text", "text": NOTE}]}
             request.add_note_to(("input",), note)
@@ -37,7 +37,7 @@ class Interactions(ModelApi):
         reply.called(table(event.get("delta")).get("arguments"))
         for step in (*tables(body.get("steps")), table(event.get("step"))):
             reply.tool_calls += label(step.get("type")).endswith("_call")
-            reply.called(step.get("name"), step.get("arguments"))
+            reply.called(*map(step.get, ("arguments", "name", "id")))
             if step.get("type") == "google_search_call":
                 reply.fees["web_searches"] = reply.fees.get("web_searches", 0) + 1
         if status := label(body.get("status")):

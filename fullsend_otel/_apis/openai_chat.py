@@ -64,7 +64,9 @@ class ChatCompletions(ModelApi):
         read_routing(request)
         request.offers_tools = bool(body.get("tools")) and lets_model_choose(body)
         added = since_last_reply(body.get("messages"), lambda m: m.get("role") == "assistant")
-        request.tool_results = [m.get("content") for m in added if m.get("role") == "tool"]
+        request.tool_results = [
+            (m.get("tool_call_id"), m.get("content")) for m in added if m.get("role") == "tool"
+        ]
         if added:
             request.add_note_to(("messages",), {"role": "user", "content": NOTE})
 
@@ -76,7 +78,8 @@ class ChatCompletions(ModelApi):
             reply.tool_calls += len(tables(message.get("tool_calls")))
             reply.tool_calls += sum(bool(c.get("id")) for c in tables(delta.get("tool_calls")))
             for call in tables((message or delta).get("tool_calls")):
-                reply.called(*map(table(call.get("function")).get, ("name", "arguments")))
+                function = table(call.get("function"))
+                reply.called(function.get("arguments"), function.get("name"), call.get("id"))
             if (message or delta).get("executed_tools"):  # Groq's own
                 reply.fees["hosted_tools"] = 1
             reply.stop(choice.get("finish_reason"))

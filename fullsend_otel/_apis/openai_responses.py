@@ -79,7 +79,8 @@ class Responses(ModelApi):
         body = table(event.get("response")) or event
         done = [event.get("item")] if kind == "response.output_item.done" else event.get("output")
         for item in (each for each in tables(done) if "call_id" in each):
-            reply.called(*map(item.get, ("name", "arguments", "input", "action", "operation")))
+            given = filter(None, map(item.get, ("arguments", "input", "action", "operation")))
+            reply.called(next(given, None), item.get("name") or item.get("type"), item["call_id"])
         calls = [i for i in tables(body.get("output")) if label(i.get("type")).endswith("_call")]
         reply.tool_calls = max(reply.tool_calls, len(calls))
         if calls:
@@ -122,7 +123,7 @@ def _read_conversation(request: ModelRequest, has_client_tools: bool) -> None:
     has_client_tools |= any(item.get("type") == "additional_tools" for item in tables(items))
     request.offers_tools = has_client_tools and lets_model_choose(request.json)
     added = since_last_reply(items, lambda item: label(item.get("type")).endswith("_call"))
-    request.tool_results = [item.get("output") for item in added if "call_id" in item]
+    request.tool_results = [(i["call_id"], i.get("output")) for i in added if "call_id" in i]
     note = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": NOTE}]}
     request.add_note_to(("input",), note)
     if type(items) is str:

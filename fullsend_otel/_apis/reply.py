@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import msgspec
+
 from fullsend_otel._core.fields import Json, label, table
+from fullsend_otel._core.tool_calls import subagent_type
 from fullsend_otel._core.usage import Request
 
 _AT_LIMIT = ("max_tokens", "max_output_tokens", "length", "MAX_TOKENS")
+_LONGEST_TASK = 2**16
 _WRITTEN = {"text", "thinking", "content", "reasoning", "reasoning_content"}
 _WRITTEN |= {"partial_json", "arguments", "input"}
 
@@ -36,6 +41,12 @@ class Reply:
     tool_calls: int = 0
     # A hash of the names and arguments of those calls.
     calls_crc: int = 0
+    # The tool of each call, by the call's id.
+    tool_names: dict[str, str] = field(default_factory=dict)
+    # If a text among those arguments is a subagent's task, its type: by a hash of that text.
+    tasks: dict[int, str] = field(default_factory=dict)
+    _tool: str = ""
+    _arguments: str = ""
     # Of text, thinking and tool arguments.
     written_bytes: int = 0
 
@@ -54,11 +65,22 @@ class Reply:
         self.has_stopped |= bool(reason)
         self.stopped_at_limit |= reason in _AT_LIMIT
 
-    def called(self, *pieces: object) -> None:
-        """Take in a tool's name and arguments, however the stream has split them."""
-        for piece in filter(None, pieces):
+    def called(self, arguments: object, name: object = None, call_id: object = None) -> None:
+        """Take in a tool call, however the stream has split its arguments."""
+        for piece in filter(None, (name, arguments)):
             text = piece if type(piece) is str else repr(piece)
             self.calls_crc = zlib.crc32(text.encode(errors="replace"), self.calls_crc)
+        if name:
+            self._tool, self._arguments = label(name), ""
+            self.tool_names[label(call_id or name)] = self._tool
+        if type(arguments) is str and len(self._arguments) < _LONGEST_TASK:
+            self._arguments += arguments
+            with suppress(ValueError, RecursionError):
+                is_whole = arguments.rstrip().endswith("}")
+                arguments = is_whole and msgspec.json.decode(self._arguments)
+        if texts := [each for each in table(arguments).values() if type(each) is str]:
+            kind = subagent_type(self._tool, arguments)
+            self.tasks |= dict.fromkeys((hash(text.strip()) for text in texts), kind)
 
     def wrote(self, value: object) -> None:
         self.written_bytes += _written(value)

@@ -104,8 +104,8 @@ class ModelRequest:
 
     # It offers tools that its client runs, and leaves the choice to the model.
     offers_tools: bool = False
-    # What those tools have returned since the last reply.
-    tool_results: list[object] = field(default_factory=list)
+    # What those tools have returned since the last reply, each after the id of its call.
+    tool_results: list[tuple[object, object]] = field(default_factory=list)
     # The edit that adds the wrap-up note after all that it has.
     note: dict[KeyPath, object] = field(default_factory=dict)
 

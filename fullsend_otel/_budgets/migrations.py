@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from fullsend_otel._budgets.database import StoreError
 from fullsend_otel._budgets.schema import KEPT, LAPSED, RELEASED
+from fullsend_otel._config.price_list import provider_of
 from fullsend_otel._core.shared_budget import NANO, WINDOWS, Budget
 from fullsend_otel._stores.metrics import timestamp
 
@@ -90,13 +91,25 @@ def _2_grants_and_summaries(db: sa.Connection) -> None:
     )
 
 
-def _3_unconfirmed_money(db: sa.Connection) -> None:
-    """Also folds in what only a fleet of mixed releases had to keep apart."""
+def _runs_view(db: sa.Connection, later_columns: str = "") -> str:
     is_sqlite = db.dialect.name == "sqlite"
     now = "strftime('%s', 'now')" if is_sqlite else "date_part('epoch', now())"
     killed = f"outcome = 'running' AND lease_until < {now} * 1000"
     # PostgreSQL adds a column to a view in place, so its grants and the views on it stay.
-    view = "DROP VIEW IF EXISTS fullsend_runs; CREATE" if is_sqlite else "CREATE OR REPLACE"
+    create = "DROP VIEW IF EXISTS fullsend_runs; CREATE" if is_sqlite else "CREATE OR REPLACE"
+    return f"""
+        {create} VIEW fullsend_runs AS SELECT run_id, started_at, agent, work_item_id,
+            CASE WHEN {killed} THEN 'failed' ELSE outcome END AS outcome,
+            CASE WHEN {killed} THEN 'killed' ELSE stop_reason END AS stop_reason,
+            outer_run_id, iterations, over_budget,
+            CASE WHEN {killed} THEN 1 ELSE needs_attention END AS needs_attention,
+            reported_usd, estimated_usd, unknown_cost, input_tokens, cache_read_tokens, summary,
+            reported_usd + estimated_usd AS spend_usd, unconfirmed_usd{later_columns}
+            FROM fullsend_run_summaries"""
+
+
+def _3_unconfirmed_money(db: sa.Connection) -> None:
+    """Also folds in what only a fleet of mixed releases had to keep apart."""
     _run(
         db,
         f"""
@@ -110,14 +123,7 @@ def _3_unconfirmed_money(db: sa.Connection) -> None:
         UPDATE fullsend_holds SET keeps_all = 1 WHERE lease_until = {KEPT};
         UPDATE fullsend_accounts SET warned_by = d.warned_by
             FROM fullsend_account_details d WHERE d.account_id = id;
-        {view} VIEW fullsend_runs AS SELECT run_id, started_at, agent, work_item_id,
-            CASE WHEN {killed} THEN 'failed' ELSE outcome END AS outcome,
-            CASE WHEN {killed} THEN 'killed' ELSE stop_reason END AS stop_reason,
-            outer_run_id, iterations, over_budget,
-            CASE WHEN {killed} THEN 1 ELSE needs_attention END AS needs_attention,
-            reported_usd, estimated_usd, unknown_cost, input_tokens, cache_read_tokens, summary,
-            reported_usd + estimated_usd AS spend_usd, unconfirmed_usd
-            FROM fullsend_run_summaries""",
+        {_runs_view(db)}""",
     )
     _summarise_booked_runs(db)
     scopes = db.execute(sa.text("SELECT id, scope FROM fullsend_accounts")).all()
@@ -144,11 +150,55 @@ def _4_stops_and_freezes(db: sa.Connection) -> None:
     )
 
 
+def _5_why_and_providers(db: sa.Connection) -> None:
+    """Earlier runs get what their summaries tell, by whole tables, as there may be very many."""
+    tokens, counts = ("output_tokens", "cache_write_tokens"), ("verified", "stopped_by_budget")
+    kinds = "cache_miss", "input", "cache_read", "cache_write", "output", "reasoning", "fees"
+    columns = dict.fromkeys((*counts, "cache_misses"), "BIGINT")
+    columns |= dict.fromkeys((*tokens, *(f"{kind}_usd" for kind in kinds)), "DOUBLE PRECISION")
+    for name, kind in columns.items():
+        for table in ("summaries", "models") if name in tokens else ("summaries",):
+            _run(db, f"ALTER TABLE fullsend_run_{table} ADD {name} {kind} DEFAULT 0")
+    if db.dialect.name == "sqlite":
+        models = "json_each(summary, '$.per_model_usage')"
+        count = "coalesce(json_extract(value, '$.{}'), 0)".format
+    else:  # It refuses JSON that holds a NUL.
+        models = (
+            r"json_each(CAST(replace(summary, '\u0000', '\ufffd') AS json) -> 'per_model_usage')"
+        )
+        count = "coalesce(CAST(value ->> '{}' AS DOUBLE PRECISION), 0)".format
+    limits = "'max_cost_usd', 'shared_budget', 'max_tokens', 'max_turns', 'max_tool_calls'"
+    _run(
+        db,
+        f"""
+        ALTER TABLE fullsend_run_models ADD provider TEXT DEFAULT '';
+        UPDATE fullsend_run_models AS m SET output_tokens = u.output, cache_write_tokens = u.written
+            FROM (SELECT run_id, key, {count("output_tokens")} AS output,
+                {count("cache_creation_input_tokens")} AS written
+                FROM fullsend_run_summaries, {models}) AS u
+            WHERE u.run_id = m.run_id AND u.key = m.model;
+        UPDATE fullsend_run_summaries AS s SET output_tokens = m.output,
+            cache_write_tokens = m.written,
+            verified = CAST(outcome = 'complete' AND summary NOT LIKE :unchecked AS INTEGER)
+            FROM (SELECT run_id, sum(output_tokens) AS output, sum(cache_write_tokens) AS written
+                FROM fullsend_run_models GROUP BY 1) AS m
+            WHERE m.run_id = s.run_id;
+        UPDATE fullsend_run_summaries SET stopped_by_budget = 1, needs_attention = 1
+            WHERE over_budget = 1 OR stop_reason IN ({limits});
+        {_runs_view(db, "".join(f", {name}" for name in columns))}""",
+        unchecked='%, and nothing checked its work"%',
+    )
+    for model in db.scalars(sa.text("SELECT DISTINCT model FROM fullsend_run_models")).all():
+        naming = "UPDATE fullsend_run_models SET provider = :provider WHERE model = :model"
+        _run(db, naming, provider=provider_of(model), model=model)
+
+
 _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _1_accounts,
     _2_grants_and_summaries,
     _3_unconfirmed_money,
     _4_stops_and_freezes,
+    _5_why_and_providers,
 )
 
 

@@ -52,6 +52,7 @@ class GitHubStep(logging.Handler):
             "Time": words.duration(result.duration_seconds),
         }
         notes = [f"Why it stopped: {result.reason}"]
+        notes += [f"Largest cause: {result.largest_cause}"] if result.largest_cause else []
         notes += [f"Next: {result.next_step}"] if result.next_step else []
         notes += [f"Warning: {warning}" for warning in self._warnings.values()]
         section = Section(f"{name}: {result.outcome}", [*figures], [[*figures.values()]])

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -35,6 +36,12 @@ class Listed(NamedTuple):
 def look_up(model: str, billing: Billing = STANDARD) -> Listed:
     half_hour = time.time() // 1800 * 1800  # some prices go by the time of day
     return _look_up(model.lower(), billing, half_hour) if model else Listed()
+
+
+def provider_of(model: str, billing: Billing = STANDARD) -> str:
+    """Who bills for it: by the list or else, for a model that is not listed, as it was named."""
+    named = billing.provider
+    return look_up(model, billing).provider or urlsplit(named).hostname or named
 
 
 def preload() -> None:

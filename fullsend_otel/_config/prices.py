@@ -7,8 +7,6 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from fullsend_otel._config.price_list import RATES, complete, look_up, price_context
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import amount
@@ -25,17 +23,15 @@ class Prices:
         self._own = {} if own is None else _own_prices(own)
         self.has_own = own is not None
         # For agents that leave the provider out. Of several providers' prices, the dearest wins.
-        ranked = sorted(
-            self._own.items(), key=lambda item: item[1].base.input + item[1].base.output
-        )
+        ranked = sorted(self._own.items(), key=lambda item: item[1]["input"] + item[1]["output"])
         self._without_provider = {name.rpartition("/")[2]: price for name, price in ranked}
         self._warnings = Warnings()
 
     def find(self, model: str, billing: Billing = STANDARD) -> Price | None:
         own = self._find_own(model.lower()) if self._own else None
         price, _, knows_tier = look_up(model, billing)
-        if own:  # The user's rates are for text, so the list still gives the fees.
-            price, knows_tier = replace(own, units=price.units) if price else own, False
+        if own:
+            price, knows_tier = _own_price(own, price), False
         if price and billing is not STANDARD and not knows_tier:
             for tier in price_context(billing).values():
                 self._warnings.once(
@@ -44,7 +40,7 @@ class Prices:
                 )
         return price
 
-    def _find_own(self, model: str) -> Price | None:
+    def _find_own(self, model: str) -> dict[str, float] | None:
         bare = model.rpartition("/")[2]
         for prices in (self._own, {} if "/" in model else self._without_provider):
             for name in (model, bare, _SNAPSHOT_DATE.sub("", bare)):
@@ -53,7 +49,16 @@ class Prices:
         return None
 
 
-def _own_prices(own: PricesArgument) -> dict[str, Price]:
+def _own_price(rates: dict[str, float], listed: Price | None) -> Price:
+    """The list still gives the fees, and how the cache's rates compare with that of input."""
+    if listed and listed.base.input:
+        scale, cache = rates["input"] / listed.base.input, ("cache_read", "cache_write")
+        kinds = cache if "cache_write" in rates else (*cache, "cache_write_1h")
+        rates = {kind: getattr(listed.base, kind) * scale for kind in kinds} | rates
+    return Price(complete(rates), units=listed.units if listed else {}, is_own=True)
+
+
+def _own_prices(own: PricesArgument) -> dict[str, dict[str, float]]:
     if isinstance(own, str | os.PathLike):
         from fullsend_otel._config import document
 
@@ -78,5 +83,5 @@ def _own_prices(own: PricesArgument) -> dict[str, Price]:
         checked = {name: amount(f"{source}: {model}.{name}", rate) for name, rate in rates.items()}
         if 0 < max(checked.values()) < 0.001:
             log.warning(f"{source}: {model} looks priced per token; prices are per million tokens")
-        prices[str(model).lower()] = Price(complete(checked))
+        prices[str(model).lower()] = checked
     return prices

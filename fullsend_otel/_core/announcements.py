@@ -61,8 +61,8 @@ def cost_mismatch(state: IterationState, reported: float, priced: float) -> Anno
     return Announcement(
         "cost_mismatch",
         f"iteration {state.number} reported {dollars(reported)}, but its tokens price at "
-        f"{dollars(priced)}; the reported figure counts. Check the bill, or give your rates "
-        f"with {explain.PRICES_FLAG}",
+        f"{dollars(priced)}. Check the bill: the reported figure counts, unless you give the "
+        f"model's rates with {explain.PRICES_FLAG}",
         {"reported_usd": reported, "priced_usd": priced},
     )
 

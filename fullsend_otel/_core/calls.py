@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from fullsend_otel._core.price import split
 from fullsend_otel._core.usage import NO_USAGE, Request, Usage
 
-MAX_DETAILS = 1024
+# How many of an iteration's calls are kept for spans of their own.
+MAX_CALLS, MAX_TOOLS = 10_000, 1024
 
 
 class Call(Struct, gc=False):
@@ -28,7 +29,7 @@ class Call(Struct, gc=False):
         """This call, with what another source knows of it."""
         model = other.model if self.usage.unpriced_tokens else self.model
         usage, traced = self.usage.best(other.usage), self.traced or other.traced
-        request = other.request if other.request.sent else self.request
+        request = other.request if other.request.context else self.request
         return replace(self, model=model, usage=usage, traced=traced, request=request)
 
 
@@ -48,7 +49,7 @@ def reconcile(
 ) -> list[Call]:
     """The calls seen, and per model one for what they leave out: they add up to `models`."""
     by_model: dict[str, list[Call]] = {}
-    for call in calls[: max(0, MAX_DETAILS - len(models))]:
+    for call in calls[: max(0, MAX_CALLS - len(models))]:
         by_model.setdefault(call.model, []).append(replace(call))
     listed: list[Call] = []
     for model, total in models.items():
@@ -72,7 +73,7 @@ def reconcile(
         for call, cost in zip(own, split(spend, weights), strict=True):
             call.usage = Usage(call.usage.tokens, cost, unpriced_tokens=total.unpriced_tokens)
         listed += own
-    if len(listed) > MAX_DETAILS:
-        rest = sum((call.usage for call in listed[MAX_DETAILS - 1 :]), NO_USAGE)
-        listed[MAX_DETAILS - 1 :] = [Call("", rest, start_ns, end_ns, True)]
+    if len(listed) > MAX_CALLS:
+        rest = sum((call.usage for call in listed[MAX_CALLS - 1 :]), NO_USAGE)
+        listed[MAX_CALLS - 1 :] = [Call("", rest, start_ns, end_ns, True)]
     return sorted(listed, key=lambda call: call.start_ns)

@@ -63,6 +63,10 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return min(own, shared) if own and shared else own or shared or 0.0
 
     @property
+    def watch_dollars(self) -> bool:
+        return self.hard_cap and bool(self.dollar_cap)
+
+    @property
     def counts_estimates(self) -> str:
         """The dollar limit, if any, that tokens with no price would slip past."""
         if self.hard_cap and self.max_cost_usd:

@@ -58,7 +58,9 @@ class Loop:
             return stop
         self._tries_on_step += 1
         number, step = self.state.iterations + 1, self.state.steps_done
-        self.current = self.last = IterationState(number, span_id, now_ns, step=step)
+        is_retry = bool(self.last and not self.last.verified)
+        self.current = IterationState(number, span_id, now_ns, step=step, is_retry=is_retry)
+        self.last = self.current
         return self.current
 
     def judge(self, iteration: IterationState, verified: bool, how: str = "") -> None:

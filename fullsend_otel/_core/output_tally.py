@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from fullsend_otel._core.calls import MAX_DETAILS, Call
+from fullsend_otel._core.calls import MAX_CALLS, Call
 from fullsend_otel._core.price import PriceOf, split, usage_of
 from fullsend_otel._core.usage import (
     NO_TOKENS,
@@ -41,6 +41,8 @@ class OutputTally:
         self._revisable: dict[tuple[str, str], Call] = {}
         self._turns = 0
         self._total_usd = 0.0
+        # What prices have changed of reported costs. A running total does not undo that.
+        self._corrections_usd = 0.0
         self._at_last_total = self._covered = NO_USAGE
 
     def read(self, default_model: str) -> tuple[Usage, dict[str, Usage]]:
@@ -55,7 +57,8 @@ class OutputTally:
                 usage,
                 reported_usd=max(self._total_usd, covered.reported_usd)
                 + (usage.reported_usd - covered.reported_usd),
-                estimated_usd=max(0.0, usage.estimated_usd - covered.estimated_usd),
+                estimated_usd=self._corrections_usd
+                + max(0.0, usage.estimated_usd - self._corrections_usd - covered.estimated_usd),
                 unpriced_tokens=max(0, usage.unpriced_tokens - covered.unpriced_tokens),
             )
             models = spread(usage, models or {default_model: NO_USAGE})
@@ -67,10 +70,10 @@ class OutputTally:
         if earlier := self._revisable.pop((request.batch, request.id), None):
             earlier.model, earlier.usage, earlier.end_ns = call.model, call.usage, call.end_ns
             call = earlier
-        elif request.tokens.total and len(self.calls) < MAX_DETAILS:
+        elif request.tokens.total and len(self.calls) < MAX_CALLS:
             self.calls.append(call)
         if not request.provisional:
-            add_usage(self._settled, call.model, call.usage)
+            self._settle(call.model, call.usage)
             return
         self._revisable[request.batch, request.id] = call
         if len(self._revisable) > _REVISABLE:
@@ -94,7 +97,7 @@ class OutputTally:
         for (model, (tokens, _)), cost in zip(shares.items(), costs, strict=True):
             if tokens.total or cost:
                 usage = self._share(report, model, tokens, cost, seen.get(model, NO_USAGE))
-                add_usage(self._settled, model, usage)
+                self._settle(model, usage)
 
     def add_total(self, total: RunningTotal) -> str:
         """Returns a warning if the total can be read in two ways.
@@ -104,7 +107,7 @@ class OutputTally:
         """
         if not total.cost_usd:
             return ""
-        now = sum(self._models().values(), NO_USAGE)
+        now = sum(self._models().values(), NO_USAGE) - Usage(estimated_usd=self._corrections_usd)
         since, growth = now - self._at_last_total, total.cost_usd - self._total_usd
         self._at_last_total, self._total_usd = now, total.cost_usd
         # A stated cost may be rounded to cents, and our estimate may be well off.
@@ -116,21 +119,24 @@ class OutputTally:
         ambiguous = since.reported_usd and growth > since.reported_usd + 0.005
         return AMBIGUOUS_TOTAL if ambiguous and not total.covers_all else ""
 
+    def _settle(self, model: str, usage: Usage) -> None:
+        add_usage(self._settled, model, usage)
+        self._corrections_usd += usage.estimated_usd if usage.reported_usd else 0.0
+
     def _share(self, report: Report, model: str, tokens: Tokens, cost: float, seen: Usage) -> Usage:
         if not tokens.covers(seen.tokens):
             seen = NO_USAGE
         if report.cost_usd and not cost:
             return Usage(tokens, requests=seen.requests)  # the other models' shares pay for it
-        priced = None
+        priced, overrules = None, False
         if tokens.total and (price := self._price_of(model, report.billing)):
             priced = seen.estimated_usd + price.of_tokens(tokens.beyond(seen.tokens), summed=True)
             priced += report.web_searches.get(model, 0) * price.units.get("web_searches", 0.0)
-            if cost and model in report.guessed:
-                return Usage(tokens, cost, priced - cost, requests=seen.requests)
+            overrules = price.is_own or model in report.guessed
             # Streamed counts lack most output, so they say nothing of a wrong report.
-            if cost and report.models:
+            if cost and report.models and model not in report.guessed:
                 self.compared = self.compared[0] + cost, self.compared[1] + priced
-        return usage_of(tokens, cost, priced, seen.requests)
+        return usage_of(tokens, cost, priced, overrules and bool(report.models), seen.requests)
 
     def _models(self) -> dict[str, Usage]:
         models = dict(self._settled)

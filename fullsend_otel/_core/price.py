@@ -40,6 +40,8 @@ class Price(Struct, frozen=True):
     context_window: int = 0
     # The price list's own arithmetic, over a whole usage. It may raise `ValueError`.
     calculate: Callable[[Mapping[str, int]], float] | None = None
+    # The user gave it, so it outranks a reported cost.
+    is_own: bool = False
 
     def rates(self, prompt_tokens: int) -> Rates:
         rates = self.base
@@ -72,6 +74,28 @@ class Price(Struct, frozen=True):
         for unit, number in (*request.details.items(), ("requests", request.turns)):
             usd += number * self._surcharge(unit, self.units.get(unit, 0.0))
         return usd
+
+    def by_token_kind(self, request: Request, usd: float) -> dict[str, float]:
+        """`usd`, split as the request's price is."""
+        tokens = request.tokens
+        thinking = min(tokens.reasoning, tokens.output)
+        rates = self.base if request.summed else self.rates(tokens.prompt)
+        one_hour = min(tokens.cache_write_1h, tokens.cache_write)
+        parts = {
+            "input": tokens.input * rates.input,
+            "cache_read": tokens.cache_read * rates.cache_read,
+            "cache_write": (tokens.cache_write - one_hour) * rates.cache_write
+            + one_hour * rates.cache_write_1h,
+            "output": (tokens.output - thinking) * rates.output,
+            "reasoning": thinking * rates.output,
+            "fees": 0.0,
+        }
+        for unit, number in (*request.details.items(), ("requests", request.turns)):
+            side = "output" if unit.startswith("output") else "input"
+            surcharge = self._surcharge(unit, self.units.get(unit, 0.0))
+            parts[side if unit.endswith("_tokens") else "fees"] += number * surcharge * 1e6
+        whole = sum(parts.values())
+        return {kind: usd * part / whole for kind, part in parts.items() if part and usd > 0}
 
     def lacks(self, request: Request) -> list[str]:
         """The units in the request that cost more than `of` can know."""
@@ -110,15 +134,16 @@ CAUTIOUS = Price(Rates(10.0, 50.0, 1.0, 12.5, 20.0), units={"web_searches": 0.01
 
 
 def usage_of(
-    tokens: Tokens, reported: float | None, priced: float | None, requests: int, turns: int = 0
+    tokens: Tokens, reported: float | None, priced: float | None, overrules: bool, *counts: int
 ) -> Usage:
-    """A stated cost outranks the price of the tokens."""
+    """A stated cost is the spend, unless the price `overrules` it. `counts` are as in `Usage`."""
     if reported:
-        return Usage(tokens, reported, 0.0, 0, requests, turns)
+        correction = priced - reported if overrules and priced is not None else 0.0
+        return Usage(tokens, reported, correction, 0, *counts)
     # Tokens for $0 mean that the runtime has no price, not that they were free.
     if priced is None:
-        return Usage(tokens, 0.0, 0.0, tokens.total, requests, turns)
-    return Usage(tokens, 0.0, priced, 0, requests, turns)
+        return Usage(tokens, 0.0, 0.0, tokens.total, *counts)
+    return Usage(tokens, 0.0, priced, 0, *counts)
 
 
 def split(total: float, weights: list[float]) -> list[float]:

@@ -72,6 +72,8 @@ class IterationState(Struct, omit_defaults=True):
     cost_source: CostSource = "unknown"
     model: str = ""
     provider: str = ""
+    # By model.
+    providers: dict[str, str] = {}
     runtime: str = ""
     exit_code: int | None = None
     error: str = ""
@@ -82,6 +84,8 @@ class IterationState(Struct, omit_defaults=True):
     refused: bool = False
     # The agent was asked for its last answer.
     wrapped_up: bool = False
+    # The one before it failed.
+    is_retry: bool = False
     # The index of the step that it works on.
     step: int = 0
     verified: bool = False
@@ -134,6 +138,13 @@ class RunState(Struct, omit_defaults=True):
     refused_by: str = ""
     # The least that a new run would need to go on from a refusal.
     restart_usd: float = 0.0
+    providers: dict[str, str] = {}
+    # Why it cost what it did. All but the first are set at its end.
+    retry_usd: float = 0.0
+    usd_by_token_kind: dict[str, float] = {}
+    cache_misses: int = 0
+    cache_miss_usd: float = 0.0
+    largest_cause: str = ""
     # The person who has ordered it to stop.
     stopped_by: str = ""
     spend_a_minute_ago: float = 0.0
@@ -187,12 +198,15 @@ class RunState(Struct, omit_defaults=True):
         """Count usage that came after its iteration had ended."""
         self.usage += late.usage
         add_models(self.models, late.models)
+        if late.providers:
+            self.providers = self.providers | late.providers
         self.unknown_cost_iterations = self.unknown_cost_iterations or int(is_floor)
 
     def add(self, iteration: IterationState) -> None:
         """Count an iteration that has ended."""
         self.add_late(iteration)
         self.iterations = iteration.number
+        self.retry_usd += iteration.usage.spend_usd * iteration.is_retry
         self.duration_seconds += iteration.duration_seconds
         self.unknown_cost_iterations += iteration.cost_source == "unknown"
         for event in iteration.events:

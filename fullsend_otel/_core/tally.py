@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.calls import MAX_DETAILS, Call, Tool, reconcile
+from fullsend_otel._core.calls import MAX_CALLS, MAX_TOOLS, Call, Tool, reconcile
 from fullsend_otel._core.inner_tally import Accounts, InnerTally
 from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, OutputTally, spread
 from fullsend_otel._core.price import CAUTIOUS, PriceOf, usage_of
@@ -17,6 +17,7 @@ from fullsend_otel._core.usage import (
     PROXY,
     RECORD,
     WIRE,
+    Billing,
     CostSource,
     Counts,
     Failure,
@@ -55,6 +56,8 @@ class Tally:
         # For requests that name none.
         self.model = model
         self.last_model = ""
+        # By model.
+        self.billing: dict[str, Billing] = {}
         self.tools: dict[str, Tool] = {}
         self.usage = NO_USAGE
         self.models: dict[str, Usage] = {}
@@ -91,14 +94,14 @@ class Tally:
         warning = ""
         if isinstance(event, Request):
             warning = self._add_request(source, event, now_ns)
-        elif isinstance(event, Failure):
+        elif isinstance(event, Failure) and not (source == OUTPUT and PROXY in self.metered_by):
             failed = event.request
             self.due_calls.append(
-                Call(failed.model, NO_USAGE, failed.start_ns, now_ns, request=failed)
+                Call(failed.model, NO_USAGE, failed.start_ns or now_ns, now_ns, request=failed)
             )
         elif isinstance(event, ToolStart):
             count = self._tool_calls[source] = self._tool_calls.get(source, 0) + 1
-            if len(self.tools) < MAX_DETAILS:
+            if len(self.tools) < MAX_TOOLS:
                 key = f"{event.id}#{count}" if event.id in self.tools else event.id
                 self.tools[key] = Tool(event.name, now_ns)
         elif isinstance(event, ToolEnd):
@@ -106,6 +109,7 @@ class Tally:
                 tool.end_ns, tool.failed = now_ns, event.failed
         elif isinstance(event, Report):
             self._cost_stated |= event.cost_usd is not None
+            self.billing |= dict.fromkeys(event.models, event.billing)
             self._output_tally().add_report(event, self.model)
         elif isinstance(event, RunningTotal):
             self._cost_stated = True
@@ -196,7 +200,7 @@ class Tally:
         for model, usage in models.items():
             if event.traced:
                 add_usage(self._traced, model, usage)
-            elif usage.tokens.total > 0 and len(self._requests) < MAX_DETAILS:
+            elif usage.tokens.total > 0 and len(self._requests) < MAX_CALLS:
                 start_ns = (request and request.start_ns) or self._idle_since_ns
                 call = Call(model, usage, start_ns, now_ns, request=request or Request())
                 self._requests.append(Seen((), self._number, call))
@@ -225,7 +229,7 @@ class Tally:
         # Take back what was counted for this request, and count what is now known of it.
         if seen.call:
             self._count(seen, seen.call, NO_USAGE - seen.call.usage)
-        elif source != OUTPUT and request.tokens.total and len(self._requests) < MAX_DETAILS:
+        elif source != OUTPUT and request.tokens.total and len(self._requests) < MAX_CALLS:
             self._requests.append(seen)
         seen.sources += (source,)
         if source == OUTPUT:
@@ -244,17 +248,18 @@ class Tally:
 
     def _priced(self, source: str, request: Request, now_ns: int) -> Call:
         model = self.last_model = request.model or self.model
-        tokens, reported, priced = request.tokens, request.cost_usd, None
+        tokens, reported, priced, is_own = request.tokens, request.cost_usd, None, False
         if tokens.total or request.details:
             price = self._price_of(model, request.billing) or (source in WIRE and CAUTIOUS)
-            priced = price.of(request) if price else None
+            priced, is_own = (price.of(request), price.is_own) if price else (None, False)
+            self.billing[model] = request.billing
             is_final = request.details and not (reported or request.provisional)
             if price and is_final and (lacking := price.lacks(request)):
                 self._unseen.setdefault(source, explain.unpriced_units(model, lacking))
             elif reported and priced is not None and price is not CAUTIOUS:
                 self._compared = self._compared[0] + reported, self._compared[1] + priced
         self._cost_stated |= reported is not None
-        usage = usage_of(tokens, reported, priced, int(bool(tokens.total)), request.turns)
+        usage = usage_of(tokens, reported, priced, is_own, int(bool(tokens.total)), request.turns)
         start_ns = request.start_ns or self._idle_since_ns
         traced = request.traced or source == PROXY
         return Call(model, usage, start_ns, now_ns, request.summed, traced, request)

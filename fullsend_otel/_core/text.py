@@ -26,9 +26,16 @@ def dollars(amount: float) -> str:
     """To the cent, or finer where cents would hide most of a small amount."""
     if 0 < amount < 0.00005:
         return "<$0.0001"
-    if amount < 1 and round(amount, 2) != round(amount, 4):
-        return f"${amount:.4f}"
-    return f"${amount:,.2f}"
+    return rounded(amount, 4 if amount < 1 and has_part_of_a_cent(amount) else 2)
+
+
+def has_part_of_a_cent(usd: float) -> bool:
+    return not rounded(usd, 4).endswith("00")
+
+
+def rounded(usd: float, decimals: int) -> str:
+    """Halves go up. As a float, $2.675 is a little less than that."""
+    return f"${usd + 1e-9:,.{decimals}f}"
 
 
 def spend_text(spend_usd: float, cost_source: str, unconfirmed_usd: float = 0.0) -> str:

@@ -85,7 +85,7 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
 
     tokens: Tokens = NO_TOKENS
     reported_usd: float = 0.0
-    # The spend beyond what was reported. It is negative where a runtime guessed too high.
+    # The spend beyond what was reported. It is negative where a price overrules a higher cost.
     estimated_usd: float = 0.0
     unpriced_tokens: int = 0
     requests: int = 0
@@ -165,8 +165,23 @@ class Sent(Struct, frozen=True, gc=False):
     port: int
     asked_model: str
     answering_model: str = ""
-    # An HTTP status or a word, and never the server's own text.
-    error: str = ""
+
+
+class Context(Struct, frozen=True, gc=False):
+    """Where a request stands in its conversation. Beside names, it has only sizes and hashes."""
+
+    conversation: str
+    # The id and the type of the subagent that made it, as far as they are known.
+    subagent_id: str = ""
+    subagent_type: str = ""
+    # The tool and the bytes of each result that it is the first to carry.
+    results: tuple[tuple[str, int], ...] = ()
+    # The rest is known only on the wire: the id of the reply that it goes on from,
+    follows: str = ""
+    # how many messages it has, and hashes of its system prompt and its tools.
+    messages: int = 0
+    system: int = 0
+    tools: int = 0
 
 
 class Request(Struct, frozen=True, gc=False):
@@ -191,6 +206,9 @@ class Request(Struct, frozen=True, gc=False):
     # When it was sent, if that is known.
     start_ns: int = 0
     sent: Sent | None = None
+    # An HTTP status or a word, and never the server's own text.
+    error: str = ""
+    context: Context | None = None
 
 
 class Failure(Struct, frozen=True):

@@ -22,6 +22,7 @@ from fullsend_otel._fullsend.upstream_run import UpstreamRun
 from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
 from fullsend_otel._log import log
 from fullsend_otel._run import review
+from fullsend_otel._run.call_spans import CallSpans
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._stores.run_directory import DamagedRun, run_id_for
 from fullsend_otel._telemetry import spans, tracing
@@ -73,8 +74,9 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
     iterations = _iterations(upstream, settings, totals, run.start, end_ns, printed)
     if iterations:
         settle(iterations, totals, 1e-9 if upstream.metrics else HALF_A_CENT)
+    calls = CallSpans(run.start, settings.prices.find)
     for imported in iterations:
-        _count(run, imported)
+        _count(run, imported, calls)
 
     state = run.state
     state.iterations = max([totals.iterations, *(imported.state.number for imported in iterations)])
@@ -100,6 +102,7 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
     )
     if state.over_budget:
         state.events.append(announcements.retry_suppressed(state.iterations + 1).event(end_ns))
+    calls.explain(state)
     run.spans = upstream.trace.merged_with([*run.spans, spans.run_span(run.start, state)])
     return run
 
@@ -168,17 +171,18 @@ def _iterations(
     return iterations
 
 
-def _count(run: Converted, imported: ImportedIteration) -> None:
+def _count(run: Converted, imported: ImportedIteration, calls: CallSpans) -> None:
     iteration, limits = imported.state, run.start.limits
     if limits.max_cost_usd and not iteration.usage.reported_usd:
         iteration.events.append(review.zero_cost(imported).event(iteration.end_ns))
     if mismatch := imported.tally.mismatch():
         announcement = announcements.cost_mismatch(iteration, *mismatch)
         iteration.events.append(announcement.event(iteration.end_ns))
+    iteration.is_retry = iteration.number > 1
     run.state.add(iteration)
     # Recorded output does not say when each request was made, so each model has one span.
     for call in reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns):
-        chat = spans.call_span(run.start, iteration, call)
+        (chat,) = calls.of(imported, [call])
         run.spans.append(replace(chat, span_id=_span_id(iteration.span_id, call.model)))
     if iteration.number:
         run.spans.append(spans.agent_span(run.start, run.state, iteration))

@@ -49,19 +49,22 @@ class UpstreamTrace:
         self.root = next(iter(trace.named("run")), None)
         agents = trace.named("agent")
         self.agents = {
-            int(number(span, "iteration")) or place: span for place, span in enumerate(agents, 1)
+            int(number(span.attributes, "iteration")) or place: span
+            for place, span in enumerate(agents, 1)
         }
         # A killed run has no root span, but its children name it.
         parents = (span.parent_id for span in (*agents, *trace.named("sandbox_create")))
         self.root_id = self.root.span_id if self.root else next(parents, "")
         names = (
-            text(span, "fullsend.agent", "agent", "gen_ai.agent.name")
+            text(span.attributes, "fullsend.agent", "agent", "gen_ai.agent.name")
             for span in (self.root, *agents)
             if span
         )
         self.agent_name = next(filter(None, names), "")
-        self.work_item_id = text(self.root, "fullsend.work_item_id") if self.root else ""
-        self.skipped = bool(self.root and number(self.root, "fullsend.prescript.skipped"))
+        self.work_item_id = text(self.root.attributes, "fullsend.work_item_id") if self.root else ""
+        self.skipped = bool(
+            self.root and number(self.root.attributes, "fullsend.prescript.skipped")
+        )
 
     def merged_with(self, ours: list[Span]) -> list[Span]:
         """Our spans of the imported run, and upstream's of the kinds that we cannot rebuild."""
@@ -82,19 +85,19 @@ def recorded_in(span: Span | None) -> Recorded:
         return Recorded()
     counters = ("input_", "output_", "cache_read.input_", "cache_creation.input_", "reasoning_")
     uncached, output, read, write, reasoning = (
-        int(number(span, f"gen_ai.usage.{counter}tokens")) for counter in counters
+        int(number(span.attributes, f"gen_ai.usage.{counter}tokens")) for counter in counters
     )
     exit_code = span.attributes.get("exit_code")
     return Recorded(
-        cost_usd=float(number(span, "fullsend.cost_usd")),
+        cost_usd=float(number(span.attributes, "fullsend.cost_usd")),
         tokens=Tokens(uncached, output, read, write, 0, reasoning),
-        turns=int(number(span, "fullsend.num_turns")),
-        tool_calls=int(number(span, "fullsend.tool_calls")),
-        iterations=int(number(span, "fullsend.iterations")),
+        turns=int(number(span.attributes, "fullsend.num_turns")),
+        tool_calls=int(number(span.attributes, "fullsend.tool_calls")),
+        iterations=int(number(span.attributes, "fullsend.iterations")),
         over_budget=span.attributes.get("fullsend.over_budget") is True,
-        model=text(span, "gen_ai.request.model"),
-        provider=text(span, "gen_ai.provider.name", "gen_ai.system"),
-        runtime=text(span, "fullsend.runtime"),
+        model=text(span.attributes, "gen_ai.request.model"),
+        provider=text(span.attributes, "gen_ai.provider.name", "gen_ai.system"),
+        runtime=text(span.attributes, "fullsend.runtime"),
         exit_code=exit_code if type(exit_code) is int and abs(exit_code) < 2**32 else None,
         stream_error=span.attributes.get("fullsend.transcript_error") is True,
     )

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from fullsend_otel._core.contract import Rank, Stop, stop_by_outer_run
+from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.usage import Request, Unseen
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.ending import ending
@@ -160,6 +161,8 @@ class Wrapper:
         else:
             failure = "max_iterations" if verdict == "failed" else "error"
             reason, detail = "killed" if status > 128 else failure, ""
+        if reason == "verified" and not (detail or verdict or self._command.validates):
+            detail = f"fullsend succeeded{UNCHECKED}"
         limited = run.loop.barred or (last and last.stopped_by)  # Then the run knows its ending.
         if self._fault:
             run.stop(Stop("error", self._fault, rank=Rank.FINAL))

@@ -8,13 +8,22 @@ from dataclasses import dataclass
 
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
+from fullsend_otel._core.fields import label
 from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.repeats import Repeats, digest
-from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
+from fullsend_otel._core.tool_calls import ToolCalls
+from fullsend_otel._core.usage import NO_USAGE, Context, Tokens, Usage
 from fullsend_otel._gate.input_bound import Bound
 
 _RECENT_REPLIES = 8
 _REMEMBERED = 32
+_REMEMBERED_TASKS = 2000
+# The header that marks a subagent's request, and the one that has its id.
+_SUBAGENT_HEADERS = {
+    "x-claude-code-agent-id": "x-claude-code-agent-id",
+    "x-openai-subagent": "thread-id",
+    "x-opencode-parent-session-id": "x-opencode-session-id",
+}
 
 
 @dataclass(eq=False)
@@ -43,6 +52,8 @@ class Conversations:
         self.repeats = Repeats()
         # The output of each, and the tokens by which its input had grown.
         self.recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_REPLIES)
+        self._tool_calls = ToolCalls()
+        self._tasks: dict[int, str] = {}
         # Oldest first.
         self._by_opening: dict[int, Conversation] = {}
         self._lock = threading.Lock()
@@ -53,10 +64,35 @@ class Conversations:
             for each in known.values() if request.history_id else ():
                 if each.reply_id == request.history_id:
                     return each
-            if len(known) >= _REMEMBERED and bound.opening not in known:
+            if len(known) >= _REMEMBERED and bound.outline.opening not in known:
                 idle = (key for key, each in known.items() if not each.at_work)
                 del known[next(idle, list(known)[1])]
-            return known.setdefault(bound.opening, Conversation())
+            return known.setdefault(bound.outline.opening, Conversation())
+
+    def note_calls(self, reply: Reply) -> None:
+        """As they come, since a subagent may start before the reply that calls for it has ended."""
+        with self._lock:
+            for call in reply.tool_names.items():
+                self._tool_calls.called(*call)
+            self._tasks |= reply.tasks
+            while len(self._tasks) > _REMEMBERED_TASKS:
+                del self._tasks[next(iter(self._tasks))]
+        reply.tool_names, reply.tasks = {}, {}
+
+    def context_of(self, request: ModelRequest, bound: Bound) -> Context:
+        outline, headers = bound.outline, request.headers
+        named = (headers.get(own) for sign, own in _SUBAGENT_HEADERS.items() if sign in headers)
+        subagent_id = label(next(named, ""))
+        return Context(
+            request.kept_as or f"{subagent_id} {outline.opening}",
+            subagent_id,
+            next(filter(None, map(self._tasks.get, outline.first_texts)), ""),
+            tuple(self._tool_calls.sized(*result) for result in request.tool_results),
+            request.history_id,
+            outline.messages,
+            outline.system,
+            outline.tools,
+        )
 
     def at_work(self) -> list[Conversation]:
         """The main agent's comes first, as it waits for its subagents."""
@@ -67,7 +103,11 @@ class Conversations:
         position = request.history_id, len(bound.parts)
         if request.tool_results and conversation.calls_crc and position != conversation.answered:
             conversation.answered = position
-            self.repeats.add(conversation, conversation.calls_crc, digest(request.tool_results))
+            self.repeats.add(
+                conversation,
+                conversation.calls_crc,
+                digest([result for _, result in request.tool_results]),
+            )
 
     def note_reply(self, conversation: Conversation, request: ModelRequest, reply: Reply) -> None:
         conversation.at_work = bool(reply.calls_crc) or reply.stopped_at_limit

@@ -159,6 +159,8 @@ class Exchange:
                     raise Cut from None
                 self._decode = lambda _: b""
         cut, reply = self._allowance.if_cut, reader.reply
+        if reply.tool_names or reply.tasks:
+            self._conversations.note_calls(reply)
         used_up = reply.written_bytes >= self._allowance.output * _BYTES_TO_CUT
         if cut and used_up and not (self._is_limited or reply.complete):
             self._account.refuse(cut)
@@ -190,6 +192,7 @@ class Exchange:
             self._closed = True
             reply = self._reader.close(self._body_ended) if self._reader else Reply()
         try:
+            self._conversations.note_calls(reply)
             self._book(reply, sent)
         finally:
             self._on_close(self)

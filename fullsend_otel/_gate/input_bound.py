@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ import msgspec
 
 from fullsend_otel._apis.media import media_in
 from fullsend_otel._apis.request import ModelRequest
-from fullsend_otel._core.fields import Json, label, table
+from fullsend_otel._core.fields import Json, label, table, tables
 from fullsend_otel._core.usage import NO_TOKENS, Request, Tokens
 
 # For a history that the server keeps, and that this run has not seen.
@@ -33,9 +33,25 @@ _SEALED_THINKING = re.compile(
 _TOOL_REFERENCE = re.compile(rb'"tool_name":"([^"]+)"')
 _LONG_CACHE = re.compile(rb'"ttl":"(1|12)h"')
 _CONVERSATION_KEYS = ("messages", "input", "contents")
+_SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
+_TOOL_KEYS = ("tools", "toolConfig")
+# Claude Code's first system block may change with each request, and the cache ignores it.
+_UNCACHED = b"x-anthropic-billing-header"
 
 # A part's hash, plus how many times it has come so far.
 _PartKey = int
+
+
+class Outline(NamedTuple):
+    """Hashes of a request's parts, and how many messages it has."""
+
+    # What the user said before the first reply, which names the conversation.
+    opening: int
+    messages: int
+    system: int
+    tools: int
+    # The texts of its first messages, if it has no reply yet. One may be a subagent's task.
+    first_texts: list[int]
 
 
 class Bound(NamedTuple):
@@ -52,8 +68,7 @@ class Bound(NamedTuple):
     is_guess: bool
     # The longest that it asks to be cached for, if that is an hour or more.
     cache_hours: int
-    # A hash of what the user said before the first reply, which names the conversation.
-    opening: int
+    outline: Outline
 
     @property
     def earlier_tokens(self) -> int:
@@ -65,7 +80,7 @@ class _Part(NamedTuple):
     as_sent: object
     value: object
     encoded: bytes
-    in_conversation: bool
+    key: str
     cache_hours: int
 
 
@@ -102,7 +117,11 @@ class InputBounds:
             is_guess = history_id not in self._histories
             # The instructions and tools that are sent again are in that history already.
             known = next((each for each in list(self._prompts) if each.id == history_id), _NOTHING)
-            new = [p for key, p in parts.items() if p.in_conversation or key not in known.parts]
+            new = [
+                p
+                for key, p in parts.items()
+                if p.key in _CONVERSATION_KEYS or key not in known.parts
+            ]
             most = history
         else:
             known = self._closest(request.model, parts, size)
@@ -126,17 +145,8 @@ class InputBounds:
         most += text + request.added_input + _FRAMING_TOKENS * (known is _NOTHING)
         likely = Tokens(text // 5, 0, known.tokens.prompt)
         cache_hours = max((part.cache_hours for part in parts.values()), default=0)
-        return Bound(
-            most,
-            likely,
-            keys,
-            size,
-            history,
-            sound,
-            is_guess,
-            cache_hours,
-            _opening(parts.values()),
-        )
+        outline = _outline(list(parts.values()))
+        return Bound(most, likely, keys, size, history, sound, is_guess, cache_hours, outline)
 
     def remember(self, request: ModelRequest, bound: Bound, answer: Request) -> None:
         sound = answer.details.get("input_audio_tokens", 0)
@@ -172,22 +182,32 @@ class InputBounds:
         return chain.from_iterable(found.values())
 
 
-def _opening(parts: Iterable[_Part]) -> int:
-    said = []
-    for part in (each for each in parts if each.in_conversation):
+def _outline(parts: list[_Part]) -> Outline:
+    messages = [part for part in parts if part.key in _CONVERSATION_KEYS]
+    system = [p for p in parts if p.key in _SYSTEM_KEYS and _UNCACHED not in p.encoded[:100]]
+    tools, said, texts = [part for part in parts if part.key in _TOOL_KEYS], [], []
+    for part in messages:
         item = table(part.value)
         if (role := item.get("role") or item.get("type")) in (None, "user", "user_input"):
-            said.append(part.encoded)
-        elif role not in ("system", "developer", "additional_tools"):
+            said.append(part)
+        elif role in ("system", "developer", "additional_tools"):
+            (tools if role == "additional_tools" else system).append(part)
+        else:
             break
-    return hash(tuple(said))
+    else:
+        for part in said:
+            content = table(part.value).get("content") or table(part.value).get("parts")
+            texts += [part.value, content, *(block.get("text") for block in tables(content))]
+    opening, *prefix = (hash(tuple(p.encoded for p in each)) for each in (said, system, tools))
+    first_texts = [hash(text.strip()) for text in texts if type(text) is str]
+    return Outline(opening, len(messages), prefix[0], prefix[1], first_texts)
 
 
 def _read_part(key: str, as_sent: object) -> _Part:
     encoded = msgspec.json.encode(value := _without_cache_marks(as_sent))
     with_marks = encoded if value == as_sent else msgspec.json.encode(as_sent)
     cache_hours = max(map(int, _LONG_CACHE.findall(with_marks)), default=0)
-    return _Part(as_sent, value, encoded, key in _CONVERSATION_KEYS, cache_hours)
+    return _Part(as_sent, value, encoded, key, cache_hours)
 
 
 def _without_cache_marks(part: object) -> object:

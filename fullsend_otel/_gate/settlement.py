@@ -11,10 +11,10 @@ from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
 from fullsend_otel._core import explain
-from fullsend_otel._core.fields import label
 from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.usage import (
     Billing,
+    Context,
     Counts,
     Failure,
     Notice,
@@ -85,20 +85,32 @@ class Settler:
         if model is None and not first.cost_usd:
             events.append(Notice(explain.cautious_rate(names[0])))
         details = {**request.fees, **first.details}
-        sent = self._sent(reply.model, "" if is_final else "incomplete")
-        first = replace(first, model=model or names[0], details=details, sent=sent)
+        first = replace(
+            first,
+            model=model or names[0],
+            details=details,
+            sent=self._sent(reply.model),
+            error="" if is_final else "incomplete",
+            context=self._context(),
+        )
         calls = [replace(each, billing=billing, start_ns=start_ns) for each in (first, *others)]
         return Settlement([*calls, *events], is_final, self._compare_with_list(calls))
 
     def failure(self, error: str, start_ns: int) -> Failure:
-        model, billing, sent = self._request.model, self._worst.billing, self._sent("", error)
-        return Failure(Request(model, turns=0, billing=billing, start_ns=start_ns, sent=sent))
+        failed = Request(self._request.model, turns=0, billing=self._worst.billing, error=error)
+        return Failure(replace(failed, start_ns=start_ns, sent=self._sent("")))
 
-    def _sent(self, answering_model: str, error: str) -> Sent:
+    def _sent(self, answering_model: str) -> Sent:
         url, operation = self._request.url, self._api.operation
         port = url.port or (443 if url.scheme == "https" else 80)
-        asked = label(self._request.model)
-        return Sent(operation, url.hostname or "", port, asked, answering_model, error)
+        return Sent(operation, url.hostname or "", port, self._request.model, answering_model)
+
+    def _context(self) -> Context | None:
+        bound = self._worst.bound
+        is_conversation = self._api.operation == "chat" and bound.outline.messages
+        return (
+            self._memory.conversations.context_of(self._request, bound) if is_conversation else None
+        )
 
     def _compare_with_list(self, calls: list[Request]) -> Usage | None:
         first, request = calls[0], self._request

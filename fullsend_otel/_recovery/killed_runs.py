@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, snapshot
 from fullsend_otel._core.text import spend_text
@@ -44,14 +46,20 @@ def missing_spans(
         return b""
     wanted = {start.span_id, iteration.span_id if iteration else ""}
     written, has_calls = set(), False
+    # Of the subagents that were at work, by the id that their calls name as parent.
+    subagents: dict[str, spans.Span] = {}
     for line in directory.telemetry_lines():  # one at a time, as a trace can be very long
         for span in read_trace([line]).spans.values():
             written |= wanted & {span.span_id}
-            if iteration and span.parent_id == iteration.span_id:
+            subagents.pop(span.span_id, None)
+            if iteration and spans.is_call(span) and "fullsend.subagent" in span.attributes:
+                span_id, span.parent_id = span.parent_id, iteration.span_id
+                subagents[span_id] = spans.put_under_subagent(start, span, subagents.get(span_id))
+            elif iteration and span.parent_id == iteration.span_id:
                 has_calls |= "gen_ai.usage.input_tokens" in span.attributes
-    missing = []
+    missing = [replace(span, span_id=span_id) for span_id, span in subagents.items()]
     if iteration and iteration.span_id not in written:
-        if not has_calls:
+        if not (has_calls or subagents):
             calls = reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns)
             missing += [spans.call_span(start, iteration, call) for call in calls]
         missing.append(spans.agent_span(start, state, iteration))

@@ -10,7 +10,7 @@ from decimal import ROUND_CEILING, Context
 
 from fullsend_otel._reports.summary import NONE, Summary
 
-LEAST_VERIFIED_RUNS = 10
+LEAST_COMPLETED_RUNS = 10
 HEADROOM = 0.2
 
 
@@ -21,6 +21,8 @@ class AgentCosts:
     agent: str
     ended_runs: int
     verified_runs: int
+    # They are complete, but nothing checked their work.
+    unchecked_runs: int
     # Each of these two amounts is a floor if the count before it is not 0.
     unknown_cost_runs: int
     usd_per_verified_run: float | None
@@ -32,6 +34,7 @@ class AgentCosts:
     suggested_max_cost_usd: float | None = None
     would_save_usd: float | None = None
     would_cut_verified_runs: int | None = None
+    would_cut_unchecked_runs: int | None = None
     no_suggestion_because: str | None = None
 
 
@@ -41,46 +44,52 @@ class _Spends:
     floors: list[float] = field(default_factory=list)
 
     @property
-    def runs(self) -> int:
-        return len(self.known) + len(self.floors)
+    def amounts(self) -> list[float]:
+        return self.known + self.floors
 
-    @property
-    def usd(self) -> float:
-        return math.fsum(self.known + self.floors)
+    def __add__(self, other: _Spends) -> _Spends:
+        return _Spends(self.known + other.known, self.floors + other.floors)
 
 
 def agent_costs(summary: Summary) -> list[AgentCosts]:
     """The costliest agent first."""
-    agents: dict[str, tuple[_Spends, _Spends]] = defaultdict(lambda: (_Spends(), _Spends()))
-    for agent, outcome, usd, unknown_cost in summary.spends():
-        spends = agents[agent][outcome != "complete"]
+    agents: dict[str, list[_Spends]] = defaultdict(lambda: [_Spends(), _Spends(), _Spends()])
+    for agent, outcome, verified, usd, unknown_cost in summary.spends():
+        spends = agents[agent][0 if verified else 1 if outcome == "complete" else 2]
         (spends.floors if unknown_cost else spends.known).append(usd)
-    ranked = sorted(agents, key=lambda name: (-sum(part.usd for part in agents[name]), name))
+    spend = {name: math.fsum(sum(parts, _Spends()).amounts) for name, parts in agents.items()}
+    ranked = sorted(agents, key=lambda name: (-spend[name], name))
     return [_costs(agent or NONE, *agents[agent]) for agent in ranked]
 
 
-def _costs(agent: str, verified: _Spends, incomplete: _Spends) -> AgentCosts:
-    unknown, usd = len(verified.floors) + len(incomplete.floors), verified.usd + incomplete.usd
+def _costs(agent: str, verified: _Spends, unchecked: _Spends, incomplete: _Spends) -> AgentCosts:
+    completed, every, tries = (
+        verified + unchecked,
+        verified + unchecked + incomplete,
+        verified + incomplete,
+    )
+    usd, lost_usd = math.fsum(tries.amounts), math.fsum(incomplete.amounts)
     costs = AgentCosts(
         agent,
-        verified.runs + incomplete.runs,
-        verified.runs,
-        unknown,
-        usd / verified.runs if verified.runs and (usd or not unknown) else None,
+        len(every.amounts),
+        len(verified.amounts),
+        len(unchecked.amounts),
+        len(every.floors),
+        usd / len(verified.amounts) if verified.amounts and (usd or not tries.floors) else None,
         len(incomplete.floors),
-        incomplete.usd if incomplete.usd or not incomplete.floors else None,
+        lost_usd if lost_usd or not incomplete.floors else None,
     )
-    if known := verified.known + incomplete.known:
-        costs.median_usd, costs.p95_usd = statistics.median(known), _p95(known)
-    if len(verified.known) < LEAST_VERIFIED_RUNS:
+    if every.known:
+        costs.median_usd, costs.p95_usd = statistics.median(every.known), _p95(every.known)
+    if len(completed.known) < LEAST_COMPLETED_RUNS:
         costs.no_suggestion_because = "too few runs"
-    elif not (usual := _p95(verified.known)):
+    elif not (usual := _p95(completed.known)):
         costs.no_suggestion_because = "no spend"  # and a cap of 0 would mean no cap
     else:
         cap = costs.suggested_max_cost_usd = _round_up(usual * (1 + HEADROOM))
-        spends = known + verified.floors + incomplete.floors
-        costs.would_save_usd = math.fsum(each - cap for each in spends if each > cap)
-        costs.would_cut_verified_runs = sum(each > cap for each in verified.known + verified.floors)
+        costs.would_save_usd = math.fsum(each - cap for each in every.amounts if each > cap)
+        costs.would_cut_verified_runs = sum(each > cap for each in verified.amounts)
+        costs.would_cut_unchecked_runs = sum(each > cap for each in unchecked.amounts)
     return costs
 
 

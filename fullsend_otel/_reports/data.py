@@ -10,6 +10,7 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
+from fullsend_otel._core.why import TOKEN_KINDS
 from fullsend_otel._reports.caps import AgentCosts, agent_costs
 from fullsend_otel._reports.summary import OLDEST_FIRST, URGENT_FIRST, Summary, Total
 from fullsend_otel._reports.words import visible
@@ -19,18 +20,20 @@ from fullsend_otel._stores.run_rows import concerns, model_rows
 _GROUP_COLUMNS = (
     *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
     *("unknown_cost_runs", "input_tokens", "cache_read_tokens", "cache_read_share"),
-    "unconfirmed_usd",
+    *("unconfirmed_usd", "output_tokens", "cache_write_tokens", "stopped_by_budget_runs"),
 )
 _SPEND_COLUMNS = ("spend_usd", "reported_usd", "estimated_usd")
 _AGENT_COLUMNS = [
-    field.name for field in fields(AgentCosts) if field.name not in ("agent", *_GROUP_COLUMNS)
+    *(field.name for field in fields(AgentCosts) if field.name not in ("agent", *_GROUP_COLUMNS)),
+    *("cache_misses", "cache_miss_usd", *(f"{kind}_usd" for kind in TOKEN_KINDS)),
 ]
 _RUN_COLUMNS = (
     *("run_id", "started_at", "ended_at", "agent", "work_item_id", "model", "runtime", "outcome"),
     *("stop_reason", "spend_usd", "total_cost_usd", "estimated_usd", "cost_source", "max_cost_usd"),
     *("over_budget", "attention", "iterations", "duration_seconds", "tokens", "num_turns"),
     *("tool_calls", "trace_id", "labels", "cache_read_share", "unconfirmed_usd"),
-    *("resumes", "job_spend_usd"),
+    *("resumes", "job_spend_usd", "verified", "stopped_by_budget", "cache_miss_usd"),
+    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # Most names recur from run to run, so their cells are remembered.
@@ -48,6 +51,7 @@ def render_json(summary: Summary) -> Iterator[str]:
     urgent = (run.summary for run in summary.runs(URGENT_FIRST, attention=True))
     lists = {
         "agents": map(vars, agent_costs(summary)),
+        "why": (each._asdict() for each in summary.causes()),
         "cache": (each for each in _groups(summary, ("agent", "model")) if each["input_tokens"]),
         "attention": ({"run_id": run.run_id, "reasons": list(concerns(run))} for run in urgent),
     }
@@ -73,10 +77,10 @@ def render_csv(summary: Summary) -> Iterator[str]:
     rows: Iterable[Iterable[object]] = (_run_row(run.summary) for run in summary.runs(OLDEST_FIRST))
     columns: Sequence[str] = _RUN_COLUMNS
     if summary.by:
-        agents = agent_costs(summary) if ("agent",) in summary.by else []
+        agents = _agent_cells(summary) if ("agent",) in summary.by else {}
         each_key = dict.fromkeys(key for keys in summary.by if keys[1:] for key in keys)
         columns = [*_GROUP_COLUMNS, *each_key, *(_AGENT_COLUMNS if agents else ())]
-        rows = _group_rows(summary, columns, {costs.agent: vars(costs) for costs in agents})
+        rows = _group_rows(summary, columns, agents)
     # `writerow` returns what `write` returns, which here is the line itself.
     line = csv.writer(SimpleNamespace(write=str)).writerow
     yield line(map(_text, columns))
@@ -98,6 +102,16 @@ def _groups(summary: Summary, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
         yield {"name": ", ".join(names), **each_key, **_figures(total)}
 
 
+def _agent_cells(summary: Summary) -> dict[str, dict[str, Any]]:
+    costs = {each.agent: vars(each) for each in agent_costs(summary)}
+    return {
+        each.agent: costs.get(each.agent, {})
+        | each._asdict()
+        | {f"{kind}_usd": usd for kind, usd in each.by_token_kind.items()}
+        for each in summary.causes()
+    }
+
+
 def _group_rows(
     summary: Summary, columns: Sequence[str], agents: dict[str, dict[str, Any]]
 ) -> Iterator[list[object]]:
@@ -110,7 +124,10 @@ def _group_rows(
 
 def _run_row(run: Metrics) -> tuple[object, ...]:
     known, models = run.spend_usd or run.cost_source != "unknown", model_rows(run)
-    tokens = sum(model.input_tokens for model in models)
+    tokens = cached = written = output = 0.0
+    for model in models:
+        tokens, cached = tokens + model.input_tokens, cached + model.cache_read_tokens
+        written, output = written + model.cache_write_tokens, output + model.output_tokens
     return (
         _text(run.run_id),
         timestamp(run.started_at),
@@ -129,10 +146,14 @@ def _run_row(run: Metrics) -> tuple[object, ...]:
         run.tool_calls,
         _text(run.trace_id),
         _labels(*run.labels.items()),
-        sum(model.cache_read_tokens for model in models) / tokens if tokens else None,
+        cached / tokens if tokens else None,
         run.unconfirmed_usd,
         _text(run.resumes),
         run.job_spend_usd if known or run.job_spend_usd else None,
+        "true" if run.verified else "false",
+        "true" if run.stopped_by_budget else "false",
+        run.cache_miss_usd,
+        *map(int, (tokens, cached, written, output)),
     )
 
 

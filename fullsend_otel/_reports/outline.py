@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from fullsend_otel._core.text import plural
 from fullsend_otel._reports import words
-from fullsend_otel._reports.caps import HEADROOM, LEAST_VERIFIED_RUNS, agent_costs
+from fullsend_otel._reports.caps import HEADROOM, LEAST_COMPLETED_RUNS, agent_costs
+from fullsend_otel._reports.explanation import KINDS
 from fullsend_otel._reports.summary import COSTLIEST_FIRST, PERIODS, URGENT_FIRST, Summary
 from fullsend_otel._reports.words import NOTHING, Money, floor_if
 from fullsend_otel._stores.run_rows import concerns
@@ -17,7 +18,8 @@ _MOST_GROUPS, _MOST_PERIODS, _MOST_COSTLIEST, _MOST_CONCERNS = 50, 2000, 5, 20
 FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
     | {"From cache", "Verified", "Median", "95th percentile", "Per verified run", "Not completed"}
-    | {"max_cost_usd", "Would have saved", "Verified runs cut short"}
+    | {"max_cost_usd", "Would have saved", "Completed runs cut short", "Not checked"}
+    | {"Cache misses", "Lost to misses", *(kind.capitalize() for kind in KINDS.values())}
     | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed", "A minute"}
 )
 
@@ -31,15 +33,22 @@ class Section:
 
 
 def headlines(summary: Summary) -> list[str]:
-    lines, total = [words.period(summary)], summary.total
+    lines, total, money = [words.period(summary)], summary.total, Money.of_report(summary)
     if total.runs:
-        spend = words.spend(
-            total.spend_usd, floor_if(total.unknown_cost_runs), total.unconfirmed_usd
-        )
-        parts, outcomes = words.parts(total), summary.outcomes.items()
-        lines.append(f"Spend: {spend}" + (parts and f" ({parts})"))
+        parts, outcomes = words.parts(total, money), summary.outcomes.items()
+        lines.append(f"Spend: {total_spend(summary)}" + (parts and f" ({parts})"))
         lines.append("Outcomes: " + ", ".join(f"{each.runs:,} {name}" for name, each in outcomes))
+    if stopped := total.stopped_by_budget_runs:
+        spent = money(summary.stopped_by_budget_usd)
+        lines.append(f"Stopped by a budget: {plural(stopped, 'run')}, after {spent}")
     return lines + words.left_out(summary)
+
+
+def total_spend(summary: Summary) -> str:
+    total, money = summary.total, Money.of_report(summary)
+    if total.unconfirmed_usd:
+        return f"at least {money(total.spend_usd)}, and up to {money(total.unconfirmed_usd)} more"
+    return money(total.spend_usd, floor_if(total.unknown_cost_runs))
 
 
 def sections(summary: Summary) -> list[Section]:
@@ -51,7 +60,7 @@ def sections(summary: Summary) -> list[Section]:
 def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
     most = _MOST_PERIODS if set(keys) & set(PERIODS) else _MOST_GROUPS
     groups, titles = list(summary.groups(keys, most)), list(map(words.grouping, keys))
-    money = Money([total.spend_usd for _, total in groups])
+    money = Money.of_report(summary)
     columns = [title[0].upper() + title[1:] for title in titles] if keys[1:] else ["Name"]
     any_unconfirmed = bool(summary.total.unconfirmed_usd)
     return Section(
@@ -80,17 +89,22 @@ def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
     )
 
 
-def agent_sections(summary: Summary) -> tuple[Section, Section]:
+def agent_sections(summary: Summary) -> tuple[Section, ...]:
     every = agent_costs(summary)
     agents = every[:_MOST_GROUPS]
-    money = Money([usd or 0 for each in agents for usd in (each.median_usd, each.p95_usd)])
+    money = Money.of_report(summary)
+    any_unchecked = any(each.unchecked_runs for each in agents)
     costs = Section(
         "What a run costs",
-        ["Agent", "Verified", "Median", "95th percentile", "Per verified run", "Not completed"],
+        [
+            *("Agent", "Verified", *["Not checked"] * any_unchecked),
+            *("Median", "95th percentile", "Per verified run", "Not completed"),
+        ],
         [
             [
                 each.agent,
                 f"{each.verified_runs:,} of {each.ended_runs:,}",
+                *[f"{each.unchecked_runs:,}"] * any_unchecked,
                 money(each.median_usd),
                 money(each.p95_usd),
                 money(each.usd_per_verified_run, floor_if(each.unknown_cost_runs))
@@ -104,7 +118,7 @@ def agent_sections(summary: Summary) -> tuple[Section, Section]:
     )
     caps = Section(
         "Suggested caps",
-        ["Agent", "max_cost_usd", "Would have saved", "Verified runs cut short"],
+        ["Agent", "max_cost_usd", "Would have saved", "Completed runs cut short"],
         [
             [each.agent, each.no_suggestion_because, NOTHING, NOTHING]
             if each.no_suggestion_because
@@ -112,14 +126,40 @@ def agent_sections(summary: Summary) -> tuple[Section, Section]:
                 each.agent,
                 money(each.suggested_max_cost_usd),
                 money(each.would_save_usd),
-                f"{each.would_cut_verified_runs:,} of {each.verified_runs:,}",
+                f"{(each.would_cut_verified_runs or 0) + (each.would_cut_unchecked_runs or 0):,} "
+                f"of {each.verified_runs + each.unchecked_runs:,}",
             ]
             for each in agents
         ],
-        f"Each cap is {HEADROOM:.0%} above the agent's 95th-percentile verified run, and needs "
-        f"{LEAST_VERIFIED_RUNS} verified runs of known cost. The savings assume a hard cap.",
+        f"Each cap is {HEADROOM:.0%} above the agent's 95th-percentile completed run, and needs "
+        f"{LEAST_COMPLETED_RUNS} completed runs of known cost. The savings assume a hard cap.",
     )
-    return costs, caps
+    return _causes(summary), costs, caps
+
+
+def _causes(summary: Summary) -> Section:
+    every, money = summary.causes(), Money.of_report(summary)
+    agents, any_misses = every[:_MOST_GROUPS], any(each.cache_misses for each in every)
+    kinds = [kind for kind in KINDS if any(each.by_token_kind.get(kind) for each in agents)]
+    return Section(
+        "Where the money went",
+        [
+            "Agent",
+            *("Cache misses", "Lost to misses") * any_misses,
+            *(KINDS[kind].capitalize() for kind in kinds),
+        ],
+        [
+            [
+                each.agent,
+                *(f"{each.cache_misses:,}" if each.cache_misses else "-",) * any_misses,
+                *(money.part(each.cache_miss_usd),) * any_misses,
+                *(money.part(each.by_token_kind.get(kind, 0)) for kind in kinds),
+            ]
+            for each in agents
+            if set(kinds) - {"unknown"}
+        ],
+        _more(len(every) - len(agents), "json and csv"),
+    )
 
 
 def _cache(summary: Summary) -> Section:
@@ -136,7 +176,7 @@ def _cache(summary: Summary) -> Section:
 
 def _costliest(summary: Summary) -> Section:
     runs = [run.summary for run in summary.runs(COSTLIEST_FIRST, _MOST_COSTLIEST)]
-    money = Money([run.spend_usd for run in runs])
+    money = Money.of_report(summary)
     return Section(
         "Costliest runs",
         ["Run", "Agent", "Work item", "Outcome", "Spend"],
@@ -144,7 +184,7 @@ def _costliest(summary: Summary) -> Section:
             [
                 run.run_id,
                 run.agent,
-                run.work_item_id,
+                words.work_item(run),
                 words.ending(run),
                 money(run.spend_usd, run.cost_source),
             ]
@@ -160,7 +200,7 @@ def resumed_jobs(summary: Summary) -> Section:
         "Resumed jobs, each with all of its runs",
         ["Run", "Agent", "Work item", "Outcome", "Spend"],
         [
-            [run.run_id, run.agent, run.work_item_id, words.ending(run), words.job_spend(run)]
+            [run.run_id, run.agent, words.work_item(run), words.ending(run), words.job_spend(run)]
             for run in jobs[:_MOST_CONCERNS]
         ],
         _more(len(jobs) - _MOST_CONCERNS, "json and csv"),
@@ -169,7 +209,7 @@ def resumed_jobs(summary: Summary) -> Section:
 
 def _attention(summary: Summary) -> Section:
     runs = [run.summary for run in summary.runs(URGENT_FIRST, _MOST_CONCERNS, attention=True)]
-    money = Money([run.spend_usd for run in runs])
+    money = Money.of_report(summary)
     return Section(
         "Needs attention",
         ["Run", "Agent", "Spend", "Why"],

@@ -13,13 +13,12 @@ from fullsend_otel._core.state import IterationState, RunStart, RunState, snapsh
 from fullsend_otel._log import log
 from fullsend_otel._recovery.killed_runs import last_state, missing_spans
 from fullsend_otel._recovery.lost_root import root_line
-from fullsend_otel._reports.timeline import Step, steps_of
 from fullsend_otel._stores.metrics import Metrics, checked, metrics_of
 from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirectory
-from fullsend_otel._telemetry.reading import read_trace
+from fullsend_otel._telemetry.reading import Trace, read_trace
 
 # The trace has a line for each span, so a call can be passed over without parsing it.
-_CALL = re.compile(rb'"name":"(?:chat|embeddings|execute_tool)[ "]')
+_CALL = re.compile(rb'"name":"(?:chat|embeddings|execute_tool|invoke_agent)[ "]')
 _Unfinished = tuple[RunStart, RunState, IterationState | None]
 
 
@@ -44,8 +43,8 @@ def load(directory: RunDirectory) -> LoadedRun | None:
         return None
 
 
-def read_steps(directory: RunDirectory, with_calls: bool = True) -> tuple[list[Step], int]:
-    """The run's steps, and how many calls were passed over."""
+def trace_of(directory: RunDirectory, with_calls: bool = True) -> tuple[Trace, int]:
+    """The run's trace, and how many calls were passed over."""
     unread = 0
 
     def wanted(line: bytes) -> bool:
@@ -66,8 +65,8 @@ def read_steps(directory: RunDirectory, with_calls: bool = True) -> tuple[list[S
     except (OSError, DamagedRun) as error:
         cause = getattr(error, "strerror", error)
         log.warning(f"the trace of {directory.path} cannot be read: {cause}")
-        return [], 0
-    return steps_of(trace), unread
+        return Trace(), 0
+    return trace, unread
 
 
 def _load(directory: RunDirectory) -> LoadedRun:

@@ -11,6 +11,7 @@ from itertools import islice
 
 import msgspec
 
+from fullsend_otel._config.price_list import provider_of
 from fullsend_otel._reports.runs import LoadedRun, load
 from fullsend_otel._stores.run_directory import RunDirectory
 from fullsend_otel._stores.run_rows import LabelRow, ModelRow, RunRow, rows_of
@@ -51,6 +52,13 @@ class Scratch:
             for run, rows in [(run, rows_of(run.summary.own_part())) for run in runs]:
                 self._add(run, *rows)
         return unreadable
+
+    def name_providers(self) -> None:
+        """For the runs that did not record theirs."""
+        self.db.create_function("provider_of", 1, provider_of)
+        self.db.execute(
+            "UPDATE fullsend_run_models SET provider = provider_of(model) WHERE provider = ''"
+        )
 
     def _add(
         self, run: LoadedRun, row: RunRow, models: list[ModelRow], labels: list[LabelRow]

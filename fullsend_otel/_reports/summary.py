@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fullsend_otel._core.usage import CostSource
+from fullsend_otel._core.why import TOKEN_KINDS
+from fullsend_otel._reports.explanation import with_the_rest
 from fullsend_otel._stores.metrics import RUNNING, SKIPPED, Metrics, timestamp
 
 # Runs a statement that has `:name` parameters, and gives its rows.
@@ -24,7 +26,8 @@ LABEL = "label:"
 _COLUMNS = {
     "agent": "r.agent",
     "model": "m.model",
-    "work-item": "r.work_item_id",
+    "provider": "m.provider",
+    "work-item": "CASE r.work_item_id WHEN 'unknown' THEN '' ELSE r.work_item_id END",
     "day": "substr(r.started_at, 1, 10)",
     "month": "substr(r.started_at, 1, 7)",
     "outcome": "r.outcome",
@@ -33,7 +36,11 @@ GROUPINGS = tuple(_COLUMNS)
 PERIODS = ("day", "month")
 _SUMMED = (
     *("reported_usd", "estimated_usd", "unconfirmed_usd"),
-    *("unknown_cost", "input_tokens", "cache_read_tokens"),
+    *("unknown_cost", "input_tokens", "cache_read_tokens", "output_tokens", "cache_write_tokens"),
+)
+# So that a run with several of a provider's models counts once.
+_BY_PROVIDER = "(SELECT run_id, provider, {} FROM fullsend_run_models GROUP BY 1, 2)".format(
+    ", ".join(f"{'max' if each == 'unknown_cost' else 'sum'}({each}) AS {each}" for each in _SUMMED)
 )
 _OUTER_RUN_IS_HERE = (
     "EXISTS (SELECT 1 FROM fullsend_runs o "
@@ -56,10 +63,13 @@ class Total:
     unknown_cost_runs: int = 0
     input_tokens: int = 0
     cache_read_tokens: int = 0
+    output_tokens: int = 0
+    cache_write_tokens: int = 0
+    stopped_by_budget_runs: int = 0
 
     @classmethod
     def of(cls, run: Metrics) -> Total:
-        usd = run.total_cost_usd, run.estimated_usd, run.unconfirmed_usd
+        usd = run.reported_usd, run.estimated_usd, run.unconfirmed_usd
         return cls(1, *usd, int(run.cost_source == "unknown"))
 
     @property
@@ -88,11 +98,23 @@ class ListedRun(NamedTuple):
     path: Path | None
 
 
+class Selection(NamedTuple):
+    since: datetime | None = None
+    until: datetime | None = None
+    stopped_by_budget: bool = False
+
+
+class AgentCauses(NamedTuple):
+    agent: str
+    cache_misses: int
+    cache_miss_usd: float
+    by_token_kind: dict[str, float]
+
+
 @dataclass
 class Summary:
     query: Query
-    since: datetime | None
-    until: datetime | None
+    selection: Selection
     # Each grouping that the user asked for, as its keys.
     by: Sequence[tuple[str, ...]]
     has_directories: bool = True
@@ -100,15 +122,16 @@ class Summary:
 
     def __post_init__(self) -> None:
         self.outcomes: dict[str, Total] = {}
-        self.needing_attention = 0
+        self.needing_attention, self.costliest_run_usd, self.stopped_by_budget_usd = 0, 0.0, 0.0
         days: list[str] = []
-        columns = "r.outcome, min(r.started_at), max(r.started_at), sum(r.needs_attention)"
-        rows = self._select(
-            f"{columns}, {_sums('r')}", f"GROUP BY 1 ORDER BY sum({_SPEND}) DESC, 1"
-        )
-        for outcome, first, last, attention, *sums in rows:
+        columns = "r.outcome, min(r.started_at), max(r.started_at), sum(r.needs_attention), "
+        columns += f"max({_SPEND}), sum(r.stopped_by_budget * ({_SPEND})), {_sums('r')}"
+        rows = self._select(columns, f"GROUP BY 1 ORDER BY sum({_SPEND}) DESC, 1")
+        for outcome, first, last, attention, most_usd, stopped_usd, *sums in rows:
             self.outcomes[outcome] = _total(*sums)
             self.needing_attention += int(attention)
+            self.costliest_run_usd = max(self.costliest_run_usd, most_usd)
+            self.stopped_by_budget_usd += stopped_usd
             days += first[:10], last[:10]
         self.total = sum(self.outcomes.values(), Total())
         # The first and the last, or only one if they are the same.
@@ -139,6 +162,16 @@ class Summary:
                 count, total = count + 1, total + other
             yield names if count == 1 else [f"({count:,} others)", *[""] * len(keys[1:])], total
 
+    def causes(self) -> list[AgentCauses]:
+        """The agent that loses most to cache misses comes first, and then the costliest."""
+        summed = "r.cache_misses", "r.cache_miss_usd", _SPEND, *(f"r.{k}_usd" for k in TOKEN_KINDS)
+        columns = ", ".join(["r.agent", *(f"sum({each})" for each in summed)])
+        rows = self._select(columns, "GROUP BY 1 ORDER BY 3 DESC, 4 DESC, 1")
+        return [
+            AgentCauses(agent or NONE, int(misses), miss_usd, with_the_rest(amounts, spend_usd))
+            for agent, misses, miss_usd, spend_usd, *amounts in rows
+        ]
+
     @cached_property
     def resumed_jobs(self) -> list[Metrics]:
         """The last run of each job that took several, costliest first."""
@@ -147,14 +180,23 @@ class Summary:
         return sorted(last, key=lambda run: -run.job_spend_usd)
 
     def spends(self) -> Iterator[Sequence[Any]]:
-        """The agent, outcome, spend and unknown-cost flag of each job that worked and has ended."""
+        """Of each job that worked and has ended.
+
+        Each is its agent, outcome, verified flag, spend and unknown-cost flag.
+        """
         ended = f"AND r.iterations > 0 AND r.outcome NOT IN ('{RUNNING}', '{SKIPPED}')"
         parts = {run_id for run in self._resuming for run_id in (run.run_id, run.resumes)}
         for run in self.resumed_jobs:
             if run.outcome != RUNNING:
-                yield run.agent, run.outcome, run.job_spend_usd, run.job_spend_is_floor
-        rows = self._select(f"r.run_id, r.agent, r.outcome, {_SPEND}, r.unknown_cost", ended)
-        yield from (row[1:] for row in rows if row[0] not in parts)
+                yield (
+                    run.agent,
+                    run.outcome,
+                    run.verified,
+                    run.job_spend_usd,
+                    run.job_spend_is_floor,
+                )
+        columns = f"r.run_id, r.agent, r.outcome, r.verified, {_SPEND}, r.unknown_cost"
+        yield from (row[1:] for row in self._select(columns, ended) if row[0] not in parts)
 
     @cached_property
     def _resuming(self) -> list[Metrics]:
@@ -178,8 +220,9 @@ class Summary:
 
     def _groups(self, keys: Sequence[str]) -> Iterator[tuple[Sequence[str], Total]]:
         # A run that used several models is in the group of each, with that model's share.
-        summed = "m" if "model" in keys else "r"
-        joins = " JOIN fullsend_run_models m ON m.run_id = r.run_id" if "model" in keys else ""
+        summed = "m" if {"model", "provider"} & set(keys) else "r"
+        shares = "fullsend_run_models" if "model" in keys else _BY_PROVIDER
+        joins = f" JOIN {shares} m ON m.run_id = r.run_id" if summed == "m" else ""
         names, labels = [], {}
         for place, key in enumerate(keys):
             if key.startswith(LABEL):
@@ -204,7 +247,9 @@ class Summary:
         inner: bool = False,
     ) -> Iterable[Sequence[Any]]:
         values, conditions = dict(values or {}), [("" if inner else "NOT ") + _OUTER_RUN_IS_HERE]
-        for name, sign, moment in (("since", ">=", self.since), ("until", "<", self.until)):
+        since, until, stopped_by_budget = self.selection
+        conditions += ["r.stopped_by_budget = 1"] * stopped_by_budget
+        for name, sign, moment in (("since", ">=", since), ("until", "<", until)):
             if moment:
                 values[name] = timestamp(moment)
                 conditions.append(f"r.started_at {sign} :{name}")
@@ -214,7 +259,8 @@ class Summary:
 
 
 def _sums(table: str) -> str:
-    return ", ".join(["count(*)", *(f"sum({table}.{column})" for column in _SUMMED)])
+    summed = *(f"{table}.{column}" for column in _SUMMED), "r.stopped_by_budget"
+    return ", ".join(["count(*)", *(f"sum({column})" for column in summed)])
 
 
 def _total(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from msgspec import Struct
 
-from fullsend_otel._core.text import plural
+from fullsend_otel._core.text import dollars, plural
+from fullsend_otel._core.why import MISS_CAUSES
+from fullsend_otel._telemetry.call_facts import TOOL_RESULT
 from fullsend_otel._telemetry.reading import Trace, number, text
 from fullsend_otel._telemetry.spans import Span, is_call
 
@@ -15,12 +17,12 @@ from fullsend_otel._telemetry.spans import Span, is_call
 _NOT_STEPS = ("progress", "budget_warning", "shared_budget")
 _REMAINDER = "fullsend.usage.remainder"
 _LEAST_USD = 1e-10
-# Other events are shown by their names. This one would contradict an estimate beside it.
-_EVENTS = {"zero_cost": "no cost reported"}
+# Other events are shown by their names. The first would contradict an estimate beside it.
+_EVENTS = {"zero_cost": "no cost reported", TOOL_RESULT: ""}
 
 
 class Step(Struct, gc=False):
-    # 0 for the run, 1 for an iteration or a validation, and 2 for a call.
+    # 0 for the run, 1 for an iteration or a validation, 2 for a call, and 3 for a subagent's call.
     depth: int
     # The first word of its span's name, such as agent or execute_tool. Any model call is chat.
     kind: str
@@ -45,46 +47,64 @@ def steps_of(trace: Trace) -> list[Step]:
         steps.append(_step(root, 0))
         for span in below[root.span_id]:
             steps.append(_step(span, 1))
-            if calls := below.get(span.span_id):
-                steps += _calls(calls, steps[-1].cost_source)
+            if span.span_id in below:
+                steps += _calls(span, below, steps[-1].cost_source)
     return steps
 
 
-def _calls(spans: list[Span], cost_source: str) -> Iterable[Step]:
+def _calls(iteration: Span, below: dict[str, list[Span]], cost_source: str) -> Iterator[Step]:
     """A remainder holds usage that the agent gave only as a total, so it is not shown as a request.
 
     Some of it may belong to any other request to that model, whose figures are then floors.
     """
+    groups = [(span, below.get(span.span_id, [])) for span in below[iteration.span_id]]
+    spans = [each for span, inside in groups for each in (span, *inside)]
     with_remainder = {span.name for span in spans if span.attributes.get(_REMAINDER)}
     with_requests = {span.name for span in spans if not span.attributes.get(_REMAINDER)}
-    for span in spans:
+
+    def call(span: Span, depth: int) -> Step:
         remainder = span.attributes.get(_REMAINDER)
         floor = span.name in with_remainder and not remainder
-        step = _step(span, 2, "at least " if floor else "")
+        step = _step(span, depth, "at least " if floor else "")
         if step.kind == "chat":
             usd = span.attributes.get("fullsend.request.spend_usd")
             step.spend_usd = _usd(span, "fullsend.request.spend_usd")
             step.cost_source = "unknown" if floor or usd is None else cost_source
+        if step.failed and not step.spend_usd:
+            step.cost_source = ""
         if remainder and span.name in with_requests:
             step.kind, step.title = "remainder", f"rest of {span.name[5:] or 'the usage'}"
             step.notes += ", not known for each request"
         elif remainder:
             step.title += ", all requests"
-        yield step
+        return step
+
+    for span, inside in groups:
+        step, requests = call(span, 2), [call(each, 3) for each in inside]
+        if requests:
+            step.title = f"subagent {text(span.attributes, 'fullsend.subagent')}"
+            step.spend_usd = sum(each.spend_usd for each in requests)
+            is_floor = any(each.cost_source == "unknown" for each in requests)
+            step.cost_source = "unknown" if is_floor else cost_source
+            step.notes = plural(len(requests), "request")
+        yield from (step, *requests)
 
 
 def _step(span: Span, depth: int, at_least: str = "") -> Step:
-    kind = "chat" if is_call(span) else span.name.partition(" ")[0]
+    kind, facts = "chat" if is_call(span) else span.name.partition(" ")[0], span.attributes
     step = Step(depth, kind, span.name, span.start_ns, span.end_ns, bool(span.error))
     if kind in ("run", "agent"):
         key = "fullsend.spend_usd" if kind == "run" else "fullsend.iteration.spend_usd"
         step.spend_usd = _usd(span, key)
-        step.cost_source = text(span, "fullsend.cost_source") or "unknown"
+        step.cost_source = text(facts, "fullsend.cost_source") or "unknown"
     if kind == "agent":
-        step.title = f"agent, iteration {number(span, 'iteration')}"
+        step.title = f"agent, iteration {number(facts, 'iteration')}"
     usage = "gen_ai.usage" if kind == "chat" else "fullsend.usage"
-    tokens = int(number(span, f"{usage}.input_tokens") + number(span, f"{usage}.output_tokens"))
+    tokens = int(number(facts, f"{usage}.input_tokens") + number(facts, f"{usage}.output_tokens"))
     notes = [at_least + plural(tokens, "token") if tokens else "", span.error]
+    if extra_usd := number(facts, "fullsend.cache_miss.extra_usd"):
+        cause = text(facts, "fullsend.cache_miss.cause")
+        notes.append(f"cache miss, {dollars(extra_usd)} extra: {MISS_CAUSES.get(cause, cause)}")
     notes += dict.fromkeys(
         _EVENTS.get(each.name, each.name.replace("_", " ")) for each in span.events
     )
@@ -93,5 +113,5 @@ def _step(span: Span, depth: int, at_least: str = "") -> Step:
 
 
 def _usd(span: Span, key: str) -> float:
-    usd = number(span, key)
+    usd = number(span.attributes, key)
     return usd if usd > _LEAST_USD else 0.0  # less is the residue of a subtraction

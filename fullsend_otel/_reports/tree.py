@@ -1,29 +1,51 @@
-"""One run as text: how it ended, then a tree of its steps with time and cost."""
+"""One run as text: how it ended and why it cost what it did, then a tree of its steps."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator
+
+import msgspec
+
 from fullsend_otel._core.text import dollars, printable, spend_of_cap
 from fullsend_otel._reports import words
+from fullsend_otel._reports.explanation import Explanation
 from fullsend_otel._reports.lookup import last_of_job
-from fullsend_otel._reports.runs import LoadedRun, read_steps
+from fullsend_otel._reports.runs import LoadedRun, trace_of
 from fullsend_otel._reports.summary import Total
-from fullsend_otel._reports.timeline import Step
+from fullsend_otel._reports.timeline import Step, steps_of
 from fullsend_otel._stores.metrics import Metrics
 from fullsend_otel._stores.run_rows import concerns
 
 
 def render(run: LoadedRun) -> str:
-    facts = _facts(run.summary, last_of_job(run).summary) | {"Files": str(run.directory.path)}
-    lines = [f"{name + ':':<11}{value}" for name, value in facts.items() if value]
-    steps, _ = read_steps(run.directory)
+    trace, _ = trace_of(run.directory)
+    facts = _facts(run.summary, last_of_job(run).summary, Explanation(run.summary, trace))
+    facts["Files"] = str(run.directory.path)
+    lines = [
+        f"{'' if place else name + ':':<11}{line}"
+        for name, value in facts.items()
+        for place, line in enumerate([value] if isinstance(value, str) else value)
+        if line
+    ]
+    steps = steps_of(trace)
     lines += ["", *(_tree(steps) if steps else ["This run has no trace to draw."])]
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _facts(run: Metrics, last: Metrics) -> dict[str, str]:
+def render_json(run: LoadedRun) -> str:
+    """In ASCII, which is safe for any terminal."""
+    why = Explanation(run.summary, trace_of(run.directory)[0]).as_json()
+    fields = json.loads(run.summary.as_json()) | {"why": msgspec.to_builtins(why)}
+    return json.dumps(fields, indent=2) + "\n"
+
+
+def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | list[str]]:
     spend = spend_of_cap(run.spend_usd, run.cost_source, run.unconfirmed_usd, run.max_cost_usd)
-    if run.total_cost_usd and run.estimated_usd:
-        spend += f": {words.parts(Total.of(run))}"
+    if run.reported_usd and run.estimated_usd:
+        spend += f": {words.parts(Total.of(run), dollars)}"
+    money = words.Money.of_steps([usd for usd, _ in (*why.causes(), *why.kinds())])
+    width = max((len(money(usd)) for usd, _ in why.causes()), default=0)
     rest = run.after_outer_run
     but = f", but for the {dollars(rest.spend_usd)} that came after its end" if rest else ""
     return {
@@ -35,6 +57,9 @@ def _facts(run: Metrics, last: Metrics) -> dict[str, str]:
         "Started": f"{run.started_at:%Y-%m-%d %H:%M} UTC",
         "Outcome": words.ending(run) + (run.reason and f": {run.reason}"),
         "Spend": spend,
+        "Why": [f"{money(usd):<{width}}  {cause}" for usd, cause in why.causes()],
+        "By kind": ", ".join(f"{money(usd)} {kind}" for usd, kind in why.kinds()),
+        "Not shown": why.gaps(),
         "Resumes": run.resumes,
         "Job": last.resumes and f"{words.job_spend(last)} in all, up to {last.run_id}",
         "Attention": "; ".join(concerns(run).values()),
@@ -43,16 +68,19 @@ def _facts(run: Metrics, last: Metrics) -> dict[str, str]:
     }
 
 
+def _branches(steps: list[Step]) -> Iterator[str]:
+    """From the last step to the first."""
+    with_later: set[int] = set()
+    for step in reversed(steps):
+        above = "".join("│   " if each in with_later else "    " for each in range(1, step.depth))
+        yield above + ("├── " if step.depth in with_later else "└── ") * bool(step.depth)
+        with_later = {step.depth, *(each for each in with_later if each < step.depth)}
+
+
 def _tree(steps: list[Step]) -> list[str]:
-    money = words.Money([step.spend_usd for step in steps], of_steps=True)
-    last_branch = max(place for place, step in enumerate(steps) if step.depth <= 1)
-    rows = []
-    for place, step in enumerate(steps):
-        branch = "└── " if place == last_branch else "├── "
-        if step.depth == 2:
-            has_next = place + 1 < len(steps) and steps[place + 1].depth == 2
-            branch = ("│   " if place < last_branch else "    ") + ("├── " if has_next else "└── ")
-        title = (branch if step.depth else "") + printable(step.title)
+    money, rows = words.Money.of_steps([step.spend_usd for step in steps]), []
+    for step, branch in zip(steps, reversed(list(_branches(steps))), strict=True):
+        title = branch + printable(step.title)
         time = words.duration((step.end_ns - step.start_ns) / 1e9)
         cost = step.cost_source and money(step.spend_usd, step.cost_source)
         rows.append((title[:70], time, cost, step.notes))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from fullsend_otel._core.text import dollars, plural, printable, spend_text
-from fullsend_otel._reports.summary import LABEL, Summary, Total
+from fullsend_otel._core.text import has_part_of_a_cent, plural, printable, rounded, spend_text
+from fullsend_otel._reports.summary import LABEL, NONE, Summary, Total
 from fullsend_otel._stores.metrics import Metrics
 
 NOTHING = "-"
@@ -28,19 +28,25 @@ def job_spend(run: Metrics) -> str:
 
 
 class Money:
-    """Writes the amounts of one table with the same number of decimals."""
+    """Writes amounts with the same number of decimals."""
 
-    def __init__(self, amounts: Sequence[float], of_steps: bool = False) -> None:
-        """Fractions of a cent show if all amounts are under $1, or a run's step is under $0.10."""
-        small = 0.1 if of_steps else 1 if max(amounts, default=0) < 1 else 0
-        fine = any(usd < small and round(usd, 2) != round(usd, 4) for usd in amounts)
-        self._decimals = 4 if fine else 2
+    def __init__(self, shows_parts_of_a_cent: bool) -> None:
+        self.decimals = 4 if shows_parts_of_a_cent else 2
+
+    @classmethod
+    def of_report(cls, summary: Summary) -> Money:
+        total, most = summary.total.spend_usd, summary.costliest_run_usd
+        return cls((total < 1 or most < 0.1) and any(map(has_part_of_a_cent, (total, most))))
+
+    @classmethod
+    def of_steps(cls, amounts: Sequence[float]) -> Money:
+        return cls(any(usd < 0.1 and has_part_of_a_cent(usd) for usd in amounts))
 
     def __call__(self, usd: float | None, cost_source: str = "reported") -> str:
-        least = 10.0**-self._decimals
+        least = 10.0**-self.decimals
         if usd is None or (cost_source == "unknown" and usd < least / 2):
             return "unknown"
-        text = f"{'<' * (0 < usd < least / 2)}${usd and max(usd, least):,.{self._decimals}f}"
+        text = "<" * (usd < least / 2) + rounded(max(usd, least), self.decimals) if usd else "$0.00"
         if cost_source == "unknown":
             return f"at least {text}"
         return f"{text} (estimated)" if cost_source == "estimated" else text
@@ -54,10 +60,10 @@ def floor_if(unknown_cost_runs: int) -> str:
     return "unknown" if unknown_cost_runs else "reported"
 
 
-def parts(total: Total) -> str:
-    said = [f"{dollars(total.reported_usd)} reported"] if total.reported_usd else []
+def parts(total: Total, money: Callable[[float], str]) -> str:
+    said = [f"{money(total.reported_usd)} reported"] if total.reported_usd else []
     if total.estimated_usd:
-        said.append(f"{dollars(total.estimated_usd)} estimated from tokens")
+        said.append(f"{money(total.estimated_usd)} estimated from tokens")
     if total.unknown_cost_runs:
         said.append(f"{plural(total.unknown_cost_runs, 'run')} with unknown cost")
     return ", ".join(said)
@@ -75,15 +81,20 @@ def ending(run: Metrics) -> str:
     return run.reported_outcome if said_already else f"{run.outcome} ({run.stop_reason})"
 
 
+def work_item(run: Metrics) -> str:
+    return NONE if run.work_item_id == "unknown" else run.work_item_id
+
+
 def grouping(key: str) -> str:
     return f"label {key.removeprefix(LABEL)}" if key.startswith(LABEL) else key.replace("-", " ")
 
 
 def period(summary: Summary) -> str:
+    only = " stopped by a budget" * summary.selection.stopped_by_budget
     if summary.total.runs:
-        return f"{plural(summary.total.runs, 'run')}, {' to '.join(summary.days)} (UTC)"
-    ends = {"since": summary.since, "before": summary.until}
-    return "No runs" + "".join(
+        return f"{plural(summary.total.runs, 'run')}{only}, {' to '.join(summary.days)} (UTC)"
+    ends = {"since": summary.selection.since, "before": summary.selection.until}
+    return f"No runs{only}" + "".join(
         f" {word} {at:%Y-%m-%d %H:%M} UTC" for word, at in ends.items() if at
     )
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 
-from fullsend_otel._config.price_list import look_up
-from fullsend_otel._core.calls import Call
+from fullsend_otel._config.price_list import look_up, provider_of
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.price import CAUTIOUS
-from fullsend_otel._core.state import IterationState, RunStart
+from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.usage import OUTPUT, STANDARD, UsageEvent
 from fullsend_otel._sources.base import Runtime
 from fullsend_otel._sources.stream import Stream
@@ -31,6 +30,7 @@ class LiveIteration:
         self.tools_reported = False
         # The id that the agent's first request gave its conversation.
         self.session_on_the_wire = ""
+        self.subagent_spans: dict[str, spans.Span] = {}
         self._meter = meter
         self._warn = warn
         self._runtime: Runtime | None = None
@@ -71,8 +71,10 @@ class LiveIteration:
         state.model = (runtime.model if runtime else "") or tally.last_model or tally.model
         if runtime:
             state.runtime, state.provider = runtime.name, runtime.provider
-        if not state.provider and state.usage.tokens.total:
-            state.provider = look_up(state.model).provider
+        if state.usage.tokens.total:
+            state.provider = state.provider or look_up(state.model).provider
+            billing = tally.billing.get
+            state.providers = {m: provider_of(m, billing(m, STANDARD)) for m in state.models}
 
     def close_stream(self) -> list[UsageEvent]:
         """Read what is left of the output."""
@@ -85,30 +87,9 @@ class LiveIteration:
             self.state.error = self.state.error or self.stream.error
         return events
 
-    def due_spans(self, start: RunStart) -> list[spans.Span]:
-        """For the requests that the proxy has read, or that have failed, since the last call."""
-        calls, self.tally.due_calls = self.tally.due_calls, []
-        if self.runtime and self.runtime.traces_itself():
-            return []
-        return [self._call_span(start, call) for call in calls]
-
-    def child_spans(self, start: RunStart) -> list[spans.Span]:
-        state, tally, runtime = self.state, self.tally, self.runtime
-        if not (state.usage.tokens.total or tally.tools) or (runtime and runtime.traces_itself()):
-            return []
-        calls = tally.untraced_calls(state.start_ns, state.end_ns)
-        return [self._call_span(start, call) for call in calls] + [
-            spans.tool_span(start, state, tool) for tool in tally.tools.values()
-        ]
-
     def models_at_cautious_rate(self) -> list[str]:
         estimated = (model for model, usage in self.state.models.items() if usage.estimated_usd)
         return [model for model in estimated if self._meter.price_of(model, STANDARD) is CAUTIOUS]
-
-    def _call_span(self, start: RunStart, call: Call) -> spans.Span:
-        own = call.request.sent or not self.runtime
-        provider = look_up(call.model, call.request.billing).provider if own else ""
-        return spans.call_span(start, self.state, call, provider)
 
     def _default_model(self, runtime: Runtime) -> str:
         ours, theirs = self.tally.model, runtime.invocation.model_argument(runtime.name)

@@ -24,6 +24,7 @@ from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._core.usage import OUTPUT, Billing, Usage, UsageEvent
 from fullsend_otel._log import Warnings, log_announcement
 from fullsend_otel._run import review
+from fullsend_otel._run.call_spans import CallSpans
 from fullsend_otel._run.forks import ForkAware
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.lock import RunLock, once_unlocked
@@ -55,8 +56,7 @@ class LiveRun(ForkAware):
         self.options, self.tracing, self.warnings = options, tracing, warnings
         self.lock = RunLock()
         self.meter = Meter(self._price, start.limits)
-        # Others only read this.
-        self.state = RunState(metered=start.proxy)
+        self.state = RunState(metered=start.proxy)  # Others only read it.
         self.loop = Loop(start, self.state, self.meter)
         self.recorder = Recorder(start, options, tracing, warnings)
         self.current: LiveIteration | None = None
@@ -66,7 +66,8 @@ class LiveRun(ForkAware):
         # The run and the iteration that its block is inside, if any.
         self.enclosing: tuple[LiveRun | None, LiveIteration | None] = None, None
         self.ended = threading.Event()
-        self._conversations: dict[str, Any] = {}
+        self._calls = CallSpans(start, self._price)
+        self._memory: dict[str, Any] = {}
 
     # What is known so far
 
@@ -200,7 +201,7 @@ class LiveRun(ForkAware):
             self.current = None
             self.publish(just_ended=state)
             own_span = spans.agent_span(self.start, self.state, state)
-            self.emit(*iteration.child_spans(self.start), own_span)
+            self.emit(*self._calls.at_end(iteration), own_span)
 
     def stop(self, stop: Stop) -> None:
         with self.lock:
@@ -222,13 +223,14 @@ class LiveRun(ForkAware):
                 self.end(current, error or limit)
             with self.lock:
                 self._poll()
+                self._calls.explain(self.state)
                 self.loop.finish(limit, time.time_ns())
                 self.publish()
                 self.ended.set()
                 for observer in self.observers:
                     observer.finished()
             if not any(observer.delays_root_span for observer in self.observers):
-                self._record_end()
+                self.recorder.finish(self.start, self.state)
         finally:
             self.tracing.leave()
 
@@ -243,7 +245,7 @@ class LiveRun(ForkAware):
                 observer.closed(final)
         finally:
             if early:
-                self._record_end()
+                self.recorder.finish(self.start, self.state)
             self.recorder.close(timeout)
             for observer in self.observers:
                 if observer not in early:
@@ -254,9 +256,9 @@ class LiveRun(ForkAware):
     def open_stream(self, iteration: LiveIteration, argv: Sequence[str] = ()) -> Stream:
         if iteration.stream is None:
             # A proxied run's limits hold without the output.
-            start_ns, watched = iteration.state.start_ns, self._watches_dollars
-            watched &= not self.options.proxy
-            invocation = Invocation(argv, os.environ, start_ns, self._conversations, watched)
+            start_ns, proxied = iteration.state.start_ns, self.start.proxy
+            watched = self.limits.watch_dollars and not proxied
+            invocation = Invocation(argv, os.environ, start_ns, self._memory, watched, proxied)
             iteration.stream = Stream(invocation, self.options.runtime, self.options.stops_loops)
         return iteration.stream
 
@@ -288,7 +290,7 @@ class LiveRun(ForkAware):
             if late.tally.unseen:
                 self.warnings.once(explain.floor(late.tally.unseen))
             self._charged(late, events, source)
-            self.emit(*late.child_spans(self.start))
+            self.emit(*self._calls.at_end(late))
 
     def allow(self, claim: Claim) -> Allowance | Refusal | None:
         """As `Meter.allow`, and under all that is above the run. Needs the lock."""
@@ -315,10 +317,9 @@ class LiveRun(ForkAware):
 
     def poll(self) -> None:
         """Take in what has happened outside the run, and what the agent wrote to its own files."""
-        if not self.forked:
-            with self.lock:
-                if not self.ended.is_set():
-                    self._poll()
+        with nullcontext() if self.forked else self.lock:
+            if not (self.forked or self.ended.is_set()):
+                self._poll()
 
     # News going out
 
@@ -363,10 +364,6 @@ class LiveRun(ForkAware):
             for observer in self.observers:
                 observer.announced(announcement)
 
-    @property
-    def _watches_dollars(self) -> bool:
-        return self.limits.hard_cap and bool(self.limits.dollar_cap)
-
     def _price(self, model: str, billing: Billing) -> Price | None:
         # The output of a proxied agent is priced as its requests are, so that the two compare.
         return self.options.prices.find(model, billing) or (CAUTIOUS if self.start.proxy else None)
@@ -393,14 +390,11 @@ class LiveRun(ForkAware):
     def _charged(self, iteration: LiveIteration, events: Sequence[UsageEvent], source: str) -> None:
         if not events:
             return
-        state = iteration.state
+        state, limits = iteration.state, self.limits
         self.loop.warn_if_near_cap(time.time_ns())
         self.publish(source, events)
-        if state.usage.unpriced_tokens and self._watches_dollars and iteration is self.current:
+        if state.usage.unpriced_tokens and limits.watch_dollars and iteration is self.current:
             blind = explain.blind_cap(state.number, state.models)
             self.warnings.once(f"in flight, {blind}", kind="unpriced")
         if iteration.tally.due_calls:
-            self.emit(*iteration.due_spans(self.start))
-
-    def _record_end(self) -> None:
-        self.recorder.finish(self.start, self.state)
+            self.emit(*self._calls.due(iteration))

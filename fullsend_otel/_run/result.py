@@ -23,6 +23,7 @@ class RunResult:
     stop_reason: str
     reason: str
     next_step: str
+    largest_cause: str
     over_budget: bool
     limits_hit: list[str]
     total_cost_usd: float
@@ -68,6 +69,7 @@ def result_of(
         stop_reason=state.stop_reason,
         reason=explain.reason(start, state),
         next_step=explain.next_step(start, state),
+        largest_cause=state.largest_cause,
         over_budget=state.over_budget,
         limits_hit=state.limits_hit(start.limits),
         total_cost_usd=state.usage.reported_usd,

@@ -28,6 +28,7 @@ class Invocation:
     memory: dict[str, Any] = field(default_factory=dict)
     # Limits are to hold while the agent runs, so usage that is not seen in time needs a warning.
     hard_cap: bool = False
+    proxied: bool = False
 
     def arguments_of(self, program: str) -> Sequence[str] | None:
         """What follows `program` on the command line, or None if it is behind a script."""

@@ -12,10 +12,13 @@ from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import anthropic_tokens
 from fullsend_otel._core.fields import Json, count, label, money, table, tables
+from fullsend_otel._core.tool_calls import subagent_type
 from fullsend_otel._core.usage import (
     NO_TOKENS,
+    Failure,
     Notice,
     Report,
+    Request,
     Tokens,
     ToolEnd,
     ToolStart,
@@ -35,6 +38,7 @@ _RESUME_FLAGS = frozenset({"--resume", "-r", "--continue", "-c"})
 _PROVIDERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": "azure"}
 # After one of these, Claude Code waits for a time to come.
 _TIMER_TOOLS = ("ScheduleWakeup", "CronCreate")
+_SUBAGENT_TOOLS = ("Agent", "Task")
 _NO_RESULT = Unseen("Claude Code ended before its result, which has the output tokens")
 _OVER_COUNT = Notice(
     "Claude Code's total may include spend from before this iteration, as in a resumed "
@@ -117,9 +121,9 @@ class Claude(Runtime):
             elif block.get("type") == "tool_result":
                 yield ToolPart(block.get("tool_use_id"), block.get("content"), True, agent)
 
-    def poll(self) -> Iterator[UsageEvent]:
+    def poll(self, at_once: bool = False) -> Iterator[UsageEvent]:
         if (transcript := self._transcript) and self.usage_pending:
-            for reply in transcript.new_replies():
+            for reply in transcript.new_replies(at_once):
                 usage, message_id = table(reply.get("usage")), label(reply.get("id"))
                 yield from self._requests.later_usage(usage, transcript.session, message_id)
 
@@ -127,16 +131,16 @@ class Claude(Runtime):
         if kind == "assistant":
             return self._message(table(event.get("message")), event)
         if kind == "user":
-            return [
-                ToolEnd(label(block.get("tool_use_id")), block.get("is_error") is True)
-                for block in tables(table(event.get("message")).get("content"))
-                if block.get("type") == "tool_result"
-            ]
+            return self._tool_results(event)
         if kind == "stream_event":
             return self._partial(table(event.get("event")), event)
         if kind == "result":
             self._note_outcome(event)
-            return self._result(event)
+            return [*self.poll(at_once=True), *self._result(event)]
+        if kind == "system" and event.get("subtype") == "api_retry":
+            self.error_text = f"{label(event.get('error'))} (status {event.get('error_status')})"
+            error = str(count(event.get("error_status")) or "no_reply")
+            return [Failure(Request(self.model, turns=0, error=error))]
         if kind == "system":
             self._system(label(event.get("subtype")), event)
         elif kind == "rate_limit_event":
@@ -163,7 +167,7 @@ class Claude(Runtime):
             self.model = model_name(event.get("model")) or self.model
             self.finished, self._last_counted = False, None
             self._requests.begin(session := label(event.get("session_id")))
-            if self.invocation.hard_cap and self.invocation.env is not None:
+            if self.invocation.env is not None and not self.invocation.proxied:
                 self._transcript = Transcript(session, self.invocation.env)
         elif subtype == "task_started":
             self._open_tasks.add(label(event.get("task_id")))
@@ -171,8 +175,6 @@ class Claude(Runtime):
             self._open_tasks.discard(label(event.get("task_id")))
         elif subtype == "permission_denied":
             self.denied.add(label(event.get("tool_name")))
-        elif subtype == "api_retry":
-            self.error_text = f"{label(event.get('error'))} (status {event.get('error_status')})"
 
     def _message(self, message: Json, event: Json, begins: bool = False) -> list[UsageEvent]:
         if message.get("model") == "<synthetic>":
@@ -189,9 +191,23 @@ class Claude(Runtime):
         for block in tables(message.get("content")):
             if block.get("type") == "tool_use":
                 events.append(start := ToolStart(label(block.get("id")), label(block.get("name"))))
+                self._requests.tool_calls.called(start.id, start.name)
                 if start.name in _TIMER_TOOLS:
                     self._open_tasks.add(start.name)
+                elif start.name in _SUBAGENT_TOOLS:
+                    kind = subagent_type("general-purpose", block.get("input"))
+                    self._requests.subagent_types[start.id] = kind
         return events
+
+    def _tool_results(self, event: Json) -> Iterator[UsageEvent]:
+        conversation = f"{label(event.get('session_id'))} {label(event.get('parent_tool_use_id'))}"
+        for block in tables(table(event.get("message")).get("content")):
+            if block.get("type") == "tool_result":
+                call_id = label(block.get("tool_use_id"))
+                self._requests.tool_calls.returned(call_id, block.get("content"), conversation)
+                if "agentId" in (result := table(event.get("tool_use_result"))):
+                    yield from self._requests.subagent_ended(call_id, result, event)
+                yield ToolEnd(call_id, block.get("is_error") is True)
 
     def _partial(self, inner: Json, event: Json) -> Iterable[UsageEvent]:
         if inner.get("type") == "message_start":

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import anthropic_tokens
 from fullsend_otel._core.fields import Json, count, label, table, tables
-from fullsend_otel._core.usage import Billing, Request, Tokens, UsageEvent
+from fullsend_otel._core.tool_calls import ToolCalls
+from fullsend_otel._core.usage import Billing, Context, Request, Tokens, UsageEvent
 
 # Parallel subagents interleave their requests, so more than the last one can go on.
 _REMEMBERED = 32
@@ -45,6 +46,10 @@ class _Streamed:
 class Requests:
     def __init__(self, provider: str) -> None:
         self.main_model = ""
+        self.tool_calls = ToolCalls()
+        # By the id of the tool call that started it: a subagent's type, and its last request.
+        self.subagent_types: dict[str, str] = {}
+        self._last_of_subagent: dict[str, Request] = {}
         self._provider = provider
         self._batches: dict[str, list[_Batch]] = {}
         self._streamed: dict[tuple[str, str], _Streamed] = {}
@@ -89,7 +94,13 @@ class Requests:
                 return self._revise(known, usage, session, _is_final(message, tokens))
 
         tokens, model = anthropic_tokens(usage), model_name(message.get("model"))
-        final, main = _is_final(message, tokens), not event.get("parent_tool_use_id")
+        subagent = label(event.get("parent_tool_use_id"))
+        final, main, conversation = (
+            _is_final(message, tokens),
+            not subagent,
+            f"{session} {subagent}",
+        )
+        kind = self.subagent_types.pop(subagent, "")
         if tokens.output == 1:  # the placeholder of `message_start`
             tokens = replace(tokens, output=0)
         if main:
@@ -108,13 +119,29 @@ class Requests:
             batch=batch.name,
             billing=self.billing(usage),
             details=_web_searches(usage),
+            context=Context(conversation, subagent, kind, self.tool_calls.take(conversation)),
         )
+        if subagent:
+            self._last_of_subagent[subagent] = request
         self._streamed[batch.name, message_id] = _Streamed(request, batch, usage, request_id, final)
         if len(self._streamed) > _REMEMBERED:
             del self._streamed[next(iter(self._streamed))]
         batch.prompt_tokens += tokens.prompt
         batch.unfinished += not final
         return [request, *self.side_requests(usage, model, session)]
+
+    def subagent_ended(self, call_id: str, result: Json, event: Json) -> list[UsageEvent]:
+        """The stream may leave a subagent's last request out, but its result has that usage."""
+        usage, last = table(result.get("usage")), self._last_of_subagent.pop(call_id, None)
+        if not (prompt := anthropic_tokens(usage).prompt):
+            return []
+        if last and last.tokens.prompt == prompt:
+            return self.later_usage(usage, label(event.get("session_id")), last.id, final=True)
+        model = result.get("resolvedModel") or (last and last.model)
+        message = {"id": f"{call_id} last", "model": model, "usage": usage}
+        return (
+            self.message(message, event | {"parent_tool_use_id": call_id}, False) if model else []
+        )
 
     def final_usage(self, usage: Json, event: Json) -> list[UsageEvent]:
         message_id = label(event.get("api_message_id")) or self._streaming_id

@@ -22,9 +22,10 @@ class Transcript:
         self._tail = Tail()
         self._next_read = 0.0
 
-    def new_replies(self) -> Iterator[Json]:
+    def new_replies(self, at_once: bool) -> Iterator[Json]:
         """Those of subagents too."""
-        if time.monotonic() < self._next_read or not re.fullmatch(r"[\w-]+", self.session):
+        is_due = at_once or time.monotonic() >= self._next_read
+        if not is_due or not re.fullmatch(r"[\w-]+", self.session):
             return
         self._next_read = time.monotonic() + (_READ_SECONDS if self._path else _SEARCH_SECONDS)
         with suppress(OSError):

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from fullsend_otel._core.fields import Json, count, label, table
+from fullsend_otel._core.tool_calls import ToolCalls, subagent_type
 from fullsend_otel._core.usage import (
     NO_TOKENS,
     STANDARD,
     Billing,
+    Context,
     Counts,
     Request,
     Tokens,
@@ -50,6 +52,7 @@ class Conversation:
         # Output that is held back can be turns behind the rollout file.
         self._charged_ahead: set[Tokens] = set()
         self._records = Recent()
+        self._tool_calls, self._role = ToolCalls(), ""
 
     @property
     def lacks_usage(self) -> bool:
@@ -140,13 +143,18 @@ class Conversation:
             self._charged_this_turn, self._awaits_response = True, False
             model = self.charged_model = self.rerouted.get(model, model)
             turns = int(not self.is_subagent)
-            yield Request(model, tokens, turns=turns, summed=summed, billing=self.billing)
+            subagent_id = self._id if self.is_subagent else ""
+            context = Context(f"codex {self._id}", subagent_id, self._role, self._tool_calls.take())
+            request = Request(model, tokens, turns=turns, summed=summed, billing=self.billing)
+            yield replace(request, context=context)
 
     def _note_settings(self, kind: str, payload: Json) -> None:
         if kind == "task_started":
             self._before_last_turn = self.rollout_total
         elif kind == "session_meta":
             self.billing = replace(self.billing, provider=label(payload.get("model_provider")))
+            role = {"agent_type": payload.get("agent_role")}
+            self._role = subagent_type("", role) if self.is_subagent else ""
         elif kind == "turn_context":
             self.model = label(payload.get("model")) or self.model
             self.read_only = table(payload.get("sandbox_policy")).get("type") == "read-only"
@@ -162,7 +170,10 @@ class Conversation:
             self._awaits_response = kind == "task_started"
         elif kind == "model_reroute":
             self.rerouted[label(payload.get("from_model"))] = label(payload.get("to_model"))
+        elif kind.endswith("_call"):
+            self._tool_calls.called(payload.get("call_id"), payload.get("name") or kind)
         elif kind.endswith("_call_output"):
+            self._tool_calls.returned(payload.get("call_id"), payload.get("output"))
             self._awaits_response = True
             refused = self.read_only and _REFUSED_WRITE.search(str(payload.get("output")))
             self.write_refused |= bool(refused)

@@ -17,7 +17,7 @@ from fullsend_otel._sources.own_files import Tail, decoded, home
 _SEARCH_SECONDS = 0.2
 _WANTED = re.compile(
     rb'"(session_meta|turn_context|thread_settings_applied|task_started|task_complete|token_count'
-    rb'|token_usage_record|model_reroute|\w+_call_output|receiver_thread_ids|agent_thread_id)"'
+    rb'|token_usage_record|model_reroute|\w+_call(_output)?|receiver_thread_ids|agent_thread_id)"'
 )
 # Stands for a line that held usage and is not JSON.
 TORN: Json = {"type": "torn"}

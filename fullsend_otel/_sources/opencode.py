@@ -7,8 +7,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from time import time
 
 from fullsend_otel._core.fields import Json, count, label, money, table
+from fullsend_otel._core.tool_calls import ToolCalls
 from fullsend_otel._core.usage import (
     Billing,
+    Context,
     Request,
     Tokens,
     ToolEnd,
@@ -41,6 +43,7 @@ class Opencode(Runtime):
         if slash:
             self.provider, self.model = provider, model
         self._open_steps: Counter[str] = Counter()
+        self._tool_calls, self._carried = ToolCalls(), Context("")
         self._failed_session: str | None = None
 
     @staticmethod
@@ -74,6 +77,7 @@ class Opencode(Runtime):
         if kind == "step_start":
             self.finished = False
             self._open_steps[session] += 1
+            self._carried = Context(session, results=self._tool_calls.take(session))
         elif kind == "step_finish":
             self.finished = part.get("reason") != "tool-calls"
             if part.get("reason") == "error":
@@ -82,10 +86,13 @@ class Opencode(Runtime):
                 self.error = ""  # a script has started opencode again
             self._open_steps[session] = max(0, self._open_steps[session] - 1)
             tokens, cost = _tokens(table(part.get("tokens"))), money(part.get("cost"))
-            yield Request(self.model, tokens, cost, billing=Billing(self.provider))
+            context = self._carried if self._carried.conversation == session else Context(session)
+            yield Request(self.model, tokens, cost, billing=Billing(self.provider), context=context)
         elif kind == "tool_use":
             call_id, tool = label(part.get("callID")), label(part.get("tool"))
             state = table(part.get("state"))
+            self._tool_calls.called(call_id, tool)
+            self._tool_calls.returned(call_id, state.get("output"), session)
             yield ToolStart(call_id, tool)
             yield ToolEnd(call_id, state.get("status") == "error")
             if "rejected permission" in label(state.get("error")):

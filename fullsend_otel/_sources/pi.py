@@ -9,8 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fullsend_otel._core.fields import Json, count, label, money, table, tables
+from fullsend_otel._core.tool_calls import ToolCalls
 from fullsend_otel._core.usage import (
     Billing,
+    Context,
+    Failure,
     Request,
     Tokens,
     ToolEnd,
@@ -49,6 +52,7 @@ class Pi(Runtime):
         self._seen = Recent()
         self._requests = self._compacting = self._subagents = 0
         self._copies = 1
+        self._tool_calls, self._conversation = ToolCalls(), os.urandom(8).hex()
         self._is_pi = self._answered = self._ended = False
 
     @staticmethod
@@ -103,6 +107,7 @@ class Pi(Runtime):
         elif kind == "session":
             # pi's events name no session. Agents that print the same header may agree in all else.
             self._copies = max(self._copies, self._seen.count(repr(event)))
+            self._conversation = label(event.get("id")) or self._conversation
         elif self.recognises(kind, event) and not self._is_repeat(kind, event):
             return self._news(kind, event)
         return ()
@@ -135,8 +140,11 @@ class Pi(Runtime):
     def _news(self, kind: str, event: Json) -> Iterable[UsageEvent]:
         if kind == "tool_execution_start":
             self._subagents += label(event.get("toolName")).lower() in _SUBAGENT_TOOLS
+            self._tool_calls.called(event.get("toolCallId"), event.get("toolName"))
             return [ToolStart(label(event.get("toolCallId")), label(event.get("toolName")))]
         if kind == "tool_execution_end":
+            content = table(event.get("result")).get("content")
+            self._tool_calls.returned(event.get("toolCallId"), content)
             return [ToolEnd(label(event.get("toolCallId")), event.get("isError") is True)]
         if kind == "compaction_end":
             self._compacting -= 1
@@ -177,14 +185,19 @@ class Pi(Runtime):
             stamps = [stamp for stamp, _ in self._open]
             stamp = message.get("timestamp")
             _, begun = self._open.pop(stamps.index(stamp) if stamp in stamps else -1)
-            request = replace(request, id=begun.id)
+            request = replace(request, id=begun.id, context=begun.context)
+        if stop == "error" and not request.tokens.total:
+            return [request, Failure(Request(self.model, turns=0, error="failed"))]
         return [request]
 
     def _new_request(self, message: Json) -> Request:
         self.model = label(message.get("responseModel") or message.get("model")) or self.model
         self.provider = label(message.get("provider")) or self.provider
         self._requests += 1
-        return Request(self.model, id=f"pi {self._requests}", billing=Billing(self.provider))
+        request = Request(self.model, id=f"pi {self._requests}", billing=Billing(self.provider))
+        return replace(
+            request, context=Context(self._conversation, "", "", self._tool_calls.take())
+        )
 
     def _side_request(self, holder: Json) -> Iterable[UsageEvent]:
         """Usage that is no turn: a compaction, a tool's own model calls, or cache warming."""

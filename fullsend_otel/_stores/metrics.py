@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from fullsend_otel._core import explain
+from fullsend_otel._core.limits import METERS
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.usage import CostSource, Usage
 
@@ -24,7 +25,8 @@ _OMITTED_WHEN_EMPTY = (
     *("over_budget", "duration_seconds", "max_cost_usd", "shared_budget", "reserved_usd"),
     *("imported", "skipped", "upstream_run", "outer_run_id", "per_model_usage"),
     *("after_outer_run", "resumes", "job_spend_is_floor", "host", "job_url", "stopped_by"),
-    "usd_per_minute",
+    *("usd_per_minute", "usd_by_token_kind", "cache_misses", "cache_miss_usd", "retry_usd"),
+    "largest_cause",
 )
 
 
@@ -37,14 +39,20 @@ class ModelUsage(Struct, frozen=True, gc=False):
     cost_usd: _Amount = 0.0
     spend_usd: _Amount = 0.0
     unpriced_tokens: _Count = 0
+    provider: str = ""
+
+    @property
+    def reported_usd(self) -> float:
+        """The part of the spend that was reported: none, if a lower price has replaced it."""
+        return 0.0 if beyond(self.cost_usd, self.spend_usd) else self.cost_usd
 
     @classmethod
-    def of(cls, usage: Usage) -> ModelUsage:
+    def of(cls, usage: Usage, provider: str) -> ModelUsage:
         tokens = usage.tokens
         counts = tokens.input, tokens.output, tokens.cache_write, tokens.cache_read
         # Taking back an estimate can leave a little less than nothing.
         usd = max(0.0, usage.reported_usd), max(0.0, usage.spend_usd)
-        return cls(usage.requests, *counts, *usd, max(0, usage.unpriced_tokens))
+        return cls(usage.requests, *counts, *usd, max(0, usage.unpriced_tokens), provider)
 
 
 class Spent(Struct, frozen=True, gc=False):
@@ -127,6 +135,13 @@ class Metrics(Struct, kw_only=True, gc=False):
     resumes: str = ""
     job_spend_usd: _Amount = 0.0
     job_spend_is_floor: bool = False
+    # It is complete, and something checked its work.
+    verified: bool = False
+    usd_by_token_kind: dict[str, _Amount] = {}
+    cache_misses: _Count = 0
+    cache_miss_usd: _Amount = 0.0
+    retry_usd: _Amount = 0.0
+    largest_cause: str = ""
     host: str = ""
     job_url: str = ""
     # The person who ordered it to stop.
@@ -138,12 +153,24 @@ class Metrics(Struct, kw_only=True, gc=False):
 
     def __post_init__(self) -> None:
         self.started_at = self.started_at.astimezone(UTC)
+        is_checked = not (self.skipped or self.reason.endswith(explain.UNCHECKED))
+        self.verified = self.outcome == "complete" and is_checked
         if not self.resumes:
             self.job_spend_usd = self.spend_usd
 
     @property
+    def reported_usd(self) -> float:
+        """The part of the spend that was reported."""
+        replaced = (used.cost_usd - used.reported_usd for used in self.per_model_usage.values())
+        return min(self.spend_usd, beyond(self.total_cost_usd, sum(replaced)))
+
+    @property
     def estimated_usd(self) -> float:
-        return beyond(self.spend_usd, self.total_cost_usd)
+        return beyond(self.spend_usd, self.reported_usd)
+
+    @property
+    def stopped_by_budget(self) -> bool:
+        return self.over_budget or self.stop_reason in METERS
 
     @property
     def reported_outcome(self) -> str:
@@ -154,7 +181,9 @@ class Metrics(Struct, kw_only=True, gc=False):
         if not (rest := self.after_outer_run):
             return self
         reserved = self.reserved_usd and beyond(self.reserved_usd, self.spend_usd - rest.spend_usd)
-        return replace(self, outer_run_id="", reserved_usd=reserved, **asdict(rest))
+        own = replace(self, outer_run_id="", reserved_usd=reserved, **asdict(rest))
+        # The outer run has the causes of its part, and nothing tells which those are.
+        return replace(own, usd_by_token_kind={}, cache_misses=0, cache_miss_usd=0.0)
 
     def as_json(self) -> bytes:
         fields = asdict(self)
@@ -214,6 +243,11 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         resumes=earlier.run_id if earlier else "",
         job_spend_usd=usage.spend_usd + (earlier.job_spend_usd if earlier else 0),
         job_spend_is_floor=bool(earlier and (earlier.job_spend_is_floor or is_floor)),
+        usd_by_token_kind=state.usd_by_token_kind,
+        cache_misses=state.cache_misses,
+        cache_miss_usd=state.cache_miss_usd,
+        retry_usd=max(0.0, state.retry_usd),
+        largest_cause=state.largest_cause,
         host=start.host,
         job_url=start.job_url,
         stopped_by=state.stopped_by,
@@ -225,7 +259,7 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
 
 def _per_model(state: RunState) -> dict[str, ModelUsage]:
     return {
-        model or "unknown": ModelUsage.of(share)
+        model or "unknown": ModelUsage.of(share, state.providers.get(model, ""))
         for model, share in state.models.items()
         if share.tokens.total or (model and share.spend_usd)
     }

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fullsend_otel._core.limits import reached
 from fullsend_otel._core.text import dollars, plural
+from fullsend_otel._core.why import TOKEN_KINDS
 from fullsend_otel._stores.metrics import RUNNING, Metrics, beyond, timestamp
 
 
@@ -36,6 +37,19 @@ class RunRow(NamedTuple):
     # Its `Metrics` as JSON, without the steps, which are the user's text.
     summary: str
     unconfirmed_usd: float
+    output_tokens: float
+    cache_write_tokens: float
+    verified: int
+    stopped_by_budget: int
+    cache_misses: int
+    cache_miss_usd: float
+    # The spend by kind of token, as far as that is known.
+    input_usd: float
+    cache_read_usd: float
+    cache_write_usd: float
+    output_usd: float
+    reasoning_usd: float
+    fees_usd: float
 
 
 class ModelRow(NamedTuple):
@@ -51,6 +65,9 @@ class ModelRow(NamedTuple):
     cache_read_tokens: float
     # All of it is in the row that names no model.
     unconfirmed_usd: float = 0.0
+    output_tokens: float = 0.0
+    cache_write_tokens: float = 0.0
+    provider: str = ""
 
 
 class LabelRow(NamedTuple):
@@ -74,13 +91,20 @@ def rows_of(run: Metrics) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
         run.iterations,
         int(run.over_budget),
         int(bool(concerns(run))),
-        run.total_cost_usd,
+        run.reported_usd,
         run.estimated_usd,
         int(run.cost_source == "unknown"),
         sum(model.input_tokens for model in models),
         sum(model.cache_read_tokens for model in models),
         msgspec.json.encode(replace(run, done=None, remaining=None)).decode(),
         run.unconfirmed_usd,
+        sum(model.output_tokens for model in models),
+        sum(model.cache_write_tokens for model in models),
+        int(run.verified),
+        int(run.stopped_by_budget),
+        min(run.cache_misses, 2**53),
+        run.cache_miss_usd,
+        *(run.usd_by_token_kind.get(kind, 0.0) for kind in TOKEN_KINDS),
     )
     return row, models, [LabelRow(run.run_id, *label) for label in run.labels.items()]
 
@@ -92,16 +116,20 @@ def model_rows(run: Metrics) -> list[ModelRow]:
         row = ModelRow(
             run.run_id,
             model,
-            used.cost_usd,
-            beyond(used.spend_usd, used.cost_usd),
+            used.reported_usd,
+            beyond(used.spend_usd, used.reported_usd),
             int(used.unpriced_tokens > 0),
             float(used.input_tokens + used.cache_creation_input_tokens + cache_read),
             cache_read,
+            0.0,
+            float(used.output_tokens),
+            float(used.cache_creation_input_tokens),
+            used.provider,
         )
         rows.append(row)
         reported, estimated = reported + row.reported_usd, estimated + row.estimated_usd
         unknown = 0 if row.unknown_cost else unknown
-    rest = beyond(run.total_cost_usd, reported), beyond(run.estimated_usd, estimated), unknown
+    rest = beyond(run.reported_usd, reported), beyond(run.estimated_usd, estimated), unknown
     if any(rest) or run.unconfirmed_usd or not rows:
         rows.append(
             ModelRow(run.run_id, "" if rows else run.model, *rest, 0, 0, run.unconfirmed_usd)
@@ -116,6 +144,8 @@ def concerns(run: Metrics) -> dict[str, str]:
         found["over_budget"] = "over budget: the cap suppressed a retry"
     elif run.max_cost_usd and reached(run.spend_usd, run.max_cost_usd):
         found["passed_cap"] = f"passed its {dollars(run.max_cost_usd)} cap"
+    if run.stopped_by_budget and not run.over_budget and run.stop_reason != "shared_budget":
+        found["cut_short"] = f"stopped at {run.stop_reason} before its work was done"
     if run.stop_reason == "shared_budget":
         found["shared_budget"] = "refused or stopped by a shared budget"
     elif run.reserved_usd and not reached(run.reserved_usd, run.spend_usd):

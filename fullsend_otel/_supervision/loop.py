@@ -11,6 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from fullsend_otel._core.contract import Rank, Stop
+from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.text import plural, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import child_environment
@@ -170,7 +171,7 @@ class Supervisor:
             diagnosis.warn_of_denied_tools(run, iteration, failed_validation=bool(validation))
         if succeeded:
             did = "gave its result" if ended.stopped == "idle" else "exited 0"
-            how = "" if validation else f"the agent {did}, and nothing checked its work"
+            how = "" if validation else f"the agent {did}{UNCHECKED}"
             run.judge(iteration, True, how)
         elif dead_end := agent.dead_end(ended):
             detail = f"a retry cannot help the agent: {dead_end.cause}"

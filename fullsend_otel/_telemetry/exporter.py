@@ -15,7 +15,7 @@ from fullsend_otel._telemetry.reading import read_trace
 from fullsend_otel._waiting import BackgroundCall
 
 _BATCH_BYTES = 2**20
-_QUEUE_BYTES = 16 * 2**20
+_QUEUE_BYTES = 32 * 2**20
 # A closing exporter gives the lines before the root span this long to get out of its way.
 _HEAD_START_SECONDS = 0.5
 _NO_ANSWER = "it did not answer in time"

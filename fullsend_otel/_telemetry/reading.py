@@ -109,7 +109,7 @@ def is_intact(line: bytes) -> bool:
     """Whether a line is fit to send. An absurd spend would spoil a backend's totals for good."""
     spans = read_trace([line]).spans.values()
     return bool(spans) and all(
-        value == number(span, key)
+        value == number(span.attributes, key)
         for span in spans
         for key, value in span.attributes.items()
         if key in _SPEND
@@ -141,12 +141,12 @@ def _attributes(pairs: list[_Pair]) -> Attributes:
     return {pair.key: value for pair in pairs for value in astuple(pair.value) if value is not None}
 
 
-def number(span: Span, key: str) -> float:
+def number(attributes: Attributes, key: str) -> float:
     """An amount or a count. Whatever cannot be one counts as absent."""
-    value = span.attributes.get(key)
+    value = attributes.get(key)
     return value if isinstance(value, int | float) and 0 < value < 1e15 else 0
 
 
-def text(span: Span, *keys: str) -> str:
-    values = (span.attributes.get(key) for key in keys)
+def text(attributes: Attributes, *keys: str) -> str:
+    values = map(attributes.get, keys)
     return next((value[:200] for value in values if value and isinstance(value, str)), "")

@@ -39,6 +39,8 @@ class Span(Struct):
     kind: int = INTERNAL
     # The ids of a trace and of a span in it.
     links: Sequence[tuple[str, str]] = ()
+    # Its parent, if that is a subagent's span, which ends after it.
+    inside: Span | None = None
 
 
 def new_id(size: int = 8) -> str:
@@ -80,6 +82,8 @@ def run_span(start: RunStart, state: RunState) -> Span:
     if start.steps is not None:
         attributes["fullsend.steps_done"] = state.steps_done
         attributes["fullsend.steps_remaining"] = len(start.steps) - state.steps_done
+    if state.largest_cause:
+        attributes["fullsend.largest_cause"] = state.largest_cause
     if earlier := start.resumes:
         attributes["fullsend.resumes"] = earlier.run_id
         attributes["fullsend.job_spend_usd"] = earlier.job_spend_usd + usage.spend_usd
@@ -139,7 +143,7 @@ def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> S
 
 def call_span(start: RunStart, iteration: IterationState, call: Call, provider: str = "") -> Span:
     usage, request, sent = call.usage, call.request, call.request.sent
-    operation, error = (sent.operation, sent.error) if sent else ("chat", "")
+    operation, error = sent.operation if sent else "chat", request.error
     model = (sent and sent.asked_model) or call.model
     optional: Attributes = {
         "gen_ai.response.model": sent.answering_model if sent else request.model,
@@ -171,6 +175,22 @@ def call_span(start: RunStart, iteration: IterationState, call: Call, provider: 
 
 def is_call(span: Span) -> bool:
     return span.attributes.get("gen_ai.operation.name") in ("chat", "embeddings")
+
+
+def put_under_subagent(start: RunStart, call: Span, subagent: Span | None) -> Span:
+    """Returns the subagent's span, which is made for its first call."""
+    name = str(call.attributes["fullsend.subagent"])
+    if subagent is None:
+        attributes = _identity(start) | {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": name.rpartition(" ")[0],
+            "fullsend.subagent": name,
+        }
+        times = call.start_ns, call.end_ns
+        subagent = Span(f"invoke_agent {name}", new_id(), call.parent_id, *times, attributes)
+    call.parent_id, call.inside = subagent.span_id, subagent
+    subagent.end_ns = max(subagent.end_ns, call.end_ns)
+    return subagent
 
 
 def tool_span(start: RunStart, iteration: IterationState, tool: Tool) -> Span:

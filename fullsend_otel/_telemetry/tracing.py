@@ -136,11 +136,13 @@ class Tracing:
         if not self._tracer:
             return
         try:
+            if outer := span.inside:
+                if outer.span_id not in self._open:
+                    outer.span_id = self._register(self._start_copy(self._tracer, outer))
+                span.parent_id = outer.span_id
             copy = self._open.pop(span.span_id, None)
             if copy is None:
-                parent = self._context(span.parent_id, self._inside)
-                kind = api_kind(span)
-                copy = self._tracer.start_span(span.name, parent, kind, start_time=span.start_ns)
+                copy = self._start_copy(self._tracer, span)
                 span.span_id = f"{copy.get_span_context().span_id:016x}"
             copy.set_attributes(span.attributes)
             for event in span.events:
@@ -149,6 +151,10 @@ class Tracing:
             copy.end(span.end_ns)
         except Exception as error:
             self._host_failed(error)
+
+    def _start_copy(self, tracer: trace.Tracer, span: Span) -> trace.Span:
+        parent = self._context(span.parent_id, self._inside)
+        return tracer.start_span(span.name, parent, api_kind(span), start_time=span.start_ns)
 
     def _start_host_root(self, parent: trace.SpanContext, start_ns: int) -> trace.Span | None:
         kind = trace.SpanKind.CONSUMER if self.remote_parent else trace.SpanKind.INTERNAL

@@ -12,7 +12,8 @@ from fullsend_otel import Run
 from support import cli, wait_for
 from support.budgets import define, has, running, spend
 
-GROUPINGS = ("agent", "model", "work-item", "day", "month", "outcome", "label:team,label:o'repo%")
+GROUPINGS = ("agent", "model", "provider", "work-item", "day", "month", "outcome")
+GROUPINGS += ("label:team,label:o'repo%",)
 BY = [word for grouping in GROUPINGS for word in ("--by", grouping)]
 STORE = ("--budgets", "budgets.yaml")
 

@@ -176,3 +176,25 @@ def test_the_manuals_grant_lets_a_user_create_the_tables(postgres, monkeypatch):
     (grant,) = (line for line in manual if line.startswith("GRANT "))
     owner.transact(lambda db: db.exec_driver_sql(grant))
     assert spend(1, max_cost_usd=1).spend_usd == 1
+
+
+def test_earlier_runs_get_their_providers_tokens_and_flags(store):
+    restore(store, STORED.with_name("budgets-revision-2"))
+    used = {"output_tokens": 70, "cache_creation_input_tokens": 900, "cost_usd": 8.5}
+
+    def give_the_run_a_model(db):
+        summary = json.loads(db.scalar(sa.text("SELECT summary FROM fullsend_run_summaries")))
+        summary |= {"per_model_usage": {"gpt-5.5": used}, "labels": {"team": "a\0b"}}
+        update = "UPDATE fullsend_run_summaries SET summary = :summary, stop_reason = 'max_tokens'"
+        db.execute(sa.text(update), {"summary": json.dumps(summary, separators=",:")})
+        db.execute(sa.text("UPDATE fullsend_run_models SET model = 'gpt-5.5'"))
+
+    Database(store).transact(give_the_run_a_model)
+    report = chargeback("--by", "provider")
+    expected = {"name": "openai", "output_tokens": 70, "cache_write_tokens": 900}
+    assert report["spend_by"]["provider"][0].items() >= expected.items()
+    assert (report["totals"]["output_tokens"], report["totals"]["stopped_by_budget_runs"]) == (
+        70,
+        1,
+    )
+    assert (report["agents"][0]["verified_runs"], report["agents"][0]["unchecked_runs"]) == (0, 1)

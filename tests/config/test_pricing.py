@@ -74,7 +74,7 @@ def test_own_prices_add_and_override():
         b"claude-haiku-4-5: {input: 5e-1, output: 2, cache_read: 0.25}\r\n"
     )
     tokens = {"input_tokens": 10**6, "cache_read_tokens": 10**6, "cache_write_tokens": 10**6}
-    assert price("claude-haiku-4-5-20251001", "prices.yaml", **tokens) == 0.5 + 0.25 + 0.5
+    assert price("claude-haiku-4-5-20251001", "prices.yaml", **tokens) == 0.5 + 0.25 + 0.625
     assert price("my-local-model", **tokens) is None
     assert price("my-local-model", "prices.yaml", **tokens) == 0
     assert price("new", {"new": {"input": 1, "output": 2}}, output_tokens=10**6) == 2
@@ -233,3 +233,25 @@ def test_a_cost_that_claude_code_guessed_does_not_outrank_own_prices():
         iteration.feed({"type": "result", "total_cost_usd": 5, "modelUsage": {"ours": used}})
     assert run.result.spend_usd == pytest.approx(1)
     assert run.result.total_cost_usd == 5
+
+
+@pytest.mark.parametrize(("rate", "spend"), [(2.4, 0.24), (3.6, 0.36)])
+@pytest.mark.parametrize("source", ["output", "record"])
+def test_own_prices_set_the_spend_and_leave_the_agents_word(source, rate, spend):
+    model, used = "claude-sonnet-4-6", {"inputTokens": 10**5, "costUSD": 0.3}
+    with Run(prices={model: {"input": rate, "output": 1}}) as run, run.iteration() as iteration:
+        if source == "record":
+            iteration.record(cost_usd=0.3, model=model, input_tokens=10**5)
+        else:
+            iteration.feed({"type": "result", "total_cost_usd": 0.3, "modelUsage": {model: used}})
+    assert (run.result.spend_usd, run.result.total_cost_usd) == pytest.approx((spend, 0.3))
+    report = json.loads(cli("report", "--by=model", "--format=json").stdout)
+    for total in (report["totals"], *report["spend_by"]["model"]):
+        assert total["spend_usd"] == pytest.approx(spend)
+
+
+def test_an_own_price_that_is_far_from_the_reported_cost_is_warned_of():
+    with Run(prices={"m": {"input": 0.3, "output": 1}}) as run, run.iteration() as iteration:
+        iteration.record(cost_usd=3, model="m", input_tokens=10**6)
+    assert run.result.spend_usd == pytest.approx(0.3)
+    assert "fullsend.cost_mismatch" in events()

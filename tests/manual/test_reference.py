@@ -14,7 +14,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from fullsend_otel import Run, ToolBudget, idempotent, instrument_http
 from fullsend_otel._run import ticker
 
-from support import COMMAND, RECORDINGS, ROOT, cli, metrics, run_dirs, spans, wait_for
+from support import COMMAND, RECORDINGS, ROOT, cli, costing, metrics, run_dirs, spans, wait_for
+from support.conversation import Conversation
 
 PROGRESS = ("run", "agent", "progress", "budget_warning")
 LABELS = {"KEY": "v"}
@@ -32,6 +33,8 @@ def names(cell):
 
 
 def paths(value, path=""):
+    if path == "usd_by_token_kind":
+        return {f"{path}.KIND"}
     if not isinstance(value, dict) or path in ("labels", "after_outer_run.per_model_usage"):
         return {re.sub(r"^(per_model_usage)\..*\.", r"\1.MODEL.", path)}
     return {each for key in value for each in paths(value[key], f"{path}.{key}".lstrip("."))}
@@ -73,6 +76,14 @@ def runs(monkeypatch):
         with instrument_http(), Run(max_cost_usd=1) as run, run.iteration():
             ask = {"model": "claude-sonnet-4-6", "messages": []}
             httpx.Client(transport=transport).post("https://model.test/v1/messages", json=ask)
+    with Run(labels=LABELS) as run, run.iteration() as iteration:
+        conversation = Conversation()
+        conversation.ask(0, 5000, "a" * 9000)
+        conversation.ask(1000, 7000)
+        used = {"input_tokens": 1, "server_tool_use": {"web_search_requests": 1}}
+        message = {"id": "a", "model": "claude-sonnet-4-6", "usage": used, "stop_reason": "x"}
+        iteration.feed({"type": "assistant", "message": message, "parent_tool_use_id": "b"})
+    cli("run", "--max-iterations=2", "--validate=false", *costing(1))
     with Run("stopped", tracer_provider=TracerProvider()) as run, run.iteration():
         wait_for((run.result.run_dir / "run-telemetry.jsonl").exists)
         cli("stop", "fs-sto", "--reason=x")

@@ -34,9 +34,9 @@ ASK = {
 DIME = {"side": True, "repeat": True, "text": "Hi", "usage": {"output": 6667}}
 ASKING = f"""
 import requests
-def ask(**more):
+def ask(headers={{}}, **more):
     url = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages?key=SECRET"
-    return requests.post(url, json={ASK!r} | more, headers={{"x-api-key": "SECRET"}})
+    return requests.post(url, json={ASK!r} | more, headers={{"x-api-key": "SECRET"}} | headers)
 """
 
 
@@ -395,6 +395,17 @@ def test_after_sigkill_the_spend_is_kept_and_no_key_is_left(model, tmp_path, mon
     assert metrics()["spend_usd"] == pytest.approx(billed())
     left = [path.read_bytes() for path in temporary.rglob("*") if path.is_file()]
     assert left and not any(b"PRIVATE KEY" in content for content in left)
+
+
+def test_a_subagent_of_a_killed_run_still_gets_its_span(model):
+    agent = python(ASKING + "ask({'x-claude-code-agent-id': 'a'}); time.sleep(60)")
+    with model(), subprocess.Popen([*COMMAND, "run", "--proxy", "--", *agent]) as wrapper:
+        wait_for(lambda: any(b"chat" in f.read_bytes() for f in Path("runs").glob("*/run-*")))
+        wrapper.kill()
+    cli("send")
+    (call,), (subagent,), (iteration,) = (spans(name=n) for n in ("chat", "invoke_agent", "agent"))
+    assert call["parentSpanId"] == subagent["spanId"]
+    assert subagent["parentSpanId"] == iteration["spanId"]
 
 
 @pytest.mark.parametrize(

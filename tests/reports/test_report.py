@@ -95,7 +95,7 @@ def test_text_tells_reported_estimated_and_unknown_apart(mixed):
     [
         ("agent", {"code": 4.75, "triage": None}),
         ("model", {"big": 4.5, "small": 0.25, "(none)": None}),
-        ("work-item", {"unknown": 3.5, "example/api#7": 1.25}),
+        ("work-item", {"(none)": 3.5, "example/api#7": 1.25}),
         ("outcome", {"degraded": 3.5, "failed": 1.25}),
         ("label:team", {"core": 3.5, "(none)": 1.25}),
     ],
@@ -176,6 +176,7 @@ def test_what_a_run_costs_and_the_cap_that_follows():
         "agent": "code",
         "ended_runs": 21,
         "verified_runs": 20,
+        "unchecked_runs": 0,
         "unknown_cost_runs": 0,
         "usd_per_verified_run": (190 + 40 + 30) / 20,
         "incomplete_unknown_cost_runs": 0,
@@ -185,6 +186,7 @@ def test_what_a_run_costs_and_the_cap_that_follows():
         "suggested_max_cost_usd": 23,  # 19 and a fifth, rounded up
         "would_save_usd": (40 - 23) + (30 - 23),
         "would_cut_verified_runs": 1,
+        "would_cut_unchecked_runs": 0,
         "no_suggestion_because": None,
     }
     assert rare["suggested_max_cost_usd"] is None
@@ -407,3 +409,46 @@ def test_long_work_shows_progress(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "fullsend_otel")
     for number in progress.with_progress(range(2), "reading", 2):
         wait_for(lambda number=number: f"reading: {number} of 2" in caplog.messages)
+
+
+def test_a_run_that_nothing_checked_is_not_verified():
+    cli("run", "--name=fix", "--", *python("cost(3)"))
+    cli("run", "--name=fix", "--validate=true", "--", *python("cost(1)"))
+    cli("run", "--name=fix", "--validate=false", "--", *python("cost(0.5)"))
+    (agent,) = as_json()["agents"]
+    assert (agent["verified_runs"], agent["unchecked_runs"]) == (1, 1)
+    assert (agent["usd_per_verified_run"], agent["incomplete_usd"]) == (1.5, 0.5)
+    assert [row["verified"] for row in as_rows()] == ["false", "true", "false"]
+    assert "fix 1 of 3 1 $1.00 $3.00 $1.50 $0.50" in as_lines()
+
+
+def test_runs_that_a_budget_stopped_are_counted_and_can_be_listed(mixed):
+    cli("run", "--name=cut", "--max-cost-usd=1", "--", *python("cost(2); time.sleep(60)"))
+    assert "Stopped by a budget: 2 runs, after $5.50" in as_lines()
+    rows = as_rows("--stopped-by-budget")
+    assert [(row["agent"], row["over_budget"], row["attention"]) for row in rows] == [
+        ("code", "true", "over_budget"),
+        ("cut", "false", "passed_cap cut_short"),
+    ]
+    assert as_json()["totals"]["stopped_by_budget_runs"] == 2
+
+
+def test_finance_gets_providers_and_every_kind_of_token():
+    with Run("code") as run, run.iteration() as iteration:
+        for usd, model in enumerate(("claude-sonnet-4-6", "claude-haiku-4-5", "gpt-5.5"), 1):
+            tokens = {"input_tokens": 1, "output_tokens": 20, "cache_write_tokens": 300}
+            iteration.record(cost_usd=usd * 1.5, model=model, **tokens)
+    columns = "name", "runs", "spend_usd", "output_tokens", "cache_write_tokens"
+    expected = [["anthropic", "1", "4.5", "40", "600"], ["openai", "1", "4.5", "20", "300"]]
+    assert [[row[key] for key in columns] for row in as_rows("--by=provider")] == expected
+    assert [as_rows()[0][key] for key in columns[3:]] == ["60", "900"]
+
+    models = metrics()["per_model_usage"]
+    edit(run_dir(), per_model_usage={key: used | {"provider": ""} for key, used in models.items()})
+    assert [[row[key] for key in columns] for row in as_rows("--by=provider")] == expected
+
+
+def test_an_amount_is_rounded_the_same_way_everywhere():
+    make("code", [2.675])
+    for text in (report(), cli("show").stdout):
+        assert "$2.68" in text and "$2.67" not in text

@@ -1,5 +1,6 @@
 """The HTML report in headless Chromium, offline."""
 
+import io
 import json
 import os
 import shutil
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from pypdf import PdfReader
 
 from fullsend_otel import Run
 
 from support import cli, metrics
+from support.conversation import Conversation
 
 pytestmark = pytest.mark.browser
 
@@ -109,9 +112,9 @@ def test_the_table_sorts_by_amount_and_filters(capped, open_report):
 
 def test_spend_climbs_past_the_cap_above_the_waterfall(capped, open_report):
     page = open_report()
-    page.get_by_role("link", name=capped.run_id).click()
+    page.get_by_role("link", name=capped.run_id).first.click()
     steps = page.locator(".step:has(.lane)")
-    assert steps.locator("> :last-child").all_inner_texts() == [
+    assert steps.locator("> :last-child").all_text_contents() == [
         f"${amount}.00" for amount in (12, 4, 4, 8, 8)
     ]
     spend, cap = (page.locator(name).bounding_box() for name in (".climb .area", ".cap-line"))
@@ -126,7 +129,7 @@ def test_unconfirmed_money_is_shown_apart_from_spend(capped, open_report):
     (capped.run_dir / "metrics.json").write_text(json.dumps(metrics(capped.run_dir) | more))
     page = open_report()
     assert page.inner_text("#spend") == "at least $21.00"
-    page.get_by_role("link", name=capped.run_id).click()
+    page.get_by_role("link", name=capped.run_id).first.click()
     assert "up to $1.50 is unconfirmed" in page.inner_text("main")
     assert "at least $12.00, and up to $1.50 more, of a $10.00 cap" in page.inner_text(".detail")
 
@@ -158,7 +161,7 @@ def test_a_link_a_reload_and_back_all_show_the_same(capped, open_report):
         lambda: page.get_by_role("button", name="Spend").click(),
         lambda: page.locator(".run").last.click(),
         lambda: page.locator(".run", has_text="code").click(),
-        lambda: page.get_by_role("link", name="Over budget 1 run").click(),
+        lambda: page.get_by_role("link", name="Stopped by a budget 1 run").click(),
     ):
         act()
         seen.append(shown(page))
@@ -172,13 +175,13 @@ def test_a_link_a_reload_and_back_all_show_the_same(capped, open_report):
 
 def test_the_address_names_the_open_run_and_can_be_changed(capped, open_report):
     page = open_report()
-    page.get_by_role("link", name=capped.run_id).click()
+    page.get_by_role("link", name=capped.run_id).first.click()
     other = page.locator(".run", has_text="review")
     other.click()
     assert page.url.endswith(f"#run={other.get_attribute('data-id')}")
     expect(page.locator(".detail")).to_contain_text("team=core")
 
-    change_address(page, capped.run_id)  # the form that the first release gave out
+    change_address(page, capped.run_id)
     expect(page.locator(".detail")).to_contain_text(capped.run_id)
     change_address(page, f"agent=review&run={capped.run_id}")
     expect(page.get_by_role("alert")).to_contain_text("does not match the filters")
@@ -201,7 +204,7 @@ def test_figures_follow_the_filters_and_a_click_filters(capped, open_report):
     expect(page.locator("#chart .groups td").last).to_have_text("$9.00")
 
     page.get_by_role("link", name="label team: core").click()
-    page.get_by_role("link", name="Over budget 1 run").click()
+    page.get_by_role("link", name="Stopped by a budget 1 run").click()
     assert column(page, "outcome") == [
         "degraded (max_cost_usd)\nover budget: the cap suppressed a retry"
     ]
@@ -219,7 +222,7 @@ def test_every_work_item_has_a_total_and_is_found_exactly(open_report):
     page.get_by_role("link", name="Show 5 others").click()
     expect(page.get_by_role("row", name="acme/api#20 1 run $20.00")).to_be_visible()
     page.fill("#search", "acme/api#2")
-    assert column(page, "work-item") == ["acme/api#2"] * 2
+    assert column(page, "work-item") == ["acme/api#2", "acme/api/pull/2"]
     assert page.inner_text("#spend") == "$3.00"
     page.fill("#search", "raise")  # a word of the advice in each run's details
     expect(page.locator(".run")).to_have_count(0)
@@ -233,8 +236,11 @@ def test_a_run_is_listed_by_its_costliest_model_and_found_by_any(open_report):
     page = open_report()
     expect(page.get_by_role("row", name="code, big 40 tokens 75%")).to_be_visible()
     page.get_by_role("link", name="small", exact=True).click()
-    assert column(page, "model") == ["big\xa0+1"]
-    expect(page.locator("#tiles")).to_contain_text("$1.00 of it on small")
+    assert page.inner_text("#spend") == "$1.00"
+    assert column(page, "spend") == ["$1.00\nof $6.00"]
+    assert "$6.00" not in page.inner_text("#breakdowns") + page.inner_text("#chart")
+    page.get_by_role("link", name="Clear all").click()
+    assert column(page, "model") == ["other", "big\xa0+1"]
 
 
 @pytest.mark.parametrize(
@@ -259,6 +265,16 @@ def test_nothing_is_cut_off_or_overprinted(open_report, width, media):
     dates = [date.bounding_box() for date in page.locator(".bar span:visible").all()]
     assert len(dates) > 1
     assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(dates))
+
+
+def test_each_printed_page_of_runs_has_the_headings(open_report):
+    for _ in range(100):
+        make("code", 1)
+    page = open_report()
+    change_address(page, "rows=100")
+    texts = [each.extract_text() for each in PdfReader(io.BytesIO(page.pdf())).pages]
+    of_runs = [text for text in texts if "▸" in text]
+    assert len(of_runs) > 1 and all("Iterations" in text for text in of_runs)
 
 
 def test_light_and_dark_follow_the_reader(capped, open_report):
@@ -286,3 +302,99 @@ def test_names_stay_text(open_report):
     page.locator(".breakdowns a").first.click()
     page.reload()
     assert page.inner_text("#count") == "1 of 1, $2.00"
+
+
+def test_the_estimated_tile_shows_only_the_estimated_money(open_report):
+    with Run("code") as run, run.iteration() as iteration:
+        iteration.record(cost_usd=5, model="big", input_tokens=10)
+        iteration.record(model="claude-sonnet-4-6", input_tokens=10**5)
+    page = open_report()
+    page.get_by_role("link", name="Estimated $0.30").click()
+    assert page.inner_text("#spend") == "$0.30"
+    assert "big" not in page.inner_text("#breakdowns")
+
+
+def test_a_number_finds_a_work_item_and_no_model(open_report):
+    for item in ("acme/api#4", "acme/api4#14", None):
+        make("code", 2.675, model="claude-sonnet-4-6", work_item_id=item)
+    page = open_report()
+    assert column(page, "work-item")[0] == "(none)"
+    page.fill("#search", "4")
+    assert column(page, "work-item") == ["acme/api#4"]
+    page.locator(".run").click()
+    assert "$2.68" in page.inner_text("main") and "$2.67" not in page.inner_text("main")
+
+
+@pytest.mark.parametrize("width", [650, 800, 1100])
+def test_a_total_stays_on_one_line(open_report, width):
+    make("code", 4370.34)
+    page = open_report(viewport={"width": width, "height": 800})
+    lines = page.locator(".tiles b").evaluate_all("all => all.map(b => b.getClientRects().length)")
+    assert set(lines) == {1}
+
+
+def test_a_tap_on_a_phone_keeps_its_row_in_place_and_shows_the_filter(open_report):
+    for number in range(8):
+        make(f"agent{number}", 2, model=f"model{number}", labels={"team": f"team{number % 2}"})
+    page = open_report(viewport={"width": 390, "height": 800})
+    row = page.locator(".breakdowns").get_by_role("link", name="team1")
+    row.evaluate("row => row.scrollIntoView({block: 'center'})")
+    before = row.bounding_box()["y"]
+    row.click()
+    assert row.bounding_box()["y"] == pytest.approx(before, abs=2)
+    expect(page.get_by_role("link", name="label team: team1")).to_be_in_viewport()
+
+
+def test_the_keyboard_goes_to_the_new_rows_and_never_under_the_filters(open_report):
+    for number in range(60):
+        make("code", 60 - number, work_item_id=f"api#{number}", labels=dict.fromkeys("abcde", "x"))
+    page = open_report()
+    focused = page.locator(":focus")
+    page.get_by_role("link", name="Show 54 others").press("Enter")
+    expect(focused).to_have_text("api#6")
+    page.get_by_role("link", name="Show 1 more label").press("Enter")
+    expect(page.locator(".card:has(:focus) h2")).to_have_text("By label e")
+    page.get_by_role("button", name="Show more").press("Enter")
+    expect(page.locator(".run").nth(50).locator("a")).to_be_focused()
+    filters = page.locator(".filters").bounding_box()
+    for _ in range(30):
+        page.keyboard.press("Shift+Tab")
+        assert focused.bounding_box()["y"] >= filters["y"] + filters["height"]
+
+
+def test_the_costliest_run_is_listed_and_its_costliest_iteration_is_open(capped, open_report):
+    page = open_report()
+    expect(page.get_by_role("link", name="Not completed $21.00")).to_be_visible()
+    page.locator("#costliest a").first.click()
+    expect(page.locator(".why")).to_contain_text("$8.00retries")
+    assert page.locator(".step:visible", has_text="chat").count() == 1
+    expect(page.locator(".detail [open] summary")).to_contain_text("iteration 2")
+    page.get_by_text("iteration 1").click()
+    assert page.locator(".step:visible", has_text="chat").count() == 2
+
+
+def test_a_run_opens_with_why_and_a_picture_of_its_context(open_report):
+    with Run("code") as run, run.iteration():
+        conversation = Conversation()
+        conversation.ask(0, 20_000)
+        conversation.ask(20_000, 10_000)
+        conversation.ask(0, 40_000, system="Changed")
+    page = open_report()
+    page.locator(".run").click()
+    expect(page.locator(".why tr").first).to_have_text(
+        "$0.1035cache miss at request 3, beyond a hit: a changed system prompt"
+    )
+    bars = page.locator(".context .bar").all()
+    heights = [
+        sum(part.bounding_box()["height"] for part in bar.locator("i").all()) for bar in bars
+    ]
+    assert [height / heights[-1] for height in heights] == pytest.approx([0.5, 0.75, 1], abs=0.02)
+    expect(bars[-1].locator(".missed")).to_be_visible()
+
+
+def test_days_are_in_order_of_time(open_report):
+    for day, usd in ((1, 2), (2, 9), (3, 4)):
+        result, started = make("code", usd), {"started_at": f"2026-03-0{day}T10:00:00Z"}
+        (result.run_dir / "metrics.json").write_text(json.dumps(metrics(result.run_dir) | started))
+    days = open_report("--by=day").locator(".breakdowns .card").first.locator("th")
+    assert days.all_inner_texts() == ["2026-03-01", "2026-03-02", "2026-03-03"]

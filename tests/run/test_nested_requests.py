@@ -92,7 +92,7 @@ def test_a_proxied_run_counts_once_what_it_saw_of_an_inner_run_and_adds_the_rest
                 tokens = dict(zip(["input_tokens", "output_tokens"], reply["usage"].values()))
                 tokens["model"] = "m"
                 {"pass" if counting == "hook" else f"iteration.{counting}"}
-            iteration.record(cost_usd=0.1, model="m", input_tokens=5)
+            iteration.record(cost_usd=0.1, model="other", input_tokens=5)
     """
     flags = "--name", "outer", "--proxy", "--proxy-host", api.url, "--prices", "prices.yaml"
     agent = program(body.strip(), "prices='prices.yaml'")

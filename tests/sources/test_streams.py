@@ -137,12 +137,12 @@ def test_detail_spans_are_bounded_and_the_totals_exact():
         message = {"id": f"m{number}", "model": model, "usage": usage, "content": content}
         return {"type": "assistant", "message": message}
 
-    result = read(*map(request, range(3000)))
+    result = read(*map(request, range(10_100)))
     chats = [span["attributes"] for span in spans(name="chat")]
-    assert len(chats) == len(spans(name="execute_tool")) == 1024
-    assert sum(chat["gen_ai.usage.input_tokens"] for chat in chats) == 30_000
-    assert result.spent["tool_calls"] == 3000
-    assert result.spent["tokens"] == 45_000
+    assert (len(chats), len(spans(name="execute_tool"))) == (10_000, 1024)
+    assert sum(chat["gen_ai.usage.input_tokens"] for chat in chats) == 101_000
+    assert result.spent["tool_calls"] == 10_100
+    assert result.spent["tokens"] == 151_500
 
 
 def test_fields_of_any_type_break_nothing():

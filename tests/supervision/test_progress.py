@@ -29,7 +29,7 @@ def test_each_message_and_tool_call_has_a_line_and_the_answer_follows(agent):
 
 def test_each_line_has_the_spend_so_far():
     lines = progress(RECORDINGS / "pi/success.jsonl")
-    assert lines[1] == "[$0.0358] tool: bash ls"
+    assert lines[1] == "[$0.0359] tool: bash ls"
     assert lines[-3] == "[$0.0539] says: It is a tiny demo repo."
 
 

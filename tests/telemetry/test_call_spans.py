@@ -48,6 +48,7 @@ def test_an_embedding_has_the_conventions_attributes():
             "gen_ai.usage.cache_creation.input_tokens": 0,
             "fullsend.request.spend_usd": 0.02,
             "mlflow.llm.cost": '{"total_cost": 0.02}',
+            "fullsend.request.input_usd": 0.02,
         }
     )
     assert "embeddings small" in cli("show").stdout

@@ -74,6 +74,7 @@ def test_a_run_that_goes_over_budget():
                     "fullsend.num_turns": 2,
                     "fullsend.tool_calls": 1,
                     "fullsend.limits_hit": "max_cost_usd",
+                    "fullsend.largest_cause": "$0.03 for cache writes",
                 },
                 "events": {"fullsend.retry_suppressed": {"fullsend.suppressed_iteration": 2}},
                 "children": [
@@ -148,6 +149,10 @@ def test_a_run_that_goes_over_budget():
                                     "gen_ai.usage.cache_creation.input_tokens": 8000,
                                     "fullsend.request.spend_usd": 0.03585,
                                     "mlflow.llm.cost": '{"total_cost": 0.03585}',
+                                    "fullsend.request.input_usd": 0.0036,
+                                    "fullsend.request.cache_write_usd": 0.03,
+                                    "fullsend.request.output_usd": 0.00225,
+                                    "fullsend.conversation": 1,
                                 },
                                 "events": {},
                                 "children": [],
@@ -191,7 +196,7 @@ def test_a_run_that_goes_over_budget():
             "ended_at": "*",
             "outcome": "degraded",
             "stop_reason": "max_cost_usd",
-            "reason": "max_cost_usd reached ($0.0358 of $0.03)",
+            "reason": "max_cost_usd reached ($0.0359 of $0.03)",
             "next_step": "narrow the task or raise max_cost_usd, then run again",
             "limits_hit": ["max_cost_usd"],
             "hard_cap": True,
@@ -228,9 +233,13 @@ def test_a_run_that_goes_over_budget():
                     "cost_usd": 0.03585,
                     "spend_usd": 0.03585,
                     "unpriced_tokens": 0,
+                    "provider": "anthropic",
                 }
             },
             "job_spend_usd": 0.03585,
+            "verified": False,
+            "usd_by_token_kind": {"input": 0.0036, "cache_write": 0.03, "output": 0.00225},
+            "largest_cause": "$0.03 for cache writes",
             "host": "*",
         }
     )

@@ -20,7 +20,7 @@ from fullsend_otel._core.text import plural, valid_unicode
 from fullsend_otel._log import log
 from fullsend_otel._reports import data, markdown, outline
 from fullsend_otel._reports.scratch import Scratch
-from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Summary
+from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Selection, Summary
 from fullsend_otel._stores.locations import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
 
@@ -89,6 +89,7 @@ def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> da
 @click.option(
     "--until", metavar="WHEN", callback=_moment, help="Only runs that started before that time."
 )
+@click.option("--stopped-by-budget", is_flag=True, help="Only runs that a budget stopped.")
 @click.option(
     "--format",
     "form",
@@ -107,6 +108,7 @@ def command(
     by: list[tuple[str, ...]],
     since: datetime | None,
     until: datetime | None,
+    stopped_by_budget: bool,
     form: str | None,
     output: Path | None,
 ) -> None:
@@ -125,6 +127,7 @@ def command(
         raise click.UsageError("give either DIR or --budgets, not both.")
     if since and until and until <= since:
         raise click.UsageError("--until must be later than --since.")
+    selection = Selection(since, until, stopped_by_budget)
     output = None if output == Path("-") else output
     form = form or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
     # The report is made in full before it is handed over, so a slow reader holds no database.
@@ -132,9 +135,9 @@ def command(
         folders = folders or (default_output_dir(),)
         try:
             with (
-                _from_store(budgets, since, until, by)
+                _from_store(budgets, selection, by)
                 if budgets
-                else _from_directories(folders, form == "json", since, until, by)
+                else _from_directories(folders, form == "json", selection, by)
             ) as summary:
                 for label in summary.missing_labels():
                     log.warning(f"no run has the label {label}")
@@ -143,7 +146,7 @@ def command(
         except (OSError, sqlite3.OperationalError) as error:
             log.error(f"cannot write a temporary file for the report (see TMPDIR): {error}")
             raise SystemExit(1) from None
-        if not (summary.total.runs or since or until or budgets):
+        if not (summary.total.runs or any(selection) or budgets):
             log.info(
                 f"no runs are in {', '.join(map(str, folders))}; make some with run or import, "
                 "or read a shared budget's store with --budgets"
@@ -158,20 +161,19 @@ def command(
 def _from_directories(
     folders: tuple[Path, ...],
     whole_metrics: bool,
-    since: datetime | None,
-    until: datetime | None,
+    selection: Selection,
     by: list[tuple[str, ...]],
 ) -> Iterator[Summary]:
     scratch = Scratch(whole_metrics)
     with closing(scratch.db):
         unreadable = scratch.read(with_progress(find_runs(folders), "reading runs"))
-        yield Summary(scratch.db.execute, since, until, by, unreadable_folders=unreadable)
+        if any("provider" in keys for keys in by):
+            scratch.name_providers()
+        yield Summary(scratch.db.execute, selection, by, unreadable_folders=unreadable)
 
 
 @contextmanager
-def _from_store(
-    path: Path, since: datetime | None, until: datetime | None, by: list[tuple[str, ...]]
-) -> Iterator[Summary]:
+def _from_store(path: Path, selection: Selection, by: list[tuple[str, ...]]) -> Iterator[Summary]:
     import sqlalchemy as sa
 
     from fullsend_otel._cli.budget_store import open_budgets
@@ -180,8 +182,7 @@ def _from_store(
         db.execution_options(yield_per=2000)
         yield Summary(
             lambda sql, values: db.execute(sa.text(sql), values),
-            since,
-            until,
+            selection,
             by,
             has_directories=False,
         )

@@ -308,7 +308,10 @@ def _summarise(run: LiveRun, resume_command: str) -> None:
     result = run.result
     if resume_command and result.stop_reason == "max_cost_usd" and not run.state.advice:
         result = dataclasses.replace(result, next_step="")  # The usual advice is to start again.
-    for line in str(result).splitlines():
+    lines = str(result).splitlines()
+    if result.outcome == "degraded" and result.largest_cause:
+        lines.insert(2, f"largest cause: {result.largest_cause}")
+    for line in lines:
         log.info(line)
     trace = result.run_dir and result.run_dir / TELEMETRY
     if trace and trace.exists():

@@ -16,17 +16,20 @@ from fullsend_otel._reports.lookup import look_up_anywhere
 @click.option(
     "--output-dir", type=flags.FOLDER, help="Where to look for runs.  [env: FULLSEND_OTEL_DIR]"
 )
-def command(run: str, output_dir: Path | None) -> None:
-    """Draw one run as a tree with time and cost, by default the latest.
+@click.option(
+    "--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True
+)
+def command(run: str, output_dir: Path | None, form: str) -> None:
+    """Say why one run cost what it did, and draw it as a tree. The default is the latest run.
 
     RUN is a run's id or the start of it, or else a trace id or a path, whose latest run is meant.
 
     \b
     Example:
       fullsend-otel show
-      fullsend-otel show fs-cla-3f9a
+      fullsend-otel show fs-cla-3f9a --format json
     """
     log_to()
     with refusing_bad_configuration():
         chosen = look_up_anywhere(run, output_dir)
-    deliver(tree.render(chosen))
+    deliver(tree.render_json(chosen) if form == "json" else tree.render(chosen))

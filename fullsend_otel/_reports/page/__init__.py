@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import heapq
+import math
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -12,26 +13,31 @@ from importlib.resources import files
 import jinja2
 import msgspec
 
+from fullsend_otel._config.price_list import provider_of
+from fullsend_otel._core.call_facts import CallFacts
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._reports import outline, words
-from fullsend_otel._reports.runs import read_steps
+from fullsend_otel._reports.explanation import Explanation, kinds
+from fullsend_otel._reports.runs import trace_of
 from fullsend_otel._reports.summary import ListedRun, Summary
-from fullsend_otel._reports.timeline import Step
+from fullsend_otel._reports.timeline import Step, steps_of
 from fullsend_otel._stores.metrics import RUNNING, Metrics
 from fullsend_otel._stores.run_directory import RunDirectory
 from fullsend_otel._stores.run_rows import concerns, model_rows
+from fullsend_otel._telemetry.reading import Trace
 
-_MOST_STEPS = 500
+_MOST_STEPS, _MOST_CONTEXT_BARS = 500, 200
 # Reading traces is the slow part. Runs get their calls until the page has about 100,000 steps, or
 # as few as 10,000 if there are many runs. Later runs get their iterations, up to this many more.
 _FURTHER_STEPS = 25_000
+_SCRIPTS = "format.js", "figures.js", "runs.js", "detail.js", "report.js"
 
 
 def render(summary: Summary, runs: Iterable[ListedRun]) -> Iterator[str]:
     """`runs` are the summary's, beginning with those whose calls are most worth showing."""
     template, style, *scripts = (
         (files(__name__) / name).read_text("utf-8")
-        for name in ("report.html", "report.css", "format.js", "figures.js", "runs.js", "report.js")
+        for name in ("report.html", "report.css", *_SCRIPTS)
     )
     script = "\n".join(scripts)
     environment = jinja2.Environment(
@@ -42,6 +48,7 @@ def render(summary: Summary, runs: Iterable[ListedRun]) -> Iterator[str]:
         runs=_runs_as_json(runs, max(10_000, 100_000 - 10 * summary.total.runs)),
         outline=outline,
         words=words,
+        money=words.Money.of_report(summary),
         made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by fullsend-otel {VERSION}",
         style=style,
         script=script,
@@ -52,12 +59,13 @@ def render(summary: Summary, runs: Iterable[ListedRun]) -> Iterator[str]:
 def _runs_as_json(runs: Iterable[ListedRun], steps_with_calls: int) -> Iterator[str]:
     drawn, separator = 0, ""
     for run, _, path in runs:
-        steps: list[Step] = []
-        unread = 0
+        trace, unread = Trace(), 0
         if path and drawn < steps_with_calls + _FURTHER_STEPS:
-            steps, unread = read_steps(RunDirectory(path), with_calls=drawn < steps_with_calls)
+            trace, unread = trace_of(RunDirectory(path), with_calls=drawn < steps_with_calls)
+        steps = steps_of(trace)
         drawn += len(steps)
-        row = msgspec.json.encode(_row(run, _shown(steps), len(steps) + unread))
+        why = _why(run, trace, is_whole=not unread)
+        row = msgspec.json.encode((*_row(run, _shown(steps), len(steps) + unread), why))
         # With no `<` in it, no text can end the element that holds it.
         yield separator + row.decode().replace("<", "\\u003c")
         separator = ",\n"
@@ -68,12 +76,13 @@ def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
     ended = run.ended_at or (datetime.now(UTC) if run.outcome == RUNNING else None)
     start_ns = steps[0].start_ns if steps else 0
     return (
-        (run.run_id, run.trace_id, run.started_at, run.agent, run.work_item_id, run.labels),
+        (run.run_id, run.trace_id, run.started_at, run.agent, words.work_item(run), run.labels),
         (run.outcome, words.ending(run), run.reason, run.next_step, concerns(run)),
+        run.stopped_by_budget,
         (run.iterations, (ended - run.started_at).total_seconds() if ended else None),
-        (run.total_cost_usd, run.estimated_usd, run.cost_source, run.max_cost_usd),
+        (run.reported_usd, run.estimated_usd, run.cost_source, run.max_cost_usd),
         run.unconfirmed_usd,
-        [model[1:-1] for model in model_rows(run)],
+        [(*row[1:7], row.provider or provider_of(row.model)) for row in model_rows(run)],
         [
             (
                 (step.depth, step.kind, step.title, step.failed, step.notes),
@@ -84,6 +93,28 @@ def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
         ],
         all_steps - len(steps),
     )
+
+
+def _why(run: Metrics, trace: Trace, is_whole: bool) -> tuple[object, ...]:
+    if not trace.spans:
+        return (), kinds(run.usd_by_token_kind, run.spend_usd), (), ()
+    why = Explanation(run, trace)
+    causes, gaps = (why.causes(), why.gaps()) if is_whole else ([], [])
+    return causes, why.kinds(), gaps, _context(why.calls)
+
+
+def _context(calls: list[CallFacts]) -> list[tuple[int, int, str]]:
+    """The prompt's size at each request. Of too many, a bar shows a miss or the largest one."""
+    calls = [call for call in calls if call.conversation]
+    size = math.ceil(len(calls) / _MOST_CONTEXT_BARS) or 1
+    shown = (
+        max(calls[place : place + size], key=lambda call: (bool(call.miss), call.tokens.prompt))
+        for place in range(0, len(calls), size)
+    )
+    return [
+        (each.tokens.prompt, each.tokens.cache_read, "miss" if each.miss else each.subagent)
+        for each in shown
+    ]
 
 
 def _shown(steps: list[Step]) -> list[Step]:

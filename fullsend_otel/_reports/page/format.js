@@ -21,20 +21,18 @@ function styled(made, style) {
   return made;
 }
 
-// Gives a function that writes these amounts with one number of decimals, as `Money` in words.py.
-function moneyFor(amounts, ofSteps = false) {
-  const small = ofSteps ? 0.1 : amounts.every((usd) => usd < 1) ? 1 : 0;
-  const fine = amounts.some((usd) => usd < small && Math.round(usd * 1e4) % 100);
-  const digits = fine ? 4 : 2, least = 10 ** -digits;
-  return (usd, source) => {
-    if (source === "unknown" && usd < least / 2) return "unknown";
-    const figure = (usd && Math.max(usd, least))
-      .toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
-    const text = `${usd && usd < least / 2 ? "<" : ""}$${figure}`;
-    return source === "unknown" ? `at least ${text}` : source === "estimated" ? `${text} (estimated)` : text;
-  };
-}
-const dollars = (usd, source) => moneyFor([usd])(usd, source);
+// As `Money` in words.py. Halves go up, though as a float $2.675 is a little less than that.
+const moneyWith = (digits) => (usd, source) => {
+  const least = 10 ** -digits;
+  if (source === "unknown" && usd < least / 2) return "unknown";
+  const figure = (Math.max(usd, least) + 1e-9)
+    .toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+  const text = usd ? `${usd < least / 2 ? "<" : ""}$${figure}` : "$0.00";
+  return source === "unknown" ? `at least ${text}` : source === "estimated" ? `${text} (estimated)` : text;
+};
+const dollars = moneyWith(Number(document.querySelector("main").dataset.decimals));
+const moneyForSteps = (amounts) => moneyWith(amounts.some((usd) => usd < 0.1 && Math.round(usd * 1e4) % 100) ? 4 : 2);
+const compact = (number) => number.toLocaleString("en", { notation: "compact" });
 
 function duration(seconds) {
   if (seconds === null) return "-";
@@ -49,4 +47,15 @@ function shortWorkItem(item) {
   const parts = item.match(/^https?:\/\/[^/]+\/(.+?)(?:\/-)?\/(issues|pull|merge_requests)\/(\d+)\/?$/);
   if (parts) return `${parts[1]}${parts[2] === "merge_requests" ? "!" : "#"}${parts[3]}`;
   return item.replace(/^https?:\/\//, "");
+}
+
+// Gives a function that names each of these work items as briefly as tells it from the others.
+function workItemNames(items) {
+  const names = new Map([...new Set(items)].map((item) => [item, shortWorkItem(item)]));
+  for (const longer of [(item) => item.replace(/^https?:\/\/([^/]+\/)?/, ""), (item) => item]) {
+    const uses = new Map();
+    for (const name of names.values()) uses.set(name, (uses.get(name) ?? 0) + 1);
+    for (const [item, name] of names) if (uses.get(name) > 1) names.set(item, longer(item));
+  }
+  return (item) => names.get(item) ?? item;
 }

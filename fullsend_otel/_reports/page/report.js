@@ -1,6 +1,7 @@
 // The address says what the page shows. A control only changes the address, and `draw` follows it.
-const PAGE = 50, MOST_LABELS = 4;
+const PAGE = 50;
 const allRuns = JSON.parse(byId("data").textContent).map(readRun);
+const workItemName = workItemNames(allRuns.map(({ workItem }) => workItem));
 const collator = new Intl.Collator(undefined, { numeric: true });
 let view, drawnFigures;
 
@@ -21,6 +22,17 @@ function go(address, replace = false) {
   draw();
 }
 
+// Links are drawn anew, so the keyboard's place and the reader's go to the new one with the same key.
+function redraw(control, address) {
+  const section = control.closest("[id]"), top = (each) => each.getBoundingClientRect().top;
+  const [controlTop, sectionTop] = [control, section].map(top);
+  go(address);
+  if (control.classList.contains("opens")) return showOpenRun();
+  const links = [...section.querySelectorAll("a")], twin = links.find((each) => each.dataset.key === control.dataset.key);
+  if (section.id !== "chips") scrollBy(0, twin ? top(twin) - controlTop : top(section) - sectionTop);
+  (twin ?? links[0])?.focus({ preventScroll: !twin || section.id === "chips" });
+}
+
 function link(changes, className, ...children) {
   const made = element("a", className, ...children);
   made.href = addressWith(changes);
@@ -30,16 +42,7 @@ function link(changes, className, ...children) {
     event.stopPropagation();
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    const [section, top] = [made.closest("[id]").id, made.getBoundingClientRect().top];
-    const runId = made.closest(".run")?.dataset.id;
-    go(addressWith(changes));
-    if (made.classList.contains("opens")) return showOpenRun();
-    // The link has been drawn anew, so the keyboard's place and the reader's go to its successor.
-    const twins = [...byId(section).querySelectorAll("a")];
-    const twin = twins.find((each) =>
-      runId ? each.closest(".run")?.dataset.id === runId : each.textContent === made.textContent);
-    (twin ?? twins[0])?.focus({ preventScroll: true });
-    if (runId && twin) scrollBy(0, twin.getBoundingClientRect().top - top);
+    redraw(made, addressWith(changes));
   };
   return made;
 }
@@ -50,6 +53,7 @@ function filterLink(filter, className, ...children) {
   const changes = isSet ? Object.fromEntries(Object.keys(filter).map((key) => [key, null])) : filter;
   const made = link({ ...changes, run: null, rows: null }, className, ...children);
   if (isSet) made.ariaCurrent = true;
+  made.dataset.key = JSON.stringify(filter);
   return made;
 }
 
@@ -59,25 +63,32 @@ function clickable(link, row) {
   return row;
 }
 
-// Every word must be in a run's names. A number matches whole, so that #2 does not find #20.
+// Every word must be in a run's names. A number matches whole, so that #2 does not find #20. By
+// itself it is a work item's number or a label's value, and not a part of a model's name.
 function searchFor(text) {
   const words = text.toLowerCase().split(/\s+/).filter(Boolean).map((word) => {
     const escaped = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-    return [word, new RegExp(`${/^\d/.test(word) ? "(?<!\\d)" : ""}${escaped}${/\d$/.test(word) ? "(?!\\d)" : ""}`)];
+    const pattern = /^\d+$/.test(word) ? `(^|[#!/=-])${word}/?$`
+      : `${/^\d/.test(word) ? "(?<!\\d)" : ""}${escaped}${/\d$/.test(word) ? "(?!\\d)" : ""}`;
+    return [word, new RegExp(pattern, "m")];
   });
+  const lines = (...names) => names.join("\n").toLowerCase();
   return (run) => words.every(([word, pattern]) => {
-    run.names ??= [run.agent, run.workItem, shortWorkItem(run.workItem), run.stopped, ...labelsOf(run),
-      ...run.models.map(({ name }) => name)].join("\n").toLowerCase();
-    return pattern.test(run.names) || (word.length > 5 && `${run.id} ${run.trace}`.includes(word));
+    run.own ??= lines(run.workItem, shortWorkItem(run.workItem), ...labelsOf(run));
+    run.names ??= lines(run.own, run.agent, run.stopped, ...run.models.map(({ model }) => model));
+    return pattern.test(/^\d+$/.test(word) ? run.own : run.names) || (word.length > 5 && `${run.id} ${run.trace}`.includes(word));
   });
 }
 
+// Those that always show, and then the other labels, the most used first.
 function groupings() {
   const asked = JSON.parse(document.querySelector("main").dataset.by), uses = new Map();
   for (const run of allRuns) for (const key of Object.keys(run.labels)) uses.set(key, (uses.get(key) ?? 0) + 1);
-  const labels = [...uses].sort(([, one], [, other]) => other - one).slice(0, MOST_LABELS);
-  const usual = ["agent", "model", "work-item", "outcome", ...labels.map(([key]) => `label:${key}`)];
-  return [...new Map([...asked, ...usual.map((key) => [key])].map((keys) => [`${keys}`, keys])).values()];
+  const providers = new Set(allRuns.flatMap(valuesOf("provider")).filter((name) => name !== NONE));
+  const usual = ["agent", "model", ...(providers.size > 1 ? ["provider"] : []), "work-item", "outcome"];
+  const first = new Map([...asked, ...usual.map((key) => [key])].map((keys) => [`${keys}`, keys]));
+  const labels = [...uses].sort(([, one], [, other]) => other - one).map(([key]) => [`label:${key}`]);
+  return { first: [...first.values()], labels: labels.filter((keys) => !first.has(`${keys}`)) };
 }
 const GROUPINGS = groupings();
 
@@ -94,12 +105,15 @@ function drawControls(filters) {
     `${key === "q" ? "text" : keyName(key)}: ${valueName(key, value)} ×`));
   const clear = Object.fromEntries([...view.keys()].map((key) => [key, null]));
   fill("chips", chips.length ? [...chips, link(clear, "clear", "Clear all")] : []);
+  // So that nothing which gets the focus is under the filters.
+  document.documentElement.style.setProperty("--filters", `${document.querySelector(".filters").offsetHeight}px`);
 }
 
 function drawFigures(runs) {
   fill("tiles", tiles(runs));
   fill("chart", runs.length ? chart(runs) : []);
   fill("breakdowns", runs.length ? breakdowns(runs, GROUPINGS) : []);
+  fill("costliest", costliest(runs));
   fill("attention", attention(runs));
   const agents = new Set(runs.map(({ agent }) => agent));
   byId("advice").hidden = !runs.length;
@@ -118,11 +132,14 @@ function drawList(runs) {
       * ((typeof a === "number" ? a - b : collator.compare(a, b)) || (one.started < other.started ? -1 : 1)));
   const shown = sorted.slice(0, Number(view.get("rows")) || PAGE).map(([, run]) => run), listed = shown.length;
   byId("more").hidden = listed === runs.length;
-  byId("more").onclick = () => go(addressWith({ rows: 2 * listed }), true);
-  const total = totalOf(runs).text(), some = listed < runs.length ? `; the first ${count(listed)} are listed` : "";
+  byId("more").onclick = () => {
+    go(addressWith({ rows: 2 * listed }), true);
+    [...document.querySelectorAll(".run")].find((row) => row.dataset.id === sorted[listed][1].id).querySelector("a").focus();
+  };
+  const total = totalOf(runs).text, some = listed < runs.length ? `; the first ${count(listed)} are listed` : "";
   byId("count").textContent = `${count(runs.length)} of ${count(allRuns.length)}${runs.length ? `, ${total}` : ""}${some}`;
 
-  const id = view.get("run"), open = id && allRuns.find((run) => run.id === id);
+  const id = view.get("run"), open = id && [...runs, ...allRuns].find((run) => run.id === id);
   if (open && !shown.includes(open)) shown.unshift(open);
   fill("notice", id && !open ? [visible(`This report has no run with the id ${id}.`)]
     : open && !runs.includes(open) ? ["The open run does not match the filters, and is not in the totals."]
@@ -142,7 +159,8 @@ function draw() {
     const values = valuesOf(key);
     return values ? (run) => values(run).includes(value) : searchFor(value);
   });
-  const runs = allRuns.filter((run) => tests.every((test) => test(run)));
+  const matching = allRuns.filter((run) => tests.every((test) => test(run)));
+  const runs = partFilters().length ? matching.map(partOf).filter(Boolean) : matching;
   drawControls(filters);
   // Opening a run or sorting changes no figure, and adding up 100,000 runs takes a moment.
   const figures = addressWith({ run: null, sort: null, rows: null });

@@ -1,0 +1,178 @@
+"""Finds out, for each model call in turn, what made it cost what it did."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fullsend_otel._core.calls import Call
+from fullsend_otel._core.price import Price, PriceOf
+from fullsend_otel._core.usage import (
+    NO_USAGE,
+    STANDARD,
+    Context,
+    Request,
+    Tokens,
+    Usage,
+    add_usage,
+)
+
+_REMEMBERED_CONVERSATIONS = 1000
+# Providers cache nothing shorter, and cache in blocks, so a hit may leave a little out.
+_LEAST_MISS_TOKENS, _LEAST_MISS_SHARE = 1024, 0.1
+_CACHE_SECONDS, _LONG_CACHE_SECONDS = 300, 3600
+# A prompt that shrinks below this share has been compacted, and has lost its tool results.
+_COMPACTED_SHARE = 0.9
+# Usual for code and logs.
+_BYTES_TO_A_TOKEN = 3.5
+_LEAST_RESULT_TOKENS = 500
+
+
+class CacheMiss(Struct, gc=False):
+    # What it cost beyond a hit.
+    extra_usd: float
+    tokens: int
+    # "model", "tools", "system_prompt", "pause" or "unknown".
+    cause: str
+
+
+class ToolResult(Struct, gc=False):
+    tool: str
+    bytes: int
+    tokens: int
+
+
+class CallFacts(Struct, gc=False):
+    tokens: Tokens
+    spend_usd: float
+    usd_by_kind: Mapping[str, float]
+    failed: bool = False
+    # From 1, or 0 if it is not known.
+    conversation: int = 0
+    # Its type and number.
+    subagent: str = ""
+    miss: CacheMiss | None = None
+    # The large ones that it is the first to carry.
+    results: Sequence[ToolResult] = ()
+
+
+class _Conversation(Struct):
+    number: int
+    subagent: str
+    last: Call
+    context: Context
+    # How many tokens of its last request should be in the cache now, and for how long.
+    cached: int
+    cache_seconds: int
+
+
+class CallReader:
+    def __init__(self, price_of: PriceOf) -> None:
+        self._price_of = price_of
+        # By their keys, and by the id of their last reply.
+        self._conversations: dict[str, _Conversation] = {}
+        self._numbered = 0
+        self._subagents: dict[str, str] = {}
+        self._of_type: Counter[str] = Counter()
+        self._read: dict[str, Usage] = {}
+
+    def read(self, call: Call) -> CallFacts:
+        request, usage = call.request, call.usage
+        price = self._price_of(call.model, request.billing)
+        priced = replace(request, tokens=usage.tokens, summed=call.remainder)
+        by_kind = price.by_token_kind(priced, usage.spend_usd) if price else {}
+        facts = CallFacts(usage.tokens, usage.spend_usd, by_kind, bool(request.error))
+        add_usage(self._read, call.model, usage)
+        if request.context and usage.tokens.prompt and not call.remainder:
+            self._follow(facts, call, request.context, price)
+        return facts
+
+    def unread_by_kind(self, models: Mapping[str, Usage]) -> Counter[str]:
+        """Of what these totals have beyond the calls, such as an inner run's usage."""
+        by_kind: Counter[str] = Counter()
+        for model, usage in models.items():
+            read = self._read.get(model, NO_USAGE)
+            rest = Request(model, usage.tokens.beyond(read.tokens), turns=0, summed=True)
+            if rest.tokens.total and (price := self._price_of(model, STANDARD)):
+                by_kind.update(price.by_token_kind(rest, usage.spend_usd - read.spend_usd))
+        return by_kind
+
+    def _follow(self, facts: CallFacts, call: Call, context: Context, price: Price | None) -> None:
+        tokens, known = call.usage.tokens, self._conversations
+        before = known.pop(context.follows or context.conversation, None)
+        if before and not _goes_on(before, context, tokens):
+            before = None
+        if before and price:
+            facts.miss = _miss(before, call, context, price)
+        if before and tokens.prompt >= before.last.usage.tokens.prompt * _COMPACTED_SHARE:
+            facts.conversation = before.number
+            facts.results = _results(context, tokens, before.last.usage.tokens)
+        else:
+            facts.conversation = self._numbered = self._numbered + 1
+        facts.subagent = before.subagent if before else self._name(context, facts.conversation)
+
+        # Where a write to the cache costs extra, only what the client asks for is written.
+        is_asked_for = price and price.base.cache_write > price.base.input
+        cached = tokens.cache_read + tokens.cache_write if is_asked_for else tokens.prompt
+        seconds = _LONG_CACHE_SECONDS if tokens.cache_write_1h else _CACHE_SECONDS
+        seconds = before.cache_seconds if before and not tokens.cache_write else seconds
+        now = _Conversation(facts.conversation, facts.subagent, call, context, cached, seconds)
+        for key in (context.conversation, call.request.sent and call.request.id):
+            if key:
+                known[key] = now
+        while len(known) > _REMEMBERED_CONVERSATIONS:
+            del known[next(iter(known))]
+
+    def _name(self, context: Context, conversation: int) -> str:
+        if not (context.subagent_id or context.subagent_type):
+            return ""
+        key, kind = context.subagent_id or f"{conversation}", context.subagent_type or "subagent"
+        if key not in self._subagents:
+            self._of_type[kind] += 1
+            self._subagents[key] = f"{kind} {self._of_type[kind]}"
+        return self._subagents[key]
+
+
+def _goes_on(before: _Conversation, context: Context, tokens: Tokens) -> bool:
+    """A new try at the same task, or a batch of like requests, begins with the same words."""
+    if context.messages:
+        return bool(context.follows) or context.messages > before.context.messages
+    return tokens.prompt >= before.last.usage.tokens.prompt
+
+
+def _miss(before: _Conversation, call: Call, context: Context, price: Price) -> CacheMiss | None:
+    tokens = call.usage.tokens
+    expected = min(before.cached, tokens.prompt)
+    if (lost := expected - tokens.cache_read) < max(
+        _LEAST_MISS_TOKENS, expected * _LEAST_MISS_SHARE
+    ):
+        return None
+    written = max(0, tokens.cache_write - lost)
+    plain = tokens.prompt - expected - written
+    hit = replace(tokens, input=plain, cache_read=expected, cache_write=written)
+    extra_usd = price.of_tokens(tokens) - price.of_tokens(hit)
+    # An agent's output shows a request only once it has been answered.
+    sent_ns = call.start_ns if call.request.sent else call.end_ns
+    causes = {
+        "model": call.model != before.last.model,
+        "tools": context.tools != before.context.tools and not context.follows,
+        "system_prompt": context.system != before.context.system and not context.follows,
+        "pause": sent_ns - before.last.end_ns > before.cache_seconds * 1e9,
+    }
+    cause = next((cause for cause, holds in causes.items() if holds), "unknown")
+    return CacheMiss(min(extra_usd, call.usage.spend_usd), lost, cause) if extra_usd > 0 else None
+
+
+def _results(context: Context, tokens: Tokens, before: Tokens) -> list[ToolResult]:
+    """The prompt has grown by the results and the last reply, some of which may not be kept."""
+    size, growth = sum(size for _, size in context.results), tokens.prompt - before.prompt
+    together = min(size, growth, max(growth - before.output, size / _BYTES_TO_A_TOKEN))
+    results = (
+        ToolResult(tool, part, round(together * part / size))
+        for tool, part in context.results
+        if part
+    )
+    return [result for result in results if result.tokens >= _LEAST_RESULT_TOKENS]
