@@ -29,7 +29,7 @@ class Call(Struct, gc=False):
         """This call, with what another source knows of it."""
         model = other.model if self.usage.unpriced_tokens else self.model
         usage, traced = self.usage.best(other.usage), self.traced or other.traced
-        request = other.request if other.request.context else self.request
+        request = other.request if other.request.sent else self.request
         return replace(self, model=model, usage=usage, traced=traced, request=request)
 
 
