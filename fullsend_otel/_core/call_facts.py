@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fullsend_otel._core.bounded import drop_oldest
 from fullsend_otel._core.calls import Call
 from fullsend_otel._core.price import Price, PriceOf
 from fullsend_otel._core.usage import (
@@ -123,8 +124,7 @@ class CallReader:
         for key in (context.conversation, call.request.sent and call.request.id):
             if key:
                 known[key] = now
-        while len(known) > _REMEMBERED_CONVERSATIONS:
-            del known[next(iter(known))]
+        drop_oldest(known, _REMEMBERED_CONVERSATIONS)
 
     def _name(self, context: Context, conversation: int) -> str:
         if not (context.subagent_id or context.subagent_type):

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Hashable
 
+from fullsend_otel._core.bounded import drop_oldest
 from fullsend_otel._core.holds import Refusal
 
 _TIMES = 5
@@ -34,5 +35,4 @@ class Repeats:
         times = times + 1 if use == (call, result) else 1
         self._last[conversation] = (call, result), times
         self.is_looping |= times >= _TIMES
-        if len(self._last) > _REMEMBERED_CONVERSATIONS:
-            del self._last[next(iter(self._last))]
+        drop_oldest(self._last, _REMEMBERED_CONVERSATIONS)

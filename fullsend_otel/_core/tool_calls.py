@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from fullsend_otel._core.bounded import drop_oldest
 from fullsend_otel._core.fields import label, table
 
 _TYPE_KEYS = ("subagent_type", "agent_type", "agent_name", "agent")
@@ -35,8 +36,7 @@ class ToolCalls:
 
     def called(self, call_id: object, name: object) -> None:
         self._names[label(call_id)] = label(name)
-        if len(self._names) > _REMEMBERED_CALLS:
-            del self._names[next(iter(self._names))]
+        drop_oldest(self._names, _REMEMBERED_CALLS)
 
     def sized(self, call_id: object, content: object) -> tuple[str, int]:
         return self._names.get(label(call_id)) or "a tool", _text_bytes(content)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
+from fullsend_otel._core.bounded import drop_oldest
 from fullsend_otel._core.fields import label
 from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.repeats import Repeats, digest
@@ -75,8 +76,7 @@ class Conversations:
             for call in reply.tool_names.items():
                 self._tool_calls.called(*call)
             self._tasks |= reply.tasks
-            while len(self._tasks) > _REMEMBERED_TASKS:
-                del self._tasks[next(iter(self._tasks))]
+            drop_oldest(self._tasks, _REMEMBERED_TASKS)
         reply.tool_names, reply.tasks = {}, {}
 
     def context_of(self, request: ModelRequest, bound: Bound) -> Context:

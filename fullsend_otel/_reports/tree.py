@@ -44,8 +44,9 @@ def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | lis
     spend = spend_of_cap(run.spend_usd, run.cost_source, run.unconfirmed_usd, run.max_cost_usd)
     if run.reported_usd and run.estimated_usd:
         spend += f": {words.parts(Total.of(run), dollars)}"
-    money = words.Money.of_steps([usd for usd, _ in (*why.causes(), *why.kinds())])
-    width = max((len(money(usd)) for usd, _ in why.causes()), default=0)
+    causes, kinds = why.causes(), why.kinds()
+    money = words.Money.of_steps([usd for usd, _ in (*causes, *kinds)])
+    width = max((len(money(usd)) for usd, _ in causes), default=0)
     rest = run.after_outer_run
     but = f", but for the {dollars(rest.spend_usd)} that came after its end" if rest else ""
     return {
@@ -57,8 +58,8 @@ def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | lis
         "Started": f"{run.started_at:%Y-%m-%d %H:%M} UTC",
         "Outcome": words.ending(run) + (run.reason and f": {run.reason}"),
         "Spend": spend,
-        "Why": [f"{money(usd):<{width}}  {cause}" for usd, cause in why.causes()],
-        "By kind": ", ".join(f"{money(usd)} {kind}" for usd, kind in why.kinds()),
+        "Why": [f"{money(usd):<{width}}  {cause}" for usd, cause in causes],
+        "By kind": ", ".join(f"{money(usd)} {kind}" for usd, kind in kinds),
         "Not shown": why.gaps(),
         "Resumes": run.resumes,
         "Job": last.resumes and f"{words.job_spend(last)} in all, up to {last.run_id}",

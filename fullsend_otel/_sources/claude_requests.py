@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import anthropic_tokens
+from fullsend_otel._core.bounded import drop_oldest
 from fullsend_otel._core.fields import Json, count, label, table, tables
 from fullsend_otel._core.tool_calls import ToolCalls
 from fullsend_otel._core.usage import Billing, Context, Request, Tokens, UsageEvent
@@ -124,8 +125,7 @@ class Requests:
         if subagent:
             self._last_of_subagent[subagent] = request
         self._streamed[batch.name, message_id] = _Streamed(request, batch, usage, request_id, final)
-        if len(self._streamed) > _REMEMBERED:
-            del self._streamed[next(iter(self._streamed))]
+        drop_oldest(self._streamed, _REMEMBERED)
         batch.prompt_tokens += tokens.prompt
         batch.unfinished += not final
         return [request, *self.side_requests(usage, model, session)]

@@ -1,0 +1,10 @@
+"""Keeps what a long run remembers within a bound."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def drop_oldest(entries: dict[Any, Any], keep: int) -> None:
+    while len(entries) > keep:
+        del entries[next(iter(entries))]
