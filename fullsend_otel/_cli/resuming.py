@@ -7,7 +7,6 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.state import Resumed
@@ -18,10 +17,8 @@ from fullsend_otel._sources.stream import runtime_of_command
 from fullsend_otel._stores import stopped_command
 from fullsend_otel._stores.locations import default_output_dir
 from fullsend_otel._stores.stopped_command import StoppedCommand
-from fullsend_otel._supervision.loop import Agent, Supervisor
-
-if TYPE_CHECKING:
-    from fullsend_otel._fullsend.wrapper import Wrapper
+from fullsend_otel._supervision.loop import Agent
+from fullsend_otel._supervision.runner import Runner
 
 _HEADROOM = 1.5
 
@@ -46,11 +43,9 @@ class Resumption:
             log.warning(f"no conversation of {runtime.name}'s is known, so it starts a new one")
 
 
-def leave_resumable(
-    supervisor: Supervisor | Wrapper, flags: Sequence[str], argv: Sequence[str]
-) -> str:
+def leave_resumable(runner: Runner, flags: Sequence[str], argv: Sequence[str]) -> str:
     """Returns the command that goes on with its run, or nothing if there is none."""
-    run = supervisor.live_run
+    run = runner.live_run
     options, run_dir = run.options, run.recorder.path
     if run.state.outcome != "degraded" or not run_dir:
         return ""
@@ -59,7 +54,7 @@ def leave_resumable(
     flags.append("--hard-cap" if options.limits.hard_cap else "--soft-cap")
     if budgets := options.budgets:
         flags.append(f"--budgets={budgets.path.absolute()}")
-    session = supervisor.session if isinstance(supervisor, Supervisor) else ""
+    session = runner.session
     store = budgets.store_name if budgets else ""
     try:
         command = StoppedCommand(flags, [*argv], os.getcwd(), run.start.span_id, session, store)

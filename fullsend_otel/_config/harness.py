@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fullsend_otel._config import document
+from fullsend_otel._config import document, fullsend_config
 from fullsend_otel._config.document import Field
 from fullsend_otel._config.remote_base import read_remote_base
 from fullsend_otel._core.errors import ConfigError
@@ -68,11 +68,9 @@ def load_harness(path: Path, fullsend_dir: Path | None = None) -> Harness:
 
 def _find_fullsend_dir(path: Path) -> Path:
     folders = path.resolve().parents
+    marks = *fullsend_config.FILES, ".fullsend-cache"
     for depth, folder in enumerate(folders):
-        if folder.name == ".fullsend" or (
-            depth < 3
-            and any((folder / name).exists() for name in ("config.yaml", ".fullsend-cache"))
-        ):
+        if folder.name == ".fullsend" or (depth < 3 and any((folder / m).exists() for m in marks)):
             return folder
     return next((folder.parent for folder in folders[:2] if folder.name == "harness"), folders[0])
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from fullsend_otel._config import document
+from fullsend_otel._config import document, fullsend_config
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._waiting import BackgroundCall
 
@@ -30,7 +30,7 @@ def read_remote_base(reference: str, root: Path) -> document.Field:
     cached = root / ".fullsend-cache/resources/sha256" / digest / "content"
     if cached.is_file():
         origin, content = str(cached), document.read_bytes(cached)
-    elif _allowed(url, root / "config.yaml"):
+    elif _allowed(url, root):
         origin, content = shown, _fetch(url, shown)
     else:
         raise ConfigError(
@@ -42,11 +42,11 @@ def read_remote_base(reference: str, root: Path) -> document.Field:
     return document.parse(content, shown)
 
 
-def _allowed(url: str, config: Path) -> bool:
+def _allowed(url: str, root: Path) -> bool:
     path = unquote(unquote(urlsplit(url).path))
-    if not config.is_file() or ".." in re.split(r"[/\\]", path) or "\\" in url:
+    if ".." in re.split(r"[/\\]", path) or "\\" in url:
         return False
-    prefixes = [entry.text() for entry in document.load(config)["allowed_remote_resources"].items()]
+    prefixes = fullsend_config.allowed_prefixes(root)
     # The whole host must match: https://example.com is also a prefix of https://example.com.test.
     return any(url.startswith(p) and p.split("/")[2:3] == url.split("/")[2:3] for p in prefixes)
 

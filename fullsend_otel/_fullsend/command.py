@@ -30,7 +30,7 @@ class Command:
                 self.agent = self.agent or word
         temporary = Path(os.environ.get("TMPDIR") or "/tmp")
         self.output_dir = Path(flags.get("--output-dir") or temporary / "fullsend")
-        self.fullsend_dir = Path(flags.get("--fullsend-dir", ""))
+        self.fullsend_dir = Path(flags.get("--fullsend-dir") or ".fullsend")
         self.keeps_sandbox = flags.get("--keep-sandbox", "false") != "false"
         # The harness is known to have a validation, which then guards the post-script.
         self.validates = False
@@ -55,20 +55,11 @@ class Command:
 
     def _harness(self) -> Harness | None:
         """None for a stock harness, which fullsend fetches."""
-        from fullsend_otel._config import document
+        from fullsend_otel._config.fullsend_config import harness_source
         from fullsend_otel._config.harness import load_harness
 
-        root, source = self.fullsend_dir, ""
-        config = root / "config.yaml"
-        for entry in document.load(config)["agents"].items() if config.exists() else ():
-            try:
-                name, location = "", entry.text()
-            except ConfigError:
-                if entry["enabled"].text().lower() == "false":
-                    continue
-                name, location = entry["name"].text(), entry["source"].text()
-            if (name or PurePath(location.partition("#")[0]).stem).lower() == self.agent.lower():
-                source = location  # The last entry of a name counts.
+        root = self.fullsend_dir
+        source = harness_source(root, self.agent)
         if "://" in source:
             # A harness at a URL reads as the base of an empty one.
             with tempfile.NamedTemporaryFile("w", suffix=".yaml") as child:

@@ -16,7 +16,7 @@ from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._fullsend.cut_short import OutputAndTranscripts, times_in_output
-from fullsend_otel._fullsend.ending import ending, stopped_by
+from fullsend_otel._fullsend.ending import ending
 from fullsend_otel._fullsend.iterations import HALF_A_CENT, ImportedIteration, settle
 from fullsend_otel._fullsend.upstream_run import UpstreamRun
 from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
@@ -97,8 +97,9 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
     state.over_budget = any(told and told.over_budget for told in (totals, root, upstream.stop))
     state.skipped, state.upstream_run = upstream.trace.skipped, upstream.identity
     last = iterations[-1] if iterations else None
+    cut_short = bool(last and last.runtime and not last.runtime.finished)
     state.stop_reason, state.detail = ending(
-        upstream, last.state if last else None, bool(last and last.cut_short)
+        upstream, last.state if last else None, None, cut_short
     )
     if state.over_budget:
         state.events.append(announcements.retry_suppressed(state.iterations + 1).event(end_ns))
@@ -158,15 +159,11 @@ def _iterations(
             state = IterationState(number, _span_id(start.span_id, number), *times)
         else:
             state = IterationState(0, start.span_id, start.start_ns, end_ns)
-        recorded, model = span and recorded_in(span), totals.model or settings.model
-        imported = ImportedIteration(state, recorded or None, settings.prices, model, warn)
+        state.runtime = recorded_in(span).runtime or totals.runtime
+        model = totals.model or settings.model
+        imported = ImportedIteration(state, span, settings.prices, model, warn)
         stream = OutputAndTranscripts(invocation, partial(upstream.transcripts, number))
-        imported.read(upstream.output(number), totals.runtime, stream)
-        if span and recorded:
-            state.stopped_by = "timeout" if stopped_by(span) == "timeout" else ""
-            state.exit_code = recorded.exit_code
-            state.stream_error |= recorded.stream_error
-            state.error = span.error and (state.error or "failed")
+        imported.read(upstream.output(number), stream)
         iterations.append(imported)
     return iterations
 

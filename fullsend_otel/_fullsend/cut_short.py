@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -13,13 +12,11 @@ from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import anthropic_tokens
 from fullsend_otel._core.fields import Json, label, table
-from fullsend_otel._core.usage import Report, Request, Tokens, Unseen, UsageEvent
+from fullsend_otel._core.usage import Mark, Report, Request, Tokens, Unseen, UsageEvent
 from fullsend_otel._fullsend.upstream_run import UpstreamRun, chunks
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.documents import Documents
 from fullsend_otel._sources.stream import Stream
-
-_SESSION = re.compile(rb'"session_id": ?"([\w-]+)"')
 
 
 class OutputAndTranscripts(Stream):
@@ -27,24 +24,24 @@ class OutputAndTranscripts(Stream):
 
     def __init__(self, invocation: Invocation, transcripts: Callable[[], list[Path]]) -> None:
         super().__init__(invocation)
-        self._transcripts, self._session, self._reported = transcripts, "", False
+        self._transcripts, self._reported, self._closed = transcripts, False, False
         self._requests: dict[str, Request] = {}
 
     def feed(self, chunk: bytes) -> list[UsageEvent]:
-        if not self._session and (match := _SESSION.search(chunk)):
-            self._session = match[1].decode()
         return self._noted(super().feed(chunk))
 
     def close(self) -> list[UsageEvent]:
-        events = self._noted(super().close())
-        if self._reported or not self._session:
+        if self._closed:
+            return []
+        self._closed, events = True, self._noted(super().close())
+        if self._reported or not self.session:
             return events
         requests, confirmed = self._requests, set()
         # Each content block repeats its message, and each iteration the earlier ones' files.
         for entry in chain.from_iterable(_objects(chunks(path)) for path in self._transcripts()):
             message = table(entry.get("message"))
             key, tokens = label(message.get("id")), anthropic_tokens(table(message.get("usage")))
-            if entry.get("sessionId") == self._session and tokens.output > 1:  # 1 is a placeholder
+            if entry.get("sessionId") == self.session and tokens.output > 1:  # 1 is a placeholder
                 new = Request(label(message.get("model")), turns=int(not entry.get("isSidechain")))
                 known = requests.get(key, new)
                 requests[key] = replace(known, tokens=known.tokens + tokens.beyond(known.tokens))
@@ -59,8 +56,12 @@ class OutputAndTranscripts(Stream):
         return [*events, Report(None, used, turns, batches, billing=listed[0].billing)]
 
     def _noted(self, events: list[UsageEvent]) -> list[UsageEvent]:
-        self._requests |= {e.id: e for e in events if isinstance(e, Request) and e.id}
-        self._reported |= any(isinstance(event, Report) for event in events)
+        for event in events:
+            if isinstance(event, Mark) and not event.is_total:  # The agent was started again.
+                self._requests, self._reported = {}, False
+            elif isinstance(event, Request) and event.id:
+                self._requests[event.id] = event
+            self._reported |= isinstance(event, Report)
         return events
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fullsend_otel._core.state import IterationState
 from fullsend_otel._fullsend.upstream_run import UpstreamRun
-from fullsend_otel._fullsend.upstream_trace import recorded_in
+from fullsend_otel._fullsend.upstream_trace import UpstreamTrace, recorded_in
 from fullsend_otel._telemetry.spans import Span
 
 _DETAILS = {
@@ -12,37 +14,65 @@ _DETAILS = {
     "timeout": "the last iteration ran past timeout_minutes",
     "error": "fullsend or its agent failed; fullsend's own output says why",
 }
-_BY_ERROR = {"context cancel": "cancelled", "timed out": "timeout"}
+_BY_ERROR = {"context cancel": "cancelled", "agent timed out": "timeout"}
 
 
-def ending(upstream: UpstreamRun, last: IterationState | None, cut_short: bool) -> tuple[str, str]:
+class Watched(NamedTuple):
+    """What fullsend's files lack, and only a wrapper sees."""
+
+    exit_status: int
+    # The last validation's result, "passed" or "failed".
+    verdict: str
+    timed_out: bool
+
+
+def ending(
+    upstream: UpstreamRun | None,
+    last: IterationState | None,
+    watched: Watched | None = None,
+    cut_short: bool = False,
+) -> tuple[str, str]:
     """The stop reason, and words for it where the usual ones do not fit.
 
     `cut_short` says that the output of the `last` iteration stops before the agent's result.
     """
-    root, totals = upstream.trace.root, upstream.metrics
-    if upstream.stop:
+    trace = upstream.trace if upstream else UpstreamTrace([])
+    root, totals = trace.root, upstream.metrics if upstream else None
+    if upstream and upstream.stop:
         return upstream.stop.stop_reason, upstream.stop.detail
     if root and not root.error:
-        return "verified", "the pre-script skipped the run" if upstream.trace.skipped else ""
+        return "verified", "the pre-script skipped the run" if trace.skipped else ""
     if recorded_in(root).over_budget or (totals and totals.over_budget):
-        return "max_cost_usd", _DETAILS["max_cost_usd"]
-    if root:
-        error, span = root.error.lower(), upstream.trace.agents.get(last.number if last else 0)
-        stop_reason = (
+        reason = "max_cost_usd"
+    elif root:
+        error = root.error.lower()
+        reason = (
             next((reason for words, reason in _BY_ERROR.items() if words in error), "")
-            or stopped_by(span)
+            or stopped_by(trace.agents.get(last.number if last else 0))
             or ("max_iterations" if "validation failed" in error else "error")
         )
-        return stop_reason, _DETAILS.get(stop_reason, "")
+    elif watched:
+        reason = _by_exit(watched, agent_failed=bool(last and last.error))
     # fullsend writes metrics.json and the root span unless it is killed.
-    if upstream.trace.root_id or (cut_short and not totals):
-        return "killed", ""
-    if cut_short:
+    elif trace.root_id or (cut_short and not totals):
+        reason = "killed"
+    elif cut_short:
         return "cancelled", "the agent was cancelled, or timed out, before its result"
-    if last and last.stream_error:
+    elif last and last.stream_error:
         return "error", last.error
-    return "unverified", "with no root span, fullsend's files do not say how the run ended"
+    else:
+        return "unverified", "with no root span, fullsend's files do not say how the run ended"
+    return reason, _DETAILS.get(reason, "")
+
+
+def _by_exit(watched: Watched, agent_failed: bool) -> str:
+    if watched.exit_status == 0 and (watched.verdict or not agent_failed):
+        return "verified"
+    if watched.exit_status > 128:
+        return "killed"
+    if watched.timed_out:
+        return "timeout"
+    return "max_iterations" if watched.verdict == "failed" else "error"
 
 
 def stopped_by(agent: Span | None) -> str:

@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-import re
-import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fullsend_otel._core.errors import BudgetExhausted
 from fullsend_otel._core.limits import DOLLAR_METERS
-from fullsend_otel._core.usage import RunningTotal
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.cut_short import OutputAndTranscripts
 from fullsend_otel._fullsend.ending import stopped_by
-from fullsend_otel._fullsend.iterations import HALF_A_CENT
+from fullsend_otel._fullsend.iterations import complete
+from fullsend_otel._fullsend.launch import find_launch
 from fullsend_otel._fullsend.sandbox import Sandbox
 from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs
-from fullsend_otel._fullsend.upstream_run import UpstreamRun, chunks
+from fullsend_otel._fullsend.upstream_run import Tail, UpstreamRun
 from fullsend_otel._fullsend.upstream_trace import recorded_in
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.base import Invocation
 
-_AGENT = re.compile(
-    rf"(?:^|[&;|])\s*(?:exec )?(?:\S*/)?({'|'.join(RUNTIMES)})(?= [^&;|]*(?:--print|[ -]json\b))"
-)
 _HIDDEN = ".stopped"
 _UNGATED = (
-    "fullsend started its agent without asking, so its iterations cannot be gated. They are still "
-    "counted, and at a limit the sandbox is deleted, which loses its work and may come late"
+    "fullsend's agent does not start through our openshell, so its iterations cannot be gated. "
+    "They are still counted, and at a limit the sandbox is deleted, which loses its work and may "
+    "come late"
+)
+_UNKNOWN_LAUNCH = (
+    "the command with which fullsend starts its agent is not recognised. Its iterations are still "
+    "gated and counted, but at a hard cap the sandbox is deleted, which loses its work"
 )
 
 
@@ -47,7 +49,8 @@ class Follower:
         self._earlier = set(command.output_dir.glob("*/"))
         # The number of the last iteration that fullsend wanted, allowed or not.
         self._number = 0
-        self._offset = self._requests_at_cap = 0
+        self._requests_at_cap = 0
+        self._tail = Tail()
         self._copy: Path | None = None
         self._stops_itself = self._timed_out = False
         self._hidden: list[Path] = []
@@ -65,19 +68,26 @@ class Follower:
             return call if self._may_download(Path(call[-1])) else None
         if self.sandbox.deleting:
             return None
-        if call[1] != "exec" or self.ungated or not (agent := _AGENT.search(call[-1])):
+        if call[1] != "exec" or self.ungated:
             return call
-        name, before, after = agent[1], call[-1][: agent.end()], call[-1][agent.end() :]
-        if not self._begin(self._number + 1, [name, *after.replace("'", "").split()]):
+        launch, outputs = find_launch(call[-1]), self.upstream.outputs if self.upstream else {}
+        newest = max(outputs, default=0)
+        if not launch:
+            # Whatever it is called, the agent is the command for which fullsend opens this file.
+            if newest <= self._number or not outputs[newest]:
+                return call
+            self._run.warnings.once(_UNKNOWN_LAUNCH)
+        if iteration := self.running:  # fullsend falls back to another model.
+            if self._run.limits.hard_cap and self._run.interrupt(iteration):
+                return None
+        elif not self._begin(max(newest, self._number + 1), launch.argv if launch else []):
             return None
-        if not (self.upstream and self._number in self.upstream.outputs):
+        if self._copy or self._number not in outputs:
             self.warn_of_missing_directory()
             self._copy = self.sandbox.copy_output()
-        remaining = self._run.limits.hard_cap and self._run.remaining_usd()
-        # Claude Code compares with no tolerance, and ten times $0.10 is just under $1.
-        flags = RUNTIMES[name].with_budget([name], remaining - 1e-9)[1:] if remaining else ()
+        flags = self._budget_flags(launch.argv[0]) if launch else ()
         self._stops_itself = bool(flags)
-        return [*call[:-1], f"{before} {shlex.join(flags)}{after}"] if flags else call
+        return [*call[:-1], launch.with_flags(flags)] if launch and flags else call
 
     def poll(self) -> None:
         if upstream := self.upstream or self.find():
@@ -112,20 +122,21 @@ class Follower:
         if not (iteration := self._run.current):
             return
         span = self.upstream.trace.agents.get(self._number) if self.upstream else None
-        told = recorded_in(span)
-        if told.cost_usd > iteration.state.usage.reported_usd + 2 * HALF_A_CENT:
-            self._run.charge(iteration, [RunningTotal(told.cost_usd, covers_all=True)])
-        exit_code, how = told.exit_code, stopped_by(span)
-        # An agent that timed out goes on spending unseen, so a hard cap allows no retry.
+        complete(iteration, span, partial(self._run.charge, iteration))
+        # An agent that timed out may go on spending unseen, so a hard cap allows no retry.
         no_retry = self._run.limits.hard_cap or self._run.limits.hit(self._run.usage)
-        timed_out = self._timed_out or bool(how == "timeout" and no_retry)
-        error = how or (f"exit status {exit_code}" if exit_code else "")
-        self._run.end(iteration, error, exit_code=exit_code or 0, timed_out=timed_out)
+        timed_out = self._timed_out or bool(stopped_by(span) == "timeout" and no_retry)
+        self._run.end(iteration, exit_code=iteration.state.exit_code or 0, timed_out=timed_out)
 
     def restore_hidden_iterations(self) -> None:
         for folder in self._hidden:
             with suppress(OSError):
                 folder.with_suffix(_HIDDEN).rename(folder)
+
+    def _budget_flags(self, agent: str) -> Sequence[str]:
+        remaining = self._run.limits.hard_cap and self._run.remaining_usd()
+        # Claude Code compares with no tolerance, and ten times $0.10 is just under $1.
+        return RUNTIMES[agent].with_budget([agent], remaining - 1e-9)[1:] if remaining else ()
 
     def _may_download(self, destination: Path) -> bool:
         """fullsend validates and publishes the repository only if it can download it."""
@@ -159,14 +170,16 @@ class Follower:
         run = self._run
         upstream.refresh()
         run.note(upstream_run=upstream.identity)
+        has_sandbox = upstream.outputs or (upstream.trace.spans and not upstream.trace.root)
+        if has_sandbox and not self.sandbox.has_asked:
+            self._give_up_gating()
         for number in (n for n in upstream.iterations if n > self._number):
             self.end_iteration()
             if self.sandbox.deleting and not self.cut_at:
                 break  # The run is cancelled.
             told = recorded_in(upstream.trace.agents.get(number))
             if told.cost_usd or next(upstream.output(number), b""):
-                self.ungated = True
-                run.warnings.once(_UNGATED)
+                self._give_up_gating()
             # If the sandbox is gone, fullsend may give up before it asks, but a retry was due.
             if self.ungated or self.cut_at:
                 self._begin(number, [])
@@ -176,9 +189,13 @@ class Follower:
             if (current := run.current) and current.runtime and current.runtime.finished:
                 self.end_iteration()
 
+    def _give_up_gating(self) -> None:
+        self.ungated = True
+        self._run.warnings.once(_UNGATED)
+
     def _begin(self, number: int, argv: list[str]) -> bool:
         self.end_iteration()
-        self._number, self._offset, self._copy = number, 0, None
+        self._number, self._tail, self._copy = number, Tail(), None
         try:
             iteration = self._run.begin()
         except BudgetExhausted:
@@ -193,8 +210,7 @@ class Follower:
 
     def _read_output(self, iteration: LiveIteration) -> None:
         path = self._copy or (self.upstream.outputs.get(self._number) if self.upstream else None)
-        for chunk in chunks(path, self._offset):
-            self._offset += len(chunk)
+        for chunk in self._tail.new_chunks(path):
             self._run.feed(iteration, chunk)
 
     def _agent_ended(self) -> None:

@@ -1,11 +1,13 @@
 """Settles what each iteration cost, from its output, its span and the run's totals.
 
 The output is exact, a span is rounded to cents, and the totals say nothing of iterations. Each
-adds only what the ones before it lack, so nothing counts twice.
+adds only what the ones before it lack, so nothing counts twice. Following and importing both
+read an iteration here.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
@@ -14,29 +16,74 @@ from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.price import split
-from fullsend_otel._core.state import IterationState
-from fullsend_otel._core.usage import NO_TOKENS, Counts, Request, RunningTotal, Tokens
-from fullsend_otel._fullsend.upstream_trace import Recorded
+from fullsend_otel._core.state import IterationState, RunState
+from fullsend_otel._core.usage import (
+    NO_TOKENS,
+    Counts,
+    Request,
+    RunningTotal,
+    Tokens,
+    Usage,
+    UsageEvent,
+)
+from fullsend_otel._fullsend.ending import stopped_by
+from fullsend_otel._fullsend.upstream_trace import Recorded, recorded_in
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources.stream import Stream
+from fullsend_otel._telemetry.spans import Span
 
 HALF_A_CENT = 0.005
+
+
+def complete(
+    iteration: LiveIteration,
+    span: Span | None,
+    add: Callable[[list[UsageEvent]], object],
+    rounding: float = 2 * HALF_A_CENT,
+) -> None:
+    """Once an iteration's output has been fed, add what its transcripts and its span have."""
+    state, told = iteration.state, recorded_in(span)
+    add(iteration.stream.close() if iteration.stream else [])
+    iteration.close_stream()
+    state.runtime, state.provider = state.runtime or told.runtime, state.provider or told.provider
+    add(unshown(told, state.usage, state, rounding, state.usage.reported_usd))
+    if span:
+        state.exit_code = told.exit_code
+        state.stream_error |= told.stream_error
+        state.error = span.error and (stopped_by(span) or state.error or "failed")
+
+
+def unshown(
+    told: Recorded,
+    counted: Usage,
+    state: IterationState | RunState,
+    rounding: float,
+    reported_usd: float = 0.0,
+) -> list[UsageEvent]:
+    """What fullsend recorded beyond what is `counted`, for a tally that has `reported_usd`."""
+    events: list[UsageEvent] = []
+    tokens = in_our_terms(told.tokens, state.runtime).beyond(counted.tokens)
+    if tokens.total and not counted.reported_usd:
+        events.append(Request(state.model or told.model, tokens, turns=0, summed=True))
+    if (cost_usd := told.cost_usd - counted.reported_usd) > rounding:
+        events.append(RunningTotal(reported_usd + cost_usd, covers_all=True))
+    if (tool_calls := told.tool_calls - counted.tool_calls) > 0:
+        events.append(Counts(tool_calls=tool_calls))
+    return events
 
 
 class ImportedIteration(LiveIteration):
     def __init__(
         self,
         state: IterationState,
-        span: Recorded | None,
+        span: Span | None,
         prices: Prices,
         model: str,
         warn: Callable[[str], None],
     ) -> None:
-        super().__init__(state, Meter(prices.find, Limits()), (span and span.model) or model, warn)
-        self.span = span
-        self.span_cost = span.cost_usd if span else 0.0
-        # Its output stops before the agent's result.
-        self.cut_short = False
+        told = recorded_in(span)
+        super().__init__(state, Meter(prices.find, Limits()), told.model or model, warn)
+        self.span, self.span_cost = span, told.cost_usd
 
     @property
     def tokens(self) -> Tokens:
@@ -48,18 +95,13 @@ class ImportedIteration(LiveIteration):
             return False
         return self.span is None or max(cost_usd, self.state.usage.spend_usd) < 2 * HALF_A_CENT
 
-    def read(self, output: Iterable[bytes], runtime: str, stream: Stream) -> None:
+    def read(self, output: Iterable[bytes], stream: Stream) -> None:
         self.stream = stream
         for chunk in output:
             self.add(stream.feed(chunk))
-        self.close_stream()
-        self.cut_short = bool(stream.runtime and not stream.runtime.finished)
-        state, span = self.state, self.span or Recorded()
-        state.runtime = state.runtime or span.runtime or runtime
-        state.provider = state.provider or span.provider
-        if not state.usage.reported_usd:
-            self.add_tokens(in_our_terms(span.tokens, state.runtime).beyond(self.tokens))
-        self.add([Counts(tool_calls=max(0, span.tool_calls - state.usage.tool_calls))])
+        # The span's cost is left to `settle`, which knows the exact total.
+        complete(self, self.span, self.add, rounding=math.inf)
+        self.state.stopped_by = "timeout" if stopped_by(self.span) == "timeout" else ""
 
     def add_tokens(self, tokens: Tokens, model: str = "", cost_usd: float = 0.0) -> None:
         if tokens.total or cost_usd:

@@ -20,7 +20,7 @@ from fullsend_otel._run.environment import child_environment
 # answer, so no agent starts and no work leaves the sandbox.
 _OPENSHELL = """#!/bin/sh
 case "$*" in
-"sandbox create "*|"sandbox download "*|"sandbox exec "*json*) ;;
+"sandbox create "*|"sandbox download "*|"sandbox exec "*) ;;
 *) exec {0} "$@";;
 esac
 answer=$({1} -IS -c {2} {3} "$@" 2>/dev/null)
@@ -42,6 +42,8 @@ class Sandbox:
         """`folder` is private, and goes first on fullsend's PATH."""
         self.name = ""
         self.deleting = False
+        # fullsend goes through our `openshell`.
+        self.has_asked = False
         self._folder = folder
         self._copy: Path | None = None
         self._deletion: subprocess.Popen[bytes] | None = None
@@ -66,6 +68,7 @@ class Sandbox:
         """`decide` gives the arguments for the real `openshell`, or None to refuse the call."""
         with self._socket.accept()[0] as caller, caller.makefile("rb") as file:
             call = os.fsdecode(file.read()).split("\0")
+            self.has_asked = True
             if "--name" in call[:-1]:
                 self.named(call[call.index("--name") + 1])
             if len(call) < 2 or not (arguments := decide(call)):

@@ -14,7 +14,7 @@ from fullsend_otel._telemetry import spans
 
 _STEP = re.compile(
     r"\s*[•✓✗→] (Creating sandbox: ([\w.-]+)$|Iteration 1 of|Running agent$|Running validation"
-    r"|Validation passed|Validation failed|Run skipped by pre-script)"
+    r"|Validation passed|Validation failed|Run skipped by pre-script|Agent exceeded its budget)"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -23,6 +23,7 @@ class Steps:
     def __init__(self, run: LiveRun, follower: Follower) -> None:
         # The last validation's result, "passed" or "failed".
         self.verdict = ""
+        self.timed_out = False
         self._run, self._follower, self._rest = run, follower, b""
         self._validating: tuple[IterationState, int] | None = None
 
@@ -38,13 +39,13 @@ class Steps:
         if sandbox:
             follower.sandbox.named(sandbox)
         follower.poll()
-        if follower.running and not self._validating:
+        if step == "Agent exceeded its budget":  # of time
+            self.timed_out = True
+        elif follower.running and not self._validating:
             return  # The agent may have printed this line.
-        if step == "Iteration 1 of":
+        elif step == "Iteration 1 of":
             follower.command.validates = True
-        elif (
-            step == "Running agent" and not follower.upstream
-        ):  # Its iteration's folder comes later.
+        elif step == "Running agent" and not follower.upstream:
             follower.warn_of_missing_directory()
         elif step == "Run skipped by pre-script":
             run.note(skipped=not run.last)

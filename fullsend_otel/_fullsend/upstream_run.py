@@ -187,3 +187,21 @@ def chunks(path: Path | None, offset: int = 0) -> Iterator[bytes]:
         with path.open("rb") as file:
             file.seek(offset)
             yield from iter(lambda: file.read(2**20), b"")
+
+
+class Tail:
+    """Reads an iteration's output as it grows. fullsend starts it afresh at a model fallback."""
+
+    def __init__(self) -> None:
+        self._head, self._offset = b"", 0
+
+    def new_chunks(self, path: Path | None) -> Iterator[bytes]:
+        if path and self._head:
+            with path.open("rb") as file:
+                if file.read(len(self._head)) != self._head:
+                    self._head, self._offset = b"", 0
+                    yield b"\n"
+        for chunk in chunks(path, self._offset):
+            self._head += chunk[: 2**16 - len(self._head)]
+            self._offset += len(chunk)
+            yield chunk

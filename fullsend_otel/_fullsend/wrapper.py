@@ -2,83 +2,73 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import shutil
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from fullsend_otel._core.contract import Rank, Stop, stop_by_outer_run
 from fullsend_otel._core.explain import UNCHECKED
-from fullsend_otel._core.usage import Request, Unseen
+from fullsend_otel._core.usage import Unseen
 from fullsend_otel._fullsend.command import Command
-from fullsend_otel._fullsend.ending import ending
+from fullsend_otel._fullsend.ending import Watched, ending
 from fullsend_otel._fullsend.follower import Follower
+from fullsend_otel._fullsend.iterations import unshown
 from fullsend_otel._fullsend.sandbox import Sandbox
 from fullsend_otel._fullsend.steps import Steps
 from fullsend_otel._fullsend.upstream_metrics import StopNote
 from fullsend_otel._fullsend.upstream_run import STOP
 from fullsend_otel._run.environment import child_environment
-from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.options import Options
-from fullsend_otel._run.result import RunResult
 from fullsend_otel._stores.files import replace_file, socket_folder
-from fullsend_otel._supervision.child import Child, ChildContext
+from fullsend_otel._supervision.child import Child
 from fullsend_otel._supervision.console import STDOUT, Console
-from fullsend_otel._supervision.guard import Guard
-from fullsend_otel._supervision.signals import Signals
+from fullsend_otel._supervision.runner import Runner
 from fullsend_otel._supervision.stdin import Recording, Replay
 
 _POLL_SECONDS = 0.02
 
 
-class Wrapper:
-    """Takes the place of a `Supervisor`, because fullsend has its own loop."""
-
-    result: RunResult
-
+class Wrapper(Runner):
     def __init__(self, options: Options, command: Command, console: Console, quiet: bool) -> None:
-        self._options, self._command, self._quiet = options, command, quiet
+        super().__init__(options, console)
+        self._command, self._quiet = command, quiet
         options.prints = False
         console.may_hold_back = False  # That would stop fullsend's recording, not its agent.
-        self._context = ChildContext(console, Signals(), Guard())
         self._lock, self._exited, self._fault = threading.Lock(), threading.Event(), ""
 
     def run(self) -> int:
-        signals = self._context.signals
-        with (
-            closing(self._context.guard),
-            ExitStack() as cleanup,
-            started(self._options) as run,
-        ):
-            self.live_run = run
-            cleanup.callback(shutil.rmtree, folder := socket_folder(), ignore_errors=True)
-            self._sandbox = Sandbox(folder)
-            self._follower = Follower(run, self._command, self._sandbox)
-            self._steps = Steps(run, self._follower)
-            if limit := run.room().reached:
-                stop = stop_by_outer_run(limit)
-                run.stop(stop._replace(rank=Rank.BARRED))
-            status = 124 if run.loop.barred or signals.received else self._run_fullsend(folder)
-            self._conclude(status)
-        self.result, state, upstream = run.result, run.state, self._follower.upstream
+        status = super().run()
+        run, upstream = self.live_run, self._follower.upstream
+        state = run.state
         if upstream and (run.loop.barred or state.interrupted or self._sandbox.deleting):
             note = StopNote(
                 1, state.stop_reason, run.result.reason, state.iterations, state.over_budget
             )
             with suppress(OSError):  # Only a later import needs this file.
                 replace_file(upstream.path / STOP, msgspec.json.encode(note) + b"\n")
-        if signals.received and state.stop_reason == "cancelled":
-            return 128 + signals.received
-        return 124 if state.outcome == "degraded" else status or int(bool(self._fault))
+        return status
 
-    def flush(self) -> None:
-        self._context.flush(timed_out=self.result.stop_reason == "timeout")
+    def _work(self) -> int:
+        run, folder = self.live_run, socket_folder()
+        try:
+            self._sandbox = Sandbox(folder)
+            self._follower = Follower(run, self._command, self._sandbox)
+            self._steps = Steps(run, self._follower)
+            if limit := run.room().reached:
+                run.stop(stop_by_outer_run(limit)._replace(rank=Rank.BARRED))
+            barred = run.loop.barred or self._context.signals.received
+            status = 124 if barred else self._run_fullsend(folder)
+            if not self._cannot_start:
+                self._conclude(status)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        return status or int(bool(self._fault))
 
     def _run_fullsend(self, folder: Path) -> int:
         run, signals, status = self.live_run, self._context.signals, 128
@@ -90,8 +80,7 @@ class Wrapper:
             child = Child(self._context, self._command.argv, env, Replay(Recording(False), b""))
             status = child.wait(self._on_output, 0, self._must_stop, lambda: 0.1).status
         except OSError as error:
-            status = 127 if error.errno == errno.ENOENT else 126
-            self._fault = f"cannot start {self._command.argv[0]}: {error.strerror}"
+            status = self._failed_to_start(self._command.argv[0], error)
         finally:
             self._exited.set()
             thread.join()
@@ -147,20 +136,13 @@ class Wrapper:
         upstream, last = follower.upstream, run.last.state if run.last else None
         if upstream and (totals := upstream.metrics):
             run.note(over=totals.over_budget)  # fullsend may have a cap of its own.
-            if (missed := totals.cost_usd - run.usage.reported_usd) > 1e-6:
-                run.charge(None, [Request(totals.model, cost_usd=missed, turns=0, summed=True)])
+            if missed := unshown(totals, run.usage, run.state, rounding=1e-6):
+                run.charge(None, missed)
         elif not (upstream or last or run.state.skipped) and (status == 0 or self._sandbox.name):
             follower.warn_of_missing_directory()
             run.charge(None, [Unseen("fullsend's iterations were not found")])
-
-        if upstream and upstream.trace.root:
-            run.note(skipped=upstream.trace.skipped)
-            reason, detail = ending(upstream, last, cut_short=False)
-        elif status == 0 and (verdict or not (last and last.error)):
-            reason, detail = "verified", ""
-        else:
-            failure = "max_iterations" if verdict == "failed" else "error"
-            reason, detail = "killed" if status > 128 else failure, ""
+        run.note(skipped=bool(upstream and upstream.trace.skipped))
+        reason, detail = ending(upstream, last, Watched(status, verdict, self._steps.timed_out))
         if reason == "verified" and not (detail or verdict or self._command.validates):
             detail = f"fullsend succeeded{UNCHECKED}"
         limited = run.loop.barred or (last and last.stopped_by)  # Then the run knows its ending.

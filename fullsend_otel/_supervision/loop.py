@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import time
@@ -15,19 +14,15 @@ from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.text import plural, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import child_environment
-from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import Options
-from fullsend_otel._run.result import RunResult
 from fullsend_otel._sources.stream import runtime_of_command, shows_each_request
 from fullsend_otel._supervision import diagnosis
 from fullsend_otel._supervision.agent import AgentProcess, Display
 from fullsend_otel._supervision.capture import Capture, Excerpt
-from fullsend_otel._supervision.child import Child, ChildContext, Exit
+from fullsend_otel._supervision.child import Child, Exit
 from fullsend_otel._supervision.console import STDERR, Console
-from fullsend_otel._supervision.guard import Guard
-from fullsend_otel._supervision.signals import Signals
+from fullsend_otel._supervision.runner import Runner
 from fullsend_otel._supervision.stdin import Recording, Replay
 from fullsend_otel._supervision.work_tree import WorkTree
 from fullsend_otel._telemetry import spans
@@ -69,9 +64,7 @@ class StuckLimit:
     work_tree: WorkTree = field(default_factory=WorkTree)
 
 
-class Supervisor:
-    live_run: LiveRun
-
+class Supervisor(Runner):
     def __init__(
         self,
         options: Options,
@@ -80,57 +73,40 @@ class Supervisor:
         console: Console,
         stuck_limit: StuckLimit | None = None,
     ) -> None:
-        self._options = options
+        super().__init__(options, console)
         options.prints = agent.display == "raw"
         self._agent = agent
         self._validation = validation
         self._stuck_limit = stuck_limit
-        self._context = ChildContext(console, Signals(), Guard())
         self._stdin = Recording(needed_again=options.limits.max_iterations > 1)
         self._feedback = b""
         self._feedback_file = os.devnull
-        self._agent_status = self._cannot_start = self._stuck_iterations = 0
-        self._timed_out = False
+        self._agent_status = self._stuck_iterations = 0
         self._last_agent: AgentProcess | None = None
 
     @property
-    def result(self) -> RunResult:
-        return self.live_run.result
-
-    @property
     def session(self) -> str:
-        """The conversation that a later run may go on with."""
         found = self._last_agent.session() if self._last_agent else ""
         return found if re.fullmatch(r"\w[\w-]{0,200}", found) else self._agent.session
 
-    def run(self) -> int:
-        """Returns the command's exit status."""
-        signals = self._context.signals
-        with closing(self._context.guard), started(self._options) as run:
-            self.live_run = run
-            self._context.console.may_hold_back = not run.limits.act_in_flight
-            if refusal := self._agent.refusal:
-                self._cannot_start = 2
-                detail = f"the command is refused: {refusal}"
-                run.stop(Stop("error", detail, "correct the command", Rank.FINAL))
-            elif run.start.proxy and not run.loop.barred:
-                log.info("reading model traffic through a local proxy; --no-proxy turns that off")
-            for argv in (self._agent.argv, self._agent.retry_argv):
-                diagnosis.warn_if_usage_is_hidden(run, argv)
-            while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
-                self._iterate(each)
-            if signals.received and not run.loop.verified:
-                run.stop(signals.cancellation())
-        result = run.result
-        self._timed_out = result.stop_reason == "timeout"
-        if result.stop_reason == "cancelled":
-            return 128 + signals.received
-        if result.outcome == "failed":
-            return self._cannot_start or (0 if self._validation else self._agent_status) or 1
-        return 124 if result.outcome == "degraded" else 0
-
-    def flush(self) -> None:
-        self._context.flush(timed_out=self._timed_out)
+    def _work(self) -> int:
+        run, signals = self.live_run, self._context.signals
+        self._context.console.may_hold_back = not run.limits.act_in_flight
+        if refusal := self._agent.refusal:
+            self._cannot_start = 2
+            detail = f"the command is refused: {refusal}"
+            run.stop(Stop("error", detail, "correct the command", Rank.FINAL))
+        elif run.start.proxy and not run.loop.barred:
+            log.info("reading model traffic through a local proxy; --no-proxy turns that off")
+        for argv in (self._agent.argv, self._agent.retry_argv):
+            diagnosis.warn_if_usage_is_hidden(run, argv)
+        while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
+            self._iterate(each)
+        if signals.received and not run.loop.verified:
+            run.stop(signals.cancellation())
+        if run.result.outcome == "complete":
+            return 0
+        return (0 if self._validation else self._agent_status) or 1
 
     def _iterate(self, iteration: LiveIteration) -> None:
         run, state, validation = self.live_run, iteration.state, self._validation
@@ -242,13 +218,6 @@ class Supervisor:
                 f"\nThe last validation {problem}. Its output:\n\n{excerpt.text()}".encode()
             )
         return problem
-
-    def _failed_to_start(self, program: str, error: OSError) -> int:
-        self._cannot_start = 127 if error.errno == errno.ENOENT else 126
-        log.error(f"cannot start {program}: {error.strerror}")
-        detail = f"a command could not be started: {error.strerror}"
-        self.live_run.stop(Stop("error", detail, rank=Rank.FINAL))
-        return self._cannot_start
 
     def _env(self, iteration: LiveIteration, proxied: bool = True) -> dict[str, str]:
         env = child_environment(self.live_run, iteration, proxied=proxied)

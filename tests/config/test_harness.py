@@ -224,6 +224,16 @@ def test_a_remote_base_is_fetched_but_its_script_is_never_run(origin):
     assert not Path("ran").exists()
 
 
+def test_the_base_layer_may_allow_a_fetch_and_an_empty_list_above_it_forbids_all(origin):
+    reference = f"base: {origin[0]}/ok/base.yaml#sha256={digest(BASE)}"
+    Path(".fullsend/config.yaml").rename(".fullsend/config.base.yaml")
+    write(".fullsend/config.yaml", "allowed_remote_resources: ['https://other.test/']")
+    assert load(reference).max_cost_usd == 4
+    write(".fullsend/config.yaml", "allowed_remote_resources: []")
+    with pytest.raises(ConfigError, match="allowed_remote_resources"):
+        load(reference)
+
+
 def test_upstreams_cache_comes_first_and_is_checked(origin):
     reference = f"base: {origin[0]}/other/base.yaml#sha256={digest(BASE)}"
     cached = write(f".fullsend/.fullsend-cache/resources/sha256/{digest(BASE)}/content", BASE)

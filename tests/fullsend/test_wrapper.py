@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from fullsend_otel._fullsend.launch import find_launch
+
 from support import COMMAND, cli, events, fullsend, metrics, run_dirs, spans, wait_for
 from support.fullsend import PUBLISHED, SANDBOX, install, requests_served
 
@@ -75,6 +77,24 @@ def test_a_harness_at_a_url_gives_its_cap_and_a_flag_outranks_it():
     assert requests_served() == 12
 
 
+@pytest.mark.parametrize(
+    ("base", "overlay"),
+    [
+        ("agents: [{name: fix, source: harness/mine.yaml}]", None),
+        ("agents: [{name: fix, source: harness/mine.yaml}]", "agents: [{name: FIX, model: opus}]"),
+        ("agents: [harness/fix.yaml]", "agents: [{name: fix, source: harness/mine.yaml}]"),
+    ],
+)
+def test_the_harness_is_found_in_the_default_directory_and_in_both_layers(base, overlay):
+    env = install([4, 4], harness="max_cost_usd: 0.3")
+    Path(".fullsend/config.yaml").unlink()
+    Path(".fullsend/config.base.yaml").write_text(base)
+    if overlay:
+        Path(".fullsend/config.yaml").write_text(overlay)
+    done = cli("run", "--", "fullsend", "run", "fix", "--output-dir=output", env=env)
+    assert (done.returncode, requests_served()) == (124, 4)
+
+
 def test_a_bad_harness_starts_nothing():
     done = wrap(install([1], harness="max_cost_usd: -1"), status=2)
     assert "mine.yaml" in done.stderr
@@ -128,6 +148,71 @@ def test_a_hard_cap_publishes_only_validated_work(scenario, status, published, o
     assert PUBLISHED.exists() is published
     assert metrics().get("over_budget", False) is over_budget
     assert metrics()["stop_reason"] == ("verified" if published else "max_cost_usd")
+
+
+PINNED = '"$FULLSEND_CLAUDE_BIN" --print --verbose --output-format stream-json'
+
+
+@pytest.mark.parametrize("output", ["output", "elsewhere"])
+@pytest.mark.parametrize("falls_back", [0, 2])
+def test_a_pinned_agent_is_capped_and_a_fallback_is_no_iteration(falls_back, output):
+    env = install([4, 20], passes=2, program=PINNED, falls_back=falls_back, output=output)
+    done = wrap(env, *HARD_CAP, "--max-iterations", 2, status=0)
+    assert requests_served() == 10 and PUBLISHED.exists()
+    assert metrics().items() >= {"iterations": 2, "cost_source": "reported"}.items()
+    assert metrics()["total_cost_usd"] == pytest.approx(1)
+    assert spans(name="agent")[0]["attributes"]["exit_code"] == 0
+    assert ("not found" in done.stderr) is (output == "elsewhere")
+
+
+def test_a_launch_that_is_not_recognised_is_gated_and_warned_of_before_it_spends():
+    done = wrap(install([4] * 5, program="agent --events"), *CAP, status=124)
+    assert done.stderr.index("is not recognised") < done.stderr.index("iteration 1")
+    assert "cannot be gated" not in done.stderr
+    assert requests_served() == 12 and metrics()["iterations"] == 3
+
+
+@pytest.mark.parametrize(
+    ("command", "agent", "with_flag"),
+    [
+        (f"a && {PINNED} 'x'", "claude", f"a && {PINNED} -f 'x'"),
+        (
+            '${N:+"$N"} "$B" --output-format stream-json --verbose',
+            "claude",
+            '${N:+"$N"} "$B" --output-format stream-json -f --verbose',
+        ),
+        (
+            'echo "it\'s"; "$PI" --print --mode json',
+            "pi",
+            'echo "it\'s"; "$PI" --print --mode json -f',
+        ),
+        (
+            "guard -c 'x y' /bin/sh -c 'printf '\\''--mode json'\\'' | $C exec --json -'",
+            "codex",
+            """guard -c 'x y' /bin/sh -c 'printf '"'"'--mode json'"'"' | $C exec --json -f -'""",
+        ),
+        ("claude --version; find . -name '*.jsonl'; scan --format json; echo \"", None, None),
+    ],
+)
+def test_a_launch_is_known_by_its_output_flags(command, agent, with_flag):
+    launch = find_launch(command)
+    assert (launch and launch.argv[0]) == agent
+    assert (launch and launch.with_flags(["-f"])) == with_flag
+
+
+@pytest.mark.parametrize("untraced", [False, True])
+def test_a_timeout_that_fullsend_does_not_retry_is_a_timeout(untraced):
+    env = install([1, 1], times_out=True, kills_late_agent=True, untraced=untraced)
+    wrap(env, *CAP, status=124)
+    assert (metrics()["stop_reason"], metrics()["iterations"]) == ("timeout", 1)
+
+
+@pytest.mark.parametrize("untraced", [False, True])
+def test_spend_that_only_fullsend_recorded_counts_as_in_an_import(untraced):
+    wrap(install([1, 1], passes=2, unshown_usd=0.25, untraced=untraced), *CAP, status=0)
+    cli("import", "output", "--output-dir", "imported")
+    (copy,) = run_dirs("imported")
+    assert metrics()["spend_usd"] == pytest.approx(0.7) == metrics(copy)["spend_usd"]
 
 
 @pytest.mark.parametrize(
@@ -255,7 +340,7 @@ def test_without_the_directory_the_cap_still_holds():
 
 def test_without_the_gate_the_sandbox_is_deleted_at_the_cap():
     done = wrap(install([4, 4, 4, 0], direct=True, hangs=True), *CAP, status=124)
-    assert "cannot be gated" in done.stderr
+    assert done.stderr.index("cannot be gated") < done.stderr.index("past 80%")
     assert metrics()["spend_usd"] == pytest.approx(1.2)
     assert metrics()["over_budget"] is True
     assert not PUBLISHED.exists()

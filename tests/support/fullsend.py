@@ -33,6 +33,10 @@ def install(plan, *, passes=0, loop=True, harness="", **scenario):
     `direct`: fullsend does not look on PATH. `output`: it writes elsewhere.
     `times_out`: fullsend gives up on each agent after a minute, as its spans tell it.
     `failed_deletes`: how many deletions of the sandbox fail at first.
+    `program`: what stands for `claude --print ... stream-json` in the launch.
+    `falls_back`: the first model is not served, so each iteration starts its agent twice.
+    `kills_late_agent`: with `times_out`, it does not retry, and its error names the timeout.
+    `untraced`: it writes no spans. `unshown_usd`: spend that only its spans and totals have.
     `copies`: it only leaves that recorded run, and exits 0.
     """
     scenario |= {"plan": plan, "passes": passes, "loop": loop}
@@ -87,10 +91,12 @@ class Fullsend:
                 self.replay(validation)
                 self.error = "" if self.number == SCENARIO["passes"] else "validation failed"
                 print(FAILED if self.error else "  ✓ Validation passed", flush=True)
-            if not self.error:
+            if not self.error or SCENARIO.get("kills_late_agent"):
                 break
         if self.error == "validation failed" and self.passes_after_the_loop():
             self.error = ""
+        if self.error and SCENARIO.get("kills_late_agent"):
+            self.error = "agent timed out after 55s without completing (timeout: 1m0s)"
         self.replay(end)
         if not self.error:
             self.replay(post_script)
@@ -130,18 +136,30 @@ class Fullsend:
     def agent(self, arguments, command):
         if SCENARIO.get("pi"):
             command = command.partition("claude --")[0] + "pi --print --mode json 'Run the task'"
-        argv = [self.openshell, *arguments.split(), "sh", "-c", command]
-        env, self.cost = os.environ | {"ITERATION": str(self.number)}, 0
+        if program := SCENARIO.get("program"):
+            command = re.sub("claude --print .* stream-json", program, command)
+        for served in [False] * SCENARIO.get("falls_back", 0) + [True]:
+            self.launch([*arguments.split(), "sh", "-c", command], served)
+        self.cost += SCENARIO.get("unshown_usd", 0)
+        self.status, self.reported = max(-1, self.client.wait()), self.reported + self.cost
+        self.status = -1 if SCENARIO.get("times_out") else self.status
+        self.span("agent", self.status and f"agent exited with code {self.status}")
+        if SCENARIO.get("kills_late_agent"):
+            print("  → Agent exceeded its budget; terminating its processes", flush=True)
+
+    def launch(self, arguments, served):
+        env = os.environ | {"ITERATION": str(self.number), "SERVED": "1" * served}
+        self.cost = 0
         with (self.folder / f"iteration-{self.number}/output.jsonl").open("wb", 0) as output:
+            argv = [self.openshell, *arguments]
             self.client = subprocess.Popen(argv, stdout=subprocess.PIPE, env=env)
             for line in self.client.stdout:
                 output.write(line)
                 self.cost = json.loads(line).get("total_cost_usd", self.cost)
-        self.status, self.reported = max(-1, self.client.wait()), self.reported + self.cost
-        self.status = -1 if SCENARIO.get("times_out") else self.status
-        self.span("agent", self.status and f"agent exited with code {self.status}")
 
     def span(self, name, error=""):
+        if SCENARIO.get("untraced"):
+            return
         for request in _lines(RECORDED / "pass-second" / NAME / "run-telemetry.jsonl"):
             (span,) = request["resourceSpans"][0]["scopeSpans"][0]["spans"]
             if span["name"] == name:
@@ -159,7 +177,7 @@ class Fullsend:
         ]
         if name == "agent":
             span["spanId"] = f"{self.number:016x}"
-        seconds = 60 if SCENARIO.get("times_out") else 5
+        seconds = 55 if SCENARIO.get("kills_late_agent") else 60 if SCENARIO.get("times_out") else 5
         span["endTimeUnixNano"] = str(time.time_ns())
         span["startTimeUnixNano"] = str(time.time_ns() - seconds * 10**9)
         span["status"] = {"code": 2, "message": error} if error else {"code": 1}
@@ -199,6 +217,11 @@ def agent(command):
     )
     number, given = int(os.environ["ITERATION"]), re.search(r"--max-budget-usd (\S+)", command)
     budget = float(given[1]) if given and not SCENARIO.get("ignores_budget") else float("inf")
+    if not os.environ["SERVED"]:
+        say(first | {"session_id": "abandoned", "uuid": "init"})
+        failure = {"type": "result", "subtype": "success", "is_error": True, "total_cost_usd": 0}
+        say(failure | {"session_id": "abandoned", "result": "The model is not available."})
+        sys.exit(1)
     say(first)
     made = 0
     while made < SCENARIO["plan"][number - 1] and made / 10 < budget - 1e-9:

@@ -23,6 +23,7 @@ from fullsend_otel._stores.run_directory import TELEMETRY
 from fullsend_otel._supervision.agent import Display
 from fullsend_otel._supervision.console import Console
 from fullsend_otel._supervision.loop import Agent, StuckLimit, Supervisor, Validation
+from fullsend_otel._supervision.runner import Runner
 
 if TYPE_CHECKING:
     from fullsend_otel._cli.github import GitHubStep
@@ -215,21 +216,21 @@ def command(
     if fullsend:
         from fullsend_otel._fullsend.wrapper import Wrapper
 
-        supervisor: Supervisor | Wrapper = Wrapper(options, fullsend, console, quiet)
+        runner: Runner = Wrapper(options, fullsend, console, quiet)
     else:
-        supervisor = Supervisor(options, agent, validation, console, stuck_limit)
+        runner = Supervisor(options, agent, validation, console, stuck_limit)
     try:
-        status = supervisor.run()
+        status = runner.run()
     except ProxyError as error:
         log.error(_no_proxy(error))
-        supervisor.flush()
+        runner.flush()
         raise SystemExit(2) from None
     if resumption:
-        resumption.result = supervisor.result
-    _summarise(supervisor.live_run, leave_resumable(supervisor, own_flags, argv))
+        resumption.result = runner.live_run.result
+    _summarise(runner.live_run, leave_resumable(runner, own_flags, argv))
     if step:
-        step.finish(options.name, supervisor.result)
-    supervisor.flush()
+        step.finish(options.name, runner.live_run.result)
+    runner.flush()
     raise SystemExit(status)
 
 
