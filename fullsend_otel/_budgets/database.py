@@ -65,6 +65,10 @@ class Database:
         self._connected = threading.local()
         sa.event.listen(self._engine, "connect", self._on_connect, insert=True)
 
+    @property
+    def is_a_new_file(self) -> bool:
+        return self.is_sqlite and not os.path.exists(self._url.database or "")
+
     def transact(
         self,
         work: Callable[[sa.Connection], T],

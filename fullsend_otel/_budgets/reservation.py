@@ -19,6 +19,7 @@ from fullsend_otel._budgets.database import Database, StoreError, UncertainCommi
 from fullsend_otel._budgets.ledger import RunAccounts
 from fullsend_otel._budgets.schema import RELEASED, milliseconds
 from fullsend_otel._budgets.shared import SharedBudgets
+from fullsend_otel._config import ci
 from fullsend_otel._config.budgets import BudgetsFile
 from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.order import Order
@@ -128,6 +129,8 @@ class Reservation:
     def reserve(self, run_id: str, cap_usd: float) -> None:
         """Takes as long as `wait_seconds`, if other runs have reserved all that is left."""
         self._want(run_id, cap_usd)
+        if ci.job_url() and self._database.is_a_new_file:
+            log.warning(words.NEW_STORE_IN_CI)
         try:
             if self._scopes:
                 self._accept(self._wait_for_room(self._ask()))

@@ -11,6 +11,11 @@ from msgspec.structs import replace
 from fullsend_otel._core.shared_budget import NANO, Balance
 from fullsend_otel._core.state import Scalar
 
+NEW_STORE_IN_CI = (
+    "this CI job starts a new, empty budget store. If its runner is thrown away afterwards, the "
+    "shared budgets limit only this job; set FULLSEND_OTEL_STORE to a PostgreSQL database"
+)
+
 
 def refusal(balance: Balance) -> str:
     if balance.frozen:

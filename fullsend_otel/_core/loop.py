@@ -96,7 +96,7 @@ class Loop:
             self.refuse(iteration, Refusal(meter.outer_room.reached, "", levels_up=1), now_ns)
             return meter.outer_room.reached
         if hit and not iteration.stopped_by and iteration is self.current:
-            self._warn_before_stop(hit[0], now_ns)
+            self.warn_if_near_cap(now_ns, hit[0])
             iteration.stopped_by, self.state.interrupted = hit[0], True
             news = Announcement("interrupting", f"interrupting iteration {iteration.number}")
             self.news.append(self._explaining(news, hit[0], self._limits_reached()))
@@ -110,7 +110,7 @@ class Loop:
         if limit not in METERS:
             self._meter.halted = self._meter.halted or refusal
         if not state.refused_by:
-            self._warn_before_stop("" if refusal.levels_up else limit, now_ns)
+            self.warn_if_near_cap(now_ns, "" if refusal.levels_up else limit)
             state.refused_by, state.interrupted = limit, True
             self.news.append(self._explaining(Announcement("interrupting", ""), limit, stop.detail))
         if iteration and iteration is self.current:
@@ -135,10 +135,13 @@ class Loop:
         self.start = replace(self.start, limits=self._meter.limits)
         self.state.shared_budget, self._shared_budget_stop = budget, stop
 
-    def warn_if_near_cap(self, now_ns: int) -> None:
-        if not self.state.near_cap and self.start.limits.near_cap(usage := self._meter.usage):
+    def warn_if_near_cap(self, now_ns: int, stopping_at: str = "") -> None:
+        """A large request can stop a run whose spend is still under `warn_at`."""
+        limits, usage = self.start.limits, self._meter.usage
+        is_near = limits.near_cap(usage) or (stopping_at in DOLLAR_METERS and limits.dollar_cap)
+        if is_near and not self.state.near_cap:
             self.state.near_cap = True
-            self.announce(announcements.budget_warning(self.start.limits, usage), now_ns)
+            self.announce(announcements.budget_warning(limits, usage), now_ns)
 
     def announce(self, announcement: Announcement, now_ns: int) -> None:
         """Its event goes on the open iteration's span, or else on the run's."""
@@ -210,13 +213,6 @@ class Loop:
             news = announcements.retry_suppressed(state.iterations + 1)
             self.announce(self._explaining(news, "max_cost_usd", cause), now_ns)
         return stop
-
-    def _warn_before_stop(self, limit: str, now_ns: int) -> None:
-        """A large request can stop a run whose spend is still under `warn_at`."""
-        if limit in DOLLAR_METERS and not self.state.near_cap and self.start.limits.dollar_cap:
-            self.state.near_cap = True
-            warning = announcements.budget_warning(self.start.limits, self._meter.usage)
-            self.announce(warning, now_ns)
 
     def _explaining(self, news: Announcement, reason: str, cause: str) -> Announcement:
         if reason in self._explained:

@@ -33,6 +33,14 @@ def test_the_override_that_names_the_most_keys_applies(store):
     assert [each["max_cost_usd"] for each in accounts()] == [4, 3, 2]
 
 
+def test_a_ci_job_that_starts_an_empty_store_says_that_it_may_limit_nothing(monkeypatch, caplog):
+    define("{name: all, max_cost_usd: 5}")
+    monkeypatch.setenv("CI_JOB_URL", "https://ci.test/jobs/1")
+    for _ in range(2):
+        spend(0.1, max_cost_usd=1)
+    assert caplog.text.count("starts a new, empty budget store") == 1
+
+
 def test_an_override_keeps_the_limits_that_it_does_not_name():
     overrides = "[{team: a, max_cost_usd: unlimited}]"
     define(f"{{name: b, per: [team], max_cost_usd: 2, max_runs: 1, overrides: {overrides}}}")

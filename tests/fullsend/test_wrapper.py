@@ -109,9 +109,14 @@ def test_a_harness_that_fullsend_will_not_run_gives_no_cap():
     assert requests_served() == 8
 
 
-def test_a_loop_of_ours_around_fullsend_still_runs_and_says_that_it_cannot_cap():
-    done = wrap(install([1]), *CAP, "--validate", "true", status=0)
-    assert "neither seen nor capped" in done.stderr
+@pytest.mark.parametrize(("flags", "requests"), [(CAP, 12), (HARD_CAP, 10)])
+def test_a_loop_of_ours_around_fullsend_counts_and_caps_all_its_tries(flags, requests):
+    done = wrap(install([4, 4]), *flags, "--validate", "false", "--max-iterations", 5, status=124)
+    assert requests_served() == requests
+    (outer,) = (run for run in map(metrics, run_dirs()) if "outer_run_id" not in run)
+    assert (outer["iterations"], outer["stop_reason"]) == (2, "max_cost_usd")
+    assert outer["spend_usd"] == pytest.approx(requests / 10)
+    assert "local proxy" not in done.stderr
 
 
 def test_the_proxy_gives_way_to_a_hard_cap():

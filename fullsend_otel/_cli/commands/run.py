@@ -185,11 +185,11 @@ def command(
             arguments = loaded.run_arguments(given)
         fullsend = fullsend_run(argv)
         if fullsend and (validate is not None or feedback or retry_command or stuck_limit):
+            if not retry_command:  # That may be any agent, which needs the usual cap.
+                arguments |= fullsend.cap_arguments(given, loaded)
+            hard_cap = arguments.get("hard_cap", True)
+            agent.argv = fullsend.as_inner_run(hard_cap, given.get("output_dir"))
             fullsend = None
-            log.warning(
-                "fullsend is run as any other command, so its spend is neither seen nor capped; "
-                "leave out --validate, --feedback, --retry-command and --stop-if-stuck"
-            )
         elif fullsend:
             arguments, loaded = fullsend.run_arguments(given, loaded), None
         if validate_timeout_minutes is None:
