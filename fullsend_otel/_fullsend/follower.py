@@ -134,6 +134,11 @@ class Follower:
                 folder.with_suffix(_HIDDEN).rename(folder)
 
     def _budget_flags(self, agent: str) -> Sequence[str]:
+        if agent == "codex" and self._run.limits.act_in_flight:
+            self._run.warnings.once(
+                "Codex in a sandbox shows its usage only when an iteration ends, so the limits act "
+                "only between iterations"
+            )
         remaining = self._run.limits.hard_cap and self._run.remaining_usd()
         # Claude Code compares with no tolerance, and ten times $0.10 is just under $1.
         return RUNTIMES[agent].with_budget([agent], remaining - 1e-9)[1:] if remaining else ()

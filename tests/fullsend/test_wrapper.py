@@ -177,6 +177,11 @@ def test_a_launch_that_is_not_recognised_is_gated_and_warned_of_before_it_spends
     assert requests_served() == 12 and metrics()["iterations"] == 3
 
 
+def test_a_hard_cap_says_that_it_cannot_see_codex_in_time():
+    done = wrap(install([1], passes=1, program='"$BIN" exec --json'), *HARD_CAP, status=0)
+    assert "limits act only between iterations" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("command", "agent", "with_flag"),
     [
