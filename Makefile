@@ -6,7 +6,7 @@ OFFLINE := tests/support/offline.sh
 export GOFLAGS += -p=1
 
 .PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-traffic test-lowest test-kills \
-	bench bench-admission bench-deadlines
+	bench bench-admission bench-deadlines picture
 
 # One stamp for each set of extras, so that the demo installs no test tools.
 .venv/.base: pyproject.toml
@@ -41,6 +41,11 @@ lint: .venv/.lint
 # Needs npm, tmux, and the right to make a network namespace.
 test-agents: .venv/.test .tools/agents/.installed .tools/frameworks/.installed
 	$(OFFLINE) $(BIN)/pytest -q -m agents
+
+# The README's picture. It works in an empty /srv of its own, so that the paths in it are short.
+picture: .venv/.test .tools/agents/.installed
+	$(OFFLINE) sh -c 'mount -t tmpfs tmpfs /srv && cd /srv && \
+		PYTHONPATH="$$0/tests" "$$0/$(BIN)/python" "$$0/docs/terminal_picture.py"' "$(CURDIR)"
 
 # Needs the right to make a network namespace.
 test-proxy: .venv/.test
