@@ -40,4 +40,7 @@ label = click.option(
 output_dir = click.option(
     "--output-dir", type=PATH, help="Where run directories go.  [env: FULLSEND_OTEL_DIR]"
 )
+look_in = click.option(
+    "--output-dir", type=FOLDER, help="Where to look for runs.  [env: FULLSEND_OTEL_DIR]"
+)
 prices = click.option("--prices", type=PATH, help="A file that adds or overrides models' prices.")

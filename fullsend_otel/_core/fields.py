@@ -25,6 +25,14 @@ def read_json(document: bytes) -> object:
         return LENIENT.decode(valid_unicode(json.dumps(value, ensure_ascii=False)))
 
 
+def json_object(document: bytes) -> Json:
+    """Empty if the document is damaged, or is no object."""
+    try:
+        return table(read_json(document))
+    except (ValueError, RecursionError):
+        return {}
+
+
 def table(value: object) -> Json:
     return value if type(value) is dict else _EMPTY
 

@@ -17,7 +17,7 @@ from fullsend_otel._fullsend.iterations import complete
 from fullsend_otel._fullsend.launch import find_launch
 from fullsend_otel._fullsend.sandbox import Sandbox
 from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs
-from fullsend_otel._fullsend.upstream_run import Tail, UpstreamRun
+from fullsend_otel._fullsend.upstream_run import GrowingOutput, UpstreamRun
 from fullsend_otel._fullsend.upstream_trace import recorded_in
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
@@ -50,7 +50,7 @@ class Follower:
         # The number of the last iteration that fullsend wanted, allowed or not.
         self._number = 0
         self._requests_at_cap = 0
-        self._tail = Tail()
+        self._output = GrowingOutput()
         self._copy: Path | None = None
         self._stops_itself = self._timed_out = False
         self._hidden: list[Path] = []
@@ -200,7 +200,7 @@ class Follower:
 
     def _begin(self, number: int, argv: list[str]) -> bool:
         self.end_iteration()
-        self._number, self._tail, self._copy = number, Tail(), None
+        self._number, self._output, self._copy = number, GrowingOutput(), None
         try:
             iteration = self._run.begin()
         except BudgetExhausted:
@@ -215,7 +215,7 @@ class Follower:
 
     def _read_output(self, iteration: LiveIteration) -> None:
         path = self._copy or (self.upstream.outputs.get(self._number) if self.upstream else None)
-        for chunk in self._tail.new_chunks(path):
+        for chunk in self._output.new_chunks(path):
             self._run.feed(iteration, chunk)
 
     def _agent_ended(self) -> None:

@@ -189,7 +189,7 @@ def chunks(path: Path | None, offset: int = 0) -> Iterator[bytes]:
             yield from iter(lambda: file.read(2**20), b"")
 
 
-class Tail:
+class GrowingOutput:
     """Reads an iteration's output as it grows. fullsend starts it afresh at a model fallback."""
 
     def __init__(self) -> None:

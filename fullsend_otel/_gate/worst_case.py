@@ -7,7 +7,7 @@ import math
 import msgspec
 
 from fullsend_otel._apis.request import ModelRequest, ServerTool
-from fullsend_otel._core.fields import count, read_json, table
+from fullsend_otel._core.fields import count, json_object
 from fullsend_otel._core.holds import Claim, Room
 from fullsend_otel._core.price import CAUTIOUS, Price
 from fullsend_otel._core.usage import NO_USAGE, Billing, Tokens, Usage
@@ -63,11 +63,7 @@ class WorstCase:
 
     def counted(self, answer: bytes) -> None:
         request, bound, counting = self._request, self.bound, self._request.counting
-        try:
-            tokens = counting and count(table(read_json(answer)).get(counting.result_key))
-        except (ValueError, RecursionError):
-            return
-        if counting and tokens:
+        if counting and (tokens := count(json_object(answer).get(counting.result_key))):
             rest = [value for key, value in request.json.items() if key not in counting.keys]
             most = math.ceil(tokens * _COUNT_MARGIN) + len(msgspec.json.encode(rest))
             most += request.added_input + bound.history_tokens * (not counting.covers_history)

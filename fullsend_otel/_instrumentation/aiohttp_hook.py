@@ -17,11 +17,9 @@ from fullsend_otel._instrumentation.http_hook import (
     Client,
     place_of,
     response_head,
+    start_task,
     through_gate_async,
 )
-
-# An event loop keeps only weak references to its tasks.
-_tasks: set[asyncio.Task[None]] = set()
 
 
 async def request(original: Any, *args: Any, **named: Any) -> Any:
@@ -76,8 +74,7 @@ async def _metered(exchange: Exchange, response: Any, decodes: bool) -> Any:
     source, response.content = response.content, _Relayed()
     relaying = _relay(exchange, response, source, response.content)
     if exchange.request.streams:
-        _tasks.add(task := asyncio.create_task(relaying))
-        task.add_done_callback(_tasks.discard)
+        task = start_task(relaying)
         task.add_done_callback(lambda _: exchange.close())  # if it is cancelled before it starts
         response.content.on_error = task.cancel
     else:  # A caller that looks only at the status would leave before the usage.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from fullsend_otel._run.wire import Wire
 FRAMING_HEADERS = "content-length", "transfer-encoding"
 # The thread of the event loop that each async request is on.
 _loop_threads: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
+# An event loop keeps only weak references to its tasks.
+_tasks: set[asyncio.Future[None]] = set()
 # One client may send through another, as LiteLLM's httpx does through aiohttp.
 _at_the_gate = ContextVar("at_the_gate", default=False)
 
@@ -43,6 +46,12 @@ def response_head(status: int, reason: str, headers: Iterable[tuple[str, object]
     """For a client that makes a response only from HTTP's own bytes."""
     lines = [f"HTTP/1.1 {status} {reason}", *(f"{name}: {value}" for name, value in headers)]
     return "\r\n".join([*lines, "", ""]).encode("latin-1")
+
+
+def start_task(work: Awaitable[None]) -> asyncio.Future[None]:
+    _tasks.add(task := asyncio.ensure_future(work))
+    task.add_done_callback(_tasks.discard)
+    return task
 
 
 def place_of(method: str, url: str, body: bytes | None, size: int | None) -> Place | None:

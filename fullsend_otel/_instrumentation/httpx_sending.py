@@ -11,13 +11,14 @@ import asyncio
 import contextvars
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from fullsend_otel._gate.exchange import READ_ON_SECONDS, Exchange
+from fullsend_otel._instrumentation.http_hook import start_task
 from fullsend_otel._waiting import in_asyncio
 
 _CHECK_SECONDS = 0.05
@@ -25,8 +26,6 @@ _CHECK_SECONDS = 0.05
 _tracing_clients: WeakSet[object] = WeakSet()
 # For each client, the threads or tasks that read replies which were given up on.
 _readers: WeakKeyDictionary[object, list[Any]] = WeakKeyDictionary()
-# An event loop keeps only weak references to its tasks.
-_tasks: set[asyncio.Future[None]] = set()
 
 
 class Sending:
@@ -85,7 +84,7 @@ class Sending:
                     self._time_out_if_due(request)
             except BaseException:
                 if (self._since or reply.done()) and self._exchange.abandon():
-                    self._note_reader(_start_task(read_on()))
+                    self._note_reader(start_task(read_on()))
                 else:
                     reply.cancel()
                 raise
@@ -154,7 +153,7 @@ async def aclose_after_reading(close: Any, *args: Any, **named: Any) -> Any:
 
     if not (readers := _busy_readers(close.__self__)):
         return await close(*args, **named)
-    _start_task(later())
+    start_task(later())
     return None
 
 
@@ -171,9 +170,3 @@ def _start_thread(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=run, args=(work,), name="fullsend-http", daemon=True)
     thread.start()
     return thread
-
-
-def _start_task(work: Awaitable[None]) -> asyncio.Future[None]:
-    _tasks.add(task := asyncio.ensure_future(work))
-    task.add_done_callback(_tasks.discard)
-    return task

@@ -8,7 +8,7 @@ from fullsend_otel._core.calls import reconcile
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, snapshot
 from fullsend_otel._core.text import spend_text
 from fullsend_otel._log import log
-from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, RunDirectory
+from fullsend_otel._stores.run_directory import JOURNAL, DamagedRun, Marker, RunDirectory
 from fullsend_otel._telemetry import otlp, spans
 from fullsend_otel._telemetry.reading import is_intact, read_trace
 
@@ -30,7 +30,7 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
         state.stop_reason, state.detail = "killed", ""
         if checkpoint.held_usd:
             state.unknown_cost_iterations = max(1, state.unknown_cost_iterations)
-        if directory.is_behind() or checkpoint.outdated:
+        if directory.has(Marker.BEHIND) or checkpoint.outdated:
             fault = "journal is damaged" if checkpoint.outdated else "files could not be written"
             state.unknown_cost_iterations = max(1, state.unknown_cost_iterations)
             state.detail = f"its {fault}, so its end and full cost are not known"

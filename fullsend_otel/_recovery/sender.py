@@ -10,7 +10,7 @@ from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._recovery.killed_runs import recover
 from fullsend_otel._recovery.lost_root import is_root, restore_root
-from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, RunDirectory
+from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, Marker, RunDirectory
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
 from fullsend_otel._telemetry.reading import is_intact
@@ -80,7 +80,7 @@ class Sender:
         """Returns False if some of the run's spans are still owed."""
         position = directory.delivered()
         settled = position and not any(directory.telemetry_lines(position))
-        if directory.is_exported() or (settled and not directory.is_behind()):
+        if directory.has(Marker.EXPORTED) or (settled and not directory.has(Marker.BEHIND)):
             return True
         restore_root(directory)
         lines = directory.telemetry_lines(position)
@@ -93,7 +93,7 @@ class Sender:
             sent += len(whole)
             damaged += sum(not line.isspace() for line in portion) - len(whole)
             position += sum(map(len, portion))
-            if directory.is_root_delivered():
+            if directory.has(Marker.ROOT_DELIVERED):
                 whole = [line for line in whole if not is_root(line)]
             exporter = Exporter(self.endpoint, patient=True)
             exporter.submit(b"".join(whole), position)
@@ -102,7 +102,7 @@ class Sender:
             if not owed:  # after a gap the rest is still sent, as the root span comes last
                 directory.mark_delivered(position)
         if not owed:
-            directory.forget_root_delivered()
+            directory.unmark(Marker.ROOT_DELIVERED)
         if damaged:
             log.warning(f"the trace of {directory.path} has damaged lines ({damaged:,}), left out")
         if owed and not self.gave_up:

@@ -15,7 +15,7 @@ from fullsend_otel._run.lock import RunLock
 from fullsend_otel._run.metrics import MetricSink
 from fullsend_otel._run.options import Options
 from fullsend_otel._stores.files import replace_file
-from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, RunDirectory
+from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, Marker, RunDirectory
 from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
 from fullsend_otel._telemetry.metrics import RunMetrics
@@ -136,12 +136,12 @@ class Recorder:
             exporter = self._exporter
             if exporter and (cause := exporter.close(export_timeout, root_is_last=True)):
                 if exporter.root_is_ahead and self.directory:
-                    self._on_disk(self.directory.mark_root_delivered)
+                    self._on_disk(self.directory.mark, Marker.ROOT_DELIVERED)
                 log.warning(
                     f"the collector has not accepted the whole trace ({cause}); {self.remedy}"
                 )
             elif exporter and self.directory and not self._telemetry_whole:
-                self._on_disk(self.directory.mark_exported)
+                self._on_disk(self.directory.mark, Marker.EXPORTED)
             if self._sink:
                 self._sink.close(max(0.0, deadline - time.monotonic()))
         finally:
@@ -151,7 +151,7 @@ class Recorder:
     def disk_fault(self, error: OSError) -> None:
         if self.directory:
             with suppress(OSError):
-                self.directory.mark_behind()
+                self.directory.mark(Marker.BEHIND)
         self._warnings.once(
             f"cannot write the run directory {self.path}: {error.strerror}; "
             "the run and its limits go on, but its files will be incomplete",

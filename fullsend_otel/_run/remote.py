@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import time
-import weakref
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any
 
 import msgspec
 
@@ -16,23 +14,12 @@ from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
 from fullsend_otel._run.inner_run import InnerRun
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.parent import InnerTotal, ParentGone
-from fullsend_otel._stores.files import socket_folder
+from fullsend_otel._stores.files import closed_in_forks, socket_folder
 from fullsend_otel._waiting import wait
 
 # A parent that is silent for this long is taken for dead, so that it cannot hang the inner run.
 ANSWER_SECONDS = 30.0
 _MAX_MESSAGE_BYTES = 2**24
-_ends: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    """A forked worker that kept a socket open would hide the death of its owner."""
-    for end in list(_ends):
-        end.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
 
 
 class _Question(msgspec.Struct):
@@ -54,7 +41,7 @@ class RemoteParent:
             self._connection = Client(address)
         except (OSError, ValueError):
             raise ParentGone from None
-        _ends.add(self._connection)
+        closed_in_forks.add(self._connection)
 
     def report(self, total: InnerTotal) -> Room:
         return self._ask(_Question(total)).room
@@ -97,7 +84,7 @@ class Server:
         self.address = str(self._listener.address)
         self._connections: set[Connection] = set()
         self._closed = False
-        _ends.add(self._listener)
+        closed_in_forks.add(self._listener)
         threading.Thread(target=self._accept, name="fullsend-parent", daemon=True).start()
 
     def catch_up(self) -> None:
@@ -122,7 +109,7 @@ class Server:
         with suppress(OSError):
             while (connection := self._listener.accept()) and not self._closed:
                 self._connections.add(connection)
-                _ends.add(connection)
+                closed_in_forks.add(connection)
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: Connection) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from fullsend_otel._core.fields import Json, table
-from fullsend_otel._sources.own_files import Tail, decoded, home
+from fullsend_otel._core.fields import Json, json_object, table
+from fullsend_otel._sources.own_files import Tail, home
 
 _READ_SECONDS, _SEARCH_SECONDS = 0.04, 0.2
 
@@ -34,4 +34,4 @@ class Transcript:
                 paths = main, *main.with_suffix("").glob("subagents/*.jsonl")
                 for path in filter(Path.is_file, paths):
                     lines = (line for line in self._tail.new_lines(path) if b'"usage"' in line)
-                    yield from (table(decoded(line).get("message")) for line in lines)
+                    yield from (table(json_object(line).get("message")) for line in lines)

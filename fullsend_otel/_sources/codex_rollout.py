@@ -10,8 +10,8 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from fullsend_otel._core.fields import Json, label, table
-from fullsend_otel._sources.own_files import Tail, decoded, home
+from fullsend_otel._core.fields import Json, json_object, label, table
+from fullsend_otel._sources.own_files import Tail, home
 
 # There can be many sessions to search through.
 _SEARCH_SECONDS = 0.2
@@ -50,7 +50,7 @@ class Rollout:
                 return
             for line in self._tail.new_lines(self.path):
                 if wanted := _WANTED.search(line):
-                    yield decoded(line) or (TORN if wanted[1].startswith(b"token") else {})
+                    yield json_object(line) or (TORN if wanted[1].startswith(b"token") else {})
         except OSError:
             self.path = None
 
@@ -67,7 +67,7 @@ class Rollout:
                             header = file.readline()
                     if header.endswith(b"\n"):
                         self._examined.add(name)
-                        meta = table(decoded(header).get("payload"))
+                        meta = table(json_object(header).get("payload"))
                         if meta.get("parent_thread_id") == self._id:
                             yield label(meta.get("id"))
 

@@ -7,18 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from fullsend_otel._core.fields import Json, read_json, table
+from fullsend_otel._core.fields import Json, json_object
 
 
 def home(env: Mapping[str, str]) -> Path:
     return Path(env.get("HOME") or os.path.expanduser("~"))
-
-
-def decoded(line: bytes) -> Json:
-    try:
-        return table(read_json(line))
-    except (ValueError, RecursionError):
-        return {}
 
 
 def first_lines(folder: Path, pattern: str, since_ns: int) -> Iterator[Json]:
@@ -27,7 +20,7 @@ def first_lines(folder: Path, pattern: str, since_ns: int) -> Iterator[Json]:
         with suppress(OSError):
             if path.is_file() and path.stat().st_mtime_ns >= since_ns:
                 with path.open("rb") as file:
-                    yield decoded(file.readline(2**20))
+                    yield json_object(file.readline(2**20))
 
 
 class Tail:

@@ -5,9 +5,16 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import weakref
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any
+
+# A forked worker that kept its parent's lock or socket open would hide that parent's death.
+closed_in_forks: weakref.WeakSet[Any] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [each.close() for each in list(closed_in_forks)])
 
 
 def open_private(path: Path, mode: str) -> FileIO:

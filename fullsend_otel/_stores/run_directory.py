@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from enum import StrEnum
 from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,21 @@ OUTPUT = "output.jsonl"
 ITERATION = re.compile(r"iteration-([1-9][0-9]*)")
 _LOCK = ".lock"
 _DELIVERED = "delivered"
-# These are empty, so that a full disk has room for them.
-_BEHIND = "incomplete"
-_EXPORTED_LIVE = "exported"
-_ROOT_DELIVERED = "root-delivered"
 _JOURNAL_BYTES = 2**20
 # The limit for a file that is read whole, and for one line of the trace.
 _READ_BYTES = 64 * 2**20
 _NEWER = "it was written by a newer fullsend-otel"
+
+
+class Marker(StrEnum):
+    """An empty file, so that a full disk has room for it."""
+
+    # A write has failed, so the journal may lack costs.
+    BEHIND = "incomplete"
+    # A collector has the whole trace, and so more than these files hold.
+    EXPORTED = "exported"
+    # A collector accepted the root span ahead of others, and would count it twice.
+    ROOT_DELIVERED = "root-delivered"
 
 
 class DamagedRun(ValueError):
@@ -230,29 +238,14 @@ class RunDirectory:
                 return size
         return 0
 
-    def mark_behind(self) -> None:
-        open_private(self.path / _BEHIND, "w").close()
-
-    def is_behind(self) -> bool:
-        """A write has failed, so the journal may lack costs."""
-        return (self.path / _BEHIND).exists()
-
-    def mark_exported(self) -> None:
-        open_private(self.path / _EXPORTED_LIVE, "w").close()
-
-    def is_exported(self) -> bool:
-        """A collector has the whole trace, and so more than these files hold."""
-        return (self.path / _EXPORTED_LIVE).exists()
-
     def mark_delivered(self, size: int) -> None:
         replace_file(self.path / _DELIVERED, str(size).encode(), sync=False)
 
-    def mark_root_delivered(self) -> None:
-        open_private(self.path / _ROOT_DELIVERED, "w").close()
+    def mark(self, marker: Marker) -> None:
+        open_private(self.path / marker, "w").close()
 
-    def is_root_delivered(self) -> bool:
-        """A collector accepted the root span ahead of others, and would count it twice."""
-        return (self.path / _ROOT_DELIVERED).exists()
+    def has(self, marker: Marker) -> bool:
+        return (self.path / marker).exists()
 
-    def forget_root_delivered(self) -> None:
-        (self.path / _ROOT_DELIVERED).unlink(missing_ok=True)
+    def unmark(self, marker: Marker) -> None:
+        (self.path / marker).unlink(missing_ok=True)

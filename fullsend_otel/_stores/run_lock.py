@@ -3,23 +3,10 @@
 from __future__ import annotations
 
 import os
-import weakref
 from io import FileIO
 from pathlib import Path
 
-from fullsend_otel._stores.files import open_private
-
-_held: weakref.WeakSet[FileIO] = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    """A forked worker that kept the lock would make its dead parent look alive."""
-    for file in list(_held):
-        file.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+from fullsend_otel._stores.files import closed_in_forks, open_private
 
 
 def try_lock(path: Path, *, shared: bool = False) -> FileIO | None:
@@ -28,7 +15,7 @@ def try_lock(path: Path, *, shared: bool = False) -> FileIO | None:
     A `shared` lock changes nothing on disk, and keeps out only those who would write.
     """
     file = open_private(path, "r" if shared else "a+")
-    _held.add(file)
+    closed_in_forks.add(file)
     try:
         import fcntl
 

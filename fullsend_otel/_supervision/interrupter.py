@@ -56,7 +56,7 @@ class Interrupter:
             grace = _PROXY_EXIT_SECONDS
         waited = time.monotonic() - since
         # A large program on a busy machine takes longer to exit than a small one to spend again.
-        slow = runtime is None and grace <= waited < _EXIT_SECONDS
+        slow = runtime is None and waited < _EXIT_SECONDS
         if usage == usage_then and (waited < grace or (slow and may_be_exiting())):
             return False
         return bool(self._run.interrupt(self._iteration))

@@ -21,9 +21,7 @@ from fullsend_otel._stores.run_directory import DamagedRun
 @click.command("resume")
 @click.argument("run", default="")
 @click.option("--usd", type=flags.POSITIVE, required=True, help="How many more dollars it gets.")
-@click.option(
-    "--output-dir", type=flags.FOLDER, help="Where to look for runs.  [env: FULLSEND_OTEL_DIR]"
-)
+@flags.look_in
 def command(run: str, usd: float, output_dir: Path | None) -> None:
     """Go on with a run that a limit stopped, by default the latest.
 

@@ -13,9 +13,7 @@ from fullsend_otel._reports.lookup import look_up_anywhere
 
 @click.command("show")
 @click.argument("run", default="")
-@click.option(
-    "--output-dir", type=flags.FOLDER, help="Where to look for runs.  [env: FULLSEND_OTEL_DIR]"
-)
+@flags.look_in
 @click.option(
     "--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True
 )
