@@ -20,7 +20,7 @@ export GOFLAGS += -p=1
 
 demo: .venv/.base
 	@echo "The agent is a stand-in: it calls no model, and its costs are made up."
-	$(BIN)/fullsend-otel run --name demo --max-cost-usd 1 --max-iterations 5 --output-dir .demo \
+	$(BIN)/fullsend-otel run --name demo --max-cost-usd 1 --max-iterations 5 --output-dir .demo --no-proxy \
 		--validate 'echo "1 test failed"; exit 1' -- $(BIN)/python examples/stand_in_agent.py; \
 		test $$? -eq 124  # the status of a run that a limit stopped
 

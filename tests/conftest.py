@@ -19,7 +19,7 @@ _WORK_ITEM_VARIABLES = (
 def isolated(tmp_path, monkeypatch):
     """Each test has a folder and a state directory of its own, and none of the user's settings."""
     for name in list(os.environ):
-        if name.startswith(_FOREIGN_PREFIXES) or name in _WORK_ITEM_VARIABLES:
+        if name.startswith(_FOREIGN_PREFIXES) or name in (*_WORK_ITEM_VARIABLES, "CI"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("FULLSEND_OTEL_DIR", str(tmp_path / "runs"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))

@@ -129,7 +129,7 @@ class Reservation:
     def reserve(self, run_id: str, cap_usd: float) -> None:
         """Takes as long as `wait_seconds`, if other runs have reserved all that is left."""
         self._want(run_id, cap_usd)
-        if ci.job_url() and self._database.is_a_new_file:
+        if (ci.job_url() or os.getenv("CI")) and self._database.is_a_new_file:
             log.warning(words.NEW_STORE_IN_CI)
         try:
             if self._scopes:

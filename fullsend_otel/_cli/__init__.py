@@ -41,7 +41,7 @@ def main() -> None:
 
     \b
     Example:
-      fullsend-otel run --max-cost-usd 5 --max-iterations 4 --validate 'pytest -q' --progress -- \\
-          claude -p 'Fix the failing tests' --output-format stream-json --verbose \\
-          --permission-mode acceptEdits --allowedTools 'Bash(pytest:*)'
+      fullsend-otel run --max-cost-usd 5 --max-iterations 4 --validate 'pytest -q' -- \\
+          claude -p 'Fix the failing tests' --permission-mode acceptEdits \\
+          --allowedTools 'Bash(pytest:*)'
     """

@@ -18,11 +18,13 @@ class _Lines(logging.Handler):
     def __init__(self, say: Callable[[str], None]) -> None:
         super().__init__()
         self._say = say
+        # An inner run's lines may be mixed with those of the run around it.
+        self._speaker = "fullsend-otel" + " (inner)" * bool(os.environ.get("FULLSEND_OTEL_PARENT"))
 
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         if message := one_line(getattr(record, "without_cause", record.getMessage())):
-            self._say(f"fullsend-otel: {level}{printable(message)}")
+            self._say(f"{self._speaker}: {level}{printable(message)}")
 
 
 def log_to(say: Callable[[str], None] = lambda line: click.echo(line, err=True)) -> None:

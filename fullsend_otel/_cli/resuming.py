@@ -62,7 +62,8 @@ def leave_resumable(runner: Runner, flags: Sequence[str], argv: Sequence[str]) -
     except OSError as error:
         log.warning(f"this run cannot be resumed, as its command was not saved: {error.strerror}")
         return ""
-    if not (run.state.iterations or options.resumes):  # It can simply be started again.
+    # One that did no work can simply be started again, and an inner run goes on with its outer one.
+    if run.start.outer_run_id or not (run.state.iterations or options.resumes):
         return ""
     usd = max(run.limits.dollar_cap or run.usage.spend_usd, run.state.restart_usd * _HEADROOM)
     name = run_dir.name if run_dir.parent == default_output_dir().absolute() else str(run_dir)

@@ -39,14 +39,6 @@ class Command:
 
     def run_arguments(self, given: dict[str, Any], harness: Harness | None) -> dict[str, Any]:
         """The user's flags, with the agent's name and the harness's cap as defaults."""
-        return {"name": self.agent} | self.cap_arguments(given, harness)
-
-    def as_inner_run(self, hard_cap: bool, output_dir: Path | None) -> list[str]:
-        """For a loop of ours around fullsend: each try is a run, capped at what is left."""
-        flags = ["--hard-cap"] * hard_cap + [f"--output-dir={output_dir}"] * bool(output_dir)
-        return ["/bin/sh", "-c", _INNER_RUN, sys.executable, *flags, "--", *self.argv]
-
-    def cap_arguments(self, given: dict[str, Any], harness: Harness | None) -> dict[str, Any]:
         if given.get("proxy") or given.get("proxy_hosts"):
             log.warning("--proxy cannot reach into fullsend's sandbox, so --hard-cap is used")
             given = {"hard_cap": True} | given
@@ -60,8 +52,13 @@ class Command:
         cap = harness.max_cost_usd if (harness := harness or own) else 0.0
         if not cap and "max_cost_usd" not in given:
             log.warning(f"no max_cost_usd was found for {self.agent}; give --max-cost-usd")
-        defaults = {"max_cost_usd": cap, "hard_cap": False}
+        defaults = {"name": self.agent, "max_cost_usd": cap, "hard_cap": False}
         return defaults | given | {"proxy": False, "proxy_hosts": ()}
+
+    def as_inner_run(self, hard_cap: bool, output_dir: Path | None) -> list[str]:
+        """For a loop of ours around fullsend: each try is a run, capped at what is left."""
+        flags = ["--hard-cap"] * hard_cap + [f"--output-dir={output_dir}"] * bool(output_dir)
+        return ["/bin/sh", "-c", _INNER_RUN, sys.executable, *flags, "--", *self.argv]
 
     def _harness(self) -> Harness | None:
         """None for a stock harness, which fullsend fetches."""

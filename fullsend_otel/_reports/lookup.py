@@ -27,6 +27,12 @@ def look_up_anywhere(name: str, folder: Path | None) -> LoadedRun:
     return look_up(folder or default_output_dir(), name)
 
 
+def outermost(run: LoadedRun) -> LoadedRun:
+    while run.summary.outer_run_id:
+        run = look_up(run.directory.path.parent, run.summary.outer_run_id)
+    return run
+
+
 def last_of_job(run: LoadedRun) -> LoadedRun:
     """The run itself, unless it has been resumed."""
     seen = set()

@@ -17,7 +17,14 @@ _MOST_GROUPS, _MOST_PERIODS, _MOST_COSTLIEST, _MOST_CONCERNS = 50, 2000, 5, 20
 # These columns are aligned to the right.
 FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
-    | {"From cache", "Verified", "Median", "95th percentile", "Per verified run", "Not completed"}
+    | {
+        "From cache",
+        "Verified",
+        "Median",
+        "95th percentile",
+        "Per verified run",
+        "Jobs not completed",
+    }
     | {"max_cost_usd", "Would have saved", "Completed runs cut short", "Not checked"}
     | {"Cache misses", "Lost to misses", *(kind.capitalize() for kind in KINDS.values())}
     | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed", "A minute"}
@@ -98,7 +105,7 @@ def agent_sections(summary: Summary) -> tuple[Section, ...]:
         "What a run costs",
         [
             *("Agent", "Verified", *["Not checked"] * any_unchecked),
-            *("Median", "95th percentile", "Per verified run", "Not completed"),
+            *("Median", "95th percentile", "Per verified run", "Jobs not completed"),
         ],
         [
             [

@@ -39,7 +39,7 @@ def finish(run: LiveRun, error: BaseException | None) -> bool:
     """End the run. Returns whether `error` was only a limit's refusal, which is no fault."""
     limit, fault = _limit_in(run, error) if error else "", ""
     if error and limit and not isinstance(error, BudgetExhausted):
-        log.warning(f"{describe(error)} came of the stop at {limit}, and is not raised further")
+        log.warning(f"caught {describe(error)}, which the stop at {limit} caused")
     elif error and not limit and not is_clean_exit(error):
         cancelled = _is_cancellation(error)
         fault = "cancelled" if cancelled else f"{describe(error)} was raised"

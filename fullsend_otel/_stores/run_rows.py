@@ -63,7 +63,7 @@ class ModelRow(NamedTuple):
     unknown_cost: int
     input_tokens: float
     cache_read_tokens: float
-    # All of it is in the row that names no model.
+    # If the run used several models, all of it is in the row that names none.
     unconfirmed_usd: float = 0.0
     output_tokens: float = 0.0
     cache_write_tokens: float = 0.0
@@ -130,6 +130,9 @@ def model_rows(run: Metrics) -> list[ModelRow]:
         reported, estimated = reported + row.reported_usd, estimated + row.estimated_usd
         unknown = 0 if row.unknown_cost else unknown
     rest = beyond(run.reported_usd, reported), beyond(run.estimated_usd, estimated), unknown
+    if len(rows) == 1 and not any(rest[:2]):  # What was missed is most likely its only model's.
+        unknown |= rows[0].unknown_cost
+        return [rows[0]._replace(unknown_cost=unknown, unconfirmed_usd=run.unconfirmed_usd)]
     if any(rest) or run.unconfirmed_usd or not rows:
         rows.append(
             ModelRow(run.run_id, "" if rows else run.model, *rest, 0, 0, run.unconfirmed_usd)

@@ -11,6 +11,7 @@ from typing import Literal
 
 from fullsend_otel._config import price_list
 from fullsend_otel._core.holds import Refusal
+from fullsend_otel._core.limits import DOLLAR_METERS
 from fullsend_otel._core.repeats import LOOP
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
@@ -68,6 +69,7 @@ class AgentProcess:
             self._narrator = Narrator(self._stream, context.console, self._spend_so_far)
         self._last_words, self._last_output = b"", time.monotonic()
         self._error_when_idle = ""
+        self.keeps_to_dollar_limits = False
 
     def start(self, env: Mapping[str, str], stdin: Replay) -> Child:
         """Raises `OSError` if the command cannot be run."""
@@ -171,8 +173,11 @@ class AgentProcess:
         console, runtime = self._context.console, self._stream.runtime
         if console.live:
             console.status(self._status_line())
+        stops_itself = self.keeps_to_dollar_limits and self._run.room().reached in DOLLAR_METERS
         if self._run.meter.halted or (
-            self._run.limits.hard_cap and self._interrupter.must_stop(child.may_be_exiting)
+            self._run.limits.hard_cap
+            and not stops_itself
+            and self._interrupter.must_stop(child.may_be_exiting)
         ):
             return "limit"
         if not console.has_room(STDOUT):

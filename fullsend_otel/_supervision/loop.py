@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.text import plural, spend_text
+from fullsend_otel._core.usage import RunningTotal
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import child_environment
 from fullsend_otel._run.live_iteration import LiveIteration
@@ -42,6 +43,8 @@ class Agent:
     refusal: str = ""
     # The conversation that the first iteration goes on with.
     session: str = ""
+    # `argv` is a run of ours, which reports all its spend and stops itself at what is left.
+    is_a_run: bool = False
 
     @property
     def shows_each_request(self) -> bool:
@@ -116,6 +119,9 @@ class Supervisor(Runner):
         elif state.number > 1 or run.start.resumes:
             argv = self._agent.retry_argv or argv
         agent = AgentProcess(run, iteration, self._context, argv, self._agent.display)
+        if self._agent.is_a_run and argv is self._agent.argv:
+            agent.keeps_to_dollar_limits = True
+            run.charge(iteration, [RunningTotal(0.0)])  # If it reports nothing, it cost nothing.
         self._last_agent = agent
         stdin = Replay(self._stdin, b"" if agent.interactive else self._feedback)
         self._feedback, tree_before = b"", self._work_tree()

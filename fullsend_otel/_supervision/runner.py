@@ -24,6 +24,7 @@ class Runner(ABC):
         self._options = options
         self._context = ChildContext(console, Signals(), Guard())
         self._cannot_start = 0
+        self._timed_out = False
 
     @property
     def session(self) -> str:
@@ -35,12 +36,13 @@ class Runner(ABC):
         with closing(self._context.guard), started(self._options) as self.live_run:
             status = self._work()
         state, signal = self.live_run.state, self._context.signals.received
+        self._timed_out = state.stop_reason == "timeout"
         if signal and state.stop_reason == "cancelled":
             return 128 + signal
         return 124 if state.outcome == "degraded" else self._cannot_start or status
 
     def flush(self) -> None:
-        self._context.flush(timed_out=self.live_run.state.stop_reason == "timeout")
+        self._context.flush(timed_out=self._timed_out)
 
     @abstractmethod
     def _work(self) -> int:

@@ -116,7 +116,21 @@ def test_a_loop_of_ours_around_fullsend_counts_and_caps_all_its_tries(flags, req
     (outer,) = (run for run in map(metrics, run_dirs()) if "outer_run_id" not in run)
     assert (outer["iterations"], outer["stop_reason"]) == (2, "max_cost_usd")
     assert outer["spend_usd"] == pytest.approx(requests / 10)
+    assert outer["agent"] == "fix"
     assert "local proxy" not in done.stderr
+    assert "fullsend-otel (inner): degraded" in done.stderr and done.stderr.count("to go on") == 1
+    assert outer["run_id"] in cli("show").stdout.partition("\n")[0]
+
+
+def test_a_loop_of_ours_leaves_a_hard_cap_to_the_inner_run_which_keeps_the_work():
+    wrap(install([20], passes=1), *HARD_CAP, "--validate", "true", status=0)
+    assert requests_served() == 10 and PUBLISHED.exists()
+    assert [metrics(run)["stop_reason"] for run in run_dirs()] == ["verified"] * 2
+
+
+def test_a_loop_of_ours_knows_that_a_skipped_fullsend_cost_nothing():
+    wrap(install([], copies="skipped"), *CAP, "--validate", "true", status=0)
+    assert [metrics(run)["cost_source"] for run in run_dirs()] == ["reported"] * 2
 
 
 def test_the_proxy_gives_way_to_a_hard_cap():

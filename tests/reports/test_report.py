@@ -222,9 +222,19 @@ def test_rounding_residue_is_not_money():
     usage = {"a": {"cost_usd": 0.3, "spend_usd": 0.1 + 0.2}}
     amounts = {"total_cost_usd": 0.1 + 0.2, "spend_usd": 0.1 + 0.2, "per_model_usage": usage}
     edit(make("code", [0.3, None]).run_dir, **amounts)
-    named, rest = as_json("--by", "model")["spend_by"]["model"]
-    assert named["cost_source"] == "reported" and rest["spend_usd"] is None
-    assert "(none) 1 unknown - - 1 run" in as_lines("--by", "model")
+    (only,) = as_json("--by", "model")["spend_by"]["model"]
+    assert (only["name"], only["estimated_usd"]) == ("a", 0)
+
+
+@pytest.mark.parametrize(("models", "doubtful"), [("a", "a"), ("ab", "(none)")])
+def test_what_a_run_missed_is_its_models_only_if_it_had_one(models, doubtful):
+    usage = {model: {"cost_usd": 1 / len(models), "spend_usd": 1 / len(models)} for model in models}
+    edit(make("code", [1, None]).run_dir, per_model_usage=usage, unconfirmed_usd=2)
+    rows = as_json("--by", "model")["spend_by"]["model"]
+    unsure = {
+        row["name"]: row["unconfirmed_usd"] for row in rows if row["cost_source"] == "unknown"
+    }
+    assert unsure == {doubtful: 2}
 
 
 def test_a_column_has_one_number_of_decimals():

@@ -69,7 +69,7 @@ def test_an_error_that_a_refusal_caused_becomes_the_result_and_its_type_is_logge
     work, name, caplog
 ):
     assert run_until(work).stop_reason == "max_cost_usd"
-    assert f"{name} came of the stop at max_cost_usd" in caplog.text
+    assert f"caught {name}, which the stop at max_cost_usd caused" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, requ
 from fullsend_otel._cli.resuming import Resumption
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.state import Resumed
-from fullsend_otel._reports.lookup import look_up, look_up_anywhere
+from fullsend_otel._reports.lookup import look_up_anywhere, outermost
 from fullsend_otel._reports.runs import LoadedRun
 from fullsend_otel._stores import stopped_command
 from fullsend_otel._stores.run_directory import DamagedRun
@@ -36,8 +36,7 @@ def command(run: str, usd: float, output_dir: Path | None) -> None:
     with refusing_bad_configuration():
         require_a_person("resume")
         stopped = look_up_anywhere(run, output_dir)
-        while stopped.summary.outer_run_id and not run:
-            stopped = look_up(stopped.directory.path.parent, stopped.summary.outer_run_id)
+        stopped = stopped if run else outermost(stopped)
         earlier, run_dir = stopped.summary, stopped.directory.path.absolute()
         stored = _claim(stopped)
     is_floor = earlier.job_spend_is_floor or earlier.cost_source == "unknown"

@@ -185,10 +185,12 @@ def command(
             arguments = loaded.run_arguments(given)
         fullsend = fullsend_run(argv)
         if fullsend and (validate is not None or feedback or retry_command or stuck_limit):
-            if not retry_command:  # That may be any agent, which needs the usual cap.
-                arguments |= fullsend.cap_arguments(given, loaded)
+            own = fullsend.run_arguments(given, loaded)
+            # A retry command may be any agent, which needs the usual cap.
+            arguments |= {"name": own["name"]} if retry_command else own
             hard_cap = arguments.get("hard_cap", True)
             agent.argv = fullsend.as_inner_run(hard_cap, given.get("output_dir"))
+            agent.is_a_run = True
             fullsend = None
         elif fullsend:
             arguments, loaded = fullsend.run_arguments(given, loaded), None

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -7,8 +8,9 @@ import click
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._cli.output import deliver
+from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._reports import tree
-from fullsend_otel._reports.lookup import look_up_anywhere
+from fullsend_otel._reports.lookup import look_up_anywhere, outermost
 
 
 @click.command("show")
@@ -30,4 +32,6 @@ def command(run: str, output_dir: Path | None, form: str) -> None:
     log_to()
     with refusing_bad_configuration():
         chosen = look_up_anywhere(run, output_dir)
+    with suppress(ConfigError):  # The outer run may be in another folder.
+        chosen = chosen if run else outermost(chosen)
     deliver(tree.render_json(chosen) if form == "json" else tree.render(chosen))
