@@ -143,7 +143,8 @@ connectors:
   signal_to_metrics:
     error_mode: ignore
     spans:
-      - name: fullsend_spend_usd
+      - &spend_metric
+        name: fullsend_spend_usd
         description: Our spans give the run's spend so far; upstream's give their own cost.
         conditions: &counted ['span.attributes["counted"] == true']
         # An empty list would keep them all.
@@ -161,6 +162,11 @@ connectors:
           - {key: fullsend.imported, optional: true}
           - {keys_expression: 'span.attributes["label_keys"]', optional: true}
         gauge: &spend {value: 'Double(span.attributes["usd"])'}
+      # An inner `fullsend run` is in the outer run's figure, so $0 replaces upstream's export of it.
+      - <<: *spend_metric
+        conditions:
+          - span.attributes["counted"] == nil and span.attributes["fullsend.upstream_run"] != nil
+        gauge: {value: 'Double(0)'}
 
       - name: fullsend_estimated_usd
         description: The part of the run's spend so far that was priced from tokens.

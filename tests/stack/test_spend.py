@@ -134,6 +134,16 @@ def test_a_run_around_fullsend_replaces_upstreams_export(stack):
     assert stack.spend() == {"code": 0.546}
 
 
+def test_upstreams_export_adds_nothing_to_a_loop_around_fullsend(stack):
+    outer, upstream = Trace("loop"), Trace("code")
+    ids = f"{upstream.trace_id}-{upstream.root_id}"
+    inner = Trace("code", upstream_run=ids, outer_run_id="fs-loo-1")
+    stack.send(request(upstream.upstream_root(0.55), scope=UPSTREAM_SCOPE))
+    stack.send(request(inner.iteration(1, 0.546), inner.root(0.546), outer.root(0.546)))
+
+    assert stack.spend() == {"loop": 0.546, "code": 0}
+
+
 def test_a_run_inside_a_run_counts_once(stack):
     judge = [*COMMAND, "run", "--name", "inner", "--max-cost-usd", "2", *costing(2)]
     flags = "--max-cost-usd", "3", "--validate", shlex.join(judge)
