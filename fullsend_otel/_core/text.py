@@ -41,10 +41,14 @@ def rounded(usd: float, decimals: int) -> str:
 def spend_text(spend_usd: float, cost_source: str, unconfirmed_usd: float = 0.0) -> str:
     """An amount that says how well it is known. Unknown is never shown as $0."""
     if unconfirmed_usd:
-        return f"at least {dollars(spend_usd)}, and up to {dollars(unconfirmed_usd)} more"
+        return spend_range(dollars(spend_usd), dollars(unconfirmed_usd))
     if cost_source == "unknown":
         return f"at least {dollars(spend_usd)}" if spend_usd else "an unknown amount"
     return dollars(spend_usd) + (" (estimated)" if cost_source == "estimated" else "")
+
+
+def spend_range(spend: str, unconfirmed: str) -> str:
+    return f"at least {spend}, and up to {unconfirmed} more"
 
 
 def spend_of_cap(spend_usd: float, cost_source: str, unconfirmed_usd: float, cap_usd: float) -> str:

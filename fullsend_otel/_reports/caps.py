@@ -63,11 +63,8 @@ def agent_costs(summary: Summary) -> list[AgentCosts]:
 
 
 def _costs(agent: str, verified: _Spends, unchecked: _Spends, incomplete: _Spends) -> AgentCosts:
-    completed, every, tries = (
-        verified + unchecked,
-        verified + unchecked + incomplete,
-        verified + incomplete,
-    )
+    completed, tries = verified + unchecked, verified + incomplete
+    every = completed + incomplete
     usd, lost_usd = math.fsum(tries.amounts), math.fsum(incomplete.amounts)
     costs = AgentCosts(
         agent,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fullsend_otel._core.text import plural
+from fullsend_otel._core.text import plural, spend_range
 from fullsend_otel._reports import words
 from fullsend_otel._reports.caps import HEADROOM, LEAST_COMPLETED_RUNS, agent_costs
 from fullsend_otel._reports.explanation import KINDS
@@ -17,14 +17,8 @@ _MOST_GROUPS, _MOST_PERIODS, _MOST_COSTLIEST, _MOST_CONCERNS = 50, 2000, 5, 20
 # These columns are aligned to the right.
 FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
-    | {
-        "From cache",
-        "Verified",
-        "Median",
-        "95th percentile",
-        "Per verified run",
-        "Jobs not completed",
-    }
+    | {"From cache", "Verified", "Median", "95th percentile"}
+    | {"Per verified run", "Jobs not completed"}
     | {"max_cost_usd", "Would have saved", "Completed runs cut short", "Not checked"}
     | {"Cache misses", "Lost to misses", *(kind.capitalize() for kind in KINDS.values())}
     | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed", "A minute"}
@@ -54,7 +48,7 @@ def headlines(summary: Summary) -> list[str]:
 def total_spend(summary: Summary) -> str:
     total, money = summary.total, Money.of_report(summary)
     if total.unconfirmed_usd:
-        return f"at least {money(total.spend_usd)}, and up to {money(total.unconfirmed_usd)} more"
+        return spend_range(money(total.spend_usd), money(total.unconfirmed_usd))
     return money(total.spend_usd, floor_if(total.unknown_cost_runs))
 
 

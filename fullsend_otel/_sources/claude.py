@@ -26,7 +26,7 @@ from fullsend_otel._core.usage import (
     UsageEvent,
 )
 from fullsend_otel._sources.base import HOOKS, Invocation, Runtime, Said, ToolPart, said, tool_said
-from fullsend_otel._sources.claude_requests import Requests, model_name
+from fullsend_otel._sources.claude_requests import Requests, conversation_of, model_name
 from fullsend_otel._sources.claude_transcript import Transcript
 from fullsend_otel._sources.launchers import flag_value, launched, with_flag
 
@@ -200,7 +200,7 @@ class Claude(Runtime):
         return events
 
     def _tool_results(self, event: Json) -> Iterator[UsageEvent]:
-        conversation = f"{label(event.get('session_id'))} {label(event.get('parent_tool_use_id'))}"
+        conversation = conversation_of(event)
         for block in tables(table(event.get("message")).get("content")):
             if block.get("type") == "tool_result":
                 call_id = label(block.get("tool_use_id"))

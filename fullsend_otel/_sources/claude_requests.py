@@ -22,6 +22,11 @@ from fullsend_otel._core.usage import Billing, Context, Request, Tokens, UsageEv
 _REMEMBERED = 32
 
 
+def conversation_of(event: Json) -> str:
+    """A subagent shares its session, and is known by the tool call that started it."""
+    return f"{label(event.get('session_id'))} {label(event.get('parent_tool_use_id'))}"
+
+
 def model_name(value: object) -> str:
     return label(value).removesuffix("[1m]")
 
@@ -95,12 +100,8 @@ class Requests:
                 return self._revise(known, usage, session, _is_final(message, tokens))
 
         tokens, model = anthropic_tokens(usage), model_name(message.get("model"))
-        subagent = label(event.get("parent_tool_use_id"))
-        final, main, conversation = (
-            _is_final(message, tokens),
-            not subagent,
-            f"{session} {subagent}",
-        )
+        subagent, conversation = label(event.get("parent_tool_use_id")), conversation_of(event)
+        final, main = _is_final(message, tokens), not subagent
         kind = self.subagent_types.pop(subagent, "")
         if tokens.output == 1:  # the placeholder of `message_start`
             tokens = replace(tokens, output=0)
