@@ -128,10 +128,21 @@ def _read_conversation(request: ModelRequest) -> None:
         # Clients write a text as a list when they mark it for the cache.
         content = [b.get("text", b) for b in tables(block.get("content"))] or [block.get("content")]
         request.tool_results.append((block.get("tool_use_id"), content))
+    _place_note(request, [message.get("role") for message in added])
+
+
+def _place_note(request: ModelRequest, roles: list[object]) -> None:
+    """Put the note in the user's last message. `roles` are those since the last reply.
+
+    Some hosts want the roles to alternate, and no user message may follow a system message.
+    """
+    if "user" not in roles:
+        return
+    key = "messages", len(request.json["messages"]) - 1 - roles[::-1].index("user"), "content"
     note = {"type": "text", "text": NOTE}
-    request.add_note_to(("messages",), {"role": "user", "content": [note]})
-    if added[-1].get("role") == "user":  # Some hosts want the roles to alternate.
-        request.add_note_to(("messages", len(body["messages"]) - 1, "content"), note)
+    request.add_note_to(key, note)
+    if type(text := value_at(request.json, key)) is str:
+        request.note = {key: [{"type": "text", "text": text}, note]}
 
 
 def anthropic_tokens(usage: Json) -> Tokens:

@@ -61,6 +61,8 @@ class Converse(ModelApi):
         if "type" not in event:
             reply.wrote(event.get("delta"))
         reply.tier = label(value_at(event, ("serviceTier", "type"))) or reply.tier
+        routed_to = value_at(event, ("trace", "promptRouter", "invokedModelId"))
+        reply.model = label(routed_to) or reply.model
         reply.stop(event.get("stopReason"))
         reply.take(event)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 # The providers of genai-prices whose hosts serve little else, and some gateways. Its own patterns
 # take too long to load before an agent starts, and a certificate needs plain names.
@@ -36,6 +37,25 @@ BASE_URL_VARIABLE = (
     r"(_\w+)?|AZURE|MISTRAL|GROQ|XAI|DEEPSEEK|TOGETHER|CEREBRAS|FIREWORKS|COHERE)_(BASE_URL|API_BASE)"
     r"|AZURE_OPENAI_ENDPOINT|CODE_ASSIST_ENDPOINT|AWS_ENDPOINT_URL_BEDROCK_(\w*RUNTIME|MANTLE)"
 )
+# The variables that hold a key for each host.
+_KEYS = {
+    "api.anthropic.com": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+    "api.openai.com": ("OPENAI_API_KEY", "CODEX_API_KEY"),
+    "generativelanguage.googleapis.com": ("GEMINI_API_KEY", "GOOGLE_GENERATIVE_AI_API_KEY"),
+    "openrouter.ai": ("OPENROUTER_API_KEY",),
+    "api.x.ai": ("XAI_API_KEY",),
+    "api.mistral.ai": ("MISTRAL_API_KEY",),
+    "api.groq.com": ("GROQ_API_KEY",),
+    "api.deepseek.com": ("DEEPSEEK_API_KEY",),
+    "api.cerebras.ai": ("CEREBRAS_API_KEY",),
+    "api.cohere.com": ("COHERE_API_KEY", "CO_API_KEY"),
+    "api.fireworks.ai": ("FIREWORKS_API_KEY",),
+    "api.moonshot.ai": ("MOONSHOT_API_KEY",),
+    "api.perplexity.ai": ("PERPLEXITY_API_KEY",),
+    "api.together.xyz": ("TOGETHER_API_KEY",),
+    "ai-gateway.vercel.sh": ("AI_GATEWAY_API_KEY",),
+}
+_BEDROCK_KEYS = ("AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_USE_BEDROCK")
 # Token counts, logins, telemetry, uploads and the like, whatever they carry. Only a path's start
 # and end count, as users name the projects and deployments between them.
 _FREE = (
@@ -56,6 +76,14 @@ def is_a_providers(host: str) -> bool:
         host.endswith(f".{domain}") and re.fullmatch(pattern, host.removesuffix(f".{domain}"))
         for domain, pattern in FAMILIES.items()
     )
+
+
+def hosts_with_a_key(env: Mapping[str, str]) -> list[str]:
+    hosts = [host for host, names in _KEYS.items() if any(map(env.get, names))]
+    region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION")
+    if region and any(map(env.get, _BEDROCK_KEYS)):
+        hosts.append(f"bedrock-runtime.{region}.amazonaws.com")
+    return hosts
 
 
 def is_free(path: str) -> bool:

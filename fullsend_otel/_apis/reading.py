@@ -10,13 +10,15 @@ from contextlib import suppress
 
 from fullsend_otel._apis.base import ModelApi
 from fullsend_otel._apis.reply import Reply
-from fullsend_otel._core.fields import LENIENT, money, read_json, table, tables
+from fullsend_otel._core.fields import LENIENT, label, money, read_json, table, tables
 
 # Of a longer event or body only the end is read, which is where the APIs put the usage.
 _MAX_DOCUMENT_BYTES = 8 * 2**20
 _TAIL_BYTES = 256 * 2**10
 _USAGE_KEY = re.compile(r'"(usage|usageMetadata)"\s*:\s*(?=\{)')
 _COST_HEADER = "x-litellm-response-cost"
+# These name the model that answered, where the body has a deployment's name or the one asked for.
+_SERVED_MODEL_HEADERS = ("x-ms-served-model", "openai-model")
 
 
 class ReplyReader:
@@ -55,6 +57,8 @@ class ReplyReader:
     def close(self, body_ended: bool) -> Reply:
         self._read_pending()
         reply = self.reply
+        served = (label(self._headers.get(name)) for name in _SERVED_MODEL_HEADERS)
+        reply.model = next(filter(None, served), reply.model)
         if not self.is_stream and (body_ended or not self._is_damaged):
             reply.complete = bool(reply.usage) and not reply.unfinished
             with suppress(ValueError):  # a stream's headers are sent before its cost is known

@@ -78,14 +78,19 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     directory.drop_booking()
 
 
-def end_lease(database: Database, booking: Booking, seconds: float) -> None:
-    """Give a run that long to release its reservation, and then take it for dead."""
+def end_lease(database: Database, booking: Booking, seconds: float, taken_over: int) -> None:
+    """Give a run that long to release its reservation, and then take it for dead.
+
+    Of what it keeps as unconfirmed, the nanodollars that another run has `taken_over` are released.
+    """
     deadline = time.monotonic() + seconds
 
     def has_ended(db: sa.Connection) -> bool:
         held = RunAccounts(db, booking.run_id, booking.accounts, time.time())
         if time.monotonic() > deadline:
             held.lapse()
+        if taken_over and not held.is_live:
+            held.release_unconfirmed(taken_over)
         return not held.is_live
 
     while not database.transact(has_ended):

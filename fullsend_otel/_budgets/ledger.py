@@ -73,6 +73,11 @@ class RunAccounts:
         if self.is_live:
             self._set(lease_until=LAPSED)
 
+    def release_unconfirmed(self, nanos: int) -> None:
+        """Lower what an ended run keeps. Unlike the other changes, this is not safe to repeat."""
+        if self._holds:
+            self._set(unconfirmed_nanos=max(0, min(self._column("unconfirmed_nanos")) - nanos))
+
     def renew(self, granted: int, spend: Spend, lease: float) -> int:
         """Book a live run's whole spend so far, and return what it may spend in all."""
         if self._ended:  # The run's last booking has overtaken this one.

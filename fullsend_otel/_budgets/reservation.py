@@ -60,6 +60,8 @@ class Reservation:
         self.took_over = False
         # The outer run, until its reservation is out of the way.
         self._outer: Booking | None = None
+        self._held_outside = 0
+        self._handing_over = threading.Lock()
         # Why the run may not start, or nothing if it may.
         self.refusal = ""
         # What to do if the run is refused, or uses up a reservation that was less than it wanted.
@@ -119,10 +121,13 @@ class Reservation:
     def use_store(self, name: str) -> None:
         self._database = Database(name)
 
-    def take_over(self, run_id: str, cap_usd: float, outer: str) -> None:
-        """For a run that is going already. Its first renewal gets what is left."""
+    def take_over(self, run_id: str, cap_usd: float, outer: str, held_usd: float) -> None:
+        """For a run that is going already. Its first renewal gets what is left.
+
+        The outer run keeps `held_usd` for this run's requests in flight, which this one now books.
+        """
         self._want(f"{run_id}+", cap_usd)  # It may have had a reservation under its own id.
-        self._outer = read_booking(outer)
+        self._outer, self._held_outside = read_booking(outer), nanos(held_usd)
         self.took_over, self._accounts = True, self._current_accounts()
         self.budget_name = self._accounts[0].budget.name if self._accounts else ""
 
@@ -233,6 +238,8 @@ class Reservation:
             return balances
 
         try:
+            if self._outer and not hurried:
+                self._end_outer_lease()
             self._note(self._database.transact(settle, *(_HURRIED if hurried else ())))
         except StoreError as error:
             return "" if self.refusal else str(error)
@@ -327,9 +334,9 @@ class Reservation:
     def _try_to_renew(self) -> None:
         started = time.time()
         try:
-            if outer := self._outer:
-                end_lease(self._database, outer, _HANDOVER_SECONDS)
-                self._outer, started = None, time.time()
+            if self._outer:
+                self._end_outer_lease()
+                started = time.time()
             self._renew()
             self._renewed_at, self._failure = started, None
         except StoreError as error:
@@ -339,6 +346,14 @@ class Reservation:
         # Only now, or a run that wakes from a pause could go on while the store is being asked.
         self._tried_at = started
         self._tried.set()
+
+    def _end_outer_lease(self) -> None:
+        with self._handing_over:
+            if outer := self._outer:
+                # At most once, as the answer to a commit can be lost.
+                held, self._held_outside = self._held_outside, 0
+                end_lease(self._database, outer, _HANDOVER_SECONDS, held)
+                self._outer = None
 
     def _renew(self) -> None:
         (spend, summary), lease = self._figures(), self._file.lease_seconds

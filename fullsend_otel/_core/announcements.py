@@ -57,12 +57,15 @@ def retry_suppressed(number: int) -> Announcement:
     )
 
 
-def cost_mismatch(state: IterationState, reported: float, priced: float) -> Announcement:
+def cost_mismatch(
+    state: IterationState, reported: float, priced: float, report_counts: bool
+) -> Announcement:
+    counted = "the reported figure counts" if report_counts else "its requests count at list prices"
     return Announcement(
         "cost_mismatch",
         f"iteration {state.number} reported {dollars(reported)}, but its tokens price at "
-        f"{dollars(priced)}. Check the bill: the reported figure counts, unless you give the "
-        f"model's rates with {explain.PRICES_FLAG}",
+        f"{dollars(priced)}. Check the bill: {counted}, unless you give the model's rates with "
+        f"{explain.PRICES_FLAG}",
         {"reported_usd": reported, "priced_usd": priced},
     )
 

@@ -20,6 +20,11 @@ class Room(Struct, frozen=True):
     # A limit that leaves nothing, if there is one.
     reached: str = ""
 
+    @property
+    def spend_limit(self) -> str:
+        """The name of a limit on dollars or tokens, if there is one."""
+        return self.dollar_limit or ("max_tokens" if self.tokens < math.inf else "")
+
     def within(self, other: Room) -> Room:
         tighter = self if self.usd <= other.usd else other
         tokens = min(self.tokens, other.tokens)

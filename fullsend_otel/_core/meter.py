@@ -70,16 +70,18 @@ class Meter:
     def open(self, model: str, start_ns: int) -> Tally:
         """Start counting an iteration, or usage that came after its iteration had ended."""
         self._tallies += 1
-        self._open.append(Tally(self._tallies, self._index, self.price_of, model, start_ns))
-        return self._open[-1]
+        limits_dollars = bool(self.limits.max_cost_usd or self.counts_estimates)
+        tally = Tally(self._tallies, self._index, self.price_of, model, start_ns, limits_dollars)
+        self._open.append(tally)
+        return tally
 
     def add(
         self, tally: Tally, source: str, events: Iterable[UsageEvent], now_ns: int
     ) -> list[str]:
         """Returns warnings for the user."""
         warnings = [warning for event in events if (warning := tally.add(source, event, now_ns))]
-        tally.update()
-        return warnings
+        tally.update(requests_in_flight=bool(self.holds))
+        return [*warnings, *map(explain.cautious_rate, tally.cautiously_priced)]
 
     def close(self, tally: Tally) -> None:
         self._open.remove(tally)

@@ -32,6 +32,8 @@ class OutputTally:
         self.calls: list[Call] = []
         # A running total has stood in for the agent's own events.
         self.total_covers = False
+        # The last running total.
+        self.total_usd = 0.0
         # What was reported, and what the same tokens price at.
         self.compared = 0.0, 0.0
         self._price_of = price_of
@@ -40,7 +42,6 @@ class OutputTally:
         self._awaiting_report: dict[tuple[str, str], Usage] = {}
         self._revisable: dict[tuple[str, str], Call] = {}
         self._turns = 0
-        self._total_usd = 0.0
         # What prices have changed of reported costs. A running total does not undo that.
         self._corrections_usd = 0.0
         self._at_last_total = self._covered = NO_USAGE
@@ -51,11 +52,11 @@ class OutputTally:
         usage = sum(models.values(), NO_USAGE)
         if self._turns:
             usage += Usage(turns=self._turns)
-        if self._total_usd:
+        if self.total_usd:
             covered = self._covered
             usage = replace(
                 usage,
-                reported_usd=max(self._total_usd, covered.reported_usd)
+                reported_usd=max(self.total_usd, covered.reported_usd)
                 + (usage.reported_usd - covered.reported_usd),
                 estimated_usd=self._corrections_usd
                 + max(0.0, usage.estimated_usd - self._corrections_usd - covered.estimated_usd),
@@ -108,8 +109,8 @@ class OutputTally:
         if not total.cost_usd:
             return ""
         now = sum(self._models().values(), NO_USAGE) - Usage(estimated_usd=self._corrections_usd)
-        since, growth = now - self._at_last_total, total.cost_usd - self._total_usd
-        self._at_last_total, self._total_usd = now, total.cost_usd
+        since, growth = now - self._at_last_total, total.cost_usd - self.total_usd
+        self._at_last_total, self.total_usd = now, total.cost_usd
         # A stated cost may be rounded to cents, and our estimate may be well off.
         least = since.spend_usd - 0.005 if since.reported_usd else since.spend_usd / 3
         self.total_covers = total.covers_all or growth >= least

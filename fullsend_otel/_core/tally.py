@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.calls import MAX_CALLS, MAX_TOOLS, Call, Tool, reconcile
+from fullsend_otel._core.cross_check import CrossCheck
 from fullsend_otel._core.inner_tally import Accounts, InnerTally
 from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, OutputTally, spread
 from fullsend_otel._core.price import CAUTIOUS, PriceOf, usage_of
@@ -16,10 +19,12 @@ from fullsend_otel._core.usage import (
     OUTPUT,
     PROXY,
     RECORD,
+    UNCOUNTED,
     WIRE,
     Billing,
     CostSource,
     Counts,
+    DoubtfulTotal,
     Failure,
     InnerUsage,
     Mark,
@@ -44,14 +49,20 @@ _REPEATED = (
 
 
 class Tally:
-    """total = the caller's own requests + the larger of two accounts of the agent's requests.
+    """Adds up an iteration's usage: the caller's own requests, and one account of the agent's.
 
-    One account is the agent's output. The other is made of single requests: those that the proxy
-    read, and those that the caller or an inner run told of and that the output shows too.
+    That account is the wire, once the proxy has seen a request. The output then adds only what
+    the wire can be shown to have missed. Without the proxy, the output is the account.
     """
 
     def __init__(
-        self, number: int, index: RequestIndex, price_of: PriceOf, model: str, start_ns: int
+        self,
+        number: int,
+        index: RequestIndex,
+        price_of: PriceOf,
+        model: str,
+        start_ns: int,
+        limits_dollars: bool,
     ) -> None:
         # For requests that name none.
         self.model = model
@@ -66,15 +77,20 @@ class Tally:
         self.unseen = ""
         # The sources on the wire that have seen a request, even one that cost nothing.
         self.metered_by: set[str] = set()
+        # The models that were charged the cautious rate.
+        self.cautiously_priced: set[str] = set()
         # These get their spans at once. The reader empties the list.
         self.due_calls: list[Call] = []
-        # The output shows more than the proxy read.
-        self.bypassed = False
+        # By model: what the output shows, and the proxy did not see.
+        self.missed_by_proxy: Mapping[str, Usage] = {}
         self._number = number
         self._index = index
         self._price_of = price_of
+        # A made-up price keeps a limit safe. With no limit it would only be a wrong figure.
+        self._unlisted_price = CAUTIOUS if limits_dollars else None
         self._idle_since_ns = start_ns
         self._output: OutputTally | None = None
+        self._cross_check = CrossCheck(price_of)
         self._cost_stated = False
         self._marks: set[str] = set()
         # Each by model.
@@ -89,12 +105,26 @@ class Tally:
         self._turns = 0
         self._compared = 0.0, 0.0
 
+    @property
+    def is_proxied(self) -> bool:
+        """Whether the proxy has seen a request, which makes the wire the account."""
+        return PROXY in self.metered_by
+
+    @property
+    def has_uncounted_traffic(self) -> bool:
+        return UNCOUNTED in self._unseen
+
+    @property
+    def printed_usd(self) -> float:
+        """The last `total_cost_usd` that a program printed on a line of its own."""
+        return self._output.total_usd if self._output else 0.0
+
     def add(self, source: str, event: UsageEvent, now_ns: int) -> str:
         """Returns a warning for the user, or nothing. Call `update` before reading the totals."""
         warning = ""
         if isinstance(event, Request):
             warning = self._add_request(source, event, now_ns)
-        elif isinstance(event, Failure) and not (source == OUTPUT and PROXY in self.metered_by):
+        elif isinstance(event, Failure) and not (source == OUTPUT and self.is_proxied):
             failed = event.request
             self.due_calls.append(
                 Call(failed.model, NO_USAGE, failed.start_ns or now_ns, now_ns, request=failed)
@@ -116,6 +146,8 @@ class Tally:
             warning = self._add_total(event)
         elif isinstance(event, Metered):
             self._cost_stated = True
+            if source == PROXY and self._output and not (self.is_proxied or self._inner):
+                self._cross_check.before_the_wire = self._output.read(self.model)[1]
             self.metered_by.add(source)
         elif isinstance(event, Counts):
             self._turns += event.turns
@@ -133,20 +165,24 @@ class Tally:
             return ""
         elif isinstance(event, Notice):
             return event.text
+        elif isinstance(event, DoubtfulTotal):
+            self._cross_check.totals_are_in_doubt = True
+            return "" if self.is_proxied else event.warning
         self._idle_since_ns = now_ns
         return warning
 
-    def update(self) -> None:
+    def update(self, requests_in_flight: bool = False) -> None:
+        """Work out the totals. The output may show a request in flight before the wire does."""
         accounts = Accounts(dict(self._own), dict(self._agent), {})
         if self._inner:
-            self._inner.add_to(accounts, PROXY in self.metered_by)
+            self._inner.add_to(accounts, self.is_proxied)
         models, usage = accounts.own, sum(accounts.own.values(), NO_USAGE)
         tool_calls = self._count_tool_calls() if self._tool_calls else 0
         if self._output or accounts.read or accounts.told:
-            larger, agent = self._larger_account(accounts)
-            usage += replace(larger, tool_calls=0)
-            tool_calls = max(tool_calls, larger.tool_calls)
-            add_models(models, agent)
+            agents, agents_models = self._agents_usage(accounts, requests_in_flight)
+            usage += replace(agents, tool_calls=0)
+            tool_calls = max(tool_calls, agents.tool_calls)
+            add_models(models, agents_models)
         if self._turns or tool_calls:
             usage += Usage(turns=self._turns, tool_calls=tool_calls)
         self.usage, self.models = usage, models
@@ -187,6 +223,8 @@ class Tally:
 
     def _add_inner(self, event: InnerUsage, now_ns: int) -> None:
         models, request = event.models, event.request
+        # An inner run that reads the wire compares those ids with the output itself.
+        self._cross_check.ids_are_in_doubt |= event.source in WIRE
         if request and models:
             # Whatever its id, a request that the inner run sent is paid for.
             sent = (event.source,) if event.source in WIRE else ()
@@ -215,6 +253,7 @@ class Tally:
         seen = self._index.find(source, request, self._number)
         if source == OUTPUT:
             self._output_tally().add_request(request, call)
+        self._compare_ids(source, call, seen)
         if seen is None:
             seen = Seen((), self._number)
             self._index.add(source, request, seen)
@@ -240,6 +279,15 @@ class Tally:
             self._count(seen, seen.call, seen.call.usage)
         return ""
 
+    def _compare_ids(self, source: str, call: Call, seen: Seen | None) -> None:
+        others = set(seen.sources) - {OUTPUT} if seen else set()
+        if source == OUTPUT:
+            self._cross_check.note_request(call, is_on_the_wire=bool(others))
+        elif seen and OUTPUT in seen.sources:
+            self._cross_check.note_request(call, is_on_the_wire=True)
+        elif source == PROXY and not call.request.id:
+            self._cross_check.ids_are_in_doubt = True
+
     def _count(self, seen: Seen, call: Call, usage: Usage) -> None:
         here = seen.tally == self._number
         add_usage(self._agent if here and seen.by_agent else self._own, call.model, usage)
@@ -250,7 +298,11 @@ class Tally:
         model = self.last_model = request.model or self.model
         tokens, reported, priced, is_own = request.tokens, request.cost_usd, None, False
         if tokens.total or request.details:
-            price = self._price_of(model, request.billing) or (source in WIRE and CAUTIOUS)
+            price = self._price_of(model, request.billing)
+            if not price and source in WIRE:
+                price = self._unlisted_price
+                if price and not reported:
+                    self.cautiously_priced.add(model)
             priced, is_own = (price.of(request), price.is_own) if price else (None, False)
             self.billing[model] = request.billing
             is_final = request.details and not (reported or request.provisional)
@@ -264,22 +316,41 @@ class Tally:
         traced = request.traced or source == PROXY
         return Call(model, usage, start_ns, now_ns, request.summed, traced, request)
 
-    def _larger_account(self, accounts: Accounts) -> tuple[Usage, dict[str, Usage]]:
-        requests = accounts.read
-        told, told_models = self._output.read(self.model) if self._output else (NO_USAGE, {})
+    def _agents_usage(
+        self, accounts: Accounts, requests_in_flight: bool
+    ) -> tuple[Usage, dict[str, Usage]]:
+        """The agent's part of the total, and its split by model."""
+        printed, printed_models = self._output.read(self.model) if self._output else (NO_USAGE, {})
         for model, usage in accounts.told.items():
-            told += usage
-            add_usage(told_models, model, usage)
-        read = sum(requests.values(), NO_USAGE)
-        told_more = told.tokens.total > read.tokens.total
-        self.bypassed = told_more or (bool(told.spend_usd) and not requests)
-        if not requests:
-            return told, told_models
-        tool_calls = max(told.tool_calls, read.tool_calls)
-        usage = replace(told.best(read), turns=told.turns or read.turns, tool_calls=tool_calls)
-        if told_more:
-            usage = replace(usage, unpriced_tokens=told.unpriced_tokens)
-        return usage, spread(usage, told_models if told_more else requests)
+            printed += usage
+            add_usage(printed_models, model, usage)
+        models = accounts.read
+        if not (self.is_proxied or models):
+            return printed, printed_models
+
+        requests = sum(models.values(), NO_USAGE)
+        if self.is_proxied:
+            if not requests_in_flight:
+                self.missed_by_proxy = self._cross_check.missed(printed_models, dict(models))
+            add_models(models, self.missed_by_proxy)
+            usage = sum(models.values(), NO_USAGE)
+            if usage.unpriced_tokens and printed.spend_usd > usage.spend_usd:
+                # The program knows a price that the list lacks.
+                usage = replace(usage.best(printed), tokens=usage.tokens)
+            usage = usage.with_reported(max(usage.reported_usd, printed.reported_usd))
+        else:  # The caller or an inner run has told of some of the output's requests too.
+            usage = printed.best(requests)
+            if printed.tokens.total > requests.tokens.total:
+                usage = replace(usage, unpriced_tokens=printed.unpriced_tokens)
+                models = printed_models
+        usage = replace(
+            usage,
+            turns=printed.turns or requests.turns,
+            tool_calls=max(printed.tool_calls, requests.tool_calls),
+        )
+        if not models:
+            models = {self.model: NO_USAGE} if usage.reported_usd else {}
+        return usage, spread(usage, models)
 
     def _output_has(self, mark: str) -> bool:
         return mark in self._marks or self._index.output_told(mark)
@@ -290,7 +361,7 @@ class Tally:
         return max([told, *self._tool_calls.values()])
 
     def _first_unseen(self) -> str:
-        covered = (PROXY in self.metered_by and not self.bypassed) or (
+        covered = (self.is_proxied and not self.missed_by_proxy) or (
             self._output and self._output.total_covers
         )
         causes = (why for source, why in self._unseen.items() if source != OUTPUT or not covered)

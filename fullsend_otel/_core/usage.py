@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Literal, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 CostSource = Literal["reported", "estimated", "unknown"]
 
@@ -18,6 +18,8 @@ RECORD = "record"
 PROXY = "proxy"
 HTTP = "http"
 INNER_RUN = "inner run"
+# Tells only of model traffic that was seen to pass, and could not be read.
+UNCOUNTED = "uncounted"
 WIRE = (PROXY, HTTP)
 
 
@@ -102,16 +104,20 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
 
     def best(self, other: Usage) -> Usage:
         """Of two accounts of the same work, the one figure that is below neither."""
-        reported = max(self.reported_usd, other.reported_usd)
-        spend = max(self.spend_usd, other.spend_usd)
-        return Usage(
+        merged = Usage(
             other.tokens if other.tokens.total >= self.tokens.total else self.tokens,
-            reported,
-            0.0 if math.isclose(spend, reported, rel_tol=1e-6) else spend - reported,
-            min(self.unpriced_tokens, other.unpriced_tokens),
-            max(self.requests, other.requests),
-            max(self.turns, other.turns),
+            estimated_usd=max(self.spend_usd, other.spend_usd),
+            unpriced_tokens=min(self.unpriced_tokens, other.unpriced_tokens),
+            requests=max(self.requests, other.requests),
+            turns=max(self.turns, other.turns),
         )
+        return merged.with_reported(max(self.reported_usd, other.reported_usd))
+
+    def with_reported(self, reported_usd: float) -> Usage:
+        """The same spend, beside another figure for what was reported."""
+        agrees = math.isclose(self.spend_usd, reported_usd, rel_tol=1e-6)
+        rest = 0.0 if agrees else self.spend_usd - reported_usd
+        return replace(self, reported_usd=reported_usd, estimated_usd=rest)
 
     def __sub__(self, other: Usage) -> Usage:
         if other is NO_USAGE:
@@ -210,6 +216,11 @@ class Request(Struct, frozen=True, gc=False):
     error: str = ""
     context: Context | None = None
 
+    @property
+    def has_providers_id(self) -> bool:
+        """Whether `id` is the response's own. One that a reader makes up has a space in it."""
+        return bool(self.id) and " " not in self.id
+
 
 class Failure(Struct, frozen=True):
     """A request that ended with no usage."""
@@ -301,6 +312,13 @@ class Notice(Struct, frozen=True):
     text: str
 
 
+class DoubtfulTotal(Struct, frozen=True):
+    """A sign that the output's totals may include a conversation from before this iteration."""
+
+    # For the user, where the output is all that is read.
+    warning: str
+
+
 UsageEvent = (Request | Failure | Report | RunningTotal | InnerUsage | Metered | Mark) | (
-    ToolStart | ToolEnd | Counts | Unseen | Notice
+    ToolStart | ToolEnd | Counts | Unseen | Notice | DoubtfulTotal
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
+from fullsend_otel._sources.launchers import launched
 
 if TYPE_CHECKING:
     from fullsend_otel._config.harness import Harness
@@ -78,6 +80,17 @@ class Command:
 def fullsend_run(argv: Sequence[str]) -> Command | None:
     """Finds `fullsend run` in a command, also behind a launcher such as `env` or `timeout`."""
     for index, word in enumerate(argv[:-1]):
-        if PurePath(word).name == "fullsend" and argv[index + 1] == "run":
+        is_named = PurePath(word).name == "fullsend" and argv[index + 1] == "run"
+        if is_named and _is_the_program(argv, index):
             return None if {"-h", "--help"} & {*argv} else Command(argv, argv[index + 2 :])
     return None
+
+
+def _is_the_program(argv: Sequence[str], index: int) -> bool:
+    """Whether that word names what is run, and no folder or target, as in `make -C fullsend`."""
+    word, before = argv[index], argv[index - 1] if index else ""
+    is_launched = launched(argv[: index + 1]) == ("fullsend", [])
+    if before.startswith("-") and before != "--":  # It may be that option's value.
+        return is_launched and bool(shutil.which(word)) and not os.path.isdir(word)
+    names_an_agent = len(argv) > index + 2
+    return is_launched or (bool(shutil.which(word)) and names_an_agent)

@@ -173,7 +173,7 @@ def _count(run: Converted, imported: ImportedIteration, calls: CallSpans) -> Non
     if limits.max_cost_usd and not iteration.usage.reported_usd:
         iteration.events.append(review.zero_cost(imported).event(iteration.end_ns))
     if mismatch := imported.tally.mismatch():
-        announcement = announcements.cost_mismatch(iteration, *mismatch)
+        announcement = announcements.cost_mismatch(iteration, *mismatch, report_counts=True)
         iteration.events.append(announcement.event(iteration.end_ns))
     iteration.is_retry = iteration.number > 1
     run.state.add(iteration)

@@ -7,21 +7,26 @@ from fullsend_otel._core.fields import KeyPath
 from fullsend_otel._gate.memory import Memory
 
 Edits = dict[KeyPath, object]
+# Stands for the note's own key, which moves as a conversation grows.
+_NOTE: KeyPath = ("the note",)
 
 
 class Editor:
+    """Chooses one request's edits, and gives them up one kind at a time if its host objects."""
+
     def __init__(self, memory: Memory, request: ModelRequest) -> None:
         self._rejected, self._request = memory.rejected, request
+        # What this request has given up, and what of that it gave up last.
+        self._dropped: set[KeyPath] = set()
+        self._last_dropped: list[KeyPath] = []
 
     @property
     def can_lower_limit(self) -> bool:
-        keys = self._request.limits or [self._request.new_limit_key]
-        return all(map(self._may_set, keys))
+        return all(map(self._may_set, self._limit_keys))
 
     @property
     def can_add_note(self) -> bool:
-        note = self._request.note
-        return bool(note) and self.can_lower_limit and all(map(self._may_set, note))
+        return bool(self._request.note) and self.can_lower_limit and self._may_set(_NOTE)
 
     def edits(self, limit: int | None, uses: int, with_note: bool = False) -> Edits:
         """With `limit` as its output limit, if any, and at most `uses` of each server tool."""
@@ -35,13 +40,28 @@ class Editor:
             edits |= {key: budget for key, asked in request.thinking.items() if asked >= limit}
         return {key: value for key, value in edits.items() if self._may_set(key)}
 
-    def remember_rejection(self, edits: Edits, error: bytes) -> None:
-        """Of those that the host's error names, or else of all."""
-        named = [key for key in edits if any(p.encode() in error for p in _names(key))]
-        self._rejected.update(map(self._entry, named or edits))
+    def drop_some(self, edits: Edits, error: bytes) -> None:
+        """Give up a part of the `edits` that got this error: the note first, and the limit last."""
+        limit = [key for key in edits if key in (*self._limit_keys, *self._request.thinking)]
+        named = [key for key in edits if any(name.encode() in error for name in _names(key))]
+        if edits.keys() & self._request.note.keys():
+            dropped = [_NOTE]
+        else:
+            dropped = named or [key for key in edits if key not in limit] or limit
+        self._dropped.update(dropped)
+        self._last_dropped = dropped
+
+    def remember_rejection(self) -> None:
+        """Note that the request has gone through, so that what it last gave up was the cause."""
+        self._rejected.update(map(self._entry, self._last_dropped))
+
+    @property
+    def _limit_keys(self) -> list[KeyPath]:
+        return list(self._request.limits) or [self._request.new_limit_key]
 
     def _may_set(self, key: KeyPath) -> bool:
-        return bool(key) and not (self._request.sealed or self._entry(key) in self._rejected)
+        is_rejected = key in self._dropped or self._entry(key) in self._rejected
+        return bool(key) and not (self._request.sealed or is_rejected)
 
     def _entry(self, key: KeyPath) -> tuple[str, str, KeyPath]:
         request = self._request

@@ -26,6 +26,7 @@ from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES
 from fullsend_otel._gate.settlement import NO_USAGE_CAME, Settler
 from fullsend_otel._gate.steps import Answer, Count, Cut, Send
+from fullsend_otel._gate.stream_length import StreamLength
 from fullsend_otel._gate.worst_case import ALLOWANCE_TOKENS, WorstCase
 
 WAIT_SECONDS = 0.02
@@ -35,8 +36,6 @@ READ_ON_SECONDS = 60
 # the allowance, plus this many unseen ones for each second that it ran.
 _TOP_TOKENS_PER_SECOND = 1000
 _MAX_WAIT_SECONDS = 15 * 60
-# Few bytes to a token, so that a stream is cut in time.
-_BYTES_TO_CUT = 3
 _REJECTIONS = (400, 422)
 _USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n', re.M)
 _SPENT = "too little of the budget is left, so it could pass the run's {}"
@@ -71,10 +70,10 @@ class Exchange:
         self._allowance = Allowance(self._worst.most_output)
         self._is_limited = False
         self._edits: Edits = {}
-        # The edits of an earlier try, and the error that it got.
-        self._rejection: tuple[Edits, bytes] | None = None
+        self._rejections = 0
         self._start_ns = 0
         self._reader: ReplyReader | None = None
+        self._length = StreamLength(0.0)
         self._decode: Callable[[bytes], bytes] = bytes
         self._status = 0
         self._hides_usage = self._body_ended = False
@@ -92,7 +91,7 @@ class Exchange:
 
     @property
     def edit_was_rejected(self) -> bool:
-        """If so, the reply is not for the client: give its body to `try_unedited`."""
+        """If so, the reply is not for the client: give its body to `try_again`."""
         return bool(self._edits) and self._status in _REJECTIONS
 
     def admit(
@@ -100,7 +99,7 @@ class Exchange:
     ) -> Iterator[Count | Send | Answer | None]:
         """The steps to take. None means to wait `WAIT_SECONDS`.
 
-        They end with `Answer` or `Send`, and go on if that is followed by `try_unedited`.
+        They end with `Answer` or `Send`, and go on if that is followed by `try_again`.
         """
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
         if self._account.stops_loops:
@@ -113,9 +112,9 @@ class Exchange:
             yield counting
         while True:
             step = self._try_to_admit(time.monotonic() > deadline or must_not_wait())
-            rejection = self._rejection
+            rejections = self._rejections
             yield step
-            if step and self._rejection is rejection:
+            if step and self._rejections == rejections:
                 return
 
     def on_wait(self, hurry: Callable[[], object]) -> None:
@@ -126,11 +125,12 @@ class Exchange:
     def counted(self, body: bytes) -> None:
         self._worst.counted(body)
 
-    def try_unedited(self, error: bytes) -> None:
+    def try_again(self, error: bytes) -> None:
+        """Prepare to send the request with fewer edits, as its host has rejected some."""
         with self._lock:
-            hold, self._hold, self._status = self._hold, None, 0
-            self._rejection, self._edits = (self._edits, error), {}
-            self.request.sealed = True
+            self._editor.drop_some(self._edits, error)
+            hold, self._hold, self._status, self._edits = self._hold, None, 0, {}
+            self._rejections += 1
         self._account.end(hold, [])
 
     def reply_started(self, status: int, headers: Mapping[str, str]) -> tuple[str, ...]:
@@ -139,8 +139,8 @@ class Exchange:
         if 200 <= status < 300:
             self._reader = ReplyReader(self.api, headers)
             self._decode = decoder(encoding, MAX_REQUEST_BYTES)
-            if self._rejection:  # only now is it known that the edit was the cause
-                self._editor.remember_rejection(*self._rejection)
+            self._length = StreamLength(self._account.now_ns() / 1e9)
+            self._editor.remember_rejection()
         asked = self.request.usage_key in self._edits and self.request.hides_usage
         self._hides_usage = asked and encoding in UNAMBIGUOUS and self._reader is not None
         return ("content-encoding", "content-length") if self._hides_usage else ()
@@ -158,13 +158,9 @@ class Exchange:
                 if self._hides_usage:  # the client was to get the decoded text
                     raise Cut from None
                 self._decode = lambda _: b""
-        cut, reply = self._allowance.if_cut, reader.reply
-        if reply.tool_names or reply.tasks:
-            self._conversations.note_calls(reply)
-        used_up = reply.written_bytes >= self._allowance.output * _BYTES_TO_CUT
-        if cut and used_up and not (self._is_limited or reply.complete):
-            self._account.refuse(cut)
-            raise Cut
+        if reader.reply.tool_names or reader.reply.tasks:
+            self._conversations.note_calls(reader.reply)
+        self.cut_if_used_up()
         if not self._hides_usage:
             return chunk
         # The client did not ask for that last chunk, and may fail on its empty `choices`.
@@ -172,6 +168,22 @@ class Exchange:
         end = data.rfind(b"\n") + 1 if chunk and len(data) < 2**20 else len(data)
         self._unfinished_line = data[end:]
         return _USAGE_CHUNK.sub(b"", data[:end])
+
+    def cut_if_used_up(self) -> None:
+        """Raise `Cut` if a reply that has no lowered limit may have written all that is held.
+
+        `relay` calls it. Call it too while a stream is silent.
+        """
+        cut, reader = self._allowance.if_cut, self._reader
+        if not (cut and reader) or self._is_limited or reader.reply.complete:
+            return
+        self._length.advance(reader.reply.written_bytes, self._account.now_ns() / 1e9)
+        written = self._length.shown_tokens
+        if self._stops_with_its_reader and not reader.reply.has_stopped:
+            written += self._length.unseen_tokens
+        if written >= self._allowance.output:
+            self._account.refuse(cut)
+            raise Cut
 
     def abandon(self) -> bool:
         """The client has left. Returns whether to go on reading the reply, and only then `close`.

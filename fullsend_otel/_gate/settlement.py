@@ -10,14 +10,12 @@ from fullsend_otel._apis.base import ModelApi
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
-from fullsend_otel._core import explain
 from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.usage import (
     Billing,
     Context,
     Counts,
     Failure,
-    Notice,
     Request,
     Sent,
     Unseen,
@@ -82,8 +80,6 @@ class Settler:
         model = next((name for name in names if self._account.price(name, billing)), None)
         if not request.fallbacks:
             memory.answered_by[request.model] = model or request.model
-        if model is None and not first.cost_usd:
-            events.append(Notice(explain.cautious_rate(names[0])))
         details = {**request.fees, **first.details}
         first = replace(
             first,

@@ -15,7 +15,7 @@ from fullsend_otel._gate.account import Account
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.steps import Count
 
-# A request whose limit cannot be lowered is sent if its input and this much output fit.
+# A request whose limit cannot be lowered is sent only if its input and this much output fit.
 ALLOWANCE_TOKENS = 4096
 # For a request that sets no limit, to a model whose own is not known.
 _ASSUMED_MAX_OUTPUT = 128_000
@@ -35,7 +35,9 @@ class WorstCase:
         self._account, self._memory, self._request = account, memory, request
         self.billing = Billing(request.base_url, request.tier, request.speed)
         answered_by = memory.answered_by.get(request.model, request.model)
-        self._price = self._dearest(request.model, answered_by, *request.alternatives)
+        # A name with no price, such as a deployment's, stands for the model that last answered.
+        asked = request.model if account.price(request.model, self.billing) else answered_by
+        self._price = self._dearest(asked, answered_by, *request.alternatives)
         self._markup = max(request.markup, memory.markups.get(request.model, 1.0))
         self._uses_cache = bool(request.tools) and b'"cache_control"' in request.body
         self.bound = memory.bounds.of(request)
@@ -99,7 +101,9 @@ class WorstCase:
         fixed = Usage(Tokens(tokens, request.unlimited_output), 0.0, usd, turns=1) + tools
         priced = fixed, per_token / len(prices), request.answers * len(prices)
         if not can_lower:
-            return Claim(*priced, ALLOWANCE_TOKENS, most, most, tools_usd=tools.spend_usd)
+            # Its reply may not show in time to be cut, so one as long as the longest must fit.
+            least = max(ALLOWANCE_TOKENS, self._memory.longest_reply)
+            return Claim(*priced, least, most, most, tools_usd=tools.spend_usd)
         limits = request.least_output, most, request.highest_limit
         share = max(ALLOWANCE_TOKENS, 2 * self._memory.longest_reply)
         return Claim(*priced, *limits, share, not request.limits, tools.spend_usd)

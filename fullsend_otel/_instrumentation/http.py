@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from wrapt import PartialCallableObjectProxy, register_post_import_hook, wrap_function_wrapper
 
-from fullsend_otel._instrumentation import workers
+from fullsend_otel._instrumentation import unread, workers
 from fullsend_otel._log import log
 
 _POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
@@ -38,6 +38,7 @@ def instrument_http() -> HttpInstrumentation:
 
     It covers httpx, httpx2, urllib3 (so requests and boto3) and aiohttp, and the threads and pools
     that a run gives work to. A request that could pass a hard cap or a shared budget is not sent.
+    A model request through http.client or a websocket cannot be read, and makes the cost a floor.
     Other requests pass untouched. Calling this twice is harmless.
     """
     with _lock:
@@ -48,6 +49,10 @@ def instrument_http() -> HttpInstrumentation:
                     "httpx2": _hook_httpx,
                     "urllib3": _hook_urllib3,
                     "aiohttp": _hook_aiohttp,
+                    "http.client": _hook_http_client,
+                    "websockets.client": _hook_websockets,
+                    "websockets.legacy.client": _hook_legacy_websockets,
+                    "websocket": _hook_websocket_client,
                     "concurrent.futures.thread": _hook_thread_pool,
                     "threading": _hook_thread,
                     "concurrent.futures.process": _hook_process_pool,
@@ -101,6 +106,24 @@ def _hook_aiohttp(aiohttp: ModuleType) -> None:
     from fullsend_otel._instrumentation.aiohttp_hook import request
 
     _wrap(aiohttp.ClientSession, "_request", request)
+
+
+def _hook_http_client(module: ModuleType) -> None:
+    _wrap(module.HTTPConnection, "request", unread.http_client_request)
+
+
+def _hook_websockets(module: ModuleType) -> None:
+    if protocol := vars(module).get("ClientProtocol"):
+        _wrap(protocol, "connect", unread.websockets_handshake)
+
+
+def _hook_legacy_websockets(module: ModuleType) -> None:
+    _wrap(module.WebSocketClientProtocol, "handshake", unread.legacy_websockets_handshake)
+
+
+def _hook_websocket_client(module: ModuleType) -> None:
+    if hasattr(module, "WebSocket"):  # The user's own module may have this name.
+        _wrap(module.WebSocket, "connect", unread.websocket_client_connect)
 
 
 # Not OpenTelemetry's threading instrumentation: its exact pins keep pip from installing logfire.

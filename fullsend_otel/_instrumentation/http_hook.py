@@ -10,14 +10,16 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import anyio
 
+from fullsend_otel._apis.hosts import is_a_providers
 from fullsend_otel._apis.registry import OTHER, api_at, polled_id
 from fullsend_otel._gate.exchange import WAIT_SECONDS, Exchange
 from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, path_of, wants_to_see
 from fullsend_otel._gate.steps import Answer, Count, Send
-from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
+from fullsend_otel._run.ambient import Place, here, note_lost_context
 from fullsend_otel._run.wire import Wire
 
 FRAMING_HEADERS = "content-length", "transfer-encoding"
@@ -67,8 +69,9 @@ def place_of(method: str, url: str, body: bytes | None, size: int | None) -> Pla
         is_short = size is not None and size <= MAX_REQUEST_BYTES
         is_known = match and (api is not OTHER or is_short)
         return place if may_cost or is_known or polled_id(path) else None
-    if names_a_model and api is not OTHER:
-        warn_of_lost_context("a model request")
+    is_a_models = names_a_model or is_a_providers(urlsplit(url).hostname or "")
+    if is_a_models and match:
+        note_lost_context("a model request")
     return None
 
 
@@ -85,7 +88,7 @@ def through_gate(
                 response = client.send(exchange, step.body)
                 if not exchange.edit_was_rejected:
                     return response
-                exchange.try_unedited(client.read(response))
+                exchange.try_again(client.read(response))
             elif isinstance(step, Count):
                 with suppress(*client.errors):
                     exchange.counted(client.read(client.count(step)))
@@ -110,7 +113,7 @@ async def through_gate_async(
                 response = await client.send(exchange, step.body)
                 if not exchange.edit_was_rejected:
                     return response
-                exchange.try_unedited(await client.read(response))
+                exchange.try_again(await client.read(response))
             elif isinstance(step, Count):
                 with suppress(*client.errors):
                     exchange.counted(await client.read(await client.count(step)))

@@ -31,7 +31,7 @@ _NAMES = {
     ),
     "write": (
         *("cache_write.input_tokens", "cache_creation.input_tokens", "cache_creation_input_tokens"),
-        *("details.cache_write_tokens", "prompt_details.cache_write"),
+        *("cache_write_input_tokens", "details.cache_write_tokens", "prompt_details.cache_write"),
     ),
     "reasoning": (
         *("reasoning.output_tokens", "reasoning_tokens", "details.reasoning_tokens"),

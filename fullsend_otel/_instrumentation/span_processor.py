@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from fullsend_otel._core.usage import Counts, UsageEvent
 from fullsend_otel._instrumentation.model_spans import is_tool_call, request_of, scope_of
 from fullsend_otel._log import log
-from fullsend_otel._run.ambient import Place, here, warn_of_lost_context
+from fullsend_otel._run.ambient import Place, here, note_lost_context
 
 
 @dataclass
@@ -55,7 +55,8 @@ class UsageSpanProcessor(SpanProcessor):
                 ancestor.covered, ancestor = True, ancestor.parent
         if ended is None:
             if request:
-                warn_of_lost_context("a model span")
+                # Where requests are read, the span may be a late record of one that was counted.
+                note_lost_context("a model span", unless_metered=True)
         elif request and not ended.covered:
             _charge(ended.place, span, request)
         elif is_tool_call(span):

@@ -10,58 +10,54 @@ import socketserver
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.steps import Answer
 from fullsend_otel._proxy.authority import Authority
-from fullsend_otel._proxy.session import Session, Shared
+from fullsend_otel._proxy.network import Address
+from fullsend_otel._proxy.session import ProxiedRun, Session, Shared
 from fullsend_otel._proxy.settings import ProxySettings
 from fullsend_otel._proxy.upstream import Upstreams
+from fullsend_otel._sources.claude_settings import is_claude
 
 
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(
-        self,
-        settings: ProxySettings,
-        open_exchange: Callable[[str, dict[str, str], bytes], Exchange | Answer | None],
-        admit_unread: Callable[[str], bool],
-        warn: Callable[[str], None],
-    ) -> None:
+    def __init__(self, settings: ProxySettings) -> None:
+        """Take a port and write the certificates. Raises `OSError` if that cannot be done."""
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
-        login, authority = f"fullsend:{secrets.token_hex(16)}", Authority(settings.domains)
-        authorization = b"Basic " + base64.b64encode(login.encode())
-        self._shared = Shared(
-            settings,
-            authority,
-            Upstreams(settings),
-            authorization,
-            open_exchange,
-            admit_unread,
-            warn,
-        )
+        self.settings, self._authority = settings, Authority(settings.domains)
+        self._login = f"fullsend:{secrets.token_hex(16)}"
+        self._upstreams = Upstreams(settings.network)
+        self._claudes_upstreams = settings.claudes_network and Upstreams(settings.claudes_network)
         self._connections: set[socket.socket] = set()
         self._closed = False
 
-        url = f"http://{login}@127.0.0.1:{self.server_address[1]}"
+        url = f"http://{self._login}@127.0.0.1:{self.server_address[1]}"
         self.env = {"HTTPS_PROXY": url, "HTTP_PROXY": url, "NO_PROXY": settings.no_proxy()}
         self.env |= {name.lower(): value for name, value in self.env.items()}
         self.env["NODE_USE_ENV_PROXY"] = "1"  # Node's own fetch ignores the others without it
-        # Only public certificates go here.
-        self._folder = Path(tempfile.mkdtemp(prefix="fullsend-otel-"))
-        files: dict[str, Path] = {}
-        for name, bundle in settings.bundles.items():
-            if bundle not in files:
-                files[bundle] = self._folder / f"{name.lower()}.pem"
-                files[bundle].write_text(bundle + authority.certificate, "latin-1")
-            self.env[name] = str(files[bundle])
+        with ExitStack() as on_failure:
+            on_failure.callback(self.server_close)
+            # No key goes here.
+            self.folder = Path(tempfile.mkdtemp(prefix="fullsend-otel-"))
+            on_failure.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            self._write_certificates()
+            on_failure.pop_all()
+
+    def serve(self, run: ProxiedRun) -> None:
+        """Start to take connections, in a thread."""
+        authorization = b"Basic " + base64.b64encode(self._login.encode())
+        self._shared = Shared(self.settings, self._authority, authorization, run)
         threading.Thread(target=self._accept, name="fullsend-proxy", daemon=True).start()
+
+    @property
+    def model_hosts(self) -> set[Address]:
+        """Those that the run has a key or an address for, or has used."""
+        return self.settings.own_hosts | self._shared.used_hosts
 
     def close(self) -> None:
         """A process that outlives the run loses its connections, and cannot spend unmetered."""
@@ -71,14 +67,15 @@ class Proxy(socketserver.ThreadingTCPServer):
         for connection in list(self._connections):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connections.add(request)
         try:
             if not self._closed:
-                Session(self._shared, request.dup()).serve()  # TLS takes its socket over
+                # TLS takes its socket over.
+                Session(self._shared, self._choose_upstreams(), request.dup()).serve()
         finally:
             self._connections.discard(request)
 
@@ -87,7 +84,27 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         # Not the traceback, which can quote a request.
-        self._shared.warn(f"the proxy dropped a connection after {type(sys.exception()).__name__}")
+        cause = type(sys.exception()).__name__
+        self._shared.run.warn(f"the proxy dropped a connection after {cause}")
+
+    def _write_certificates(self) -> None:
+        files: dict[str, Path] = {}
+        for name, bundle in self.settings.network.bundles.items():
+            if bundle not in files:
+                files[bundle] = self.folder / f"{name.lower()}.pem"
+                files[bundle].write_text(bundle + self._authority.certificate, "latin-1")
+            self.env[name] = str(files[bundle])
+
+    def _choose_upstreams(self) -> Upstreams:
+        """Claude Code's own network settings apply while a script of the run has it running."""
+        if self._claudes_upstreams:
+            import psutil
+
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    if is_claude(process.name()):
+                        return self._claudes_upstreams
+        return self._upstreams
 
     def _accept(self) -> None:
         with self:

@@ -6,30 +6,52 @@ import hmac
 import socket
 import ssl
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 from urllib.parse import urlsplit
 
 import h11
 
 from fullsend_otel._gate.encodings import decoder
 from fullsend_otel._gate.exchange import READ_ON_SECONDS, WAIT_SECONDS, Exchange
-from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, wants_to_see
+from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, path_of, wants_to_see
 from fullsend_otel._gate.steps import Answer, Count, Cut, Send
 from fullsend_otel._proxy.authority import Authority
+from fullsend_otel._proxy.network import Address, address_of
 from fullsend_otel._proxy.opening import TLS_HANDSHAKE, peek_opening, speaks_only_http2
 from fullsend_otel._proxy.peer import ClientGone, Peer, tunnel
-from fullsend_otel._proxy.settings import Address, ProxySettings, address_of
+from fullsend_otel._proxy.settings import ProxySettings
 from fullsend_otel._proxy.upstream import Upstreams
 
 _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 _FRAMING = (b"content-length", b"transfer-encoding")
+_SILENCE_SECONDS = 1.0
 _NETWORK_ERRORS = (OSError, h11.ProtocolError)
 
 
 class _Unreachable(Exception):
     """The client's connection is reset, so that it sees the error which it would without us."""
+
+
+class ProxiedRun(Protocol):
+    """What the proxy needs of its run."""
+
+    @property
+    def has_hard_limit(self) -> bool: ...
+
+    def open_exchange(
+        self, url: str, headers: dict[str, str], body: bytes
+    ) -> Exchange | Answer | None: ...
+
+    def admit_unread(self, host: str, cause: str) -> bool:
+        """Whether a connection to a model host may go unread. If so, the cost is a floor."""
+
+    def note_refusal(self, warning: str) -> None:
+        """Take in that a request was refused as it cannot be read, and so cost nothing."""
+
+    def warn(self, message: str) -> None: ...
 
 
 @dataclass
@@ -38,17 +60,16 @@ class Shared:
 
     settings: ProxySettings
     authority: Authority
-    upstreams: Upstreams
     authorization: bytes
-    open_exchange: Callable[[str, dict[str, str], bytes], Exchange | Answer | None]
-    # Asked before a connection to this model host goes unread. Returns whether it may.
-    admit_unread: Callable[[str], bool]
-    warn: Callable[[str], None]
+    run: ProxiedRun
+    # The model hosts that a request has gone to, and those whose client refused our certificate.
+    used_hosts: set[Address] = field(default_factory=set)
+    distrusted_hosts: set[Address] = field(default_factory=set)
 
 
 class Session:
-    def __init__(self, shared: Shared, sock: socket.socket) -> None:
-        self._shared = shared
+    def __init__(self, shared: Shared, upstreams: Upstreams, sock: socket.socket) -> None:
+        self._shared, self._run, self._upstreams = shared, shared.run, upstreams
         self._client = Peer(sock, h11.SERVER)
         self._upstream: Peer | None = None
         # The scheme and address that the current request is for, and that `_upstream` leads to.
@@ -96,6 +117,8 @@ class Session:
         url_text = f"{scheme}://{address}{target}"
         model_host = self._shared.settings.is_model_host(address)
         if model_host and "upgrade" in headers and "h2c" not in headers["upgrade"]:
+            if self._admits_websocket(url_text, headers):
+                return self._relay(request, target, self._client.body(), None)
             return self._answer(Answer(426, "a websocket cannot be metered; use plain HTTP"))
         if self._client.http.they_are_waiting_for_100_continue:
             self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
@@ -103,7 +126,8 @@ class Session:
             return self._relay(request, target, self._client.body(), None)
         if (body := self._client.whole_body(MAX_REQUEST_BYTES)) is None:
             return self._answer(Answer(413, f"it is over {MAX_REQUEST_BYTES >> 20} MiB"))
-        opened = self._shared.open_exchange(url_text, headers, body)
+        self._shared.used_hosts.add(address)
+        opened = self._run.open_exchange(url_text, headers, body)
         if isinstance(opened, Answer):
             return self._answer(opened)
         if opened is None:
@@ -111,13 +135,27 @@ class Session:
         with closing(opened):
             return self._admit(request, target, opened)
 
+    def _admits_websocket(self, url: str, headers: dict[str, str]) -> bool:
+        # Codex and its kin name themselves so. Refused, they use HTTP at once, which is counted.
+        if "originator" in headers and path_of(url).endswith("/responses"):
+            return False
+        host = self._origin[1].host
+        if not self._run.has_hard_limit:
+            cause = f"a client uses a websocket to {host}, which is not read"
+            return self._run.admit_unread(host, cause)
+        self._run.note_refusal(
+            f"a websocket to {host} was refused, as a limit cannot hold on it; have its client "
+            "use HTTP, or give --soft-cap to let it through uncounted"
+        )
+        return False
+
     def _connect(self, address: Address) -> None:
         client = self._client
         established = h11.Response(status_code=200, headers=[], reason="Connection established")
         client.receive()
         if not self._shared.settings.is_model_host(address):
             try:
-                upstream, early = self._shared.upstreams.tunnel_to(address)
+                upstream, early = self._upstreams.tunnel_to(address)
             except _NETWORK_ERRORS:
                 raise _Unreachable from None
             with upstream:
@@ -129,10 +167,10 @@ class Session:
         client.send(established)
         sock, scheme = client.socket, "http"  # some clients tunnel plain HTTP too
         opening = peek_opening(sock)
-        if speaks_only_http2(opening):
-            upstream, early = self._shared.upstreams.tunnel_to(address)
+        if cause := self._why_unread(address, opening):
+            upstream, early = self._upstreams.tunnel_to(address)
             with upstream:
-                if self._shared.admit_unread(address.host):
+                if self._run.admit_unread(address.host, cause):
                     sock.sendall(early)
                     tunnel(sock, upstream)
             return
@@ -142,7 +180,8 @@ class Session:
                 sock = context.wrap_socket(sock, server_side=True)
             except ssl.SSLError as error:
                 if "ALERT" in (error.reason or ""):
-                    self._shared.warn(
+                    self._shared.distrusted_hosts.add(address)
+                    self._run.warn(
                         f"a client does not trust the proxy's certificate for {address.host}, so "
                         "its requests fail; have it use the CA bundle in $SSL_CERT_FILE"
                     )
@@ -153,6 +192,18 @@ class Session:
             (scheme, address),
             True,
         )
+
+    def _why_unread(self, address: Address, opening: bytes) -> str:
+        """Why this connection to a model host is to be tunnelled, if it is."""
+        if speaks_only_http2(opening):
+            return (
+                f"a client speaks only HTTP/2 to {address.host}, so its requests are not read or "
+                "capped"
+            )
+        is_distrusted = address in self._shared.distrusted_hosts - self._shared.used_hosts
+        if is_distrusted and not self._run.has_hard_limit:
+            return f"requests to {address.host} are not read, as their client refused our CA"
+        return ""
 
     def _admit(self, request: h11.Request, target: str, exchange: Exchange) -> None:
         for step in exchange.admit():
@@ -197,7 +248,7 @@ class Session:
             problem = f"{self._origin[1]} cannot be reached: {_cause(error)}"
             if exchange:
                 exchange.close(sent=self._sent)
-                self._shared.warn(f"the model host {problem}")
+                self._run.warn(f"the model host {problem}")
             # A gate further in may have admitted it, and would keep its hold after a reset.
             is_admitted = isinstance(body, bytes) and not exchange
             if self._sent or not (is_admitted or isinstance(error, ssl.SSLError)):
@@ -207,7 +258,7 @@ class Session:
         status = response.status_code
         stale = exchange.reply_started(status, _as_dict(response)) if exchange else ()
         if exchange and exchange.edit_was_rejected:
-            exchange.try_unedited(self._short_body(upstream, response))
+            exchange.try_again(self._short_body(upstream, response))
             return
         headers = [
             pair for pair in response.headers.raw_items() if pair[0].decode().lower() not in stale
@@ -221,7 +272,7 @@ class Session:
             return
         # The reply's end is sent once it is booked, so that the client's next request finds it so.
         unread, rest = int(_as_dict(response).get("content-length", -1)), b""
-        for chunk in upstream.body(self._client):
+        for chunk in self._reply_body(upstream, exchange):
             data, unread = exchange.relay(chunk) if exchange else chunk, unread - len(chunk)
             if not unread:
                 rest = data
@@ -231,6 +282,17 @@ class Session:
             rest += exchange.relay(b"")
             exchange.close()
         self._client.send(*[h11.Data(rest)] * bool(rest), h11.EndOfMessage())
+
+    def _reply_body(self, upstream: Peer, exchange: Exchange | None) -> Iterator[bytes]:
+        """The parts of a reply. A model may go on writing while its stream is silent."""
+        while True:
+            event = upstream.receive(self._client, _SILENCE_SECONDS if exchange else None)
+            if isinstance(event, h11.Data):
+                yield bytes(event.data)
+            elif exchange and event is None:
+                exchange.cut_if_used_up()
+            else:
+                return
 
     def _ask(
         self, request: h11.Request, target: str, body: bytes | Iterable[bytes]
@@ -244,14 +306,14 @@ class Session:
             body = [body]
         if not any(name.lower() == b"host" for name, _ in headers):
             headers.append((b"Host", str(address).encode()))
-        if scheme == "http" and (proxy := self._shared.settings.user_proxy(scheme, address)):
+        if scheme == "http" and (proxy := self._upstreams.network.user_proxy(scheme, address)):
             headers += [(name.encode(), value.encode()) for name, value in proxy.headers]
             target = f"http://{address}{target}"
 
         upstream, self._sent = self._upstream, False
         if not (upstream and upstream.start_next() and upstream.read_available() is None):
             self._drop_upstream()
-            upstream = self._upstream = self._shared.upstreams.open(scheme, address)
+            upstream = self._upstream = self._upstreams.open(scheme, address)
         upstream.send(h11.Request(method=request.method, target=target, headers=headers))
         with suppress(ConnectionError):  # a host may answer and close before it has read it all
             for chunk in body:

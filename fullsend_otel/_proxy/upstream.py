@@ -8,19 +8,19 @@ from functools import cached_property
 
 import h11
 
+from fullsend_otel._proxy.network import Address, Network
 from fullsend_otel._proxy.peer import Peer
-from fullsend_otel._proxy.settings import Address, ProxySettings
 
 _CONNECT_SECONDS = 30
 
 
 class Upstreams:
-    def __init__(self, settings: ProxySettings) -> None:
-        self._settings = settings
+    def __init__(self, network: Network) -> None:
+        self.network = network
 
     def tunnel_to(self, address: Address) -> tuple[socket.socket, bytes]:
         """A plain connection, and any bytes that have come over it already."""
-        if not (proxy := self._settings.user_proxy("https", address)):
+        if not (proxy := self.network.user_proxy("https", address)):
             return _connect(address), b""
         peer = Peer(_connect(proxy.address), h11.CLIENT)
         try:
@@ -36,7 +36,7 @@ class Upstreams:
 
     def open(self, scheme: str, address: Address) -> Peer:
         if scheme == "http":
-            proxy = self._settings.user_proxy(scheme, address)
+            proxy = self.network.user_proxy(scheme, address)
             return Peer(_connect(proxy.address if proxy else address), h11.CLIENT)
         plain = self.tunnel_to(address)[0]
         plain.settimeout(_CONNECT_SECONDS)
@@ -46,7 +46,7 @@ class Upstreams:
     def _tls(self) -> ssl.SSLContext:
         """Trusts what any of the agent's own clients would have trusted."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        for bundle in filter(None, set(self._settings.bundles.values())):
+        for bundle in filter(None, set(self.network.bundles.values())):
             context.load_verify_locations(cadata=bundle)
         if folder := ssl.get_default_verify_paths().capath:
             context.load_verify_locations(capath=folder)

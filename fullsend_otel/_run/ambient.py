@@ -48,13 +48,15 @@ def here(within: Context | None = None) -> Place | None:
     return Place(run, iteration) if run else None
 
 
-def warn_of_lost_context(what: str) -> None:
+def note_lost_context(what: str, unless_metered: bool = False) -> None:
+    """Make a floor of the cost of every run in this process, as a model call may be any one's."""
     for run in live_runs():
-        run.warnings.once(
-            f"{what} outside any run is not counted; if it belongs to this one, start its thread "
-            "with contextvars.copy_context().run or asyncio.to_thread",
-            kind="context",
-        )
+        if not (run.forked or (unless_metered and run.state.metered)):
+            run.note_uncounted(
+                run.current,
+                f"{what} outside any run is not counted; if it belongs to this one, start its "
+                "thread with contextvars.copy_context().run or asyncio.to_thread",
+            )
 
 
 def announce_here(announcement: Announcement) -> None:

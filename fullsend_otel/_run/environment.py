@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from decimal import Decimal
 
 from fullsend_otel._run.children import PARENT_VARIABLE, Children
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._sources.base import BehindProxy, Launch
+from fullsend_otel._sources.claude_launch import launch_script
+from fullsend_otel._sources.stream import runtime_of_command
 
 # The store's URL holds a password, and the run books all that its children spend.
 _SHARED_BUDGETS = ("FULLSEND_OTEL_STORE", "FULLSEND_OTEL_BUDGETS")
@@ -41,6 +45,29 @@ def run_variables(
     if not run.forked:
         run.observer(Children)
     return env | (_of_observers(run) if proxied else run.observer(Children).environment())
+
+
+def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
+    """What the program needs beside those variables, if this run or one around it has a proxy."""
+    owner: LiveRun | None = run
+    while owner and (not owner.start.proxy or owner.ended.is_set()):
+        owner = owner.enclosing[0]
+    if not owner or run.forked:
+        return Launch(argv, {})
+    from fullsend_otel._run.wire import Wire
+
+    proxy, room, used = owner.observer(Wire).proxy, run.room(), run.usage
+    assert proxy
+    behind = BehindProxy(
+        proxy.env,
+        proxy.folder,
+        usd=room.usd + used.spend_usd,
+        tokens=room.tokens + used.tokens.total,
+        price_of=run.options.prices.find,
+        wraps_up=run.options.wrap_up and bool(run.recorder.path),
+    )
+    runtime = runtime_of_command(argv)
+    return runtime.behind_proxy(argv, behind) if runtime else launch_script(argv, behind)
 
 
 def _of_observers(run: LiveRun | None) -> dict[str, str]:

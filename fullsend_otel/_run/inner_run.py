@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 from fullsend_otel._core import explain
 from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
 from fullsend_otel._core.limits import METERS
-from fullsend_otel._core.usage import INNER_RUN, NO_USAGE, OUTPUT, Unseen, UsageEvent
+from fullsend_otel._core.usage import INNER_RUN, NO_USAGE, OUTPUT, Unseen, Usage, UsageEvent
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.parent import InnerTotal, ParentGone, is_sound
@@ -23,6 +23,7 @@ class InnerRun:
         self._run, self._its_iteration = run, iteration
         self._hold = Hold()
         self._total = InnerTotal()
+        self._has_taken_over = False
 
     def report(self, total: InnerTotal) -> Room:
         """Raises `ValueError` for a total that would win back what others have spent."""
@@ -31,9 +32,11 @@ class InnerRun:
             raise ValueError("an inner run's total is below zero")
         with run.lock:
             self._require_open()
-            if total != before:
+            # It may have been allowed a request, and been interrupted before it heard so.
+            if total != before or total.held != self._hold.most:
                 self._total = total
                 self._take(total, before)
+            self._hand_back(total.taken_over)
             run.poll()
             return run.room()
 
@@ -63,6 +66,7 @@ class InnerRun:
     def _take(self, total: InnerTotal, before: InnerTotal) -> None:
         run, iteration = self._run, self._its_iteration or self._run.current
         self._hold.most, self._hold.tickets = total.held, total.tickets
+        run.metering_pids.update(total.metering_pids)
         if total.held == NO_USAGE:
             self._hold.most = NO_USAGE
             run.meter.holds.discard(self._hold)
@@ -92,6 +96,15 @@ class InnerRun:
             detail = explain.wrapped_up(limit) if refusal.wraps_up else _REFUSED.format(limit)
             run.refuse(iteration, replace(refusal, detail=detail))
 
+    def _hand_back(self, held: Usage) -> None:
+        """Stop keeping what an earlier parent held for requests that this inner run now counts."""
+        meter = self._run.meter
+        is_kept = meter.kept.spend_usd > held.spend_usd - 1e-9
+        if held.spend_usd and is_kept and not self._has_taken_over:
+            self._has_taken_over = True
+            meter.keep(NO_USAGE - held)
+            self._run.publish()
+
     def _require_open(self) -> None:
         if self._run.ended.is_set():
             raise ParentGone
@@ -99,4 +112,5 @@ class InnerRun:
 
 def _is_sound(total: InnerTotal) -> bool:
     counts = astuple(sum(total.models.values(), NO_USAGE))[3:]
-    return all(map(is_sound, (total.kept, total.held, *total.models.values()))) and min(counts) >= 0
+    amounts = total.kept, total.held, total.taken_over, *total.models.values()
+    return all(map(is_sound, amounts)) and min(counts) >= 0

@@ -12,7 +12,7 @@ from fullsend_otel._core.limits import amount, whole
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.usage import NO_TOKENS, RECORD, Counts, Request, Tokens, UsageEvent
 from fullsend_otel._run.ambient import Place
-from fullsend_otel._run.environment import run_variables
+from fullsend_otel._run.environment import agent_launch, run_variables
 from fullsend_otel._run.exceptions import describe, is_clean_exit
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
@@ -65,7 +65,7 @@ class Iteration:
     @property
     def env(self) -> dict[str, str]:
         """The variables to add to the environment of a process that this iteration starts."""
-        return run_variables(self._run, self._live)
+        return run_variables(self._run, self._live) | agent_launch(self._run).variables
 
     def record(
         self,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from fullsend_otel._config.price_list import look_up, provider_of
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
-from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.usage import OUTPUT, STANDARD, UsageEvent
 from fullsend_otel._sources.base import Runtime
@@ -39,10 +38,6 @@ class LiveIteration:
     @property
     def runtime(self) -> Runtime | None:
         return self.stream.runtime if self.stream else None
-
-    @property
-    def is_read_on_the_wire(self) -> bool:
-        return bool(self.tally.metered_by) and not self.tally.bypassed
 
     def now_ns(self) -> int:
         """Wall time that does not jump when the clock is set."""
@@ -87,13 +82,9 @@ class LiveIteration:
             self.state.error = self.state.error or self.stream.error
         return events
 
-    def models_at_cautious_rate(self) -> list[str]:
-        estimated = (model for model, usage in self.state.models.items() if usage.estimated_usd)
-        return [model for model in estimated if self._meter.price_of(model, STANDARD) is CAUTIOUS]
-
     def _default_model(self, runtime: Runtime) -> str:
         ours, theirs = self.tally.model, runtime.invocation.model_argument(runtime.name)
         # Behind a script, an -m may be anybody's: a module's name, or a memory limit.
         doubtful = ours and runtime.invocation.arguments_of(runtime.name) is None
-        unpriced = doubtful and self._meter.price_of(theirs, STANDARD) in (None, CAUTIOUS)
+        unpriced = doubtful and self._meter.price_of(theirs, STANDARD) is None
         return ours if not theirs or unpriced else theirs

@@ -19,9 +19,8 @@ from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.order import Order
-from fullsend_otel._core.price import CAUTIOUS, Price
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._core.usage import OUTPUT, Billing, Usage, UsageEvent
+from fullsend_otel._core.usage import OUTPUT, UNCOUNTED, Unseen, Usage, UsageEvent
 from fullsend_otel._log import Warnings, log_announcement
 from fullsend_otel._run import review
 from fullsend_otel._run.call_spans import CallSpans
@@ -55,7 +54,7 @@ class LiveRun(ForkAware):
         super().__init__()
         self.options, self.tracing, self.warnings = options, tracing, warnings
         self.lock = RunLock()
-        self.meter = Meter(self._price, start.limits)
+        self.meter = Meter(options.prices.find, start.limits)
         self.state = RunState(metered=start.proxy)  # Others only read it.
         self.loop = Loop(start, self.state, self.meter)
         self.recorder = Recorder(start, options, tracing, warnings)
@@ -65,8 +64,10 @@ class LiveRun(ForkAware):
         self.terms = Terms(start.run_id)
         # The run and the iteration that its block is inside, if any.
         self.enclosing: tuple[LiveRun | None, LiveIteration | None] = None, None
+        # The processes of runs inside it that read their own requests, and so need no proxy.
+        self.metering_pids: set[int] = set()
         self.ended = threading.Event()
-        self._calls = CallSpans(start, self._price)
+        self._calls = CallSpans(start, options.prices.find)
         self._memory: dict[str, Any] = {}
 
     # What is known so far
@@ -292,6 +293,13 @@ class LiveRun(ForkAware):
             self._charged(late, events, source)
             self.emit(*self._calls.at_end(late))
 
+    def note_uncounted(self, iteration: LiveIteration | None, cause: str) -> None:
+        """Make the cost a floor, with a warning, as model traffic has passed that was not read."""
+        with self.lock:
+            if not self.ended.is_set():
+                self.warnings.once(explain.floor(cause))
+                self.charge(iteration, [Unseen(cause)], UNCOUNTED)
+
     def allow(self, claim: Claim) -> Allowance | Refusal | None:
         """As `Meter.allow`, and under all that is above the run. Needs the lock."""
         self._poll()
@@ -363,10 +371,6 @@ class LiveRun(ForkAware):
             log_announcement(announcement)
             for observer in self.observers:
                 observer.announced(announcement)
-
-    def _price(self, model: str, billing: Billing) -> Price | None:
-        # The output of a proxied agent is priced as its requests are, so that the two compare.
-        return self.options.prices.find(model, billing) or (CAUTIOUS if self.start.proxy else None)
 
     def _require_open(self) -> None:
         if self.forked:

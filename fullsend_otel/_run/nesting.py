@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ from fullsend_otel._log import log
 from fullsend_otel._run.booking import Bookkeeper
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.observer import Observer, Snapshot
-from fullsend_otel._run.parent import InnerTotal, Parent, ParentGone, Terms
+from fullsend_otel._run.parent import InnerTotal, LastRoom, Parent, ParentGone, ParentSilent, Terms
 
 
 class Nesting(Observer):
@@ -44,11 +45,14 @@ class Nesting(Observer):
         self._run, self._terms, self._further_out = run, parent[1], further_out
         self._parent: Parent | None = parent[0]
         self._prints, self._is_worker = prints, is_worker
-        self._acknowledged = self._passed_on = InnerTotal()
+        # The last total that was made, that was acknowledged, and that an earlier parent had.
+        self._total = self._acknowledged = self._passed_on = InnerTotal()
+        # It limits the run while the parent is silent, and once no parent or budget is left.
+        self._last_room: LastRoom | None = None
         self._output_name, self._marks = "", dict[type, str]()
 
     def poll(self) -> None:
-        self._report(self._acknowledged)
+        self._report(self._total)
         run = self._run
         if run.meter.outer_room.reached == STOPPED and not run.meter.halted:
             run.refuse(run.current, Refusal(STOPPED, "", levels_up=1))
@@ -58,6 +62,8 @@ class Nesting(Observer):
             try:
                 if self._parent:
                     self._parent.before_begin()
+            except ParentSilent:
+                pass
             except ParentGone:
                 self._replace_parent()
 
@@ -69,25 +75,30 @@ class Nesting(Observer):
             counts = rest.unpriced_tokens, 0, rest.turns, rest.tool_calls
             add_usage(models, "", Usage(NO_USAGE.tokens, 0.0, 0.0, *counts))
         refusal = run.refusal if run.refusal and run.refusal.levels_up else None
+        own_pid = [os.getpid()] if state.metered else []
         total = InnerTotal(
             models,
-            run.kept,
-            run.held,
-            list(run.tickets),
-            state.iterations - bool(run.open_iteration),
-            state.unknown_cost_iterations > (run.open_iteration == "unknown"),
-            state.unknown_cost_iterations > 0,
-            state.metered,
-            self._latest(run),
-            replace(refusal, levels_up=refusal.levels_up - 1) if refusal else None,
+            kept=run.kept,
+            held=run.held,
+            tickets=list(run.tickets),
+            iterations=state.iterations - bool(run.open_iteration),
+            is_floor=state.unknown_cost_iterations > (run.open_iteration == "unknown"),
+            is_floor_if_lost=state.unknown_cost_iterations > 0,
+            metered=state.metered,
+            metering_pids=[*own_pid, *self._run.metering_pids],
+            latest=self._latest(run),
+            refusal=replace(refusal, levels_up=refusal.levels_up - 1) if refusal else None,
         )
         self._report(total)
 
     def allow(self, claim: Claim, allowance: Allowance) -> Allowance | Refusal | None:
         try:
-            if not self._parent:
+            if not (above := self._parent or self._last_room):
                 return allowance
-            outer = self._parent.allow(replace(claim, most=allowance.output))
+            outer = above.allow(replace(claim, most=allowance.output))
+        except ParentSilent:
+            # Other runs inside it may be drawing on the same room, so under a limit it must answer.
+            return None if self._run.meter.outer_room.spend_limit else allowance
         except ParentGone:
             self._replace_parent()
             return None
@@ -123,17 +134,28 @@ class Nesting(Observer):
         )
 
     def _report(self, total: InnerTotal) -> None:
+        self._total, meter = total, self._run.meter
         while self._parent:
             try:
-                self._run.meter.outer_room = self._parent.report(total.beyond(self._passed_on))
-                self._acknowledged = total
+                meter.outer_room = self._parent.report(total.beyond(self._passed_on))
+                self._acknowledged, self._last_room = total, None
                 return
+            except ParentSilent:
+                self._keep_to_last_room()
+                break
             except ParentGone:
                 self._replace_parent()
+        if self._last_room:
+            meter.outer_room = self._last_room.report(self._total)
+
+    def _keep_to_last_room(self) -> None:
+        room, counted = self._run.meter.outer_room, self._acknowledged.counted
+        self._last_room = self._last_room or LastRoom(room, counted)
 
     def _replace_parent(self) -> None:
         """By the nearest run that is still around this one, if that has the same budgets."""
-        self._parent, self._run.meter.outer_room = None, Room()
+        self._keep_to_last_room()
+        self._parent = None
         for parent, terms in self._further_out:
             if terms.booking != self._terms.booking:
                 parent.leave()
@@ -151,9 +173,10 @@ class Nesting(Observer):
             log.warning("the run has ended, so this worker's usage is no longer counted")
             run.ended.set()
             return
-        run.loop.outlive(Acknowledged(total.models, (total.kept + total.held).spend_usd))
+        run.loop.outlive(Acknowledged(total.models, total.kept.spend_usd))
         log.info("the outer run has ended, so this run goes on as one of its own")
-        if self._terms.booking:
+        if self._terms.booking:  # Its own reservation takes the place of the outer run's room.
+            self._last_room, run.meter.outer_room = None, Room()
             self._book_the_rest(sum(usage.spend_usd for usage in total.models.values()))
         run.publish()
 
@@ -172,7 +195,8 @@ class Nesting(Observer):
             if isinstance(observer, Bookkeeper):  # It has the budgets that the outer run lacked.
                 observer.hand_over()
         left = cap and max(cap - acknowledged_usd, 1e-9)
-        reservation.take_over(run.start.run_id, left, self._terms.booking)
+        held_usd = self._acknowledged.held.spend_usd
+        reservation.take_over(run.start.run_id, left, self._terms.booking, held_usd)
         kept_usd = self._acknowledged.kept.spend_usd
         run.observers.append(Bookkeeper(run, reservation, acknowledged_usd + kept_usd))
 

@@ -48,6 +48,9 @@ class Options:
     export_timeout: float
     notify: list[str] = field(repr=False)
     proxy: ProxySettings | None = None
+    # The run goes on, with a warning, if the proxy cannot start. This is why, if it is known.
+    proxy_is_optional: bool = False
+    proxy_fault: str = ""
     budgets: Reservation | None = None
     # An outer run may read this one's usage on our stdout too.
     prints: bool = True
@@ -59,6 +62,11 @@ class Options:
     def limits_spend(self) -> bool:
         shared = self.budgets and self.budgets.limits_dollars
         return bool(self.limits.max_cost_usd or self.limits.max_tokens or shared)
+
+    @property
+    def has_hard_limit(self) -> bool:
+        """Whether dollars or tokens are limited while an iteration runs."""
+        return self.limits.hard_cap and self.limits_spend
 
 
 def read_options(given: Mapping[str, Any]) -> Options:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
+from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
+from fullsend_otel._core.limits import Limits
+from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.usage import NO_USAGE, InnerUsage, Usage
 
 
@@ -21,6 +24,8 @@ class Terms(Struct, frozen=True):
     store: str = ""
     # It has a proxy, or a run around it has.
     proxied: bool = False
+    # It has a hard limit on dollars or tokens, or a run around it has.
+    has_hard_limit: bool = False
     # Where other processes reach it.
     address: str = ""
     # Those of the run around it.
@@ -36,12 +41,16 @@ class InnerTotal(Struct, frozen=True):
     kept: Usage = NO_USAGE
     held: Usage = NO_USAGE
     tickets: list[str] = []
+    # What an earlier parent has kept for its requests in flight, which it now counts itself.
+    taken_over: Usage = NO_USAGE
     iterations: int = 0
     # It has missed some spend; and it will have if it dies now.
     is_floor: bool = False
     is_floor_if_lost: bool = False
     # It reads its own requests on the wire.
     metered: bool = False
+    # The processes that do so, its own and those of runs inside it.
+    metering_pids: list[int] = []
     # What is known of the usage that is new in this total. The parent fills in the amounts.
     latest: InnerUsage = InnerUsage()
     # A limit of the parent's, or of a run further out, has stopped one of its requests.
@@ -49,11 +58,16 @@ class InnerTotal(Struct, frozen=True):
 
     def beyond(self, known: InnerTotal) -> InnerTotal:
         """Without what an earlier parent has counted. An estimate that it had is not taken back."""
-        if not (known.models or known.kept.spend_usd):
+        if not (known.models or known.kept.spend_usd or known.held.spend_usd):
             return self
         rest = {name: use - known.models.get(name, NO_USAGE) for name, use in self.models.items()}
         models = {name: use for name, use in rest.items() if is_sound(use)}
-        return replace(self, models=models, kept=self.kept - known.kept)
+        return replace(self, models=models, kept=self.kept - known.kept, taken_over=known.held)
+
+    @property
+    def counted(self) -> Usage:
+        """What a limit counts of it: the usage, and what is unconfirmed."""
+        return sum(self.models.values(), self.kept)
 
 
 def is_sound(usage: Usage) -> bool:
@@ -63,6 +77,10 @@ def is_sound(usage: Usage) -> bool:
 
 class ParentGone(Exception):
     """The outer run has ended or died, and has not counted what it was just told."""
+
+
+class ParentSilent(Exception):
+    """The outer run has not answered in time, as when it is paused. It may yet do so."""
 
 
 class Parent(Protocol):
@@ -77,3 +95,29 @@ class Parent(Protocol):
 
     def leave(self) -> None:
         """The inner run has ended or died."""
+
+
+class LastRoom:
+    """Stands in for a parent that is silent or gone, with the room that it last gave."""
+
+    def __init__(self, room: Room, counted: Usage) -> None:
+        """`counted` is what the inner run had used when it was given that room."""
+        self._room, self._counted_then = room, counted
+        limits = Limits(
+            # A limit of 0 would be none.
+            max_cost_usd=max(room.usd, 1e-12) if room.dollar_limit else 0.0,
+            max_tokens=max(int(room.tokens), 1) if room.tokens < math.inf else 0,
+            hard_cap=True,
+        )
+        self._meter = Meter(lambda model, billing: None, limits)
+
+    def report(self, total: InnerTotal) -> Room:
+        """What is left of the room, now that the inner run has used this much."""
+        self._meter.kept, self._meter.holds = total.counted - self._counted_then, {Hold(total.held)}
+        left = self._meter.room()
+        return replace(left, reached=self._room.reached or left.reached)
+
+    def allow(self, claim: Claim) -> Allowance | Refusal | None:
+        if limit := self._room.reached:
+            return Refusal(limit, f"the next request was not sent, as {limit} was reached")
+        return self._meter.allow(claim)

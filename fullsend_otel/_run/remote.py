@@ -7,43 +7,72 @@ import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection, Listener
+from queue import Empty, SimpleQueue
 
 import msgspec
+from msgspec.structs import replace
 
 from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
+from fullsend_otel._log import log
 from fullsend_otel._run.inner_run import InnerRun
 from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._run.parent import InnerTotal, ParentGone
+from fullsend_otel._run.parent import InnerTotal, ParentGone, ParentSilent
 from fullsend_otel._stores.files import closed_in_forks, socket_folder
 from fullsend_otel._waiting import wait
 
-# A parent that is silent for this long is taken for dead, so that it cannot hang the inner run.
-ANSWER_SECONDS = 30.0
+# A parent that is silent for this long is no longer waited for, so that it cannot hang the run.
+ANSWER_SECONDS = 10.0
 _MAX_MESSAGE_BYTES = 2**24
 
 
 class _Question(msgspec.Struct):
+    """With neither a total nor a claim, it is for `before_begin`."""
+
     total: InnerTotal | None = None
     claim: Claim | None = None
-    # By `time.monotonic`. With neither a total nor a claim, it is for `before_begin`.
-    answer_by: float = 0.0
 
 
 class _Answer(msgspec.Struct):
     room: Room = Room()
     allowance: Allowance | None = None
     refusal: Refusal | None = None
+    # That of its question.
+    number: int = 0
 
 
 class RemoteParent:
+    """The run around this one, in another process. Only its caller's lock guards it.
+
+    A signal's handler may raise at any point of a call. So questions are numbered, and their
+    answers are read in a thread, where no handler runs.
+    """
+
     def __init__(self, address: str) -> None:
         try:
             self._connection = Client(address)
         except (OSError, ValueError):
             raise ParentGone from None
         closed_in_forks.add(self._connection)
+        # None is the end of the connection.
+        self._answers: SimpleQueue[_Answer | None] = SimpleQueue()
+        self._asked = 0
+        self._is_silent = self._is_gone = False
+        self._last_total: InnerTotal | None = None
+        threading.Thread(target=self._read_answers, name="fullsend-parent", daemon=True).start()
+
+    def first_report(self) -> None:
+        """Wait for the parent's first answer, however long: until then no room is known."""
+        while True:
+            try:
+                self.report(InnerTotal())
+                return
+            except ParentSilent:
+                time.sleep(0.1)
 
     def report(self, total: InnerTotal) -> Room:
+        if self._is_silent and total != self._last_total:
+            self._send(_Question(total))  # It is read once the parent goes on, even after our end.
+        self._last_total = total
         return self._ask(_Question(total)).room
 
     def allow(self, claim: Claim) -> Allowance | Refusal | None:
@@ -54,22 +83,45 @@ class RemoteParent:
         self._ask(_Question())
 
     def leave(self) -> None:
-        self._connection.close()
+        """The parent answers by closing its end, which ends our thread."""
+        with suppress(OSError):
+            self._connection.send_bytes(b"")
 
     def _ask(self, question: _Question) -> _Answer:
-        # Well before we give up, so that what we take for unacknowledged is never counted.
-        question.answer_by = time.monotonic() + ANSWER_SECONDS * 0.8
+        if self._is_silent and self._answers.empty():
+            raise ParentSilent
+        self._is_silent = False
+        self._send(question)
+        return self._last_answer()
+
+    def _send(self, question: _Question) -> None:
+        self._asked += 1
         try:
-            self._connection.send_bytes(msgspec.msgpack.encode(question))
-            if self._connection.poll(ANSWER_SECONDS):
-                return msgspec.msgpack.decode(self._connection.recv_bytes(), type=_Answer)
-        except (OSError, EOFError, ValueError, OverflowError):
-            pass
-        except BaseException:  # After Ctrl-C, the answer would be taken for the next one's.
+            self._connection.send_bytes(msgspec.msgpack.encode((self._asked, question)))
+        except (OSError, ValueError, OverflowError):
             self.leave()
-            raise
-        self.leave()
+            raise ParentGone from None
+
+    def _last_answer(self) -> _Answer:
+        """Wait for the answer to the last question. Those to earlier ones are dropped."""
+        while not (self._is_gone and self._answers.empty()):
+            try:
+                answer = self._answers.get(timeout=ANSWER_SECONDS)
+            except Empty:
+                self._is_silent = True
+                log.warning("the outer run does not answer; this run keeps to what it last had")
+                raise ParentSilent from None
+            if answer and answer.number == self._asked:
+                return answer
         raise ParentGone
+
+    def _read_answers(self) -> None:
+        with suppress(OSError, EOFError, ValueError):
+            while True:
+                message = self._connection.recv_bytes()
+                self._answers.put(msgspec.msgpack.decode(message, type=_Answer))
+        self._is_gone = True
+        self._answers.put(None)
 
 
 class Server:
@@ -116,12 +168,11 @@ class Server:
         inner = InnerRun(self._run)
         try:
             with suppress(ParentGone, OSError, EOFError, ValueError):
-                while True:
-                    message = connection.recv_bytes(_MAX_MESSAGE_BYTES)
-                    question = msgspec.msgpack.decode(message, type=_Question)
-                    if time.monotonic() > question.answer_by:
-                        break
-                    connection.send_bytes(msgspec.msgpack.encode(_answer(inner, question)))
+                while message := connection.recv_bytes(_MAX_MESSAGE_BYTES):
+                    number, question = msgspec.msgpack.decode(message, type=tuple[int, _Question])
+                    answer = replace(_answer(inner, question), number=number)
+                    with suppress(OSError):  # One that has ended may have left more to read.
+                        connection.send_bytes(msgspec.msgpack.encode(answer))
         finally:
             inner.leave()
             self._connections.discard(connection)

@@ -9,11 +9,13 @@ from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
 from fullsend_otel._core.text import dollars
-from fullsend_otel._core.usage import PROXY
-from fullsend_otel._log import Warnings
+from fullsend_otel._log import Warnings, log
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.stream import runtime_of_command
+
+# A program's own prices may be this much above the list's, and its total may be rounded.
+_PRICE_SPREAD, _ROUNDING_USD = 1.25, 0.01
 
 
 def findings(
@@ -21,24 +23,25 @@ def findings(
 ) -> Iterator[Announcement]:
     """The iteration's span events. Findings that have no event go to `warnings`."""
     state, usage, limits = iteration.state, iteration.state.usage, start.limits
-    bypassed = start.proxy and _bypassed_proxy(iteration)
-    if bypassed:
-        warnings.once(bypassed)
-        for model in iteration.models_at_cautious_rate():
-            warnings.once(explain.cautious_rate(model))
+    tally = iteration.tally
+    missed = _missed_by_proxy(iteration) if start.proxy else ""
+    if missed and (tally.is_proxied or limits.dollar_cap or limits.max_tokens):
+        warnings.once(missed)
+    elif missed and state.cost_source == "unknown" and warnings.is_first(missed):
+        log.info(missed)  # Nothing is at stake, and the program may well call no model.
     if limits.dollar_cap and not usage.reported_usd:
         event = zero_cost(iteration)
-        failed = state.stream_error or iteration.tally.metered_by
-        if bypassed or (failed and state.cost_source != "unknown" and not usage.tokens.total):
-            event = event._replace(message="")  # Its cause has been said, or it cost nothing.
+        failed = state.stream_error or tally.metered_by
+        cost_nothing = failed and state.cost_source != "unknown" and not usage.tokens.total
+        cause_was_said = (missed and not usage.unpriced_tokens) or tally.has_uncounted_traffic
         said_before = not (event.is_warning or warnings.is_first("zero_cost"))
-        yield event._replace(message="") if said_before else event
-    elif usage.unpriced_tokens and limits.dollar_cap:
+        yield event._replace(message="") if cost_nothing or cause_was_said or said_before else event
+    elif usage.unpriced_tokens and (limits.dollar_cap or tally.metered_by):
         warnings.once(explain.floor(explain.unpriced(state.models)))
-    elif iteration.tally.unseen:
-        warnings.once(explain.floor(iteration.tally.unseen))
-    if mismatch := iteration.tally.mismatch():
-        yield announcements.cost_mismatch(state, *mismatch)
+    elif tally.unseen:
+        warnings.once(explain.floor(tally.unseen))
+    if mismatch := tally.mismatch():
+        yield announcements.cost_mismatch(state, *mismatch, report_counts=not tally.is_proxied)
     if limits.max_tokens or limits.max_turns or limits.max_tool_calls:
         for meter in _blind_meters(iteration, limits):
             warnings.once(f"{meter} cannot count an iteration that does not report it")
@@ -64,20 +67,25 @@ def zero_cost(iteration: LiveIteration) -> Announcement:
     )
 
 
-def _bypassed_proxy(iteration: LiveIteration) -> str:
+def _missed_by_proxy(iteration: LiveIteration) -> str:
+    """A warning, if the agent may have used a model host that the proxy does not read."""
     tally, usage = iteration.tally, iteration.state.usage
-    if tally.cost_source == "reported" and not usage.tokens.total:
-        return ""  # A program that states its own cost may well call no model.
-    if PROXY in tally.metered_by and tally.bypassed:
-        finding = "the agent's output shows more usage than came through the proxy"
-    elif not (PROXY in tally.metered_by or iteration.state.refused):
-        finding = "no model request came through the proxy"
+    if tally.has_uncounted_traffic or (tally.cost_source == "reported" and not usage.tokens.total):
+        return ""  # The cause has been said, or the program states its cost and may call no model.
+    if tally.missed_by_proxy:
+        finding = (
+            "the agent's output shows usage that did not come through the proxy, and it counts"
+        )
+    elif not (tally.is_proxied or iteration.state.refused):
+        finding = "no model request came through the proxy, so only printed usage counts"
+    elif tally.printed_usd > usage.spend_usd * _PRICE_SPREAD + _ROUNDING_USD:
+        finding = (
+            f"the program printed a cost of {dollars(tally.printed_usd)}, but what counts is the "
+            f"{dollars(usage.spend_usd)} of its requests through the proxy"
+        )
     else:
         return ""
-    return (
-        f"{finding}. If the agent bypassed it, only the usage that it prints is counted; name the "
-        "model's host with --proxy-host, and check the agent's own proxy settings"
-    )
+    return f"{finding}. If it uses another model host, name that with --proxy-host"
 
 
 def _blind_meters(iteration: LiveIteration, limits: Limits) -> list[str]:

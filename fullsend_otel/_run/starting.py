@@ -8,12 +8,11 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import NoOpTracerProvider
 
 from fullsend_otel._config import ci
-from fullsend_otel._core.contract import Rank, Stop
 from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
@@ -28,11 +27,16 @@ from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.nesting import Nesting
 from fullsend_otel._run.notifier import Notifier
 from fullsend_otel._run.options import Options, storable
-from fullsend_otel._run.parent import InnerTotal, Parent, ParentGone, Terms
+from fullsend_otel._run.parent import Parent, ParentGone, Terms
 from fullsend_otel._run.ticker import Ticker, live_runs
 from fullsend_otel._stores.run_directory import RunDirectory, run_id_for
 from fullsend_otel._telemetry import tracing
 from fullsend_otel._telemetry.spans import new_id
+
+if TYPE_CHECKING:
+    from fullsend_otel._proxy.server import Proxy
+
+_RECONNECTIONS = 3
 
 
 def _listen_for_workers() -> None:
@@ -81,6 +85,11 @@ class Admission:
 
 def start_run(options: Options, admission: Admission) -> LiveRun:
     """Makes the run's span the caller's current one."""
+    try:
+        proxy = _open_proxy(options)
+    except BaseException:
+        admission.give_up()
+        raise
     warnings, start_ns = Warnings(), time.time_ns()
     trace = tracing.Tracing(options.tracer_provider, start_ns, warnings)
     terms, reservation = admission.terms, admission.reservation
@@ -101,15 +110,21 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
         options.limits,
         None if options.steps is None else [storable(step) for step in options.steps],
         outer_run_id=terms.run_id,
-        proxy=bool(options.proxy),
+        proxy=bool(proxy),
         resumes=options.resumes,
         host=ci.host(),
         job_url=ci.job_url(),
     )
     run = LiveRun(options, start, trace, warnings)
     booking = reservation.booking_for_children(terms.booking) if reservation else terms.booking
-    proxied, outer = start.proxy or terms.proxied, terms if admission.parent else None
-    run.terms = Terms(start.run_id, booking, terms.store, proxied, outer=outer)
+    run.terms = Terms(
+        start.run_id,
+        booking,
+        terms.store,
+        proxied=start.proxy or terms.proxied,
+        has_hard_limit=options.has_hard_limit or terms.has_hard_limit,
+        outer=terms if admission.parent else None,
+    )
     run.enclosing = admission.enclosing
     if reservation:
         run.observers.append(Bookkeeper(run, reservation))
@@ -126,19 +141,30 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
     with run.lock:
         run.publish()
     trace.enter_run(run)
-    if options.proxy:
+    if proxy:
         from fullsend_otel._run.wire import Wire
 
-        try:
-            run.observer(Wire)
-        except BaseException as error:
-            run.stop(Stop("error", "the proxy could not be started", rank=Rank.FINAL))
-            run.finish()
-            run.close()
-            if isinstance(error, OSError):
-                raise ProxyError(error.strerror or str(error)) from None
-            raise
+        run.observers.append(Wire(run, proxy))
     return run
+
+
+def _open_proxy(options: Options) -> Proxy | None:
+    """The run's proxy, if it is to have one. Raises `ProxyError` if one that it needs fails."""
+    if options.proxy:
+        from fullsend_otel._proxy.server import Proxy
+
+        try:
+            return Proxy(options.proxy)
+        except OSError as error:
+            options.proxy_fault = error.strerror or str(error)
+            if not options.proxy_is_optional:
+                raise ProxyError(options.proxy_fault) from None
+    if options.proxy_fault:
+        log.warning(
+            f"the proxy cannot start: {options.proxy_fault}. The run goes on, and only the usage "
+            "that the agent prints is counted, once it is spent"
+        )
+    return None
 
 
 def worker_options(run: LiveRun) -> Options:
@@ -182,8 +208,9 @@ def _parents(
         from fullsend_otel._run.remote import RemoteParent
 
         with suppress(ParentGone):
-            (parent := RemoteParent(terms.address)).report(InnerTotal())
-            yield parent, terms
+            for _ in range(1 + _RECONNECTIONS):  # A connection can be lost while both runs live.
+                (parent := RemoteParent(terms.address)).first_report()
+                yield parent, terms
         terms = terms.outer
 
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from fullsend_otel._apis.hosts import BASE_URL_VARIABLE, is_a_providers
-from fullsend_otel._core import explain
 from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
 from fullsend_otel._core.price import Price
 from fullsend_otel._core.usage import (
@@ -21,7 +20,6 @@ from fullsend_otel._core.usage import (
     PROXY,
     Billing,
     Metered,
-    Unseen,
     Usage,
     UsageEvent,
 )
@@ -43,17 +41,13 @@ _SESSION_HEADERS = [each.session_header for each in RUNTIMES.values() if each.se
 
 
 class Wire(Observer):
-    def __init__(self, run: LiveRun) -> None:
+    def __init__(self, run: LiveRun, proxy: Proxy | None = None) -> None:
         self._run = run
         self._gate = Gate()
-        self._proxy: Proxy | None = None
+        self.proxy = proxy
         self._used_tickets: set[str] = set()
-        if run.options.proxy:
-            from fullsend_otel._proxy.server import Proxy
-
-            self._proxy = Proxy(
-                run.options.proxy, self._from_proxy, self._admit_unread, run.warnings.once
-            )
+        if proxy:
+            proxy.serve(self)
 
     def from_client(
         self, iteration: LiveIteration | None, url: str, headers: Mapping[str, str], body: bytes
@@ -74,19 +68,25 @@ class Wire(Observer):
         return {url.strip().partition("://")[2].partition("/")[0].lower() for url in named}
 
     def environment(self) -> dict[str, str]:
-        return self._proxy.env if self._proxy else {}
+        return self.proxy.env if self.proxy else {}
 
     def before_end(self) -> None:
-        if self._proxy:
+        if self.proxy:
             self._gate.wait_until_idle(_SETTLING_SECONDS)
         self._gate.forget_conversations()
 
     def before_finish(self) -> None:
-        if self._proxy:
-            self._proxy.close()
+        if self.proxy:
+            self.proxy.close()
         self._gate.close()
 
-    def _from_proxy(
+    # For the proxy
+
+    @property
+    def has_hard_limit(self) -> bool:
+        return bool(self._run.room().spend_limit)
+
+    def open_exchange(
         self, url: str, headers: dict[str, str], body: bytes
     ) -> Exchange | Answer | None:
         account, opened = _RunAccount(self._run, iteration := self._run.current, PROXY), None
@@ -98,17 +98,27 @@ class Wire(Observer):
             opened := self._gate.open(account, url, headers, body, model_host=True)
         ):
             account.mark_metered()
+        if isinstance(opened, Answer) and not self.has_hard_limit:
+            self._run.note_uncounted(iteration, f"a request was sent unread: {opened.message}")
+            return None
         return opened
 
-    def _admit_unread(self, host: str) -> bool:
-        run, account = self._run, _RunAccount(self._run, self._run.current, PROXY)
+    def admit_unread(self, host: str, cause: str) -> bool:
+        run = self._run
         if limit := run.room().reached:
-            account.refuse(Refusal(limit, f"a connection to {host} was refused at {limit}"))
+            run.refuse(
+                run.current, Refusal(limit, f"a connection to {host} was refused at {limit}")
+            )
             return False
-        cause = f"a client speaks only HTTP/2 to {host}, so its requests are not read or capped"
-        run.warnings.once(explain.floor(cause))
-        account.end(None, [Metered(), Unseen(cause)])
+        run.note_uncounted(run.current, cause)
         return True
+
+    def note_refusal(self, warning: str) -> None:
+        self.warn(warning)
+        _RunAccount(self._run, self._run.current, PROXY).mark_metered()
+
+    def warn(self, message: str) -> None:
+        self._run.warnings.once(message)
 
     def use_up(self, ticket: str) -> None:
         """It is for a proxy further out. Needs the run's lock."""

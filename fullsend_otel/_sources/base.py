@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -8,10 +9,10 @@ from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from fullsend_otel._core.fields import Json, label, table
+from fullsend_otel._core.price import PriceOf
 from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._sources.launchers import launched, with_words, without_flags
 
-HOOKS = Path(__file__).with_name("hooks")
 _MODEL_NAME = re.compile(r"[\w.:/@\[\]-]{1,100}")
 _TELLING_INPUTS = "command", "file_path", "filePath", "path", "pattern", "query", "url"
 
@@ -50,6 +51,35 @@ class Invocation:
         return model if _MODEL_NAME.fullmatch(model) else ""
 
 
+@dataclass
+class BehindProxy:
+    """What an agent's launch may depend on, when its requests go through the proxy."""
+
+    variables: Mapping[str, str]
+    # For files that the agent is given. No other user can read it.
+    folder: Path
+    # The size of the limits that hold before each request. Each may be infinite.
+    usd: float
+    tokens: float
+    price_of: PriceOf
+    wraps_up: bool
+
+    @property
+    def is_limited(self) -> bool:
+        return min(self.usd, self.tokens) < math.inf
+
+
+class Launch(NamedTuple):
+    """A command line, and the variables to add to its environment."""
+
+    argv: Sequence[str]
+    variables: dict[str, str]
+
+
+def is_on(env: Mapping[str, str], variable: str) -> bool:
+    return env.get(variable, "").lower() in ("1", "true", "yes", "on")
+
+
 class Said(NamedTuple):
     """Something to show a person who watches the agent. It never reaches a span."""
 
@@ -86,6 +116,11 @@ class Runtime(ABC):
     permission_flags: ClassVar[str] = ""
     # Arguments with which the CLI runs unattended. With none of them it wants the terminal.
     unattended_words: ClassVar[tuple[str, ...]] = ()
+    # Patterns for the start of its arguments. With the first it asks no model, and with the second
+    # it hands the work to a service, as it does with any of those flags.
+    free_subcommands: ClassVar[str] = ""
+    background_subcommands: ClassVar[str] = ""
+    background_flags: ClassVar[tuple[str, ...]] = ()
     # Keeps an interactive session from handing its requests to a daemon, which has no proxy.
     no_daemon_flag: ClassVar[str] = ""
     # What it prints, in place of JSON, when it stops at a budget from its command line.
@@ -161,18 +196,14 @@ class Runtime(ABC):
         return True
 
     @staticmethod
-    def shows_each_request(arguments: Sequence[str]) -> bool:
-        """Whether, with these arguments, every request can be counted as soon as it ends."""
-        return False
-
-    @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:
         """The command line that makes the CLI itself stop at `remaining_usd`."""
         return argv
 
     @staticmethod
-    def with_wrap_up_hook(argv: Sequence[str]) -> Sequence[str]:
-        return argv
+    def behind_proxy(argv: Sequence[str], proxy: BehindProxy) -> Launch:
+        """What the CLI needs, beside the proxy's variables, for a limit to hold on all its work."""
+        return Launch(argv, {})
 
     @classmethod
     def resuming(cls, argv: Sequence[str], session: str) -> Sequence[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from fullsend_otel._core.fields import Json, count, label, money, table, tables
 from fullsend_otel._core.tool_calls import subagent_type
 from fullsend_otel._core.usage import (
     NO_TOKENS,
+    DoubtfulTotal,
     Failure,
     Notice,
     Report,
@@ -25,14 +25,14 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import HOOKS, Invocation, Runtime, Said, ToolPart, said, tool_said
+from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, is_on, said, tool_said
+from fullsend_otel._sources.claude_launch import launch_claude
 from fullsend_otel._sources.claude_requests import Requests, conversation_of, model_name
 from fullsend_otel._sources.claude_transcript import Transcript
 from fullsend_otel._sources.launchers import flag_value, launched, with_flag
 
 Shares = dict[str, tuple[Tokens, float]]
 _BUDGET_FLAG = "--max-budget-usd"
-_PLUGINS = "CLAUDE_CODE_PLUGIN_DIRS"
 _NOISE_USD = 1e-8
 _RESUME_FLAGS = frozenset({"--resume", "-r", "--continue", "-c"})
 _PROVIDERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": "azure"}
@@ -40,7 +40,7 @@ _PROVIDERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": 
 _TIMER_TOOLS = ("ScheduleWakeup", "CronCreate")
 _SUBAGENT_TOOLS = ("Agent", "Task")
 _NO_RESULT = Unseen("Claude Code ended before its result, which has the output tokens")
-_OVER_COUNT = Notice(
+_OVER_COUNT = DoubtfulTotal(
     "Claude Code's total may include spend from before this iteration, as in a resumed "
     "conversation, and all of it is counted; --output-format stream-json --verbose tells them apart"
 )
@@ -62,6 +62,14 @@ class Claude(Runtime):
     output_flags = "--output-format stream-json --verbose"
     permission_flags = "--permission-mode acceptEdits, and --allowedTools Bash for commands"
     unattended_words = ("-p", "--print")
+    free_subcommands = (
+        r"mcp(?! .*\bserve\b)|plugins?(?! .*\b(eval|test)\b)|agents --json|accept-program|auth"
+        r"|doctor|import|install|kill|logs|purge|rm|setup-token|stop|update|upgrade"
+    )
+    background_subcommands = "agents|attach|respawn|ultrareview"
+    background_flags = (
+        *("--bg", "--background", "--cloud", "--remote", "--environment", "--desktop", "--tmux"),
+    )
     out_of_budget_text = "Exceeded USD budget"
     session_flags = {  # noqa: RUF012
         **dict.fromkeys(("--resume", "-r", "--session-id", "--from-pr"), True),
@@ -92,10 +100,6 @@ class Claude(Runtime):
     @staticmethod
     def prints_usage(arguments: Sequence[str]) -> bool:
         return flag_value(arguments, "--output-format") in ("json", "stream-json")
-
-    @staticmethod
-    def shows_each_request(arguments: Sequence[str]) -> bool:
-        return flag_value(arguments, "--output-format") == "stream-json"
 
     def identity(self, kind: str, event: Json) -> Hashable:
         if kind == "user" or "uuid" not in event:
@@ -145,7 +149,9 @@ class Claude(Runtime):
             self._system(label(event.get("subtype")), event)
         elif kind == "rate_limit_event":
             limit = table(event.get("rate_limit_info"))
-            self.resets_at = count(limit.get("resetsAt")) * (limit.get("status") == "rejected")
+            # With paid extra usage, requests are served though the plan's window is full.
+            is_blocked = limit.get("status") == "rejected" and not limit.get("isUsingOverage")
+            self.resets_at = count(limit.get("resetsAt")) if is_blocked else 0
         return ()
 
     def close(self) -> list[UsageEvent]:
@@ -304,7 +310,7 @@ class Claude(Runtime):
         # `usage` also leaves out subagents and a request that was cut off.
         if streamed and (self.error or count(table(event.get("subagent_stats")).get("spawned"))):
             return False
-        return bool(own.total) and any(t.total > own.total for t, _ in now.models.values())
+        return "usage" in event and any(t.total > own.total for t, _ in now.models.values())
 
     def traces_itself(self) -> bool:
         beta = "CLAUDE_CODE_ENHANCED_TELEMETRY_BETA", "ENABLE_ENHANCED_TELEMETRY_BETA"
@@ -315,8 +321,7 @@ class Claude(Runtime):
         )
 
     def _on(self, variable: str) -> bool:
-        value = (self.invocation.env or {}).get(variable.upper(), "")
-        return value.lower() in ("1", "true", "yes", "on")
+        return is_on(self.invocation.env or {}, variable.upper())
 
     @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:
@@ -327,11 +332,7 @@ class Claude(Runtime):
                 return with_flag(argv, _BUDGET_FLAG, ours)
         return argv
 
-    @staticmethod
-    def hook_variables(env: Mapping[str, str]) -> dict[str, str]:
-        """They give it the wrap-up hook, also behind a script, and beside the user's own."""
-        folders = [*env.get(_PLUGINS, "").split(os.pathsep), str(HOOKS / "fullsend-otel")]
-        return {_PLUGINS: os.pathsep.join(dict.fromkeys(filter(None, folders)))}
+    behind_proxy = staticmethod(launch_claude)
 
 
 def _shares(value: object) -> Shares:

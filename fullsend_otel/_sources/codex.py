@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from fullsend_otel._core.fields import Json, label, table, tables
 from fullsend_otel._core.usage import (
     Counts,
+    DoubtfulTotal,
     Notice,
     Request,
     Tokens,
@@ -22,6 +23,7 @@ from fullsend_otel._core.usage import (
 )
 from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, said, tool_said
 from fullsend_otel._sources.codex_conversation import Conversation, tokens_in
+from fullsend_otel._sources.codex_launch import launch_codex
 from fullsend_otel._sources.launchers import launched, with_words
 
 _KINDS = frozenset(
@@ -31,7 +33,7 @@ _KINDS = frozenset(
 _TOOLS = frozenset(
     {"command_execution", "mcp_tool_call", "collab_tool_call", "web_search", "file_change"}
 )
-_NO_ROLLOUT = Notice(
+_NO_ROLLOUT = DoubtfulTotal(
     "Codex's rollout file is missing or unreadable, so usage is known only when a turn completes, "
     "and includes a resumed thread's turns from before this run; set CODEX_HOME as Codex has it"
 )
@@ -45,6 +47,11 @@ class Codex(Runtime):
     output_flags = "exec --json"
     permission_flags = "--sandbox workspace-write"
     unattended_words = ("exec", "e", "review")
+    free_subcommands = (
+        "archive|completion|delete|features|help|login|logout|mcp|plugin|unarchive|update"
+    )
+    background_subcommands = "agents|cloud|queue|remote-control"
+    background_flags = ("--cloud", "--remote")
     no_daemon_flag = "--no-daemon"
     session_header = "session-id"
     provider = "openai"
@@ -66,10 +73,7 @@ class Codex(Runtime):
     def prints_usage(arguments: Sequence[str]) -> bool:
         return "--json" in arguments or "--experimental-json" in arguments
 
-    @staticmethod
-    def shows_each_request(arguments: Sequence[str]) -> bool:
-        # They are in the rollout file, which an ephemeral session does not write.
-        return Codex.prints_usage(arguments) and "--ephemeral" not in arguments
+    behind_proxy = staticmethod(launch_codex)
 
     @classmethod
     def resuming(cls, argv: Sequence[str], session: str) -> Sequence[str]:

@@ -36,6 +36,7 @@ class Gemini(Runtime):
     name = "gemini"
     output_flags = "--output-format stream-json"
     unattended_words = ("-p", "--prompt")
+    free_subcommands = "extensions?|hooks?|mcp|models|skills?"
     permission_flags = "--approval-mode auto_edit, or --approval-mode yolo for commands too"
     session_flags = dict.fromkeys(("--resume", "-r", "--session-id", "--session-file"), True)
     provider = "gcp.gemini"

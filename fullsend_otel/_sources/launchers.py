@@ -66,6 +66,22 @@ def with_words(argv: Sequence[str], *words: str) -> Sequence[str]:
     return [*argv[:end], *words, *argv[end:]]
 
 
+def with_words_after(argv: Sequence[str], flags: Sequence[str], *words: str) -> Sequence[str]:
+    """`argv` with more arguments right after the last of these flags and its value, if it has one.
+
+    A script that has such a flag is left as it is.
+    """
+    own = list(launched(argv)[1])
+    own_flags = own[: own.index("--")] if "--" in own else own
+    places = [place for place, word in enumerate(own_flags) if word.partition("=")[0] in flags]
+    if not places:
+        return with_words(argv, *words)
+    if _simple_script(argv[-3:]):
+        return argv
+    end = len(argv) - len(own) + places[-1] + (1 if "=" in own[places[-1]] else 2)
+    return [*argv[:end], *words, *argv[end:]]
+
+
 def without_flags(argv: Sequence[str], takes_value: Mapping[str, bool]) -> Sequence[str]:
     """`argv` without these flags of the launched program. A script is left as it is."""
     own = [] if _simple_script(argv[-3:]) else list(launched(argv)[1])
@@ -81,14 +97,19 @@ def without_flags(argv: Sequence[str], takes_value: Mapping[str, bool]) -> Seque
 
 def flag_value(arguments: Sequence[str], *names: str) -> str | None:
     """The value of the last of these flags, or None if there is none."""
-    found = None
+    values = flag_values(arguments, *names)
+    return values[-1] if values else None
+
+
+def flag_values(arguments: Sequence[str], *names: str) -> list[str]:
+    values = []
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if word == "--":
             break
         name, equals, value = word.partition("=")
         if name in names:
-            found = value if equals else following
-    return found
+            values.append(value if equals else following)
+    return values
 
 
 def _simple_script(words: Sequence[str]) -> list[str]:

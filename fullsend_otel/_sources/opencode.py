@@ -30,6 +30,11 @@ class Opencode(Runtime):
     name = "opencode"
     output_flags = "run --format json"
     unattended_words = ("run",)
+    free_subcommands = (
+        "auth|completion|db|export|import|mcp|models|providers|session|stats|uninstall|upgrade"
+    )
+    background_subcommands = "attach"
+    background_flags = ("--attach",)
     permission_flags = "--auto"
     session_flags = {  # noqa: RUF012
         **dict.fromkeys(("--session", "-s"), True),

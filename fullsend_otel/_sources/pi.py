@@ -21,8 +21,8 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import HOOKS, Invocation, Runtime, Said, ToolPart, said, tool_said
-from fullsend_otel._sources.launchers import flag_value, with_words
+from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, said, tool_said
+from fullsend_otel._sources.launchers import flag_value
 from fullsend_otel._sources.own_files import first_lines, home
 from fullsend_otel._sources.recent import Recent
 
@@ -40,6 +40,7 @@ class Pi(Runtime):
     name = "pi"
     output_flags = "--mode json"
     unattended_words = ("-p", "--print", "--mode")
+    free_subcommands = "auth|config|install|list|mcp|remove|uninstall|update"
     session_flags = {  # noqa: RUF012
         **dict.fromkeys(("--session", "--session-id", "--fork"), True),
         **dict.fromkeys(("--continue", "-c", "--resume", "-r"), False),
@@ -66,12 +67,6 @@ class Pi(Runtime):
     @staticmethod
     def prints_usage(arguments: Sequence[str]) -> bool:
         return flag_value(arguments, "--mode") in ("json", "rpc")
-
-    shows_each_request = prints_usage
-
-    @staticmethod
-    def with_wrap_up_hook(argv: Sequence[str]) -> Sequence[str]:
-        return with_words(argv, "--extension", str(HOOKS / "pi.js"))
 
     @staticmethod
     def session_in_files(env: Mapping[str, str], since_ns: int) -> str:

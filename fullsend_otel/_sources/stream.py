@@ -13,7 +13,7 @@ from fullsend_otel._core.usage import Mark, Notice, Request, RunningTotal, Unsee
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart
 from fullsend_otel._sources.documents import Documents, Found, Inline, Torn
-from fullsend_otel._sources.launchers import launched
+from fullsend_otel._sources.launchers import flag_value, launched
 from fullsend_otel._sources.recent import Recent
 
 _TOTAL = "total_cost_usd"
@@ -49,9 +49,42 @@ def hiding_usage(argv: Sequence[str]) -> type[Runtime] | None:
     return runtime if runtime and not runtime.prints_usage(launched(argv)[1]) else None
 
 
-def shows_each_request(argv: Sequence[str]) -> bool:
-    runtime = runtime_of_command(argv)
-    return bool(runtime and runtime.shows_each_request(launched(argv)[1]))
+def shows_usage(argv: Sequence[str]) -> bool:
+    """Whether this starts a known agent with the flags that make it print its usage."""
+    return bool(runtime_of_command(argv) and not hiding_usage(argv))
+
+
+def asks_no_model(argv: Sequence[str]) -> bool:
+    """Whether this is a known agent's help, its version, or a subcommand that only manages it."""
+    runtime, arguments = runtime_of_command(argv), launched(argv)[1]
+    if not (runtime and arguments):
+        return False
+    *subcommands, last = arguments
+    if last in ("-h", "--help", "-v", "-V", "--version") and not subcommands:
+        return True
+    if last in ("-h", "--help") and all(re.fullmatch(r"\w[\w-]*", word) for word in subcommands):
+        return True
+    # A release that lacks the subcommand would take the word for a prompt.
+    flags = (word for word in runtime.unattended_words if word.startswith("-"))
+    has_a_prompt = flag_value(arguments, *flags) is not None
+    return _starts_with(runtime.free_subcommands, arguments) and not has_a_prompt
+
+
+def background_mode(argv: Sequence[str]) -> str:
+    """The words, if any, by which a known agent hands its work to a service that we cannot see."""
+    runtime, arguments = runtime_of_command(argv), launched(argv)[1]
+    if not runtime:
+        return ""
+    if _starts_with(runtime.background_subcommands, arguments):
+        return f"{runtime.name} {arguments[0]}"
+    flags = (flag for flag in runtime.background_flags if flag_value(arguments, flag) is not None)
+    return next((f"{runtime.name} {flag}" for flag in flags), "")
+
+
+def _starts_with(subcommands: str, arguments: Sequence[str]) -> bool:
+    # A prompt is one argument, whatever its first word is.
+    words = " ".join(word.replace(" ", "_") for word in arguments)
+    return bool(subcommands and re.match(f"({subcommands})( |$)", words))
 
 
 def wants_terminal(argv: Sequence[str]) -> bool:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from fullsend_otel._config import price_list
 from fullsend_otel._core.holds import Refusal
@@ -15,11 +15,11 @@ from fullsend_otel._core.limits import DOLLAR_METERS
 from fullsend_otel._core.repeats import LOOP
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
-from fullsend_otel._run.agent_note import AgentNote
+from fullsend_otel._run.environment import agent_launch
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.dead_ends import DeadEnd, dead_end
-from fullsend_otel._sources.stream import runtime_of_command, wants_terminal
+from fullsend_otel._sources.stream import asks_no_model, runtime_of_command, wants_terminal
 from fullsend_otel._stores.run_directory import OUTPUT
 from fullsend_otel._supervision.capture import Capture
 from fullsend_otel._supervision.child import Child, ChildContext, Exit
@@ -28,6 +28,10 @@ from fullsend_otel._supervision.interrupter import Interrupter
 from fullsend_otel._supervision.narrator import Narrator
 from fullsend_otel._supervision.stdin import Replay
 from fullsend_otel._supervision.terminal import at_terminal, handed_over, with_flag_if_known
+from fullsend_otel._supervision.tree import Tree
+
+if TYPE_CHECKING:
+    from fullsend_otel._supervision.bypass import BypassWatch
 
 # What goes to our stdout: the agent's own bytes, a line for each of its steps, or nothing.
 Display = Literal["raw", "progress", "quiet"]
@@ -46,24 +50,27 @@ class AgentProcess:
         display: Display,
     ) -> None:
         # None for an agent behind a script, which may have more to do after the agent's result.
-        self._direct = runtime_of_command(argv)
+        self._direct = None if asks_no_model(argv) else runtime_of_command(argv)
         self.interactive = display == "raw" and at_terminal() and wants_terminal(argv)
-        # What the agent was told that it may spend. By its own prices it could stop too soon.
+        # What the agent was told that it may spend. It goes by its own prices, so the proxy is
+        # left to do that job where there is one.
         self._budget_usd = 0.0
-        tells = not (self.interactive or (run.start.proxy and run.options.prices.has_own))
-        if run.limits.hard_cap and tells and self._direct and (remaining := run.remaining_usd()):
-            argv, given = self._direct.with_budget(argv, remaining), argv
-            self._budget_usd = 0.0 if argv == given else remaining
-        if self._direct and not run.start.proxy and run.observer(AgentNote).may_come:
-            argv = self._direct.with_wrap_up_hook(argv)
-        if self.interactive and run.start.proxy and self._direct:
-            argv = with_flag_if_known(argv, self._direct.no_daemon_flag)
+        self._variables: dict[str, str] = {}
+        if run.start.proxy:
+            argv, self._variables = agent_launch(run, argv)
+            if self.interactive and self._direct:
+                argv = with_flag_if_known(argv, self._direct.no_daemon_flag)
+        elif run.limits.hard_cap and self._direct and not self.interactive:
+            remaining = run.remaining_usd()
+            if remaining and (told := self._direct.with_budget(argv, remaining)) != argv:
+                argv, self._budget_usd = told, remaining
         if run.limits.act_in_flight and self._direct and not run.start.proxy:
             price_list.preload()  # or the agent would spend on while its first cost is priced
         self._run, self._iteration, self._context = run, iteration, context
         self._argv, self._display = argv, display
         self._stream = run.open_stream(iteration, argv)
         self._interrupter = Interrupter(run, iteration)
+        self._bypass: BypassWatch | None = None
         self._narrator = None
         if display == "progress":
             self._narrator = Narrator(self._stream, context.console, self._spend_so_far)
@@ -76,7 +83,7 @@ class AgentProcess:
         # The agent writes to our stderr by itself, and must not get ahead of a warning about it.
         self._context.console.flush(give_up=lambda: True)
         # Python holds back what it prints to a pipe, so its costs would come only at its exit.
-        env = {"PYTHONUNBUFFERED": "1", **env}
+        env = {"PYTHONUNBUFFERED": "1", **env, **self._variables}
         return Child(self._context, self._argv, env, stdin, interactive=self.interactive)
 
     def wait(self, child: Child) -> Exit:
@@ -88,15 +95,21 @@ class AgentProcess:
                 self._read(data)
                 capture.write(data)
 
+            if run.start.proxy:
+                from fullsend_otel._supervision.bypass import BypassWatch
+
+                self._bypass = BypassWatch(run, iteration, Tree(child.pid, self._context.mark))
             try:
                 seconds = limits.timeout_minutes * 60
                 if self.interactive:  # At a limit its requests are refused, and a person decides.
                     with handed_over(self._context.console, self._context.signals):
-                        ended = child.wait(on_output, seconds, lambda: run.meter.is_stopped)
+                        ended = child.wait(on_output, seconds, self._must_end_session)
                 else:
                     tick = partial(self._tick, child)
                     ended = child.wait(on_output, seconds, tick, self._interrupter.pause)
             finally:
+                if self._bypass:
+                    self._bypass.close()
                 self._context.console.status("")
         run.feed(iteration, b"\n")  # the last line may have no end
         if self._stopped_at_our_budget(ended) and not run.interrupt(iteration):
@@ -168,12 +181,21 @@ class AgentProcess:
         if (repeats := self._stream.repeats) and repeats.is_looping and not self._run.meter.halted:
             self._run.refuse(self._iteration, LOOP)
 
+    @property
+    def _went_round_a_limit(self) -> bool:
+        return bool(self._bypass and self._bypass.ends_the_run)
+
+    def _must_end_session(self) -> bool:
+        return self._run.meter.is_stopped or self._went_round_a_limit
+
     def _tick(self, child: Child) -> str:
         """Returns the cause for which the agent must stop, if there is one."""
         console, runtime = self._context.console, self._stream.runtime
         if console.live:
             console.status(self._status_line())
         stops_itself = self.keeps_to_dollar_limits and self._run.room().reached in DOLLAR_METERS
+        if self._went_round_a_limit:
+            return "limit"
         if self._run.meter.halted or (
             self._run.limits.hard_cap
             and not stops_itself
@@ -197,7 +219,7 @@ class AgentProcess:
         so_far = self._run.result
         usd, source = so_far.spend_usd, so_far.cost_source
         runtime = self._stream.runtime
-        pending = runtime and runtime.usage_pending and not self._run.start.proxy
+        pending = runtime and runtime.usage_pending and not self._iteration.tally.is_proxied
         if pending:
             source = "unknown"
         return spend_text(usd, source) if usd else "no cost reported"

@@ -158,6 +158,10 @@ class Child:
         status = process.wait()
         return Exit(128 - status if status < 0 else status, self._stopped)
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def may_be_exiting(self) -> bool:
         return self._tree.is_busy() or self._process.poll() is not None
 

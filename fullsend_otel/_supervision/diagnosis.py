@@ -9,13 +9,14 @@ from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.base import Runtime
 from fullsend_otel._sources.launchers import launched
-from fullsend_otel._sources.stream import hiding_usage
+from fullsend_otel._sources.stream import background_mode, hiding_usage
 
 FEEDBACK_FILE = "FULLSEND_FEEDBACK_FILE"
 
 
 def warn_if_usage_is_hidden(run: LiveRun, argv: Sequence[str]) -> None:
-    if not run.start.proxy and (runtime := hiding_usage(argv)):
+    has_been_said = run.options.proxy_fault or background_mode(argv)
+    if not (run.start.proxy or has_been_said) and (runtime := hiding_usage(argv)):
         run.warnings.once(
             f"{runtime.name} will not print its usage, so its spend cannot be counted; "
             f"{_how_to_show(run, runtime)}"

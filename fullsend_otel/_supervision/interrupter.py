@@ -34,7 +34,7 @@ class Interrupter:
         """The seconds that may pass before `must_stop` is asked again, if no output comes."""
         if self._reached:
             return 0.01
-        reads_files = self._iteration.runtime and not self._run.start.proxy
+        reads_files = self._iteration.runtime and not self._iteration.tally.is_proxied
         return 0.05 if reads_files and self._run.limits.act_in_flight else 0.5
 
     def must_stop(self, may_be_exiting: Callable[[], bool]) -> bool:
@@ -52,7 +52,7 @@ class Interrupter:
             return False
         since, usage_then = self._reached = self._reached or (time.monotonic(), usage)
         grace = _PLAIN_EXIT_SECONDS if runtime is None else _EXIT_SECONDS if runtime.finished else 0
-        if self._run.start.proxy and not self._iteration.tally.bypassed:
+        if self._iteration.tally.is_proxied and not self._iteration.tally.missed_by_proxy:
             grace = _PROXY_EXIT_SECONDS
         waited = time.monotonic() - since
         # A large program on a busy machine takes longer to exit than a small one to spend again.

@@ -17,7 +17,7 @@ from fullsend_otel._log import log
 from fullsend_otel._run.environment import child_environment
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.options import Options
-from fullsend_otel._sources.stream import runtime_of_command, shows_each_request
+from fullsend_otel._sources.stream import background_mode, runtime_of_command, shows_usage
 from fullsend_otel._supervision import diagnosis
 from fullsend_otel._supervision.agent import AgentProcess, Display
 from fullsend_otel._supervision.capture import Capture, Excerpt
@@ -47,8 +47,12 @@ class Agent:
     is_a_run: bool = False
 
     @property
-    def shows_each_request(self) -> bool:
-        return all(shows_each_request(argv) for argv in (self.argv, self.retry_argv) if argv)
+    def shows_usage(self) -> bool:
+        return all(shows_usage(argv) for argv in (self.argv, self.retry_argv) if argv)
+
+    @property
+    def background_mode(self) -> str:
+        return background_mode(self.argv) or background_mode(self.retry_argv)
 
 
 @dataclass
@@ -122,6 +126,8 @@ class Supervisor(Runner):
         if self._agent.is_a_run and argv is self._agent.argv:
             agent.keeps_to_dollar_limits = True
             run.charge(iteration, [RunningTotal(0.0)])  # If it reports nothing, it cost nothing.
+        if mode := background_mode(argv):
+            run.note_uncounted(iteration, f"{mode} hands its work to a service, which is not read")
         self._last_agent = agent
         stdin = Replay(self._stdin, b"" if agent.interactive else self._feedback)
         self._feedback, tree_before = b"", self._work_tree()

@@ -24,6 +24,9 @@ class Tree:
         self._pid = pid
         self._mark = mark
         self._known: set[psutil.Process] = set()
+        # For `follow`: every process that it has looked at, and the members among them.
+        self._examined: set[int] = set()
+        self._members: dict[int, psutil.Process] = {}
 
     def remember_descendants(self) -> None:
         """Quick, and to be done before a signal breaks the chain of parents."""
@@ -60,6 +63,20 @@ class Tree:
         self._known.update(found)
         return list(set(found))
 
+    def follow(self) -> list[psutil.Process]:
+        """The members, by a look at only those processes that are new since the last call."""
+        import psutil
+
+        pids = set(psutil.pids())
+        self._members = {pid: each for pid, each in self._members.items() if pid in pids}
+        for pid in sorted(pids - self._examined):
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                if process.ppid() in self._members or self._is_member(process):
+                    self._members[pid] = process
+        self._examined = pids
+        return list(self._members.values())
+
     def send(self, number: signal.Signals, *, only_group: int | None = None) -> None:
         import psutil
 
@@ -83,6 +100,7 @@ class Tree:
     def _is_member(self, process: psutil.Process) -> bool:
         return (
             process in self._known
+            or process.pid == self._pid > 0
             or (self._pid > 0 and os.getpgid(process.pid) == self._pid)
             or self._mark in process.environ().get(MARK, "").split()
         )

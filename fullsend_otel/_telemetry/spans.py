@@ -147,7 +147,7 @@ def call_span(start: RunStart, iteration: IterationState, call: Call, provider: 
     model = (sent and sent.asked_model) or call.model
     optional: Attributes = {
         "gen_ai.response.model": sent.answering_model if sent else request.model,
-        "gen_ai.response.id": "" if " " in request.id else request.id,  # Ids of ours have a space.
+        "gen_ai.response.id": request.id if request.has_providers_id else "",
         "server.address": sent.host if sent else "",
         "server.port": sent.port if sent else 0,
         "error.type": error,

@@ -308,3 +308,32 @@ def test_fetching_another_runs_response_is_free():
     with capped() as run:
         background_host().send("/v1/responses/resp_7")
     assert run.result.spend_usd == 0
+
+
+@pytest.mark.parametrize("header", ["x-ms-served-model", "openai-model"])
+def test_a_header_that_names_the_model_outranks_the_name_in_the_body(header):
+    body = {"model": "gpt-4o-mini", "output": [], "usage": RESPONSES_USAGE}
+    reply = httpx.Response(200, json=body, headers={header: "gpt-5.5-2026-04-23"})
+    result = spent("/openai/v1/responses", {"model": "gpt-4o-mini", "input": "Hi"}, reply)
+    assert result.spend_usd == pytest.approx(0.008)
+
+
+def test_a_prompt_router_is_priced_as_the_model_that_it_chose():
+    arn = "arn:aws:bedrock:us-east-1:111122223333:"
+    trace = {
+        "promptRouter": {"invokedModelId": f"{arn}inference-profile/global.anthropic.{SONNET}"}
+    }
+    usage = {"inputTokens": 1000, "outputTokens": 100}
+    reply = {"stopReason": "end_turn", "usage": usage, "trace": trace}
+    result = spent(f"/model/{arn}prompt-router%2Fa1/converse", {"messages": []}, reply)
+    assert result.spend_usd == pytest.approx(0.0045)
+
+
+def test_an_alias_with_no_price_is_held_as_the_model_that_last_answered():
+    usage = {"input_tokens": 10, "output_tokens": 10}
+    host = Host({"model": "claude-haiku-4-5", "stop_reason": "end_turn", "usage": usage})
+    with capped():
+        for _ in range(2):
+            host.send("/v1/messages", {"model": "cheap", "max_tokens": 64_000, "messages": []})
+    assert host.bodies[0]["max_tokens"] < 20_000
+    assert host.bodies[1]["max_tokens"] == 64_000

@@ -201,12 +201,12 @@ def rejecting(key):
     ("rejected", "taken"),
     [("stream_options", "max_completion_tokens"), ("max_completion_tokens", "stream_options")],
 )
-def test_a_rejected_edit_is_undone_and_not_made_again(rejected, taken):
+def test_only_a_rejected_edit_is_undone_and_it_is_not_made_again(rejected, taken):
     host = rejecting(rejected)
     with capped() as run:
         assert [host.send(CHAT, STREAM).status_code for _ in range(2)] == [200, 200]
     added = [body.keys() - STREAM.keys() for body in host.bodies]
-    assert added == [{rejected, taken}, set(), {taken}]
+    assert added == [{rejected, taken}, {taken}, {taken}]
     assert (run.result.spend_usd, run.result.unconfirmed_usd) == (pytest.approx(0.016), 0)
 
 
@@ -215,7 +215,7 @@ def test_an_error_of_the_clients_own_does_not_stop_later_edits():
     with capped():
         assert host.send(CHAT, STREAM | {"temperature": 9}).status_code == 422
         host.send(CHAT, STREAM)
-    assert len(host.requests) == 3
+    assert len(host.requests) == 4
     assert "max_completion_tokens" in host.bodies[-1]
 
 
@@ -233,3 +233,13 @@ def test_a_chatgpt_logins_stream_is_cut_though_it_has_no_content_type():
         host.send("https://chatgpt.com/backend-api/codex/responses", body)
     assert run.result.spend_usd > 0.25
     assert run.result.spend_usd + run.result.unconfirmed_usd <= 0.5
+
+
+def test_a_request_that_cannot_be_edited_needs_room_for_the_longest_reply_so_far():
+    usage = {"input_tokens": 10, "output_tokens": 20_000}
+    host = Host({"model": SONNET, "stop_reason": "end_turn", "usage": usage})
+    signed = {"json": ask(), "headers": {"authorization": "AWS4-HMAC-SHA256 dummy"}}
+    with capped() as run:
+        statuses = [host.send("/v1/messages", {}, **signed).status_code for _ in range(4)]
+    assert statuses == [200, 200, 200, 402]
+    assert run.result.spend_usd < 1

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 from fullsend_otel import Run
 
-from support import COMMAND, cli, costing, metrics, python
+from support import COMMAND, cli, costing, metrics, python, run_dirs
 from support.agents import stand_in
 
 SHOW_PROXY = 'echo "proxy=${HTTPS_PROXY:+on}"'
@@ -27,28 +28,27 @@ def no_proxy_of_the_users(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "agent", "proxied"),
     [
-        (CAP, STREAM, False),
-        (CAP, "codex exec --json go", False),
-        (CAP, "pi --mode json go", False),
+        (CAP, STREAM, True),
+        (CAP, "codex exec --json go", True),
+        (CAP, "pi --mode json go", True),
         (CAP, "claude -p go", True),
-        (CAP, "claude -p go --output-format json", True),
-        (CAP, "codex exec --json --ephemeral go", True),
-        (CAP, "gemini -o stream-json -p go", True),
-        (CAP, "opencode run --format json go", True),
         (CAP, "unknown", True),
-        (f"{CAP} --max-iterations 2 --retry-command other", STREAM, True),
+        ("--max-tokens 1000", STREAM, True),
+        ("--budgets dollars.yaml", STREAM, True),
+        ("--budgets runs.yaml", STREAM, False),
+        ("", STREAM, False),
+        ("", "claude -p go --output-format json", False),
+        ("", "gemini -o stream-json -p go", False),
+        (f"{CAP} --soft-cap", "opencode run --format json go", False),
         (f"{CAP} --soft-cap", "claude -p go", True),
-        (f"{CAP} --proxy", STREAM, True),
+        ("--max-iterations 2 --retry-command other", STREAM, True),
+        ("--max-cost-usd 0", "unknown", True),
+        ("--proxy", STREAM, True),
+        ("--proxy-host model.test", STREAM, True),
         (f"{CAP} --no-proxy", "unknown", False),
-        ("--max-tokens 1000", "unknown", True),
-        ("--budgets dollars.yaml", "unknown", True),
-        ("--budgets runs.yaml", "unknown", False),
-        ("--max-cost-usd 0", "unknown", False),
-        ("--max-iterations 1", "unknown", False),
-        ("--proxy-host model.test", "unknown", True),
     ],
 )
-def test_the_proxy_starts_where_the_output_would_not_show_each_request(flags, agent, proxied):
+def test_the_proxy_starts_under_a_hard_limit_or_if_no_usage_is_printed(flags, agent, proxied):
     Path("dollars.yaml").write_text("budgets: [{name: all, max_cost_usd: 5}]")
     Path("runs.yaml").write_text("budgets: [{name: all, max_runs: 5}]")
     name, *arguments = agent.split()
@@ -65,6 +65,78 @@ def test_a_proxy_that_cannot_start_keeps_the_agent_from_starting():
     assert "SECRET" not in done.stderr
     assert not Path("ran").exists()
     assert cli("run", *CAP.split(), "--no-proxy", "touch", "ran", env=socks).returncode == 0
+
+
+@pytest.mark.parametrize("fault", ["socks", "no temporary folder"])
+@pytest.mark.parametrize(
+    ("flags", "agent", "status"),
+    [(CAP, STREAM, 0), ("", "claude -p go", 0), (CAP, "claude -p go", 2), ("--proxy", STREAM, 2)],
+)
+def test_a_run_that_can_do_without_a_proxy_that_fails_goes_on(fault, flags, agent, status):
+    stand_in("claude", "echo '{\"total_cost_usd\": 0.1}'")
+    arguments = ["run", *flags.split(), "--", *f"./{agent}".split()]
+    if fault == "socks":
+        done = cli(*arguments, env={"ALL_PROXY": "socks5://other.test"})
+    else:
+        main = python(f"""
+            import tempfile, fullsend_otel._cli
+            real = tempfile.mkdtemp
+            tempfile.mkdtemp = lambda prefix, **more: real(dir=more.get("dir", "absent"))
+            fullsend_otel._cli.main({arguments!r})
+        """)
+        done = subprocess.run(main, capture_output=True, text=True)
+    assert (done.returncode, Path("argv").exists()) == (status, status == 0), done.stderr
+    if status == 0:
+        assert done.stderr.count("warning") == done.stderr.count("proxy cannot start") == 1
+        assert ("--max-budget-usd 1" in Path("argv").read_text()) == (flags == CAP)
+
+
+def test_an_inner_run_with_no_limit_of_its_own_has_a_proxy_under_the_outer_runs():
+    inner = shlex.join([*COMMAND, "run", "--", stand_in("claude", SHOW_PROXY), *STREAM.split()[1:]])
+    assert "proxy=on" in cli("run", *CAP.split(), "--validate", inner, "true").stderr
+    assert "proxy=on" not in cli("run", "--validate", inner, "true").stderr
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        *("claude mcp list", "claude --version", "claude auth status", "claude agents --json"),
+        *("codex login", "codex exec --help", "pi list", "opencode models", "gemini mcp list"),
+    ],
+)
+def test_a_subcommand_that_asks_no_model_is_passed_through(agent):
+    name, *arguments = agent.split()
+    Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 0}]")
+    program = stand_in(name, f"{SHOW_PROXY}; exit 3")
+    done = cli("run", *CAP.split(), "--budgets", "budgets.yaml", "--", program, *arguments)
+    assert (done.returncode, done.stdout, done.stderr) == (3, "proxy=\n", "")
+    assert Path("argv").read_text().split() == arguments
+    assert not run_dirs()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["mcp", "serve"], ["plugin", "eval"], ["update the docs"], ["import", "-p"], ["-p", "-v"]],
+)
+def test_what_may_ask_a_model_is_not_passed_through(arguments):
+    done = cli("run", *CAP.split(), "--", stand_in("claude", SHOW_PROXY), *arguments)
+    assert done.stdout == "proxy=on\n"
+
+
+@pytest.mark.parametrize(
+    "agent",
+    ["claude go --bg", "claude attach a", "codex exec --cloud go", "opencode run --attach=u"],
+)
+def test_work_for_a_background_service_is_refused_under_a_cap_and_a_floor_without(agent):
+    name, *arguments = agent.split()
+    argv = "--", stand_in(name, SHOW_PROXY), *arguments
+    refused = cli("run", *CAP.split(), *argv)
+    assert refused.returncode == 2 and "where no limit can hold" in refused.stderr
+    assert not Path("argv").exists()
+    watched = cli("run", *argv)
+    assert (watched.returncode, watched.stdout) == (0, "proxy=\n")
+    assert watched.stderr.count("warning") == watched.stderr.count("to a service") == 1
+    assert metrics()["cost_source"] == "unknown"
 
 
 def test_the_validation_gets_none_of_the_proxys_variables():
@@ -85,10 +157,9 @@ def test_a_stop_at_the_cap_exits_124_and_gives_its_reason_once(iterations):
     assert "degraded: max_cost_usd reached ($1.20 of $1.00)" in done.stderr
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-proxy"]])
-def test_plain_claude_code_that_stops_itself_at_the_cap_has_not_failed(flags):
+def test_plain_claude_code_that_stops_itself_at_the_cap_has_not_failed():
     agent = stand_in("claude", "printf 'Error: Exceeded USD budget (1)'; exit 1")
-    done = cli("run", *CAP.split(), *flags, agent, "-p", "go")
+    done = cli("run", *CAP.split(), "--no-proxy", agent, "-p", "go")
     assert done.returncode == 124
     assert metrics()["stop_reason"] == "max_cost_usd"
 

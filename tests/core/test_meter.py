@@ -15,6 +15,8 @@ from fullsend_otel._core.usage import (
     PROXY,
     RECORD,
     Counts,
+    DoubtfulTotal,
+    Metered,
     Report,
     Request,
     RunningTotal,
@@ -97,14 +99,58 @@ def test_a_call_without_an_id_is_known_on_the_wire_by_its_size():
     assert spend([*wire, *[(RECORD, request(1))] * 3]) == 3
 
 
-def test_of_the_wire_and_the_output_the_larger_counts():
-    _, tally = counted([(PROXY, request(2)), (OUTPUT, Report(1.5)), (OUTPUT, Unseen())])
-    assert tally.usage.spend_usd == 2
-    assert tally.usage.reported_usd == 1.5
-    assert tally.cost_source == "estimated"
+def test_the_wire_is_the_account_and_the_output_gives_the_reported_cost():
+    for reported in (1.5, 9):
+        _, tally = counted([(PROXY, request(2)), (OUTPUT, Report(reported)), (OUTPUT, Unseen())])
+        assert (tally.usage.spend_usd, tally.usage.reported_usd) == (2, reported)
+        assert tally.cost_source == "estimated"
+    assert spend([(PROXY, request(2)), (OUTPUT, RunningTotal(9))]) == 2
+
+
+def test_tokens_that_only_the_output_shows_are_added():
     _, tally = counted([(PROXY, request(2)), (OUTPUT, request(3)), (RECORD, request(1))])
     assert tally.usage.spend_usd == 4
-    assert tally.bypassed
+    assert tally.missed_by_proxy["m"].tokens.total == 1000
+
+
+def test_a_request_whose_id_the_wire_lacks_is_added_though_the_wire_has_more_tokens():
+    wire = [(PROXY, request(1, "a")), (PROXY, request(5, "a-tools-own"))]
+    assert spend([*wire, (OUTPUT, request(1, "a")), (OUTPUT, request(2, "b"))]) == 8
+    assert spend([*wire, (OUTPUT, request(1, "a")), (OUTPUT, request(2, "made up"))]) == 6
+    assert spend([(PROXY, request(1)), (OUTPUT, request(1, "a"))]) == 1
+
+
+def test_another_name_for_the_model_adds_nothing():
+    report = Report(9, {"alias": (Tokens(output=2000), 9)})
+    meter, _ = counted([(PROXY, request(2)), (OUTPUT, report)])
+    assert meter.usage.spend_usd == 2
+
+
+def test_the_total_of_an_earlier_conversation_adds_only_where_the_output_is_the_account():
+    total = [(OUTPUT, DoubtfulTotal("")), (OUTPUT, Report(9, {"m": (Tokens(output=9000), 9)}))]
+    assert spend([(PROXY, request(2)), *total]) == 2
+    assert spend([(PROXY, Metered()), *total]) == 0
+    assert spend(total) == 9
+
+
+def test_what_was_printed_before_the_first_request_stays():
+    assert spend([(OUTPUT, RunningTotal(3)), (PROXY, Metered()), (PROXY, request(2))]) == 5
+
+
+def test_a_request_in_flight_is_not_taken_for_one_that_the_wire_missed():
+    meter = new_meter()
+    meter.add(tally := meter.open("m", 0), PROXY, [Metered()], 0)
+    meter.holds.add(Hold())
+    meter.add(tally, OUTPUT, [request(2, "a", provisional=True)], 0)
+    assert meter.usage.spend_usd == 0 and not tally.missed_by_proxy
+
+
+def test_with_no_dollar_limit_no_price_is_made_up():
+    unlisted = (PROXY, Request("unlisted", Tokens(output=1000)))
+    _, tally = counted([unlisted])
+    assert (tally.usage.spend_usd, tally.cost_source) == (0, "unknown")
+    _, tally = counted([unlisted, (OUTPUT, RunningTotal(0.01))])
+    assert (tally.usage.spend_usd, tally.cost_source) == (0.01, "reported")
 
 
 def test_unseen_spend_makes_a_floor():
@@ -216,7 +262,8 @@ def test_no_source_lowers_what_another_counted(seed):
         so_far = told[: rng.randint(0, len(told))]
         meter, tally = counted(so_far)
         assert sum(share.spend_usd for share in tally.models.values()) == spend(so_far)
-        for source in {name for name, _ in so_far}:
+        # Beside the wire, a higher price in the output adds nothing.
+        for source in {name for name, _ in so_far} - ({OUTPUT} if tally.is_proxied else set()):
             alone = counted([pair for pair in so_far if pair[0] == source])[0]
             assert meter.usage.spend_usd >= alone.usage.spend_usd - 1e-9
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._fullsend.launch import find_launch
 
 from support import COMMAND, cli, events, fullsend, metrics, run_dirs, spans, wait_for
@@ -389,3 +390,25 @@ def test_stop_ends_fullsend_under_a_soft_cap_and_nothing_is_published(start):
     assert (metrics()["stop_reason"], metrics()["iterations"]) == ("stopped", 1)
     assert metrics()["reason"].endswith("stopped the run: it loops")
     assert not (SANDBOX.exists() or PUBLISHED.exists())
+
+
+@pytest.mark.parametrize(
+    ("command", "is_fullsend"),
+    [
+        ("fullsend run fix", True),
+        ("timeout 10m env -u A bin/fullsend run fix", True),
+        ("sudo -E bin/fullsend run fix", True),
+        ("doppler run -- fullsend run fix", True),
+        ("flock lock fullsend run fix", True),
+        ("make -C fullsend run", False),
+        ("make fullsend run", False),
+        ("make -C fullsend run AGENT=fix", False),
+        ("uv --directory fullsend run agent.py", False),
+        ("npm --prefix tools/fullsend run agent", False),
+        ("docker compose -p fullsend run agent", False),
+    ],
+)
+def test_only_a_real_fullsend_run_is_taken_for_one(command, is_fullsend, monkeypatch):
+    monkeypatch.setenv("PATH", install([1])["PATH"])
+    Path("fullsend").mkdir()
+    assert bool(fullsend_run(command.split())) == is_fullsend

@@ -3,6 +3,7 @@
 import json
 import random
 
+import httpx
 import pytest
 
 from fullsend_otel import Run
@@ -175,3 +176,48 @@ def test_only_the_same_call_with_the_same_result_is_a_loop(api):
     assert work(dict, str) == (5, "stuck")
     assert work(dict, lambda: str(random.random())) == (9, "unverified")
     assert work(lambda: {"path": random.random()}, str) == (9, "unverified")
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_the_note_goes_before_a_system_message_that_ends_the_request(as_text):
+    def ending_with_system(results):
+        path, body = anthropic(results)
+        if as_text:
+            body["messages"][-1]["content"] = "A result"
+        body["messages"].append({"role": "system", "content": "Mind the time."})
+        return path, body
+
+    bodies = []
+
+    def reply(request):
+        bodies.append(json.loads(request.content))
+        step = {"tools": [{"name": "look", "input": {}}]}
+        return mock_model_server.anthropic(len(bodies), SONNET, step, counts(output=3000))[2]
+
+    host = Host(reply)
+    with capped():
+        while host.send(*ending_with_system(["a"] * len(bodies))).status_code == 200:
+            pass
+    *_, user, system = bodies[-1]["messages"]
+    assert (user["content"][-1]["text"], system["role"]) == (NOTE, "system")
+    assert len(user["content"]) == 2
+
+
+def test_a_rejected_note_is_dropped_and_the_limit_is_kept():
+    outputs = []
+
+    def reply(request):
+        if NOTE in request.content.decode():
+            outputs.append(0)
+            return httpx.Response(400, json={"message": "no user message may follow a tool's"})
+        wanted = 60_000 if 0 in outputs else 3000
+        outputs.append(min(wanted, json.loads(request.content)["max_completion_tokens"]))
+        step = {"tools": [{"name": "look", "input": {}}]}
+        return mock_model_server.chat(len(outputs), GPT, step, counts(output=outputs[-1]))[2]
+
+    host = Host(reply)
+    with capped() as run:
+        while host.send(*chat(["a"] * len(outputs))).status_code == 200:
+            pass
+    assert outputs.count(0) == 1 and outputs[-1] > 0
+    assert 0.95 < run.result.spend_usd <= 1

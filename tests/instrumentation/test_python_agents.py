@@ -149,3 +149,14 @@ def test_a_model_span_in_a_thread_that_lost_the_run_is_warned_of(caplog):
     with Run("test") as run, run.iteration(), ThreadPoolExecutor() as pool:
         pool.submit(lambda: tracer.start_span("chat", attributes=usage).end()).result()
     assert "a model span outside any run is not counted" in caplog.text
+
+
+def test_cache_writes_under_the_name_that_strands_gives_them():
+    provider = TracerProvider()
+    provider.add_span_processor(UsageSpanProcessor())
+    usage = {"input": 5000, "cache_write_input": 30_000, "output": 400, "total": 35_400}
+    attributes = {f"gen_ai.usage.{kind}_tokens": count for kind, count in usage.items()}
+    attributes["gen_ai.request.model"] = "global.anthropic.claude-haiku-4-5-20251001-v1:0"
+    with Run(tracer_provider=provider) as run, run.iteration():
+        provider.get_tracer("strands").start_span("chat", attributes=attributes).end()
+    assert run.result.spend_usd == pytest.approx(0.0445)

@@ -12,7 +12,7 @@ from fullsend_otel._cli import main
 
 from support import ROOT, metrics
 from support.agents import PROGRAMS, command, run_in_repo, wrap
-from support.model_api import model_api, served
+from support.model_api import OWN_HOSTS, model_api, served
 
 pytestmark = pytest.mark.agents
 
@@ -77,7 +77,7 @@ def test_there_is_an_example_for_each_agent():
 @pytest.mark.parametrize("example", examples(), ids=agent_in)
 def test_an_example_fixes_a_failing_test_with_no_warning(example):
     name = agent_in(example)
-    with model_api(fixing(name)) as url:
+    with model_api(fixing(name), tls_host=OWN_HOSTS.get(name)) as url:
         done = run_in_repo(name, url, ["sh", "-c", example], env=ENV, files=FILES)
     assert done.returncode == 0, done.stdout + done.stderr
     assert Path("home/repo/calc.py").read_text() == FIXED

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -234,21 +234,93 @@ def test_a_host_that_rejects_a_request_before_reading_it_is_heard_and_costs_noth
     assert run.result.spend_usd == 0
 
 
-def test_a_websocket_reaches_other_hosts_but_no_model_host():
-    def echo(connection):
-        connection.sendall(connection.recv(100))
+UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
 
-    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+
+def websocket_server():
     switched = b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+    return server_that_answers_at_once(switched, then=lambda each: each.sendall(each.recv(100)))
+
+
+def echoes(session, url):
+    with session.get(url, headers=UPGRADE, stream=True) as accepted:
+        (tunnel := accepted.raw.connection.sock).sendall(b"ping")
+        return tunnel.recv(100) == b"ping"
+
+
+def test_under_a_cap_a_websocket_reaches_other_hosts_but_no_model_host(caplog):
     with (
-        server_that_answers_at_once(switched, then=echo) as port,
-        proxied(proxy_hosts=[f"model.test:{port}"]) as (_, session),
+        websocket_server() as port,
+        proxied(proxy_hosts=[f"model.test:{port}"], max_cost_usd=1) as (run, session),
     ):
-        refused = session.get(f"http://model.test:{port}/v1/responses", headers=upgrade)
-        with session.get(f"http://other.test:{port}/", headers=upgrade, stream=True) as accepted:
-            (tunnel := accepted.raw.connection.sock).sendall(b"ping")
-            assert tunnel.recv(100) == b"ping"
+        refused = session.get(f"http://model.test:{port}/v1/realtime", headers=UPGRADE)
+        assert echoes(session, f"http://other.test:{port}/")
     assert refused.status_code == 426
+    (warning,) = caplog.messages
+    assert "a websocket to model.test was refused" in warning
+    assert run.result.cost_source == "reported"
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_cost_usd": 1, "hard_cap": False}])
+def test_with_no_hard_limit_a_websocket_passes_as_a_floor_unless_it_can_fall_back(limits, caplog):
+    with (
+        websocket_server() as port,
+        proxied(proxy_hosts=[f"model.test:{port}"], **limits) as (run, session),
+    ):
+        url = f"http://model.test:{port}/v1/responses"
+        assert session.get(url, headers=UPGRADE | {"originator": "codex_exec"}).status_code == 426
+        assert not caplog.messages
+        assert echoes(session, url)
+    (warning,) = caplog.messages
+    assert "a websocket to model.test" in warning
+    assert run.result.cost_source == "unknown"
+
+
+def test_with_no_hard_limit_a_client_that_refuses_our_ca_gets_through_as_a_floor(model):
+    with model() as url, proxied() as (run, session):
+
+        def gets_through():
+            with suppress(requests.exceptions.SSLError):
+                return session.post(f"{url}/v1/messages", json=ASK, verify="ca.pem").ok
+
+        wait_for(gets_through)
+    assert run.result.cost_source == "unknown"
+
+
+def test_with_no_hard_limit_a_request_that_cannot_be_read_is_sent_as_a_floor():
+    with echo_server() as port, proxied(proxy_hosts=[f"model.test:{port}"]) as (run, session):
+        assert session.post(f"http://model.test:{port}/v1/messages", data="{").json()["body"] == "{"
+    assert run.result.cost_source == "unknown"
+
+
+def test_a_signed_stream_is_cut_while_it_writes_unseen(model):
+    thought = {**DIME, "usage": {"output": 20_000}, "tokens_per_second": 200}
+    signed = {"Authorization": "AWS4-HMAC-SHA256 dummy"}
+    with model(thought) as url, proxied(max_cost_usd=0.063) as (run, session):
+        with pytest.raises(requests.RequestException):
+            session.post(f"{url}/v1/messages", json=ASK | {"stream": True}, headers=signed)
+        wait_for(billed)
+    assert server_log()[0]["limit"] == ASK["max_tokens"]
+    assert 0.04 < billed() <= 0.063
+    assert (run.result.stop_reason, run.result.cost_source) == ("max_cost_usd", "unknown")
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "host", "is_direct"),
+    [
+        *(("127.0.0.0/8", "127.0.0.1", True), ("127.*", "127.0.0.1", True)),
+        *(("*.test", "other.test", True), (".test", "other.test", True), ("*", "other.test", True)),
+        *(("a.test b.test,TEST", "other.test", True), ("test:{port}", "other.test", True)),
+        *(("test:1", "other.test", False), ("10.0.0.0/8,est", "other.test", False)),
+    ],
+)
+def test_an_entry_of_no_proxy_still_holds_for_other_hosts(no_proxy, host, is_direct, monkeypatch):
+    with echo_server() as company, echo_server() as port:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{company}")
+        monkeypatch.setenv("no_proxy", no_proxy.format(port=port))
+        with proxied(proxy_hosts=["model.test", "127.0.0.1:9"]) as (_, session):
+            echo = session.post(f"http://{host}:{port}/", data="a").json()
+    assert (echo["path"] == "/") == is_direct
 
 
 def test_other_hosts_are_tunnelled_with_their_own_certificate():
@@ -372,7 +444,9 @@ def test_the_users_own_proxy_is_chained(model, monkeypatch, tls_host, name):
 
 
 def test_no_proxy_keeps_the_users_hosts_but_hides_no_model_host(monkeypatch):
-    monkeypatch.setenv("no_proxy", "intranet.test, .anthropic.com,*.googleapis.com,*")
+    monkeypatch.setenv(
+        "no_proxy", "intranet.test, .anthropic.com,*.googleapis.com,*,eu-west-1.amazonaws.com"
+    )
     with proxied() as (_, session):
         assert session.env["NO_PROXY"] == "intranet.test,localhost,127.0.0.1,::1"
 

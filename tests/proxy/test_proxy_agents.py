@@ -50,9 +50,9 @@ def subagents(tool, count, **arguments):
     return {"usage": {"output": 300}, "tools": [{"name": tool, "input": task}] * count}
 
 
-def capped(name, steps, argv, env=lambda url: {}, rates=RATES, flags=()):
+def capped(name, steps, argv, env=lambda url: {}, rates=RATES):
     with model_api(steps, sized=True, tls_host="model.test") as url:
-        flags = [*flags, "--max-cost-usd", 1, "--max-iterations", 2]
+        flags = ["--max-cost-usd", 1, "--max-iterations", 2]
         variables = {"SSL_CERT_FILE": str(Path("ca.pem").absolute()), **env(url)}
         done = wrap(name, url, *flags, "--", *argv, env=variables)
     found, truth = metrics(), billed(rates=rates)
@@ -89,7 +89,7 @@ def test_an_agent_that_shows_each_request_is_capped_with_nothing_decrypted(name,
     with model_api([endless(name)], sized=True, tls_host="model.test") as url:
         ca = str(Path("ca.pem").absolute())
         env = {"SSL_CERT_FILE": ca, "NODE_EXTRA_CA_CERTS": ca}
-        done = wrap(name, url, "--max-cost-usd", 1, "--", *command(name), env=env)
+        done = wrap(name, url, "--max-cost-usd", 1, "--no-proxy", "--", *command(name), env=env)
     print(f"${billed():.3f} served")
     assert 1 <= billed() <= most
     assert done.returncode == 124
@@ -105,7 +105,7 @@ def test_claude_with_four_subagents_and_long_replies():
     first = subagents("Agent", 4, subagent_type="general-purpose", run_in_background=False)
     steps = [first, endless("claude", 9000, miss=True)]
     flags = ["--model", SONNET, "--verbose", "--output-format", "stream-json"]
-    capped("claude", steps, [*shlex.split(CLAUDE), *flags], flags=["--proxy"])
+    capped("claude", steps, [*shlex.split(CLAUDE), *flags])
     assert "SUBTASK" in Path("request_2.json").read_text()
 
 
@@ -122,9 +122,7 @@ def test_a_model_with_no_listed_price_is_capped_at_the_cautious_rate():
 
 
 def test_claude_with_message_threads_is_stopped_at_the_cap():
-    capped(
-        "claude", [endless("claude")], command("claude"), lambda url: FIRST_PARTY, flags=["--proxy"]
-    )
+    capped("claude", [endless("claude")], command("claude"), lambda url: FIRST_PARTY)
     assert json.loads(Path("request_2.json").read_text())["thread"]["type"] == "continue"
 
 
@@ -136,7 +134,7 @@ def test_a_small_job_ends_under_the_cap_with_the_agents_own_traffic_on(name):
     argv = shlex.split(CLAUDE) if name == "claude" else command(name)
     with model_api([*steps, last], sized=True, tls_host="model.test") as url:
         env = {"SSL_CERT_FILE": str(Path("ca.pem").absolute()), **FIRST_PARTY}
-        flags = "--proxy", "--max-cost-usd", 1
+        flags = "--max-cost-usd", 1
         done = wrap(name, url, *flags, "--", *argv, env=env, files=own_traffic_on(name, url))
     assert done.returncode == 0, done.stderr
     assert metrics()["cost_source"] != "unknown"
@@ -158,7 +156,7 @@ def test_claude_on_vertex():
             "CLOUD_ML_REGION": "global",
         }
 
-    capped("claude", [endless("claude")], command("claude"), env, flags=["--proxy"])
+    capped("claude", [endless("claude")], command("claude"), env)
     assert server_log()[-1]["path"].endswith(":streamRawPredict")
 
 
@@ -200,7 +198,7 @@ def test_opencode_with_a_subagent():
 
 
 def test_pi():
-    capped("pi", [endless("pi", 6000)], command("pi"), flags=["--proxy"])
+    capped("pi", [endless("pi", 6000)], command("pi"))
 
 
 def test_a_python_script():
@@ -219,11 +217,11 @@ def test_mini_swe_agent():
 
 
 def test_an_agent_that_goes_round_the_proxy_is_noticed_and_counted():
-    steps = [{"usage": {"output": 10_000}, "text": "Done."}]
+    steps = [{"usage": {"output": 10_000}, "text": "Done.", "delay": 3}]
     with model_api(steps, sized=True, tls_host="model.test") as url:
         ca = str(Path("ca.pem").absolute())
-        settings = json.dumps({"env": {"NO_PROXY": "model.test", "no_proxy": "model.test"}})
-        argv = [*command("claude"), "--settings", settings]
+        argv = ["env", "no_proxy=model.test", *command("claude")]
         done = wrap("claude", url, "--proxy", "--", *argv, env={"NODE_EXTRA_CA_CERTS": ca})
-    assert "no model request came through the proxy" in done.stderr
+    assert "claude connected straight to model.test" in done.stderr
     assert metrics()["spend_usd"] == pytest.approx(billed())
+    assert metrics()["cost_source"] == "unknown"

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shlex
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -16,9 +17,12 @@ from support import (
     COMMAND,
     cli,
     faulty_api,
+    metrics,
+    python,
     spans,
     wait_for,
 )
+from support.budgets import define, has
 from support.faulty_api import PRICES, ask
 from support.nesting import by_name, program
 
@@ -126,3 +130,46 @@ def test_an_inner_process_does_not_wait_for_a_stream_that_waits_for_it(api):
         env = os.environ | iteration.env
         subprocess.run(inner_client("hook", api, {}), env=env, check=True, timeout=30)
     assert len(api.limits) == 2 and outer.result.spend_usd == pytest.approx(api.served())
+
+
+def test_requests_wait_for_an_outer_run_that_is_paused(api):
+    agent = python(f"""
+        import httpx, threading, fullsend_otel
+        from fullsend_otel._run import remote
+        remote.ANSWER_SECONDS = 0.2
+        fullsend_otel.instrument_http()
+        with fullsend_otel.Run(prices={PRICES!r}, output_dir=False) as run, run.iteration():
+            os.kill(os.getppid(), signal.SIGSTOP)
+            threading.Timer(2, os.kill, (os.getppid(), signal.SIGCONT)).start()
+            for _ in range(20):
+                httpx.post({api.url!r}, **{faulty_api.request_for(GREEDY)}).raise_for_status()
+    """)
+    assert cli("run", "--max-cost-usd", 1, "--no-proxy", "--", *agent).returncode == 124
+    assert 0.99 < api.served() <= 1
+    assert metrics()["spend_usd"] == pytest.approx(api.served())
+
+
+@contextmanager
+def request_that_outlives(api, **outer_arguments):
+    """An inner process sends it inside a run, and gets its reply inside this block."""
+    with Run("outer", prices=PRICES, **outer_arguments) as outer, outer.iteration() as iteration:
+        argv = inner_client("hook", api, GREEDY | {"delay": 2})
+        process = subprocess.Popen(argv, env=os.environ | iteration.env)
+        wait_for(lambda: api.limits)
+    assert outer.result.unconfirmed_usd > 0.29
+    with process:
+        yield
+
+
+def test_a_request_that_outlives_the_outer_run_is_booked_once(api):
+    define("{name: all, max_cost_usd: 10}")
+    with request_that_outlives(api, max_cost_usd=2, budgets="budgets.yaml"):
+        pass
+    assert has(spent_usd=pytest.approx(api.served()), kept_usd=0, reserved_usd=0)
+
+
+def test_a_request_that_outlives_its_parent_counts_once_in_the_run_around_that(api):
+    with Run("top", max_cost_usd=2) as top, top.iteration(), request_that_outlives(api):
+        pass
+    assert top.result.spend_usd == pytest.approx(api.served())
+    assert top.result.unconfirmed_usd == 0

@@ -270,7 +270,66 @@ def test_a_parent_that_does_not_answer_does_not_hang_the_inner_run():
             iteration.record(cost_usd=2); {wake}
     """.strip()
     cli("run", "--name", "outer", "--", *program(body))
-    assert by_name()["inner"]["after_outer_run"]["spend_usd"] == reported()["spend_usd"] == 2
+    assert by_name()["outer"]["spend_usd"] == reported()["spend_usd"] == 2
+    assert "after_outer_run" not in by_name()["inner"]
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "os.kill(os.getppid(), signal.SIGSTOP)",
+        "[each.shutdown(socket.SHUT_RDWR) for each in sockets()]",
+    ],
+    ids=["the outer run is paused", "the connection is lost"],
+)
+def test_an_inner_run_keeps_to_the_outer_cap_after_a_mishap(mishap):
+    agent = python(f"""
+        from fullsend_otel import Run
+        from fullsend_otel._run import remote
+        import psutil, socket
+        remote.ANSWER_SECONDS = 0.5
+        def sockets():
+            found = psutil.Process().net_connections("unix")
+            return [socket.socket(fileno=os.dup(each.fd)) for each in found]
+        with Run("inner", max_iterations=50, output_dir=False) as run:
+            for iteration in run:
+                if iteration.number == 2: {mishap}
+                iteration.record(cost_usd=1)
+        os.kill(os.getppid(), signal.SIGCONT)
+        print(run.result.spend_usd)
+    """)
+    done = cli("run", "--max-cost-usd", 4, "--", *agent)
+    assert (done.stdout, metrics()["spend_usd"]) == ("4.0\n", 4)
+
+
+def test_an_inner_run_keeps_to_what_was_left_when_its_outer_run_ended():
+    with Run("outer", max_cost_usd=3) as outer, outer.iteration() as iteration:
+        iteration.record(cost_usd=1)
+        context = contextvars.copy_context()
+        inner = context.run(Run("inner", max_iterations=9).__enter__)
+    context.run(lambda: [iteration.record(cost_usd=1) for iteration in inner])
+    context.run(inner.__exit__, None, None, None)
+    assert (inner.result.spend_usd, inner.result.stop_reason) == (2, "max_cost_usd")
+
+
+def test_a_signal_handler_that_raises_does_not_free_the_inner_run():
+    agent = python("""
+        from fullsend_otel import Run
+        def too_slow(*_): raise TimeoutError
+        signal.signal(signal.SIGALRM, too_slow)
+        with Run("inner", max_iterations=50, output_dir=False) as run:
+            os.kill(os.getppid(), signal.SIGSTOP)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            try:
+                while True: run.remaining_usd
+            except TimeoutError:
+                os.kill(os.getppid(), signal.SIGCONT)
+            for iteration in run:
+                iteration.record(cost_usd=1)
+        print(run.result.spend_usd)
+    """)
+    done = cli("run", "--max-cost-usd", 4, "--", *agent)
+    assert (done.stdout, metrics()["spend_usd"]) == ("4.0\n", 4)
 
 
 def test_nobody_can_win_back_what_others_spent():

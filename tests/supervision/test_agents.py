@@ -77,7 +77,7 @@ def test_claude_code_stops_at_the_cap_behind_a_launcher(launcher):
     Path("home/repo/node_modules/.bin/claude").symlink_to(PROGRAMS / "claude")
     argv = [*launcher.split(), "claude", *ARGUMENTS["claude"].split()]
     with model_api(conversation("claude", 40)) as url:
-        done = wrap("claude", url, "--max-cost-usd", 0.5, "--", *argv)
+        done = wrap("claude", url, "--no-proxy", "--max-cost-usd", 0.5, "--", *argv)
     assert 0.5 <= true_spend() <= 0.6, done.stderr
 
 

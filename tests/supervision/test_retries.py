@@ -229,3 +229,11 @@ def test_denied_tools_are_named_unless_the_work_passed_all_the_same(flags, warni
     denied = RESULT | {"permission_denials": [{"tool_name": "Write"}]}
     words = cli("run", *flags, *printing(denied)).stderr
     assert words.count("denied its tools (Write)") == words.count("--permission-mode") == warnings
+
+
+def test_a_full_window_is_no_dead_end_while_extra_usage_pays():
+    start, limit, result = claude_error("Too many turns", 0, 9000)
+    limit["rate_limit_info"]["isUsingOverage"] = True
+    Path("events").write_text("\n".join(map(json.dumps, (start, limit, result))))
+    cli("run", "--max-iterations", 3, "cat", "events")
+    assert metrics()["iterations"] == 3

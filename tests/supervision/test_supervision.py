@@ -169,7 +169,7 @@ def test_both_pipes_flooding():
             sys.stdout.write("o" * 65536); sys.stderr.write("e" * 65536)
         print(); cost(1)
     """
-    done = cli("run", *python(agent))
+    done = cli("run", "--no-proxy", *python(agent))
     assert done.stdout.startswith("o" * 300 * 65536 + "\n")
     assert done.stderr.startswith("e" * 300 * 65536 + "fullsend-otel")
     assert metrics()["total_cost_usd"] == 1

@@ -42,7 +42,7 @@ def assert_wrapped_up(done, least=0.6):
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agent_ends_with_its_own_last_answer(name):
     with model_api([LAST_ANSWER, work(name, repeat=True)], sized=True) as url:
-        done = wrap(name, url, "--max-cost-usd", 1, "--proxy", "--progress", *command(name))
+        done = wrap(name, url, "--max-cost-usd", 1, "--progress", *command(name))
     assert_wrapped_up(done)
     assert done.stdout.endswith(f"\n\n{LAST}\n")
     assert spans(name="agent")[0]["attributes"]["exit_code"] == 0
@@ -69,14 +69,6 @@ def test_subagents_wrap_up_and_the_main_agent_has_the_last_word():
     assert last.count("My part is half done") >= 2 and "[fullsend-otel]" in last
 
 
-@pytest.mark.parametrize("name", ["claude", "pi"])
-def test_an_agent_whose_output_alone_is_read_is_told_by_its_own_hook(name):
-    with model_api([LAST_ANSWER, work(name, repeat=True, delay=0.3)], sized=True) as url:
-        done = wrap(name, url, "--max-cost-usd", 1, "--", *command(name))
-    assert "local proxy" not in done.stderr
-    assert_wrapped_up(done)
-
-
 def test_a_signed_request_is_not_altered_and_claudes_hook_adds_the_note():
     on_bedrock = {
         "CLAUDE_CODE_USE_BEDROCK": "1",
@@ -101,8 +93,6 @@ def test_a_job_is_stopped_resumed_and_verified(name, form):
         going_on,
     ]
     flags = "--max-cost-usd", 1, "--validate", "grep -q 'Done[.]' $FULLSEND_RUN_DIR/*/output.jsonl"
-    if name == "codex":  # With its output alone, a request in flight at the stop is not seen.
-        flags = *flags, "--proxy"
     with model_api(steps, sized=True) as url:
         stopped = wrap(name, url, *flags, "--", *form(name))
         assert stopped.returncode == 124, stopped.stderr

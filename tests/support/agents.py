@@ -11,6 +11,7 @@ from pathlib import Path
 from fullsend_otel import Run
 
 from support import COMMAND, RECORDINGS, ROOT
+from support.model_api import OWN_HOSTS
 
 PROGRAMS = ROOT / ".tools/agents/node_modules/.bin"
 SONNET = "claude-sonnet-4-6"
@@ -68,6 +69,13 @@ def command(name):
     return [str(PROGRAMS / name), *ARGUMENTS[name].split()]
 
 
+def default_command(name):
+    """As `command`, but with the model that the agent chooses by itself."""
+    words = command(name)
+    place = words.index("-m" if "-m" in words else "--model")
+    return words[:place] + words[place + 2 :]
+
+
 def tool_call(name, number):
     """A harmless call, different each time so that no agent takes it for a loop."""
     shell = f"echo {number}"
@@ -123,6 +131,11 @@ def prepare(name, url, env=None, files=None):
 
 
 def _settings(name, url):
+    """On its provider's own host, an agent gets a key and the mock's CA, and no other setting."""
+    trusted = dict.fromkeys(
+        ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), str(Path("ca.pem").absolute())
+    )
+
     def switches(names):
         return dict.fromkeys(names.split(), "1")
 
@@ -131,7 +144,11 @@ def _settings(name, url):
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC DISABLE_TELEMETRY "
             "DISABLE_ERROR_REPORTING DISABLE_AUTOUPDATER"
         )
+        if url == f"https://{OWN_HOSTS[name]}":
+            return {"ANTHROPIC_API_KEY": "dummy", **trusted}, {}
         return {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy", **quiet}, {}
+    if name == "codex" and url == f"https://{OWN_HOSTS[name]}":
+        return {"CODEX_API_KEY": "dummy", **trusted}, {}
     if name == "codex":
         return {"MOCK_API_KEY": "dummy"}, {".codex/config.toml": CODEX_CONFIG.format(url=url)}
     if name == "pi":

@@ -10,11 +10,15 @@ from support.mock_model_server import Server
 RATES = {
     "claude-sonnet-4-6": (3, 15, 0.3, 3.75, 6),
     "claude-opus-5-6": (4, 20, 0.2, 5, 8),
+    "claude-opus-5-5": (4, 20, 0.2, 5, 8),
     "claude-haiku-4-5": (1, 5, 0.1, 1.25, 2),
     "claude-haiku-5-5": (0.1, 0.5, 0.01, 0.125, 0.2),
     "gpt-5.5": (5, 30, 0.5, 5, 5),
+    "gpt-6.3-astra": (8, 40, 0.4, 10, 10),
+    "gemini-3.5-flash-lite": (0.3, 2.5, 0.03, 0.3, 0.3),
     "gemini-3.1-pro-preview": (2, 12, 0.2, 2, 2),
 }
+OWN_HOSTS = {"claude": "api.anthropic.com", "codex": "api.openai.com"}
 # A request, and a step that answers it for about ten cents.
 ASK = {
     "model": "claude-sonnet-4-6",
@@ -29,10 +33,11 @@ TEN_CENTS = {"side": True, "repeat": True, "text": "Hi", "usage": {"output": 666
 def model_api(steps, folder=Path(), *, sized=False, tls_host=None):
     """The mock model server on loopback. It keeps each request's body in `folder`.
 
-    With `tls_host` it serves https under that name, and leaves its CA in `folder`/ca.pem.
+    With `tls_host` it serves https under that name, and leaves its CA in `folder`/ca.pem. Under a
+    provider's own name it takes port 443, which needs the namespace of offline.sh.
     """
-    folder = folder.absolute()
-    with Server(0, steps, folder / "served.jsonl", folder, 3.5 if sized else None) as server:
+    folder, port = folder.absolute(), 443 if tls_host in OWN_HOSTS.values() else 0
+    with Server(port, steps, folder / "served.jsonl", folder, 3.5 if sized else None) as server:
         if tls_host:
             import trustme
 
@@ -45,7 +50,7 @@ def model_api(steps, folder=Path(), *, sized=False, tls_host=None):
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             origin = f"https://{tls_host}" if tls_host else "http://127.0.0.1"
-            yield f"{origin}:{server.server_address[1]}"
+            yield origin if port else f"{origin}:{server.server_address[1]}"
         finally:
             server.shutdown()
 

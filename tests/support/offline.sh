@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs a command with only loopback, an empty environment and a temporary HOME.
-# The names model.test and other.test lead to 127.0.0.1 there.
+# The names model.test and other.test lead to 127.0.0.1 there, and so do those of two providers.
 set -eu
 if [ "${1-}" != --inside ]; then
     home=$(mktemp -d)
@@ -11,6 +11,7 @@ if [ "${1-}" != --inside ]; then
 fi
 shift
 ip link set lo up
-echo "127.0.0.1 localhost model.test other.test $(hostname)" >"$HOME/hosts"
+echo "127.0.0.1 localhost model.test other.test api.anthropic.com api.openai.com $(hostname)" \
+    >"$HOME/hosts"
 mount --bind "$HOME/hosts" /etc/hosts
 exec "$@"

@@ -12,13 +12,16 @@ import click
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
+from fullsend_otel._cli.passing_through import pass_through
 from fullsend_otel._cli.resuming import Resumption, leave_resumable
 from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
+from fullsend_otel._run.children import inherited_terms
 from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._run.options import read_options
+from fullsend_otel._run.options import Options, read_options
 from fullsend_otel._sources import RUNTIMES
+from fullsend_otel._sources.stream import asks_no_model
 from fullsend_otel._stores.run_directory import TELEMETRY
 from fullsend_otel._supervision.agent import Display
 from fullsend_otel._supervision.console import Console
@@ -28,7 +31,6 @@ from fullsend_otel._supervision.runner import Runner
 if TYPE_CHECKING:
     from fullsend_otel._cli.github import GitHubStep
     from fullsend_otel._config.harness import Harness
-    from fullsend_otel._proxy.settings import ProxySettings
 
 _VALIDATE_TIMEOUT_MINUTES = 30
 _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
@@ -55,7 +57,7 @@ class _Run(click.Command):
     "--proxy/--no-proxy",
     default=None,
     help="Read the agent's model requests, and refuse one that could pass a limit.  [default: "
-    "where spend is limited and the output does not show each request]",
+    "on, unless no hard limit is set and the agent's flags show its usage]",
 )
 @click.option(
     "--proxy-host",
@@ -167,6 +169,8 @@ def command(
           --permission-mode acceptEdits --allowedTools 'Bash(pytest:*)'
     """
     log_to()
+    if validate is None and not harness and asks_no_model(argv):
+        raise SystemExit(pass_through(argv))
     step = _github_step()
     with refusing_bad_configuration():
         if os.name != "posix":
@@ -202,8 +206,7 @@ def command(
         options.stops_loops = bool(stuck_limit)
         if resumption:
             resumption.apply(options, agent)
-        if proxy or (proxy is None and options.limits_spend and not agent.shows_each_request):
-            options.proxy = _proxy_settings(hosts, [*argv, *agent.retry_argv])
+        _choose_account(options, agent, proxy, hosts)
         if not options.limits.max_cost_usd and any(
             word.partition("=")[0] == "--max-cost-usd" for word in argv
         ):
@@ -236,13 +239,33 @@ def command(
     raise SystemExit(status)
 
 
-def _proxy_settings(hosts: Sequence[str], argv: Sequence[str]) -> ProxySettings:
+def _choose_account(
+    options: Options, agent: Agent, wants_proxy: bool | None, hosts: Sequence[str]
+) -> None:
+    """Give the run a proxy, unless the agent's output is to be the account of its spend."""
+    outer_run = inherited_terms()
+    is_limited_outside = bool(outer_run and outer_run.has_hard_limit)
+    if mode := agent.background_mode:
+        if options.limits_spend or is_limited_outside:
+            raise ConfigError(
+                f"{mode} hands its work to a service, where no limit can hold; run the agent in "
+                "the foreground"
+            )
+        return  # The service would be left with a proxy that ends with this run.
+    output_will_do = agent.shows_usage and not (options.has_hard_limit or is_limited_outside)
+    if wants_proxy is False or (wants_proxy is None and output_will_do):
+        return
     from fullsend_otel._proxy.settings import ProxySettings
 
+    options.proxy_is_optional = not wants_proxy and (
+        agent.shows_usage or not options.has_hard_limit
+    )
     try:
-        return ProxySettings(hosts, os.environ, argv)
+        options.proxy = ProxySettings(hosts, os.environ, agent.argv, agent.retry_argv)
     except ProxyError as error:
-        raise ConfigError(_no_proxy(error)) from None
+        if not options.proxy_is_optional:
+            raise ConfigError(_no_proxy(error)) from None
+        options.proxy_fault = str(error)
 
 
 def _no_proxy(error: ProxyError) -> str:

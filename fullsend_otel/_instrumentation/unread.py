@@ -1,0 +1,91 @@
+"""Notices model traffic that the HTTP hook cannot read, and makes the run's cost a floor."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from fullsend_otel._apis.registry import api_at
+from fullsend_otel._gate.recognise import path_of, wants_to_see
+from fullsend_otel._run.ambient import here, note_lost_context
+from fullsend_otel._run.ticker import live_runs
+from fullsend_otel._run.wire import Wire
+
+# The paths of OpenAI's and Gemini's websockets, on whatever host.
+_MODEL_SOCKET = re.compile(r"/(responses|realtime)$|BidiGenerate")
+
+
+def http_client_request(
+    original: Any, method: str, url: str, body: Any = None, *args: Any, **named: Any
+) -> Any:
+    """Wraps `http.client.HTTPConnection.request`, through which urllib sends."""
+    connection = original.__self__
+    # urllib3's connections are subclasses, and their requests have been through the hook.
+    is_urllib3s = any(kind.__module__.startswith("urllib3") for kind in type(connection).__mro__)
+    if method == "POST" and not is_urllib3s:
+        address = _address_of(connection, url)
+        sample = body.encode(errors="replace") if isinstance(body, str) else body
+        names_a_model = isinstance(sample, bytes) and b'"model"' in sample
+        is_known = bool(api_at(path := path_of(address))[1])
+        if wants_to_see(method, address):
+            looks_paid = is_known and (names_a_model or "/model" in path)
+            _note(address, looks_paid, "a model request through http.client or urllib", connection)
+    return original(method, url, body, *args, **named)
+
+
+def note_websocket(url: str) -> None:
+    _note(url, bool(_MODEL_SOCKET.search(path_of(url))), "a websocket")
+
+
+def websockets_handshake(original: Any, *args: Any, **named: Any) -> Any:
+    """Wraps what makes the handshake's request in the websockets package."""
+    protocol = original.__self__
+    _note_websocket_at(getattr(protocol, "uri", None) or protocol.wsuri)
+    return original(*args, **named)
+
+
+def legacy_websockets_handshake(original: Any, uri: Any, *args: Any, **named: Any) -> Any:
+    _note_websocket_at(uri)
+    return original(uri, *args, **named)
+
+
+def websocket_client_connect(original: Any, url: str, **named: Any) -> Any:
+    note_websocket(url)
+    return original(url, **named)
+
+
+def _note_websocket_at(uri: Any) -> None:
+    note_websocket(_url(uri.host, uri.port, uri.resource_name))
+
+
+def _address_of(connection: Any, target: str) -> str:
+    if not target.startswith("/"):  # It is for a proxy.
+        return target
+    tunnel = vars(connection).get("_tunnel_host"), vars(connection).get("_tunnel_port")
+    return _url(*(tunnel if tunnel[0] else (connection.host, connection.port)), target)
+
+
+def _url(host: str, port: int | None, target: str) -> str:
+    host = f"[{host}]" if ":" in host and "[" not in host else host
+    return f"//{host}{'' if port in (None, 80, 443) else f':{port}'}{target}"
+
+
+def _note(url: str, looks_paid: bool, what: str, connection: Any = None) -> None:
+    """A request to a known model host counts as one that `looks_paid`."""
+    place = (around := here()) and around.in_this_process()
+    runs = [place.run] if place else [run for run in live_runs() if not run.forked]
+    if not runs or not (looks_paid or runs[0].observer(Wire).is_model_host(url)):
+        return
+    if not place:
+        note_lost_context("a model request")
+    elif not _goes_to_a_proxy_of_ours(connection, place.run.terms.proxied):
+        cause = f"{what} to {urlsplit(url).hostname} is not counted or capped"
+        place.run.note_uncounted(place.iteration, cause)
+
+
+def _goes_to_a_proxy_of_ours(connection: Any, is_proxied: bool) -> bool:
+    proxy = urlsplit(os.environ.get("https_proxy", ""))
+    is_ours = is_proxied and proxy.username == "fullsend"
+    return is_ours and bool(connection) and connection.port == proxy.port

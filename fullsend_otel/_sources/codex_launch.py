@@ -1,0 +1,82 @@
+"""Gives Codex's MCP servers the proxy. Codex passes them only the variables that it is told to."""
+
+from __future__ import annotations
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fullsend_otel._core.fields import Json, table
+from fullsend_otel._sources.base import BehindProxy, Launch
+from fullsend_otel._sources.launchers import flag_value, flag_values, launched, with_words_after
+from fullsend_otel._sources.own_files import home
+
+_CONFIG_FLAGS = ("-c", "--config")
+
+
+def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
+    """Add the proxy's variables to each local server's `env_vars`, after the user's own."""
+    servers: dict[str, Json] = {}
+    for layer in _config_layers(launched(argv)[1]):
+        for name, server in table(layer.get("mcp_servers")).items():
+            servers[name] = servers.get(name, {}) | table(server)
+    words = []
+    for name, server in servers.items():
+        theirs = server.get("env_vars", [])
+        if "command" in server and type(theirs) is list and not {".", "="} & set(name):
+            names = [*theirs, *(each for each in proxy.variables if each not in theirs)]
+            words += ["-c", f"mcp_servers.{name}.env_vars=[{','.join(map(_as_toml, names))}]"]
+    # Some releases drop the -c flags before a subcommand if there are any after it.
+    return Launch(with_words_after(argv, _CONFIG_FLAGS, *words) if words else argv, {})
+
+
+def _config_layers(arguments: Sequence[str]) -> Iterator[Json]:
+    """Those that Codex is sure to load, weakest first. It refuses a flag for any other server."""
+    yield _read(Path("/etc/codex/config.toml"))
+    if "--ignore-user-config" not in arguments:
+        folder = Path(os.environ.get("CODEX_HOME") or home(os.environ) / ".codex")
+        yield (users := _read(folder / "config.toml"))
+        if profile := flag_value(arguments, "-p", "--profile"):
+            yield _read(folder / f"{profile}.config.toml")
+        for project in _project_folders(arguments):
+            if (
+                table(table(users.get("projects")).get(str(project))).get("trust_level")
+                == "trusted"
+            ):
+                yield _read(project / ".codex/config.toml")
+    for setting in flag_values(arguments, *_CONFIG_FLAGS):
+        key, _, value = setting.partition("=")
+        yield _parse(setting) or _parse(f"{key}={json.dumps(value)}")
+
+
+def _project_folders(arguments: Sequence[str]) -> list[Path]:
+    """From the repository's root down to the folder that Codex works in."""
+    with suppress(OSError):
+        here = Path(flag_value(arguments, "-C", "--cd") or ".").resolve()
+        folders = [] if "--worktree" in arguments else [here, *here.parents]
+        depth = next((n for n, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+        return folders[: depth + 1][::-1]
+    return []
+
+
+def _as_toml(entry: object) -> str:
+    if type(entry) is dict:
+        pairs = (f"{json.dumps(key)}={json.dumps(value)}" for key, value in entry.items())
+        return f"{{{','.join(pairs)}}}"
+    return json.dumps(str(entry), ensure_ascii=False)
+
+
+def _read(path: Path) -> Json:
+    with suppress(OSError, ValueError):
+        return _parse(path.read_text("utf-8-sig"))
+    return {}
+
+
+def _parse(text: str) -> Json:
+    """Empty for what is not TOML, which is for Codex to report."""
+    with suppress(ValueError, RecursionError):
+        return tomllib.loads(text)
+    return {}

@@ -1,0 +1,143 @@
+"""Notices a process of the agent's that connects straight to a model host, past the proxy."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from fullsend_otel._core.contract import Stop
+from fullsend_otel._core.holds import Refusal
+from fullsend_otel._proxy.network import Address
+from fullsend_otel._run.live_iteration import LiveIteration
+from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.wire import Wire
+from fullsend_otel._sources.claude_settings import is_claude
+from fullsend_otel._supervision.tree import Tree
+
+if TYPE_CHECKING:
+    import psutil
+
+# The pause between two looks, which grows with what a look costs so as to keep to this share.
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS, _SHARE_OF_A_CORE = 0.4, 1.6, 0.004
+_LOOK_UP_SECONDS = 30
+# For a host that was named with no port.
+_USUAL_PORTS = (80, 443)
+# By the kernel's name for a socket's protocol: psutil's name for the connections to list.
+_KINDS = {b"TCP": "tcp4", b"TCPv6": "tcp6", b"": "tcp"}
+_ADVICE = (
+    "have {} use the proxy in $HTTPS_PROXY (Node needs version 24, aiohttp trust_env=True, and "
+    "Java its own settings), or give --no-proxy to count only what the agent prints"
+)
+
+
+class BypassWatch:
+    """Watches the connections of one iteration's processes, in a thread, until it is closed."""
+
+    def __init__(self, run: LiveRun, iteration: LiveIteration, tree: Tree) -> None:
+        proxy = run.observer(Wire).proxy
+        assert proxy
+        # A hard limit cannot hold, so the agent must be stopped.
+        self.ends_the_run = False
+        self._run, self._iteration, self._tree, self._proxy = run, iteration, tree, proxy
+        self._closed = threading.Event()
+        # The sockets whose other end is known.
+        self._examined: set[str] = set()
+        # By host: when it is to be looked up again, and every address that it has had.
+        self._addresses: dict[str, tuple[float, set[str]]] = {}
+        threading.Thread(target=self._watch, name="fullsend-bypass", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        pause = _LEAST_PAUSE_SECONDS / 2
+        while not self._closed.wait(pause):
+            started = time.thread_time()
+            if found := next(self._bypasses(), None):
+                self._report(*found)
+                return
+            pause = (time.thread_time() - started) / _SHARE_OF_A_CORE
+            pause = min(max(pause, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
+
+    def _bypasses(self) -> Iterator[tuple[str, Address]]:
+        """The name of each process with a connection past the proxy, and the host that it is to."""
+        import psutil
+
+        examined, self._examined = self._examined, set()
+        for process in self._tree.follow():
+            with suppress(psutil.Error, OSError):
+                for remote in self._new_connections(process, examined):
+                    host = self._watched_host(remote, process)
+                    if host and process.pid not in self._run.metering_pids:
+                        yield process.name(), host
+
+    def _new_connections(self, process: psutil.Process, examined: set[str]) -> list[Address]:
+        """The other ends of a process's connections, which may include those seen before."""
+        kinds, sockets = {"tcp"}, {}
+        if hasattr(os, "getxattr"):
+            # Linux takes milliseconds to list connections, so it is asked only about new sockets.
+            sockets = _sockets_of(process.pid)
+            self._examined |= examined.intersection(sockets.values())
+            new = (fd for fd, name in sockets.items() if name not in examined)
+            protocols = {fd: _protocol(process.pid, fd) for fd in new}
+            self._examined |= {sockets[fd] for fd, each in protocols.items() if each not in _KINDS}
+            kinds = {_KINDS[each] for each in protocols.values() if each in _KINDS}
+        connections = [each for kind in kinds for each in process.net_connections(kind)]
+        self._examined |= {sockets.get(each.fd, "") for each in connections}
+        return [
+            Address(each.raddr.ip.removeprefix("::ffff:"), each.raddr.port)
+            for each in connections
+            if each.raddr
+        ]
+
+    def _watched_host(self, remote: Address, process: psutil.Process) -> Address | None:
+        hosts = self._proxy.model_hosts
+        # Behind a script, Claude Code's settings can send it to their own proxy in place of ours.
+        if (network := self._proxy.settings.claudes_network) and is_claude(process.name()):
+            hosts |= {proxy.address for proxy in network.proxies.values() if proxy}
+        for host in hosts:
+            ports = (host.port,) if host.port else _USUAL_PORTS
+            if remote.port in ports and remote.host in self._addresses_of(host.host):
+                return Address(host.host, remote.port)
+        return None
+
+    def _addresses_of(self, host: str) -> set[str]:
+        due_at, addresses = self._addresses.get(host, (0.0, set()))
+        if time.monotonic() >= due_at:
+            with suppress(OSError, UnicodeError):
+                found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+                addresses |= {str(each[4][0]) for each in found}
+            self._addresses[host] = time.monotonic() + _LOOK_UP_SECONDS, addresses
+        return addresses
+
+    def _report(self, program: str, host: Address) -> None:
+        run, advice = self._run, _ADVICE.format(program)
+        cause = f"{program} connected straight to {host}, past the proxy"
+        run.note_uncounted(self._iteration, f"{cause}; {advice}")
+        if limit := run.room().spend_limit:
+            detail = f"{limit} cannot hold, as {cause}"
+            run.stop(Stop(limit, detail, advice))
+            run.refuse(self._iteration, Refusal(limit, detail))
+            self.ends_the_run = True
+
+
+def _sockets_of(pid: int) -> dict[int, str]:
+    """The kernel's name for each socket of a process, by its descriptor."""
+    sockets = {}
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            if (name := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("socket:"):
+                sockets[int(fd)] = name
+    return sockets
+
+
+def _protocol(pid: int, fd: int) -> bytes:
+    """The kernel's name for a socket's protocol, or nothing if it does not say."""
+    with suppress(OSError):
+        return os.getxattr(f"/proc/{pid}/fd/{fd}", "system.sockprotoname").rstrip(b"\0")
+    return b""
