@@ -37,6 +37,7 @@ class GenerateContent(ModelApi):
             return value_at(request.json, key(*names))
 
         request.read_limits(key("generationConfig", "maxOutputTokens"))
+        request.needs_whole_reply = "GeminiCLI" in request.headers.get("user-agent", "")
         request.answers = count(field("generationConfig", "candidateCount")) or 1
         request.tier = tier_name(field("serviceTier") or request.headers.get(_TIER_HEADER))
         # The limit of a continued answer is for all of its requests together.

@@ -51,6 +51,7 @@ class Responses(ModelApi):
         is_login = request.url.hostname == "chatgpt.com"
         request.sealed |= is_login
         request.read_limits(("max_output_tokens",))
+        request.needs_whole_reply = "originator" in request.headers  # Codex sends this header.
         path = f"{request.url.path.rstrip('/')}/input_tokens"
         request.counting = None if is_login else Counting(path, _COUNT_KEYS, covers_history=True)
         request.runs_on = bool(body.get("background"))

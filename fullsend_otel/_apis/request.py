@@ -94,6 +94,8 @@ class ModelRequest:
     # The most that it writes with no limit, if that is not the model's own most.
     default_limit: int | None = None
     least_output: int = _LEAST_OUTPUT
+    # Its client ends its work at a reply that is cut short, so a share of what is left will not do.
+    needs_whole_reply: bool = False
     # Budgets for thinking, which must stay under the limit.
     thinking: dict[KeyPath, int] = field(default_factory=dict)
     answers: int = 1

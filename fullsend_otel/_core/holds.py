@@ -44,7 +44,7 @@ class Claim(Struct, frozen=True):
     highest_limit: int
     # The least that a share of what is left must come to. At 0 it cannot do with a share.
     least_share: int = 0
-    # It set no output limit of its own.
+    # It set no output limit of its own, and gets a share of what is left.
     open_ended: bool = False
     # The part of `input` that is for tools on the server. It does not come out of a share.
     tools_usd: float = 0.0

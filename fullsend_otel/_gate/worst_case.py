@@ -106,7 +106,8 @@ class WorstCase:
             return Claim(*priced, least, most, most, tools_usd=tools.spend_usd)
         limits = request.least_output, most, request.highest_limit
         share = max(ALLOWANCE_TOKENS, 2 * self._memory.longest_reply)
-        return Claim(*priced, *limits, share, not request.limits, tools.spend_usd)
+        takes_a_share = not (request.limits or request.needs_whole_reply)
+        return Claim(*priced, *limits, share, takes_a_share, tools.spend_usd)
 
     @property
     def likely_input_tokens(self) -> int:

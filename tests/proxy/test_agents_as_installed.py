@@ -13,7 +13,7 @@ import pytest
 
 from fullsend_otel import Run
 
-from support import COMMAND, metrics, run_dirs
+from support import COMMAND, metrics, run_dirs, spans
 from support.agents import (
     CODEX_CONFIG,
     PROGRAMS,
@@ -75,11 +75,9 @@ def test_the_cap_holds_and_the_agent_has_the_last_word(name, host):
     assert LAST in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("name", "host"), [("claude", None), ("codex", None), ("pi", None), *OWN_HOSTS.items()]
-)
+@pytest.mark.parametrize(("name", "host"), EVERY_WAY)
 def test_long_replies(name, host):
-    assert_held(capped(name, [work(name, 30_000 if name != "codex" else 9000)], host=host))
+    assert_held(capped(name, [work(name, 30_000)], host=host))
 
 
 @pytest.mark.parametrize("output", [1000, 30_000])
@@ -93,10 +91,11 @@ def test_four_subagents_of_claude_code(host, output):
 
 
 def test_subagents_of_codex():
-    spawn = {"name": "spawn_agent", "namespace": "multi_agent_v1", "input": {"message": "SUBTASK"}}
-    steps = [{"tools": [spawn] * 2}, work("codex", delay=0.3)]
-    assert_held(capped("codex", steps, "-m", "gpt-5.5"))
-    assert any("spawn" in Path(f"request_{e['n']}.json").read_text() for e in served()[1:])
+    spawn = {"name": "spawn_agent", "namespace": "collaboration"}
+    tasks = [spawn | {"input": {"task_name": name, "message": "Look"}} for name in "ab"]
+    steps = [{"tools": tasks}, work("codex", 1000, delay=0.3)]
+    assert_held(capped("codex", steps))
+    assert spans(name="invoke_agent")
 
 
 @pytest.mark.parametrize("name", ["claude", "codex", "pi"])
