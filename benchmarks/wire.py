@@ -25,10 +25,11 @@ from fullsend_otel import Run, instrument_http
 
 from measure import COMMAND, interleaved, row
 from support import ROOT
-from support.agents import SONNET, command, tool_call, wrap
-from support.model_api import billed, model_api
+from support.agents import SONNET, tool_call, wrap
+from support.model_api import OWN_HOSTS, billed, model_api
 
 KEY = "sk-dummy"
+DEFAULT_MODEL = "claude-opus-5-6"
 
 
 @contextmanager
@@ -69,16 +70,16 @@ def listening(port, *argv, **options):
         yield process, f"http://127.0.0.1:{port}"
 
 
-def litellm_proxy(upstream, budget_usd, fail_closed=False):
+def litellm_proxy(upstream, budget_usd, fail_closed=False, model=SONNET):
     """A key's budget with reservation, on counters in memory."""
-    model = {"model": f"anthropic/{SONNET}", "api_base": upstream, "api_key": "dummy"}
+    route = {"model": f"anthropic/{model}", "api_base": upstream, "api_key": "dummy"}
     settings = {
         "master_key": KEY,
         "custom_auth": "litellm_key_auth.auth",
         "custom_auth_run_common_checks": True,
         "fail_closed_budget_enforcement": fail_closed,
     }
-    models = [{"model_name": SONNET, "litellm_params": model}]
+    models = [{"model_name": model, "litellm_params": route}]
     Path("litellm.yaml").write_text(
         json.dumps({"model_list": models, "general_settings": settings})
     )
@@ -194,23 +195,28 @@ def http_hook():
 
 
 def caps():
-    """What Claude Code spends of $1 with four subagents."""
+    """What the README's first example spends of $1, with Claude Code's default model."""
+    plain = ["claude", "-p", "Fix the failing tests", "--permission-mode", "acceptEdits"]
+    plain += ["--allowedTools", "Bash(pytest:*)"]
+    with_json = [*plain, "--output-format", "stream-json", "--verbose"]
     task = {"description": "Look", "prompt": "Look around", "subagent_type": "general-purpose"}
     subagents = [{"name": "Agent", "input": {**task, "run_in_background": False}}] * 4
-    jobs = {
-        "long replies": {"usage": {"output": 30_000}, "miss": True},
-        "short replies": {"usage": {"output": 1000}},
-    }
-    with_json = [*command("claude"), "--allowedTools", "Agent"]
-    plain = [word for word in with_json if word not in ("--output-format", "stream-json")]
+    start = {"usage": {"output": 300}, "tools": subagents}
 
-    def spent(name, *argv, **litellm):
-        for job, reply in jobs.items():
-            work = {**reply, "tools": [tool_call("claude", "{n}")], "repeat": True, "delay": 1}
-            steps = [{"usage": {"output": 300}, "tools": subagents}, work]
+    def work(output, **more):
+        return {"usage": {"output": output}, "tools": [tool_call("claude", "{n}")], **more}
+
+    jobs = {
+        "short replies": [start, work(1000, repeat=True, delay=1)],
+        "long replies": [start, work(30_000, repeat=True, delay=1, miss=True)],
+        "a long hidden thought": [*[work(3000)] * 10, work(100_000, thinking="", repeat=True)],
+    }
+
+    def spent(name, *argv, host=OWN_HOSTS["claude"], **litellm):
+        for job, steps in jobs.items():
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
                 with (
-                    model_api(steps, sized=True) as url,
+                    model_api(steps, sized=True, tls_host=host) as url,
                     litellm_proxy(url, 1, **litellm) if litellm else nullcontext((0, url)) as first,
                 ):
                     env = {"ANTHROPIC_API_KEY": KEY, "CLAUDE_CODE_MAX_RETRIES": "0"}
@@ -218,12 +224,15 @@ def caps():
                     time.sleep(2)  # the server logs the requests that were still in flight
                 print(f"spent of a $1 cap, {name}, {job}: ${billed():.3f}", flush=True)
 
-    spent("Claude Code's --max-budget-usd", "--", *with_json, "--max-budget-usd", 1)
-    spent("LiteLLM with reservation", "--", *with_json, fail_closed=False)
-    spent("the same, fail-closed", "--", *with_json, fail_closed=True)
-    spent("the default, with JSON flags", "--max-cost-usd", 1, "--", *with_json)
-    spent("the default, plain", "--max-cost-usd", 1, "--", *plain)
-    spent("--proxy, with JSON flags", "--max-cost-usd", 1, "--proxy", "--", *with_json)
+    cap, uncapped = ("--max-cost-usd", 1), ("--no-proxy", "--", *plain)
+    spent("the default", *cap, "--", *plain)
+    spent("the default, with JSON output", *cap, "--", *with_json)
+    spent("the default, behind a gateway", *cap, "--", *plain, host=None)
+    spent("Claude Code's --max-budget-usd", *uncapped, "--max-budget-usd", 1)
+    for fail_closed in (False, True):
+        name = f"LiteLLM with reservation, fail_closed={fail_closed}"
+        litellm = {"fail_closed": fail_closed, "model": DEFAULT_MODEL}
+        spent(name, *uncapped, host=None, **litellm)
 
 
 if __name__ == "__main__":
