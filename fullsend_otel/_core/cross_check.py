@@ -11,6 +11,7 @@ from fullsend_otel._core.usage import (
     NO_TOKENS,
     NO_USAGE,
     STANDARD,
+    Request,
     Tokens,
     Usage,
     add_usage,
@@ -18,6 +19,7 @@ from fullsend_otel._core.usage import (
 
 # Usage by model.
 Models = Mapping[str, Usage]
+_ROUNDING_USD = 0.005
 
 
 class CrossCheck:
@@ -28,10 +30,15 @@ class CrossCheck:
         self.totals_are_in_doubt = False
         # A reply on the wire had no id, so an id that the wire lacks shows nothing.
         self.ids_are_in_doubt = False
-        # What the output had shown by the time that the first request came to the wire.
-        self.before_the_wire: Models = {}
         self._price_of = price_of
+        self._has_begun = False
+        self._before_the_wire: Models = {}
         self._has_a_match = False
+        # The models that the wire's requests asked for, or that answered them.
+        self._wire_models: set[str] = set()
+        # The last printed total, and how much it has grown while the wire saw no request.
+        self._total_usd = self._idle_growth_usd = 0.0
+        self._wire_was_idle = False
         # The output's requests whose ids no reply on the wire had, and their sum by model.
         self._unmatched: dict[str, tuple[str, Usage]] = {}
         self._unmatched_models: dict[str, Usage] = {}
@@ -47,16 +54,53 @@ class CrossCheck:
             add_usage(self._unmatched_models, call.model, call.usage)
             drop_oldest(self._unmatched, MAX_CALLS)
 
-    def missed(self, output: Models, wire: Models) -> Models:
-        """The most that the wire can be shown to have missed. No request may be in flight."""
-        findings = [self.before_the_wire]
+    def begin(self, output: Models, total_usd: float) -> None:
+        """Take in what the output has shown when the first request comes to the wire."""
+        self._before_the_wire, self._total_usd, self._has_begun = output, total_usd, True
+
+    def note_wire_request(self, request: Request) -> None:
+        self._wire_was_idle = False
+        if sent := request.sent:
+            self._wire_models.update(filter(None, (sent.asked_model, sent.answering_model)))
+
+    def note_total(self, total_usd: float) -> None:
+        """Take in a running total that a program has printed."""
+        if self._wire_was_idle:
+            self._idle_growth_usd += max(0.0, total_usd - self._total_usd)
+        self._total_usd, self._wire_was_idle = total_usd, self._has_begun
+
+    def missed(self, output: Models, wire: Models, default_model: str) -> Models:
+        """The most that the wire can be shown to have missed. No request may be in flight.
+
+        `default_model` is the name that the output's requests got if they gave none.
+        """
+        findings = [self._before_the_wire]
+        # A total can be printed late, so its growth counts only as far as it is above the wire.
+        if (usd := min(self._idle_growth_usd, self._total_usd - _size(wire)[0])) > _ROUNDING_USD:
+            findings.append({default_model: Usage(reported_usd=usd)})
         has_unknown_ids = bool(self._unmatched) and not self.ids_are_in_doubt
         if has_unknown_ids:
             findings.append(self._unmatched_models)
         if not self.totals_are_in_doubt:
             is_other_work = not wire or (has_unknown_ids and not self._has_a_match)
-            findings.append(output if is_other_work else self._by_tokens(output, wire))
+            foreign = {
+                model: usage
+                for model, usage in output.items()
+                if is_other_work or (model != default_model and self._is_foreign(model, wire))
+            }
+            rest = {model: usage for model, usage in output.items() if model not in foreign}
+            findings.append({**foreign, **self._by_tokens(rest, wire)})
         return dict(max(findings, key=_size))
+
+    def _is_foreign(self, model: str, wire: Models) -> bool:
+        """Whether it is a listed model that is none of the wire's, under whatever name."""
+        if model in wire or not (price := self._price_of(model, STANDARD)):
+            return False
+        for name in {*wire, *self._wire_models}:
+            other = self._price_of(name, STANDARD)
+            if model in name or name in model or (other and other.base == price.base):
+                return False
+        return True
 
     def _by_tokens(self, output: Models, wire: Models) -> Models:
         if _tokens(output).total <= _tokens(wire).total:

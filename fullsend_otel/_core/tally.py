@@ -143,11 +143,14 @@ class Tally:
             self._output_tally().add_report(event, self.model)
         elif isinstance(event, RunningTotal):
             self._cost_stated = True
+            self._cross_check.note_total(event.cost_usd)
             warning = self._add_total(event)
         elif isinstance(event, Metered):
             self._cost_stated = True
-            if source == PROXY and self._output and not (self.is_proxied or self._inner):
-                self._cross_check.before_the_wire = self._output.read(self.model)[1]
+            if source == PROXY and not self.is_proxied:
+                # What an inner run has printed is counted as that run's.
+                shown = self._output.read(self.model)[1] if self._output and not self._inner else {}
+                self._cross_check.begin(shown, self.printed_usd)
             self.metered_by.add(source)
         elif isinstance(event, Counts):
             self._turns += event.turns
@@ -225,6 +228,7 @@ class Tally:
         models, request = event.models, event.request
         # An inner run that reads the wire compares those ids with the output itself.
         self._cross_check.ids_are_in_doubt |= event.source in WIRE
+        self._cross_check.note_wire_request(request or Request())
         if request and models:
             # Whatever its id, a request that the inner run sent is paid for.
             sent = (event.source,) if event.source in WIRE else ()
@@ -250,6 +254,7 @@ class Tally:
         if source == PROXY:
             self.metered_by.add(PROXY)
             self.due_calls.append(call)
+            self._cross_check.note_wire_request(request)
         seen = self._index.find(source, request, self._number)
         if source == OUTPUT:
             self._output_tally().add_request(request, call)
@@ -331,7 +336,7 @@ class Tally:
         requests = sum(models.values(), NO_USAGE)
         if self.is_proxied:
             if not requests_in_flight:
-                self.missed_by_proxy = self._cross_check.missed(printed_models, dict(models))
+                self.missed_by_proxy = self._cross_check.missed(printed_models, models, self.model)
             add_models(models, self.missed_by_proxy)
             usage = sum(models.values(), NO_USAGE)
             if usage.unpriced_tokens and printed.spend_usd > usage.spend_usd:

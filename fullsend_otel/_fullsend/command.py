@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from fullsend_otel._config.harness import Harness
 
 _SWITCHES = ("--offline", "--keep-sandbox", "--no-post-script", "--debug")
+# Their arguments name folders, packages and targets, and a program only after `run` or the like.
+_PROJECT_TOOLS = frozenset({"bun", "just", "make", "npm", "pnpm", "poetry", "task", "uv", "yarn"})
 _INNER_RUN = 'exec "$0" -P -m fullsend_otel run --max-cost-usd "${FULLSEND_REMAINING_USD:-0}" "$@"'
 
 
@@ -89,6 +91,8 @@ def fullsend_run(argv: Sequence[str]) -> Command | None:
 def _is_the_program(argv: Sequence[str], index: int) -> bool:
     """Whether that word names what is run, and no folder or target, as in `make -C fullsend`."""
     word, before = argv[index], argv[index - 1] if index else ""
+    if _PROJECT_TOOLS.intersection(PurePath(each).name for each in argv[:index]):
+        return before in ("--", "exec", "run")
     is_launched = launched(argv[: index + 1]) == ("fullsend", [])
     if before.startswith("-") and before != "--":  # It may be that option's value.
         return is_launched and bool(shutil.which(word)) and not os.path.isdir(word)

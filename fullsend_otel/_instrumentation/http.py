@@ -110,6 +110,7 @@ def _hook_aiohttp(aiohttp: ModuleType) -> None:
 
 def _hook_http_client(module: ModuleType) -> None:
     _wrap(module.HTTPConnection, "request", unread.http_client_request)
+    _wrap(module.HTTPConnection, "putrequest", unread.http_client_putrequest)
 
 
 def _hook_websockets(module: ModuleType) -> None:

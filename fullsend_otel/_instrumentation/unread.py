@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,24 +14,35 @@ from fullsend_otel._run.wire import Wire
 
 # The paths of OpenAI's and Gemini's websockets, on whatever host.
 _MODEL_SOCKET = re.compile(r"/(responses|realtime)$|BidiGenerate")
+# Paths that no other kind of service has.
+_MODEL_PATH = re.compile(r"/chat/completions$|/v1/messages$|/models?/")
 
 
 def http_client_request(
     original: Any, method: str, url: str, body: Any = None, *args: Any, **named: Any
 ) -> Any:
     """Wraps `http.client.HTTPConnection.request`, through which urllib sends."""
-    connection = original.__self__
+    sample = body.encode(errors="replace") if isinstance(body, str) else body
+    if isinstance(sample, bytes) and b'"model"' in sample:
+        _note_request(original.__self__, method, url, names_a_model=True)
+    return original(method, url, body, *args, **named)
+
+
+def http_client_putrequest(original: Any, method: str, url: str, *args: Any, **named: Any) -> Any:
+    """Wraps the first step of every request of `http.client`, which knows no body yet."""
+    _note_request(original.__self__, method, url, names_a_model=False)
+    return original(method, url, *args, **named)
+
+
+def _note_request(connection: Any, method: str, target: str, names_a_model: bool) -> None:
     # urllib3's connections are subclasses, and their requests have been through the hook.
     is_urllib3s = any(kind.__module__.startswith("urllib3") for kind in type(connection).__mro__)
-    if method == "POST" and not is_urllib3s:
-        address = _address_of(connection, url)
-        sample = body.encode(errors="replace") if isinstance(body, str) else body
-        names_a_model = isinstance(sample, bytes) and b'"model"' in sample
-        is_known = bool(api_at(path := path_of(address))[1])
-        if wants_to_see(method, address):
-            looks_paid = is_known and (names_a_model or "/model" in path)
-            _note(address, looks_paid, "a model request through http.client or urllib", connection)
-    return original(method, url, body, *args, **named)
+    if method != "POST" or is_urllib3s:
+        return
+    if wants_to_see(method, url := _address_of(connection, target)):
+        path = path_of(url)
+        looks_paid = api_at(path)[1] and (names_a_model or _MODEL_PATH.search(path))
+        _note(url, bool(looks_paid), "a model request through http.client or urllib")
 
 
 def note_websocket(url: str) -> None:
@@ -72,20 +82,14 @@ def _url(host: str, port: int | None, target: str) -> str:
     return f"//{host}{'' if port in (None, 80, 443) else f':{port}'}{target}"
 
 
-def _note(url: str, looks_paid: bool, what: str, connection: Any = None) -> None:
+def _note(url: str, looks_paid: bool, what: str) -> None:
     """A request to a known model host counts as one that `looks_paid`."""
     place = (around := here()) and around.in_this_process()
     runs = [place.run] if place else [run for run in live_runs() if not run.forked]
     if not runs or not (looks_paid or runs[0].observer(Wire).is_model_host(url)):
         return
-    if not place:
-        note_lost_context("a model request")
-    elif not _goes_to_a_proxy_of_ours(connection, place.run.terms.proxied):
+    if place:
         cause = f"{what} to {urlsplit(url).hostname} is not counted or capped"
         place.run.note_uncounted(place.iteration, cause)
-
-
-def _goes_to_a_proxy_of_ours(connection: Any, is_proxied: bool) -> bool:
-    proxy = urlsplit(os.environ.get("https_proxy", ""))
-    is_ours = is_proxied and proxy.username == "fullsend"
-    return is_ours and bool(connection) and connection.port == proxy.port
+    else:
+        note_lost_context("a model request")

@@ -17,11 +17,15 @@ import certifi
 
 from fullsend_otel._core.errors import ConfigError, ProxyError
 
+# The user name in the URL of a run's proxy.
+RUN_USER = "fullsend"
 # Node adds its file to its own roots. Each of the others replaces them.
 NODE_CA_VARIABLE = "NODE_EXTRA_CA_CERTS"
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 NETWORK_VARIABLE = re.compile(
-    "|".join(["(?i:(https?|all|no)_proxy)", *_CA_VARIABLES, NODE_CA_VARIABLE])
+    "|".join(
+        ["(?i:(https?|all|no)_proxy)", *_CA_VARIABLES, NODE_CA_VARIABLE, "CLAUDE_CODE_CLIENT_CERT"]
+    )
 )
 
 
@@ -40,6 +44,8 @@ class Address(NamedTuple):
 class UserProxy(NamedTuple):
     address: Address
     headers: list[tuple[str, str]]
+    # It is the proxy of a run of ours.
+    is_a_runs: bool
 
 
 class Network:
@@ -47,7 +53,7 @@ class Network:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.no_proxy = re.findall(r"[^,\s]+", env.get("no_proxy") or env.get("NO_PROXY") or "")
-        self.proxies = {scheme: _user_proxy(scheme, env) for scheme in ("http", "https")}
+        self.proxies = {scheme: user_proxy(scheme, env) for scheme in ("http", "https")}
 
         own = {name: _read_bundle(name, env) for name in (*_CA_VARIABLES, NODE_CA_VARIABLE)}
         roots = own["SSL_CERT_FILE"] or _default_roots()
@@ -56,6 +62,10 @@ class Network:
         self.bundles[NODE_CA_VARIABLE] = own[NODE_CA_VARIABLE]
         if codex := _read_bundle("CODEX_CA_CERTIFICATE", env):
             self.bundles["CODEX_CA_CERTIFICATE"] = codex
+        # For a gateway that wants one: Claude Code's certificate, its key and that key's password.
+        self.client_certificate = env.get("CLAUDE_CODE_CLIENT_CERT")
+        self.client_key = env.get("CLAUDE_CODE_CLIENT_KEY") or None
+        self.client_key_password = env.get("CLAUDE_CODE_CLIENT_KEY_PASSPHRASE", "")
 
     def user_proxy(self, scheme: str, address: Address) -> UserProxy | None:
         proxy = self.proxies[scheme]
@@ -104,7 +114,7 @@ def parse_url(
     raise error(f"{origin} must be a host name with an optional port, or a URL")
 
 
-def _user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
+def user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
     names = (f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
     if not (name := next((name for name in names if env.get(name)), "")):
         return None
@@ -115,7 +125,7 @@ def _user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
         f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode()
     )
     headers = [("Proxy-Authorization", f"Basic {login.decode()}")] if url.username else []
-    return UserProxy(address_of(url), headers)
+    return UserProxy(address_of(url), headers, url.username == RUN_USER)
 
 
 def _read_bundle(name: str, env: Mapping[str, str]) -> str:

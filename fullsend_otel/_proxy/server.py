@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from fullsend_otel._proxy.authority import Authority
-from fullsend_otel._proxy.network import Address
+from fullsend_otel._proxy.network import RUN_USER, Address
 from fullsend_otel._proxy.session import ProxiedRun, Session, Shared
 from fullsend_otel._proxy.settings import ProxySettings
 from fullsend_otel._proxy.upstream import Upstreams
-from fullsend_otel._sources.claude_settings import is_claude
 
 
 class Proxy(socketserver.ThreadingTCPServer):
@@ -30,7 +29,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         """Take a port and write the certificates. Raises `OSError` if that cannot be done."""
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
         self.settings, self._authority = settings, Authority(settings.domains)
-        self._login = f"fullsend:{secrets.token_hex(16)}"
+        self._login = f"{RUN_USER}:{secrets.token_hex(16)}"
         self._upstreams = Upstreams(settings.network)
         self._claudes_upstreams = settings.claudes_network and Upstreams(settings.claudes_network)
         self._connections: set[socket.socket] = set()
@@ -102,7 +101,7 @@ class Proxy(socketserver.ThreadingTCPServer):
 
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
-                    if is_claude(process.name()):
+                    if process.name().removesuffix(".exe") == "claude":
                         return self._claudes_upstreams
         return self._upstreams
 

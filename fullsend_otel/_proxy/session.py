@@ -200,9 +200,12 @@ class Session:
                 f"a client speaks only HTTP/2 to {address.host}, so its requests are not read or "
                 "capped"
             )
-        is_distrusted = address in self._shared.distrusted_hosts - self._shared.used_hosts
-        if is_distrusted and not self._run.has_hard_limit:
+        if self._run.has_hard_limit or not opening.startswith(TLS_HANDSHAKE):
+            return ""
+        if address in self._shared.distrusted_hosts - self._shared.used_hosts:
             return f"requests to {address.host} are not read, as their client refused our CA"
+        if not self._upstreams.trusts(address):  # Its client may have a CA of its own.
+            return f"requests to {address.host} are not read, as its certificate is not trusted"
         return ""
 
     def _admit(self, request: h11.Request, target: str, exchange: Exchange) -> None:

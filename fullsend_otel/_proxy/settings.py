@@ -26,7 +26,7 @@ from fullsend_otel._proxy.network import (
 )
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.claude_settings import ClaudeSettings
-from fullsend_otel._sources.launchers import launched
+from fullsend_otel._sources.launchers import clears_environment, launch_variables, launched
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -42,11 +42,13 @@ class ProxySettings:
         retry_argv: Sequence[str] = (),
     ) -> None:
         program, arguments = launched(argv)
+        _require_our_variables(argv)
+        env = {**env, **launch_variables(argv)}
         claudes_env: Mapping[str, str] = {}
         if program == "claude":
             settings = ClaudeSettings(arguments, env)
             _require_our_proxy(settings)
-            env = {**env, **settings.env}
+            env = settings.whole_env
         elif program not in RUNTIMES:
             claudes_env = ClaudeSettings((), env).env
 
@@ -100,6 +102,15 @@ class ProxySettings:
         # Some clients take each name of loopback for the others.
         on_loopback = any(each.is_loopback and port in (0, each.port) for each in self._named)
         return on_loopback and name in _LOOPBACK
+
+
+def _require_our_variables(argv: Sequence[str]) -> None:
+    """A launcher in the command line comes after us, and so has the last word on a variable."""
+    for name in launch_variables(argv):
+        if NETWORK_VARIABLE.fullmatch(name) and name.lower() != "no_proxy":
+            raise ProxyError(f"the command changes {name}; do that before fullsend-otel instead")
+    if launched(argv)[0] in RUNTIMES and clears_environment(argv):
+        raise ProxyError("the command clears its environment; do that before fullsend-otel instead")
 
 
 def _require_our_proxy(settings: ClaudeSettings) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import ssl
+from contextlib import suppress
 from functools import cached_property
 
 import h11
@@ -17,6 +18,7 @@ _CONNECT_SECONDS = 30
 class Upstreams:
     def __init__(self, network: Network) -> None:
         self.network = network
+        self._trusted: dict[Address, bool] = {}
 
     def tunnel_to(self, address: Address) -> tuple[socket.socket, bytes]:
         """A plain connection, and any bytes that have come over it already."""
@@ -42,6 +44,18 @@ class Upstreams:
         plain.settimeout(_CONNECT_SECONDS)
         return Peer(self._tls.wrap_socket(plain, server_hostname=address.host), h11.CLIENT)
 
+    def trusts(self, address: Address) -> bool:
+        """Whether nothing is known against the host's certificate. It connects once to find out."""
+        if address not in self._trusted:
+            try:
+                self.open("https", address).socket.close()
+                self._trusted[address] = True
+            except ssl.SSLCertVerificationError:
+                self._trusted[address] = False
+            except (OSError, h11.ProtocolError):
+                return True  # The client's own request will find the fault.
+        return self._trusted[address]
+
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         """Trusts what any of the agent's own clients would have trusted."""
@@ -50,6 +64,12 @@ class Upstreams:
             context.load_verify_locations(cadata=bundle)
         if folder := ssl.get_default_verify_paths().capath:
             context.load_verify_locations(capath=folder)
+        if certificate := self.network.client_certificate:
+            network = self.network
+            with suppress(OSError):  # Only a host that wants one then fails.
+                context.load_cert_chain(
+                    certificate, network.client_key, network.client_key_password
+                )
         return context
 
 

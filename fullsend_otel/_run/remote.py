@@ -22,6 +22,8 @@ from fullsend_otel._waiting import wait
 
 # A parent that is silent for this long is no longer waited for, so that it cannot hang the run.
 ANSWER_SECONDS = 10.0
+# How many totals a silent parent is sent. More could fill the socket, and block the run.
+_MOST_UNREAD = 50
 _MAX_MESSAGE_BYTES = 2**24
 
 
@@ -55,7 +57,7 @@ class RemoteParent:
         closed_in_forks.add(self._connection)
         # None is the end of the connection.
         self._answers: SimpleQueue[_Answer | None] = SimpleQueue()
-        self._asked = 0
+        self._asked = self._unread = 0
         self._is_silent = self._is_gone = False
         self._last_total: InnerTotal | None = None
         threading.Thread(target=self._read_answers, name="fullsend-parent", daemon=True).start()
@@ -70,9 +72,10 @@ class RemoteParent:
                 time.sleep(0.1)
 
     def report(self, total: InnerTotal) -> Room:
-        if self._is_silent and total != self._last_total:
+        is_new, self._last_total = total != self._last_total, total
+        if self._is_silent and is_new and self._unread < _MOST_UNREAD:
+            self._unread += 1
             self._send(_Question(total))  # It is read once the parent goes on, even after our end.
-        self._last_total = total
         return self._ask(_Question(total)).room
 
     def allow(self, claim: Claim) -> Allowance | Refusal | None:
@@ -84,13 +87,15 @@ class RemoteParent:
 
     def leave(self) -> None:
         """The parent answers by closing its end, which ends our thread."""
-        with suppress(OSError):
+        with suppress(OSError, ParentGone):
+            if self._is_silent:
+                self._send(_Question(self._last_total))
             self._connection.send_bytes(b"")
 
     def _ask(self, question: _Question) -> _Answer:
         if self._is_silent and self._answers.empty():
             raise ParentSilent
-        self._is_silent = False
+        self._is_silent, self._unread = False, 0
         self._send(question)
         return self._last_answer()
 
@@ -99,6 +104,7 @@ class RemoteParent:
         try:
             self._connection.send_bytes(msgspec.msgpack.encode((self._asked, question)))
         except (OSError, ValueError, OverflowError):
+            self._is_silent = False
             self.leave()
             raise ParentGone from None
 

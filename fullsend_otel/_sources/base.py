@@ -116,10 +116,10 @@ class Runtime(ABC):
     permission_flags: ClassVar[str] = ""
     # Arguments with which the CLI runs unattended. With none of them it wants the terminal.
     unattended_words: ClassVar[tuple[str, ...]] = ()
-    # Patterns for the start of its arguments. With the first it asks no model, and with the second
-    # it hands the work to a service, as it does with any of those flags.
+    # A pattern for the start of the arguments with which it asks no model.
     free_subcommands: ClassVar[str] = ""
-    background_subcommands: ClassVar[str] = ""
+    # With any of these it hands the work to a service.
+    background_subcommands: ClassVar[tuple[str, ...]] = ()
     background_flags: ClassVar[tuple[str, ...]] = ()
     # Keeps an interactive session from handing its requests to a daemon, which has no proxy.
     no_daemon_flag: ClassVar[str] = ""

@@ -26,7 +26,7 @@ from fullsend_otel._core.usage import (
     UsageEvent,
 )
 from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, is_on, said, tool_said
-from fullsend_otel._sources.claude_launch import launch_claude
+from fullsend_otel._sources.claude_launch import launch_claude, refuses_our_flags
 from fullsend_otel._sources.claude_requests import Requests, conversation_of, model_name
 from fullsend_otel._sources.claude_transcript import Transcript
 from fullsend_otel._sources.launchers import flag_value, launched, with_flag
@@ -64,9 +64,10 @@ class Claude(Runtime):
     unattended_words = ("-p", "--print")
     free_subcommands = (
         r"mcp(?! .*\bserve\b)|plugins?(?! .*\b(eval|test)\b)|agents --json|accept-program|auth"
-        r"|doctor|import|install|kill|logs|purge|rm|setup-token|stop|update|upgrade"
+        r"|auto-mode(?! .*\bcritique\b)|doctor|import|install|kill|logs|purge|rm|setup-token|stop"
+        r"|update|upgrade"
     )
-    background_subcommands = "agents|attach|respawn|ultrareview"
+    background_subcommands = ("agents", "attach", "respawn", "ultrareview")
     background_flags = (
         *("--bg", "--background", "--cloud", "--remote", "--environment", "--desktop", "--tmux"),
     )
@@ -325,7 +326,9 @@ class Claude(Runtime):
 
     @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:
-        theirs = flag_value(launched(argv)[1], _BUDGET_FLAG)
+        if refuses_our_flags(arguments := launched(argv)[1]):
+            return argv
+        theirs = flag_value(arguments, _BUDGET_FLAG)
         with suppress(ValueError):  # Claude Code or the shell will deal with what is no number
             if theirs is None or float(theirs) > remaining_usd:
                 ours = f"{max(remaining_usd, 1e-9):.9f}".rstrip("0").rstrip(".")  # it rejects 0

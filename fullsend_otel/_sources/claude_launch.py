@@ -16,13 +16,23 @@ from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.usage import STANDARD
 from fullsend_otel._sources.base import BehindProxy, Launch, is_on
 from fullsend_otel._sources.claude_settings import ClaudeSettings
-from fullsend_otel._sources.launchers import flag_value, launched, with_flag
+from fullsend_otel._sources.launchers import (
+    flag_value,
+    launch_variables,
+    launched,
+    possible_subcommands,
+    with_flag,
+)
 
 _PLUGIN = Path(__file__).with_name("hooks") / "fullsend-otel"
 _PLUGINS = "CLAUDE_CODE_PLUGIN_DIRS"
 _OUTPUT_LIMIT = "CLAUDE_CODE_MAX_OUTPUT_TOKENS"
 # Turns off --bg and /background, whose work is done by a service that has no proxy.
 _NO_BACKGROUND = "CLAUDE_CODE_DISABLE_AGENT_VIEW"
+_SUBCOMMANDS = frozenset(
+    {"agents", "auth", "auto-mode", "doctor", "gateway", "install", "mcp", "plugin", "plugins"}
+    | {"remote-control", "setup-token", "update", "upgrade"}
+)
 # The output that the gate has room for in any request that it admits unedited.
 _ADMITTED_TOKENS = 4096
 # How far beyond that one reply may go, as a share of the limit.
@@ -36,15 +46,15 @@ _HIGHEST_LIMIT, _OLDER_LIMIT = 128_000, 32_000
 def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     """For a command line that starts Claude Code itself."""
     arguments = launched(argv)[1]
-    settings = ClaudeSettings(arguments, os.environ)
+    settings = ClaudeSettings(arguments, {**os.environ, **launch_variables(argv)})
     variables = _limiting_variables(arguments, settings, proxy)
-    if not settings.can_add:
+    if not settings.can_add or refuses_our_flags(arguments):
         return Launch(argv, variables | _plugin_variables(settings, proxy))
     if _PLUGINS in os.environ:  # An outer run's copy of the hook would give the note twice.
-        variables[_PLUGINS] = os.pathsep.join(_users_plugins(os.environ))
+        variables[_PLUGINS] = os.pathsep.join(_users_plugins(settings.given_env))
 
-    ours = {**proxy.variables, **variables}
-    outranked = {name: ours[name] for name in (ours.keys() & settings.env.keys()) - {_PLUGINS}}
+    ours, theirs = {**proxy.variables, **variables}, {**launch_variables(argv), **settings.env}
+    outranked = {name: ours[name] for name in (ours.keys() & theirs.keys()) - {_PLUGINS}}
     hooks = _hooks() if _needs_the_hook(settings, proxy) else {}
     if outranked or hooks:
         # In a file, as other users can read a command line, and the proxy's URL has a password.
@@ -55,11 +65,16 @@ def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     return Launch(argv, variables)
 
 
+def refuses_our_flags(arguments: Sequence[str]) -> bool:
+    """Whether these arguments name a subcommand, which has flags of its own."""
+    return not _SUBCOMMANDS.isdisjoint(possible_subcommands(arguments))
+
+
 def launch_script(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     """For any other program, which may start Claude Code. Only variables reach it there."""
     if not proxy.is_limited:
         return Launch(argv, {})
-    settings = ClaudeSettings((), os.environ)
+    settings = ClaudeSettings((), {**os.environ, **launch_variables(argv)})
     variables = _limiting_variables((), settings, proxy)
     return Launch(argv, variables | _plugin_variables(settings, proxy))
 
@@ -69,7 +84,7 @@ def _limiting_variables(
 ) -> dict[str, str]:
     if not proxy.is_limited:
         return {}
-    env, variables = {**os.environ, **settings.env}, {_NO_BACKGROUND: "1"}
+    env, variables = settings.whole_env, {_NO_BACKGROUND: "1"}
     model = flag_value(arguments, "--model") or env.get("ANTHROPIC_MODEL") or settings.model
     limit = _output_limit(label(model), proxy) if _signs_its_requests(env) else math.inf
     if limit < _HIGHEST_LIMIT:
@@ -104,7 +119,7 @@ def _signs_its_requests(env: Mapping[str, str]) -> bool:
 
 
 def _needs_the_hook(settings: ClaudeSettings, proxy: BehindProxy) -> bool:
-    cannot_be_edited = _signs_its_requests({**os.environ, **settings.env})
+    cannot_be_edited = _signs_its_requests(settings.whole_env)
     return proxy.wraps_up and proxy.is_limited and cannot_be_edited
 
 
@@ -117,7 +132,7 @@ def _plugin_variables(settings: ClaudeSettings, proxy: BehindProxy) -> dict[str,
     """The same hook as a plugin, where --settings cannot be given."""
     if settings.forbids_plugin_folders or not _needs_the_hook(settings, proxy):
         return {}
-    return {_PLUGINS: os.pathsep.join([*_users_plugins(os.environ), str(_PLUGIN)])}
+    return {_PLUGINS: os.pathsep.join([*_users_plugins(settings.given_env), str(_PLUGIN)])}
 
 
 def _users_plugins(env: Mapping[str, str]) -> list[str]:

@@ -39,7 +39,9 @@ class ClaudeSettings:
         managed = [path for each in MANAGED_FOLDERS for path in _managed_files(Path(each))]
         self._managed = [_read(path) for path in (*managed, folder / "remote-settings.json")]
         self._layers = [{"env": state.get("env")}, *own, self._given, *self._managed]
-        self.env = _variables(self._layers)
+        # The environment that it is given, what the settings lay over that, and the two together.
+        self.given_env, self.env = env, _variables(self._layers)
+        self.whole_env = {**env, **self.env}
 
     @property
     def fixed_env(self) -> dict[str, str]:
@@ -62,10 +64,6 @@ class ClaudeSettings:
             theirs = merged.get(event)
             merged[event] = [*theirs, *ours] if type(theirs) is list else ours
         return self._given | {"env": {**table(self._given.get("env")), **env}, "hooks": merged}
-
-
-def is_claude(process_name: str) -> bool:
-    return process_name in ("claude", "claude.exe")
 
 
 def _trusts_this_project(arguments: Sequence[str], state: Json) -> bool:

@@ -50,7 +50,7 @@ class Codex(Runtime):
     free_subcommands = (
         "archive|completion|delete|features|help|login|logout|mcp|plugin|unarchive|update"
     )
-    background_subcommands = "agents|cloud|queue|remote-control"
+    background_subcommands = ("agents", "cloud", "queue", "remote-control")
     background_flags = ("--cloud", "--remote")
     no_daemon_flag = "--no-daemon"
     session_header = "session-id"

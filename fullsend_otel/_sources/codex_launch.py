@@ -11,7 +11,14 @@ from pathlib import Path
 
 from fullsend_otel._core.fields import Json, table
 from fullsend_otel._sources.base import BehindProxy, Launch
-from fullsend_otel._sources.launchers import flag_value, flag_values, launched, with_words_after
+from fullsend_otel._sources.launchers import (
+    changes_folder,
+    flag_value,
+    flag_values,
+    launch_variables,
+    launched,
+    with_words_after,
+)
 from fullsend_otel._sources.own_files import home
 
 _CONFIG_FLAGS = ("-c", "--config")
@@ -20,7 +27,7 @@ _CONFIG_FLAGS = ("-c", "--config")
 def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     """Add the proxy's variables to each local server's `env_vars`, after the user's own."""
     servers: dict[str, Json] = {}
-    for layer in _config_layers(launched(argv)[1]):
+    for layer in _config_layers(argv):
         for name, server in table(layer.get("mcp_servers")).items():
             servers[name] = servers.get(name, {}) | table(server)
     words = []
@@ -33,11 +40,12 @@ def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     return Launch(with_words_after(argv, _CONFIG_FLAGS, *words) if words else argv, {})
 
 
-def _config_layers(arguments: Sequence[str]) -> Iterator[Json]:
+def _config_layers(argv: Sequence[str]) -> Iterator[Json]:
     """Those that Codex is sure to load, weakest first. It refuses a flag for any other server."""
+    arguments, env = launched(argv)[1], {**os.environ, **launch_variables(argv)}
     yield _read(Path("/etc/codex/config.toml"))
-    if "--ignore-user-config" not in arguments:
-        folder = Path(os.environ.get("CODEX_HOME") or home(os.environ) / ".codex")
+    if not ("--ignore-user-config" in arguments or changes_folder(argv)):
+        folder = Path(env.get("CODEX_HOME") or home(env) / ".codex")
         yield (users := _read(folder / "config.toml"))
         if profile := flag_value(arguments, "-p", "--profile"):
             yield _read(folder / f"{profile}.config.toml")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import PurePath
 
 # Each launcher, with those of its options that take the next word as a value.
@@ -24,6 +26,9 @@ _LAUNCHERS = {
     **dict.fromkeys(["pnpm", "pnpx", "yarn", "mise", "uv", "poetry"], ""),
 }
 _SKIPPED = re.compile(r"-.*|\w+=.*|[\d.]+[smhd]?|x|dlx|run", re.DOTALL)
+_CLEARING = {("env", "-i"), ("env", "-"), ("env", "--ignore-environment")}
+# The agents' flags whose value is a name of the user's choice, which may be any word.
+_NAMING_FLAGS = ("-p", "--profile", "-m", "--model", "--agent", "-n", "--name", "-C", "--cd")
 _PACKAGE = re.compile(
     r"(?:^|/)(?:@anthropic-ai/(claude)-code|@openai/(codex)|@[\w-]+/(pi)-coding-agent"
     r"|(opencode)-ai|@google/(gemini)-cli)(?:$|[@/])"
@@ -33,11 +38,54 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\d?>&\d""", re.DOTALL)
 
 def launched(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
     """The name of the program, and its own arguments."""
+    return _parse(argv)[1:]
+
+
+def launch_variables(argv: Sequence[str]) -> dict[str, str]:
+    """The variables that the launchers set for the program. One that they unset is empty."""
+    words, variables = _parse(argv)[0], {}
+    for before, word in zip(["", *words], words, strict=False):
+        if assignment := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL):
+            variables[assignment[1]] = os.path.expanduser(os.path.expandvars(assignment[2]))
+        elif before in ("-u", "--unset"):
+            variables[word] = ""
+    return variables
+
+
+def clears_environment(argv: Sequence[str]) -> bool:
+    """Whether a launcher keeps our variables from the program, as `sudo` and `env -i` do."""
+    words = [PurePath(word).name for word in _parse(argv)[0]]
+    if "sudo" in words and not {"-E", "--preserve-env"} & {*words}:
+        return True
+    return any(pair in _CLEARING for pair in pairwise(words))
+
+
+def changes_folder(argv: Sequence[str]) -> bool:
+    return any(word.partition("=")[0] in ("-C", "--chdir") for word in _parse(argv)[0])
+
+
+def possible_subcommands(arguments: Sequence[str]) -> list[str]:
+    """The first argument that is no flag and, where that may be a flag's value, the next ones."""
+    found = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        if word == "--":
+            break
+        if not (word.startswith("-") or before in _NAMING_FLAGS):
+            found.append(word)
+            if "=" in before or not before.startswith("-"):
+                break
+    return found
+
+
+def _parse(argv: Sequence[str]) -> tuple[list[str], str, Sequence[str]]:
+    """The launchers' words, the name of the program, and its own arguments."""
     words, index = list(argv), 0
+    earlier: list[str] = []
     takes_value: list[str] | None = None  # until a launcher is met
     while index < len(words):
         word, name = words[index], PurePath(words[index]).name
         if script := _simple_script(words[index:]):
+            earlier += words[:index]
             words, takes_value, index = script, [], 0
             continue
         if takes_value is not None and (word in takes_value or _SKIPPED.fullmatch(word)):
@@ -46,9 +94,10 @@ def launched(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
             takes_value = _LAUNCHERS[name].split()
         else:
             package = _PACKAGE.search(word)
-            return package[package.lastindex or 0] if package else name, words[index + 1 :]
+            program = package[package.lastindex or 0] if package else name
+            return [*earlier, *words[:index]], program, words[index + 1 :]
         index += 1
-    return "", ()
+    return [], "", ()
 
 
 def with_flag(argv: Sequence[str], flag: str, value: str) -> Sequence[str]:

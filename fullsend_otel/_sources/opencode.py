@@ -33,7 +33,7 @@ class Opencode(Runtime):
     free_subcommands = (
         "auth|completion|db|export|import|mcp|models|providers|session|stats|uninstall|upgrade"
     )
-    background_subcommands = "attach"
+    background_subcommands = ("attach",)
     background_flags = ("--attach",)
     permission_flags = "--auto"
     session_flags = {  # noqa: RUF012

@@ -13,7 +13,7 @@ from fullsend_otel._core.usage import Mark, Notice, Request, RunningTotal, Unsee
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart
 from fullsend_otel._sources.documents import Documents, Found, Inline, Torn
-from fullsend_otel._sources.launchers import flag_value, launched
+from fullsend_otel._sources.launchers import flag_value, launched, possible_subcommands
 from fullsend_otel._sources.recent import Recent
 
 _TOTAL = "total_cost_usd"
@@ -67,7 +67,10 @@ def asks_no_model(argv: Sequence[str]) -> bool:
     # A release that lacks the subcommand would take the word for a prompt.
     flags = (word for word in runtime.unattended_words if word.startswith("-"))
     has_a_prompt = flag_value(arguments, *flags) is not None
-    return _starts_with(runtime.free_subcommands, arguments) and not has_a_prompt
+    # A prompt is one argument, whatever its first word is.
+    words = " ".join(word.replace(" ", "_") for word in arguments)
+    is_free = runtime.free_subcommands and re.match(f"({runtime.free_subcommands})( |$)", words)
+    return bool(is_free) and not has_a_prompt
 
 
 def background_mode(argv: Sequence[str]) -> str:
@@ -75,16 +78,11 @@ def background_mode(argv: Sequence[str]) -> str:
     runtime, arguments = runtime_of_command(argv), launched(argv)[1]
     if not runtime:
         return ""
-    if _starts_with(runtime.background_subcommands, arguments):
-        return f"{runtime.name} {arguments[0]}"
+    for word in possible_subcommands(arguments):
+        if word in runtime.background_subcommands:
+            return f"{runtime.name} {word}"
     flags = (flag for flag in runtime.background_flags if flag_value(arguments, flag) is not None)
     return next((f"{runtime.name} {flag}" for flag in flags), "")
-
-
-def _starts_with(subcommands: str, arguments: Sequence[str]) -> bool:
-    # A prompt is one argument, whatever its first word is.
-    words = " ".join(word.replace(" ", "_") for word in arguments)
-    return bool(subcommands and re.match(f"({subcommands})( |$)", words))
 
 
 def wants_terminal(argv: Sequence[str]) -> bool:

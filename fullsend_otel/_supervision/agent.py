@@ -56,7 +56,7 @@ class AgentProcess:
         # left to do that job where there is one.
         self._budget_usd = 0.0
         self._variables: dict[str, str] = {}
-        if run.start.proxy:
+        if run.start.proxy and not asks_no_model(argv):
             argv, self._variables = agent_launch(run, argv)
             if self.interactive and self._direct:
                 argv = with_flag_if_known(argv, self._direct.no_daemon_flag)

@@ -11,12 +11,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from fullsend_otel._core.contract import Stop
+from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.holds import Refusal
-from fullsend_otel._proxy.network import Address
+from fullsend_otel._proxy.network import Address, UserProxy, split_entry, user_proxy
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.wire import Wire
-from fullsend_otel._sources.claude_settings import is_claude
+from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._supervision.tree import Tree
 
 if TYPE_CHECKING:
@@ -96,15 +97,30 @@ class BypassWatch:
         ]
 
     def _watched_host(self, remote: Address, process: psutil.Process) -> Address | None:
-        hosts = self._proxy.model_hosts
-        # Behind a script, Claude Code's settings can send it to their own proxy in place of ours.
-        if (network := self._proxy.settings.claudes_network) and is_claude(process.name()):
-            hosts |= {proxy.address for proxy in network.proxies.values() if proxy}
-        for host in hosts:
+        """The model host, or the other proxy of an agent's, that a connection is to, if any."""
+        for host in self._proxy.model_hosts | self._other_proxies(process):
             ports = (host.port,) if host.port else _USUAL_PORTS
             if remote.port in ports and remote.host in self._addresses_of(host.host):
-                return Address(host.host, remote.port)
+                return None if self._is_shared(remote) else Address(host.host, remote.port)
         return None
+
+    def _other_proxies(self, process: psutil.Process) -> set[Address]:
+        """Those that a script or its own settings have given a known agent in place of ours."""
+        if (name := process.name().removesuffix(".exe")) not in RUNTIMES:
+            return set()
+        proxies: list[UserProxy | None] = []
+        if name == "claude" and (network := self._proxy.settings.claudes_network):
+            proxies += network.proxies.values()
+        with suppress(ProxyError):
+            proxies += [user_proxy(scheme, process.environ()) for scheme in ("http", "https")]
+        return {proxy.address for proxy in proxies if proxy and not proxy.is_a_runs}
+
+    def _is_shared(self, remote: Address) -> bool:
+        """Whether a host that NO_PROXY lets clients reach directly has this address too."""
+        entries = self._proxy.env["NO_PROXY"].split(",")
+        names = {split_entry(entry)[0] for entry in entries if "/" not in entry} - {""}
+        others = (name for name in names if not Address(name, 0).is_loopback)
+        return any(remote.host in self._addresses_of(name) for name in others)
 
     def _addresses_of(self, host: str) -> set[str]:
         due_at, addresses = self._addresses.get(host, (0.0, set()))

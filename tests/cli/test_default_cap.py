@@ -91,6 +91,14 @@ def test_a_run_that_can_do_without_a_proxy_that_fails_goes_on(fault, flags, agen
         assert ("--max-budget-usd 1" in Path("argv").read_text()) == (flags == CAP)
 
 
+@pytest.mark.parametrize("launcher", ["env https_proxy=http://other.test", "env -i PATH=/bin"])
+def test_a_launcher_that_takes_the_proxy_away_is_a_proxy_that_cannot_start(launcher):
+    agent = [*launcher.split(), stand_in("claude", "true"), *STREAM.split()[1:]]
+    assert "before fullsend-otel instead" in cli("run", *CAP.split(), *agent).stderr
+    assert "--max-budget-usd 1" in Path("argv").read_text()
+    assert cli("run", *CAP.split(), *agent[:-3]).returncode == 2
+
+
 def test_an_inner_run_with_no_limit_of_its_own_has_a_proxy_under_the_outer_runs():
     inner = shlex.join([*COMMAND, "run", "--", stand_in("claude", SHOW_PROXY), *STREAM.split()[1:]])
     assert "proxy=on" in cli("run", *CAP.split(), "--validate", inner, "true").stderr
@@ -116,7 +124,14 @@ def test_a_subcommand_that_asks_no_model_is_passed_through(agent):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["mcp", "serve"], ["plugin", "eval"], ["update the docs"], ["import", "-p"], ["-p", "-v"]],
+    [
+        ["mcp", "serve"],
+        ["plugin", "eval"],
+        ["update the docs"],
+        ["import", "-p"],
+        ["--name", "attach"],
+        ["-p", "-v"],
+    ],
 )
 def test_what_may_ask_a_model_is_not_passed_through(arguments):
     done = cli("run", *CAP.split(), "--", stand_in("claude", SHOW_PROXY), *arguments)
@@ -125,7 +140,14 @@ def test_what_may_ask_a_model_is_not_passed_through(arguments):
 
 @pytest.mark.parametrize(
     "agent",
-    ["claude go --bg", "claude attach a", "codex exec --cloud go", "opencode run --attach=u"],
+    [
+        "claude go --bg",
+        "claude attach a",
+        "codex exec --cloud go",
+        "opencode run --attach=u",
+        "codex -c a=b queue go",
+        "opencode --pure attach u",
+    ],
 )
 def test_work_for_a_background_service_is_refused_under_a_cap_and_a_floor_without(agent):
     name, *arguments = agent.split()

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from fullsend_otel import Run
+from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.holds import Allowance, Claim, Hold
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
@@ -20,6 +21,7 @@ from fullsend_otel._core.usage import (
     Report,
     Request,
     RunningTotal,
+    Sent,
     Tokens,
     Unseen,
     Usage,
@@ -135,6 +137,25 @@ def test_the_total_of_an_earlier_conversation_adds_only_where_the_output_is_the_
 
 def test_what_was_printed_before_the_first_request_stays():
     assert spend([(OUTPUT, RunningTotal(3)), (PROXY, Metered()), (PROXY, request(2))]) == 5
+
+
+def test_a_total_that_grows_while_the_wire_is_idle_counts_up_to_that_total():
+    start = [(PROXY, Metered()), (PROXY, request(1)), (OUTPUT, RunningTotal(1))]
+    assert spend([*start, (OUTPUT, RunningTotal(4))]) == 4
+    assert spend([*start, (PROXY, request(1)), (OUTPUT, RunningTotal(4))]) == 2
+    printed_late = [*start[:2], (PROXY, request(1)), start[2], (OUTPUT, RunningTotal(2))]
+    assert spend(printed_late) == 2
+
+
+@pytest.mark.parametrize(("asked", "total"), [("claude-haiku-4-5", 0.9), ("claude-opus-4-6", 0.15)])
+def test_another_models_tokens_hide_nothing_unless_it_answered_in_its_place(asked, total):
+    meter, tokens = Meter(Prices().find, Limits()), Tokens(output=30_000)
+    sent = Sent("chat", "model.test", 443, asked)
+    meter.add(
+        tally := meter.open("", 0), PROXY, [Request("claude-haiku-4-5", tokens, sent=sent)], 0
+    )
+    meter.add(tally, OUTPUT, [Report(0.75, {"claude-opus-4-6": (tokens, 0.75)})], 0)
+    assert meter.usage.spend_usd == pytest.approx(total)
 
 
 def test_a_request_in_flight_is_not_taken_for_one_that_the_wire_missed():

@@ -405,10 +405,12 @@ def test_stop_ends_fullsend_under_a_soft_cap_and_nothing_is_published(start):
         ("make -C fullsend run AGENT=fix", False),
         ("uv --directory fullsend run agent.py", False),
         ("npm --prefix tools/fullsend run agent", False),
+        ("yarn workspace fullsend run agent", False),
+        ("pnpm --filter fullsend run agent", False),
+        ("uv run fullsend run fix", True),
         ("docker compose -p fullsend run agent", False),
     ],
 )
 def test_only_a_real_fullsend_run_is_taken_for_one(command, is_fullsend, monkeypatch):
     monkeypatch.setenv("PATH", install([1])["PATH"])
-    Path("fullsend").mkdir()
     assert bool(fullsend_run(command.split())) == is_fullsend

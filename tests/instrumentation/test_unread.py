@@ -1,6 +1,7 @@
 """Model traffic that the HTTP hook cannot count makes the run's cost a floor."""
 
 import asyncio
+import http.client
 import json
 import queue
 import threading
@@ -90,3 +91,14 @@ def test_a_request_from_a_thread_that_was_started_before_the_run():
         jobs.put(f"{url}/v1/messages")
         worker.join()
     assert (run.result.spend_usd, run.result.cost_source) == (0.01, "unknown")
+
+
+def test_a_request_that_http_client_sends_step_by_step():
+    body = json.dumps(ASK).encode()
+    with model_api([TEN_CENTS], sized=True) as url, hooked() as run:
+        connection = http.client.HTTPConnection(url.removeprefix("http://"))
+        connection.putrequest("POST", "/v1/messages")
+        connection.putheader("content-length", len(body))
+        connection.endheaders(body)
+        assert connection.getresponse().status == 200
+    assert run.result.cost_source == "unknown"

@@ -95,3 +95,26 @@ def test_an_inner_run_that_reads_its_own_requests_needs_no_proxy():
     assert done.returncode == 0, done.stderr
     assert metrics()["spend_usd"] == pytest.approx(billed())
     assert metrics()["cost_source"] == "estimated"
+
+
+def test_a_host_in_no_proxy_that_shares_the_gateways_address_ends_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as ingress:
+        port = ingress.getsockname()[1]
+        env = {"ANTHROPIC_BASE_URL": f"http://model.test:{port}", "no_proxy": "other.test"}
+        agent = (
+            f"import socket; link = socket.create_connection(('other.test', {port})); time.sleep(3)"
+        )
+        assert cli("run", *CAP, "--", *python(agent), env=env).returncode == 0
+
+
+def test_a_known_agent_that_a_script_sends_to_another_proxy_is_stopped():
+    with socket.create_server(("127.0.0.1", 0)) as company:
+        address = company.getsockname()
+        connects = (
+            f"import socket, time; link = socket.create_connection({address}); time.sleep(60)"
+        )
+        Path("claude").write_text(f"#!{sys.executable}\n{connects}")
+        Path("claude").chmod(0o755)
+        script = f"export https_proxy=http://127.0.0.1:{address[1]}; ./claude"
+        assert cli("run", *CAP, "--", "sh", "-c", script).returncode == 124
+    assert "claude connected straight" in metrics()["reason"]

@@ -332,10 +332,29 @@ def test_other_hosts_are_tunnelled_with_their_own_certificate():
 def test_the_upstreams_certificate_is_verified(model, monkeypatch, caplog):
     with model() as url:
         monkeypatch.delenv("SSL_CERT_FILE")
-        with proxied() as (_, session):
+        with proxied(max_cost_usd=1) as (_, session):
             assert session.post(f"{url}/v1/messages", json=ASK).status_code == 502
     assert "its certificate is not trusted" in caplog.text
     assert not server_log()
+
+
+def test_with_no_hard_limit_a_host_that_only_its_client_trusts_is_a_floor(model, monkeypatch):
+    with model() as url:
+        monkeypatch.delenv("SSL_CERT_FILE")
+        with proxied() as (run, session):
+            assert session.post(f"{url}/v1/messages", json=ASK, verify="ca.pem").ok
+    assert run.result.cost_source == "unknown"
+
+
+def test_claude_codes_client_certificate_is_shown_to_a_gateway_that_wants_one(monkeypatch):
+    clients = trustme.CA()
+    clients.issue_cert("me.test").private_key_and_cert_chain_pem.write_to_path("me.pem")
+    with model_api([DIME], sized=True, tls_host="model.test", client_ca=clients) as url:
+        monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+        monkeypatch.setenv("CLAUDE_CODE_CLIENT_CERT", "me.pem")
+        with proxied(proxy_hosts=[url], max_cost_usd=1) as (run, session):
+            assert session.post(f"{url}/v1/messages", json=ASK).ok
+    assert run.result.spend_usd == pytest.approx(billed())
 
 
 def test_a_client_that_does_not_trust_the_proxy_is_warned_of(model, caplog):

@@ -267,7 +267,8 @@ def test_a_parent_that_does_not_answer_does_not_hang_the_inner_run():
     body = f"""
             import psutil; {waits_briefly}; {pause}
             while psutil.Process().parent().status() != psutil.STATUS_STOPPED: pass
-            iteration.record(cost_usd=2); {wake}
+            for _ in range(1024): iteration.record(cost_usd=2 / 1024)
+            {wake}
     """.strip()
     cli("run", "--name", "outer", "--", *program(body))
     assert by_name()["outer"]["spend_usd"] == reported()["spend_usd"] == 2

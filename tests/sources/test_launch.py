@@ -38,7 +38,7 @@ def given(name, *words, flags=CAP, env=None):
     """The arguments, the environment and the --settings that a program of this name gets."""
     write(name, f"#!{sys.executable}{AGENT}")
     Path(name).chmod(0o755)
-    done = cli("run", *flags, "--", f"./{name}", *words, env=env)
+    done = cli("run", *flags, f"./{name}", *words, env=env)
     assert done.returncode == 0, done.stderr
     return json.loads(Path("given").read_text())
 
@@ -159,3 +159,16 @@ def test_codex_passes_the_proxy_on_to_each_local_server_that_it_loads():
         {"name": "B", "source": "local"},
         "HTTPS_PROXY",
     ]
+
+
+def test_a_home_that_the_command_line_gives_codex_is_the_one_that_is_read():
+    write("codex/config.toml", '[mcp_servers.usual]\ncommand = "u"')
+    write("other/config.toml", '[mcp_servers.other]\ncommand = "o"')
+    words = given("bin/codex", "exec", flags=(*CAP, "env", "CODEX_HOME=other"))["words"]
+    assert [word.split(".")[1] for word in words[2::2]] == ["other"]
+
+
+@pytest.mark.parametrize("flags", [CAP, (*CAP, "--no-proxy"), (*CAP, "--validate", "true")])
+@pytest.mark.parametrize("words", ["mcp serve", "--verbose mcp list", "auth status"])
+def test_a_subcommand_of_claude_code_gets_no_flag(words, flags):
+    assert given("claude", *words.split(), flags=flags)["words"] == words.split()

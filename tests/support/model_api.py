@@ -30,7 +30,7 @@ TEN_CENTS = {"side": True, "repeat": True, "text": "Hi", "usage": {"output": 666
 
 
 @contextmanager
-def model_api(steps, folder=Path(), *, sized=False, tls_host=None):
+def model_api(steps, folder=Path(), *, sized=False, tls_host=None, client_ca=None):
     """The mock model server on loopback. It keeps each request's body in `folder`.
 
     With `tls_host` it serves https under that name, and leaves its CA in `folder`/ca.pem. Under a
@@ -43,6 +43,9 @@ def model_api(steps, folder=Path(), *, sized=False, tls_host=None):
 
             authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             authority.issue_cert(tls_host).configure_cert(context)
+            if client_ca:
+                client_ca.configure_trust(context)
+                context.verify_mode = ssl.CERT_REQUIRED
             authority.cert_pem.write_to_path(folder / "ca.pem")
             server.socket = context.wrap_socket(
                 server.socket, server_side=True, do_handshake_on_connect=False
