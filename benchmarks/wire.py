@@ -29,7 +29,8 @@ from support.agents import SONNET, tool_call, wrap
 from support.model_api import OWN_HOSTS, billed, model_api
 
 KEY = "sk-dummy"
-DEFAULT_MODEL = "claude-opus-5-6"
+# LiteLLM has no price for Claude Code's default model. This one costs the same.
+OPUS = "claude-opus-5-5"
 
 
 @contextmanager
@@ -231,8 +232,8 @@ def caps():
     spent("Claude Code's --max-budget-usd", *uncapped, "--max-budget-usd", 1)
     for fail_closed in (False, True):
         name = f"LiteLLM with reservation, fail_closed={fail_closed}"
-        litellm = {"fail_closed": fail_closed, "model": DEFAULT_MODEL}
-        spent(name, *uncapped, host=None, **litellm)
+        litellm = {"fail_closed": fail_closed, "model": OPUS}
+        spent(name, *uncapped, "--model", OPUS, host=None, **litellm)
 
 
 if __name__ == "__main__":

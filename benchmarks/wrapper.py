@@ -33,13 +33,13 @@ with Run(max_cost_usd=1e9, max_iterations=int(sys.argv[1])) as run:
 def start(folder):
     times = interleaved(
         20,
-        ours=process(COMMAND, "run", "--", "true"),
+        ours=process(COMMAND, "run", "--no-proxy", "--", "true"),
         proxied=process(COMMAND, "run", "--max-cost-usd", 1, "--", "true"),
         sdk=python(f"{SDK}, opentelemetry.exporter.otlp.proto.http.trace_exporter"),
         logfire=python("import logfire"),
     )
-    row("run -- true / importing the SDK and its exporter", times["ours"], times["sdk"], 1.2)
-    row("  with a cap, and so with the proxy", times["proxied"], times["sdk"], 1.6)
+    row("run --no-proxy -- true / importing the SDK and exporter", times["ours"], times["sdk"], 1.2)
+    row("  with a cap and the proxy", times["proxied"], times["sdk"], 1.6)
     row("  importing logfire", times["logfire"], times["sdk"])
 
 
