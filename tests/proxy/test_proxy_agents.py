@@ -220,7 +220,7 @@ def test_an_agent_that_goes_round_the_proxy_is_noticed_and_counted():
     steps = [{"usage": {"output": 10_000}, "text": "Done.", "delay": 3}]
     with model_api(steps, sized=True, tls_host="model.test") as url:
         ca = str(Path("ca.pem").absolute())
-        argv = ["env", "no_proxy=model.test", *command("claude")]
+        argv = ["sh", "-c", f"export no_proxy=model.test; {shlex.join(command('claude'))}"]
         done = wrap("claude", url, "--proxy", "--", *argv, env={"NODE_EXTRA_CA_CERTS": ca})
     assert "claude connected straight to model.test" in done.stderr
     assert metrics()["spend_usd"] == pytest.approx(billed())
