@@ -71,6 +71,8 @@ class Refusal(Struct, frozen=True):
     wraps_up: bool = False
     # The least that a new run would need to go on with the conversation.
     restart_usd: float = 0.0
+    # Some spend cannot be counted, so the limit cannot hold however much is left of it.
+    cannot_hold: bool = False
 
 
 class Allowance(Struct, frozen=True):

@@ -110,7 +110,8 @@ class Loop:
         if limit not in METERS:
             self._meter.halted = self._meter.halted or refusal
         if not state.refused_by:
-            self.warn_if_near_cap(now_ns, "" if refusal.levels_up else limit)
+            is_used_up = not (refusal.levels_up or refusal.cannot_hold)
+            self.warn_if_near_cap(now_ns, limit if is_used_up else "")
             state.refused_by, state.interrupted = limit, True
             self.news.append(self._explaining(Announcement("interrupting", ""), limit, stop.detail))
         if iteration and iteration is self.current:

@@ -138,7 +138,7 @@ class BypassWatch:
         if limit := run.room().spend_limit:
             detail = f"{limit} cannot hold, as {cause}"
             run.stop(Stop(limit, detail, advice))
-            run.refuse(self._iteration, Refusal(limit, detail))
+            run.refuse(self._iteration, Refusal(limit, detail, cannot_hold=True))
             self.ends_the_run = True
 
 

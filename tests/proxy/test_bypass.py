@@ -42,6 +42,7 @@ def test_it_ends_the_run_names_the_program_and_is_not_retried(limit):
     assert found["spend_usd"] == pytest.approx(0.1, abs=0.001)
     assert f"{Path(sys.executable).name} connected straight to 127.0.0.1:" in found["reason"]
     assert "next: have python" in done.stderr and "$HTTPS_PROXY" in done.stderr
+    assert "too little" not in done.stderr
 
 
 def test_a_tool_that_has_left_the_agents_session_is_seen_and_stopped():
