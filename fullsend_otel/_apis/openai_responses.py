@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fullsend_otel._apis.base import ModelApi, UnitCounts
 from fullsend_otel._apis.listed_usage import openai_counts
 from fullsend_otel._apis.openai_chat import lets_model_choose
@@ -39,6 +41,11 @@ _STORED_PROMPT_TOKENS = 10_000
 _DEFAULT_COMPACTION_THRESHOLD = 100_000
 
 
+def is_from_codex(headers: Mapping[str, str]) -> bool:
+    """Whether a request has the header in which Codex, or a client built on it, names itself."""
+    return "originator" in headers
+
+
 class Responses(ModelApi):
     path = r"/responses$"
     poll_path = r"/responses/(?P<id>[^/]+)(/cancel)?$"
@@ -51,7 +58,7 @@ class Responses(ModelApi):
         is_login = request.url.hostname == "chatgpt.com"
         request.sealed |= is_login
         request.read_limits(("max_output_tokens",))
-        request.needs_whole_reply = "originator" in request.headers  # Codex sends this header.
+        request.needs_whole_reply = is_from_codex(request.headers)
         path = f"{request.url.path.rstrip('/')}/input_tokens"
         request.counting = None if is_login else Counting(path, _COUNT_KEYS, covers_history=True)
         request.runs_on = bool(body.get("background"))

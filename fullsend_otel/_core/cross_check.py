@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from fullsend_otel._core.bounded import drop_oldest
 from fullsend_otel._core.calls import MAX_CALLS, Call
+from fullsend_otel._core.output_tally import ROUNDING_USD
 from fullsend_otel._core.price import CAUTIOUS, PriceOf
 from fullsend_otel._core.usage import (
     NO_TOKENS,
@@ -19,7 +20,6 @@ from fullsend_otel._core.usage import (
 
 # Usage by model.
 Models = Mapping[str, Usage]
-_ROUNDING_USD = 0.005
 
 
 class CrossCheck:
@@ -76,7 +76,7 @@ class CrossCheck:
         """
         findings = [self._before_the_wire]
         # A total can be printed late, so its growth counts only as far as it is above the wire.
-        if (usd := min(self._idle_growth_usd, self._total_usd - _size(wire)[0])) > _ROUNDING_USD:
+        if (usd := min(self._idle_growth_usd, self._total_usd - _size(wire)[0])) > ROUNDING_USD:
             findings.append({default_model: Usage(reported_usd=usd)})
         has_unknown_ids = bool(self._unmatched) and not self.ids_are_in_doubt
         if has_unknown_ids:

@@ -9,6 +9,9 @@ from msgspec import Struct
 
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
 
+# A request whose limit cannot be lowered is sent only if its input and this much output fit.
+ALLOWANCE_TOKENS = 4096
+
 
 class Room(Struct, frozen=True):
     """What the limits that hold before a request leave. Holds are not taken off."""

@@ -19,6 +19,8 @@ from fullsend_otel._core.usage import (
 
 # Parallel subagents interleave their requests, so more than the last one can still be revised.
 _REVISABLE = 32
+# A stated cost may be rounded to cents.
+ROUNDING_USD = 0.005
 AMBIGUOUS_TOTAL = (
     "a total_cost_usd line is larger than the cost that the agent reported before it, and is "
     "taken to include that cost; if it does not, print the sum of the two"
@@ -111,8 +113,8 @@ class OutputTally:
         now = sum(self._models().values(), NO_USAGE) - Usage(estimated_usd=self._corrections_usd)
         since, growth = now - self._at_last_total, total.cost_usd - self.total_usd
         self._at_last_total, self.total_usd = now, total.cost_usd
-        # A stated cost may be rounded to cents, and our estimate may be well off.
-        least = since.spend_usd - 0.005 if since.reported_usd else since.spend_usd / 3
+        # Our estimate may be well off.
+        least = since.spend_usd - ROUNDING_USD if since.reported_usd else since.spend_usd / 3
         self.total_covers = total.covers_all or growth >= least
         if not self.total_covers:
             return ""

@@ -13,7 +13,7 @@ from fullsend_otel._apis.base import ModelApi
 from fullsend_otel._apis.reading import ReplyReader
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
-from fullsend_otel._core.holds import Allowance, Hold, Refusal
+from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Allowance, Hold, Refusal
 from fullsend_otel._core.limits import METERS
 from fullsend_otel._core.repeats import LOOP
 from fullsend_otel._core.usage import Notice, Request, Unseen, Usage, UsageEvent
@@ -27,7 +27,7 @@ from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES
 from fullsend_otel._gate.settlement import NO_USAGE_CAME, Settler
 from fullsend_otel._gate.steps import Answer, Count, Cut, Send
 from fullsend_otel._gate.stream_length import StreamLength
-from fullsend_otel._gate.worst_case import ALLOWANCE_TOKENS, WorstCase
+from fullsend_otel._gate.worst_case import WorstCase
 
 WAIT_SECONDS = 0.02
 # How long a reply is waited for once its client has left.

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
 from fullsend_otel._core import explain
-from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal
+from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Allowance, Claim, Hold, Refusal
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
 from fullsend_otel._gate.account import Account
 from fullsend_otel._gate.conversations import Conversations
-from fullsend_otel._gate.worst_case import ALLOWANCE_TOKENS, WorstCase
+from fullsend_otel._gate.worst_case import WorstCase
 
 _SHORT_ANSWER_TOKENS = 1000
 # New input is bounded at a token for each byte, unless there is enough of it to have it counted.

@@ -8,15 +8,13 @@ import msgspec
 
 from fullsend_otel._apis.request import ModelRequest, ServerTool
 from fullsend_otel._core.fields import count, json_object
-from fullsend_otel._core.holds import Claim, Room
+from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Claim, Room
 from fullsend_otel._core.price import CAUTIOUS, Price
 from fullsend_otel._core.usage import NO_USAGE, Billing, Tokens, Usage
 from fullsend_otel._gate.account import Account
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.steps import Count
 
-# A request whose limit cannot be lowered is sent only if its input and this much output fit.
-ALLOWANCE_TOKENS = 4096
 # For a request that sets no limit, to a model whose own is not known.
 _ASSUMED_MAX_OUTPUT = 128_000
 _ASSUMED_CONTEXT_WINDOW = 1_000_000

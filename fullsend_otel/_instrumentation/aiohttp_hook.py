@@ -20,7 +20,7 @@ from fullsend_otel._instrumentation.http_hook import (
     start_task,
     through_gate_async,
 )
-from fullsend_otel._instrumentation.unread import note_websocket
+from fullsend_otel._instrumentation.unread import note_if_websocket
 
 
 async def request(original: Any, *args: Any, **named: Any) -> Any:
@@ -33,8 +33,7 @@ async def request(original: Any, *args: Any, **named: Any) -> Any:
 
 async def _gate(decodes: bool, request: Any, handler: Any) -> Any:
     payload, url = request.body, str(request.url)
-    if request.headers.get("upgrade", "").lower() == "websocket":
-        note_websocket(url)
+    note_if_websocket(url, request.headers)
     known = await payload.as_bytes() if isinstance(payload, aiohttp.BytesPayload) else None
     if not (place := place_of(request.method, url, known, payload.size if payload else 0)):
         return await handler(request)

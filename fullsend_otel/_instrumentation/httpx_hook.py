@@ -18,7 +18,7 @@ from fullsend_otel._instrumentation.http_hook import (
 )
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
 from fullsend_otel._instrumentation.httpx_sending import Sending
-from fullsend_otel._instrumentation.unread import note_websocket
+from fullsend_otel._instrumentation.unread import note_if_websocket
 from fullsend_otel._run.ambient import Place
 
 
@@ -107,8 +107,7 @@ class Hook:
 
 
 def _place_of(request: Any) -> Place | None:
-    if request.headers.get("upgrade", "").lower() == "websocket":
-        note_websocket(str(request.url))
+    note_if_websocket(request.url, request.headers)
     body, size = None, request.headers.get("content-length")
     with suppress(RuntimeError):
         body = request.content

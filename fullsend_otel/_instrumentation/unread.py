@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -45,7 +46,13 @@ def _note_request(connection: Any, method: str, target: str, names_a_model: bool
         _note(url, bool(looks_paid), "a model request through http.client or urllib")
 
 
-def note_websocket(url: str) -> None:
+def note_if_websocket(url: object, headers: Mapping[str, str]) -> None:
+    """Notice a request of an HTTP client that opens a websocket."""
+    if headers.get("upgrade", "").lower() == "websocket":
+        _note_websocket(str(url))
+
+
+def _note_websocket(url: str) -> None:
     _note(url, bool(_MODEL_SOCKET.search(path_of(url))), "a websocket")
 
 
@@ -62,12 +69,12 @@ def legacy_websockets_handshake(original: Any, uri: Any, *args: Any, **named: An
 
 
 def websocket_client_connect(original: Any, url: str, **named: Any) -> Any:
-    note_websocket(url)
+    _note_websocket(url)
     return original(url, **named)
 
 
 def _note_websocket_at(uri: Any) -> None:
-    note_websocket(_url(uri.host, uri.port, uri.resource_name))
+    _note_websocket(_url(uri.host, uri.port, uri.resource_name))
 
 
 def _address_of(connection: Any, target: str) -> str:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fullsend_otel._apis.hosts import BASE_URL_VARIABLE
-from fullsend_otel._sources.claude_settings import MANAGED_FOLDERS
+from fullsend_otel._sources.claude_settings import managed_files
 
 _MAX_FILE_BYTES = 4 * 2**20
 # The keys of Codex, pi and opencode. Elsewhere such a name may be any service's.
@@ -33,7 +33,7 @@ def configured_urls(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[str
     named = [Path(word.rpartition("=")[2]) for each in argv for word in {each, *each.split()[:50]}]
     with_variables = [
         *_files([folder("CLAUDE_CONFIG_DIR", home / ".claude")], "settings*.json"),
-        *_files(map(Path, MANAGED_FOLDERS), "managed-settings.json", "managed-settings.d/*.json"),
+        *managed_files(),
         *_files([*project, home, folder("GEMINI_CLI_HOME", home)], *_IN_A_PROJECT),
         *named,
     ]

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import h11
 
+from fullsend_otel._apis.openai_responses import is_from_codex
 from fullsend_otel._gate.encodings import decoder
 from fullsend_otel._gate.exchange import READ_ON_SECONDS, WAIT_SECONDS, Exchange
 from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, path_of, wants_to_see
@@ -136,8 +137,8 @@ class Session:
             return self._admit(request, target, opened)
 
     def _admits_websocket(self, url: str, headers: dict[str, str]) -> bool:
-        # Codex and its kin name themselves so. Refused, they use HTTP at once, which is counted.
-        if "originator" in headers and path_of(url).endswith("/responses"):
+        # If it is refused, Codex uses HTTP at once, which is counted.
+        if is_from_codex(headers) and path_of(url).endswith("/responses"):
             return False
         host = self._origin[1].host
         if not self._run.has_hard_limit:

@@ -26,7 +26,12 @@ from fullsend_otel._proxy.network import (
 )
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.claude_settings import ClaudeSettings
-from fullsend_otel._sources.launchers import clears_environment, launch_variables, launched
+from fullsend_otel._sources.launchers import (
+    clears_environment,
+    launch_environment,
+    launch_variables,
+    launched,
+)
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -43,7 +48,7 @@ class ProxySettings:
     ) -> None:
         program, arguments = launched(argv)
         _require_our_variables(argv)
-        env = {**env, **launch_variables(argv)}
+        env = launch_environment(argv, env)
         claudes_env: Mapping[str, str] = {}
         if program == "claude":
             settings = ClaudeSettings(arguments, env)

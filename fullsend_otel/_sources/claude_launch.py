@@ -12,12 +12,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fullsend_otel._core.fields import Json, label
+from fullsend_otel._core.holds import ALLOWANCE_TOKENS
 from fullsend_otel._core.price import CAUTIOUS
 from fullsend_otel._core.usage import STANDARD
 from fullsend_otel._sources.base import BehindProxy, Launch, is_on
 from fullsend_otel._sources.claude_settings import ClaudeSettings
 from fullsend_otel._sources.launchers import (
     flag_value,
+    launch_environment,
     launch_variables,
     launched,
     possible_subcommands,
@@ -33,9 +35,7 @@ _SUBCOMMANDS = frozenset(
     {"agents", "auth", "auto-mode", "doctor", "gateway", "install", "mcp", "plugin", "plugins"}
     | {"remote-control", "setup-token", "update", "upgrade"}
 )
-# The output that the gate has room for in any request that it admits unedited.
-_ADMITTED_TOKENS = 4096
-# How far beyond that one reply may go, as a share of the limit.
+# How far one reply may go beyond the output that the gate has room for, as a share of the limit.
 _OVERSHOOT = 0.2
 # Opus's, which a subagent may use whatever the main model is.
 _LEAST_USD_PER_OUTPUT_TOKEN = 25e-6
@@ -46,7 +46,7 @@ _HIGHEST_LIMIT, _OLDER_LIMIT = 128_000, 32_000
 def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     """For a command line that starts Claude Code itself."""
     arguments = launched(argv)[1]
-    settings = ClaudeSettings(arguments, {**os.environ, **launch_variables(argv)})
+    settings = ClaudeSettings(arguments, launch_environment(argv, os.environ))
     variables = _limiting_variables(arguments, settings, proxy)
     if not settings.can_add or refuses_our_flags(arguments):
         return Launch(argv, variables | _plugin_variables(settings, proxy))
@@ -74,7 +74,7 @@ def launch_script(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     """For any other program, which may start Claude Code. Only variables reach it there."""
     if not proxy.is_limited:
         return Launch(argv, {})
-    settings = ClaudeSettings((), {**os.environ, **launch_variables(argv)})
+    settings = ClaudeSettings((), launch_environment(argv, os.environ))
     variables = _limiting_variables((), settings, proxy)
     return Launch(argv, variables | _plugin_variables(settings, proxy))
 
@@ -101,7 +101,7 @@ def _output_limit(model: str, proxy: BehindProxy) -> float:
     if not re.fullmatch(r"|default|opus(plan)?|sonnet|haiku", model):
         price = proxy.price_of(model, STANDARD) or CAUTIOUS
         usd_per_token = max(usd_per_token, price.base.output / 1e6)
-    return _ADMITTED_TOKENS + _OVERSHOOT * min(proxy.usd / usd_per_token, proxy.tokens)
+    return ALLOWANCE_TOKENS + _OVERSHOOT * min(proxy.usd / usd_per_token, proxy.tokens)
 
 
 def _signs_its_requests(env: Mapping[str, str]) -> bool:

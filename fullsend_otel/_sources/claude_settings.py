@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from fullsend_otel._core.fields import Json, json_object, table
 from fullsend_otel._sources.launchers import flag_value
-from fullsend_otel._sources.own_files import home
+from fullsend_otel._sources.own_files import claude_folder, home
 
-MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
+_MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
 # A permission rule such as Read(/secrets), whose path starts at the folder of its settings file.
 _RELATIVE_RULE = re.compile(r"\(/(?!/)")
 
@@ -21,7 +21,7 @@ class ClaudeSettings:
     """The settings that Claude Code will load, with these arguments and in this environment."""
 
     def __init__(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
-        folder = Path(env.get("CLAUDE_CONFIG_DIR") or home(env) / ".claude")
+        folder = claude_folder(env)
         state = _read(Path(env.get("CLAUDE_CONFIG_DIR") or home(env), ".claude.json"))
         files = {"user": folder / "settings.json"}
         if _trusts_this_project(arguments, state):
@@ -36,8 +36,8 @@ class ClaudeSettings:
         # Only the last --settings counts, so ours must stand in for the user's.
         self.can_add = given == "{}" or _means_the_same_elsewhere(self._given)
 
-        managed = [path for each in MANAGED_FOLDERS for path in _managed_files(Path(each))]
-        self._managed = [_read(path) for path in (*managed, folder / "remote-settings.json")]
+        managed = [*managed_files(), folder / "remote-settings.json"]
+        self._managed = [_read(path) for path in managed]
         self._layers = [{"env": state.get("env")}, *own, self._given, *self._managed]
         # The environment that it is given, what the settings lay over that, and the two together.
         self.given_env, self.env = env, _variables(self._layers)
@@ -66,6 +66,14 @@ class ClaudeSettings:
         return self._given | {"env": {**table(self._given.get("env")), **env}, "hooks": merged}
 
 
+def managed_files() -> Iterator[Path]:
+    """Where an administrator may have put settings on this machine, weakest first."""
+    for folder in map(Path, _MANAGED_FOLDERS):
+        with suppress(OSError):
+            parts = sorted(folder.glob("managed-settings.d/*.json"))
+            yield from (folder / "managed-settings.json", *parts)
+
+
 def _trusts_this_project(arguments: Sequence[str], state: Json) -> bool:
     """At a terminal it asks first. Until then a project must not choose where the key is sent."""
     if not os.isatty(0) or {"-p", "--print"} & set(arguments):
@@ -80,12 +88,6 @@ def _trusts_this_project(arguments: Sequence[str], state: Json) -> bool:
 def _means_the_same_elsewhere(settings: Json) -> bool:
     has_paths = "sandbox" in settings or _RELATIVE_RULE.search(str(settings.get("permissions")))
     return bool(settings) and not has_paths
-
-
-def _managed_files(folder: Path) -> list[Path]:
-    with suppress(OSError):
-        return [folder / "managed-settings.json", *sorted(folder.glob("managed-settings.d/*.json"))]
-    return []
 
 
 def _variables(layers: Iterable[Json]) -> dict[str, str]:

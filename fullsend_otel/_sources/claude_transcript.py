@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fullsend_otel._core.fields import Json, json_object, table
-from fullsend_otel._sources.own_files import Tail, home
+from fullsend_otel._sources.own_files import Tail, claude_folder
 
 _READ_SECONDS, _SEARCH_SECONDS = 0.04, 0.2
 
@@ -17,7 +17,7 @@ _READ_SECONDS, _SEARCH_SECONDS = 0.04, 0.2
 class Transcript:
     def __init__(self, session: str, env: Mapping[str, str]) -> None:
         self.session = session
-        self._projects = Path(env.get("CLAUDE_CONFIG_DIR") or home(env) / ".claude", "projects")
+        self._projects = claude_folder(env) / "projects"
         self._path: Path | None = None
         self._tail = Tail()
         self._next_read = 0.0

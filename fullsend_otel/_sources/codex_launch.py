@@ -15,11 +15,11 @@ from fullsend_otel._sources.launchers import (
     changes_folder,
     flag_value,
     flag_values,
-    launch_variables,
+    launch_environment,
     launched,
     with_words_after,
 )
-from fullsend_otel._sources.own_files import home
+from fullsend_otel._sources.own_files import codex_folder
 
 _CONFIG_FLAGS = ("-c", "--config")
 
@@ -42,10 +42,10 @@ def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
 
 def _config_layers(argv: Sequence[str]) -> Iterator[Json]:
     """Those that Codex is sure to load, weakest first. It refuses a flag for any other server."""
-    arguments, env = launched(argv)[1], {**os.environ, **launch_variables(argv)}
+    arguments, env = launched(argv)[1], launch_environment(argv, os.environ)
     yield _read(Path("/etc/codex/config.toml"))
     if not ("--ignore-user-config" in arguments or changes_folder(argv)):
-        folder = Path(env.get("CODEX_HOME") or home(env) / ".codex")
+        folder = codex_folder(env)
         yield (users := _read(folder / "config.toml"))
         if profile := flag_value(arguments, "-p", "--profile"):
             yield _read(folder / f"{profile}.config.toml")

@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from fullsend_otel._core.fields import Json, json_object, label, table
-from fullsend_otel._sources.own_files import Tail, home
+from fullsend_otel._sources.own_files import Tail, codex_folder
 
 # There can be many sessions to search through.
 _SEARCH_SECONDS = 0.2
@@ -33,7 +33,7 @@ class Rollout:
         self._next_search = 0.0
         self._examined: set[str] = set()
         if env is not None and re.fullmatch(r"[\w-]+", thread_id):
-            self._sessions = Path(env.get("CODEX_HOME") or home(env) / ".codex", "sessions")
+            self._sessions = codex_folder(env) / "sessions"
 
     def may_search(self, now: bool) -> bool:
         if not now and time.monotonic() < self._next_search:

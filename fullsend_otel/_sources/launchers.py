@@ -52,6 +52,11 @@ def launch_variables(argv: Sequence[str]) -> dict[str, str]:
     return variables
 
 
+def launch_environment(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    """The program's environment, if the command line is started with `env`."""
+    return {**env, **launch_variables(argv)}
+
+
 def clears_environment(argv: Sequence[str]) -> bool:
     """Whether a launcher keeps our variables from the program, as `sudo` and `env -i` do."""
     words = [PurePath(word).name for word in _parse(argv)[0]]

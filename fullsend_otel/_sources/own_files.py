@@ -14,6 +14,14 @@ def home(env: Mapping[str, str]) -> Path:
     return Path(env.get("HOME") or os.path.expanduser("~"))
 
 
+def claude_folder(env: Mapping[str, str]) -> Path:
+    return Path(env.get("CLAUDE_CONFIG_DIR") or home(env) / ".claude")
+
+
+def codex_folder(env: Mapping[str, str]) -> Path:
+    return Path(env.get("CODEX_HOME") or home(env) / ".codex")
+
+
 def first_lines(folder: Path, pattern: str, since_ns: int) -> Iterator[Json]:
     """Of the files that have changed since then, by name."""
     for path in sorted(folder.glob(pattern)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import math
 import os
@@ -16,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
-from fullsend_otel._log import Warnings
+from fullsend_otel._log import Warnings, log
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
 from fullsend_otel._supervision.guard import Guard
 from fullsend_otel._supervision.signals import Signals
@@ -55,6 +56,17 @@ class ChildContext:
         """Wait for the readers of our output, as any program does, unless the job is ending."""
         deadline = time.monotonic() + (2 if timed_out else math.inf)
         self.console.flush(lambda: bool(self.signals.received) or time.monotonic() > deadline)
+
+
+def shell_status(returncode: int) -> int:
+    """The exit status that a shell gives: for a fatal signal, 128 plus its number."""
+    return 128 - returncode if returncode < 0 else returncode
+
+
+def report_failed_start(program: str, error: OSError) -> int:
+    """Log why a program could not be started, and return the exit status that a shell gives."""
+    log.error(f"cannot start {program}: {error.strerror}")
+    return 127 if error.errno == errno.ENOENT else 126
 
 
 def _has_terminal() -> bool:
@@ -156,7 +168,7 @@ class Child:
                 self._stdin.close()
             self._release(pipes)
         status = process.wait()
-        return Exit(128 - status if status < 0 else status, self._stopped)
+        return Exit(shell_status(status), self._stopped)
 
     @property
     def pid(self) -> int:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import errno
 from abc import ABC, abstractmethod
 from contextlib import closing
 
 from fullsend_otel._core.contract import Rank, Stop
-from fullsend_otel._log import log
 from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import Options
-from fullsend_otel._supervision.child import ChildContext
+from fullsend_otel._supervision.child import ChildContext, report_failed_start
 from fullsend_otel._supervision.console import Console
 from fullsend_otel._supervision.guard import Guard
 from fullsend_otel._supervision.signals import Signals
@@ -49,8 +47,7 @@ class Runner(ABC):
         """Returns the exit status, for the case that neither a limit nor a signal ends the run."""
 
     def _failed_to_start(self, program: str, error: OSError) -> int:
-        self._cannot_start = 127 if error.errno == errno.ENOENT else 126
-        log.error(f"cannot start {program}: {error.strerror}")
+        self._cannot_start = report_failed_start(program, error)
         detail = f"a command could not be started: {error.strerror}"
         self.live_run.stop(Stop("error", detail, rank=Rank.FINAL))
         return self._cannot_start
