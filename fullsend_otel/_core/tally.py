@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -90,7 +91,6 @@ class Tally:
         self._unlisted_price = CAUTIOUS if limits_dollars else None
         self._idle_since_ns = start_ns
         self._output: OutputTally | None = None
-        self._cross_check = CrossCheck(price_of)
         self._cost_stated = False
         self._marks: set[str] = set()
         # Each by model.
@@ -215,6 +215,10 @@ class Tally:
             calls += self._output.calls
         return reconcile(calls, self.models, self._traced, start_ns, end_ns)
 
+    @cached_property
+    def _cross_check(self) -> CrossCheck:
+        return CrossCheck(self._price_of)
+
     def _add_total(self, total: RunningTotal) -> str:
         output = self._output_tally()
         if not self._inner:
@@ -285,9 +289,9 @@ class Tally:
         return ""
 
     def _compare_ids(self, source: str, call: Call, seen: Seen | None) -> None:
-        others = set(seen.sources) - {OUTPUT} if seen else set()
         if source == OUTPUT:
-            self._cross_check.note_request(call, is_on_the_wire=bool(others))
+            is_on_the_wire = seen is not None and any(each != OUTPUT for each in seen.sources)
+            self._cross_check.note_request(call, is_on_the_wire)
         elif seen and OUTPUT in seen.sources:
             self._cross_check.note_request(call, is_on_the_wire=True)
         elif source == PROXY and not call.request.id:

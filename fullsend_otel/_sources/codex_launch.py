@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -85,6 +84,8 @@ def _read(path: Path) -> Json:
 
 def _parse(text: str) -> Json:
     """Empty for what is not TOML, which is for Codex to report."""
+    import tomllib
+
     with suppress(ValueError, RecursionError):
         return tomllib.loads(text)
     return {}

@@ -49,14 +49,15 @@ class AgentProcess:
         argv: Sequence[str],
         display: Display,
     ) -> None:
+        may_spend = not asks_no_model(argv)
         # None for an agent behind a script, which may have more to do after the agent's result.
-        self._direct = None if asks_no_model(argv) else runtime_of_command(argv)
+        self._direct = runtime_of_command(argv) if may_spend else None
         self.interactive = display == "raw" and at_terminal() and wants_terminal(argv)
         # What the agent was told that it may spend. It goes by its own prices, so the proxy is
         # left to do that job where there is one.
         self._budget_usd = 0.0
         self._variables: dict[str, str] = {}
-        if run.start.proxy and not asks_no_model(argv):
+        if run.start.proxy and may_spend:
             argv, self._variables = agent_launch(run, argv)
             if self.interactive and self._direct:
                 argv = with_flag_if_known(argv, self._direct.no_daemon_flag)

@@ -112,7 +112,8 @@ class BypassWatch:
         if name == "claude" and (network := self._proxy.settings.claudes_network):
             proxies += network.proxies.values()
         with suppress(ProxyError):
-            proxies += [user_proxy(scheme, process.environ()) for scheme in ("http", "https")]
+            env = process.environ()
+            proxies += [user_proxy(scheme, env) for scheme in ("http", "https")]
         return {proxy.address for proxy in proxies if proxy and not proxy.is_a_runs}
 
     def _is_shared(self, remote: Address) -> bool:
