@@ -138,7 +138,8 @@ def _place_note(request: ModelRequest, roles: list[object]) -> None:
     """
     if "user" not in roles:
         return
-    key = "messages", len(request.json["messages"]) - 1 - roles[::-1].index("user"), "content"
+    messages_after = roles[::-1].index("user")
+    key = "messages", len(request.json["messages"]) - 1 - messages_after, "content"
     note = {"type": "text", "text": NOTE}
     request.add_note_to(key, note)
     if type(text := value_at(request.json, key)) is str:

@@ -122,7 +122,7 @@ class Reservation:
         self._database = Database(name)
 
     def take_over(self, run_id: str, cap_usd: float, outer: str, held_usd: float) -> None:
-        """For a run that is going already. Its first renewal gets what is left.
+        """Reserve for a run that is going already. Its first renewal gets what is left.
 
         The outer run keeps `held_usd` for this run's requests in flight, which this one now books.
         """

@@ -11,7 +11,7 @@ from fullsend_otel._supervision.child import report_failed_start, shell_status
 
 
 def pass_through(argv: Sequence[str]) -> int:
-    """Returns its exit status, as a shell gives it. No run is recorded, and nothing is reserved."""
+    """Run the command with no record or reservation, and return its exit status."""
     try:
         process = subprocess.Popen(argv, env=child_environment())
     except OSError as error:

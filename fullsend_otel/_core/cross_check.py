@@ -23,7 +23,7 @@ Models = Mapping[str, Usage]
 
 
 class CrossCheck:
-    """Finds the usage that only the output shows. A difference in price is no such usage."""
+    """Finds the usage that only the output shows. It ignores a difference in price."""
 
     def __init__(self, price_of: PriceOf) -> None:
         # The output's totals may include an earlier conversation, so their size shows nothing.
@@ -76,24 +76,33 @@ class CrossCheck:
         """
         findings = [self._before_the_wire]
         # A total can be printed late, so its growth counts only as far as it is above the wire.
-        if (usd := min(self._idle_growth_usd, self._total_usd - _size(wire)[0])) > ROUNDING_USD:
-            findings.append({default_model: Usage(reported_usd=usd)})
-        has_unknown_ids = bool(self._unmatched) and not self.ids_are_in_doubt
-        if has_unknown_ids:
+        growth_usd = min(self._idle_growth_usd, self._total_usd - _spend_usd(wire))
+        if growth_usd > ROUNDING_USD:
+            findings.append({default_model: Usage(reported_usd=growth_usd)})
+        if self._has_unknown_ids:
             findings.append(self._unmatched_models)
         if not self.totals_are_in_doubt:
-            is_other_work = not wire or (has_unknown_ids and not self._has_a_match)
-            foreign = {
-                model: usage
-                for model, usage in output.items()
-                if is_other_work or (model != default_model and self._is_foreign(model, wire))
-            }
-            rest = {model: usage for model, usage in output.items() if model not in foreign}
-            findings.append({**foreign, **self._by_tokens(rest, wire)})
-        return dict(max(findings, key=_size))
+            findings.append(self._by_totals(output, wire, default_model))
+        return dict(max(findings, key=lambda found: (_spend_usd(found), _tokens(found).total)))
 
-    def _is_foreign(self, model: str, wire: Models) -> bool:
-        """Whether it is a listed model that is none of the wire's, under whatever name."""
+    @property
+    def _has_unknown_ids(self) -> bool:
+        return bool(self._unmatched) and not self.ids_are_in_doubt
+
+    def _by_totals(self, output: Models, wire: Models, default_model: str) -> Models:
+        """All that the output shows of other models, and its extra tokens of the wire's own."""
+        if not wire or (self._has_unknown_ids and not self._has_a_match):
+            return output  # The two have no work in common.
+        other_models = {
+            model: usage
+            for model, usage in output.items()
+            if model != default_model and self._is_other_model(model, wire)
+        }
+        rest = {model: usage for model, usage in output.items() if model not in other_models}
+        return {**other_models, **self._by_tokens(rest, wire)}
+
+    def _is_other_model(self, model: str, wire: Models) -> bool:
+        """Whether this is a listed model that differs in name and price from all on the wire."""
         if model in wire or not (price := self._price_of(model, STANDARD)):
             return False
         for name in {*wire, *self._wire_models}:
@@ -134,5 +143,5 @@ def _tokens(models: Models) -> Tokens:
     return sum((usage.tokens for usage in models.values()), NO_TOKENS)
 
 
-def _size(models: Models) -> tuple[float, int]:
-    return sum(usage.spend_usd for usage in models.values()), _tokens(models).total
+def _spend_usd(models: Models) -> float:
+    return sum(usage.spend_usd for usage in models.values())

@@ -182,10 +182,10 @@ class Tally:
         models, usage = accounts.own, sum(accounts.own.values(), NO_USAGE)
         tool_calls = self._count_tool_calls() if self._tool_calls else 0
         if self._output or accounts.read or accounts.told:
-            agents, agents_models = self._agents_usage(accounts, requests_in_flight)
-            usage += replace(agents, tool_calls=0)
-            tool_calls = max(tool_calls, agents.tool_calls)
-            add_models(models, agents_models)
+            agent_usage, agent_models = self._agent_usage(accounts, requests_in_flight)
+            usage += replace(agent_usage, tool_calls=0)
+            tool_calls = max(tool_calls, agent_usage.tool_calls)
+            add_models(models, agent_models)
         if self._turns or tool_calls:
             usage += Usage(turns=self._turns, tool_calls=tool_calls)
         self.usage, self.models = usage, models
@@ -325,7 +325,7 @@ class Tally:
         traced = request.traced or source == PROXY
         return Call(model, usage, start_ns, now_ns, request.summed, traced, request)
 
-    def _agents_usage(
+    def _agent_usage(
         self, accounts: Accounts, requests_in_flight: bool
     ) -> tuple[Usage, dict[str, Usage]]:
         """The agent's part of the total, and its split by model."""

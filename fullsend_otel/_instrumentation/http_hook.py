@@ -69,8 +69,8 @@ def place_of(method: str, url: str, body: bytes | None, size: int | None) -> Pla
         is_short = size is not None and size <= MAX_REQUEST_BYTES
         is_known = match and (api is not OTHER or is_short)
         return place if may_cost or is_known or polled_id(path) else None
-    is_a_models = names_a_model or is_a_providers(urlsplit(url).hostname or "")
-    if is_a_models and match:
+    may_be_for_a_model = names_a_model or is_a_providers(urlsplit(url).hostname or "")
+    if may_be_for_a_model and match:
         note_lost_context("a model request")
     return None
 

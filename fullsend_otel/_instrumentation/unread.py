@@ -37,8 +37,10 @@ def http_client_putrequest(original: Any, method: str, url: str, *args: Any, **n
 
 def _note_request(connection: Any, method: str, target: str, names_a_model: bool) -> None:
     # urllib3's connections are subclasses, and their requests have been through the hook.
-    is_urllib3s = any(kind.__module__.startswith("urllib3") for kind in type(connection).__mro__)
-    if method != "POST" or is_urllib3s:
+    is_from_urllib3 = any(
+        kind.__module__.startswith("urllib3") for kind in type(connection).__mro__
+    )
+    if method != "POST" or is_from_urllib3:
         return
     if wants_to_see(method, url := _address_of(connection, target)):
         path = path_of(url)
@@ -80,18 +82,23 @@ def _note_websocket_at(uri: Any) -> None:
 def _address_of(connection: Any, target: str) -> str:
     if not target.startswith("/"):  # It is for a proxy.
         return target
-    tunnel = vars(connection).get("_tunnel_host"), vars(connection).get("_tunnel_port")
-    return _url(*(tunnel if tunnel[0] else (connection.host, connection.port)), target)
+    if tunnel_host := vars(connection).get("_tunnel_host"):
+        return _url(tunnel_host, vars(connection).get("_tunnel_port"), target)
+    return _url(connection.host, connection.port, target)
 
 
 def _url(host: str, port: int | None, target: str) -> str:
-    host = f"[{host}]" if ":" in host and "[" not in host else host
-    return f"//{host}{'' if port in (None, 80, 443) else f':{port}'}{target}"
+    if ":" in host and "[" not in host:
+        host = f"[{host}]"
+    if port not in (None, 80, 443):
+        host = f"{host}:{port}"
+    return f"//{host}{target}"
 
 
 def _note(url: str, looks_paid: bool, what: str) -> None:
-    """A request to a known model host counts as one that `looks_paid`."""
-    place = (around := here()) and around.in_this_process()
+    """Make the cost a floor if the request `looks_paid`, or is to a known model host."""
+    around = here()
+    place = around.in_this_process() if around else None
     runs = [place.run] if place else [run for run in live_runs() if not run.forked]
     if not runs or not (looks_paid or runs[0].observer(Wire).is_model_host(url)):
         return

@@ -44,8 +44,8 @@ class Address(NamedTuple):
 class UserProxy(NamedTuple):
     address: Address
     headers: list[tuple[str, str]]
-    # It is the proxy of a run of ours.
-    is_a_runs: bool
+    # It is the proxy of a fullsend-otel run.
+    is_ours: bool
 
 
 class Network:

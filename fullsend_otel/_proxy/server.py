@@ -31,7 +31,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.settings, self._authority = settings, Authority(settings.domains)
         self._login = f"{RUN_USER}:{secrets.token_hex(16)}"
         self._upstreams = Upstreams(settings.network)
-        self._claudes_upstreams = settings.claudes_network and Upstreams(settings.claudes_network)
+        self._claude_upstreams = settings.claude_network and Upstreams(settings.claude_network)
         self._connections: set[socket.socket] = set()
         self._closed = False
 
@@ -55,7 +55,7 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     @property
     def model_hosts(self) -> set[Address]:
-        """Those that the run has a key or an address for, or has used."""
+        """The model hosts that the run has a key or an address for, or has used."""
         return self.settings.own_hosts | self._shared.used_hosts
 
     def close(self) -> None:
@@ -95,14 +95,14 @@ class Proxy(socketserver.ThreadingTCPServer):
             self.env[name] = str(files[bundle])
 
     def _choose_upstreams(self) -> Upstreams:
-        """Claude Code's own network settings apply while a script of the run has it running."""
-        if self._claudes_upstreams:
+        """Use Claude Code's network settings while a script has it running, and else the run's."""
+        if self._claude_upstreams:
             import psutil
 
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     if process.name().removesuffix(".exe") == "claude":
-                        return self._claudes_upstreams
+                        return self._claude_upstreams
         return self._upstreams
 
     def _accept(self) -> None:

@@ -49,13 +49,13 @@ class ProxySettings:
         program, arguments = launched(argv)
         _require_our_variables(argv)
         env = launch_environment(argv, env)
-        claudes_env: Mapping[str, str] = {}
+        claude_env: Mapping[str, str] = {}
         if program == "claude":
             settings = ClaudeSettings(arguments, env)
             _require_our_proxy(settings)
             env = settings.whole_env
         elif program not in RUNTIMES:
-            claudes_env = ClaudeSettings((), env).env
+            claude_env = ClaudeSettings((), env).env
 
         # The model hosts that the run has an address or a key for. A port of 0 stands for any.
         self.own_hosts = {Address(host, 443) for host in hosts_with_a_key(env)}
@@ -74,10 +74,10 @@ class ProxySettings:
 
         self.network = Network(env)
         # What a Claude Code that the program starts would use, if its settings have their own.
-        self.claudes_network: Network | None = None
-        if any(map(NETWORK_VARIABLE.fullmatch, claudes_env)):
+        self.claude_network: Network | None = None
+        if any(map(NETWORK_VARIABLE.fullmatch, claude_env)):
             with suppress(ProxyError):
-                self.claudes_network = Network({**env, **claudes_env})
+                self.claude_network = Network({**env, **claude_env})
 
     @property
     def domains(self) -> list[str]:
@@ -110,7 +110,7 @@ class ProxySettings:
 
 
 def _require_our_variables(argv: Sequence[str]) -> None:
-    """A launcher in the command line comes after us, and so has the last word on a variable."""
+    """Raise `ProxyError` if a launcher in the command line would undo the proxy's variables."""
     for name in launch_variables(argv):
         if NETWORK_VARIABLE.fullmatch(name) and name.lower() != "no_proxy":
             raise ProxyError(f"the command changes {name}; do that before fullsend-otel instead")
@@ -119,7 +119,8 @@ def _require_our_variables(argv: Sequence[str]) -> None:
 
 
 def _require_our_proxy(settings: ClaudeSettings) -> None:
-    """Claude Code prefers the lower-case variables, so only those can take it past the proxy."""
+    """Raise `ProxyError` if settings that we cannot override give Claude Code another proxy."""
+    # It prefers the lower-case variables, so only those can outrank ours.
     for name in ("https_proxy", "http_proxy"):
         if settings.fixed_env.get(name):
             raise ProxyError(

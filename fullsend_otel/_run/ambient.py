@@ -49,7 +49,7 @@ def here(within: Context | None = None) -> Place | None:
 
 
 def note_lost_context(what: str, unless_metered: bool = False) -> None:
-    """Make a floor of the cost of every run in this process, as a model call may be any one's."""
+    """Make every run in this process show its cost as a floor, as the call may belong to any."""
     for run in live_runs():
         if not (run.forked or (unless_metered and run.state.metered)):
             run.note_uncounted(

@@ -28,7 +28,7 @@ _MAX_MESSAGE_BYTES = 2**24
 
 
 class _Question(msgspec.Struct):
-    """With neither a total nor a claim, it is for `before_begin`."""
+    """An inner run's message. With neither a total nor a claim, it is for `before_begin`."""
 
     total: InnerTotal | None = None
     claim: Claim | None = None
@@ -38,7 +38,7 @@ class _Answer(msgspec.Struct):
     room: Room = Room()
     allowance: Allowance | None = None
     refusal: Refusal | None = None
-    # That of its question.
+    # The number of the question that it answers.
     number: int = 0
 
 
@@ -86,7 +86,7 @@ class RemoteParent:
         self._ask(_Question())
 
     def leave(self) -> None:
-        """The parent answers by closing its end, which ends our thread."""
+        """Tell the parent that this run is done. It closes its end, which ends our thread."""
         with suppress(OSError, ParentGone):
             if self._is_silent:
                 self._send(_Question(self._last_total))

@@ -44,14 +44,14 @@ _HIGHEST_LIMIT, _OLDER_LIMIT = 128_000, 32_000
 
 
 def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
-    """For a command line that starts Claude Code itself."""
+    """Give Claude Code the output limit, the hook and the settings that it needs."""
     arguments = launched(argv)[1]
     settings = ClaudeSettings(arguments, launch_environment(argv, os.environ))
     variables = _limiting_variables(arguments, settings, proxy)
-    if not settings.can_add or refuses_our_flags(arguments):
+    if not settings.can_add_settings or refuses_our_flags(arguments):
         return Launch(argv, variables | _plugin_variables(settings, proxy))
     if _PLUGINS in os.environ:  # An outer run's copy of the hook would give the note twice.
-        variables[_PLUGINS] = os.pathsep.join(_users_plugins(settings.given_env))
+        variables[_PLUGINS] = os.pathsep.join(_user_plugins(settings.given_env))
 
     ours, theirs = {**proxy.variables, **variables}, {**launch_variables(argv), **settings.env}
     outranked = {name: ours[name] for name in (ours.keys() & theirs.keys()) - {_PLUGINS}}
@@ -71,7 +71,7 @@ def refuses_our_flags(arguments: Sequence[str]) -> bool:
 
 
 def launch_script(argv: Sequence[str], proxy: BehindProxy) -> Launch:
-    """For any other program, which may start Claude Code. Only variables reach it there."""
+    """Give any other program the variables for a Claude Code that it may start."""
     if not proxy.is_limited:
         return Launch(argv, {})
     settings = ClaudeSettings((), launch_environment(argv, os.environ))
@@ -129,12 +129,12 @@ def _hooks() -> Json:
 
 
 def _plugin_variables(settings: ClaudeSettings, proxy: BehindProxy) -> dict[str, str]:
-    """The same hook as a plugin, where --settings cannot be given."""
+    """The variable that loads the hook as a plugin, for when --settings cannot be given."""
     if settings.forbids_plugin_folders or not _needs_the_hook(settings, proxy):
         return {}
-    return {_PLUGINS: os.pathsep.join([*_users_plugins(settings.given_env), str(_PLUGIN)])}
+    return {_PLUGINS: os.pathsep.join([*_user_plugins(settings.given_env), str(_PLUGIN)])}
 
 
-def _users_plugins(env: Mapping[str, str]) -> list[str]:
+def _user_plugins(env: Mapping[str, str]) -> list[str]:
     folders = env.get(_PLUGINS, "").split(os.pathsep)
     return [folder for folder in folders if folder not in ("", str(_PLUGIN))]

@@ -34,7 +34,7 @@ class ClaudeSettings:
         is_inline = given.lstrip().startswith("{")
         self._given = json_object(os.fsencode(given)) if is_inline else _read(Path(given))
         # Only the last --settings counts, so ours must stand in for the user's.
-        self.can_add = given == "{}" or _means_the_same_elsewhere(self._given)
+        self.can_add_settings = given == "{}" or _can_be_moved(self._given)
 
         managed = [*managed_files(), folder / "remote-settings.json"]
         self._managed = [_read(path) for path in managed]
@@ -46,7 +46,7 @@ class ClaudeSettings:
     @property
     def fixed_env(self) -> dict[str, str]:
         """The variables that no --settings of ours can change."""
-        return _variables(self._managed) if self.can_add else self.env
+        return _variables(self._managed) if self.can_add_settings else self.env
 
     @property
     def model(self) -> object:
@@ -75,7 +75,10 @@ def managed_files() -> Iterator[Path]:
 
 
 def _trusts_this_project(arguments: Sequence[str], state: Json) -> bool:
-    """At a terminal it asks first. Until then a project must not choose where the key is sent."""
+    """Whether Claude Code will load the project's settings without asking first.
+
+    A project that is not yet trusted must not choose where the key is sent.
+    """
     if not os.isatty(0) or {"-p", "--print"} & set(arguments):
         return True
     with suppress(OSError):
@@ -85,7 +88,8 @@ def _trusts_this_project(arguments: Sequence[str], state: Json) -> bool:
     return False
 
 
-def _means_the_same_elsewhere(settings: Json) -> bool:
+def _can_be_moved(settings: Json) -> bool:
+    """Whether these settings were read, and would mean the same in a file in another folder."""
     has_paths = "sandbox" in settings or _RELATIVE_RULE.search(str(settings.get("permissions")))
     return bool(settings) and not has_paths
 
@@ -95,7 +99,7 @@ def _variables(layers: Iterable[Json]) -> dict[str, str]:
 
 
 def _read(path: Path) -> Json:
-    """Empty for a file that cannot be read, which is for Claude Code to report."""
+    """The settings in a file. A bad file gives none, and is left for Claude Code to report."""
     with suppress(OSError, ValueError):
         if path.is_file():
             return json_object(path.read_bytes())

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fullsend_otel._core.fields import Json, table
+from fullsend_otel._core.fields import Json, table, value_at
 from fullsend_otel._sources.base import BehindProxy, Launch
 from fullsend_otel._sources.launchers import (
     changes_folder,
@@ -40,27 +40,32 @@ def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
 
 
 def _config_layers(argv: Sequence[str]) -> Iterator[Json]:
-    """Those that Codex is sure to load, weakest first. It refuses a flag for any other server."""
+    """The configurations that Codex is sure to load, weakest first.
+
+    It refuses a flag for a server that none of its configurations has.
+    """
     arguments, env = launched(argv)[1], launch_environment(argv, os.environ)
     yield _read(Path("/etc/codex/config.toml"))
     if not ("--ignore-user-config" in arguments or changes_folder(argv)):
         folder = codex_folder(env)
-        yield (users := _read(folder / "config.toml"))
+        user_config = _read(folder / "config.toml")
+        yield user_config
         if profile := flag_value(arguments, "-p", "--profile"):
             yield _read(folder / f"{profile}.config.toml")
         for project in _project_folders(arguments):
-            if (
-                table(table(users.get("projects")).get(str(project))).get("trust_level")
-                == "trusted"
-            ):
+            if _is_trusted(project, user_config):
                 yield _read(project / ".codex/config.toml")
     for setting in flag_values(arguments, *_CONFIG_FLAGS):
         key, _, value = setting.partition("=")
         yield _parse(setting) or _parse(f"{key}={json.dumps(value)}")
 
 
+def _is_trusted(project: Path, user_config: Json) -> bool:
+    return value_at(user_config, ("projects", str(project), "trust_level")) == "trusted"
+
+
 def _project_folders(arguments: Sequence[str]) -> list[Path]:
-    """From the repository's root down to the folder that Codex works in."""
+    """The folders from the repository's root down to the folder that Codex works in."""
     with suppress(OSError):
         here = Path(flag_value(arguments, "-C", "--cd") or ".").resolve()
         folders = [] if "--worktree" in arguments else [here, *here.parents]
@@ -83,7 +88,7 @@ def _read(path: Path) -> Json:
 
 
 def _parse(text: str) -> Json:
-    """Empty for what is not TOML, which is for Codex to report."""
+    """Read TOML. Bad text gives an empty table, and is left for Codex to report."""
     import tomllib
 
     with suppress(ValueError, RecursionError):

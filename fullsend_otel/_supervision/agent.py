@@ -183,11 +183,11 @@ class AgentProcess:
             self._run.refuse(self._iteration, LOOP)
 
     @property
-    def _went_round_a_limit(self) -> bool:
+    def _must_stop_for_bypass(self) -> bool:
         return bool(self._bypass and self._bypass.ends_the_run)
 
     def _must_end_session(self) -> bool:
-        return self._run.meter.is_stopped or self._went_round_a_limit
+        return self._run.meter.is_stopped or self._must_stop_for_bypass
 
     def _tick(self, child: Child) -> str:
         """Returns the cause for which the agent must stop, if there is one."""
@@ -195,7 +195,7 @@ class AgentProcess:
         if console.live:
             console.status(self._status_line())
         stops_itself = self.keeps_to_dollar_limits and self._run.room().reached in DOLLAR_METERS
-        if self._went_round_a_limit:
+        if self._must_stop_for_bypass:
             return "limit"
         if self._run.meter.halted or (
             self._run.limits.hard_cap

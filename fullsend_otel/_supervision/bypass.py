@@ -23,8 +23,9 @@ from fullsend_otel._supervision.tree import Tree
 if TYPE_CHECKING:
     import psutil
 
-# The pause between two looks, which grows with what a look costs so as to keep to this share.
-_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS, _SHARE_OF_A_CORE = 0.4, 1.6, 0.004
+# The pause between two checks grows with their cost, so that they keep to this share of a core.
+_SHARE_OF_A_CORE = 0.004
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.4, 1.6
 _LOOK_UP_SECONDS = 30
 # For a host that was named with no port.
 _USUAL_PORTS = (80, 443)
@@ -73,7 +74,7 @@ class BypassWatch:
         for process in self._tree.follow():
             with suppress(psutil.Error, OSError):
                 for remote in self._new_connections(process, examined):
-                    host = self._watched_host(remote, process)
+                    host = self._host_reached(remote, process)
                     if host and process.pid not in self._run.metering_pids:
                         yield process.name(), host
 
@@ -96,8 +97,8 @@ class BypassWatch:
             if each.raddr
         ]
 
-    def _watched_host(self, remote: Address, process: psutil.Process) -> Address | None:
-        """The model host, or the other proxy of an agent's, that a connection is to, if any."""
+    def _host_reached(self, remote: Address, process: psutil.Process) -> Address | None:
+        """The model host that a connection is to, or the proxy that an agent uses in our place."""
         for host in self._proxy.model_hosts | self._other_proxies(process):
             ports = (host.port,) if host.port else _USUAL_PORTS
             if remote.port in ports and remote.host in self._addresses_of(host.host):
@@ -105,16 +106,16 @@ class BypassWatch:
         return None
 
     def _other_proxies(self, process: psutil.Process) -> set[Address]:
-        """Those that a script or its own settings have given a known agent in place of ours."""
+        """The proxies that a script or its own settings have given a known agent, ours aside."""
         if (name := process.name().removesuffix(".exe")) not in RUNTIMES:
             return set()
         proxies: list[UserProxy | None] = []
-        if name == "claude" and (network := self._proxy.settings.claudes_network):
+        if name == "claude" and (network := self._proxy.settings.claude_network):
             proxies += network.proxies.values()
         with suppress(ProxyError):
             env = process.environ()
             proxies += [user_proxy(scheme, env) for scheme in ("http", "https")]
-        return {proxy.address for proxy in proxies if proxy and not proxy.is_a_runs}
+        return {proxy.address for proxy in proxies if proxy and not proxy.is_ours}
 
     def _is_shared(self, remote: Address) -> bool:
         """Whether a host that NO_PROXY lets clients reach directly has this address too."""

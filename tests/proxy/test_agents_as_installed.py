@@ -59,10 +59,8 @@ def assert_held(done, most=1):
     assert done.returncode == 124, done.stderr
     assert 0.6 <= billed() <= most, done.stderr
     assert metrics()["spend_usd"] == pytest.approx(billed(), abs=0.005)
-    assert (metrics()["stop_reason"], metrics()["cost_source"] != "unknown") == (
-        "max_cost_usd",
-        True,
-    )
+    assert metrics()["stop_reason"] == "max_cost_usd"
+    assert metrics()["cost_source"] != "unknown"
     assert "through the proxy" not in done.stderr
     assert all(entry.get("status", 200) == 200 for entry in server_log())
 
