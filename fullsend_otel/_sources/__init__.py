@@ -1,4 +1,4 @@
-"""One file per agent CLI: lines in, usage events out."""
+"""Readers that turn each agent CLI's output into usage events, and what each needs at launch."""
 
 from fullsend_otel._sources.base import Runtime
 from fullsend_otel._sources.claude import Claude

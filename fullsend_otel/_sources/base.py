@@ -1,3 +1,5 @@
+"""`Runtime`, the base class of the agent CLIs' readers, and the values that it takes and gives."""
+
 from __future__ import annotations
 
 import math
@@ -14,7 +16,7 @@ from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._sources.launchers import launched, with_words, without_flags
 
 _MODEL_NAME = re.compile(r"[\w.:/@\[\]-]{1,100}")
-_TELLING_INPUTS = "command", "file_path", "filePath", "path", "pattern", "query", "url"
+_MAIN_INPUTS = "command", "file_path", "filePath", "path", "pattern", "query", "url"
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Invocation:
     proxied: bool = False
 
     def arguments_of(self, program: str) -> Sequence[str] | None:
-        """What follows `program` on the command line, or None if it is behind a script."""
+        """Return what follows `program` on the command line, or None if it is behind a script."""
         name, arguments = launched(self.argv)
         if name == program:
             return arguments
@@ -40,7 +42,9 @@ class Invocation:
         return self.argv[names.index(program) + 1 :] if program in names else None
 
     def model_argument(self, program: str) -> str:
-        model, own = "", self.arguments_of(program)
+        """Return the model that the command line names for `program`, or "" if there is none."""
+        model = ""
+        own = self.arguments_of(program)
         words = ["", *(self.argv if own is None else own), ""]
         for before, word, after in zip(words, words[1:], words[2:], strict=False):
             if word == "--model" or (word == "-m" and "python" not in PurePath(before).name):
@@ -66,6 +70,7 @@ class BehindProxy:
 
     @property
     def is_limited(self) -> bool:
+        """Whether the run has a dollar or token limit that holds before each request."""
         return min(self.usd, self.tokens) < math.inf
 
 
@@ -77,6 +82,7 @@ class Launch(NamedTuple):
 
 
 def is_on(env: Mapping[str, str], variable: str) -> bool:
+    """Return whether an environment variable is set to 1, true, yes or on."""
     return env.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
@@ -89,11 +95,13 @@ class Said(NamedTuple):
 
 
 def said(kind: Literal["message", "fragment", "answer"], text: object) -> list[Said]:
+    """Return a list of one `Said`, or an empty one if `text` is empty or is no string."""
     return [Said(kind, text)] if type(text) is str and text else []
 
 
 def tool_said(name: object, inputs: object) -> Said:
-    subjects = (label(table(inputs).get(key)) for key in (*_TELLING_INPUTS, "description"))
+    """Describe a tool call by its name and its main input, such as a command or a path."""
+    subjects = (label(table(inputs).get(key)) for key in (*_MAIN_INPUTS, "description"))
     return Said("tool", f"{label(name)} {next(filter(None, subjects), '')}")
 
 
@@ -103,7 +111,7 @@ class ToolPart(NamedTuple):
     call_id: object
     content: object
     is_result: bool = False
-    # Names the subagent, if it is one's.
+    # The subagent that made the call, or empty for the main agent.
     agent: str = ""
 
 
@@ -151,27 +159,30 @@ class Runtime(ABC):
     @staticmethod
     @abstractmethod
     def recognises(kind: str, event: Json) -> bool:
-        """Whether no other runtime prints such an event. `kind` is its `type`."""
+        """Return whether only this runtime prints such an event. `kind` is the event's `type`."""
 
     @abstractmethod
-    def read(self, kind: str, event: Json) -> Iterable[UsageEvent]: ...
+    def read(self, kind: str, event: Json) -> Iterable[UsageEvent]:
+        """Return the usage events in one event of the output, and note the agent's state."""
 
     def identity(self, kind: str, event: Json) -> Hashable:
-        """What this event shares only with a second printing of itself, or None."""
+        """Return a key that the event shares only with a second printing of itself, or None."""
         return None
 
     def narrate(self, kind: str, event: Json) -> Iterable[Said]:
-        """The messages and tool calls in an event. It is called before `read`."""
+        """Return the messages and tool calls in an event. It is called before `read`."""
         return ()
 
     def tool_parts(self, kind: str, event: Json) -> Iterable[ToolPart]:
+        """Return the tool calls and tool results in an event, for loop detection."""
         return ()
 
     def poll(self) -> Iterable[UsageEvent]:
-        """Usage that has become known by other means than the output."""
+        """Return the usage that has become known outside the output, as in the agent's files."""
         return ()
 
     def close(self) -> Iterable[UsageEvent]:
+        """Return the last events once the output has ended, and set `error` if it ended early."""
         if not self.finished and not self.error:
             self.error = f"{self.name}'s output ended before its result"
         return ()
@@ -187,31 +198,37 @@ class Runtime(ABC):
         return False
 
     def traces_itself(self) -> bool:
-        """Whether the agent exports usage spans of its own into our trace."""
+        """Return whether the agent exports usage spans of its own into our trace."""
         return False
 
     @staticmethod
     def prints_usage(arguments: Sequence[str]) -> bool:
-        """Whether these arguments of the CLI turn on the output that `read` needs."""
+        """Return whether these arguments of the CLI turn on the output that `read` needs."""
         return True
 
     @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:
-        """The command line that makes the CLI itself stop at `remaining_usd`."""
+        """Return the command line that makes the CLI itself stop at `remaining_usd`."""
         return argv
 
     @staticmethod
     def behind_proxy(argv: Sequence[str], proxy: BehindProxy) -> Launch:
-        """What the CLI needs, beside the proxy's variables, for a limit to hold on all its work."""
+        """Return the command line and variables with which a limit holds on all the CLI's work.
+
+        The caller adds the proxy's own variables.
+        """
         return Launch(argv, {})
 
     @classmethod
     def resuming(cls, argv: Sequence[str], session: str) -> Sequence[str]:
-        """The command line that goes on with a conversation, and adds its stdin to the prompt."""
-        flags = cls.session_flags
-        return with_words(without_flags(argv, flags), next(iter(flags)), session)
+        """Return the command line that resumes a conversation, and adds its stdin to the prompt."""
+        resume_flag = next(iter(cls.session_flags))
+        return with_words(without_flags(argv, cls.session_flags), resume_flag, session)
 
     @staticmethod
     def session_in_files(env: Mapping[str, str], since_ns: int) -> str:
-        """The first conversation in this directory since then, by the CLI's own files."""
+        """Return the id of the first conversation in this directory since `since_ns`, or "".
+
+        It is read from the CLI's own files.
+        """
         return ""

@@ -1,4 +1,7 @@
-"""Claude Code. Requests stream with input counts only; the `result` event has the true totals."""
+"""Reads Claude Code's output.
+
+Its requests stream with input counts only, and the `result` event has the true totals.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +34,10 @@ from fullsend_otel._sources.claude_requests import Requests, conversation_of, mo
 from fullsend_otel._sources.claude_transcript import Transcript
 from fullsend_otel._sources.launchers import flag_value, launched, with_flag
 
+# The tokens and the dollars of each model.
 Shares = dict[str, tuple[Tokens, float]]
 _BUDGET_FLAG = "--max-budget-usd"
-_NOISE_USD = 1e-8
+_ROUNDING_USD = 1e-8
 _RESUME_FLAGS = frozenset({"--resume", "-r", "--continue", "-c"})
 _PROVIDERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": "azure"}
 # After one of these, Claude Code waits for a time to come.
@@ -58,6 +62,8 @@ class _Totals(NamedTuple):
 
 
 class Claude(Runtime):
+    """The reader of Claude Code's `json` and `stream-json` output."""
+
     name = "claude"
     output_flags = "--output-format stream-json --verbose"
     permission_flags = "--permission-mode acceptEdits, and --allowedTools Bash for commands"
@@ -124,7 +130,8 @@ class Claude(Runtime):
             if block.get("type") == "tool_use":
                 yield ToolPart(block.get("id"), [block.get("name"), block.get("input")])
             elif block.get("type") == "tool_result":
-                yield ToolPart(block.get("tool_use_id"), block.get("content"), True, agent)
+                call_id = block.get("tool_use_id")
+                yield ToolPart(call_id, block.get("content"), is_result=True, agent=agent)
 
     def poll(self, at_once: bool = False) -> Iterator[UsageEvent]:
         if (transcript := self._transcript) and self.usage_pending:
@@ -172,8 +179,10 @@ class Claude(Runtime):
     def _system(self, subtype: str, event: Json) -> None:
         if subtype == "init":
             self.model = model_name(event.get("model")) or self.model
-            self.finished, self._last_counted = False, None
-            self._requests.begin(session := label(event.get("session_id")))
+            self.finished = False
+            self._last_counted = None
+            session = label(event.get("session_id"))
+            self._requests.begin(session)
             if self.invocation.env is not None and not self.invocation.proxied:
                 self._transcript = Transcript(session, self.invocation.env)
         elif subtype == "task_started":
@@ -189,7 +198,8 @@ class Claude(Runtime):
             return []
         events = self._requests.message(message, event, begins)
         if events:
-            self.finished, self.resets_at = False, 0
+            self.finished = False
+            self.resets_at = 0
             self.error_text = self._error_code = ""
             self.model = self._requests.main_model or self.model
             if self._may_warn and self.invocation.hard_cap and not begins:
@@ -197,7 +207,8 @@ class Claude(Runtime):
             self._may_warn = False
         for block in tables(message.get("content")):
             if block.get("type") == "tool_use":
-                events.append(start := ToolStart(label(block.get("id")), label(block.get("name"))))
+                start = ToolStart(label(block.get("id")), label(block.get("name")))
+                events.append(start)
                 self._requests.tool_calls.called(start.id, start.name)
                 if start.name in _TIMER_TOOLS:
                     self._open_tasks.add(start.name)
@@ -212,9 +223,10 @@ class Claude(Runtime):
             if block.get("type") == "tool_result":
                 call_id = label(block.get("tool_use_id"))
                 self._requests.tool_calls.returned(call_id, block.get("content"), conversation)
-                if "agentId" in (result := table(event.get("tool_use_result"))):
+                result = table(event.get("tool_use_result"))
+                if "agentId" in result:
                     yield from self._requests.subagent_ended(call_id, result, event)
-                yield ToolEnd(call_id, block.get("is_error") is True)
+                yield ToolEnd(call_id, failed=block.get("is_error") is True)
 
     def _partial(self, inner: Json, event: Json) -> Iterable[UsageEvent]:
         if inner.get("type") == "message_start":
@@ -239,26 +251,30 @@ class Claude(Runtime):
         self.denied.update(label(denial.get("tool_name")) for denial in denials)
 
     def _result(self, event: Json) -> Iterator[UsageEvent]:
-        session, streamed = label(event.get("session_id")), self._requests.streamed
+        """Yield what a `result` event adds to the totals that its session has already given."""
+        session = label(event.get("session_id"))
+        streamed = self._requests.streamed
         cost = money(event.get("total_cost_usd"))
         now = _Totals(cost or 0.0, _shares(event.get("modelUsage")))
         own_tokens = anthropic_tokens(table(event.get("usage")))
-        figures = session, round(now.cost_usd / _NOISE_USD), _tokens(now.models), own_tokens
+        figures = session, round(now.cost_usd / _ROUNDING_USD), _tokens(now.models), own_tokens
         if figures == self._last_counted:
             return  # the same result again
         self._last_counted = figures
-        if type(increment := event.get("model_usage_since_last_result")) is dict:
+        increment = event.get("model_usage_since_last_result")
+        if type(increment) is dict:
             models = _shares(increment)
             share = _cost(models)
-            if not math.isclose(now.cost_usd, share) and share < _cost(now.models):
-                cost = cost and max(share, cost - _cost(now.models) + share)
+            if cost and not math.isclose(now.cost_usd, share) and share < _cost(now.models):
+                cost = max(share, cost - _cost(now.models) + share)
         else:
             before = self._baseline(session, now, own_tokens)
             if before is None and self._may_be_resumed(event, session, now, own_tokens, streamed):
                 yield _OVER_COUNT
             before = before or _Totals(0.0, {})
             models = _since(now.models, before.models)
-            cost = cost and max(0.0, cost - before.cost_usd)
+            if cost:
+                cost = max(0.0, cost - before.cost_usd)
         if money(event.get("total_cost_usd")) is not None:
             self._totals[session] = now
             if session:
@@ -270,7 +286,8 @@ class Claude(Runtime):
         turns = count(event["num_turns"]) if "num_turns" in event else None
         yield from self._requests.side_requests(table(event.get("usage")), self.model, session)
         batches = self._requests.close(session, _tokens(models).prompt)
-        yield self._with_billing(Report(cost, models, turns, batches), event)
+        report = Report(cost_usd=cost, models=models, turns=turns, batches=batches)
+        yield self._with_billing(report, event)
 
     def _with_billing(self, report: Report, event: Json) -> Report:
         """Add what the result says about how its tokens are priced."""
@@ -287,7 +304,7 @@ class Claude(Runtime):
         )
 
     def _baseline(self, session: str, now: _Totals, own_tokens: Tokens) -> _Totals | None:
-        """The earlier totals that `now` builds on, if we have seen them."""
+        """Return the earlier totals that `now` builds on, if we have seen them."""
         before = self._totals.get(session)
         if before is None:
             before = self.invocation.memory.get(f"claude {session}")
@@ -295,13 +312,14 @@ class Claude(Runtime):
             grown = _tokens(_since(now.models, before.models)) if before else NO_TOKENS
             if not grown.total or not grown.covers(own_tokens):
                 return None
-        if before and now.cost_usd >= before.cost_usd - _NOISE_USD:
+        if before and now.cost_usd >= before.cost_usd - _ROUNDING_USD:
             return before if _tokens(now.models).covers(_tokens(before.models)) else None
         return None
 
     def _may_be_resumed(
         self, event: Json, session: str, now: _Totals, own: Tokens, streamed: bool
     ) -> bool:
+        """Return whether totals with no baseline may include spend from before this iteration."""
         if session in self._totals:
             return False  # the total was reset
         if f"claude {session}" in self.invocation.memory:
@@ -326,7 +344,8 @@ class Claude(Runtime):
 
     @staticmethod
     def with_budget(argv: Sequence[str], remaining_usd: float) -> Sequence[str]:
-        if refuses_our_flags(arguments := launched(argv)[1]):
+        arguments = launched(argv)[1]
+        if refuses_our_flags(arguments):
             return argv
         theirs = flag_value(arguments, _BUDGET_FLAG)
         with suppress(ValueError):  # Claude Code or the shell will deal with what is no number
@@ -339,28 +358,30 @@ class Claude(Runtime):
 
 
 def _shares(value: object) -> Shares:
+    """Return the tokens and the cost of each model in a result's `modelUsage`."""
     shares: Shares = {}
     for name, usage in table(value).items():
         usage = table(usage)
         tokens, cost = shares.get(model_name(name), (NO_TOKENS, 0.0))
         tokens += Tokens(
-            count(usage.get("inputTokens")),
-            count(usage.get("outputTokens")),
-            count(usage.get("cacheReadInputTokens")),
-            count(usage.get("cacheCreationInputTokens")),
-            count(usage.get("cacheCreationEphemeral1hInputTokens")),
-            count(usage.get("thinkingTokens")),
+            input=count(usage.get("inputTokens")),
+            output=count(usage.get("outputTokens")),
+            cache_read=count(usage.get("cacheReadInputTokens")),
+            cache_write=count(usage.get("cacheCreationInputTokens")),
+            cache_write_1h=count(usage.get("cacheCreationEphemeral1hInputTokens")),
+            reasoning=count(usage.get("thinkingTokens")),
         )
         shares[model_name(name)] = tokens, cost + (money(usage.get("costUSD")) or 0.0)
     return shares
 
 
 def _since(now: Shares, before: Shares) -> Shares:
-    return {
-        model: (tokens.beyond(earlier[0]), max(0.0, cost - earlier[1]))
-        for model, (tokens, cost) in now.items()
-        for earlier in [before.get(model, (NO_TOKENS, 0.0))]
-    }
+    """Return how much each model's tokens and cost have grown since `before`."""
+    growth: Shares = {}
+    for model, (tokens, cost) in now.items():
+        earlier_tokens, earlier_cost = before.get(model, (NO_TOKENS, 0.0))
+        growth[model] = tokens.beyond(earlier_tokens), max(0.0, cost - earlier_cost)
+    return growth
 
 
 def _tokens(shares: Shares) -> Tokens:

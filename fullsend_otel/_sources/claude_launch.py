@@ -37,7 +37,7 @@ _SUBCOMMANDS = frozenset(
 )
 # How far one reply may go beyond the output that the gate has room for, as a share of the limit.
 _OVERSHOOT = 0.2
-# Opus's, which a subagent may use whatever the main model is.
+# The price of Opus, which a subagent may use whatever the main model is.
 _LEAST_USD_PER_OUTPUT_TOKEN = 25e-6
 # Claude Code's own output limits: the highest, and that of the older, smaller models.
 _HIGHEST_LIMIT, _OLDER_LIMIT = 128_000, 32_000
@@ -53,20 +53,21 @@ def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     if _PLUGINS in os.environ:  # An outer run's copy of the hook would give the note twice.
         variables[_PLUGINS] = os.pathsep.join(_user_plugins(settings.given_env))
 
-    ours, theirs = {**proxy.variables, **variables}, {**launch_variables(argv), **settings.env}
-    outranked = {name: ours[name] for name in (ours.keys() & theirs.keys()) - {_PLUGINS}}
+    ours = {**proxy.variables, **variables}
+    theirs = {**launch_variables(argv), **settings.env}
+    overridden = {name: ours[name] for name in (ours.keys() & theirs.keys()) - {_PLUGINS}}
     hooks = _hooks() if _needs_the_hook(settings, proxy) else {}
-    if outranked or hooks:
+    if overridden or hooks:
         # In a file, as other users can read a command line, and the proxy's URL has a password.
         path = proxy.folder / "claude-settings.json"
         with suppress(OSError):
-            path.write_text(json.dumps(settings.given_with(outranked, hooks)))
+            path.write_text(json.dumps(settings.given_with(overridden, hooks)))
             argv = with_flag(argv, "--settings", str(path))
     return Launch(argv, variables)
 
 
 def refuses_our_flags(arguments: Sequence[str]) -> bool:
-    """Whether these arguments name a subcommand, which has flags of its own."""
+    """Return whether these arguments name a subcommand, which has flags of its own."""
     return not _SUBCOMMANDS.isdisjoint(possible_subcommands(arguments))
 
 
@@ -82,9 +83,11 @@ def launch_script(argv: Sequence[str], proxy: BehindProxy) -> Launch:
 def _limiting_variables(
     arguments: Sequence[str], settings: ClaudeSettings, proxy: BehindProxy
 ) -> dict[str, str]:
+    """Return the variables that turn off background work and, if needed, limit each reply."""
     if not proxy.is_limited:
         return {}
-    env, variables = settings.whole_env, {_NO_BACKGROUND: "1"}
+    env = settings.whole_env
+    variables = {_NO_BACKGROUND: "1"}
     model = flag_value(arguments, "--model") or env.get("ANTHROPIC_MODEL") or settings.model
     limit = _output_limit(label(model), proxy) if _signs_its_requests(env) else math.inf
     if limit < _HIGHEST_LIMIT:
@@ -96,8 +99,9 @@ def _limiting_variables(
 
 
 def _output_limit(model: str, proxy: BehindProxy) -> float:
-    """The longest reply that cannot pass the run's limit by more than `_OVERSHOOT`."""
-    model, usd_per_token = model.removesuffix("[1m]"), _LEAST_USD_PER_OUTPUT_TOKEN
+    """Return the longest reply that cannot pass the run's limit by more than `_OVERSHOOT`."""
+    model = model.removesuffix("[1m]")
+    usd_per_token = _LEAST_USD_PER_OUTPUT_TOKEN
     if not re.fullmatch(r"|default|opus(plan)?|sonnet|haiku", model):
         price = proxy.price_of(model, STANDARD) or CAUTIOUS
         usd_per_token = max(usd_per_token, price.base.output / 1e6)
@@ -105,7 +109,7 @@ def _output_limit(model: str, proxy: BehindProxy) -> float:
 
 
 def _signs_its_requests(env: Mapping[str, str]) -> bool:
-    """Whether its requests will carry a checksum or a signature, and so cannot be edited."""
+    """Return whether Claude Code's requests will have a checksum or signature, which bars edits."""
     if is_on(env, "CLAUDE_CODE_USE_BEDROCK") or is_on(env, "CLAUDE_CODE_USE_MANTLE"):
         return not env.get("AWS_BEARER_TOKEN_BEDROCK")
     if is_on(env, "CLAUDE_CODE_USE_VERTEX") or is_on(env, "CLAUDE_CODE_USE_FOUNDRY"):
@@ -129,7 +133,7 @@ def _hooks() -> Json:
 
 
 def _plugin_variables(settings: ClaudeSettings, proxy: BehindProxy) -> dict[str, str]:
-    """The variable that loads the hook as a plugin, for when --settings cannot be given."""
+    """Return the variable that loads the hook as a plugin, for when --settings cannot be given."""
     if settings.forbids_plugin_folders or not _needs_the_hook(settings, proxy):
         return {}
     return {_PLUGINS: os.pathsep.join([*_user_plugins(settings.given_env), str(_PLUGIN)])}

@@ -40,7 +40,8 @@ class ClaudeSettings:
         self._managed = [_read(path) for path in managed]
         self._layers = [{"env": state.get("env")}, *own, self._given, *self._managed]
         # The environment that it is given, what the settings lay over that, and the two together.
-        self.given_env, self.env = env, _variables(self._layers)
+        self.given_env = env
+        self.env = _variables(self._layers)
         self.whole_env = {**env, **self.env}
 
     @property
@@ -50,15 +51,16 @@ class ClaudeSettings:
 
     @property
     def model(self) -> object:
+        """The `model` of the strongest settings that have one, or None."""
         return next((layer["model"] for layer in reversed(self._layers) if "model" in layer), None)
 
     @property
     def forbids_plugin_folders(self) -> bool:
-        """Whether Claude Code would refuse to start if it were given one."""
+        """Whether Claude Code would refuse to start if it were given a plugin folder."""
         return any(layer.get("disableSideloadFlags") for layer in self._managed)
 
     def given_with(self, env: Mapping[str, str], hooks: Json) -> Json:
-        """The user's own --settings, with these variables and hooks added."""
+        """Return the user's own --settings, with these variables and hooks added."""
         merged = dict(table(self._given.get("hooks")))
         for event, ours in hooks.items():
             theirs = merged.get(event)
@@ -67,7 +69,7 @@ class ClaudeSettings:
 
 
 def managed_files() -> Iterator[Path]:
-    """Where an administrator may have put settings on this machine, weakest first."""
+    """Yield the paths where an administrator may have put settings, weakest first."""
     for folder in map(Path, _MANAGED_FOLDERS):
         with suppress(OSError):
             parts = sorted(folder.glob("managed-settings.d/*.json"))
@@ -75,21 +77,22 @@ def managed_files() -> Iterator[Path]:
 
 
 def _trusts_this_project(arguments: Sequence[str], state: Json) -> bool:
-    """Whether Claude Code will load the project's settings without asking first.
+    """Return whether Claude Code will load the project's settings without asking first.
 
     A project that is not yet trusted must not choose where the key is sent.
     """
     if not os.isatty(0) or {"-p", "--print"} & set(arguments):
         return True
     with suppress(OSError):
-        projects, here = table(state.get("projects")), Path.cwd()
+        projects = table(state.get("projects"))
+        here = Path.cwd()
         entries = (table(projects.get(str(folder))) for folder in (here, *here.parents))
         return any(entry.get("hasTrustDialogAccepted") for entry in entries)
     return False
 
 
 def _can_be_moved(settings: Json) -> bool:
-    """Whether these settings were read, and would mean the same in a file in another folder."""
+    """Return whether these settings were read, and would mean the same in another folder."""
     has_paths = "sandbox" in settings or _RELATIVE_RULE.search(str(settings.get("permissions")))
     return bool(settings) and not has_paths
 
@@ -99,7 +102,7 @@ def _variables(layers: Iterable[Json]) -> dict[str, str]:
 
 
 def _read(path: Path) -> Json:
-    """The settings in a file. A bad file gives none, and is left for Claude Code to report."""
+    """Return the settings in a file. A bad file gives none, and Claude Code will report it."""
     with suppress(OSError, ValueError):
         if path.is_file():
             return json_object(path.read_bytes())

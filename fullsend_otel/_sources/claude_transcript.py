@@ -15,6 +15,8 @@ _READ_SECONDS, _SEARCH_SECONDS = 0.04, 0.2
 
 
 class Transcript:
+    """Follows the transcript files of one Claude Code session."""
+
     def __init__(self, session: str, env: Mapping[str, str]) -> None:
         self.session = session
         self._projects = claude_folder(env) / "projects"
@@ -23,7 +25,10 @@ class Transcript:
         self._next_read = 0.0
 
     def new_replies(self, at_once: bool) -> Iterator[Json]:
-        """Those of subagents too."""
+        """Yield the messages with usage that the session and its subagents have added.
+
+        The files are read only at intervals, unless `at_once` is true.
+        """
         is_due = at_once or time.monotonic() >= self._next_read
         if not is_due or not re.fullmatch(r"[\w-]+", self.session):
             return

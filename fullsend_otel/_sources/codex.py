@@ -1,7 +1,7 @@
-"""Codex. Its output has no cost or model, and usage only at a turn's end, summed over the thread.
+"""Reads Codex's output, and the rollout files of its threads and their subagents.
 
-Its rollout file has the model and every request, so that is read too, and so are those of its
-subagents.
+The output has no cost or model, and usage only at a turn's end, summed over the thread. A rollout
+file has the model and every request.
 """
 
 from __future__ import annotations
@@ -43,6 +43,8 @@ _REROUTED = re.compile(r"model rerouted: ([\w.:/-]+) -> ([\w.:/-]+)")
 
 
 class Codex(Runtime):
+    """The reader of the output of `codex exec --json`."""
+
     name = "codex"
     output_flags = "exec --json"
     permission_flags = "--sandbox workspace-write"
@@ -108,19 +110,22 @@ class Codex(Runtime):
     def tool_parts(self, kind: str, event: Json) -> Iterator[ToolPart]:
         item = table(event.get("item"))
         if kind == "item.completed" and label(item.get("type")) in _TOOLS:
-            # Only these show both the call and its result. The others stay unlike, by their ids.
+            # Only these show both the call and its result. The others keep their ids, so that no
+            # two of them look like a repeat.
             is_whole = item["type"] in ("command_execution", "mcp_tool_call")
             yield ToolPart("", item | {"id": None} if is_whole else item)
-            yield ToolPart("", None, True)
+            yield ToolPart("", None, is_result=True)
 
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         if kind == "thread.started" or not self._threads:
-            thread_id, self._answered = label(event.get("thread_id")), False
+            thread_id = label(event.get("thread_id"))
+            self._answered = False
             known = self._threads.pop(thread_id, None)
             self._threads[thread_id] = known or Conversation(thread_id, self.invocation, self.model)
         latest = next(reversed(self._threads.values()))
         if kind in ("thread.started", "turn.started"):
-            self.finished, latest.mid_turn = False, True
+            self.finished = False
+            latest.mid_turn = True
             self._turns += 1
         elif kind in ("item.started", "item.completed"):
             yield from self._item(kind, table(event.get("item")), latest)
@@ -167,7 +172,7 @@ class Codex(Runtime):
             yield ToolStart(item_id, label(item.get("tool")) or tool)
         if kind == "item.completed":
             self._running.discard(item_id)
-            yield ToolEnd(item_id, item.get("status") in ("failed", "declined"))
+            yield ToolEnd(item_id, failed=item.get("status") in ("failed", "declined"))
             yield Counts(tool_calls=max(0, len(tables(item.get("changes"))) - 1))
             if item.get("status") == "declined":
                 self.denied.add(tool)
@@ -177,6 +182,7 @@ class Codex(Runtime):
                 yield Request(thread.model, turns=0, billing=thread.billing, details=search)
 
     def _turn_end(self, candidates: list[Conversation], total: Tokens) -> Iterator[UsageEvent]:
+        """End the turn of the thread that `total` fits best, as the event names no thread."""
         yield from self._catch_up(candidates)
         if not total.total and len(candidates) > 1:
             return  # nothing says which one has ended, so all are still followed
@@ -198,7 +204,8 @@ class Codex(Runtime):
                 yield from thread.poll(must_exist=must_exist)
             for new in sorted(thread.subagents - self._subagents.keys() - self._threads.keys()):
                 subagent = Conversation(new, self.invocation, thread.model, is_subagent=True)
-                subagent.billing, self._subagents[new] = thread.billing, subagent
+                subagent.billing = thread.billing
+                self._subagents[new] = subagent
                 threads.append(subagent)
 
     def _catch_up(self, threads: Iterable[Conversation]) -> Iterator[UsageEvent]:

@@ -29,6 +29,8 @@ _TORN = Unseen("a line of Codex's rollout file that held usage is torn, and coul
 
 
 class Conversation:
+    """Counts one Codex thread's usage once, though its rollout file and the output both show it."""
+
     def __init__(
         self, thread_id: str, invocation: Invocation, model: str, is_subagent: bool = False
     ) -> None:
@@ -49,22 +51,30 @@ class Conversation:
         self._counted: Tokens = invocation.memory.get(f"codex {thread_id}", NO_TOKENS)
         self._charged_this_turn = self._ended_with_total = self._has_records = False
         self._awaits_response = True
-        # Output that is held back can be turns behind the rollout file.
+        # The totals that were charged from the rollout file, and that the output has yet to show.
+        # Output that is held back can be turns behind the file.
         self._charged_ahead: set[Tokens] = set()
         self._records = Recent()
-        self._tool_calls, self._role = ToolCalls(), ""
+        self._tool_calls = ToolCalls()
+        self._role = ""
 
     @property
     def lacks_usage(self) -> bool:
+        """Whether the thread may have made a request whose usage has not been seen."""
         if self.rollout.path is None:
             return self.mid_turn or not self._ended_with_total
         return self._awaits_response and (self.mid_turn or self.is_subagent)
 
     @property
     def rollout_has_usage(self) -> bool:
+        """Whether the rollout file has shown any usage."""
         return self._has_records or bool(self.rollout_total.total)
 
     def poll(self, *, must_exist: bool = False) -> Iterator[UsageEvent]:
+        """Yield the usage that the rollout file has gained, and note the thread's new subagents.
+
+        With `must_exist`, the search for files does not wait for its interval.
+        """
         search = self.rollout.may_search(now=must_exist)
         entries = list(self.rollout.new_entries(search))
         self._has_records |= any(entry.get("type") == "token_usage_record" for entry in entries)
@@ -86,6 +96,7 @@ class Conversation:
             self.subagents.update(self.rollout.new_subagents(self._invocation.start_ns))
 
     def end_turn(self, total: Tokens) -> Iterator[UsageEvent]:
+        """End a turn, and yield the part of the output's `total` that is not yet charged."""
         self._ended_with_total = bool(total.total)
         if total in self._charged_ahead:
             self._charged_ahead = {each for each in self._charged_ahead if not total.covers(each)}
@@ -102,12 +113,16 @@ class Conversation:
         self.rerouted = {}
 
     def note_subagents(self, item: Json) -> None:
+        """Remember the ids of the subagents' threads that an item names."""
         receivers = item.get("receiver_thread_ids")
         ids = [item.get("agent_thread_id"), *(receivers if type(receivers) is list else ())]
         self.subagents.update(filter(None, map(label, ids)))
 
     def _record(self, record: Json, ours: bool) -> Iterator[Request]:
-        """One request's own usage. A fork's file may repeat those of the thread that it forked."""
+        """Charge one request's own usage record.
+
+        A fork's file may repeat the records of the thread that it forked.
+        """
         tokens = tokens_in(table(record.get("usage")))
         total = tokens_in(table(record.get("thread_token_usage")))
         response_id = label(record.get("response_id"))
@@ -120,33 +135,47 @@ class Conversation:
                 yield replace(request, id=response_id)
 
     def _total(self, info: Json, ours: bool) -> Iterator[Request]:
-        """The thread's total so far, which is all that older versions of Codex write."""
-        if not (total := tokens_in(table(info.get("total_token_usage")))).total:
+        """Charge the growth of the thread's total, which is all that older Codex versions write."""
+        total = tokens_in(table(info.get("total_token_usage")))
+        if not total.total:
             return
-        self.rollout_total, tokens = total, total.beyond(self._counted)
+        self.rollout_total = total
+        tokens = total.beyond(self._counted)
         if not ours:
             self._counted = total
             return
         self._charged_ahead.add(total)
         # The first total of a fork includes the history that it inherited.
         last = tokens_in(table(info.get("last_token_usage")))
-        tokens = last if last.total and tokens.covers(last) else tokens
+        if last.total and tokens.covers(last):
+            tokens = last
         yield from self._charge(NO_TOKENS if self._has_records else tokens, total, self.model)
 
     def _charge(
         self, tokens: Tokens, total: Tokens, model: str, summed: bool = False
     ) -> Iterator[Request]:
+        """Yield a request for `tokens`, and remember that the thread is counted up to `total`."""
         self._counted += total.beyond(self._counted)
         if self._id:
             self._invocation.memory[f"codex {self._id}"] = self._counted
         if tokens.total:
-            self._charged_this_turn, self._awaits_response = True, False
-            model = self.charged_model = self.rerouted.get(model, model)
-            turns = int(not self.is_subagent)
-            subagent_id = self._id if self.is_subagent else ""
-            context = Context(f"codex {self._id}", subagent_id, self._role, self._tool_calls.take())
-            request = Request(model, tokens, turns=turns, summed=summed, billing=self.billing)
-            yield replace(request, context=context)
+            self._charged_this_turn = True
+            self._awaits_response = False
+            self.charged_model = self.rerouted.get(model, model)
+            context = Context(
+                f"codex {self._id}",
+                subagent_id=self._id if self.is_subagent else "",
+                subagent_type=self._role,
+                results=self._tool_calls.take(),
+            )
+            yield Request(
+                self.charged_model,
+                tokens,
+                turns=0 if self.is_subagent else 1,
+                summed=summed,
+                billing=self.billing,
+                context=context,
+            )
 
     def _note_settings(self, kind: str, payload: Json) -> None:
         if kind == "task_started":
@@ -175,15 +204,16 @@ class Conversation:
         elif kind.endswith("_call_output"):
             self._tool_calls.returned(payload.get("call_id"), payload.get("output"))
             self._awaits_response = True
-            refused = self.read_only and _REFUSED_WRITE.search(str(payload.get("output")))
-            self.write_refused |= bool(refused)
+            if self.read_only and _REFUSED_WRITE.search(str(payload.get("output"))):
+                self.write_refused = True
 
 
 def tokens_in(usage: Json) -> Tokens:
+    """Return the tokens in one of Codex's usage objects, whose input includes the cache."""
     return Tokens.from_prompt(
-        count(usage.get("input_tokens")),
-        count(usage.get("output_tokens")),
-        count(usage.get("cached_input_tokens")),
-        count(usage.get("cache_write_input_tokens")),
-        count(usage.get("reasoning_output_tokens")),
+        prompt=count(usage.get("input_tokens")),
+        output=count(usage.get("output_tokens")),
+        cache_read=count(usage.get("cached_input_tokens")),
+        cache_write=count(usage.get("cache_write_input_tokens")),
+        reasoning=count(usage.get("reasoning_output_tokens")),
     )

@@ -40,11 +40,12 @@ def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
 
 
 def _config_layers(argv: Sequence[str]) -> Iterator[Json]:
-    """The configurations that Codex is sure to load, weakest first.
+    """Yield the configurations that Codex is sure to load, weakest first.
 
-    It refuses a flag for a server that none of its configurations has.
+    Codex refuses a flag for a server that none of its configurations has.
     """
-    arguments, env = launched(argv)[1], launch_environment(argv, os.environ)
+    arguments = launched(argv)[1]
+    env = launch_environment(argv, os.environ)
     yield _read(Path("/etc/codex/config.toml"))
     if not ("--ignore-user-config" in arguments or changes_folder(argv)):
         folder = codex_folder(env)
@@ -65,7 +66,7 @@ def _is_trusted(project: Path, user_config: Json) -> bool:
 
 
 def _project_folders(arguments: Sequence[str]) -> list[Path]:
-    """The folders from the repository's root down to the folder that Codex works in."""
+    """Return the folders from the repository's root down to the folder that Codex works in."""
     with suppress(OSError):
         here = Path(flag_value(arguments, "-C", "--cd") or ".").resolve()
         folders = [] if "--worktree" in arguments else [here, *here.parents]

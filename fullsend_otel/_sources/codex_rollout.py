@@ -24,8 +24,12 @@ TORN: Json = {"type": "torn"}
 
 
 class Rollout:
+    """Finds and follows one thread's rollout file.
+
+    With no `env`, the output was recorded elsewhere, and there is no file to find.
+    """
+
     def __init__(self, thread_id: str, env: Mapping[str, str] | None) -> None:
-        """With no `env`, the output was recorded elsewhere, and there is no file to find."""
         self.path: Path | None = None
         self._id = thread_id
         self._sessions: Path | None = None
@@ -36,12 +40,17 @@ class Rollout:
             self._sessions = codex_folder(env) / "sessions"
 
     def may_search(self, now: bool) -> bool:
+        """Return whether a search for files is due, as it always is with `now`.
+
+        If it is, the wait for the next one starts.
+        """
         if not now and time.monotonic() < self._next_search:
             return False
         self._next_search = time.monotonic() + _SEARCH_SECONDS
         return True
 
     def new_entries(self, search: bool) -> Iterator[Json]:
+        """Yield the new entries that matter. With `search`, look for the file if it is unknown."""
         try:
             if self.path is None and self._sessions and search:
                 self.path = next(self._sessions.glob(f"**/rollout-*-{self._id}.jsonl"), None)
@@ -55,13 +64,17 @@ class Rollout:
             self.path = None
 
     def new_subagents(self, since_ns: int) -> Iterator[str]:
-        """Threads whose files name this one as their parent. No event tells of a review's."""
+        """Yield the ids of new threads whose files name this one as their parent.
+
+        No event tells of the subagent that a review starts.
+        """
         if not (self.path and self._sessions):
             return
         for folder in {self.path.parent, self._sessions / time.strftime("%Y/%m/%d")}:
             with suppress(OSError):
                 for name in set(os.listdir(folder)) - self._examined:
-                    path, header = folder / name, b"{}\n"
+                    path = folder / name
+                    header = b"{}\n"
                     if path.is_file() and path.stat().st_mtime_ns > since_ns - 10**9:
                         with path.open("rb") as file:
                             header = file.readline()
@@ -73,6 +86,7 @@ class Rollout:
 
 
 def written_before(entry: Json, time_ns: int) -> bool:
+    """Return whether an entry's timestamp is before `time_ns`. With none, it is not."""
     try:
         written = datetime.fromisoformat(label(entry.get("timestamp"))).timestamp()
     except ValueError:

@@ -34,12 +34,17 @@ _RESET = re.compile(
 
 
 class DeadEnd(NamedTuple):
+    """A failure that no retry can mend: its cause, and what the user can do about it."""
+
     cause: str
     advice: str
 
 
 def dead_end(error_text: str, resets_at: float = 0) -> DeadEnd | None:
-    """`error_text` is the agent's error, and `resets_at` when the limit that it hit resets."""
+    """Return the failure that an agent's error tells of, or None if a retry may get past it.
+
+    `resets_at` is when the limit that the agent hit resets, in Unix time, or 0 if it is not known.
+    """
     text = error_text[:4000].strip()
     if _BAD_KEY.search(text):
         return DeadEnd("its key or login was refused", "correct the key or log in, then run again")
@@ -48,7 +53,8 @@ def dead_end(error_text: str, resets_at: float = 0) -> DeadEnd | None:
     if time.time() + _SHORT_WAIT_SECONDS < resets_at < 1e11:
         when = f" at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
     elif _USAGE_LIMIT.search(text) and not resets_at:
-        when = reset[1] if (reset := _RESET.search(text)) and re.search(r"\d", reset[1]) else ""
+        reset = _RESET.search(text)
+        when = reset[1] if reset and re.search(r"\d", reset[1]) else ""
     else:
         return None
     cause = "it has reached a usage limit" + (f", which resets{when}" if when else "")

@@ -52,6 +52,8 @@ Found = Json | Inline | Torn | Notice | Unseen | str
 
 
 class Documents:
+    """Finds the JSON objects in a stream of output, and drops those in a Markdown code fence."""
+
     def __init__(self) -> None:
         self.keep_text = self.has_text = False
         self._partial = bytearray()
@@ -63,13 +65,14 @@ class Documents:
         self._quoted_since = 0.0
 
     def from_chunk(self, chunk: bytes) -> Iterator[Found]:
-        """What `chunk` completes. Only a line feed ends a line."""
+        """Yield what is found in the lines that `chunk` completes. Only a line feed ends a line."""
         lines = io.BytesIO(chunk).readlines()  # several times as fast as `split`
         rest = lines.pop() if lines and not chunk.endswith(b"\n") else b""
         if lines and (self._partial or self._skipping):
-            yield from self._keep(lines[0])
+            yield from self._buffer(lines[0])
             lines[0] = bytes(self._partial)
-            self._partial, self._skipping = bytearray(), False
+            self._partial = bytearray()
+            self._skipping = False
         for line in lines:
             if len(line) > MAX_LINE_BYTES:
                 yield _too_long(line)
@@ -81,46 +84,57 @@ class Documents:
                 except (ValueError, RecursionError):
                     pass
             yield from self._other_line(line.removesuffix(b"\n").decode("utf-8-sig", "replace"))
-        yield from self._keep(rest)
+        yield from self._buffer(rest)
 
     def overdue(self) -> list[Found]:
-        """What a fence has held back for too long."""
-        return self._unquote() if time.monotonic() - self._quoted_since > _QUOTE_SECONDS else []
+        """Return what an open fence has held back for too long to be a quotation."""
+        return self._release() if time.monotonic() - self._quoted_since > _QUOTE_SECONDS else []
 
     def close(self) -> list[Found]:
+        """Return all that is still buffered or held back, once the output has ended."""
         last = list(self.from_chunk(b"\n")) if self._partial else []
-        return last + self._unquote() + self._abandon_indented()
+        return last + self._release() + self._abandon_indented()
 
-    def _keep(self, part: bytes) -> list[Found]:
+    def _buffer(self, part: bytes) -> list[Found]:
+        """Add to the unfinished line. If it grows too long, skip it and return a warning."""
         if self._skipping:
             return []
         self._partial += part
         if len(self._partial) <= MAX_LINE_BYTES:
             return []
-        start, self._partial, self._skipping = bytes(self._partial[:1]), bytearray(), True
+        start = bytes(self._partial[:1])
+        self._partial = bytearray()
+        self._skipping = True
         return [_too_long(start)]
 
     def _other_line(self, line: str) -> list[Found]:
+        """Return what is found in a line that is not one plain JSON object outside a fence."""
         if "\x1b" in line:
             line = _ESCAPE.sub("", line)
         if fence := _FENCE.fullmatch(line.strip()):
-            self._hold(found := self._abandon_indented())
+            found = self._abandon_indented()
+            self._hold_back(found)
             if self._quoted is None or fence[1]:
-                found += self._unquote()
-                self._quoted, self._quoted_since = [], time.monotonic()
+                found += self._release()
+                self._quoted = []
+                self._quoted_since = time.monotonic()
             else:
                 self._quoted = None
             return found + self._text(line)
         found = self._objects(line)
-        self._hold(found)
-        return found + self._unquote() if len(self._quoted or ()) > _QUOTE_OBJECTS else found
+        self._hold_back(found)
+        if self._quoted and len(self._quoted) > _QUOTE_OBJECTS:
+            return found + self._release()
+        return found
 
-    def _hold(self, found: list[Found]) -> None:
+    def _hold_back(self, found: list[Found]) -> None:
+        """Inside a fence, move all but plain text out of `found` until the fence's end is known."""
         if self._quoted is not None:
             self._quoted += [each for each in found if type(each) is not str]
             found[:] = [each for each in found if type(each) is str]
 
-    def _unquote(self) -> list[Found]:
+    def _release(self) -> list[Found]:
+        """Treat the open fence as no quotation, and return what it has held back."""
         held, self._quoted = self._quoted or [], None
         return held
 
@@ -143,30 +157,36 @@ class Documents:
             return found
         if '"' not in stripped:
             return found + self._text(line)
-        return found + ((stripped[0] in "{[" and _whole(stripped)) or self._pieces(line))
+        if stripped[0] in "{[" and (whole := _whole(stripped)):
+            return found + whole
+        return found + self._pieces(line)
 
     def _abandon_indented(self) -> list[Found]:
         lines, self._indented = self._indented, []
         return [each for line in lines for each in self._pieces(line)]
 
     def _pieces(self, line: str) -> list[Found]:
-        """The whole objects in a line that holds something else as well."""
+        """Return the whole objects in a line that holds something else as well, and its text."""
         found: list[Found] = []
-        rest, taken, position, tries = "", 0, 0, _TRIES_PER_LINE
+        rest = ""  # the text outside the objects
+        taken = position = 0
+        tries = _TRIES_PER_LINE
         end = len(line.rstrip())
         while tries and (start := _OBJECT.search(line, position)):
             try:
                 event, position = LENIENT.raw_decode(line, start.start())
             except (ValueError, RecursionError):
-                position, tries = start.end(), tries - 1
+                position = start.end()
+                tries -= 1
                 continue
-            before, taken = line[taken : start.start()], position
+            before = line[taken : start.start()]
+            taken = position
             after_prose = bool(_PROSE_END.search(before[-60:]))
             found.append(Inline(event, after_prose, ends_line=position == end))
             rest += before
         rest += line[taken:]
         if _SIGN_OF_USAGE.search(rest):
-            found.append(Torn('"total_c' in rest))
+            found.append(Torn(names_a_total='"total_c' in rest))
         quotes = any(type(each) is Inline and each.after_prose for each in found)
         return self._text(line if quotes else rest) + found
 
@@ -176,6 +196,7 @@ class Documents:
 
 
 def _whole(text: str) -> list[Found]:
+    """Return the objects in a text that is one JSON object or array, or else nothing."""
     try:
         value = LENIENT.decode(text)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Gemini CLI. Tokens come once, in the final result, and there is no cost."""
+"""Reads Gemini CLI's output. Tokens come once, in the final result, and there is no cost."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _NEED_PERMISSION = ("write_file", "replace", "run_shell_command")
 
 
 class Gemini(Runtime):
+    """The reader of Gemini CLI's `json` and `stream-json` output."""
+
     name = "gemini"
     output_flags = "--output-format stream-json"
     unattended_words = ("-p", "--prompt")
@@ -86,19 +88,22 @@ class Gemini(Runtime):
         call_id = event.get("tool_id")
         if kind == "tool_use":
             yield ToolPart(call_id, [event.get("tool_name"), event.get("parameters")])
-        elif kind == "tool_result":  # A result that it does not show is like no other.
-            yield ToolPart(call_id, event.get("output") or event.get("error") or call_id, True)
+        elif kind == "tool_result":
+            # The id stands in for a result that is not shown, so that it never looks like a repeat.
+            content = event.get("output") or event.get("error") or call_id
+            yield ToolPart(call_id, content, is_result=True)
 
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         self._at_work = kind in ("message", "tool_use", "tool_result")
         if kind == "init":
-            self.model, self.finished = label(event.get("model")), False
+            self.model = label(event.get("model"))
+            self.finished = False
             self._awaited_results += 1
             if self.invocation.hard_cap:
                 yield _NOT_LIVE
         elif kind == "tool_result":
             self._answering = False
-            yield ToolEnd(label(event.get("tool_id")), event.get("status") == "error")
+            yield ToolEnd(label(event.get("tool_id")), failed=event.get("status") == "error")
             self._note_denial(table(event.get("error")))
         elif kind == "tool_use" or (kind == "message" and event.get("role") == "assistant"):
             printed_again = self.finished and self._awaited_results <= 0
@@ -108,8 +113,10 @@ class Gemini(Runtime):
             if kind == "tool_use":
                 yield ToolStart(label(event.get("tool_id")), label(event.get("tool_name")))
         elif kind == "result" or (not kind and self.recognises(kind, event)):
-            self.finished, self._answering = True, False
-            self._awaited_results -= bool(kind)
+            self.finished = True
+            self._answering = False
+            if kind == "result":  # --output-format json prints no `init`, so none was awaited
+                self._awaited_results -= 1
             failed = event.get("status") == "error" or event.get("error")
             self.error = "gemini reported an error" if failed else ""
             self.error_text = str(event.get("error"))
@@ -138,7 +145,7 @@ class Gemini(Runtime):
             requests = count(table(usage.get("api")).get("totalRequests"))
             yield Request(
                 label(model),
-                Tokens.from_prompt(prompt, output, cached, reasoning=output - answer),
+                Tokens.from_prompt(prompt, output, cache_read=cached, reasoning=output - answer),
                 turns=requests,
                 summed=requests != 1,
             )

@@ -37,13 +37,14 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\d?>&\d""", re.DOTALL)
 
 
 def launched(argv: Sequence[str]) -> tuple[str, Sequence[str]]:
-    """The name of the program, and its own arguments."""
+    """Return the name of the program that a command line really runs, and its own arguments."""
     return _parse(argv)[1:]
 
 
 def launch_variables(argv: Sequence[str]) -> dict[str, str]:
-    """The variables that the launchers set for the program. One that they unset is empty."""
-    words, variables = _parse(argv)[0], {}
+    """Return the variables that the launchers set for the program. One that they unset is empty."""
+    words = _parse(argv)[0]
+    variables = {}
     for before, word in zip(["", *words], words, strict=False):
         if assignment := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL):
             variables[assignment[1]] = os.path.expanduser(os.path.expandvars(assignment[2]))
@@ -53,12 +54,12 @@ def launch_variables(argv: Sequence[str]) -> dict[str, str]:
 
 
 def launch_environment(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
-    """The program's environment, if the command line is started with `env`."""
+    """Return the program's environment, if the command line is started in the environment `env`."""
     return {**env, **launch_variables(argv)}
 
 
 def clears_environment(argv: Sequence[str]) -> bool:
-    """Whether a launcher keeps our variables from the program, as `sudo` and `env -i` do."""
+    """Return whether a launcher keeps our variables from the program, as `sudo` and `env -i` do."""
     words = [PurePath(word).name for word in _parse(argv)[0]]
     if "sudo" in words and not {"-E", "--preserve-env"} & {*words}:
         return True
@@ -66,11 +67,12 @@ def clears_environment(argv: Sequence[str]) -> bool:
 
 
 def changes_folder(argv: Sequence[str]) -> bool:
+    """Return whether a launcher starts the program in another folder, as `env -C` does."""
     return any(word.partition("=")[0] in ("-C", "--chdir") for word in _parse(argv)[0])
 
 
 def possible_subcommands(arguments: Sequence[str]) -> list[str]:
-    """The first argument that is no flag and, where that may be a flag's value, the next ones."""
+    """Return the first argument that is no flag and, while that may be a flag's value, the next."""
     found = []
     for before, word in zip(["", *arguments], arguments, strict=False):
         if word == "--":
@@ -83,18 +85,22 @@ def possible_subcommands(arguments: Sequence[str]) -> list[str]:
 
 
 def _parse(argv: Sequence[str]) -> tuple[list[str], str, Sequence[str]]:
-    """The launchers' words, the name of the program, and its own arguments."""
-    words, index = list(argv), 0
+    """Split a command line into the launchers' words, the program's name, and its own arguments."""
+    words = list(argv)
+    index = 0
     earlier: list[str] = []
     takes_value: list[str] | None = None  # until a launcher is met
     while index < len(words):
         word, name = words[index], PurePath(words[index]).name
         if script := _simple_script(words[index:]):
             earlier += words[:index]
-            words, takes_value, index = script, [], 0
+            words = script
+            takes_value = []
+            index = 0
             continue
         if takes_value is not None and (word in takes_value or _SKIPPED.fullmatch(word)):
-            index += word in takes_value
+            if word in takes_value:
+                index += 1  # skip the option's value too
         elif name in _LAUNCHERS:
             takes_value = _LAUNCHERS[name].split()
         else:
@@ -106,12 +112,12 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], str, Sequence[str]]:
 
 
 def with_flag(argv: Sequence[str], flag: str, value: str) -> Sequence[str]:
-    """`argv` with this value for a flag of the launched program."""
+    """Return `argv` with this value for a flag of the launched program."""
     return with_words(without_flags(argv, {flag: True}), flag, value)
 
 
 def with_words(argv: Sequence[str], *words: str) -> Sequence[str]:
-    """`argv` with more arguments for the launched program, before any `--`."""
+    """Return `argv` with more arguments for the launched program, before any `--`."""
     own = list(launched(argv)[1])
     if _simple_script(argv[-3:]):
         # The shell has yet to expand the script, so it is only added to. The last flag counts.
@@ -121,9 +127,10 @@ def with_words(argv: Sequence[str], *words: str) -> Sequence[str]:
 
 
 def with_words_after(argv: Sequence[str], flags: Sequence[str], *words: str) -> Sequence[str]:
-    """`argv` with more arguments right after the last of these flags and its value, if it has one.
+    """Return `argv` with more arguments right after the last of these flags and its value.
 
-    A script that has such a flag is left as it is.
+    With none of the flags, the arguments go where `with_words` puts them. A script that has such a
+    flag is left as it is.
     """
     own = list(launched(argv)[1])
     own_flags = own[: own.index("--")] if "--" in own else own
@@ -137,11 +144,12 @@ def with_words_after(argv: Sequence[str], flags: Sequence[str], *words: str) -> 
 
 
 def without_flags(argv: Sequence[str], takes_value: Mapping[str, bool]) -> Sequence[str]:
-    """`argv` without these flags of the launched program. A script is left as it is."""
+    """Return `argv` without these flags of the launched program. A script is left as it is."""
     own = [] if _simple_script(argv[-3:]) else list(launched(argv)[1])
     kept = list(argv[: len(argv) - len(own)])
     while own and own[0] != "--":
-        flag, equals, _ = (word := own.pop(0)).partition("=")
+        word = own.pop(0)
+        flag, equals, _ = word.partition("=")
         if flag not in takes_value:
             kept.append(word)
         elif takes_value[flag] and not equals and own and not own[0].startswith("-"):
@@ -150,12 +158,13 @@ def without_flags(argv: Sequence[str], takes_value: Mapping[str, bool]) -> Seque
 
 
 def flag_value(arguments: Sequence[str], *names: str) -> str | None:
-    """The value of the last of these flags, or None if there is none."""
+    """Return the value of the last of these flags, or None if there is none."""
     values = flag_values(arguments, *names)
     return values[-1] if values else None
 
 
 def flag_values(arguments: Sequence[str], *names: str) -> list[str]:
+    """Return the value of each of these flags before any `--`, in order."""
     values = []
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if word == "--":
@@ -167,13 +176,13 @@ def flag_values(arguments: Sequence[str], *names: str) -> list[str]:
 
 
 def _simple_script(words: Sequence[str]) -> list[str]:
-    """The words of the script, if this is `sh -c SCRIPT` and the script is a single command."""
+    """Return the script's words, if this is `sh -c SCRIPT` and the script is a single command."""
     if len(words) != 3 or PurePath(words[0]).name not in ("sh", "bash", "zsh", "dash"):
         return []
     script = words[2].strip()
-    if not re.fullmatch(r"-[a-z]*c", words[1]) or re.search(
-        r"[;&|()`#\n]", _QUOTED.sub("", script)
-    ):
+    if not re.fullmatch(r"-[a-z]*c", words[1]):
+        return []
+    if re.search(r"[;&|()`#\n]", _QUOTED.sub("", script)):
         return []
     try:
         return shlex.split(script.replace("\\\n", ""))

@@ -1,4 +1,4 @@
-"""opencode. Every request has its tokens and cost in `step_finish`, but no model."""
+"""Reads opencode's output. Each request has its tokens and cost in `step_finish`, but no model."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _UNFINISHED = Unseen("opencode began a step, and ended before it gave that step'
 
 
 class Opencode(Runtime):
+    """The reader of the output of `opencode run --format json`."""
+
     name = "opencode"
     output_flags = "run --format json"
     unattended_words = ("run",)
@@ -48,7 +50,8 @@ class Opencode(Runtime):
         if slash:
             self.provider, self.model = provider, model
         self._open_steps: Counter[str] = Counter()
-        self._tool_calls, self._carried = ToolCalls(), Context("")
+        self._tool_calls = ToolCalls()
+        self._step_context = Context("")
         self._failed_session: str | None = None
 
     @staticmethod
@@ -73,16 +76,17 @@ class Opencode(Runtime):
 
     def tool_parts(self, kind: str, event: Json) -> Iterator[ToolPart]:
         if kind == "tool_use":
-            state = table((part := table(event.get("part"))).get("state"))
+            part = table(event.get("part"))
+            state = table(part.get("state"))
             yield ToolPart("", [part.get("tool"), state.get("input")])
-            yield ToolPart("", [state.get("output"), state.get("error")], True)
+            yield ToolPart("", [state.get("output"), state.get("error")], is_result=True)
 
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         part, session = table(event.get("part")), label(event.get("sessionID"))
         if kind == "step_start":
             self.finished = False
             self._open_steps[session] += 1
-            self._carried = Context(session, results=self._tool_calls.take(session))
+            self._step_context = Context(session, results=self._tool_calls.take(session))
         elif kind == "step_finish":
             self.finished = part.get("reason") != "tool-calls"
             if part.get("reason") == "error":
@@ -91,7 +95,9 @@ class Opencode(Runtime):
                 self.error = ""  # a script has started opencode again
             self._open_steps[session] = max(0, self._open_steps[session] - 1)
             tokens, cost = _tokens(table(part.get("tokens"))), money(part.get("cost"))
-            context = self._carried if self._carried.conversation == session else Context(session)
+            context = self._step_context
+            if context.conversation != session:
+                context = Context(session)
             yield Request(self.model, tokens, cost, billing=Billing(self.provider), context=context)
         elif kind == "tool_use":
             call_id, tool = label(part.get("callID")), label(part.get("tool"))
@@ -99,7 +105,7 @@ class Opencode(Runtime):
             self._tool_calls.called(call_id, tool)
             self._tool_calls.returned(call_id, state.get("output"), session)
             yield ToolStart(call_id, tool)
-            yield ToolEnd(call_id, state.get("status") == "error")
+            yield ToolEnd(call_id, failed=state.get("status") == "error")
             if "rejected permission" in label(state.get("error")):
                 self.denied.add(tool)
             elif tool == "task":
@@ -121,11 +127,12 @@ class Opencode(Runtime):
 
 
 def _tokens(tokens: Json) -> Tokens:
-    cache, reasoning = table(tokens.get("cache")), count(tokens.get("reasoning"))
+    cache = table(tokens.get("cache"))
+    reasoning = count(tokens.get("reasoning"))
     return Tokens(
-        count(tokens.get("input")),
-        count(tokens.get("output")) + reasoning,
-        count(cache.get("read")),
-        count(cache.get("write")),
+        input=count(tokens.get("input")),
+        output=count(tokens.get("output")) + reasoning,
+        cache_read=count(cache.get("read")),
+        cache_write=count(cache.get("write")),
         reasoning=reasoning,
     )

@@ -11,19 +11,22 @@ from fullsend_otel._core.fields import Json, json_object
 
 
 def home(env: Mapping[str, str]) -> Path:
+    """Return the home folder of a program that runs in this environment."""
     return Path(env.get("HOME") or os.path.expanduser("~"))
 
 
 def claude_folder(env: Mapping[str, str]) -> Path:
+    """Return the folder of Claude Code's settings and transcripts."""
     return Path(env.get("CLAUDE_CONFIG_DIR") or home(env) / ".claude")
 
 
 def codex_folder(env: Mapping[str, str]) -> Path:
+    """Return the folder of Codex's configuration and rollout files."""
     return Path(env.get("CODEX_HOME") or home(env) / ".codex")
 
 
 def first_lines(folder: Path, pattern: str, since_ns: int) -> Iterator[Json]:
-    """Of the files that have changed since then, by name."""
+    """Yield the first line, as JSON, of each matching file changed since `since_ns`, by name."""
     for path in sorted(folder.glob(pattern)):
         with suppress(OSError):
             if path.is_file() and path.stat().st_mtime_ns >= since_ns:
@@ -38,6 +41,7 @@ class Tail:
         self._offsets: dict[Path, int] = {}
 
     def new_lines(self, path: Path) -> Iterator[bytes]:
+        """Yield the whole lines that the file has gained since it was last read."""
         with path.open("rb") as file:
             file.seek(self._offsets.setdefault(path, 0))
             for line in file:

@@ -1,4 +1,7 @@
-"""pi. Every request has its tokens and cost in `message_end`, and other events repeat them."""
+"""Reads pi's output.
+
+Every request has its tokens and cost in `message_end`, and other events repeat them.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +40,8 @@ _UNFINISHED = Unseen("pi began a request, and ended before it gave that request'
 
 
 class Pi(Runtime):
+    """The reader of the output of `pi --mode json` and `pi --mode rpc`."""
+
     name = "pi"
     output_flags = "--mode json"
     unattended_words = ("-p", "--print", "--mode")
@@ -53,15 +58,15 @@ class Pi(Runtime):
         self._seen = Recent()
         self._requests = self._compacting = self._subagents = 0
         self._copies = 1
-        self._tool_calls, self._conversation = ToolCalls(), os.urandom(8).hex()
+        self._tool_calls = ToolCalls()
+        self._conversation = os.urandom(8).hex()
         self._is_pi = self._answered = self._ended = False
 
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
         if kind in ("message_start", "message_end"):
-            return (
-                "timestamp" in (message := table(event.get("message"))) or "stopReason" in message
-            )
+            message = table(event.get("message"))
+            return "timestamp" in message or "stopReason" in message
         return kind in _KINDS or (kind == "session" and "version" in event and "cwd" in event)
 
     @staticmethod
@@ -78,7 +83,8 @@ class Pi(Runtime):
         if kind == "tool_execution_start":
             yield ToolPart(event.get("toolCallId"), [event.get("toolName"), event.get("args")])
         elif kind == "tool_execution_end":
-            yield ToolPart(event.get("toolCallId"), table(event.get("result")).get("content"), True)
+            content = table(event.get("result")).get("content")
+            yield ToolPart(event.get("toolCallId"), content, is_result=True)
 
     def narrate(self, kind: str, event: Json) -> Iterable[Said]:
         message = table(event.get("message"))
@@ -104,7 +110,7 @@ class Pi(Runtime):
             self._copies = max(self._copies, self._seen.count(repr(event)))
             self._conversation = label(event.get("id")) or self._conversation
         elif self.recognises(kind, event) and not self._is_repeat(kind, event):
-            return self._news(kind, event)
+            return self._read_new_event(kind, event)
         return ()
 
     def close(self) -> list[UsageEvent]:
@@ -122,6 +128,7 @@ class Pi(Runtime):
         return self._ended and self._compacting <= 0 and not awaits_input
 
     def _is_repeat(self, kind: str, event: Json) -> bool:
+        """Return whether an event is a second printing, and not another agent's identical one."""
         inner = table(event.get("message") or event.get("entry") or event.get("result"))
         stamp = inner.get("timestamp") or inner.get("firstKeptEntryId") or event.get("toolCallId")
         if not stamp or self._seen.count(repr(event)) <= self._copies:
@@ -132,15 +139,16 @@ class Pi(Runtime):
         still_open = sum(begun == stamp for begun, _ in self._open)
         return still_open >= self._copies if kind == "message_start" else not still_open
 
-    def _news(self, kind: str, event: Json) -> Iterable[UsageEvent]:
+    def _read_new_event(self, kind: str, event: Json) -> Iterable[UsageEvent]:
         if kind == "tool_execution_start":
-            self._subagents += label(event.get("toolName")).lower() in _SUBAGENT_TOOLS
+            if label(event.get("toolName")).lower() in _SUBAGENT_TOOLS:
+                self._subagents += 1
             self._tool_calls.called(event.get("toolCallId"), event.get("toolName"))
             return [ToolStart(label(event.get("toolCallId")), label(event.get("toolName")))]
         if kind == "tool_execution_end":
             content = table(event.get("result")).get("content")
             self._tool_calls.returned(event.get("toolCallId"), content)
-            return [ToolEnd(label(event.get("toolCallId")), event.get("isError") is True)]
+            return [ToolEnd(label(event.get("toolCallId")), failed=event.get("isError") is True)]
         if kind == "compaction_end":
             self._compacting -= 1
             return self._side_request(table(event.get("result")))
@@ -150,7 +158,8 @@ class Pi(Runtime):
         if message.get("role") == "assistant":
             return self._start(message) if kind == "message_start" else self._end(message)
         if kind == "message_end" and message.get("role") == "toolResult" and message.get("usage"):
-            self._subagents -= label(message.get("toolName")).lower() in _SUBAGENT_TOOLS
+            if label(message.get("toolName")).lower() in _SUBAGENT_TOOLS:
+                self._subagents -= 1
             return self._side_request(message)
         return ()
 
@@ -160,21 +169,29 @@ class Pi(Runtime):
         return self._in_flight(table(message.get("usage")), new=True)
 
     def _in_flight(self, usage: Json, new: bool = False) -> Iterable[UsageEvent]:
-        """The input is paid for even if the answer never ends."""
+        """Return a provisional request for an open request's input, once that is known.
+
+        The input is paid for even if the answer never ends.
+        """
         waiting = [index for index, (_, each) in enumerate(self._open) if not each.tokens.total]
-        if not waiting or not (tokens := replace(_tokens(usage), output=0)).total:
+        if not waiting:
+            return ()
+        tokens = replace(_tokens(usage), output=0)
+        if not tokens.total:
             return ()
         if not new and any(each.tokens == tokens for _, each in self._open):
             return ()  # an update of another agent's request
         stamp, request = self._open[waiting[-1]]
-        self._open[waiting[-1]] = stamp, (request := replace(request, tokens=tokens))
+        request = replace(request, tokens=tokens)
+        self._open[waiting[-1]] = stamp, request
         return [replace(request, turns=0, provisional=True)]
 
     def _end(self, message: Json) -> Iterable[UsageEvent]:
         stop, usage = label(message.get("stopReason")), table(message.get("usage"))
         self.error = f"pi stopped with {stop}" if stop in ("error", "aborted") else ""
         self.error_text = str(message.get("errorMessage") or "")
-        self.finished, self._answered = stop == "stop", True
+        self.finished = stop == "stop"
+        self._answered = True
         request = replace(self._new_request(message), tokens=_tokens(usage), cost_usd=_cost(usage))
         if self._open:
             stamps = [stamp for stamp, _ in self._open]
@@ -189,13 +206,15 @@ class Pi(Runtime):
         self.model = label(message.get("responseModel") or message.get("model")) or self.model
         self.provider = label(message.get("provider")) or self.provider
         self._requests += 1
-        request = Request(self.model, id=f"pi {self._requests}", billing=Billing(self.provider))
-        return replace(
-            request, context=Context(self._conversation, "", "", self._tool_calls.take())
+        return Request(
+            self.model,
+            id=f"pi {self._requests}",
+            billing=Billing(self.provider),
+            context=Context(self._conversation, results=self._tool_calls.take()),
         )
 
     def _side_request(self, holder: Json) -> Iterable[UsageEvent]:
-        """Usage that is no turn: a compaction, a tool's own model calls, or cache warming."""
+        """Return usage that is no turn: a compaction, a tool's model calls, or cache warming."""
         if not (usage := table(holder.get("usage"))):
             return ()
         model = label(holder.get("model")) or self.model
@@ -212,10 +231,10 @@ def _cost(usage: Json) -> float | None:
 
 def _tokens(usage: Json) -> Tokens:
     return Tokens(
-        count(usage.get("input")),
-        count(usage.get("output")),
-        count(usage.get("cacheRead")),
-        count(usage.get("cacheWrite")),
-        count(usage.get("cacheWrite1h")),
-        count(usage.get("reasoning")),
+        input=count(usage.get("input")),
+        output=count(usage.get("output")),
+        cache_read=count(usage.get("cacheRead")),
+        cache_write=count(usage.get("cacheWrite")),
+        cache_write_1h=count(usage.get("cacheWrite1h")),
+        reasoning=count(usage.get("reasoning")),
     )

@@ -1,3 +1,5 @@
+"""A bounded count of recent keys, by which readers drop events that are printed twice."""
+
 from __future__ import annotations
 
 from collections.abc import Hashable
@@ -13,7 +15,7 @@ class Recent:
         self._seen: dict[int, int] = {}
 
     def count(self, key: Hashable) -> int:
-        """Adds one sighting, and returns how many there have been."""
+        """Count `key` once more, and return how often it has been seen."""
         digest = hash(key)
         seen = self._seen[digest] = self._seen.get(digest, 0) + 1
         if len(self._seen) > 2 * _REMEMBERED:

@@ -39,24 +39,25 @@ _BROKEN_OFF = re.compile(r"stream|time[d ]*out|terminat|abort|cancel|reset|close
 
 
 def runtime_of_command(argv: Sequence[str]) -> type[Runtime] | None:
-    """The agent that the command line runs, unless it is behind a script."""
+    """Return the runtime of the agent that a command line runs, unless it is behind a script."""
     return RUNTIMES.get(launched(argv)[0])
 
 
 def hiding_usage(argv: Sequence[str]) -> type[Runtime] | None:
-    """That agent, if it lacks the flags that show its usage, and so prints only its answer."""
+    """Return the command's runtime if the flags that make it print its usage are missing."""
     runtime = runtime_of_command(argv)
     return runtime if runtime and not runtime.prints_usage(launched(argv)[1]) else None
 
 
 def shows_usage(argv: Sequence[str]) -> bool:
-    """Whether this starts a known agent with the flags that make it print its usage."""
+    """Return whether a command starts a known agent with the flags that make it print its usage."""
     return bool(runtime_of_command(argv) and not hiding_usage(argv))
 
 
 def asks_no_model(argv: Sequence[str]) -> bool:
-    """Whether this is a known agent's help, its version, or a subcommand that only manages it."""
-    runtime, arguments = runtime_of_command(argv), launched(argv)[1]
+    """Return whether a command only shows a known agent's help or version, or manages it."""
+    runtime = runtime_of_command(argv)
+    arguments = launched(argv)[1]
     if not (runtime and arguments):
         return False
     *subcommands, last = arguments
@@ -74,25 +75,34 @@ def asks_no_model(argv: Sequence[str]) -> bool:
 
 
 def background_mode(argv: Sequence[str]) -> str:
-    """The words, if any, by which a known agent hands its work to a service that we cannot see."""
-    runtime, arguments = runtime_of_command(argv), launched(argv)[1]
+    """Return the words, if any, by which a known agent hands its work to a service out of sight."""
+    runtime = runtime_of_command(argv)
+    arguments = launched(argv)[1]
     if not runtime:
         return ""
     for word in possible_subcommands(arguments):
         if word in runtime.background_subcommands:
             return f"{runtime.name} {word}"
-    flags = (flag for flag in runtime.background_flags if flag_value(arguments, flag) is not None)
-    return next((f"{runtime.name} {flag}" for flag in flags), "")
+    for flag in runtime.background_flags:
+        if flag_value(arguments, flag) is not None:
+            return f"{runtime.name} {flag}"
+    return ""
 
 
 def wants_terminal(argv: Sequence[str]) -> bool:
-    """Whether this starts a known agent's interactive session, if there is a terminal."""
+    """Return whether a command starts a known agent's interactive session, given a terminal."""
     words = {word.partition("=")[0] for word in launched(argv)[1]}
     runtime = hiding_usage(argv)
     return bool(runtime and words.isdisjoint(runtime.unattended_words))
 
 
 class Stream:
+    """Turns the bytes of one iteration's output into usage events.
+
+    It recognises the runtime by its events, unless `forced` names one. It also reads the
+    `total_cost_usd` that any program may print.
+    """
+
     def __init__(
         self, invocation: Invocation, forced: str | None = None, seeks_loops: bool = False
     ) -> None:
@@ -115,26 +125,33 @@ class Stream:
 
     @property
     def error(self) -> str:
+        """The error of the recognised agent, in words that are safe for a span, or ""."""
         return self.runtime.error if self.runtime and self.recognised else ""
 
     def narrate(self) -> list[Said]:
-        """From now on, what the output says is added to this list, for the caller to empty."""
-        self._said, self._documents.keep_text = [], True
+        """Start to collect what the output says, and return the list for the caller to empty."""
+        self._said = []
+        self._documents.keep_text = True
         return self._said
 
     def feed(self, chunk: bytes) -> list[UsageEvent]:
+        """Return the usage events in the lines that `chunk` completes."""
         return self._read(self._documents.from_chunk(chunk))
 
     def poll(self) -> list[UsageEvent]:
+        """Return the usage events that need no new output: held-back lines, and agents' files."""
         events = self._read(self._documents.overdue())
         return events + [event for runtime in self._readers.values() for event in runtime.poll()]
 
     def close(self) -> list[UsageEvent]:
+        """Return the last usage events, once the output has ended."""
         events = self._read(self._documents.close())
-        # Of agents that gave up by themselves. One that was stopped may have had a request open.
-        errors = [runtime.error and runtime.error_text for runtime in self._readers.values()]
-        for runtime in self._readers.values() if self.recognised else ():
-            events += runtime.close()
+        # Only the errors of agents that gave up by themselves count, so they are read before
+        # `close` adds its own. An agent that was stopped may have had a request open.
+        errors = [runtime.error_text if runtime.error else "" for runtime in self._readers.values()]
+        if self.recognised:
+            for runtime in self._readers.values():
+                events += runtime.close()
         only_errors = errors and all(text and not _BROKEN_OFF.search(text) for text in errors)
         if only_errors and not (self._model_answered or any(map(_has_tokens, events))):
             known = [event for event in events if not isinstance(event, Unseen)]
@@ -149,7 +166,8 @@ class Stream:
             elif isinstance(each, Inline):
                 events += self._event(each.event, each)
             elif isinstance(each, Torn):
-                events += [_TORN] if self.runtime or each.names_a_total else []
+                if self.runtime or each.names_a_total:
+                    events.append(_TORN)
             elif not isinstance(each, str):
                 events.append(each)
             elif self._said is not None:
@@ -194,7 +212,8 @@ class Stream:
         spoke = any(runtime.narrate(kind, event))
         events = list(runtime.read(kind, event))
         self._model_answered |= spoke or any(map(_has_tokens, events))
-        self._session, self.session = session or self._session, label(session) or self.session
+        self._session = session or self._session
+        self.session = label(session) or self.session
         return [Mark(label(session)), *events] if is_new else events
 
     def _seek_loop(self, repeats: Repeats, parts: Iterable[ToolPart]) -> None:
@@ -205,7 +224,10 @@ class Stream:
                 repeats.add(part.agent, call, digest(part.content))
 
     def _is_quoted(self, kind: str, event: Json, inline: Inline | None) -> bool:
-        """Whether this is data in an answer. An agent that is at work prints no bare answer."""
+        """Return whether an object is data quoted in an answer, and not an event to count.
+
+        An agent that is still at work prints no bare answer.
+        """
         answered = bool(self.runtime and self.runtime.finished) or (
             self._documents.has_text and bool(hiding_usage(self.invocation.argv))
         )
@@ -226,16 +248,19 @@ class Stream:
         return None
 
     def _plain_total(self, total: float | None) -> list[UsageEvent]:
+        """Return the events for a printed running total. One that went down has started again."""
         if total is None:
             return [_NOT_AN_AMOUNT]
-        before, notices = self._running_total, []
+        before = self._running_total
+        notices = []
         if total < before and _is_rounding(before, total):
             total = before
         elif total < before:
             self._earlier_totals += before
             notices.append(_RESTARTED)
         self._running_total = total
-        return [*notices, Mark(repr(total), True), RunningTotal(self._earlier_totals + total)]
+        mark = Mark(repr(total), is_total=True)
+        return [*notices, mark, RunningTotal(self._earlier_totals + total)]
 
 
 def _has_tokens(event: UsageEvent) -> bool:
@@ -243,7 +268,7 @@ def _has_tokens(event: UsageEvent) -> bool:
 
 
 def _is_rounding(before: float, after: float) -> bool:
-    """Whether `after` is `before` summed in another order, or cut to cents or finer."""
+    """Return whether `after` is `before` summed in another order, or cut to cents or finer."""
     return math.isclose(before, after, rel_tol=1e-4) or (
         after > 0.9 * before
         and any(
