@@ -27,16 +27,27 @@ _DEFAULT_COMPACTION_TRIGGER = 150_000
 _BUILT_IN_TOOL_TOKENS = 2500
 # By the start of a tool's type. The output limit starts anew after each use.
 _SERVER_TOOLS = {
-    "web_search": ServerTool(14_000, 10, ("web_searches",), ("max_uses",), True, 300),
-    "web_fetch": ServerTool(14_000, 5, (), ("max_uses",), True, 300),
-    "advisor": ServerTool(2000, 3, (), ("max_uses",), True, 4096),
-    "code_execution": ServerTool(5000, 5, (), (), True, 300),
-    "tool_search": ServerTool(1000, 2, (), (), True, 100),
+    "web_search": ServerTool(
+        tokens=14_000,
+        uses=10,
+        fees=("web_searches",),
+        limit_key=("max_uses",),
+        rereads=True,
+        output=300,
+    ),
+    "web_fetch": ServerTool(
+        tokens=14_000, uses=5, limit_key=("max_uses",), rereads=True, output=300
+    ),
+    "advisor": ServerTool(tokens=2000, uses=3, limit_key=("max_uses",), rereads=True, output=4096),
+    "code_execution": ServerTool(tokens=5000, uses=5, rereads=True, output=300),
+    "tool_search": ServerTool(tokens=1000, uses=2, rereads=True, output=100),
 }
-_MCP_SERVER = ServerTool(5000, 5, (), (), True, 300)
+_MCP_SERVER = ServerTool(tokens=5000, uses=5, rereads=True, output=300)
 
 
 class Messages(ModelApi):
+    """Anthropic's Messages API, on its own host or a gateway."""
+
     path = r"/messages$"
 
     def read_request(self, request: ModelRequest) -> None:
@@ -47,20 +58,22 @@ class Messages(ModelApi):
         kind, delta = event.get("type"), table(event.get("delta"))
         if kind == "content_block_delta":
             reply.called(delta.get("partial_json"))
-            return reply.wrote(delta)
+            reply.wrote(delta)
+            return
         body = table(event.get("message")) if kind == "message_start" else event
         for block in [*tables(body.get("content")), table(event.get("content_block"))]:
-            reply.tool_calls += label(block.get("type")).endswith("tool_use")
-            reply.called(*map(block.get, ("input", "name", "id")))
+            if label(block.get("type")).endswith("tool_use"):
+                reply.tool_calls += 1
+            reply.called(block.get("input"), block.get("name"), block.get("id"))
         if value_at(event, ("content_block", "type")) == "fallback":
             reply.model = label(value_at(event, ("content_block", "to", "model")))
         reply.stop(body.get("stop_reason") or delta.get("stop_reason") or kind == "message_delta")
         reply.take(body)
         if attempts := tables(reply.usage.get("iterations")):
             answered = [each for each in attempts if each.get("type") == "fallback_message"]
-            reply.model = (answered and label(answered[-1].get("model"))) or reply.model
+            if answered:
+                reply.model = label(answered[-1].get("model")) or reply.model
             reply.side_requests = list(_side_requests(attempts, reply))
-        return None
 
     def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
         if "input_tokens" not in usage:
@@ -69,6 +82,8 @@ class Messages(ModelApi):
 
 
 class MessagesOnVertex(Messages):
+    """The Messages API on Vertex AI, where the path names the model."""
+
     path = r"/models/(?P<model>[^/]+):(streamR|r)awPredict$"
 
     def read_request(self, request: ModelRequest) -> None:
@@ -76,6 +91,7 @@ class MessagesOnVertex(Messages):
 
 
 def read_messages_request(request: ModelRequest) -> None:
+    """Fill in `request` from a body in the Messages format, whichever host it goes to."""
     body = request.json
     fallbacks = tables(body.get("fallbacks"))
     places = [(), *(("fallbacks", number) for number in range(len(fallbacks)))]
@@ -94,20 +110,23 @@ def read_messages_request(request: ModelRequest) -> None:
             request.compacts_from = trigger or _DEFAULT_COMPACTION_TRIGGER
 
     first = value_at(body, ("system", 0, "text")) or body.get("system")
-    request.sealed |= type(first) is str and bool(re.match(_CLAUDE_CODE_CHECKSUM, first))
+    if type(first) is str and re.match(_CLAUDE_CODE_CHECKSUM, first):
+        request.sealed = True
     if body.keys() & {"tools", "mcp_servers", "output_config", "output_format", "compaction"}:
         request.added_input = TOOL_PROMPT_TOKENS
     for number, tool in enumerate(tables(body.get("tools"))):
-        if (kind := label(tool.get("type"))) in ("", "custom"):
+        kind = label(tool.get("type"))
+        if kind in ("", "custom"):
             continue
         request.added_input += _BUILT_IN_TOOL_TOKENS
         for known in (each for name, each in _SERVER_TOOLS.items() if kind.startswith(name)):
-            key = known.limit_key and ("tools", number, *known.limit_key)
-            uses = count(tool.get("max_uses")) or known.uses
-            output, model = count(tool.get("max_tokens")) or known.output, label(tool.get("model"))
-            request.tools.append(
-                known._replace(uses=uses, limit_key=key, output=output, model=model)
+            server_tool = known._replace(
+                uses=count(tool.get("max_uses")) or known.uses,
+                limit_key=("tools", number, *known.limit_key) if known.limit_key else (),
+                output=count(tool.get("max_tokens")) or known.output,
+                model=label(tool.get("model")),
             )
+            request.tools.append(server_tool)
     if body.get("mcp_servers"):
         request.added_input += _BUILT_IN_TOOL_TOKENS
         request.tools.append(_MCP_SERVER)
@@ -115,13 +134,13 @@ def read_messages_request(request: ModelRequest) -> None:
 
 
 def _read_conversation(request: ModelRequest) -> None:
+    """Note whether the model may call client tools, the new tool results, and the note's place."""
     body = request.json
     kinds = [label(tool.get("type")) for tool in tables(body.get("tools"))]
     chosen = value_at(body, ("tool_choice", "type")) in ("none", "tool")
     request.offers_tools = not chosen and not all(k.startswith((*_SERVER_TOOLS,)) for k in kinds)
-    if not (
-        added := since_last_reply(body.get("messages"), lambda m: m.get("role") == "assistant")
-    ):
+    added = since_last_reply(body.get("messages"), lambda m: m.get("role") == "assistant")
+    if not added:
         return
     blocks = [block for message in added for block in tables(message.get("content"))]
     for block in (each for each in blocks if each.get("type") == "tool_result"):
@@ -142,12 +161,16 @@ def _place_note(request: ModelRequest, roles: list[object]) -> None:
     key = "messages", len(request.json["messages"]) - 1 - messages_after, "content"
     note = {"type": "text", "text": NOTE}
     request.add_note_to(key, note)
-    if type(text := value_at(request.json, key)) is str:
+    text = value_at(request.json, key)
+    if type(text) is str:
         request.note = {key: [{"type": "text", "text": text}, note]}
 
 
 def anthropic_tokens(usage: Json) -> Tokens:
-    """Not by genai-prices, which is too slow for every line of Claude Code's output."""
+    """Return the tokens in one of Anthropic's usage objects.
+
+    It does not use genai-prices, which is too slow for every line of Claude Code's output.
+    """
     return Tokens(
         count(usage.get("input_tokens")),
         count(usage.get("output_tokens")),
@@ -159,10 +182,11 @@ def anthropic_tokens(usage: Json) -> Tokens:
 
 
 def _side_requests(attempts: list[Json], reply: Reply) -> Iterator[Request]:
-    """The top-level counts leave out compaction, advisors and a model that declined."""
+    """Yield the calls that the top-level counts omit: compaction, advisors and declined tries."""
     fell_back = any(each.get("type") == "fallback_message" for each in attempts)
     for number, part in enumerate(attempts):
-        model, tokens = label(part.get("model")) or reply.model, anthropic_tokens(part)
+        model = label(part.get("model")) or reply.model
+        tokens = anthropic_tokens(part)
         declined = part.get("type") == "message" and (fell_back or model != reply.model)
         if (declined and tokens.output) or part.get("type") not in ("message", "fallback_message"):
-            yield Request(model, tokens, id=reply.id and f"{reply.id}/{number}", turns=0)
+            yield Request(model, tokens, id=f"{reply.id}/{number}" if reply.id else "", turns=0)

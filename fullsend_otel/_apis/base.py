@@ -1,4 +1,4 @@
-"""What the file of a model API has to say."""
+"""`ModelApi`, the base class that each model API implements."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ UnitCounts = dict[str, int]
 
 
 class ModelApi:
+    """One model API: the paths that call it, and how to read its requests and replies."""
+
     # A pattern for the path of a POST. It may have a group named `model`.
     path = ""
     # A pattern, with a group named `id`, for the path where a reply can be fetched later.
@@ -28,11 +30,14 @@ class ModelApi:
         """Fill in what the request's cost depends on, and where it may be edited."""
 
     def read_headers(self, headers: Mapping[str, str], reply: Reply) -> None:
-        """Take in the headers of a reply."""
+        """Update `reply` from the response's headers."""
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        """Take in one event of a stream, or a whole reply. It may be another API's."""
+        """Update `reply` from one event of a stream, or from a whole body.
+
+        The event may be in another API's format.
+        """
 
     def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
-        """None if the usage does not have this API's shape."""
+        """Return the counts in a reply's usage, or None if it does not have this API's shape."""
         return None

@@ -19,8 +19,8 @@ from fullsend_otel._core.fields import Json, count, label, table, tables, value_
 from fullsend_otel._core.wrap_up import NOTE
 
 _TIER_HEADER = "x-amzn-bedrock-service-tier"
-_SYSTEM_TOOL = ServerTool(8000, 3)
-# Under InvokeModel each model has its own.
+_SYSTEM_TOOL = ServerTool(tokens=8000, uses=3)
+# Under InvokeModel, each model has its own key for the output limit.
 _LIMIT_KEYS = (
     *(("max_tokens",), ("max_completion_tokens",), ("max_gen_len",)),
     *(("inferenceConfig", "maxTokens"), ("inferenceConfig", "max_new_tokens")),
@@ -42,6 +42,8 @@ _COUNT_HEADERS = {
 
 
 class Converse(ModelApi):
+    """Bedrock's Converse API, which has one format for all models."""
+
     path = r"/model/(?P<model>.+)/converse(-stream)?$"
     priced_as_asked = True
 
@@ -57,7 +59,8 @@ class Converse(ModelApi):
         blocks = tables(value_at(event, ("output", "message", "content")))
         reply.tool_calls += sum("toolUse" in b for b in (*blocks, table(event.get("start"))))
         for block in (*blocks, table(event.get("start")), table(event.get("delta"))):
-            reply.called(*map(table(block.get("toolUse")).get, ("input", "name", "toolUseId")))
+            call = table(block.get("toolUse"))
+            reply.called(call.get("input"), call.get("name"), call.get("toolUseId"))
         if "type" not in event:
             reply.wrote(event.get("delta"))
         reply.tier = label(value_at(event, ("serviceTier", "type"))) or reply.tier
@@ -73,7 +76,7 @@ class Converse(ModelApi):
 
 
 class InvokeModel(ModelApi):
-    """The body is in each model's own format, and Bedrock adds the counts."""
+    """Bedrock's InvokeModel API, whose body is in each model's format. Bedrock adds the counts."""
 
     path = r"/model/(?P<model>.+)/invoke(-with-response-stream)?$"
     priced_as_asked = True
@@ -89,7 +92,8 @@ class InvokeModel(ModelApi):
 
     def read_headers(self, headers: Mapping[str, str], reply: Reply) -> None:
         for key, name in _COUNT_HEADERS.items():
-            if (text := headers.get(f"x-amzn-bedrock-{name}-token-count", "")).isdecimal():
+            text = headers.get(f"x-amzn-bedrock-{name}-token-count", "")
+            if text.isdecimal():
                 reply.usage = {"outputTokens": 0} | reply.usage | {key: count(int(text[:15]))}
         reply.tier = label(headers.get(_TIER_HEADER))
 
@@ -102,7 +106,8 @@ class InvokeModel(ModelApi):
         reply.written_bytes += len(label(event.get("generation") or event.get("outputText")))
         totals = table(event.get("amazon-bedrock-invocationMetrics"))
         reply.stop(bool(totals))
-        if "inputTokens" in (counts := _renamed(totals or event)):
+        counts = _renamed(totals or event)
+        if "inputTokens" in counts:
             written = sum(count(each.get("tokenCount")) for each in tables(event.get("results")))
             reply.take({}, {"outputTokens": written} | counts)
 
@@ -124,7 +129,7 @@ def _read_tools_and_tier(request: ModelRequest) -> None:
 
 
 def _renamed(counts: Json) -> Json:
-    """Under Converse's names."""
+    """Return the token counts of an InvokeModel reply under Converse's names."""
     return {
         key: count(counts[name])
         for key, names in _COUNTS.items()

@@ -21,17 +21,19 @@ from fullsend_otel._core.wrap_up import NOTE
 # Room for one image and its caption.
 _IMAGE_OUTPUT_TOKENS = 2500
 _CLIENT_TOOLS = ("functionDeclarations", "computerUse", "function")
-_SEARCH = ServerTool(2000, 5, ("web_searches",))
-_ANY_SERVER_TOOL = ServerTool(8000, 3)
+_SEARCH = ServerTool(tokens=2000, uses=5, fees=("web_searches",))
+_ANY_SERVER_TOOL = ServerTool(tokens=8000, uses=3)
 _TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
 
 
 class GenerateContent(ModelApi):
+    """Gemini's generateContent, on the Gemini API and Vertex AI."""
+
     path = r"/(models|tunedModels|endpoints)/(?P<model>[^/]+):(streamG|g)enerateContent$"
 
     def read_request(self, request: ModelRequest) -> None:
         def key(*names: str) -> KeyPath:
-            return _spelled(request.json, (request.wrapper,) * bool(request.wrapper) + names)
+            return _spelled(request.json, (request.wrapper, *names) if request.wrapper else names)
 
         def field(*names: str) -> Any:
             return value_at(request.json, key(*names))
@@ -45,7 +47,8 @@ class GenerateContent(ModelApi):
         request.history_id = label(field("cachedContent") or field("continuationToken"))
         tools = tables(field("tools")) or [table(field("tools"))]
         read_tools(request, [name for tool in tools for name in tool if tool[name] is not None])
-        request.offers_tools &= field("toolConfig", "functionCallingConfig", "mode") != "NONE"
+        if field("toolConfig", "functionCallingConfig", "mode") == "NONE":
+            request.offers_tools = False
         added = since_last_reply(field("contents"), lambda turn: turn.get("role") == "model")
         results = (
             _field(p, "functionResponse") for turn in added for p in tables(turn.get("parts"))
@@ -73,7 +76,8 @@ class GenerateContent(ModelApi):
                 reply.called(table(call).get("args"), table(call).get("name"))
             reply.stop(_field(candidate, "finishReason"))
             grounding = table(_field(candidate, "groundingMetadata"))
-            if type(queries := _field(grounding, "webSearchQueries")) is list:
+            queries = _field(grounding, "webSearchQueries")
+            if type(queries) is list:
                 searches = len({query for query in map(label, queries) if query})
                 # Before Gemini 3 the fee is for the request, and not for each search.
                 once = re.search(r"gemini-[12]\b", reply.model)
@@ -89,6 +93,8 @@ class GenerateContent(ModelApi):
 
 
 class CodeAssist(GenerateContent):
+    """generateContent with a Google login, which wraps the request under the key `request`."""
+
     path = r"/v1internal:(streamG|g)enerateContent$"
 
     def read_request(self, request: ModelRequest) -> None:
@@ -97,6 +103,8 @@ class CodeAssist(GenerateContent):
 
 
 class EmbedContent(GenerateContent):
+    """Gemini's embeddings, which have no output tokens."""
+
     path = r"/models/(?P<model>[^/]+):(embedContent|batchEmbedContents)$"
     operation = "embeddings"
 
@@ -105,38 +113,48 @@ class EmbedContent(GenerateContent):
 
 
 class CachedContents(GenerateContent):
+    """The making of a Gemini context cache, which costs its input and a fee for storage."""
+
     path = r"/cachedContents$"
 
     def read_request(self, request: ModelRequest) -> None:
         request.model = request.model.rpartition("/")[2]
-        request.default_limit, request.fees = 0, {"cache_storage": 1}
+        request.default_limit = 0
+        request.fees = {"cache_storage": 1}
 
     def read_event(self, event: Json, reply: Reply) -> None:
         total = count(value_at(event, ("usageMetadata", "totalTokenCount")))
-        reply.take({"id": event.get("name")}, total and {"promptTokenCount": total})
+        reply.take({"id": event.get("name")}, {"promptTokenCount": total} if total else None)
 
 
 def read_tools(request: ModelRequest, names: list[str]) -> None:
-    request.added_input = TOOL_PROMPT_TOKENS * bool(names)
+    """Fill in what the tools of these names add to a Gemini request, and what an image needs."""
+    request.added_input = TOOL_PROMPT_TOKENS if names else 0
     request.offers_tools = any(_camel_case(name) in _CLIENT_TOOLS for name in names)
     for name in {_camel_case(name) for name in names}.difference(_CLIENT_TOOLS):
         has_fee = name.startswith(("google", "enterprise", "parallel", "exa"))
         request.tools.append(_SEARCH if has_fee else _ANY_SERVER_TOOL)
     if "image" in request.model:
-        request.least_output, request.output_kinds = _IMAGE_OUTPUT_TOKENS, ("output_image_tokens",)
+        request.least_output = _IMAGE_OUTPUT_TOKENS
+        request.output_kinds = ("output_image_tokens",)
 
 
 def tier_name(tier: object) -> str:
+    """Return a service tier's name in lower case, without Google's prefixes; "" if unspecified."""
     name = label(getattr(tier, "value", tier)).lower()
     name = name.removeprefix("service_tier_").removeprefix("on_demand_")
     return "" if "unspecified" in name else name
 
 
 def _spelled(body: object, names: tuple[str, ...]) -> KeyPath:
-    """The API takes each key in either of two spellings, and clients mix them."""
+    """Return a key path as this body spells it, given its names in camel case.
+
+    The API takes each key in camel case or snake case, and clients mix them.
+    """
     path = []
     for name in names:
-        path.append(key := next((k for k in table(body) if _camel_case(k) == name), name))
+        key = next((k for k in table(body) if _camel_case(k) == name), name)
+        path.append(key)
         body = table(body).get(key)
     return tuple(path)
 

@@ -13,6 +13,8 @@ _MODALITIES = ("audio", "image", "video")
 
 
 class Interactions(ModelApi):
+    """Gemini's Interactions API, whose replies may run in the background and be fetched later."""
+
     path = r"/interactions$"
     poll_path = r"/interactions/(?P<id>[^/]+)(/cancel)?$"
 
@@ -31,22 +33,24 @@ class Interactions(ModelApi):
 
     def read_event(self, event: Json, reply: Reply) -> None:
         if "event_type" not in event and event.get("object") != "interaction":
-            return reply.take(event)
+            reply.take(event)
+            return
         body = table(event.get("interaction")) or event
         reply.wrote(event.get("delta"))
         reply.called(table(event.get("delta")).get("arguments"))
         for step in (*tables(body.get("steps")), table(event.get("step"))):
-            reply.tool_calls += label(step.get("type")).endswith("_call")
-            reply.called(*map(step.get, ("arguments", "name", "id")))
+            if label(step.get("type")).endswith("_call"):
+                reply.tool_calls += 1
+            reply.called(step.get("arguments"), step.get("name"), step.get("id"))
             if step.get("type") == "google_search_call":
                 reply.fees["web_searches"] = reply.fees.get("web_searches", 0) + 1
         if status := label(body.get("status")):
             reply.unfinished = status in ("queued", "in_progress")
             reply.stop("max_tokens" if status == "incomplete" else not reply.unfinished)
-        return reply.take(body)
+        reply.take(body)
 
     def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
-        """genai-prices has no reader for its thinking, cache and modalities."""
+        """Return the counts. genai-prices cannot read this API's thinking, cache and modalities."""
         if "total_input_tokens" not in usage:
             return None
 

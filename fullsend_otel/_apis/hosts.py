@@ -72,6 +72,7 @@ _FREE_WITHOUT_A_MODEL = (
 
 
 def is_a_providers(host: str) -> bool:
+    """Return whether `host` belongs to a known model provider or gateway."""
     return host in PROVIDERS or any(
         host.endswith(f".{domain}") and re.fullmatch(pattern, host.removesuffix(f".{domain}"))
         for domain, pattern in FAMILIES.items()
@@ -79,6 +80,7 @@ def is_a_providers(host: str) -> bool:
 
 
 def hosts_with_a_key(env: Mapping[str, str]) -> list[str]:
+    """Return the providers' hosts for which the environment has a key."""
     hosts = [host for host, names in _KEYS.items() if any(map(env.get, names))]
     region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION")
     if region and any(map(env.get, _BEDROCK_KEYS)):
@@ -87,8 +89,10 @@ def hosts_with_a_key(env: Mapping[str, str]) -> list[str]:
 
 
 def is_free(path: str) -> bool:
+    """Return whether a request to this path of a model host is free, whatever it carries."""
     return bool(re.search(_FREE, path))
 
 
 def is_free_without_a_model(path: str) -> bool:
+    """Return whether a request to this path is free as long as it names no model."""
     return bool(re.search(_FREE_WITHOUT_A_MODEL, path)) and not path.endswith("/runs")

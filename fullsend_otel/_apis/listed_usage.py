@@ -15,7 +15,10 @@ _CACHE_WRITES = (
 
 
 def extract(usage: Json, provider: str, *flavors: str) -> UnitCounts:
-    """By the first of the provider's readers that takes it. `provider` is an id or an address."""
+    """Return a usage's counts, by the first of the provider's readers that takes it, or none.
+
+    `provider` is an id or an address, and each flavor names one of its readers in genai-prices.
+    """
     from genai_prices import extract_usage
 
     body = dict.fromkeys(("usage", "usageMetadata", "meta"), usage) | {"response": {"usage": usage}}
@@ -30,9 +33,14 @@ def extract(usage: Json, provider: str, *flavors: str) -> UnitCounts:
 
 
 def openai_counts(usage: Json, base_url: str, flavor: str, prompt: str, output: str) -> UnitCounts:
-    """Many providers and gateways have OpenAI's two shapes, each with additions of its own."""
+    """Return the counts of a usage in one of OpenAI's two shapes.
+
+    Many providers and gateways use these shapes, each with additions of its own. `prompt` and
+    `output` are the shape's keys for the input and output tokens.
+    """
     whole, written, total = (count(usage.get(key)) for key in (prompt, output, "total_tokens"))
-    if not (counts := extract(usage | {output: written}, "openai", flavor)):
+    counts = extract(usage | {output: written}, "openai", flavor)
+    if not counts:
         return counts
     named = usage | {key: n for key, n in table(usage.get(f"{prompt}_details")).items() if n}
     lifetimes = table(named.get("cache_creation_token_details") or named.get("cache_creation"))

@@ -23,8 +23,9 @@ STORED_ITEM_TOKENS = 5000
 # Sound is 32 tokens a second and video about 300, so this covers all but the lowest bit rates.
 _RECORDING_BYTES_PER_TOKEN = 20
 _LEAST_RECORDING_TOKENS = 4000
-# That model charges for an image in many more of its cheap tokens.
-_SMALL_MODEL, _SMALL_MODELS_IMAGE_TOKENS = "gpt-4o-mini", 50_000
+# This model charges for an image in many more of its cheap tokens.
+_SMALL_MODEL = "gpt-4o-mini"
+_SMALL_MODELS_IMAGE_TOKENS = 50_000
 
 _KIND = re.compile(
     r"(input_|computer_)?(image|screenshot|document|file|audio|video)(_url)?|(inline|file)_?[dD]ata"
@@ -39,6 +40,8 @@ _TEXT_FORMATS = re.compile(r"text/|json|\b(txt|md|csv|html)\b")
 
 
 class Media(NamedTuple):
+    """An image, file, recording or stored item in a request, and its allowance of tokens."""
+
     block: Json
     tokens: int
     # Nothing in the request shows its size.
@@ -48,6 +51,10 @@ class Media(NamedTuple):
 
 
 def media_in(part: object, encoded: bytes, model: str) -> Iterator[Media]:
+    """Yield the media in one part of a request.
+
+    `encoded` is that part as JSON. It shows quickly that most parts have none.
+    """
     if table(part).keys() - {"type", "status"} == {"id"}:  # the server puts its own item there
         yield Media(table(part), STORED_ITEM_TOKENS, is_guess=True)
     elif any(word in encoded for word in _WORDS):
@@ -67,7 +74,8 @@ def _search(value: object, model: str) -> Iterator[Media]:
         data = source.removeprefix(f"{header},") if is_inline or len(source) > 2000 else ""
         yield _sized(block, " ".join([kind, header, *named]).lower(), data, model)
         return
-    for key, item in enumerate(value) if type(value) is list else block.items():
+    children = enumerate(value) if type(value) is list else block.items()
+    for key, item in children:
         if key not in _TEXT_KEYS and type(item) in (dict, list):
             yield from _search(item, model)
 
@@ -81,9 +89,17 @@ def _texts(block: Json) -> Iterator[tuple[str, str]]:
 
 
 def _sized(block: Json, about: str, data: str, model: str) -> Media:
+    """Return a block with its allowance of tokens.
+
+    `about` has the words that tell its kind and format. `data` is its content, if that is inline.
+    """
     is_recording = "audio" in about or "video" in about
-    # Only Gemini hears a video's sound, which is a small part of its tokens.
-    sound = 1.0 if "audio" in about else 0.125 * (is_recording and "gemini" in model)
+    if "audio" in about:
+        sound = 1.0
+    elif "video" in about and "gemini" in model:
+        sound = 0.125  # Only Gemini hears a video's sound, which is a small part of its tokens.
+    else:
+        sound = 0.0
     if "image" in about or "screenshot" in about:
         return Media(block, _SMALL_MODELS_IMAGE_TOKENS if _SMALL_MODEL in model else IMAGE_TOKENS)
     if data and is_recording:
@@ -93,14 +109,16 @@ def _sized(block: Json, about: str, data: str, model: str) -> Media:
         return Media(block, len(data.encode()) + PAGE_TOKENS // 5)
     if data.startswith("JVBER") and (pages := _pages(data)):
         return Media(block, pages * PAGE_TOKENS)
-    return Media(block, FILE_TOKENS, True, sound)
+    return Media(block, FILE_TOKENS, is_guess=True, sound_part=sound)
 
 
 def _pages(pdf_in_base64: str) -> int:
+    """Return the number of pages in a PDF, or 0 if it cannot be read."""
     from pypdf import PdfReader
 
     # Otherwise its remarks on a damaged file, which can quote it, go to stderr.
-    if not (logger := logging.getLogger("pypdf")).handlers:
+    logger = logging.getLogger("pypdf")
+    if not logger.handlers:
         logger.addHandler(logging.NullHandler())
     try:
         return len(PdfReader(io.BytesIO(base64.b64decode(pdf_in_base64))).pages)

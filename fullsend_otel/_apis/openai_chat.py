@@ -21,16 +21,19 @@ from fullsend_otel._core.wrap_up import NOTE
 _USAGE_KEY = ("stream_options", "include_usage")
 # Azure takes that key, and max_completion_tokens, from this version on.
 _NEWER_AZURE = "2024-09"
-_SEARCH = ServerTool(10_000, 3, ("web_searches",))
+_SEARCH = ServerTool(tokens=10_000, uses=3, fees=("web_searches",))
 # Models that search unasked: OpenAI's, Perplexity's and Groq's.
 _SEARCHING_MODELS = r"search-(preview|api)|sonar|compound"
 
 
 class ChatCompletions(ModelApi):
+    """OpenAI's Chat Completions and the older Completions, on any host that serves them."""
+
     path = r"/completions$"
 
     def read_request(self, request: ModelRequest) -> None:
-        body, host = request.json, request.url.hostname or ""
+        body = request.json
+        host = request.url.hostname or ""
         on_azure = "/openai/deployments/" in request.url.path
         version = parse_qs(request.url.query).get("api-version", [_NEWER_AZURE])[0]
         is_old_azure = version < _NEWER_AZURE or "data_sources" in body
@@ -38,11 +41,13 @@ class ChatCompletions(ModelApi):
 
         # OpenAI's own models want the newer name, whatever Azure's deployment is called.
         newer = on_azure or re.match(r"(\w+/)?(gpt-[4-9]|o\d)", request.model)
-        names = ["max_tokens", "max_completion_tokens"]
-        names.sort(reverse=not (newer and is_chat and not is_old_azure))
-        request.read_limits(*((name,) for name in names))
+        if newer and is_chat and not is_old_azure:
+            request.read_limits(("max_completion_tokens",), ("max_tokens",))
+        else:
+            request.read_limits(("max_tokens",), ("max_completion_tokens",))
         if not is_chat and (on_azure or host.endswith("api.openai.com")):
-            request.default_limit, request.new_limit_key = 16, ()
+            request.default_limit = 16
+            request.new_limit_key = ()
         request.read_thinking(("thinking", "budget_tokens"), ("reasoning", "max_tokens"))
         prompts = body["prompt"] if type(body.get("prompt")) is list else []
         request.answers = max(count(body.get("n")), count(body.get("best_of")), 1)
@@ -51,7 +56,8 @@ class ChatCompletions(ModelApi):
         # Mistral rejects the key, and gives the usage unasked. So may Hugging Face's providers.
         takes_key = not (is_old_azure or host.endswith("mistral.ai"))
         if request.streams and takes_key and not value_at(body, _USAGE_KEY):
-            request.usage_key, request.hides_usage = _USAGE_KEY, "huggingface" not in host
+            request.usage_key = _USAGE_KEY
+            request.hides_usage = "huggingface" not in host
         if body.keys() & {"tools", "functions", "response_format"}:
             request.added_input = TOOL_PROMPT_TOKENS
         if "audio" in body:
@@ -91,15 +97,20 @@ class ChatCompletions(ModelApi):
         if "prompt_tokens" not in usage:
             return None
         counts = openai_counts(usage, base_url, "chat", "prompt_tokens", "completion_tokens")
-        return counts and counts | {"search_sources": count(usage.get("num_sources_used"))}
+        if counts:
+            counts["search_sources"] = count(usage.get("num_sources_used"))
+        return counts
 
 
 def lets_model_choose(body: Json) -> bool:
+    """Return whether the request's `tool_choice` leaves it to the model which tool to call."""
     choice = body.get("tool_choice")
     return choice != "none" and table(choice).get("type", "allowed_tools") == "allowed_tools"
 
 
 class Embeddings(ModelApi):
+    """OpenAI's embeddings, which have no output tokens."""
+
     path = r"/embeddings$"
     operation = "embeddings"
 

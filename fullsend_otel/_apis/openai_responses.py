@@ -34,7 +34,7 @@ _SERVER_TOOLS = {
     "image_generation": (3000, "image_generations"),
     "mcp": (5000, ""),
 }
-_SUBAGENTS = ServerTool(5000, 3, rereads=True, output=4096)
+_SUBAGENTS = ServerTool(tokens=5000, uses=3, rereads=True, output=4096)
 _PRO_MODE_TOKENS = 2000
 # For a prompt that the server keeps.
 _STORED_PROMPT_TOKENS = 10_000
@@ -42,11 +42,13 @@ _DEFAULT_COMPACTION_THRESHOLD = 100_000
 
 
 def is_from_codex(headers: Mapping[str, str]) -> bool:
-    """Whether a request has the header in which Codex, or a client built on it, names itself."""
+    """Return whether a request has the header that names Codex, or a client built on it."""
     return "originator" in headers
 
 
 class Responses(ModelApi):
+    """OpenAI's Responses API, whose replies may run in the background and be fetched later."""
+
     path = r"/responses$"
     poll_path = r"/responses/(?P<id>[^/]+)(/cancel)?$"
     refusal_status = 400  # Codex retries a 402
@@ -71,11 +73,13 @@ class Responses(ModelApi):
         if hosted:  # one limit covers them all, so each use is held as the dearest
             tokens, fees = zip(*hosted, strict=True)
             uses = request.own_limit(_TOOL_LIMIT, _HELD_USES)
-            request.tools.append(ServerTool(max(tokens), uses, fees, _TOOL_LIMIT))
+            request.tools.append(
+                ServerTool(tokens=max(tokens), uses=uses, fees=fees, limit_key=_TOOL_LIMIT)
+            )
         if value_at(body, ("multi_agent", "enabled")):
             request.tools.append(_SUBAGENTS)
         read_routing(request)
-        _read_conversation(request, len(kinds) > len(hosted))
+        _read_conversation(request, has_client_tools=len(kinds) > len(hosted))
 
     def read_event(self, event: Json, reply: Reply) -> None:
         kind, delta = label(event.get("type")), event.get("delta")
@@ -83,7 +87,9 @@ class Responses(ModelApi):
             reply.written_bytes += len(delta.encode())
             return
         if kind == "response.output_item.added":
-            reply.tool_calls += label(table(event.get("item")).get("type")).endswith("_call")
+            item_type = label(table(event.get("item")).get("type"))
+            if item_type.endswith("_call"):
+                reply.tool_calls += 1
         body = table(event.get("response")) or event
         done = [event.get("item")] if kind == "response.output_item.done" else event.get("output")
         for item in (each for each in tables(done) if "call_id" in each):
@@ -106,6 +112,8 @@ class Responses(ModelApi):
 
 
 class Compaction(Responses):
+    """The Responses endpoint that summarises a conversation. It is given no output limit."""
+
     path = r"/responses/compact$"
     poll_path = ""
 
@@ -119,11 +127,13 @@ def _read_input(request: ModelRequest) -> None:
     conversation = body.get("conversation")
     request.kept_as = label(table(conversation).get("id") or conversation)
     request.history_id = label(body.get("previous_response_id")) or request.kept_as
-    request.added_input = (
-        TOOL_PROMPT_TOKENS * bool(body.get("tools") or value_at(body, ("text", "format")))
-        + _PRO_MODE_TOKENS * (value_at(body, ("reasoning", "mode")) == "pro")
-        + _STORED_PROMPT_TOKENS * bool(body.get("prompt"))
-    )
+    request.added_input = 0
+    if body.get("tools") or value_at(body, ("text", "format")):
+        request.added_input += TOOL_PROMPT_TOKENS
+    if value_at(body, ("reasoning", "mode")) == "pro":
+        request.added_input += _PRO_MODE_TOKENS
+    if body.get("prompt"):
+        request.added_input += _STORED_PROMPT_TOKENS
 
 
 def _read_conversation(request: ModelRequest, has_client_tools: bool) -> None:
@@ -139,6 +149,7 @@ def _read_conversation(request: ModelRequest, has_client_tools: bool) -> None:
 
 
 def _fees(calls: list[Json], body: Json) -> dict[str, int]:
+    """Return how many of each fee a reply's calls of server tools cost."""
     fees = dict.fromkeys((fee for _, fee in _SERVER_TOOLS.values() if fee), 0)
     for call in calls:
         _, fee = _SERVER_TOOLS.get(call["type"].removesuffix("_call"), (0, ""))

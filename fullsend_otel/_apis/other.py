@@ -12,7 +12,9 @@ from fullsend_otel._core.fields import Json, count, table
 
 
 class OtherEndpoint(ModelApi):
-    # Those that are known to cost money, on whatever host.
+    """The fallback for any endpoint that no other API knows. It tries each format on the reply."""
+
+    # The paths that are known to cost money, on whatever host.
     path = (
         r"/(v\d\w*|openai)/(.*/)?(messages/batches|images/\w+|audio/\w+|videos|ocr|rerank|embed)$"
         r"|/(publishers/\w+|v1beta)/models/(?P<model>[^/]+):(predict\w*|batch\w+)$"
@@ -24,18 +26,19 @@ class OtherEndpoint(ModelApi):
     def read_request(self, request: ModelRequest) -> None:
         request.unknown = request.sealed = True
         request.read_limits(("max_tokens",), ("max_output_tokens",), may_add=False)
-        request.added_input = TOOL_PROMPT_TOKENS * bool(request.json.get("tools"))
+        request.added_input = TOOL_PROMPT_TOKENS if request.json.get("tools") else 0
 
     def read_event(self, event: Json, reply: Reply) -> None:
         for api in self._formats:
             api.read_event(event, reply)
         delta = table(event.get("delta"))
         reply.stop(delta.get("finish_reason") or event.get("done"))
-        if "billed_units" in (usage := table(event.get("meta") or delta.get("usage"))):  # Cohere
+        usage = table(event.get("meta") or delta.get("usage"))
+        if "billed_units" in usage:  # Cohere
             reply.take(event, usage)
         elif "eval_count" in event:  # Ollama
-            counts = count(event.get("prompt_eval_count")), count(event["eval_count"])
-            reply.take(event, {"prompt_tokens": counts[0], "completion_tokens": counts[1]})
+            prompt, output = count(event.get("prompt_eval_count")), count(event["eval_count"])
+            reply.take(event, {"prompt_tokens": prompt, "completion_tokens": output})
 
     def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
         if "billed_units" in usage:

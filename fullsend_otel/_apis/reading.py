@@ -35,10 +35,11 @@ class ReplyReader:
 
     @property
     def is_stream(self) -> bool | None:
-        """None until the body has begun."""
+        """Whether the body is a stream of events, or None until it has begun."""
         return self._framing != "whole" if self._framing else None
 
     def feed(self, chunk: bytes) -> None:
+        """Read the events that this chunk of the decoded body completes."""
         self._framing = self._framing or _framing_of(chunk)
         if self._framing == "frames":
             self._pending += chunk
@@ -55,6 +56,7 @@ class ReplyReader:
             self.skipped_a_part = True
 
     def close(self, body_ended: bool) -> Reply:
+        """Read what is left, and return the reply. `body_ended` is false if it was cut off."""
         self._read_pending()
         reply = self.reply
         served = (label(self._headers.get(name)) for name in _SERVED_MODEL_HEADERS)
@@ -72,7 +74,7 @@ class ReplyReader:
             self._read(document)
 
     def _frames(self) -> Iterator[bytes]:
-        """The payloads of an AWS event stream."""
+        """Yield the payloads of the whole frames that have come in an AWS event stream."""
         while len(self._pending) >= 16:
             size, header_size = struct.unpack_from(">II", self._pending)
             if not 16 <= size <= _MAX_DOCUMENT_BYTES:
@@ -83,6 +85,7 @@ class ReplyReader:
             del self._pending[:size]
 
     def _read(self, document: bytes) -> None:
+        """Give a document's events to the API. If it is damaged, look only for its last usage."""
         try:
             value = read_json(document)
             if self._framing == "frames" and "bytes" in table(value):  # InvokeModel's envelope
@@ -92,13 +95,15 @@ class ReplyReader:
         except (ValueError, TypeError, RecursionError):
             self._is_damaged = True
             text = document[-_TAIL_BYTES:].decode(errors="replace")
-            for match in list(_USAGE_KEY.finditer(text))[-1:]:
+            if matches := list(_USAGE_KEY.finditer(text)):
                 with suppress(ValueError, RecursionError):
                     self.reply.stop(self.skipped_a_part and self.is_stream)
                     self.reply.unfinished = False
-                    self.reply.take({}, LENIENT.raw_decode(text, match.end())[0])
+                    usage, _ = LENIENT.raw_decode(text, matches[-1].end())
+                    self.reply.take({}, usage)
 
 
 def _framing_of(start: bytes) -> str:
+    """Return how a body is split into events, by its first byte, or "" if that is yet to come."""
     first = start.lstrip(b" \t\r\n\xef\xbb\xbf")[:1]
     return {b"": "", b"{": "whole", b"[": "whole", b"\0": "frames"}.get(first, "lines")

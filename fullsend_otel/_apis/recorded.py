@@ -1,4 +1,4 @@
-"""The usage in a whole response that a caller hands over."""
+"""Reads the usage in a whole response that a caller gives to `record()`."""
 
 from __future__ import annotations
 
@@ -19,14 +19,16 @@ _ONE_HOUR = "ephemeral_1h_input_tokens"
 
 
 def read_response(response: object) -> tuple[list[Request], int]:
-    """What `record()` was given, as requests and the number of tool calls that they ask for."""
+    """Return the requests in what `record()` was given, and how many tool calls they ask for."""
     if dump := getattr(response, "model_dump", None):
         response = dump(warnings=False, by_alias=True)
     if not isinstance(response, Mapping):
         raise TypeError(f"{_TAKES}, not {type(response).__name__}; give a cost as cost_usd=")
     if "total_cost_usd" in response:
         raise ValueError("this is an agent's event and no API response; pass it to feed()")
-    OTHER.read_event(body := dict(response), reply := Reply())
+    body = dict(response)
+    reply = Reply()
+    OTHER.read_event(body, reply)
     if "input_tokens" in table(body.get("usage_metadata")):
         return [_langchain_request(body)], len(tables(body.get("tool_calls"))) or reply.tool_calls
     if requests := requests_of(reply):
@@ -47,23 +49,25 @@ def _langchain_request(message: Json) -> Request:
 
     prompt = count(usage.get("input_tokens"))
     tokens = Tokens.from_prompt(
-        prompt,
-        max(count(usage.get("output_tokens")), count(usage.get("total_tokens")) - prompt),
-        summed(read, "cache_read"),
-        max(summed(read, "cache_creation"), summed(read, "5m_input_tokens", _ONE_HOUR)),
-        summed(written, "reasoning"),
+        prompt=prompt,
+        output=max(count(usage.get("output_tokens")), count(usage.get("total_tokens")) - prompt),
+        cache_read=summed(read, "cache_read"),
+        cache_write=max(summed(read, "cache_creation"), summed(read, "5m_input_tokens", _ONE_HOUR)),
+        reasoning=summed(written, "reasoning"),
     )
     raw = table(about.get("usage") or about.get("token_usage"))
-    # It keeps the provider's own usage, and the items of a Responses reply as its content.
-    OTHER.read_event({"usage": raw, "output": message.get("content")}, reply := Reply())
-    details = {unit: n for each in requests_of(reply)[:1] for unit, n in each.details.items()}
+    # LangChain keeps the provider's own usage, and the items of a Responses reply as its content.
+    reply = Reply()
+    OTHER.read_event({"usage": raw, "output": message.get("content")}, reply)
+    requests = requests_of(reply)
+    details = dict(requests[0].details) if requests else {}
     details |= reply.fees | {"input_audio_tokens": summed(read, "audio")}
     details |= {"output_audio_tokens": summed(written, "audio")}
     return Request(
         label(about.get("model_name") or about.get("model")),
         replace(tokens, cache_write_1h=summed(read, _ONE_HOUR)),
-        stated_cost(raw),
-        label(about.get("id") or message.get("id")),
+        cost_usd=stated_cost(raw),
+        id=label(about.get("id") or message.get("id")),
         billing=billing_of(label(about.get("service_tier")), raw),
         details={unit: n for unit, n in details.items() if n},
     )

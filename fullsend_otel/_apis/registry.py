@@ -26,15 +26,19 @@ _FORMATS = (
 OTHER = OtherEndpoint(_FORMATS)
 APIS = (
     *_FORMATS,
-    *(openai_chat.Embeddings(), openai_responses.Compaction(), anthropic.MessagesOnVertex()),
-    *(bedrock.InvokeModel(), gemini.CodeAssist(), gemini.EmbedContent(), gemini.CachedContents()),
+    openai_chat.Embeddings(),
+    openai_responses.Compaction(),
+    anthropic.MessagesOnVertex(),
+    bedrock.InvokeModel(),
+    gemini.CodeAssist(),
+    gemini.EmbedContent(),
+    gemini.CachedContents(),
     OTHER,
 )
-_TOKENS = ("input", "output", "cache_read", "cache_write", "output_reasoning", "cache_write_1h")
 
 
 def api_at(path: str) -> tuple[ModelApi, re.Match[str] | None]:
-    """The API that a POST to `path` calls."""
+    """Return the API that a POST to `path` calls, and the match of its pattern, if any."""
     for api in APIS:
         if match := re.search(api.path, path):
             return api, match
@@ -42,24 +46,38 @@ def api_at(path: str) -> tuple[ModelApi, re.Match[str] | None]:
 
 
 def polled_id(path: str) -> str:
-    """The id of the earlier reply that a request to `path` fetches, if it does."""
+    """Return the id of the earlier reply that a request to `path` fetches, or ""."""
     matches = (re.search(api.poll_path, path) for api in APIS if api.poll_path)
     return next((match["id"] for match in matches if match and not api_at(path)[1]), "")
 
 
 def requests_of(reply: Reply, base_url: str = "") -> list[Request]:
-    """The request that it answers, then any that the server made for it; none without usage."""
-    readings = (api.read_usage(reply.usage, base_url) for api in (OTHER, *_FORMATS))
-    if not reply.usage or not (counts := next(filter(None, readings), None)):
+    """Return the request that a reply answers, then any that the server made for it.
+
+    The list is empty if the reply has no usage that can be read.
+    """
+    if not reply.usage:
         return []
-    *plain, one_hour = (counts.pop(f"{name}_tokens", 0) for name in _TOKENS)
+    readings = (api.read_usage(reply.usage, base_url) for api in (OTHER, *_FORMATS))
+    counts = next(filter(None, readings), None)
+    if not counts:
+        return []
+    # What is left in `counts` after these goes into the request's details.
+    tokens = Tokens.from_prompt(
+        prompt=counts.pop("input_tokens", 0),
+        output=counts.pop("output_tokens", 0),
+        cache_read=counts.pop("cache_read_tokens", 0),
+        cache_write=counts.pop("cache_write_tokens", 0),
+        reasoning=counts.pop("output_reasoning_tokens", 0),
+    )
+    tokens = replace(tokens, cache_write_1h=counts.pop("cache_write_1h_tokens", 0))
     billing = billing_of(reply.tier, reply.usage)
     stated = stated_cost(reply.usage)
     request = Request(
         reply.model,
-        replace(Tokens.from_prompt(*plain), cache_write_1h=one_hour),
-        reply.cost_usd if stated is None else stated,
-        reply.id,
+        tokens,
+        cost_usd=reply.cost_usd if stated is None else stated,
+        id=reply.id,
         billing=billing,
         details={unit: n for unit, n in (*reply.fees.items(), *counts.items()) if n},
     )
@@ -69,13 +87,17 @@ def requests_of(reply: Reply, base_url: str = "") -> list[Request]:
 
 
 def billing_of(tier: str, usage: Json) -> Billing:
+    """Return the service tier and speed at which a reply's usage is priced."""
     tier = gemini.tier_name(tier or usage.get("service_tier"))
-    billing = Billing("", tier, label(usage.get("speed")))
+    billing = Billing(service_tier=tier, speed=label(usage.get("speed")))
     return STANDARD if billing == STANDARD else billing
 
 
 def stated_cost(usage: Json) -> float | None:
-    """OpenRouter, Perplexity and xAI add it. With the user's own key, OpenRouter's is its fee."""
+    """Return the dollars that a usage states, as OpenRouter's, Perplexity's and xAI's do, or None.
+
+    With the user's own key, OpenRouter's `cost` is only its fee, so the provider's cost is added.
+    """
     cost = money(table(usage.get("cost")).get("total_cost", usage.get("cost")))
     if ticks := count(usage.get("cost_in_usd_ticks")):
         return ticks / 1e10

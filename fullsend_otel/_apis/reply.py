@@ -20,6 +20,8 @@ _WRITTEN |= {"partial_json", "arguments", "input"}
 
 @dataclass
 class Reply:
+    """What has been read of one model reply, in terms that all APIs share."""
+
     id: str = ""
     model: str = ""
     tier: str = ""
@@ -43,15 +45,19 @@ class Reply:
     calls_crc: int = 0
     # The tool of each call, by the call's id.
     tool_names: dict[str, str] = field(default_factory=dict)
-    # If a text among those arguments is a subagent's task, its type: by a hash of that text.
+    # Any text among those arguments may be a subagent's task. This has the type that such a
+    # subagent would have, by a hash of the text.
     tasks: dict[int, str] = field(default_factory=dict)
     _tool: str = ""
     _arguments: str = ""
-    # Of text, thinking and tool arguments.
+    # The size of the text, thinking and tool arguments so far.
     written_bytes: int = 0
 
     def take(self, body: Json, usage: object = None) -> None:
-        """Read the keys that most APIs share. Tell of a stop first."""
+        """Read the id, model, tier, error and usage, under the keys that most APIs share.
+
+        Call `stop` first, as usage is final only after a stop. `usage` stands in for the body's.
+        """
         self.id = label(body.get("id")) or self.id
         self.model = label(body.get("model")) or self.model
         self.tier = label(body.get("service_tier")) or self.tier
@@ -62,36 +68,40 @@ class Reply:
             self.complete |= self.has_stopped
 
     def stop(self, reason: object) -> None:
+        """Note that the model has stopped, if there is a `reason`, and whether at its limit."""
         self.has_stopped |= bool(reason)
         self.stopped_at_limit |= reason in _AT_LIMIT
 
     def called(self, arguments: object, name: object = None, call_id: object = None) -> None:
-        """Take in a tool call, however the stream has split its arguments."""
+        """Note a tool call, or the next piece of its arguments in a stream."""
         for piece in filter(None, (name, arguments)):
             text = piece if type(piece) is str else repr(piece)
             self.calls_crc = zlib.crc32(text.encode(errors="replace"), self.calls_crc)
         if name:
-            self._tool, self._arguments = label(name), ""
+            self._tool = label(name)
+            self._arguments = ""
             self.tool_names[label(call_id or name)] = self._tool
         if type(arguments) is str and len(self._arguments) < _LONGEST_TASK:
             self._arguments += arguments
-            with suppress(ValueError, RecursionError):
-                is_whole = arguments.rstrip().endswith("}")
-                arguments = is_whole and msgspec.json.decode(self._arguments)
+            if arguments.rstrip().endswith("}"):  # they may be whole
+                with suppress(ValueError, RecursionError):
+                    arguments = msgspec.json.decode(self._arguments)
         if texts := [each for each in table(arguments).values() if type(each) is str]:
             kind = subagent_type(self._tool, arguments)
             self.tasks |= dict.fromkeys((hash(text.strip()) for text in texts), kind)
 
     def wrote(self, value: object) -> None:
+        """Add the text, thinking and tool arguments in a part of the reply to `written_bytes`."""
         self.written_bytes += _written(value)
 
 
 def _written(value: object) -> int:
     if type(value) is list:
         return sum(map(_written, value))
-    return sum(
-        len(item.encode(errors="replace")) * (key in _WRITTEN)
-        if type(item) is str
-        else _written(item)
-        for key, item in table(value).items()
-    )
+    size = 0
+    for key, item in table(value).items():
+        if type(item) is not str:
+            size += _written(item)
+        elif key in _WRITTEN:
+            size += len(item.encode(errors="replace"))
+    return size

@@ -40,7 +40,7 @@ _ACCEPTED_LIMIT = {
 class ServerTool(NamedTuple):
     """A tool that the provider runs while it answers, and the allowance for each use of it."""
 
-    # Of input.
+    # The input tokens that one use adds.
     tokens: int
     # How many uses are held where the money allows.
     uses: int
@@ -67,6 +67,11 @@ class Counting(NamedTuple):
 
 @dataclass
 class ModelRequest:
+    """A request to a model API, in terms that all APIs share.
+
+    The gate makes it from what was sent, and the API's `read_request` fills in the rest.
+    """
+
     url: SplitResult
     # With lower-case names.
     headers: Mapping[str, str]
@@ -83,8 +88,9 @@ class ModelRequest:
     wrapper: str = ""
     # Tokens that the provider adds, such as its own prompts.
     added_input: int = 0
-    # Names what the server keeps and puts before the input, and is the name that it will have next.
+    # The id of what the server keeps and puts before the input.
     history_id: str = ""
+    # The id under which the server will keep the conversation, if the request names one.
     kept_as: str = ""
     counting: Counting | None = None
 
@@ -135,35 +141,46 @@ class ModelRequest:
     unknown: bool = False
 
     def read_limits(self, *keys: KeyPath, may_add: bool = True) -> None:
-        """If none of them is set, a limit may be added at the first."""
+        """Note the output limits that the body sets at these keys.
+
+        If it sets none, a limit may be added at the first key, unless `may_add` is false.
+        """
         values = {key: value_at(self.json, key) for key in keys}
         self.limits |= {key: count(value) for key, value in values.items() if count(value)}
         # Hosts differ on what 0 means, so it is left as it is.
         self.new_limit_key = keys[0] if may_add and 0 not in values.values() else ()
 
     def read_thinking(self, *keys: KeyPath) -> None:
+        """Note the thinking budgets at these keys, which raise the least useful output limit."""
         self.thinking |= {key: n for key in keys if (n := count(value_at(self.json, key)))}
-        self.least_output = _LEAST_OUTPUT + LEAST_THINKING * bool(self.thinking)
+        self.least_output = _LEAST_OUTPUT
+        if self.thinking:
+            self.least_output += LEAST_THINKING
 
     def add_note_to(self, key: KeyPath, item: object) -> None:
-        if type(items := value_at(self.json, key)) is list:
+        """Plan the wrap-up note as `item` at the end of the list at `key`, if there is a list."""
+        items = value_at(self.json, key)
+        if type(items) is list:
             self.note = {(*key, len(items)): item}
 
     def own_limit(self, key: KeyPath, otherwise: int) -> int:
+        """Return the positive number that the body has at `key`, or else `otherwise`."""
         return count(value_at(self.json, key)) or otherwise
 
     @property
     def known_max_output(self) -> int | None:
-        """By its own limit, or else by its API's or its model's."""
+        """The most output tokens, by the request's limit or else its API's or model's, if known."""
         if self.limits or self.default_limit is not None:
             return max(self.limits.values(), default=self.default_limit)
         return self._by_model(_MAX_OUTPUT)
 
     @property
     def highest_limit(self) -> int:
-        """That may be written into it."""
+        """The highest output limit that may be written into the request."""
         known = self.known_max_output
-        return self._by_model(_ACCEPTED_LIMIT) or 0 if known is None else known
+        if known is not None:
+            return known
+        return self._by_model(_ACCEPTED_LIMIT) or 0
 
     def _by_model(self, sizes: Mapping[str, int]) -> int | None:
         name = self.model.lower().rpartition("/")[2]
@@ -171,6 +188,6 @@ class ModelRequest:
 
 
 def since_last_reply(items: object, is_the_models: Callable[[Json], object]) -> list[Json]:
-    """The items at the end of a conversation that the client has added."""
+    """Return the items that the client has added to a conversation since the model's last one."""
     added = takewhile(lambda item: not is_the_models(item), reversed(tables(items)))
     return list(added)[::-1]
