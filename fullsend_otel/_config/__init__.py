@@ -1,1 +1,1 @@
-"""The files that users write: harnesses, prices and shared budgets."""
+"""Reads configuration: harnesses, prices, shared budgets and the variables that CI sets."""

@@ -28,10 +28,13 @@ _DAY_SECONDS = 86400
 
 @dataclass(frozen=True)
 class BudgetsFile:
+    """The checked contents of a shared budgets file."""
+
     path: Path
     budgets: list[Budget]
     # Empty for the default store.
     store: str = field(repr=False)
+    # The setting that gave the store, for messages.
     store_origin: str
     # Where a relative SQLite path starts.
     store_base: Path
@@ -44,7 +47,10 @@ class BudgetsFile:
     def scopes(
         self, name: str, work_item: str, labels: Mapping[str, str]
     ) -> list[tuple[Budget, dict[str, str]]]:
-        """Each budget that a run is under, with the run's values of its `per` keys."""
+        """Return each budget that a run is under, with the run's values of its `per` keys.
+
+        Raises `ConfigError` if the run lacks a key of a budget that is not optional.
+        """
         values = {**labels, "agent": name, "work_item": "" if work_item == "unknown" else work_item}
         found = []
         for budget in self.budgets:
@@ -61,6 +67,7 @@ class BudgetsFile:
 
 
 def load_budgets(path: Path) -> BudgetsFile:
+    """Read and check a shared budgets file. Raises `ConfigError` if it is not valid."""
     fields = document.load(path)
     _check_keys(fields, _KEYS)
     if_cost_unknown = fields["if_cost_unknown"].choice("release", "keep")
@@ -76,19 +83,25 @@ def load_budgets(path: Path) -> BudgetsFile:
         lease.fail(f"must be from 1 to {_DAY_SECONDS}")
     if wait and wait.amount() > _DAY_SECONDS:
         wait.fail(f"must be at most {_DAY_SECONDS}")
+    store, store_origin, store_base = _store(fields, path)
     return BudgetsFile(
-        path.absolute(),
-        budgets,
-        *_store(fields, path),
-        fields["if_unreachable"].choice("refuse", "run") == "run",
-        _money(default) if default else 0,
-        lease.amount() if lease else _DEFAULT_LEASE_SECONDS,
-        wait.amount() if wait else 0,
+        path=path.absolute(),
+        budgets=budgets,
+        store=store,
+        store_origin=store_origin,
+        store_base=store_base,
+        run_if_unreachable=fields["if_unreachable"].choice("refuse", "run") == "run",
+        default_run_nanos=_money(default) if default else 0,
+        lease_seconds=lease.amount() if lease else _DEFAULT_LEASE_SECONDS,
+        wait_seconds=wait.amount() if wait else 0,
     )
 
 
 def _check_keys(entry: Field, known: Collection[str]) -> None:
-    """A value is often empty because a template lacked a variable."""
+    """Refuse an unknown key or an empty limit, and warn of any other empty value.
+
+    A value is often empty because a template lacked a variable.
+    """
     entry.only(known)
     for key, value in entry.entries().items():
         if not value and key in ("max_cost_usd", "max_runs"):
@@ -98,10 +111,14 @@ def _check_keys(entry: Field, known: Collection[str]) -> None:
 
 
 def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
-    """Its URL, the name of the place that gave it, and the base of a relative path."""
-    store, origin, base = fields["store"].text(), f"{path}: store", path.absolute().parent
+    """Return the store's URL, the name of the setting that gave it, and a relative path's base."""
+    store = fields["store"].text()
+    origin = f"{path}: store"
+    base = path.absolute().parent
     if from_environment := os.environ.get("FULLSEND_OTEL_STORE"):
-        store, origin, base = from_environment, "FULLSEND_OTEL_STORE", Path()
+        store = from_environment
+        origin = "FULLSEND_OTEL_STORE"
+        base = Path()
     if relative := re.fullmatch(r"sqlite:///([^/~][^/]*)(/.*)?", store.strip()):
         top_folder = (
             relative[2] and relative[1] not in (".", "..") and os.path.isdir(f"/{relative[1]}")
@@ -133,9 +150,9 @@ def _budget(entry: Field, if_cost_unknown: str) -> Budget:
     if len({frozenset(each.scope.items()) for each in overrides}) < len(overrides):
         entry["overrides"].fail("has two entries for the same values")
     return Budget(
-        entry["name"].text(),
-        per,
-        entry["window"].choice(*WINDOWS),
+        name=entry["name"].text(),
+        per=per,
+        window=entry["window"].choice(*WINDOWS),
         optional=optional,
         if_cost_unknown=if_cost_unknown,
         overrides=overrides,
@@ -154,7 +171,7 @@ def _override(entry: Field, per: tuple[str, ...]) -> Override:
 
 
 def _limits(entry: Field) -> dict[str, Any]:
-    """The fields of `Budget` that a budget or an override sets."""
+    """Return the fields of `Budget` that a budget or an override sets."""
     limits: dict[str, Any] = {}
     for key, name, read in (
         ("max_cost_usd", "max_nanos", _money),
@@ -176,6 +193,7 @@ def _count(field: Field) -> int:
 
 
 def _money(field: Field) -> int:
+    """Return a field's dollars as nanodollars."""
     usd = field.amount()
     if usd and not 1e-6 <= usd <= MAX_USD:
         field.fail(f"must be from 0.000001 to {MAX_USD}")

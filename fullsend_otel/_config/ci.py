@@ -15,17 +15,22 @@ _ACTORS = "GITHUB_TRIGGERING_ACTOR", "GITHUB_ACTOR", "GITLAB_USER_LOGIN"
 
 
 def job_url() -> str:
-    server, repository, run = parts = list(map(os.getenv, _GITHUB))
-    url = f"{server}/{repository}/actions/runs/{run}" if all(parts) else _first(_JOB_URLS)
+    """Return the URL of the CI job, or "" if there is none or it may hold a password."""
+    server, repository, run = map(os.getenv, _GITHUB)
+    if server and repository and run:
+        url = f"{server}/{repository}/actions/runs/{run}"
+    else:
+        url = _first(_JOB_URLS)
     return "" if "@" in url else valid_unicode(url)  # It could hold a password.
 
 
 def host() -> str:
+    """Return this machine's name."""
     return valid_unicode(platform.node())
 
 
 def person() -> str:
-    """Whoever started the CI job, or else the user of this machine."""
+    """Return whoever started the CI job, or else the user of this machine as user@host."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

@@ -1,4 +1,4 @@
-"""YAML, with numbers read as upstream's Go parser reads them, and errors that name the field."""
+"""Reads YAML, with numbers as upstream's Go parser reads them, and errors that name the field."""
 
 from __future__ import annotations
 
@@ -26,9 +26,12 @@ _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 
 
 class _Composer(yaml.SafeLoader):
+    """A YAML loader that refuses duplicate keys and deep nesting."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Compose and check one node, and mark a scalar tagged `!!str` as quoted."""
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} deep")
@@ -49,6 +52,7 @@ class _Composer(yaml.SafeLoader):
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return a file's bytes, up to one more than `MAX_BYTES`, so that too large a file shows."""
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
@@ -57,10 +61,12 @@ def read_bytes(path: Path) -> bytes:
 
 
 def load(path: Path) -> Field:
+    """Read a YAML file, and return its top level. Raises `ConfigError`."""
     return parse(read_bytes(path), str(path))
 
 
 def parse(content: bytes, source: str) -> Field:
+    """Parse one YAML document, and return its top level. `source` names it in a `ConfigError`."""
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{source}: is larger than {MAX_BYTES >> 20} MiB")
     try:
@@ -79,7 +85,10 @@ def parse(content: bytes, source: str) -> Field:
 
 
 class Field:
-    """A place in a document. It is false if absent or null."""
+    """A value in a YAML document, with the names of its file and its key for error messages.
+
+    It is false if absent or null. Reading it as a type that it is not raises `ConfigError`.
+    """
 
     def __init__(self, node: yaml.Node | None, source: str, name: str) -> None:
         self._node = None if node is None or node.tag == f"{_TAG}null" else node
@@ -94,16 +103,20 @@ class Field:
         return self.entries().get(key) or self._child(None, key)
 
     def fail(self, cause: str) -> NoReturn:
+        """Raise a `ConfigError` that names the file and this field, followed by `cause`."""
         raise ConfigError(f"{self.source}: {self.name or 'the file'} {cause}")
 
     def entries(self) -> dict[str, Field]:
+        """Return a mapping's fields by key, with those that `<<` merges in. Empty if absent."""
         if self._entries is None:
             self._entries = {}
-            for key, node in self._pairs(self._node, set()) if self._node else ():
-                self._entries.setdefault(key, self._child(node, key))
+            if self._node:
+                for key, node in self._pairs(self._node, set()):
+                    self._entries.setdefault(key, self._child(node, key))
         return self._entries
 
     def items(self) -> list[Field]:
+        """Return a list's fields. Empty if absent."""
         if self._node is None:
             return []
         if not isinstance(self._node, yaml.SequenceNode):
@@ -111,8 +124,12 @@ class Field:
         return [Field(n, self.source, f"{self.name}[{i}]") for i, n in enumerate(self._node.value)]
 
     def keys_below(self, depth: int) -> Iterator[tuple[str, str]]:
-        """Each key inside it, with its full name. What an alias repeats is given once."""
-        level, seen = [(self.name, self._node)], set()
+        """Yield each key down to `depth` levels inside this field, with its full name.
+
+        What an alias repeats is given once.
+        """
+        level = [(self.name, self._node)]
+        seen = set()
         for _ in range(depth):
             level, above = [], level
             for name, node in above:
@@ -122,10 +139,13 @@ class Field:
                         if isinstance(node, yaml.SequenceNode):
                             level.append((f"{name}[{index}]", item))
                         elif isinstance(item[0], yaml.ScalarNode):
-                            level.append((f"{name}.{item[0].value[:60]}".lstrip("."), item[1]))
-                            yield item[0].value, level[-1][0]
+                            key, value = item
+                            full_name = f"{name}.{key.value[:60]}".lstrip(".")
+                            level.append((full_name, value))
+                            yield key.value, full_name
 
     def only(self, known: Collection[str]) -> None:
+        """Fail at the first key that is not `known`, and suggest the nearest one that is."""
         for key, field in self.entries().items():
             if key not in known:
                 close = difflib.get_close_matches(key, known, 1)
@@ -133,16 +153,19 @@ class Field:
                 field.fail(f"is not a known key; {hint}")
 
     def text(self) -> str:
+        """Return a scalar as it is written, or "" if it is absent."""
         if self._node is not None and not isinstance(self._node, yaml.ScalarNode):
             self.fail("must be text")
         return valid_unicode(self._node.value) if self._node else ""
 
     def choice(self, *choices: str) -> str:
+        """Return the text, which must be one of `choices` unless the field is absent."""
         if self and self.text() not in choices:
             self.fail(f"must be one of {', '.join(choices)}, not {self.text()[:40]!r}")
         return self.text()
 
     def number(self) -> float:
+        """Return an unquoted number, as Go's YAML parser reads it. It may be infinite or NaN."""
         node = self._node
         if not isinstance(node, yaml.ScalarNode):
             self.fail("must be a number" if node else "has no value")
@@ -159,13 +182,14 @@ class Field:
         return self.fail(f"must be a plain number such as 2.5, not {node.value[:40]!r}")
 
     def amount(self) -> float:
+        """Return a number that must be finite and not negative."""
         return amount(f"{self.source}: {self.name}", self.number())
 
     def _child(self, node: yaml.Node | None, key: str) -> Field:
         return Field(node, self.source, f"{self.name}.{key}" if self.name else key)
 
     def _pairs(self, node: yaml.Node, seen: set[int]) -> Iterator[tuple[str, yaml.Node]]:
-        """The mapping's own entries first, then those that `<<` merges in."""
+        """Yield the mapping's own entries first, then those that `<<` merges in."""
         if not isinstance(node, yaml.MappingNode):
             self.fail("must be a mapping of keys to values")
         if id(node) in seen:

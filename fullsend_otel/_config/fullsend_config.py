@@ -1,4 +1,4 @@
-"""fullsend's own configuration: `config.yaml`, which lies over `config.base.yaml`."""
+"""Reads fullsend's own configuration: `config.yaml`, which overrides `config.base.yaml`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ FILES = ("config.base.yaml", "config.yaml")
 
 
 def harness_source(root: Path, agent: str) -> str:
-    """The path or URL that is given for this agent. A stock agent has none."""
+    """Return the path or URL that is given for an agent's harness, or "" for a stock agent."""
     source = ""
     for entry in (entry for layer in _layers(root) for entry in layer["agents"].items()):
         try:
@@ -24,12 +24,15 @@ def harness_source(root: Path, agent: str) -> str:
 
 
 def allowed_prefixes(root: Path) -> list[str]:
-    """The layers' lists are joined, but an empty one forbids all that lies below it."""
+    """Return the URL prefixes from which a remote base may be fetched.
+
+    The layers' lists are joined, but an empty list cancels those of the layers below it.
+    """
     prefixes: list[str] = []
     for layer in _layers(root):
         if listed := layer["allowed_remote_resources"]:
             own = [entry.text() for entry in listed.items()]
-            prefixes = own and prefixes + own
+            prefixes = prefixes + own if own else []
     return prefixes
 
 

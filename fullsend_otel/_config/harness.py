@@ -26,6 +26,8 @@ _CAP_LOOKALIKE = re.compile(r"(max)?(cost|budget|spend)(usd|limit|cap)?")
 
 @dataclass
 class Harness:
+    """The settings of a fullsend harness that a run uses, with those of its bases applied."""
+
     path: Path
     max_cost_usd: float = 0.0
     timeout_minutes: float = _DEFAULT_TIMEOUT_MINUTES
@@ -38,24 +40,30 @@ class Harness:
     remote_script: bool = False
 
     def run_arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """`given` outranks the file. The file's own cap is soft, as fullsend's contract has it."""
+        """Return the keyword arguments for a run, where `given` outranks the file.
+
+        The file's own cap is soft, as fullsend's contract has it.
+        """
+        hard_cap = bool(given.get("proxy")) or "max_cost_usd" in given or not self.max_cost_usd
         return {
             "name": self.path.stem,
             "max_cost_usd": self.max_cost_usd,
             "max_iterations": self.max_iterations,
             "timeout_minutes": self.timeout_minutes,
             "model": self.model,
-            "hard_cap": bool(given.get("proxy"))
-            or "max_cost_usd" in given
-            or not self.max_cost_usd,
+            "hard_cap": hard_cap,
             **given,
         }
 
 
 def load_harness(path: Path, fullsend_dir: Path | None = None) -> Harness:
+    """Read a harness file and its bases. Raises `ConfigError` if one is not valid.
+
+    Without `fullsend_dir`, that directory is looked for above the file.
+    """
     root = (fullsend_dir or _find_fullsend_dir(path)).resolve()
     harness = Harness(path)
-    for fields, remote in reversed(_lineage(path, root)):
+    for fields, remote in reversed(_inheritance_chain(path, root)):
         _warn_of_ignored_keys(fields)
         if fields["max_cost_usd"]:  # by presence: an explicit 0 lifts an inherited cap
             harness.max_cost_usd = fields["max_cost_usd"].amount()
@@ -75,14 +83,18 @@ def _find_fullsend_dir(path: Path) -> Path:
     return next((folder.parent for folder in folders[:2] if folder.name == "harness"), folders[0])
 
 
-def _lineage(path: Path, root: Path) -> list[tuple[Field, bool]]:
-    """The harness and then its ancestors, each with whether it came from the network."""
-    fields, here = document.load(path), path.resolve()
-    lineage, seen = [(fields, False)], {str(here)}
-    while reference := (base := fields["base"]).text():
+def _inheritance_chain(path: Path, root: Path) -> list[tuple[Field, bool]]:
+    """Return the harness and then its ancestors, each with whether it came from the network."""
+    fields = document.load(path)
+    here = path.resolve()
+    chain = [(fields, False)]
+    seen = {str(here)}
+    while reference := fields["base"].text():
+        base = fields["base"]
         remote = "://" in reference
         if not remote:
-            if lineage[-1][1]:
+            _, named_by_remote = chain[-1]
+            if named_by_remote:
                 base.fail("of a remote harness must be an https URL with #sha256=")
             try:
                 here = (here.parent / reference).resolve()
@@ -95,19 +107,19 @@ def _lineage(path: Path, root: Path) -> list[tuple[Field, bool]]:
         identity = reference if remote else str(here)
         if identity in seen:
             base.fail("leads round in a cycle")
-        if len(lineage) > _MAX_ANCESTORS:
+        if len(chain) > _MAX_ANCESTORS:
             base.fail(f"makes a chain of more than {_MAX_ANCESTORS} ancestors")
         seen.add(identity)
         try:
             fields = read_remote_base(reference, root) if remote else document.load(here)
         except ConfigError as error:
             base.fail(f"cannot be used: {error}")
-        lineage.append((fields, remote))
-    return lineage
+        chain.append((fields, remote))
+    return chain
 
 
 def _minutes(field: Field) -> int:
-    """Whole minutes, as upstream has them."""
+    """Return a field as whole minutes, as upstream has them, and warn if that drops a fraction."""
     minutes = field.amount()
     if minutes != int(minutes):
         log.warning(
@@ -117,7 +129,7 @@ def _minutes(field: Field) -> int:
 
 
 def _apply_loop(harness: Harness, loop: Field, root: Path, remote: bool) -> None:
-    """A `validation_loop` replaces the inherited one whole, as in the contract's upstream."""
+    """Set the harness's `validation_loop`, which replaces the inherited one whole, as upstream."""
     if not loop:
         return
     iterations = loop["max_iterations"].number() if loop["max_iterations"] else 1
@@ -163,6 +175,8 @@ def _warn_of_ignored_keys(fields: Field) -> None:
 
 
 def _near_miss(key: str, known: tuple[str, ...]) -> str:
+    """Return the known key of which `key` looks like a misspelling, or ""."""
+
     def letters(name: str) -> str:
         return re.sub("[^a-z]", "", name[:60].lower())
 

@@ -17,7 +17,7 @@ from fullsend_otel._core.usage import STANDARD, Billing
 
 RATES = Rates.__struct_fields__
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
-_FREE = Price(Rates(0, 0, 0, 0, 0))
+_FREE = Price(Rates(input=0, output=0, cache_read=0, cache_write=0, cache_write_1h=0))
 # Such as us.amazon.nova-pro-v1:0.
 _BEDROCK_NAME = re.compile(r"[a-z-]+\.[a-z]")
 # The list has one price for the Gemini API and Vertex AI. After this day the former sends these
@@ -27,6 +27,8 @@ _REROUTED_MODELS = ("gemini-2.5-flash", "gemini-2.5-pro")
 
 
 class Listed(NamedTuple):
+    """What the price list has for a model: its price, if any, and the provider that bills it."""
+
     price: Price | None = None
     provider: str = ""
     # The list has a price for the tier and speed that were asked for.
@@ -34,12 +36,13 @@ class Listed(NamedTuple):
 
 
 def look_up(model: str, billing: Billing = STANDARD) -> Listed:
+    """Return what the price list has for a model, at this time and with this billing."""
     half_hour = time.time() // 1800 * 1800  # some prices go by the time of day
     return _look_up(model.lower(), billing, half_hour) if model else Listed()
 
 
 def provider_of(model: str, billing: Billing = STANDARD) -> str:
-    """Who bills for it: by the list or else, for a model that is not listed, as it was named."""
+    """Return who bills for a model: by the list or, if it is not listed, as `billing` names it."""
     named = billing.provider
     return look_up(model, billing).provider or urlsplit(named).hostname or named
 
@@ -50,20 +53,25 @@ def preload() -> None:
 
 
 def price_context(billing: Billing) -> dict[str, str]:
-    """What sets this request apart from a standard one, in the list's terms."""
+    """Return the request's tier and speed, in the list's terms, where they are not standard."""
     tier, speed = billing.service_tier.lower(), billing.speed.lower()
     context = {"processing" if tier == "batch" else "service_tier": tier, "speed": speed}
     return {key: value for key, value in context.items() if value not in _STANDARD_TIERS}
 
 
 def complete(rates: Mapping[str, float]) -> Rates:
+    """Return all five rates, given at least that of input.
+
+    A missing cache rate is that of input, or for one-hour writes that of other writes. Missing
+    output is free.
+    """
     write = rates.get("cache_write", rates["input"])
     return Rates(
-        rates["input"],
-        rates.get("output", 0.0),
-        rates.get("cache_read", rates["input"]),
-        write,
-        rates.get("cache_write_1h", write),
+        input=rates["input"],
+        output=rates.get("output", 0.0),
+        cache_read=rates.get("cache_read", rates["input"]),
+        cache_write=write,
+        cache_write_1h=rates.get("cache_write_1h", write),
     )
 
 
@@ -72,7 +80,7 @@ def _look_up(model: str, billing: Billing, moment: float) -> Listed:
     from genai_prices import Usage, calc_price
 
     context = price_context(billing)
-    for name, provider, exactly in _readings(model, billing.provider):
+    for name, provider, exactly in _candidates(model, billing.provider):
         where: Any = {"provider_api_url" if "://" in provider else "provider_id": provider or None}
         try:
             found = calc_price(
@@ -94,17 +102,19 @@ def _look_up(model: str, billing: Billing, moment: float) -> Listed:
         variants = [dict(each.when) for each in found.model.price_variants or () if own]
         knows_tier = all({key: value} in variants for key, value in context.items())
         price = _price(found.model_price, found.model.id, found.provider.id)
-        price = price or (_FREE if name.endswith(":free") else None)
-        price = price and replace(price, context_window=found.model.context_window or 0)
+        if price is None and name.endswith(":free"):
+            price = _FREE
+        if price is not None:
+            price = replace(price, context_window=found.model.context_window or 0)
         return Listed(price, found.provider.id, knows_tier)
     return Listed()
 
 
-def _readings(model: str, provider: str) -> Iterator[tuple[str, str, bool]]:
-    """The name and provider that `model` may stand for, likeliest first.
+def _candidates(model: str, provider: str) -> Iterator[tuple[str, str, bool]]:
+    """Yield each name and provider that `model` may stand for, likeliest first.
 
-    The third value asks for the list's very name: the list also matches by prefix, and would
-    take OpenRouter's anthropic/claude-opus-4.6-fast for the model that costs a sixth as much.
+    The third value asks for the list's very name: the list also matches by prefix, and would take
+    OpenRouter's anthropic/claude-opus-4.6-fast for the model that costs a sixth as much.
     """
     prefix, _, rest = model.partition("/")
     bare = model.rpartition("/")[2]
@@ -128,6 +138,7 @@ def _readings(model: str, provider: str) -> Iterator[tuple[str, str, bool]]:
 
 
 def _price(listed: Any, model: str, provider: str) -> Price | None:
+    """Convert a price of genai-prices to a `Price`, or return None if it has no rate for input."""
     from genai_prices import Usage
     from genai_prices.data_units import unit_data
 
@@ -155,9 +166,15 @@ def _price(listed: Any, model: str, provider: str) -> Price | None:
     if "image" in model:
         units.setdefault("output_image_tokens", priced.get("output_tokens", 0.0))
     starts = sorted({tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())})
-    return Price(above(-1), tuple((at, above(at)) for at in starts), units, calculate=calculate)
+    return Price(
+        base=above(-1),
+        tiers=tuple((start, above(start)) for start in starts),
+        units=units,
+        calculate=calculate,
+    )
 
 
 def _tier(rate: Any, size: int) -> Any:
+    """Return the value of a rate, which may have tiers, for a prompt of more than `size` tokens."""
     reached = [tier.price for tier in getattr(rate, "tiers", ()) if tier.start <= size]
     return reached[-1] if reached else getattr(rate, "base", rate)

@@ -19,6 +19,8 @@ _SNAPSHOT_DATE = re.compile(r"[-@](\d{8}|\d{4}-\d\d-\d\d)$")
 
 
 class Prices:
+    """The prices that a run uses: the user's own, from a file or a mapping, then the list's."""
+
     def __init__(self, own: PricesArgument = None) -> None:
         self._own = {} if own is None else _own_prices(own)
         self.has_own = own is not None
@@ -28,6 +30,7 @@ class Prices:
         self._warnings = Warnings()
 
     def find(self, model: str, billing: Billing = STANDARD) -> Price | None:
+        """Return a model's price, or None. Warn once if none is known for the tier or speed."""
         own = self._find_own(model.lower()) if self._own else None
         price, _, knows_tier = look_up(model, billing)
         if own:
@@ -50,19 +53,26 @@ class Prices:
 
 
 def _own_price(rates: dict[str, float], listed: Price | None) -> Price:
-    """The list still gives the fees, and how the cache's rates compare with that of input."""
+    """Return a price made of the user's rates.
+
+    The list still gives the fees, and how the cache's rates compare with that of input.
+    """
     if listed and listed.base.input:
-        scale, cache = rates["input"] / listed.base.input, ("cache_read", "cache_write")
-        kinds = cache if "cache_write" in rates else (*cache, "cache_write_1h")
+        scale = rates["input"] / listed.base.input
+        kinds = ["cache_read", "cache_write"]
+        if "cache_write" not in rates:
+            kinds.append("cache_write_1h")
         rates = {kind: getattr(listed.base, kind) * scale for kind in kinds} | rates
     return Price(complete(rates), units=listed.units if listed else {}, is_own=True)
 
 
 def _own_prices(own: PricesArgument) -> dict[str, dict[str, float]]:
+    """Read and check the user's prices, and return the rates by model name in lower case."""
     if isinstance(own, str | os.PathLike):
         from fullsend_otel._config import document
 
-        source, models = str(own), {}
+        source = str(own)
+        models = {}
         for model, entry in document.load(Path(own)).entries().items():
             entry.only(RATES)
             models[model] = {name: rate.amount() for name, rate in entry.entries().items()}

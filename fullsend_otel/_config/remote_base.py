@@ -1,4 +1,4 @@
-"""A harness's `base` that is a URL: from upstream's cache, or else fetched if it is allowed."""
+"""Reads a harness's `base` that is a URL: from upstream's cache, or else fetched if allowed."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ FETCH_SECONDS = 15
 
 
 def read_remote_base(reference: str, root: Path) -> document.Field:
+    """Return the document at an https URL, checked against the `#sha256=` pin that ends the URL.
+
+    `root` is the fullsend directory, which has the cache and the list of allowed prefixes.
+    """
     url, _, pin = reference.partition("#")
     try:
         parts = urlsplit(url)
@@ -60,7 +64,8 @@ def _fetch(url: str, shown: str) -> bytes:
                 raise ConfigError(f"{shown} answered HTTP {reply.status_code}")
             content = b""
             for chunk in reply.iter_content(2**16):
-                if len(content := content + chunk) > document.MAX_BYTES:
+                content += chunk
+                if len(content) > document.MAX_BYTES:
                     break
             return content
 

@@ -7,12 +7,13 @@ from fullsend_otel._core.text import valid_unicode
 
 
 def work_item_from_environment() -> str:
-    """The first that CI names, in upstream's order, or "unknown"."""
+    """Return the first issue or pull request that CI names, in upstream's order, or "unknown"."""
     named = _variable("REPO_FULL_NAME")
     project = _variable("GITHUB_REPOSITORY") or _variable("CI_PROJECT_PATH")
 
     def number_in(repository: str, name: str) -> str:
-        return repository and _variable(name) and f"{repository}#{_variable(name)}"
+        number = _variable(name)
+        return f"{repository}#{number}" if repository and number else ""
 
     return (
         _variable("ISSUE_KEY")
