@@ -14,7 +14,10 @@ from fullsend_otel._telemetry.reading import is_intact, read_trace
 
 
 def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationState | None] | None:
-    """How a dead run ended, or None if it was finished. Changes nothing on disk."""
+    """Return a dead run's start, final state and last iteration, or None if it was finished.
+
+    Changes nothing on disk.
+    """
     journal = directory.read_journal()
     if journal is None:
         return None
@@ -22,7 +25,9 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
     state, iteration = checkpoint.state, checkpoint.iteration
     died_ns = max(checkpoint.time_ns, iteration.start_ns if iteration else start.start_ns)
     if iteration and iteration.number > state.iterations:
-        iteration.end_ns, iteration.error, iteration.exit_code = died_ns, "killed", -1
+        iteration.end_ns = died_ns
+        iteration.error = "killed"
+        iteration.exit_code = -1
         if start.limits.dollar_cap and not iteration.usage.reported_usd:
             iteration.events.append(Event("zero_cost", died_ns))
     state = snapshot(state, iteration, checkpoint.held_usd, died_ns)
@@ -41,19 +46,21 @@ def last_state(directory: RunDirectory) -> tuple[RunStart, RunState, IterationSt
 def missing_spans(
     directory: RunDirectory, start: RunStart, state: RunState, iteration: IterationState | None
 ) -> bytes:
-    """The lines that the run's telemetry file lacks."""
+    """Return the spans that an unfinished run has not written, as lines for its trace file."""
     if start.resource is None:
         return b""
     wanted = {start.span_id, iteration.span_id if iteration else ""}
-    written, has_calls = set(), False
-    # Of the subagents that were at work, by the id that their calls name as parent.
+    written = set()
+    has_calls = False
+    # The spans of the subagents that were at work, by the id that their calls name as parent.
     subagents: dict[str, spans.Span] = {}
     for line in directory.telemetry_lines():  # one at a time, as a trace can be very long
         for span in read_trace([line]).spans.values():
             written |= wanted & {span.span_id}
             subagents.pop(span.span_id, None)
             if iteration and spans.is_call(span) and "fullsend.subagent" in span.attributes:
-                span_id, span.parent_id = span.parent_id, iteration.span_id
+                span_id = span.parent_id
+                span.parent_id = iteration.span_id
                 subagents[span_id] = spans.put_under_subagent(start, span, subagents.get(span_id))
             elif iteration and span.parent_id == iteration.span_id:
                 has_calls |= "gen_ai.usage.input_tokens" in span.attributes
@@ -69,7 +76,10 @@ def missing_spans(
 
 
 def recover(directory: RunDirectory) -> bool:
-    """Needs the directory's lock. Safe to repeat. Returns whether there was anything to do."""
+    """Finish a killed run's trace and metrics.json, and return whether there was anything to do.
+
+    The caller must hold the directory's lock. It is safe to repeat.
+    """
     last = last_state(directory)
     if last is None:
         return False

@@ -20,11 +20,16 @@ from fullsend_otel._telemetry.spans import Span, run_span
 
 
 def is_root(line: bytes) -> bool:
+    """Return whether a line of the trace file is an intact root span."""
     return b'"run"' in line and is_intact(line) and bool(read_trace([line]).named("run"))
 
 
 def restore_root(directory: RunDirectory) -> None:
-    """Needs the directory's lock. A run with no trace file was made with telemetry off."""
+    """Append a rebuilt root span to the trace file, if it has lost its own.
+
+    The caller must hold the directory's lock. A run with no trace file was made with telemetry off,
+    and is left alone.
+    """
     if (directory.path / TELEMETRY).exists() and not any(map(is_root, directory.telemetry_lines())):
         trace = read_trace(directory.telemetry_lines())
         directory.append_telemetry(root_line(directory, trace))
@@ -32,7 +37,10 @@ def restore_root(directory: RunDirectory) -> None:
 
 
 def root_line(directory: RunDirectory, trace: Trace) -> bytes:
-    """It lacks the lost span's events, link and parent. `trace` has the run's other spans."""
+    """Return a root span that is rebuilt from metrics.json, as a line for the trace file.
+
+    It lacks the lost span's events, link and parent. `trace` has the run's other spans.
+    """
     with suppress(DamagedRun):
         start, root = _root_span(directory.read_metrics(), trace)
         if is_intact(line := otlp.encode(start, [root])):
@@ -41,14 +49,22 @@ def root_line(directory: RunDirectory, trace: Trace) -> bytes:
 
 
 def _root_span(run: Metrics, trace: Trace) -> tuple[RunStart, Span]:
-    last, used = next(reversed(trace.named("agent")), None), run.token_usage
-    tokens = Tokens(
-        used.input, used.output, used.cache_read, used.cache_creation, 0, used.reasoning
-    )
-    money = (
-        run.total_cost_usd,
-        run.spend_usd - run.total_cost_usd,
-        int(run.cost_source == "unknown"),
+    last = next(reversed(trace.named("agent")), None)
+    used = run.token_usage
+    usage = Usage(
+        tokens=Tokens(
+            input=used.input,
+            output=used.output,
+            cache_read=used.cache_read,
+            cache_write=used.cache_creation,
+            reasoning=used.reasoning,
+        ),
+        reported_usd=run.total_cost_usd,
+        estimated_usd=run.spend_usd - run.total_cost_usd,
+        # Any unpriced token makes the span's cost source "unknown", as the record's is.
+        unpriced_tokens=1 if run.cost_source == "unknown" else 0,
+        turns=run.num_turns,
+        tool_calls=run.tool_calls,
     )
     # Most of the record's fields are named as those of a run's start and state. Here is the rest.
     fields = asdict(run) | {
@@ -61,11 +77,12 @@ def _root_span(run: Metrics, trace: Trace) -> tuple[RunStart, Span]:
         "limits": Limits(run.max_cost_usd, hard_cap=run.hard_cap),
         "steps": None if run.done is None else run.done + (run.remaining or []),
         "steps_done": len(run.done or ()),
-        "usage": Usage(tokens, *money, turns=run.num_turns, tool_calls=run.tool_calls),
+        "usage": usage,
     }
     start, state = convert(fields, RunStart), convert(fields, RunState)
     if last:
-        state.exit_code = code if type(code := last.attributes.get("exit_code")) is int else 0
+        code = last.attributes.get("exit_code")
+        state.exit_code = code if type(code) is int else 0
         state.near_cap = bool(last.attributes.get("fullsend.near_cap"))
         state.interrupted = bool(last.attributes.get("fullsend.interrupted"))
     root = run_span(start, state)

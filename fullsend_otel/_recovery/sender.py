@@ -15,11 +15,13 @@ from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
 from fullsend_otel._telemetry.reading import is_intact
 
-_PORTION_LINES = 500
+_BATCH_LINES = 500
 
 
 @dataclass
 class Sender:
+    """Recovers, books and delivers one run after another, and counts the runs by result."""
+
     endpoint: Endpoint | None
     # How long to keep trying while the collector accepts nothing.
     patience: float
@@ -34,14 +36,21 @@ class Sender:
     _unreachable_stores: dict[str, str] = field(default_factory=dict)
 
     def send(self, directory: RunDirectory) -> None:
+        """Finish the run if it was killed, book its spend, and export its unsent spans.
+
+        A live run is left alone. A failure is logged and counted in `remaining`.
+        """
         try:
             if not directory.is_ours():
                 log.warning(f"{directory.path} is not a run of ours; see fullsend-otel import")
             elif self._lock(directory):
                 try:
-                    self.recovered += recover(directory)
+                    if recover(directory):
+                        self.recovered += 1
                     booked = self._book(directory)
-                    self.remaining += not (self._deliver(directory) and booked)
+                    delivered = self._deliver(directory)
+                    if not (delivered and booked):
+                        self.remaining += 1
                 finally:
                     directory.unlock()
         except (OSError, ValueError, OverflowError) as error:
@@ -49,20 +58,25 @@ class Sender:
             self.remaining += 1
 
     def _lock(self, directory: RunDirectory) -> bool:
-        """Waits for another sender, for as long as that one is making progress."""
+        """Lock the directory, or return False if its run is alive.
+
+        It waits for another sender, for as long as that one is making progress.
+        """
         position, deadline = -1, 0.0
         while not directory.lock():
             if (directory.path / JOURNAL).exists():
                 self.running += 1
                 return False
             if (delivered := directory.delivered()) != position:
-                position, deadline = delivered, time.monotonic() + self.patience + 1
+                position = delivered
+                deadline = time.monotonic() + self.patience + 1
             if time.monotonic() > deadline:
                 raise DamagedRun("another process is still sending it")
             time.sleep(0.05)
         return True
 
     def _book(self, directory: RunDirectory) -> bool:
+        """Book any spend that the shared budgets lack. Returns False if that fails."""
         if not (directory.path / BOOKING).exists():
             return True
         from fullsend_otel._budgets.booking import book_later
@@ -77,36 +91,39 @@ class Sender:
         return True
 
     def _deliver(self, directory: RunDirectory) -> bool:
-        """Returns False if some of the run's spans are still owed."""
+        """Export the spans that no collector has accepted. Returns False if some are left."""
         position = directory.delivered()
-        settled = position and not any(directory.telemetry_lines(position))
-        if directory.has(Marker.EXPORTED) or (settled and not directory.has(Marker.BEHIND)):
+        all_sent = position > 0 and not any(directory.telemetry_lines(position))
+        if directory.has(Marker.EXPORTED) or (all_sent and not directory.has(Marker.BEHIND)):
             return True
         restore_root(directory)
         lines = directory.telemetry_lines(position)
         sent = damaged = 0
-        owed = rejected = ""
-        while portion := list(islice(lines, _PORTION_LINES)):
+        failure = rejected = ""
+        while batch := list(islice(lines, _BATCH_LINES)):
             if self.endpoint is None or self.gave_up:
                 return False
-            whole = list(filter(is_intact, portion))
+            whole = list(filter(is_intact, batch))
             sent += len(whole)
-            damaged += sum(not line.isspace() for line in portion) - len(whole)
-            position += sum(map(len, portion))
+            damaged += sum(not line.isspace() for line in batch) - len(whole)
+            position += sum(map(len, batch))
             if directory.has(Marker.ROOT_DELIVERED):
                 whole = [line for line in whole if not is_root(line)]
             exporter = Exporter(self.endpoint, patient=True)
             exporter.submit(b"".join(whole), position)
-            owed, rejected = exporter.close(self.patience) or owed, exporter.rejection or rejected
-            self.gave_up = owed if exporter.unreachable else ""
-            if not owed:  # after a gap the rest is still sent, as the root span comes last
+            failure = exporter.close(self.patience) or failure
+            rejected = exporter.rejection or rejected
+            self.gave_up = failure if exporter.unreachable else ""
+            if not failure:  # after a gap the rest is still sent, as the root span comes last
                 directory.mark_delivered(position)
-        if not owed:
+        if not failure:
             directory.unmark(Marker.ROOT_DELIVERED)
         if damaged:
             log.warning(f"the trace of {directory.path} has damaged lines ({damaged:,}), left out")
-        if owed and not self.gave_up:
-            log.warning(f"the collector did not accept {directory.path}: {owed}")
-        self.delivered += bool(sent and not (owed or rejected))
-        self.rejected += bool(rejected)
-        return not owed
+        if failure and not self.gave_up:
+            log.warning(f"the collector did not accept {directory.path}: {failure}")
+        if rejected:
+            self.rejected += 1
+        elif sent and not failure:
+            self.delivered += 1
+        return not failure

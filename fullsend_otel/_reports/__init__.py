@@ -1,1 +1,1 @@
-"""Reads run directories, and never writes to them."""
+"""Makes the output of `report` and `show`. It reads runs, and never writes to them."""

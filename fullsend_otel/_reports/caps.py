@@ -16,14 +16,17 @@ HEADROOM = 0.2
 
 @dataclass
 class AgentCosts:
-    """Its fields are keys of the JSON report. An amount that cannot be told is None."""
+    """What one agent's runs cost, and the cap that is suggested for it.
+
+    Its fields are keys of the JSON report. An amount that cannot be told is None.
+    """
 
     agent: str
     ended_runs: int
     verified_runs: int
     # They are complete, but nothing checked their work.
     unchecked_runs: int
-    # Each of these two amounts is a floor if the count before it is not 0.
+    # Each of these two amounts is a lower bound if the count before it is not 0.
     unknown_cost_runs: int
     usd_per_verified_run: float | None
     incomplete_unknown_cost_runs: int
@@ -40,44 +43,69 @@ class AgentCosts:
 
 @dataclass
 class _Spends:
+    """The spend of each of some runs, with exact amounts apart from lower bounds."""
+
     known: list[float] = field(default_factory=list)
-    floors: list[float] = field(default_factory=list)
+    lower_bounds: list[float] = field(default_factory=list)
 
     @property
     def amounts(self) -> list[float]:
-        return self.known + self.floors
+        """The spend of every run, exact or not."""
+        return self.known + self.lower_bounds
 
     def __add__(self, other: _Spends) -> _Spends:
-        return _Spends(self.known + other.known, self.floors + other.floors)
+        return _Spends(self.known + other.known, self.lower_bounds + other.lower_bounds)
 
 
 def agent_costs(summary: Summary) -> list[AgentCosts]:
-    """The costliest agent first."""
-    agents: dict[str, list[_Spends]] = defaultdict(lambda: [_Spends(), _Spends(), _Spends()])
-    for agent, outcome, verified, usd, unknown_cost in summary.spends():
-        spends = agents[agent][0 if verified else 1 if outcome == "complete" else 2]
-        (spends.floors if unknown_cost else spends.known).append(usd)
-    spend = {name: math.fsum(sum(parts, _Spends()).amounts) for name, parts in agents.items()}
-    ranked = sorted(agents, key=lambda name: (-spend[name], name))
-    return [_costs(agent or NONE, *agents[agent]) for agent in ranked]
+    """Return each agent's costs and suggested cap, with the costliest agent first."""
+    verified: dict[str, _Spends] = defaultdict(_Spends)
+    unchecked: dict[str, _Spends] = defaultdict(_Spends)
+    incomplete: dict[str, _Spends] = defaultdict(_Spends)
+    for agent, outcome, is_verified, usd, unknown_cost in summary.spends():
+        if is_verified:
+            spends = verified[agent]
+        elif outcome == "complete":
+            spends = unchecked[agent]
+        else:
+            spends = incomplete[agent]
+        if unknown_cost:
+            spends.lower_bounds.append(usd)
+        else:
+            spends.known.append(usd)
+    spend = {
+        agent: math.fsum((verified[agent] + unchecked[agent] + incomplete[agent]).amounts)
+        for agent in {*verified, *unchecked, *incomplete}
+    }
+    return [
+        _costs(agent or NONE, verified[agent], unchecked[agent], incomplete[agent])
+        for agent in sorted(spend, key=lambda agent: (-spend[agent], agent))
+    ]
 
 
 def _costs(agent: str, verified: _Spends, unchecked: _Spends, incomplete: _Spends) -> AgentCosts:
-    completed, tries = verified + unchecked, verified + incomplete
+    completed = verified + unchecked
     every = completed + incomplete
-    usd, lost_usd = math.fsum(tries.amounts), math.fsum(incomplete.amounts)
+    tries = verified + incomplete
+    tries_usd = math.fsum(tries.amounts)
+    incomplete_usd = math.fsum(incomplete.amounts)
+    # A lower bound of $0 tells nothing, so such an amount is None.
+    usd_per_verified_run = None
+    if verified.amounts and (tries_usd or not tries.lower_bounds):
+        usd_per_verified_run = tries_usd / len(verified.amounts)
     costs = AgentCosts(
-        agent,
-        len(every.amounts),
-        len(verified.amounts),
-        len(unchecked.amounts),
-        len(every.floors),
-        usd / len(verified.amounts) if verified.amounts and (usd or not tries.floors) else None,
-        len(incomplete.floors),
-        lost_usd if lost_usd or not incomplete.floors else None,
+        agent=agent,
+        ended_runs=len(every.amounts),
+        verified_runs=len(verified.amounts),
+        unchecked_runs=len(unchecked.amounts),
+        unknown_cost_runs=len(every.lower_bounds),
+        usd_per_verified_run=usd_per_verified_run,
+        incomplete_unknown_cost_runs=len(incomplete.lower_bounds),
+        incomplete_usd=incomplete_usd if incomplete_usd or not incomplete.lower_bounds else None,
     )
     if every.known:
-        costs.median_usd, costs.p95_usd = statistics.median(every.known), _p95(every.known)
+        costs.median_usd = statistics.median(every.known)
+        costs.p95_usd = _p95(every.known)
     if len(completed.known) < LEAST_COMPLETED_RUNS:
         costs.no_suggestion_because = "too few runs"
     elif not (usual := _p95(completed.known)):
@@ -91,11 +119,11 @@ def _costs(agent: str, verified: _Spends, unchecked: _Spends, incomplete: _Spend
 
 
 def _p95(amounts: list[float]) -> float:
-    """By nearest rank, so it is what a real run cost."""
+    """Return the 95th percentile by nearest rank, so that it is what a real run cost."""
     return sorted(amounts)[math.ceil(len(amounts) * 95 / 100) - 1]
 
 
 def _round_up(usd: float) -> float:
-    """To two digits and to whole cents, as a person would write a cap."""
+    """Round up to two digits and to whole cents, as a person would write a cap."""
     cents = max(1, math.ceil(round(usd * 100, 6)))
     return float(Context(2, ROUND_CEILING).create_decimal(cents)) / 100

@@ -1,4 +1,4 @@
-"""The report for programs and spreadsheets, with amounts unrounded."""
+"""The report as JSON and CSV, for programs and spreadsheets, with amounts unrounded."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ _REPEATED_CELLS = 4096
 
 
 def render_json(summary: Summary) -> Iterator[str]:
-    """In ASCII, which is safe for any terminal, and with a line for each item of a list."""
+    """Yield the JSON report in pieces, with a line for each item of a list.
+
+    It is in ASCII, which is safe for any terminal.
+    """
     dumps = json.dumps
     yield f'{{\n"totals": {dumps(_figures(summary.total))},\n"spend_by": {{'
     for place, keys in enumerate(summary.by or [("agent",)]):
@@ -73,12 +76,12 @@ def _json_list(name: str, items: Iterable[str]) -> Iterator[str]:
 
 
 def render_csv(summary: Summary) -> Iterator[str]:
-    """A row for each run or, if a grouping was asked for, for each group."""
+    """Yield the CSV report: a line for each run or, if a grouping was asked for, each group."""
     rows: Iterable[Iterable[object]] = (_run_row(run.summary) for run in summary.runs(OLDEST_FIRST))
     columns: Sequence[str] = _RUN_COLUMNS
     if summary.by:
         agents = _agent_cells(summary) if ("agent",) in summary.by else {}
-        each_key = dict.fromkeys(key for keys in summary.by if keys[1:] for key in keys)
+        each_key = dict.fromkeys(key for keys in summary.by if len(keys) > 1 for key in keys)
         columns = [*_GROUP_COLUMNS, *each_key, *(_AGENT_COLUMNS if agents else ())]
         rows = _group_rows(summary, columns, agents)
     # `writerow` returns what `write` returns, which here is the line itself.
@@ -88,7 +91,7 @@ def render_csv(summary: Summary) -> Iterator[str]:
 
 
 def _figures(total: Total) -> dict[str, Any]:
-    """An amount of which nothing is known is null, not 0."""
+    """Return a total's figures by column. An amount of which nothing is known is None, not 0."""
     known = total.spend_usd or not total.unknown_cost_runs
     return {
         name: getattr(total, name) if known or name not in _SPEND_COLUMNS else None
@@ -98,7 +101,7 @@ def _figures(total: Total) -> dict[str, Any]:
 
 def _groups(summary: Summary, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
     for names, total in summary.groups(keys):
-        each_key = dict(zip(keys, names, strict=True)) if keys[1:] else {}
+        each_key = dict(zip(keys, names, strict=True)) if len(keys) > 1 else {}
         yield {"name": ", ".join(names), **each_key, **_figures(total)}
 
 
@@ -123,15 +126,18 @@ def _group_rows(
 
 
 def _run_row(run: Metrics) -> tuple[object, ...]:
-    known, models = run.spend_usd or run.cost_source != "unknown", model_rows(run)
+    """Return a run's cells, in the order of `_RUN_COLUMNS`."""
+    known = run.spend_usd or run.cost_source != "unknown"
     tokens = cached = written = output = 0.0
-    for model in models:
-        tokens, cached = tokens + model.input_tokens, cached + model.cache_read_tokens
-        written, output = written + model.cache_write_tokens, output + model.output_tokens
+    for model in model_rows(run):
+        tokens += model.input_tokens
+        cached += model.cache_read_tokens
+        written += model.cache_write_tokens
+        output += model.output_tokens
     return (
         _text(run.run_id),
         timestamp(run.started_at),
-        run.ended_at and timestamp(run.ended_at),
+        timestamp(run.ended_at) if run.ended_at else None,
         *map(_text, (run.agent, run.work_item_id, run.model, run.runtime)),
         *map(_text, (run.outcome, run.stop_reason)),
         *((run.spend_usd, run.total_cost_usd, run.estimated_usd) if known else [None] * 3),

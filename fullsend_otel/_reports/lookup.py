@@ -21,48 +21,61 @@ _CLOCK_SLACK_SECONDS = 2
 
 
 def look_up_anywhere(name: str, folder: Path | None) -> LoadedRun:
-    """As `look_up`, but `name` may be a path, whose latest run is meant."""
+    """Find a run as `look_up` does or, if `name` is a path, the latest run there."""
     if os.path.exists(name):
         return look_up(Path(name) if os.path.isdir(name) else Path(name).parent, "")
     return look_up(folder or default_output_dir(), name)
 
 
 def outermost(run: LoadedRun) -> LoadedRun:
+    """Return the outermost run that `run` is inside, or `run` itself if it is inside none.
+
+    Raises `ConfigError` if an outer run is not in the same folder.
+    """
     while run.summary.outer_run_id:
         run = look_up(run.directory.path.parent, run.summary.outer_run_id)
     return run
 
 
 def last_of_job(run: LoadedRun) -> LoadedRun:
-    """The run itself, unless it has been resumed."""
+    """Return the last run in the chain that resumed `run`, or `run` itself if none did."""
     seen = set()
     while _RUN_ID.fullmatch(later := resumed_by(run.directory)) and later not in seen:
         seen.add(later)
         path = run.directory.path.with_name(later)
-        run = (path.is_dir() and load(RunDirectory(path))) or run
+        if path.is_dir():
+            run = load(RunDirectory(path)) or run
     return run
 
 
 def look_up(folder: Path, name: str) -> LoadedRun:
-    """`name` is a run's id or the start of it, a trace's id, or empty for the latest run."""
+    """Find one run in or below `folder`, or raise `ConfigError`.
+
+    `name` is a run's id or the start of it, a trace's id, or empty for the latest run.
+    """
     if not name or _TRACE_ID.fullmatch(name):
         run = _latest(folder, name)
     elif _RUN_ID.fullmatch(name) and os.path.isdir(folder / name):
         run = load(RunDirectory(folder / name))
     else:
         paths = list(_run_paths(folder, name))
-        if len(ids := sorted(set(map(os.path.basename, paths)))) > 1:
+        ids = sorted(set(map(os.path.basename, paths)))
+        if len(ids) > 1:
             some = ", ".join(ids[:3])
             raise ConfigError(f"{name} is the start of {len(ids):,} runs' ids, such as {some}")
         copies = filter(None, (load(RunDirectory(Path(path))) for path in paths))
         run = max(copies, key=lambda copy: copy.rank, default=None)
     if run is None:
-        raise ConfigError(f"no readable run{name and f' named {name}'} is in {folder}")
+        named = f" named {name}" if name else ""
+        raise ConfigError(f"no readable run{named} is in {folder}")
     return run
 
 
 def _latest(folder: Path, trace_id: str) -> LoadedRun | None:
-    """A run started before its directory last changed, so older directories need no reading."""
+    """Return the run that started last, in the trace `trace_id` if one is given.
+
+    A run started before its directory last changed, so older directories need no reading.
+    """
     changes = []
     for path in _run_paths(folder, ""):
         with suppress(OSError):
@@ -78,7 +91,10 @@ def _latest(folder: Path, trace_id: str) -> LoadedRun | None:
 
 
 def _run_paths(folder: Path, prefix: str) -> Iterator[str]:
-    """A folder with a run's id for its name is taken for a run without a look inside."""
+    """Yield the path of each run in or below `folder` whose name starts with `prefix`.
+
+    A folder with a run's id for its name is taken for a run without a look inside.
+    """
     names: list[str] = []
     with suppress(OSError):
         names = os.listdir(folder)

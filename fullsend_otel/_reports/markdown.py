@@ -14,22 +14,27 @@ _MARKUP = re.compile(r"[\\`*\[\]~$|]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.
 
 
 def escape(text: str) -> str:
+    """Return `text` as one line that GitHub shows literally."""
     text = _MARKUP.sub(r"\\\g<0>", html.escape(visible(text), quote=False))
     return text.replace("@", "@&#8288;")  # a word joiner, which is not seen
 
 
 def table(section: Section) -> str:
+    """Return a section as a heading, a table and its note."""
     rule = ["--:" if name in FIGURES else "---" for name in section.columns]
     rows = [[escape(cell) for cell in row] for row in (section.columns, *section.rows)]
     rows.insert(1, rule)
     body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    return f"### {escape(section.title)}\n\n{body}" + (section.note and f"\n{section.note}\n")
+    note = f"\n{section.note}\n" if section.note else ""
+    return f"### {escape(section.title)}\n\n{body}{note}"
 
 
 def bullets(lines: list[str]) -> str:
+    """Return the lines, escaped, as a bulleted list."""
     return "".join(f"- {escape(line)}\n" for line in lines)
 
 
 def render(summary: Summary) -> str:
+    """Return the whole report as Markdown."""
     parts = ["## Agent spend\n", bullets(headlines(summary)), *map(table, sections(summary))]
     return "\n".join(parts)

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 from fullsend_otel._core.text import plural, spend_range
 from fullsend_otel._reports import words
-from fullsend_otel._reports.caps import HEADROOM, LEAST_COMPLETED_RUNS, agent_costs
+from fullsend_otel._reports.caps import HEADROOM, LEAST_COMPLETED_RUNS, AgentCosts, agent_costs
 from fullsend_otel._reports.explanation import KINDS
 from fullsend_otel._reports.summary import COSTLIEST_FIRST, PERIODS, URGENT_FIRST, Summary
 from fullsend_otel._reports.words import NOTHING, Money, floor_if
 from fullsend_otel._stores.run_rows import concerns
 
-_MOST_GROUPS, _MOST_PERIODS, _MOST_COSTLIEST, _MOST_CONCERNS = 50, 2000, 5, 20
+_MOST_GROUPS = 50
+_MOST_PERIODS = 2000
+_MOST_COSTLIEST = 5
+_MOST_CONCERNS = 20
 # These columns are aligned to the right.
 FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
@@ -27,6 +30,8 @@ FIGURES = frozenset(
 
 @dataclass
 class Section:
+    """One table of plain text, with a title above it and perhaps a note below."""
+
     title: str
     columns: list[str]
     rows: list[list[str]]
@@ -34,11 +39,17 @@ class Section:
 
 
 def headlines(summary: Summary) -> list[str]:
-    lines, total, money = [words.period(summary)], summary.total, Money.of_report(summary)
+    """Return the report's opening lines: its period, spend, outcomes and what it left out."""
+    lines = [words.period(summary)]
+    total = summary.total
+    money = Money.of_report(summary)
     if total.runs:
-        parts, outcomes = words.parts(total, money), summary.outcomes.items()
-        lines.append(f"Spend: {total_spend(summary)}" + (parts and f" ({parts})"))
-        lines.append("Outcomes: " + ", ".join(f"{each.runs:,} {name}" for name, each in outcomes))
+        spend = total_spend(summary)
+        if parts := words.parts(total, money):
+            spend += f" ({parts})"
+        lines.append(f"Spend: {spend}")
+        outcomes = (f"{each.runs:,} {name}" for name, each in summary.outcomes.items())
+        lines.append(f"Outcomes: {', '.join(outcomes)}")
     if stopped := total.stopped_by_budget_runs:
         spent = money(summary.stopped_by_budget_usd)
         lines.append(f"Stopped by a budget: {plural(stopped, 'run')}, after {spent}")
@@ -46,121 +57,116 @@ def headlines(summary: Summary) -> list[str]:
 
 
 def total_spend(summary: Summary) -> str:
-    total, money = summary.total, Money.of_report(summary)
+    """Return the spend of all runs in words, as a range or a lower bound if it is not exact."""
+    total = summary.total
+    money = Money.of_report(summary)
     if total.unconfirmed_usd:
         return spend_range(money(total.spend_usd), money(total.unconfirmed_usd))
     return money(total.spend_usd, floor_if(total.unknown_cost_runs))
 
 
 def sections(summary: Summary) -> list[Section]:
+    """Return the report's tables in order, without those that have no rows."""
     groups = [spend_by(summary, keys) for keys in summary.by or [("agent",)]]
     others = _cache(summary), _costliest(summary), resumed_jobs(summary), _attention(summary)
     return [each for each in (*groups, *agent_sections(summary), *others) if each.rows]
 
 
 def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
+    """Return the table of spend for one grouping, such as by month and agent."""
     most = _MOST_PERIODS if set(keys) & set(PERIODS) else _MOST_GROUPS
-    groups, titles = list(summary.groups(keys, most)), list(map(words.grouping, keys))
+    titles = [words.grouping(key) for key in keys]
     money = Money.of_report(summary)
-    columns = [title[0].upper() + title[1:] for title in titles] if keys[1:] else ["Name"]
-    any_unconfirmed = bool(summary.total.unconfirmed_usd)
-    return Section(
-        f"Spend by {' and '.join(titles)}",
-        [
-            *columns,
-            "Runs",
-            "Spend",
-            "Reported",
-            "Estimated",
-            "Unknown",
-            *["Unconfirmed"] * any_unconfirmed,
-        ],
-        [
-            [
-                *names,
-                f"{total.runs:,}",
-                money(total.spend_usd, floor_if(total.unknown_cost_runs)),
-                money.part(total.reported_usd),
-                money.part(total.estimated_usd),
-                plural(total.unknown_cost_runs, "run") if total.unknown_cost_runs else NOTHING,
-                *[money.part(total.unconfirmed_usd)] * any_unconfirmed,
-            ]
-            for names, total in groups
-        ],
-    )
+    columns = [title[0].upper() + title[1:] for title in titles] if len(keys) > 1 else ["Name"]
+    columns += ["Runs", "Spend", "Reported", "Estimated", "Unknown"]
+    if summary.total.unconfirmed_usd:
+        columns.append("Unconfirmed")
+    rows = []
+    for names, total in summary.groups(keys, most):
+        row = [
+            *names,
+            f"{total.runs:,}",
+            money(total.spend_usd, floor_if(total.unknown_cost_runs)),
+            money.part(total.reported_usd),
+            money.part(total.estimated_usd),
+            plural(total.unknown_cost_runs, "run") if total.unknown_cost_runs else NOTHING,
+        ]
+        if summary.total.unconfirmed_usd:
+            row.append(money.part(total.unconfirmed_usd))
+        rows.append(row)
+    return Section(f"Spend by {' and '.join(titles)}", columns, rows)
 
 
 def agent_sections(summary: Summary) -> tuple[Section, ...]:
+    """Return the tables by agent: where the money went, what a run costs, and suggested caps."""
     every = agent_costs(summary)
     agents = every[:_MOST_GROUPS]
     money = Money.of_report(summary)
+    note = _more(len(every) - len(agents), "json and csv")
+    return _causes(summary), _run_costs(agents, money, note), _suggested_caps(agents, money)
+
+
+def _run_costs(agents: list[AgentCosts], money: Money, note: str) -> Section:
     any_unchecked = any(each.unchecked_runs for each in agents)
-    costs = Section(
-        "What a run costs",
-        [
-            *("Agent", "Verified", *["Not checked"] * any_unchecked),
-            *("Median", "95th percentile", "Per verified run", "Jobs not completed"),
-        ],
-        [
-            [
-                each.agent,
-                f"{each.verified_runs:,} of {each.ended_runs:,}",
-                *[f"{each.unchecked_runs:,}"] * any_unchecked,
-                money(each.median_usd),
-                money(each.p95_usd),
-                money(each.usd_per_verified_run, floor_if(each.unknown_cost_runs))
-                if each.verified_runs
-                else NOTHING,
-                money(each.incomplete_usd, floor_if(each.incomplete_unknown_cost_runs)),
-            ]
-            for each in agents
-        ],
-        _more(len(every) - len(agents), "json and csv"),
-    )
-    caps = Section(
+    columns = ["Agent", "Verified"]
+    if any_unchecked:
+        columns.append("Not checked")
+    columns += ["Median", "95th percentile", "Per verified run", "Jobs not completed"]
+    rows = []
+    for each in agents:
+        row = [each.agent, f"{each.verified_runs:,} of {each.ended_runs:,}"]
+        if any_unchecked:
+            row.append(f"{each.unchecked_runs:,}")
+        row += [money(each.median_usd), money(each.p95_usd)]
+        if each.verified_runs:
+            row.append(money(each.usd_per_verified_run, floor_if(each.unknown_cost_runs)))
+        else:
+            row.append(NOTHING)
+        row.append(money(each.incomplete_usd, floor_if(each.incomplete_unknown_cost_runs)))
+        rows.append(row)
+    return Section("What a run costs", columns, rows, note)
+
+
+def _suggested_caps(agents: list[AgentCosts], money: Money) -> Section:
+    rows = []
+    for each in agents:
+        if each.no_suggestion_because:
+            rows.append([each.agent, each.no_suggestion_because, NOTHING, NOTHING])
+        else:
+            cap, saved = money(each.suggested_max_cost_usd), money(each.would_save_usd)
+            cut = (each.would_cut_verified_runs or 0) + (each.would_cut_unchecked_runs or 0)
+            completed = each.verified_runs + each.unchecked_runs
+            rows.append([each.agent, cap, saved, f"{cut:,} of {completed:,}"])
+    return Section(
         "Suggested caps",
         ["Agent", "max_cost_usd", "Would have saved", "Completed runs cut short"],
-        [
-            [each.agent, each.no_suggestion_because, NOTHING, NOTHING]
-            if each.no_suggestion_because
-            else [
-                each.agent,
-                money(each.suggested_max_cost_usd),
-                money(each.would_save_usd),
-                f"{(each.would_cut_verified_runs or 0) + (each.would_cut_unchecked_runs or 0):,} "
-                f"of {each.verified_runs + each.unchecked_runs:,}",
-            ]
-            for each in agents
-        ],
+        rows,
         f"Each cap is {HEADROOM:.0%} above the agent's 95th-percentile completed run, and needs "
         f"{LEAST_COMPLETED_RUNS} completed runs of known cost. The savings assume a hard cap.",
     )
-    return _causes(summary), costs, caps
 
 
 def _causes(summary: Summary) -> Section:
-    every, money = summary.causes(), Money.of_report(summary)
-    agents, any_misses = every[:_MOST_GROUPS], any(each.cache_misses for each in every)
+    every = summary.causes()
+    agents = every[:_MOST_GROUPS]
+    money = Money.of_report(summary)
+    any_misses = any(each.cache_misses for each in every)
     kinds = [kind for kind in KINDS if any(each.by_token_kind.get(kind) for each in agents)]
-    return Section(
-        "Where the money went",
-        [
-            "Agent",
-            *("Cache misses", "Lost to misses") * any_misses,
-            *(KINDS[kind].capitalize() for kind in kinds),
-        ],
-        [
-            [
-                each.agent,
-                *(f"{each.cache_misses:,}" if each.cache_misses else "-",) * any_misses,
-                *(money.part(each.cache_miss_usd),) * any_misses,
-                *(money.part(each.by_token_kind.get(kind, 0)) for kind in kinds),
-            ]
-            for each in agents
-            if set(kinds) - {"unknown"}
-        ],
-        _more(len(every) - len(agents), "json and csv"),
-    )
+    columns = ["Agent"]
+    if any_misses:
+        columns += ["Cache misses", "Lost to misses"]
+    columns += [KINDS[kind].capitalize() for kind in kinds]
+    rows = []
+    if any(kind != "unknown" for kind in kinds):
+        for each in agents:
+            row = [each.agent]
+            if any_misses:
+                row.append(f"{each.cache_misses:,}" if each.cache_misses else NOTHING)
+                row.append(money.part(each.cache_miss_usd))
+            row += [money.part(each.by_token_kind.get(kind, 0)) for kind in kinds]
+            rows.append(row)
+    note = _more(len(every) - len(agents), "json and csv")
+    return Section("Where the money went", columns, rows, note)
 
 
 def _cache(summary: Summary) -> Section:
@@ -196,6 +202,7 @@ def _costliest(summary: Summary) -> Section:
 
 
 def resumed_jobs(summary: Summary) -> Section:
+    """Return the table of jobs that took several runs, each under its last run."""
     jobs = summary.resumed_jobs
     return Section(
         "Resumed jobs, each with all of its runs",
@@ -228,4 +235,5 @@ def _attention(summary: Summary) -> Section:
 
 
 def _more(count: int, formats: str) -> str:
+    """Return a note on the `count` rows that a table leaves out, if it leaves any out."""
     return f"And {count:,} more; the {formats} formats have all." if count > 0 else ""

@@ -23,19 +23,24 @@ _Unfinished = tuple[RunStart, RunState, IterationState | None]
 
 
 class LoadedRun(Struct, gc=False):
+    """A run's figures and directory, and its journal's state if it has not been finished."""
+
     summary: Metrics
     directory: RunDirectory
     unfinished: _Unfinished | None
 
     @property
     def rank(self) -> tuple[bool, bool, float]:
-        """Of several copies of one run, the one with the highest rank counts."""
+        """A sort key for copies of one run, of which the highest counts.
+
+        A finished copy is best, then one that was not imported, and then the one with most spend.
+        """
         finished = not self.unfinished and self.summary.stop_reason != "killed"
         return finished, finished and not self.summary.imported, self.summary.spend_usd
 
 
 def load(directory: RunDirectory) -> LoadedRun | None:
-    """None, with a warning, if the run cannot be read."""
+    """Read a run's figures. Logs a warning and returns None if they cannot be read."""
     try:
         return _load(directory)
     except (OSError, OverflowError, ValueError) as error:
@@ -44,14 +49,18 @@ def load(directory: RunDirectory) -> LoadedRun | None:
 
 
 def trace_of(directory: RunDirectory, with_calls: bool = True) -> tuple[Trace, int]:
-    """The run's trace, and how many calls were passed over."""
+    """Return the run's trace, and how many calls were skipped because `with_calls` is false.
+
+    The spans that a live or killed run has not written are made up from its journal.
+    """
     unread = 0
 
     def wanted(line: bytes) -> bool:
         nonlocal unread
-        passed_over = not with_calls and _CALL.search(line) is not None
-        unread += passed_over
-        return not passed_over
+        if with_calls or not _CALL.search(line):
+            return True
+        unread += 1
+        return False
 
     try:
         unfinished = _unfinished(directory)
@@ -71,20 +80,25 @@ def trace_of(directory: RunDirectory, with_calls: bool = True) -> tuple[Trace, i
 
 def _load(directory: RunDirectory) -> LoadedRun:
     unfinished = _unfinished(directory)
-    run = checked(metrics_of(*unfinished[:2])) if unfinished else directory.read_metrics()
+    if unfinished:
+        start, state, _ = unfinished
+        run = checked(metrics_of(start, state))
+    else:
+        run = directory.read_metrics()
     return LoadedRun(run, directory, unfinished)
 
 
 def _unfinished(directory: RunDirectory) -> _Unfinished | None:
-    """What the run's journal holds, if it has one."""
+    """Return the start, state and last iteration of a live or killed run, or else None."""
     if not os.access(f"{directory.path}/{JOURNAL}", os.F_OK):
         return None
     if not directory.is_alive():
         return last_state(directory)
     if not (journal := directory.read_journal()):
         return None
-    start, state, iteration = journal[0], journal[1].state, journal[1].iteration
+    start, checkpoint = journal
+    state, iteration = checkpoint.state, checkpoint.iteration
     state.end_ns = state.end_ns or time.time_ns()
     if iteration:
         iteration.end_ns = iteration.end_ns or state.end_ns
-    return start, snapshot(state, iteration, journal[1].held_usd, state.end_ns), iteration
+    return start, snapshot(state, iteration, checkpoint.held_usd, state.end_ns), iteration

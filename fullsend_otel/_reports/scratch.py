@@ -32,19 +32,21 @@ _BATCH = 200
 
 
 class Scratch:
+    """A temporary SQLite database of runs, with one copy of each."""
+
     def __init__(self, whole_metrics: bool) -> None:
-        """With `whole_metrics`, a run's summary is all of its metrics.json."""
+        """Make the tables. With `whole_metrics`, a run's summary is all of its metrics.json."""
         self._whole_metrics = whole_metrics
         # With no name, SQLite moves to a private file once its cache is full, and deletes that.
         self.db = sqlite3.connect("")
         for table, (columns, key) in _TABLES.items():
             self.db.execute(f"CREATE TABLE {table} ({','.join(columns)}, PRIMARY KEY ({key}))")
         self.db.execute(
-            "CREATE UNIQUE INDEX twins ON fullsend_runs (upstream_run) WHERE upstream_run NOT NULL"
+            "CREATE UNIQUE INDEX copies ON fullsend_runs (upstream_run) WHERE upstream_run NOT NULL"
         )
 
     def read(self, directories: Iterator[RunDirectory]) -> int:
-        """Returns how many of them could not be read."""
+        """Add the runs in `directories`, and return how many of them could not be read."""
         unreadable = 0
         while batch := [load(directory) for directory in list(islice(directories, _BATCH))]:
             runs = list(filter(None, batch))
@@ -54,7 +56,7 @@ class Scratch:
         return unreadable
 
     def name_providers(self) -> None:
-        """For the runs that did not record theirs."""
+        """Fill in each model's provider from the price list, where a run did not record it."""
         self.db.create_function("provider_of", 1, provider_of)
         self.db.execute(
             "UPDATE fullsend_run_models SET provider = provider_of(model) WHERE provider = ''"
@@ -63,6 +65,7 @@ class Scratch:
     def _add(
         self, run: LoadedRun, row: RunRow, models: list[ModelRow], labels: list[LabelRow]
     ) -> None:
+        """Insert a run's rows. Of two copies of one run, only the higher in rank is kept."""
         if self._whole_metrics:
             row = row._replace(summary=run.summary.own_part().as_json().decode())
         upstream_run = run.summary.upstream_run or None

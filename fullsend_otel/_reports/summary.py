@@ -55,6 +55,8 @@ _decode = msgspec.json.Decoder(Metrics).decode
 
 @dataclass(slots=True)
 class Total:
+    """The sums of spend and tokens over some runs."""
+
     runs: int = 0
     reported_usd: float = 0.0
     estimated_usd: float = 0.0
@@ -69,21 +71,30 @@ class Total:
 
     @classmethod
     def of(cls, run: Metrics) -> Total:
-        usd = run.reported_usd, run.estimated_usd, run.unconfirmed_usd
-        return cls(1, *usd, int(run.cost_source == "unknown"))
+        """Return one run's spend as a total, without its tokens."""
+        return cls(
+            runs=1,
+            reported_usd=run.reported_usd,
+            estimated_usd=run.estimated_usd,
+            unconfirmed_usd=run.unconfirmed_usd,
+            unknown_cost_runs=int(run.cost_source == "unknown"),
+        )
 
     @property
     def spend_usd(self) -> float:
+        """The reported and the estimated spend together."""
         return self.reported_usd + self.estimated_usd
 
     @property
     def cost_source(self) -> CostSource:
+        """How well the spend is known, which is as well as its least certain part."""
         if self.unknown_cost_runs:
             return "unknown"
         return "estimated" if self.estimated_usd else "reported"
 
     @property
     def cache_read_share(self) -> float | None:
+        """The fraction of the input that was read from the cache, or None with no input."""
         return self.cache_read_tokens / self.input_tokens if self.input_tokens else None
 
     def __add__(self, other: Total) -> Total:
@@ -91,6 +102,8 @@ class Total:
 
 
 class ListedRun(NamedTuple):
+    """One run as a report lists it."""
+
     summary: Metrics
     # The JSON that `summary` was read from, which can have more keys.
     metrics: str
@@ -99,12 +112,16 @@ class ListedRun(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The filters that choose which runs a report covers."""
+
     since: datetime | None = None
     until: datetime | None = None
     stopped_by_budget: bool = False
 
 
 class AgentCauses(NamedTuple):
+    """One agent's cache misses, and its spend by kind of token."""
+
     agent: str
     cache_misses: int
     cache_miss_usd: float
@@ -113,6 +130,8 @@ class AgentCauses(NamedTuple):
 
 @dataclass
 class Summary:
+    """The totals of the selected runs, and the queries that a report makes about them."""
+
     query: Query
     selection: Selection
     # Each grouping that the user asked for, as its keys.
@@ -122,10 +141,13 @@ class Summary:
 
     def __post_init__(self) -> None:
         self.outcomes: dict[str, Total] = {}
-        self.needing_attention, self.costliest_run_usd, self.stopped_by_budget_usd = 0, 0.0, 0.0
+        self.needing_attention = 0
+        self.costliest_run_usd = 0.0
+        self.stopped_by_budget_usd = 0.0
         days: list[str] = []
         columns = "r.outcome, min(r.started_at), max(r.started_at), sum(r.needs_attention), "
-        columns += f"max({_SPEND}), sum(r.stopped_by_budget * ({_SPEND})), {_sums('r')}"
+        columns += f"max({_SPEND}), "
+        columns += f"sum(CASE WHEN r.stopped_by_budget = 1 THEN {_SPEND} ELSE 0 END), {_sums('r')}"
         rows = self._select(columns, f"GROUP BY 1 ORDER BY sum({_SPEND}) DESC, 1")
         for outcome, first, last, attention, most_usd, stopped_usd, *sums in rows:
             self.outcomes[outcome] = _total(*sums)
@@ -144,26 +166,31 @@ class Summary:
         return int(count)
 
     def missing_labels(self) -> list[str]:
-        """The labels to group by that no run has, which are likely to be misspelt."""
+        """Return the labels to group by that no run has, which are likely to be misspelt."""
         wanted = {key[len(LABEL) :] for keys in self.by for key in keys if key.startswith(LABEL)}
         sql = "SELECT 1 FROM fullsend_run_labels WHERE label = :label LIMIT 1"
         return [label for label in sorted(wanted) if not list(self.query(sql, {"label": label}))]
 
     def groups(self, keys: Sequence[str], most: int = 0) -> Iterator[tuple[Sequence[str], Total]]:
-        """In order of time, if that is a key, and then costliest first.
+        """Yield each group's names, one for each key, and its total.
 
-        If there are more than `most`, the last one stands for all the rest.
+        They come in order of time, if that is a key, and then costliest first. If there are more
+        than `most`, the last one stands for all the rest.
         """
         groups = self._groups(keys)
         yield from islice(groups, most - 1 if most else None)
         if last := next(groups, None):
-            count, (names, total) = 1, last
+            names, total = last
+            count = 1
             for _, other in groups:
-                count, total = count + 1, total + other
-            yield names if count == 1 else [f"({count:,} others)", *[""] * len(keys[1:])], total
+                count += 1
+                total += other
+            if count > 1:
+                names = [f"({count:,} others)", *("" for _ in keys[1:])]
+            yield names, total
 
     def causes(self) -> list[AgentCauses]:
-        """The agent that loses most to cache misses comes first, and then the costliest."""
+        """Return where each agent's money went, by most lost to cache misses and then by spend."""
         summed = "r.cache_misses", "r.cache_miss_usd", _SPEND, *(f"r.{k}_usd" for k in TOKEN_KINDS)
         columns = ", ".join(["r.agent", *(f"sum({each})" for each in summed)])
         rows = self._select(columns, "GROUP BY 1 ORDER BY 3 DESC, 4 DESC, 1")
@@ -180,9 +207,10 @@ class Summary:
         return sorted(last, key=lambda run: -run.job_spend_usd)
 
     def spends(self) -> Iterator[Sequence[Any]]:
-        """Of each job that worked and has ended.
+        """Yield a row for each job that did some work and has ended.
 
-        Each is its agent, outcome, verified flag, spend and unknown-cost flag.
+        A row is its agent, outcome, verified flag, spend and unknown-cost flag. A run and those
+        that resume it are one job.
         """
         ended = f"AND r.iterations > 0 AND r.outcome NOT IN ('{RUNNING}', '{SKIPPED}')"
         parts = {run_id for run in self._resuming for run_id in (run.run_id, run.resumes)}
@@ -205,18 +233,25 @@ class Summary:
         return [run for (summary,) in rows if (run := _decode(summary)).resumes]
 
     def runs(self, order: str, most: int = 0, attention: bool = False) -> Iterator[ListedRun]:
+        """Yield the runs in `order`, which is SQL such as `OLDEST_FIRST`.
+
+        `most` limits their number, unless it is 0. `attention` picks only those that need it.
+        """
         path = "r.path" if self.has_directories else "NULL"
-        rest = "AND r.needs_attention = 1 " * attention + f"ORDER BY {order}"
-        rows = self._select(
-            f"r.outcome, r.stop_reason, r.summary, {path}", rest + f" LIMIT {most}" * bool(most)
-        )
+        rest = f"ORDER BY {order}"
+        if attention:
+            rest = f"AND r.needs_attention = 1 {rest}"
+        if most:
+            rest += f" LIMIT {most}"
+        rows = self._select(f"r.outcome, r.stop_reason, r.summary, {path}", rest)
         for outcome, stop_reason, metrics, directory in rows:
             run = _decode(metrics)
-            if run.outcome == RUNNING != outcome:  # only the store's view knows that it has died
+            if run.outcome == RUNNING and outcome != RUNNING:
+                # Only the store's view knows that it has died.
                 run.outcome, run.stop_reason = outcome, stop_reason
                 metrics = msgspec.json.encode(run).decode()
             run.outcome = outcome
-            yield ListedRun(run, metrics, directory and Path(os.fsdecode(directory)))
+            yield ListedRun(run, metrics, Path(os.fsdecode(directory)) if directory else None)
 
     def _groups(self, keys: Sequence[str]) -> Iterator[tuple[Sequence[str], Total]]:
         # A run that used several models is in the group of each, with that model's share.
@@ -226,7 +261,8 @@ class Summary:
         names, labels = [], {}
         for place, key in enumerate(keys):
             if key.startswith(LABEL):
-                labels[alias := f"l{place}"] = key.removeprefix(LABEL)
+                alias = f"l{place}"
+                labels[alias] = key.removeprefix(LABEL)
                 joins += f" LEFT JOIN fullsend_run_labels {alias}"
                 joins += f" ON {alias}.run_id = r.run_id AND {alias}.label = :{alias}"
             names.append(_COLUMNS.get(key) or f"coalesce(l{place}.value, '')")
@@ -246,9 +282,15 @@ class Summary:
         values: dict[str, str] | None = None,
         inner: bool = False,
     ) -> Iterable[Sequence[Any]]:
-        values, conditions = dict(values or {}), [("" if inner else "NOT ") + _OUTER_RUN_IS_HERE]
+        """Query the selected runs, as `r`. `rest` is the SQL that follows the conditions.
+
+        Runs that count as part of an outer run are left out or, with `inner`, are the only ones.
+        """
+        values = dict(values or {})
+        conditions = [_OUTER_RUN_IS_HERE if inner else f"NOT {_OUTER_RUN_IS_HERE}"]
         since, until, stopped_by_budget = self.selection
-        conditions += ["r.stopped_by_budget = 1"] * stopped_by_budget
+        if stopped_by_budget:
+            conditions.append("r.stopped_by_budget = 1")
         for name, sign, moment in (("since", ">=", since), ("until", "<", until)):
             if moment:
                 values[name] = timestamp(moment)
@@ -259,6 +301,7 @@ class Summary:
 
 
 def _sums(table: str) -> str:
+    """Return the SQL of the columns that `_total` reads."""
     summed = *(f"{table}.{column}" for column in _SUMMED), "r.stopped_by_budget"
     return ", ".join(["count(*)", *(f"sum({column})" for column in summed)])
 
@@ -266,5 +309,5 @@ def _sums(table: str) -> str:
 def _total(
     runs: int, reported: float, estimated: float, unconfirmed: float, *counts: float
 ) -> Total:
-    """From the columns of `_sums`."""
+    """Return a total from the columns of `_sums`."""
     return Total(runs, reported, estimated, unconfirmed, *map(int, counts))

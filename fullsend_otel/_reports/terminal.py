@@ -15,7 +15,10 @@ from fullsend_otel._reports.outline import FIGURES, Section
 
 
 def render(lines: Sequence[str], sections: Sequence[Section], columns: int | None = None) -> str:
-    """`columns` is a terminal's width. Without one, nothing is wrapped or styled."""
+    """Return the lines and then the tables as text for a terminal that is `columns` wide.
+
+    Without a width, nothing is wrapped or styled.
+    """
     page = StringIO()
     console = Console(file=page, width=columns or 10_000, height=25, force_terminal=bool(columns))
     for line in lines:

@@ -13,7 +13,7 @@ from fullsend_otel._telemetry.call_facts import TOOL_RESULT
 from fullsend_otel._telemetry.reading import Trace, number, text
 from fullsend_otel._telemetry.spans import Span, is_call
 
-# These spans carry news for alerts, and are no work.
+# These spans carry events for alerts, and stand for no work.
 _NOT_STEPS = ("progress", "budget_warning", "shared_budget")
 _REMAINDER = "fullsend.usage.remainder"
 _LEAST_USD = 1e-10
@@ -22,6 +22,8 @@ _EVENTS = {"zero_cost": "no cost reported", TOOL_RESULT: ""}
 
 
 class Step(Struct, gc=False):
+    """One row of a run's tree: the run, an iteration, a validation, a subagent or a call."""
+
     # 0 for the run, 1 for an iteration or a validation, 2 for a call, and 3 for a subagent's call.
     depth: int
     # The first word of its span's name, such as agent or execute_tool. Any model call is chat.
@@ -37,7 +39,7 @@ class Step(Struct, gc=False):
 
 
 def steps_of(trace: Trace) -> list[Step]:
-    """Each step is followed by those inside it. There are none if the trace has no root."""
+    """Return the trace's steps, each followed by those inside it, or none if it has no root."""
     below: dict[str, list[Span]] = defaultdict(list)
     for span in sorted(trace.spans.values(), key=lambda span: span.start_ns):
         if span.name not in _NOT_STEPS:
@@ -53,9 +55,10 @@ def steps_of(trace: Trace) -> list[Step]:
 
 
 def _calls(iteration: Span, below: dict[str, list[Span]], cost_source: str) -> Iterator[Step]:
-    """A remainder holds usage that the agent gave only as a total, so it is not shown as a request.
+    """Yield the steps inside an iteration: its calls, and each subagent with its own.
 
-    Some of it may belong to any other request to that model, whose figures are then floors.
+    A remainder holds usage that the agent gave only as a total, so it is not shown as a request.
+    Some of it may belong to any other request to that model, whose figures are then lower bounds.
     """
     groups = [(span, below.get(span.span_id, [])) for span in below[iteration.span_id]]
     spans = [each for span, inside in groups for each in (span, *inside)]
@@ -64,35 +67,45 @@ def _calls(iteration: Span, below: dict[str, list[Span]], cost_source: str) -> I
 
     def call(span: Span, depth: int) -> Step:
         remainder = span.attributes.get(_REMAINDER)
-        floor = span.name in with_remainder and not remainder
-        step = _step(span, depth, "at least " if floor else "")
+        is_lower_bound = span.name in with_remainder and not remainder
+        step = _step(span, depth, "at least " if is_lower_bound else "")
         if step.kind == "chat":
             usd = span.attributes.get("fullsend.request.spend_usd")
             step.spend_usd = _usd(span, "fullsend.request.spend_usd")
-            step.cost_source = "unknown" if floor or usd is None else cost_source
+            step.cost_source = "unknown" if is_lower_bound or usd is None else cost_source
         if step.failed and not step.spend_usd:
             step.cost_source = ""
         if remainder and span.name in with_requests:
-            step.kind, step.title = "remainder", f"rest of {span.name[5:] or 'the usage'}"
+            step.kind = "remainder"
+            step.title = f"rest of {span.name[len('chat ') :] or 'the usage'}"
             step.notes += ", not known for each request"
         elif remainder:
             step.title += ", all requests"
         return step
 
     for span, inside in groups:
-        step, requests = call(span, 2), [call(each, 3) for each in inside]
+        step = call(span, depth=2)
+        requests = [call(each, depth=3) for each in inside]
         if requests:
             step.title = f"subagent {text(span.attributes, 'fullsend.subagent')}"
             step.spend_usd = sum(each.spend_usd for each in requests)
-            is_floor = any(each.cost_source == "unknown" for each in requests)
-            step.cost_source = "unknown" if is_floor else cost_source
+            is_lower_bound = any(each.cost_source == "unknown" for each in requests)
+            step.cost_source = "unknown" if is_lower_bound else cost_source
             step.notes = plural(len(requests), "request")
         yield from (step, *requests)
 
 
 def _step(span: Span, depth: int, at_least: str = "") -> Step:
-    kind, facts = "chat" if is_call(span) else span.name.partition(" ")[0], span.attributes
-    step = Step(depth, kind, span.name, span.start_ns, span.end_ns, bool(span.error))
+    kind = "chat" if is_call(span) else span.name.partition(" ")[0]
+    facts = span.attributes
+    step = Step(
+        depth=depth,
+        kind=kind,
+        title=span.name,
+        start_ns=span.start_ns,
+        end_ns=span.end_ns,
+        failed=bool(span.error),
+    )
     if kind in ("run", "agent"):
         key = "fullsend.spend_usd" if kind == "run" else "fullsend.iteration.spend_usd"
         step.spend_usd = _usd(span, key)

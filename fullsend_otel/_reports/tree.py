@@ -19,6 +19,7 @@ from fullsend_otel._stores.run_rows import concerns
 
 
 def render(run: LoadedRun) -> str:
+    """Return the text that `show` prints: the run's facts, and then the tree of its steps."""
     trace, _ = trace_of(run.directory)
     facts = _facts(run.summary, last_of_job(run).summary, Explanation(run.summary, trace))
     facts["Files"] = str(run.directory.path)
@@ -34,35 +35,39 @@ def render(run: LoadedRun) -> str:
 
 
 def render_json(run: LoadedRun) -> str:
-    """In ASCII, which is safe for any terminal."""
+    """Return the run's metrics.json with `why` added, in ASCII, which is safe for any terminal."""
     why = Explanation(run.summary, trace_of(run.directory)[0]).as_json()
     fields = json.loads(run.summary.as_json()) | {"why": msgspec.to_builtins(why)}
     return json.dumps(fields, indent=2) + "\n"
 
 
 def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | list[str]]:
+    """Return the text under each heading. `last` is the last run of the job that `run` is in."""
     spend = spend_of_cap(run.spend_usd, run.cost_source, run.unconfirmed_usd, run.max_cost_usd)
     if run.reported_usd and run.estimated_usd:
         spend += f": {words.parts(Total.of(run), dollars)}"
     causes, kinds = why.causes(), why.kinds()
     money = words.Money.of_steps([usd for usd, _ in (*causes, *kinds)])
     width = max((len(money(usd)) for usd, _ in causes), default=0)
-    rest = run.after_outer_run
-    but = f", but for the {dollars(rest.spend_usd)} that came after its end" if rest else ""
+    inside = ""
+    if run.outer_run_id:
+        inside = f"{run.outer_run_id}, whose spend includes this run's"
+        if rest := run.after_outer_run:
+            inside += f", but for the {dollars(rest.spend_usd)} that came after its end"
     return {
         "Run": run.run_id,
-        "Inside": run.outer_run_id and f"{run.outer_run_id}, whose spend includes this run's{but}",
+        "Inside": inside,
         "Agent": run.agent,
         "Work item": run.work_item_id if run.work_item_id != "unknown" else "",
         "Labels": ", ".join(f"{key}={value}" for key, value in run.labels.items()),
         "Started": f"{run.started_at:%Y-%m-%d %H:%M} UTC",
-        "Outcome": words.ending(run) + (run.reason and f": {run.reason}"),
+        "Outcome": f"{words.ending(run)}: {run.reason}" if run.reason else words.ending(run),
         "Spend": spend,
         "Why": [f"{money(usd):<{width}}  {cause}" for usd, cause in causes],
         "By kind": ", ".join(f"{money(usd)} {kind}" for usd, kind in kinds),
         "Not shown": why.gaps(),
         "Resumes": run.resumes,
-        "Job": last.resumes and f"{words.job_spend(last)} in all, up to {last.run_id}",
+        "Job": f"{words.job_spend(last)} in all, up to {last.run_id}" if last.resumes else "",
         "Attention": "; ".join(concerns(run).values()),
         "Next": run.next_step if last is run else "",
         "Trace": run.trace_id,

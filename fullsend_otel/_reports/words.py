@@ -12,18 +12,23 @@ NOTHING = "-"
 
 
 def visible(text: str) -> str:
-    """One line with no control characters. Unlike `printable`, it leaves `a::b` as it is."""
+    """Return `text` as one line with no control characters.
+
+    Unlike `printable`, it leaves `a::b` as it is.
+    """
     if text.isprintable() and "##" not in text:  # most text, and this is many times quicker
         return text
     return ":".join(map(printable, text.split(":")))
 
 
 def spend(spend_usd: float, cost_source: str, unconfirmed_usd: float) -> str:
+    """Return an amount in words that say how well it is known, or `unknown` if not at all."""
     unknown = cost_source == "unknown" and not (spend_usd or unconfirmed_usd)
     return "unknown" if unknown else spend_text(spend_usd, cost_source, unconfirmed_usd)
 
 
 def job_spend(run: Metrics) -> str:
+    """Return in words the spend of `run` together with the runs that it resumes."""
     return spend(run.job_spend_usd, floor_if(run.job_spend_is_floor), 0)
 
 
@@ -35,32 +40,45 @@ class Money:
 
     @classmethod
     def of_report(cls, summary: Summary) -> Money:
+        """Return a report's format, which shows parts of a cent only if its runs are cheap."""
         total, most = summary.total.spend_usd, summary.costliest_run_usd
         return cls((total < 1 or most < 0.1) and any(map(has_part_of_a_cent, (total, most))))
 
     @classmethod
     def of_steps(cls, amounts: Sequence[float]) -> Money:
+        """Return the format for `amounts`, which shows parts of a cent if a small one has any."""
         return cls(any(usd < 0.1 and has_part_of_a_cent(usd) for usd in amounts))
 
     def __call__(self, usd: float | None, cost_source: str = "reported") -> str:
+        """Return an amount in words, marked if it is estimated or only a lower bound."""
         least = 10.0**-self.decimals
         if usd is None or (cost_source == "unknown" and usd < least / 2):
             return "unknown"
-        text = "<" * (usd < least / 2) + rounded(max(usd, least), self.decimals) if usd else "$0.00"
+        if not usd:
+            text = "$0.00"
+        elif usd < least / 2:
+            text = f"<{rounded(least, self.decimals)}"
+        else:
+            text = rounded(max(usd, least), self.decimals)
         if cost_source == "unknown":
             return f"at least {text}"
         return f"{text} (estimated)" if cost_source == "estimated" else text
 
     def part(self, usd: float) -> str:
+        """Return a part of a total in words, or a dash if it is 0."""
         return self(usd) if usd else NOTHING
 
 
 def floor_if(unknown_cost_runs: int) -> str:
-    """The cost source for a sum, which does not say that a part of it is estimated."""
+    """Return the cost source to show a sum with: a lower bound if any run's cost is unknown.
+
+    A sum does not say that a part of it is estimated.
+    """
     return "unknown" if unknown_cost_runs else "reported"
 
 
 def parts(total: Total, money: Callable[[float], str]) -> str:
+    """Return in words how much of a total is reported, estimated and unknown."""
     said = [f"{money(total.reported_usd)} reported"] if total.reported_usd else []
     if total.estimated_usd:
         said.append(f"{money(total.estimated_usd)} estimated from tokens")
@@ -70,6 +88,7 @@ def parts(total: Total, money: Callable[[float], str]) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Return a length of time such as `4.2s`, `3m 05s` or `1h 20m`."""
     if seconds < 59.95:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
@@ -77,20 +96,24 @@ def duration(seconds: float) -> str:
 
 
 def ending(run: Metrics) -> str:
+    """Return a run's outcome, with its stop reason in brackets if that says more."""
     said_already = run.skipped or run.stop_reason in ("", "verified")
     return run.reported_outcome if said_already else f"{run.outcome} ({run.stop_reason})"
 
 
 def work_item(run: Metrics) -> str:
+    """Return the id of a run's work item, or `(none)`."""
     return NONE if run.work_item_id == "unknown" else run.work_item_id
 
 
 def grouping(key: str) -> str:
+    """Return a key of `--by` as words for a heading."""
     return f"label {key.removeprefix(LABEL)}" if key.startswith(LABEL) else key.replace("-", " ")
 
 
 def period(summary: Summary) -> str:
-    only = " stopped by a budget" * summary.selection.stopped_by_budget
+    """Return the report's first line: how many runs it covers, and which days."""
+    only = " stopped by a budget" if summary.selection.stopped_by_budget else ""
     if summary.total.runs:
         return f"{plural(summary.total.runs, 'run')}{only}, {' to '.join(summary.days)} (UTC)"
     ends = {"since": summary.selection.since, "before": summary.selection.until}
@@ -100,6 +123,7 @@ def period(summary: Summary) -> str:
 
 
 def left_out(summary: Summary) -> list[str]:
+    """Return a sentence for each kind of run that the report does not count by itself."""
     said = []
     if folders := summary.unreadable_folders:
         said.append(f"Not counted: {plural(folders, 'folder')} that could not be read.")

@@ -1,1 +1,1 @@
-"""What is kept on disk or in a database."""
+"""Reads and writes what is stored locally: run directories and small SQLite databases."""

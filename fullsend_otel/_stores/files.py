@@ -18,7 +18,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def open_private(path: Path, mode: str) -> FileIO:
-    """Refuses a pipe, which would hang us, and reads no device, which may never end."""
+    """Open a file unbuffered. If it is new, only its owner can read it.
+
+    Raises `OSError` for a pipe, which would hang us, and for reading a device, which may never end.
+    """
     no_wait = getattr(os, "O_NONBLOCK", 0)
     file = FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | no_wait, 0o600))
     kind = os.fstat(file.fileno()).st_mode
@@ -29,7 +32,7 @@ def open_private(path: Path, mode: str) -> FileIO:
 
 
 def socket_folder() -> Path:
-    """A new private folder whose path leaves room in the 104 bytes that a socket's may have."""
+    """Make a private folder for a Unix socket, whose whole path may have only 104 bytes."""
     import tempfile
 
     short = len(tempfile.gettempdir()) < 70 or os.name != "posix"
@@ -37,6 +40,7 @@ def socket_folder() -> Path:
 
 
 def write_all(file: FileIO, data: bytes) -> None:
+    """Write all of `data`, of which one unbuffered write may take only a part."""
     view = memoryview(data)
     while view:
         view = view[file.write(view) :]
@@ -54,7 +58,7 @@ def append_lines(path: Path, lines: bytes) -> int:
 
 
 def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Write a file atomically: readers see the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open_private(draft, "x") as file:

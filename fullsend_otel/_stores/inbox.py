@@ -1,4 +1,4 @@
-"""How the hook, `stop` and a live run leave each other messages."""
+"""The files through which the hook, `stop` and a live run leave each other messages."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ BUDGET_WARNING = "budget-warning.txt"
 
 
 def post(run_dir: Path, message: dict[str, Any]) -> None:
+    """Append a message to the run's inbox, as a line of JSON."""
     # One write to a file in append mode: the lines of parallel writers do not mix.
     with open_private(run_dir / INBOX, "a") as file:
         file.write(f"\n{json.dumps(message)}\n".encode())
 
 
 def collect(run_dir: Path, offset: int) -> tuple[list[bytes], int]:
-    """The whole lines from `offset` on, and where the next ones will start."""
+    """Return the inbox's whole lines from byte `offset` on, and the offset to read from next."""
     path = run_dir / INBOX
     try:
         if path.stat().st_size <= offset:  # also keeps us from opening a pipe of that name

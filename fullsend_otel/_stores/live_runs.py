@@ -13,7 +13,7 @@ from fullsend_otel._stores.run_directory import RunDirectory
 
 
 def add(run_dir: Path) -> Path:
-    """Returns a file to delete when the run has ended."""
+    """List a run as live, and return the file to delete when it has ended."""
     folder = state_dir() / "live"
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -22,7 +22,7 @@ def add(run_dir: Path) -> Path:
 
 
 def find() -> Iterator[RunDirectory]:
-    """Also forgets the runs that have died."""
+    """Yield the directory of each live run, and remove the entries of runs that have died."""
     for entry in (state_dir() / "live").glob("fs-*"):
         with suppress(OSError, ValueError), open_private(entry, "r") as file:
             directory = RunDirectory(Path(os.fsdecode(file.read(2**16))))

@@ -31,6 +31,8 @@ _OMITTED_WHEN_EMPTY = (
 
 
 class ModelUsage(Struct, frozen=True, gc=False):
+    """One model's tokens and cost in a run: an entry of `per_model_usage`."""
+
     requests: _Count = 0
     input_tokens: _Count | _Amount = 0
     output_tokens: _Count = 0
@@ -48,15 +50,24 @@ class ModelUsage(Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, usage: Usage, provider: str) -> ModelUsage:
+        """Return one model's usage in its stored form."""
         tokens = usage.tokens
-        counts = tokens.input, tokens.output, tokens.cache_write, tokens.cache_read
-        # Taking back an estimate can leave a little less than nothing.
-        usd = max(0.0, usage.reported_usd), max(0.0, usage.spend_usd)
-        return cls(usage.requests, *counts, *usd, max(0, usage.unpriced_tokens), provider)
+        return cls(
+            requests=usage.requests,
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            cache_creation_input_tokens=tokens.cache_write,
+            cache_read_input_tokens=tokens.cache_read,
+            # Taking back an estimate can leave a little less than nothing.
+            cost_usd=max(0.0, usage.reported_usd),
+            spend_usd=max(0.0, usage.spend_usd),
+            unpriced_tokens=max(0, usage.unpriced_tokens),
+            provider=provider,
+        )
 
 
 class Spent(Struct, frozen=True, gc=False):
-    """The reading of every meter."""
+    """How much a run has used of each thing that can be limited."""
 
     usd: _Amount = 0.0
     tokens: _Count = 0
@@ -66,11 +77,20 @@ class Spent(Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, state: RunState) -> Spent:
+        """Return what the run has used so far."""
         used = state.usage
-        return cls(used.spend_usd, used.tokens.total, used.turns, used.tool_calls, state.iterations)
+        return cls(
+            usd=used.spend_usd,
+            tokens=used.tokens.total,
+            turns=used.turns,
+            tool_calls=used.tool_calls,
+            iterations=state.iterations,
+        )
 
 
 class TokenUsage(Struct, frozen=True, gc=False):
+    """A run's tokens by kind, under upstream fullsend's names."""
+
     input: _Count = 0
     output: _Count = 0
     reasoning: _Count = 0
@@ -79,7 +99,7 @@ class TokenUsage(Struct, frozen=True, gc=False):
 
 
 class Share(Struct, frozen=True, gc=False):
-    """A part of a run's figures, under the same names."""
+    """A part of a run's spend, in fields that are named as those of `Metrics`."""
 
     total_cost_usd: _Amount
     spend_usd: _Amount
@@ -88,7 +108,10 @@ class Share(Struct, frozen=True, gc=False):
 
 
 class Metrics(Struct, kw_only=True, gc=False):
-    """It has upstream's keys, and ours. These are stored, so fields may only be added."""
+    """A run's result and figures, as metrics.json holds them.
+
+    It has upstream fullsend's keys, and ours. They are stored, so fields may only be added.
+    """
 
     format_version: int = FORMAT_VERSION
     run_id: str
@@ -144,7 +167,7 @@ class Metrics(Struct, kw_only=True, gc=False):
     largest_cause: str = ""
     host: str = ""
     job_url: str = ""
-    # The person who ordered it to stop.
+    # The person who asked it to stop.
     stopped_by: str = ""
     # What a run that is still going has spent in the last minute.
     usd_per_minute: _Amount = 0.0
@@ -166,39 +189,55 @@ class Metrics(Struct, kw_only=True, gc=False):
 
     @property
     def estimated_usd(self) -> float:
+        """The part of the spend that was estimated from tokens."""
         return beyond(self.spend_usd, self.reported_usd)
 
     @property
     def stopped_by_budget(self) -> bool:
+        """Whether the cap, a shared budget or a limit on usage stopped the run."""
         return self.over_budget or self.stop_reason in METERS
 
     @property
     def reported_outcome(self) -> str:
+        """The outcome that reports show, which is `skipped` for a run that had nothing to do."""
         return SKIPPED if self.skipped else self.outcome
 
     def own_part(self) -> Metrics:
-        """A run that has outlived its outer run, as a run of its own with what that one lacks."""
+        """Return the run as reports count it.
+
+        If it outlived its outer run, that is a run of its own with only the spend that the outer
+        run lacks. Any other run is returned as it is.
+        """
         if not (rest := self.after_outer_run):
             return self
-        reserved = self.reserved_usd and beyond(self.reserved_usd, self.spend_usd - rest.spend_usd)
+        reserved = 0.0
+        if self.reserved_usd:
+            reserved = beyond(self.reserved_usd, self.spend_usd - rest.spend_usd)
         own = replace(self, outer_run_id="", reserved_usd=reserved, **asdict(rest))
         # The outer run has the causes of its part, and nothing tells which those are.
         return replace(own, usd_by_token_kind={}, cache_misses=0, cache_miss_usd=0.0)
 
     def as_json(self) -> bytes:
+        """Return the content of metrics.json, without the optional keys that are empty."""
         fields = asdict(self)
         fields["started_at"] = timestamp(self.started_at)
-        fields["ended_at"] = self.ended_at and timestamp(self.ended_at)
+        fields["ended_at"] = timestamp(self.ended_at) if self.ended_at else None
         omitted = [key for key in _OMITTED_WHEN_EMPTY if not fields[key]]
-        for key in [*omitted, "done", "remaining"] if self.done is None else omitted:
+        if self.done is None:
+            omitted += ["done", "remaining"]
+        for key in omitted:
             del fields[key]
         return msgspec.json.encode(fields)
 
 
 def metrics_of(start: RunStart, state: RunState) -> Metrics:
-    """A state with no `stop_reason` is that of a run which is still going."""
-    usage, tokens, ended, steps = state.usage, state.usage.tokens, state.stop_reason, start.steps
-    earlier, is_floor = start.resumes, state.cost_source == "unknown"
+    """Return a run's record. If `state` has no `stop_reason`, the outcome is `running`."""
+    usage, tokens = state.usage, state.usage.tokens
+    ended = bool(state.stop_reason)
+    steps = start.steps
+    earlier = start.resumes
+    is_lower_bound = state.cost_source == "unknown"
+    after_outer_run = state.after_outer_run()
     return Metrics(
         run_id=start.run_id,
         trace_id=start.trace_id,
@@ -225,7 +264,11 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         tool_calls=usage.tool_calls,
         spent=Spent.of(state),
         token_usage=TokenUsage(
-            tokens.input, tokens.output, tokens.reasoning, tokens.cache_write, tokens.cache_read
+            input=tokens.input,
+            output=tokens.output,
+            reasoning=tokens.reasoning,
+            cache_creation=tokens.cache_write,
+            cache_read=tokens.cache_read,
         ),
         model=state.model,
         runtime=state.runtime,
@@ -239,10 +282,10 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         upstream_run=state.upstream_run,
         outer_run_id=start.outer_run_id,
         per_model_usage=_per_model(state),
-        after_outer_run=_share(rest) if (rest := state.after_outer_run()) else None,
+        after_outer_run=_share(after_outer_run) if after_outer_run else None,
         resumes=earlier.run_id if earlier else "",
         job_spend_usd=usage.spend_usd + (earlier.job_spend_usd if earlier else 0),
-        job_spend_is_floor=bool(earlier and (earlier.job_spend_is_floor or is_floor)),
+        job_spend_is_floor=bool(earlier and (earlier.job_spend_is_floor or is_lower_bound)),
         usd_by_token_kind=state.usd_by_token_kind,
         cache_misses=state.cache_misses,
         cache_miss_usd=state.cache_miss_usd,
@@ -266,20 +309,30 @@ def _per_model(state: RunState) -> dict[str, ModelUsage]:
 
 
 def _share(state: RunState) -> Share:
-    usd = beyond(state.usage.reported_usd, 0), beyond(state.usage.spend_usd, 0)
-    return Share(*usd, state.unconfirmed_usd, _per_model(state))
+    return Share(
+        total_cost_usd=beyond(state.usage.reported_usd, 0),
+        spend_usd=beyond(state.usage.spend_usd, 0),
+        unconfirmed_usd=state.unconfirmed_usd,
+        per_model_usage=_per_model(state),
+    )
 
 
 def checked(run: Metrics) -> Metrics:
-    """Raises `msgspec.ValidationError` if it holds a figure that no reader would take."""
+    """Return a validated copy of `run`.
+
+    Raises `msgspec.ValidationError` if it holds a figure that no reader would take.
+    """
     return msgspec.convert(msgspec.to_builtins(run), Metrics)
 
 
 def timestamp(moment: datetime) -> str:
-    """It sorts as text."""
+    """Return an ISO 8601 time in UTC, of fixed width so that it sorts as text."""
     return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def beyond(whole: float, part: float) -> float:
-    """What is left of `whole`. The residue of adding floats in another order is not money."""
+    """Return how far `whole` exceeds `part`, or 0 if it does not.
+
+    A tiny difference is 0 too: it comes of adding floats in another order, and is not money.
+    """
     return whole - part if whole - part > 1e-10 * max(1.0, whole) else 0.0

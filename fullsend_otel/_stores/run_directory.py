@@ -35,7 +35,7 @@ _NEWER = "it was written by a newer fullsend-otel"
 
 
 class Marker(StrEnum):
-    """An empty file, so that a full disk has room for it."""
+    """A flag on a run, kept as an empty file so that a full disk has room for it."""
 
     # A write has failed, so the journal may lack costs.
     BEHIND = "incomplete"
@@ -46,15 +46,19 @@ class Marker(StrEnum):
 
 
 class DamagedRun(ValueError):
-    pass
+    """Raised when a run's files cannot be used. The message says why, in words for the user."""
 
 
 class _Header(msgspec.Struct):
+    """The journal's first line."""
+
     format_version: int
     start: RunStart
 
 
 class Checkpoint(msgspec.Struct, omit_defaults=True):
+    """A line of the journal: the run's state at one moment."""
+
     state: RunState
     # The iteration that is open or, if `state` counts it already, has just ended.
     iteration: IterationState | None = None
@@ -66,7 +70,7 @@ class Checkpoint(msgspec.Struct, omit_defaults=True):
 
 
 def run_id_for(name: str, unique: str) -> str:
-    """Upstream's name for a run directory. `unique` is 12 hex digits."""
+    """Return a run's id, in upstream fullsend's form. `unique` is 12 hex digits."""
     letters = re.sub("[^a-z0-9]", "", name.lower())[:3] or "run"
     return f"fs-{letters.ljust(3, letters[-1])}-{unique}"
 
@@ -74,7 +78,10 @@ def run_id_for(name: str, unique: str) -> str:
 def walk(
     folders: Iterable[Path], unreadable: Callable[[OSError], None]
 ) -> Iterator[tuple[str, list[str], list[str]]]:
-    """As `os.walk`, each folder once, and not into a run: agents' own files are no runs."""
+    """Walk `folders` as `os.walk` does, but yield each folder once and skip hidden ones.
+
+    It does not go below a run directory, as the agent's own files there are not runs.
+    """
     seen = set()
     for folder in folders:
         for path, subfolders, files in os.walk(os.path.realpath(folder), onerror=unreadable):
@@ -88,22 +95,24 @@ def walk(
 
 
 def find_runs(folders: Iterable[Path]) -> Iterator[RunDirectory]:
-    """Each run directory that is one of `folders` or somewhere below one, once."""
-    locked_out = set()
+    """Yield each run directory that is one of `folders` or somewhere below one, once."""
+    unreadable_runs = set()
 
     def unreadable(error: OSError) -> None:
         if os.path.basename(error.filename).startswith("fs-"):
-            locked_out.add(error.filename)  # the caller will count it among the damaged runs
+            unreadable_runs.add(error.filename)  # the caller will count it among the damaged runs
         elif not isinstance(error, FileNotFoundError):
             log.warning(f"{error.filename} is skipped: {error.strerror}")
 
     for path, _, files in walk(folders, unreadable):
         if METRICS in files or JOURNAL in files or TELEMETRY in files:
             yield RunDirectory(Path(path))
-    yield from (RunDirectory(Path(path)) for path in sorted(locked_out))
+    yield from (RunDirectory(Path(path)) for path in sorted(unreadable_runs))
 
 
 class RunDirectory:
+    """Reads and writes the files of one run, which docs/storage.md lists."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: FileIO | None = None
@@ -113,32 +122,39 @@ class RunDirectory:
         self._synced = True
 
     def create(self) -> None:
+        """Make the directory, which must not exist yet, and lock it."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700)
         self._start = None
         self.lock()
 
     def lock(self) -> bool:
-        """Become the one writer. False if the run is alive, or somebody else is writing."""
+        """Become the one writer. Returns False if the run is alive, or another is writing."""
         self._lock = run_lock.try_lock(self.path / _LOCK)
         return self._lock is not None
 
     def unlock(self) -> None:
+        """Release the lock, if this object holds it."""
         if self._lock:
             run_lock.unlock(self._lock)
             self._lock = None
 
     def is_ours(self) -> bool:
-        """Upstream fullsend's directories have the same files, but no format version."""
+        """Return whether fullsend-otel wrote this run.
+
+        Upstream fullsend's directories have the same files, but no format version.
+        """
         return (self.path / JOURNAL).exists() or "format_version" in self._metrics_document()
 
     def read(self, name: str) -> str:
+        """Return the text of one of the run's files. Raises `DamagedRun` if it is too large."""
         with open_private(self.path / name, "r") as file:
             if os.fstat(file.fileno()).st_size > _READ_BYTES:
                 raise DamagedRun(f"{name} is over {_READ_BYTES >> 20} MiB")
             return file.readall().decode("utf-8-sig", "replace")
 
     def read_metrics(self) -> Metrics:
+        """Return a finished run's record. Raises `DamagedRun` if it has no usable one."""
         if "format_version" not in (document := self._metrics_document()):
             raise DamagedRun("it is not a run of ours; see fullsend-otel import")
         try:
@@ -158,6 +174,7 @@ class RunDirectory:
         return metrics
 
     def is_alive(self) -> bool:
+        """Return whether a process holds the run's lock."""
         try:
             lock = run_lock.try_lock(self.path / _LOCK, shared=True)
         except FileNotFoundError:  # CI artifacts leave hidden files out
@@ -167,12 +184,16 @@ class RunDirectory:
         return lock is None
 
     def open_iteration_file(self, number: int, name: str) -> FileIO:
+        """Open a file for writing in the folder of iteration `number`."""
         folder = self.path / f"iteration-{number}"
         folder.mkdir(mode=0o700, exist_ok=True)
         return open_private(folder / name, "w")
 
     def write_checkpoint(self, start: RunStart, checkpoint: Checkpoint) -> None:
-        """Only the last whole line counts, so a long journal is begun afresh."""
+        """Add a checkpoint to the journal, without waiting for the disk.
+
+        Only the last whole line counts, so a long journal is begun afresh.
+        """
         line = msgspec.json.encode(checkpoint) + b"\n"
         self._synced = False
         if start is self._start and self._journal_size < _JOURNAL_BYTES:
@@ -184,13 +205,14 @@ class RunDirectory:
         self._start, self._journal_size = start, len(line)
 
     def sync_journal(self) -> None:
+        """Flush the journal to the disk, if it has changed since the last flush."""
         if not self._synced:
             self._synced = True
             with suppress(FileNotFoundError), FileIO(self.path / JOURNAL, "r+") as file:
                 os.fsync(file.fileno())
 
     def read_journal(self) -> tuple[RunStart, Checkpoint] | None:
-        """The last that is known of a run which has not been finished."""
+        """Return the run's start and last whole checkpoint, or None if it has been finished."""
         try:
             first, *lines = self.read(JOURNAL).split("\n")
         except FileNotFoundError:
@@ -213,25 +235,34 @@ class RunDirectory:
         return start, Checkpoint(RunState(), outdated=True)
 
     def finish(self, start: RunStart, state: RunState) -> None:
-        """The one writer of metrics.json. The journal goes only once that is whole."""
+        """Write metrics.json, and remove the journal once that is whole.
+
+        Nothing else writes metrics.json.
+        """
         content = msgspec.json.format(metrics_of(start, state).as_json()) + b"\n"
         replace_file(self.path / METRICS, content)
         (self.path / JOURNAL).unlink(missing_ok=True)
 
     def drop_booking(self) -> None:
+        """Remove booking.json, once the shared budgets have booked all of the spend."""
         (self.path / BOOKING).unlink(missing_ok=True)
 
     def append_telemetry(self, lines: bytes) -> int:
+        """Append lines to the trace file, and return its new size."""
         return append_lines(self.path / TELEMETRY, lines)
 
     def telemetry_lines(self, offset: int = 0) -> Iterator[bytes]:
+        """Yield the trace file's lines from byte `offset` on, or none if there is no file."""
         with suppress(FileNotFoundError), open_private(self.path / TELEMETRY, "r") as file:
             file.seek(offset)
             buffered = BufferedReader(file)
             yield from iter(lambda: buffered.readline(_READ_BYTES), b"")
 
     def delivered(self) -> int:
-        """How many bytes of the trace a collector has answered for: 0 unless they end a line."""
+        """Return how many bytes of the trace a collector has answered for.
+
+        A stored count that is damaged, or is not at the end of a line, is taken for 0.
+        """
         with suppress(OSError, ValueError, OverflowError):
             size = int(self.read(_DELIVERED))
             if len(next(self.telemetry_lines(size - 1), b"")) == 1:
@@ -239,13 +270,17 @@ class RunDirectory:
         return 0
 
     def mark_delivered(self, size: int) -> None:
+        """Record that a collector has answered for the first `size` bytes of the trace."""
         replace_file(self.path / _DELIVERED, str(size).encode(), sync=False)
 
     def mark(self, marker: Marker) -> None:
+        """Set a marker by creating its file."""
         open_private(self.path / marker, "w").close()
 
     def has(self, marker: Marker) -> bool:
+        """Return whether a marker is set."""
         return (self.path / marker).exists()
 
     def unmark(self, marker: Marker) -> None:
+        """Clear a marker, if it is set."""
         (self.path / marker).unlink(missing_ok=True)

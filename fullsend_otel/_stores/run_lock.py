@@ -10,9 +10,10 @@ from fullsend_otel._stores.files import closed_in_forks, open_private
 
 
 def try_lock(path: Path, *, shared: bool = False) -> FileIO | None:
-    """A file that holds the lock until it is closed, or None if somebody else has it.
+    """Lock `path` without waiting. Return the file that holds the lock, or None if it is taken.
 
-    A `shared` lock changes nothing on disk, and keeps out only those who would write.
+    The lock lasts until the file is closed. A `shared` lock changes nothing on disk, and keeps out
+    only those who would write.
     """
     file = open_private(path, "r" if shared else "a+")
     closed_in_forks.add(file)
@@ -29,7 +30,10 @@ def try_lock(path: Path, *, shared: bool = False) -> FileIO | None:
 
 
 def _lock_by_pid(file: FileIO, shared: bool) -> FileIO | None:
-    """Where there is no flock. A reused pid errs on the safe side: the run still looks alive."""
+    """Lock by writing our process id into the file, where there is no flock.
+
+    A reused id errs on the safe side: the run still looks alive.
+    """
     file.seek(0)
     if (owner := file.read(20)).isdigit():
         import psutil
@@ -44,6 +48,7 @@ def _lock_by_pid(file: FileIO, shared: bool) -> FileIO | None:
 
 
 def unlock(file: FileIO) -> None:
+    """Release a lock from `try_lock`, and erase the process id that its file may hold."""
     if not file.closed and file.writable():
         file.truncate(0)
     file.close()

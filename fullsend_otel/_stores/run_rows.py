@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from fullsend_otel._core.limits import reached
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._core.why import TOKEN_KINDS
 from fullsend_otel._stores.metrics import RUNNING, Metrics, beyond, timestamp
 
 
@@ -79,69 +78,93 @@ class LabelRow(NamedTuple):
 
 
 def rows_of(run: Metrics) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
+    """Return a run's rows for the three tables: of runs, of models and of labels."""
     models = model_rows(run)
+    usd_by_kind = run.usd_by_token_kind
     row = RunRow(
-        run.run_id,
-        timestamp(run.started_at),
-        run.agent,
-        run.work_item_id,
-        run.reported_outcome,
-        run.stop_reason,
-        run.outer_run_id,
-        run.iterations,
-        int(run.over_budget),
-        int(bool(concerns(run))),
-        run.reported_usd,
-        run.estimated_usd,
-        int(run.cost_source == "unknown"),
-        sum(model.input_tokens for model in models),
-        sum(model.cache_read_tokens for model in models),
-        msgspec.json.encode(replace(run, done=None, remaining=None)).decode(),
-        run.unconfirmed_usd,
-        sum(model.output_tokens for model in models),
-        sum(model.cache_write_tokens for model in models),
-        int(run.verified),
-        int(run.stopped_by_budget),
-        min(run.cache_misses, 2**53),
-        run.cache_miss_usd,
-        *(run.usd_by_token_kind.get(kind, 0.0) for kind in TOKEN_KINDS),
+        run_id=run.run_id,
+        started_at=timestamp(run.started_at),
+        agent=run.agent,
+        work_item_id=run.work_item_id,
+        outcome=run.reported_outcome,
+        stop_reason=run.stop_reason,
+        outer_run_id=run.outer_run_id,
+        iterations=run.iterations,
+        over_budget=int(run.over_budget),
+        needs_attention=int(bool(concerns(run))),
+        reported_usd=run.reported_usd,
+        estimated_usd=run.estimated_usd,
+        unknown_cost=int(run.cost_source == "unknown"),
+        input_tokens=sum(model.input_tokens for model in models),
+        cache_read_tokens=sum(model.cache_read_tokens for model in models),
+        summary=msgspec.json.encode(replace(run, done=None, remaining=None)).decode(),
+        unconfirmed_usd=run.unconfirmed_usd,
+        output_tokens=sum(model.output_tokens for model in models),
+        cache_write_tokens=sum(model.cache_write_tokens for model in models),
+        verified=int(run.verified),
+        stopped_by_budget=int(run.stopped_by_budget),
+        cache_misses=min(run.cache_misses, 2**53),
+        cache_miss_usd=run.cache_miss_usd,
+        input_usd=usd_by_kind.get("input", 0.0),
+        cache_read_usd=usd_by_kind.get("cache_read", 0.0),
+        cache_write_usd=usd_by_kind.get("cache_write", 0.0),
+        output_usd=usd_by_kind.get("output", 0.0),
+        reasoning_usd=usd_by_kind.get("reasoning", 0.0),
+        fees_usd=usd_by_kind.get("fees", 0.0),
     )
-    return row, models, [LabelRow(run.run_id, *label) for label in run.labels.items()]
+    labels = [LabelRow(run.run_id, label, value) for label, value in run.labels.items()]
+    return row, models, labels
 
 
 def model_rows(run: Metrics) -> list[ModelRow]:
-    rows, reported, estimated, unknown = [], 0.0, 0.0, int(run.cost_source == "unknown")
+    """Return a row for each model that the run used, and one for any spend beyond theirs."""
+    rows = []
+    reported = estimated = 0.0
+    # The run's cost is unknown, and no model's row says so yet.
+    unknown = run.cost_source == "unknown"
     for model, used in run.per_model_usage.items():
         cache_read = float(used.cache_read_input_tokens)
         row = ModelRow(
-            run.run_id,
-            model,
-            used.reported_usd,
-            beyond(used.spend_usd, used.reported_usd),
-            int(used.unpriced_tokens > 0),
-            float(used.input_tokens + used.cache_creation_input_tokens + cache_read),
-            cache_read,
-            0.0,
-            float(used.output_tokens),
-            float(used.cache_creation_input_tokens),
-            used.provider,
+            run_id=run.run_id,
+            model=model,
+            reported_usd=used.reported_usd,
+            estimated_usd=beyond(used.spend_usd, used.reported_usd),
+            unknown_cost=int(used.unpriced_tokens > 0),
+            input_tokens=float(used.input_tokens + used.cache_creation_input_tokens + cache_read),
+            cache_read_tokens=cache_read,
+            output_tokens=float(used.output_tokens),
+            cache_write_tokens=float(used.cache_creation_input_tokens),
+            provider=used.provider,
         )
         rows.append(row)
-        reported, estimated = reported + row.reported_usd, estimated + row.estimated_usd
-        unknown = 0 if row.unknown_cost else unknown
-    rest = beyond(run.reported_usd, reported), beyond(run.estimated_usd, estimated), unknown
-    if len(rows) == 1 and not any(rest[:2]):  # What was missed is most likely its only model's.
-        unknown |= rows[0].unknown_cost
-        return [rows[0]._replace(unknown_cost=unknown, unconfirmed_usd=run.unconfirmed_usd)]
-    if any(rest) or run.unconfirmed_usd or not rows:
+        reported += row.reported_usd
+        estimated += row.estimated_usd
+        if row.unknown_cost:
+            unknown = False
+    other_reported = beyond(run.reported_usd, reported)
+    other_estimated = beyond(run.estimated_usd, estimated)
+    if len(rows) == 1 and not (other_reported or other_estimated):
+        # What was missed is most likely its only model's.
+        unknown_cost = 1 if unknown else rows[0].unknown_cost
+        return [rows[0]._replace(unknown_cost=unknown_cost, unconfirmed_usd=run.unconfirmed_usd)]
+    if other_reported or other_estimated or unknown or run.unconfirmed_usd or not rows:
         rows.append(
-            ModelRow(run.run_id, "" if rows else run.model, *rest, 0, 0, run.unconfirmed_usd)
+            ModelRow(
+                run_id=run.run_id,
+                model="" if rows else run.model,
+                reported_usd=other_reported,
+                estimated_usd=other_estimated,
+                unknown_cost=int(unknown),
+                input_tokens=0,
+                cache_read_tokens=0,
+                unconfirmed_usd=run.unconfirmed_usd,
+            )
         )
     return rows
 
 
 def concerns(run: Metrics) -> dict[str, str]:
-    """What needs attention in a run, by kind."""
+    """Return what needs attention in a run, as a phrase for each kind of concern."""
     found = {}
     if run.over_budget:
         found["over_budget"] = "over budget: the cap suppressed a retry"

@@ -1,3 +1,5 @@
+"""Opens the private SQLite files that several processes write to."""
+
 from __future__ import annotations
 
 import sqlite3
@@ -10,6 +12,7 @@ _BUSY_SECONDS = 20
 
 
 def create_private(path: Path) -> None:
+    """Create an empty database file that only its owner can read, unless it exists."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Only if new: closing any descriptor of a database drops this process's locks on it.
     if not path.exists():
@@ -18,7 +21,11 @@ def create_private(path: Path) -> None:
 
 @contextmanager
 def transaction(path: Path, schema: Sequence[str]) -> Iterator[sqlite3.Connection]:
-    """One writer at a time, across processes. `schema` must be safe to repeat."""
+    """Open the database in a write transaction, which is committed unless the block raises.
+
+    There is one writer at a time, across processes. The statements of `schema` run each time, so
+    they must be safe to repeat.
+    """
     create_private(path)
     with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)) as database:
         try:

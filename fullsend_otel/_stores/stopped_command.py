@@ -1,4 +1,7 @@
-"""What `resume` needs of a stopped run. It can hold a prompt, so no message may quote it."""
+"""Stores what `resume` needs of a stopped run, and which run has resumed it.
+
+The command can hold a prompt, so no message may quote it.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,9 @@ _FORMAT_VERSION = 1
 
 
 class StoppedCommand(msgspec.Struct, frozen=True):
-    # Those of `run`, and the agent's command line.
+    """The content of command.json: how a stopped run was started."""
+
+    # The flags that `fullsend-otel run` was given, and the agent's command line.
     flags: list[str]
     argv: list[str]
     directory: str
@@ -29,11 +34,13 @@ class StoppedCommand(msgspec.Struct, frozen=True):
 
 
 def save(run_dir: Path, command: StoppedCommand) -> None:
+    """Write the run's command.json."""
     # Only `json` keeps an argument that is not valid Unicode.
     replace_file(run_dir / _COMMAND, json.dumps(msgspec.structs.asdict(command)).encode())
 
 
 def read(directory: RunDirectory) -> StoppedCommand:
+    """Return the run's stored command. Raises `DamagedRun` if there is none that can be used."""
     try:
         command = msgspec.convert(json.loads(directory.read(_COMMAND)), StoppedCommand)
     except FileNotFoundError:
@@ -46,12 +53,12 @@ def read(directory: RunDirectory) -> StoppedCommand:
 
 
 def claim(run_dir: Path) -> None:
-    """Raises `FileExistsError` if the run has been resumed."""
+    """Take the sole right to resume the run. Raises `FileExistsError` if it is taken."""
     open_private(run_dir / _RESUMED, "x").close()
 
 
 def settle_claim(run_dir: Path, resumed_by: str) -> None:
-    """With no run's id, it may be resumed again."""
+    """Record which run resumed this one. An empty id gives the claim up, for another try."""
     if resumed_by:
         replace_file(run_dir / _RESUMED, resumed_by.encode())
     else:
@@ -59,6 +66,7 @@ def settle_claim(run_dir: Path, resumed_by: str) -> None:
 
 
 def resumed_by(directory: RunDirectory) -> str:
+    """Return the id of the run that resumed this one, or an empty string if none is known."""
     try:
         return directory.read(_RESUMED).strip()
     except (OSError, DamagedRun):

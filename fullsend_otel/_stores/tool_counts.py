@@ -19,13 +19,18 @@ _SCHEMA = (
 
 
 def store_path() -> Path:
+    """Return the path of this user's database of tool calls."""
     return state_dir() / "tool-calls.sqlite"
 
 
 def count_call(
     session: str, quota: ToolQuota, now: float, warning: str = ""
 ) -> tuple[Denial | None, bool]:
-    """Count the call unless it is denied. Also returns whether `warning`, a key, is new."""
+    """Count a tool call, unless the quota denies it.
+
+    Returns the denial, if any, and whether to show the warning whose key is `warning`. That is true
+    once for each key, at a call that is allowed.
+    """
     # Several hooks may see one call, or different tools' calls: each quota has a count of its own.
     key = f"{session} {quota.max_calls} {quota.per_window}/{quota.window_seconds}"
     with transaction(store_path(), _SCHEMA) as database:
@@ -37,9 +42,12 @@ def count_call(
         denial = quota.denial(calls, recent, now)
         warn = denial is None and warning not in ("", *warned_of.split("\n"))
         if denial is None:
-            calls, recent = calls + 1, [*recent, now]
+            calls += 1
+            recent = [*recent, now]
+        if warn:
+            warned_of += f"\n{warning}"
         database.execute(
             "REPLACE INTO tool_sessions VALUES (?, ?, ?, ?, ?)",
-            [key, calls, json.dumps(recent), f"{warned_of}\n{warning}" if warn else warned_of, now],
+            [key, calls, json.dumps(recent), warned_of, now],
         )
     return denial, warn

@@ -34,7 +34,10 @@ _SCRIPTS = "format.js", "figures.js", "runs.js", "detail.js", "report.js"
 
 
 def render(summary: Summary, runs: Iterable[ListedRun]) -> Iterator[str]:
-    """`runs` are the summary's, beginning with those whose calls are most worth showing."""
+    """Yield the HTML report in pieces.
+
+    `runs` are the summary's, beginning with those whose calls are most worth showing.
+    """
     template, style, *scripts = (
         (files(__name__) / name).read_text("utf-8")
         for name in ("report.html", "report.css", *_SCRIPTS)
@@ -72,8 +75,10 @@ def _runs_as_json(runs: Iterable[ListedRun], steps_with_calls: int) -> Iterator[
 
 
 def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
-    """In the order in which `readRun` in runs.js names them."""
-    ended = run.ended_at or (datetime.now(UTC) if run.outcome == RUNNING else None)
+    """Return a run's data for the page, in the order in which `readRun` in runs.js names it."""
+    ended = run.ended_at
+    if not ended and run.outcome == RUNNING:
+        ended = datetime.now(UTC)
     start_ns = steps[0].start_ns if steps else 0
     return (
         (run.run_id, run.trace_id, run.started_at, run.agent, words.work_item(run), run.labels),
@@ -96,6 +101,7 @@ def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
 
 
 def _why(run: Metrics, trace: Trace, is_whole: bool) -> tuple[object, ...]:
+    """Return a run's causes, its kinds of token, what was not shown, and its context's bars."""
     if not trace.spans:
         return (), kinds(run.usd_by_token_kind, run.spend_usd), (), ()
     why = Explanation(run, trace)
@@ -104,7 +110,11 @@ def _why(run: Metrics, trace: Trace, is_whole: bool) -> tuple[object, ...]:
 
 
 def _context(calls: list[CallFacts]) -> list[tuple[int, int, str]]:
-    """The prompt's size at each request. Of too many, a bar shows a miss or the largest one."""
+    """Return the bars of the chart of prompt sizes, one for each request.
+
+    If there are too many requests, a bar stands for several, and shows a cache miss among them or
+    else the largest.
+    """
     calls = [call for call in calls if call.conversation]
     size = math.ceil(len(calls) / _MOST_CONTEXT_BARS) or 1
     shown = (
@@ -118,7 +128,7 @@ def _context(calls: list[CallFacts]) -> list[tuple[int, int, str]]:
 
 
 def _shown(steps: list[Step]) -> list[Step]:
-    """Where not all fit, iterations outrank calls, and costly steps cheap ones."""
+    """Return the steps that fit a waterfall: iterations before calls, and costly before cheap."""
     if len(steps) <= _MOST_STEPS:
         return steps
     kept = heapq.nsmallest(
