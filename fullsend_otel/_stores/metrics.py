@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
 from fullsend_otel._core import explain
@@ -17,6 +17,8 @@ from fullsend_otel._core.usage import CostSource, Usage
 FORMAT_VERSION = 1
 # Reports have these two outcomes beside a run's own three.
 RUNNING, SKIPPED = "running", "skipped"
+# How a record from before the key `verified` ends its `reason`, if nothing checked the work.
+_OLD_UNCHECKED = ", and nothing checked its work"
 _Amount = Annotated[float, Meta(ge=0, le=1e300)]
 _Count = Annotated[int, Meta(ge=0)]
 _Name = Annotated[str, Meta(min_length=1)]
@@ -158,8 +160,9 @@ class Metrics(Struct, kw_only=True, gc=False):
     resumes: str = ""
     job_spend_usd: _Amount = 0.0
     job_spend_is_floor: bool = False
-    # It is complete, and something checked its work.
-    verified: bool = False
+    # It is complete, and something checked its work. An older record lacks the key, which is then
+    # filled in as the record is read, so this is always a bool.
+    verified: bool | UnsetType = UNSET
     usd_by_token_kind: dict[str, _Amount] = {}
     cache_misses: _Count = 0
     cache_miss_usd: _Amount = 0.0
@@ -176,8 +179,9 @@ class Metrics(Struct, kw_only=True, gc=False):
 
     def __post_init__(self) -> None:
         self.started_at = self.started_at.astimezone(UTC)
-        is_checked = not (self.skipped or self.reason.endswith(explain.UNCHECKED))
-        self.verified = self.outcome == "complete" and is_checked
+        if self.verified is UNSET:
+            is_checked = not (self.skipped or self.reason.endswith(_OLD_UNCHECKED))
+            self.verified = self.outcome == "complete" and is_checked
         if not self.resumes:
             self.job_spend_usd = self.spend_usd
 
@@ -286,6 +290,7 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         resumes=earlier.run_id if earlier else "",
         job_spend_usd=usage.spend_usd + (earlier.job_spend_usd if earlier else 0),
         job_spend_is_floor=bool(earlier and (earlier.job_spend_is_floor or is_lower_bound)),
+        verified=_is_verified(state),
         usd_by_token_kind=state.usd_by_token_kind,
         cache_misses=state.cache_misses,
         cache_miss_usd=state.cache_miss_usd,
@@ -298,6 +303,12 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
         done=None if steps is None else steps[: state.steps_done],
         remaining=None if steps is None else steps[state.steps_done :],
     )
+
+
+def _is_verified(state: RunState) -> bool:
+    """Return whether the run is complete, and something checked its work."""
+    is_checked = not (state.skipped or state.detail.endswith(explain.UNCHECKED))
+    return state.outcome == "complete" and is_checked
 
 
 def _per_model(state: RunState) -> dict[str, ModelUsage]:

@@ -101,7 +101,7 @@ def rows_of(run: Metrics) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
         unconfirmed_usd=run.unconfirmed_usd,
         output_tokens=sum(model.output_tokens for model in models),
         cache_write_tokens=sum(model.cache_write_tokens for model in models),
-        verified=int(run.verified),
+        verified=1 if run.verified else 0,
         stopped_by_budget=int(run.stopped_by_budget),
         cache_misses=min(run.cache_misses, 2**53),
         cache_miss_usd=run.cache_miss_usd,

@@ -164,7 +164,7 @@ def test_groups_that_do_not_fit_are_added_up():
 
 def test_what_a_run_costs_and_the_cap_that_follows():
     original = make("code", [30]).run_dir
-    verified = {"outcome": "complete", "stop_reason": "verified"}
+    verified = {"outcome": "complete", "stop_reason": "verified", "verified": True}
     for usd in (*range(1, 20), 40):
         copy_run(original, total_cost_usd=usd, spend_usd=usd, **verified)
     copy_run(original, total_cost_usd=0, spend_usd=0, iterations=0)  # refused, so no measure

@@ -35,6 +35,34 @@ def test_runs_are_reported_recovered_booked_and_sent(collector):
     }
 
 
+UNCHECKED_RUN = "99bf40a/runs/fs-out-1d14e8eb91c9"
+
+
+@pytest.mark.parametrize(
+    ("sample", "changes", "verified"),
+    [
+        ("v1-traces/late-output", {}, True),
+        ("v1-traces/late-output", {"skipped": True}, False),
+        ("v1/runs/fs-fin-e93bd3e711f3", {}, False),
+        (UNCHECKED_RUN, {}, False),
+        # Where the key is stored, the words do not count.
+        (UNCHECKED_RUN, {"verified": True}, True),
+        ("v1-traces/late-output", {"verified": False}, False),
+    ],
+)
+def test_verified_is_told_by_the_reason_only_where_it_was_not_stored(sample, changes, verified):
+    path = Path(shutil.copytree(STORED.parent / sample, "run"), "metrics.json")
+    stored = json.loads(path.read_text())
+    assert "verified" not in stored
+    path.write_text(json.dumps(stored | changes))
+
+    report = json.loads(cli("report", "run", "--format", "json").stdout)
+    (run,) = report["runs"]
+    assert run["verified"] is verified
+    assert (run["reason"], run["spend_usd"]) == (stored["reason"], stored["spend_usd"])
+    assert sum(agent["verified_runs"] for agent in report["agents"]) == int(verified)
+
+
 def test_the_hook_remembers_its_counts():
     restore("tool-calls.sql", Path(os.environ["XDG_STATE_HOME"], "fullsend-otel/tool-calls.sqlite"))
     done = cli("hook", "--max-tool-calls", 1, input='{"session_id": "stored"}')
