@@ -50,7 +50,16 @@ _SPEND = "r.reported_usd + r.estimated_usd"
 OLDEST_FIRST = "r.started_at, r.run_id"
 COSTLIEST_FIRST = f"{_SPEND} DESC, r.started_at"
 URGENT_FIRST = f"r.over_budget DESC, r.needs_attention DESC, {COSTLIEST_FIRST}"
+
+
+class _ResumeLink(msgspec.Struct, gc=False):
+    """The one field of `Metrics` that names the resumed run. Decoding it alone is much quicker."""
+
+    resumes: str = ""
+
+
 _decode = msgspec.json.Decoder(Metrics).decode
+_decode_link = msgspec.json.Decoder(_ResumeLink).decode
 
 
 @dataclass(slots=True)
@@ -228,9 +237,9 @@ class Summary:
 
     @cached_property
     def _resuming(self) -> list[Metrics]:
-        values = {"key": '%"resumes":"fs-%'}
-        rows = self._select("r.summary", "AND r.summary LIKE :key", values=values)
-        return [run for (summary,) in rows if (run := _decode(summary)).resumes]
+        """The runs that resume another. No column tells, so that field of each summary is read."""
+        rows = self._select("r.summary")
+        return [_decode(summary) for (summary,) in rows if _decode_link(summary).resumes]
 
     def runs(self, order: str, most: int = 0, attention: bool = False) -> Iterator[ListedRun]:
         """Yield the runs in `order`, which is SQL such as `OLDEST_FIRST`.

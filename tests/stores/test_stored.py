@@ -63,6 +63,30 @@ def test_verified_is_told_by_the_reason_only_where_it_was_not_stored(sample, cha
     assert sum(agent["verified_runs"] for agent in report["agents"]) == int(verified)
 
 
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_a_resumed_job_is_found_in_an_older_store_however_its_json_is_spaced(separators):
+    restore("../99bf40a/budgets.sql", Path("budgets.sqlite"))
+    shutil.copy(STORED.parent / "99bf40a/budgets.yaml", ".")
+
+    def ended_jobs():
+        done = cli("report", "--budgets", "budgets.yaml", "--format", "json")
+        assert done.returncode == 0, done.stderr
+        agents = json.loads(done.stdout)["agents"]
+        return {agent["agent"]: (agent["ended_runs"], agent["median_usd"]) for agent in agents}
+
+    before = ended_jobs()
+    assert {"outer", "silent"} <= before.keys()
+
+    with closing(sqlite3.connect("budgets.sqlite")) as database, database:
+        where = "WHERE agent = 'outer'"
+        (summary,) = database.execute(f"SELECT summary FROM fullsend_runs {where}").fetchone()
+        resuming = json.loads(summary) | {"resumes": "fs-sil-ce90a3e29495", "job_spend_usd": 7}
+        summary = json.dumps(resuming, separators=separators)
+        database.execute(f"UPDATE fullsend_run_summaries SET summary = ? {where}", [summary])
+    del before["silent"]
+    assert ended_jobs() == before | {"outer": (1, 7)}
+
+
 def test_the_hook_remembers_its_counts():
     restore("tool-calls.sql", Path(os.environ["XDG_STATE_HOME"], "fullsend-otel/tool-calls.sqlite"))
     done = cli("hook", "--max-tool-calls", 1, input='{"session_id": "stored"}')
