@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 
 import msgspec
 
@@ -48,7 +47,6 @@ def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | lis
         spend += f": {words.parts(Total.of(run), dollars)}"
     causes, kinds = why.causes(), why.kinds()
     money = words.Money.of_steps([usd for usd, _ in (*causes, *kinds)])
-    width = max((len(money(usd)) for usd, _ in causes), default=0)
     inside = ""
     if run.outer_run_id:
         inside = f"{run.outer_run_id}, whose spend includes this run's"
@@ -63,7 +61,7 @@ def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | lis
         "Started": f"{run.started_at:%Y-%m-%d %H:%M} UTC",
         "Outcome": f"{words.ending(run)}: {run.reason}" if run.reason else words.ending(run),
         "Spend": spend,
-        "Why": [f"{money(usd):<{width}}  {cause}" for usd, cause in causes],
+        "Why": _causes(causes, money),
         "By kind": ", ".join(f"{money(usd)} {kind}" for usd, kind in kinds),
         "Not shown": why.gaps(),
         "Resumes": run.resumes,
@@ -74,24 +72,19 @@ def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | lis
     }
 
 
-def _branches(steps: list[Step]) -> Iterator[str]:
-    """From the last step to the first."""
-    with_later: set[int] = set()
-    for step in reversed(steps):
-        above = "".join("│   " if each in with_later else "    " for each in range(1, step.depth))
-        yield above + ("├── " if step.depth in with_later else "└── ") * bool(step.depth)
-        with_later = {step.depth, *(each for each in with_later if each < step.depth)}
+def _causes(causes: list[tuple[float, str]], money: words.Money) -> list[str]:
+    from fullsend_otel._reports import terminal  # rich is slow to load, and JSON needs none of it
+
+    amounts = terminal.column([money(usd) for usd, _ in causes])
+    return terminal.align([amounts], ends=[cause for _, cause in causes])
 
 
 def _tree(steps: list[Step]) -> list[str]:
-    money, rows = words.Money.of_steps([step.spend_usd for step in steps]), []
-    for step, branch in zip(steps, reversed(list(_branches(steps))), strict=True):
-        title = branch + printable(step.title)
-        time = words.duration((step.end_ns - step.start_ns) / 1e9)
-        cost = step.cost_source and money(step.spend_usd, step.cost_source)
-        rows.append((title[:70], time, cost, step.notes))
-    title_width, time_width, cost_width = (max(len(row[n]) for row in rows) for n in range(3))
-    return [
-        f"{title:<{title_width}}  {time:>{time_width}}  {cost:<{cost_width}}  {notes}".rstrip()
-        for title, time, cost, notes in rows
-    ]
+    from fullsend_otel._reports import terminal
+
+    money = words.Money.of_steps([step.spend_usd for step in steps])
+    titles = [(step.depth, step.title) for step in steps]
+    times = [words.duration((step.end_ns - step.start_ns) / 1e9) for step in steps]
+    costs = [money(step.spend_usd, step.cost_source) if step.cost_source else "" for step in steps]
+    columns = terminal.tree(titles), terminal.column(times, "right"), terminal.column(costs)
+    return terminal.align(columns, ends=[step.notes for step in steps])

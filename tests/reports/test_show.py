@@ -3,6 +3,8 @@ import re
 import shutil
 from pathlib import Path
 
+from fullsend_otel import Run
+
 from support import RECORDINGS, ROOT, cli, costing, metrics, run_dir, run_dirs
 
 SAMPLES = ROOT / "tests/stored/v1-traces"
@@ -120,6 +122,20 @@ def test_unknown_cost_is_not_zero_and_a_name_is_no_command():
     shown = cli("show").stdout
     assert "$" not in shown and "Spend:     an unknown amount" in shown
     assert "a\\x1b[2J\\n: :error: :b" in shown
+
+
+def test_names_in_the_tree_stay_text_and_its_columns_line_up(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "20")
+    with Run("fix") as run, run.iteration() as iteration:
+        for model in ("[bold]a[/b] :smile:", "x" * 100, "模型"):
+            iteration.record(cost_usd=1, model=model, input_tokens=10)
+    tree = re.sub(r"\d\.\ds", "0.0s", cli("show").stdout.split("\n\n")[1])
+    assert tree.splitlines()[2:] == [
+        f"    ├── chat [bold]a[/b] :smile:{' ' * 38}  0.0s  $1.00  10 tokens",
+        f"    ├── chat {'x' * 57}  0.0s  $1.00  10 tokens",
+        f"    └── chat 模型{' ' * 53}  0.0s  $1.00  10 tokens",
+    ]
 
 
 def test_a_run_whose_trace_is_damaged_still_shows_its_totals():
