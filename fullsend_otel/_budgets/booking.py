@@ -23,7 +23,11 @@ from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirector
 
 
 class Booking(msgspec.Struct):
-    """Left in the run directory until the run's spend is booked in full. It holds no password."""
+    """Where a run's spend is to be booked: its store and its accounts.
+
+    It stays in the run directory, as booking.json, until the spend is booked in full. It holds no
+    password.
+    """
 
     run_id: str
     store: str
@@ -31,33 +35,44 @@ class Booking(msgspec.Struct):
     accounts: list[Account]
     # The run has outlived an outer run, which has booked the first part of its spend.
     took_over: bool = False
-    # These are for a run inside it that outlives it.
+    # Settings of the budgets file, for an inner run that outlives this one.
     run_if_unreachable: bool = False
     default_run_nanos: int = 0
     lease_seconds: float = 120
     format_version: int = 1
 
     def part_of(self, run: Metrics) -> Metrics:
-        """What there is to book."""
+        """Return the part of the run that is booked here, and not by an outer run."""
         return run.own_part() if self.took_over else replace(run, after_outer_run=None)
 
 
 def read_booking(text: str) -> Booking:
+    """Parse the JSON of a booking, or raise `ValueError`."""
     return msgspec.json.decode(text, type=Booking)
 
 
 def spend_of(run: Metrics) -> Spend:
-    return Spend(nanos(run.spend_usd), nanos(run.unconfirmed_usd), run.cost_source == "unknown")
+    """Return what the run has spent and left unconfirmed, in the ledger's nanodollars."""
+    return Spend(
+        nanos=nanos(run.spend_usd),
+        unconfirmed=nanos(run.unconfirmed_usd),
+        unknown_cost=run.cost_source == "unknown",
+    )
 
 
 def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
-    """Book an ended run's spend. `unreachable` holds the stores that are not tried again."""
+    """Book an ended run's spend from its directory, and then remove its booking.json.
+
+    `unreachable` has the error of each store that has failed. Such a store is not tried again, and
+    one that fails here is added.
+    """
     try:
         booking = read_booking(directory.read(BOOKING))
         run = booking.part_of(directory.read_metrics())
     except ValueError:
         raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
-    spend, killed = spend_of(run), run.stop_reason == "killed"
+    spend = spend_of(run)
+    killed = run.stop_reason == "killed"
 
     def book(db: sa.Connection) -> None:
         held = RunAccounts(db, booking.run_id, booking.accounts, time.time())
@@ -79,9 +94,10 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
 
 
 def end_lease(database: Database, booking: Booking, seconds: float, taken_over: int) -> None:
-    """Give a run that long to release its reservation, and then take it for dead.
+    """Wait up to `seconds` for a run to release its reservation, and then end its lease.
 
-    Of what it keeps as unconfirmed, the nanodollars that another run has `taken_over` are released.
+    `taken_over` is the nanodollars of its unconfirmed spend that another run books from here on.
+    They are released.
     """
     deadline = time.monotonic() + seconds
 
@@ -98,7 +114,10 @@ def end_lease(database: Database, booking: Booking, seconds: float, taken_over: 
 
 
 def database_for(booking: Booking) -> Database:
-    """The password is not in the run directory, so it comes from where a new run would find it."""
+    """Return the booking's store, with its password if that can be found.
+
+    The password is not in the run directory, so it is looked for where a new run would find it.
+    """
     with suppress(ConfigError):
         if (named := Database(os.environ.get("FULLSEND_OTEL_STORE", ""))).name == booking.store:
             return named

@@ -1,4 +1,4 @@
-"""Opens the shared budgets' database, SQLite or PostgreSQL, and keeps its password to itself."""
+"""Opens the shared budgets' database, SQLite or PostgreSQL, and never shows its password."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _POSTGRES_ARGUMENTS = {
 
 
 class StoreError(Exception):
-    """Its text is safe to show."""
+    """The store cannot be used. The message holds no password, so it is safe to show."""
 
 
 class UncertainCommit(StoreError):
@@ -42,8 +42,14 @@ class UncertainCommit(StoreError):
 
 
 class Database:
+    """A budget store that is called with deadlines. Its `name` is its URL with no password."""
+
     def __init__(self, store: str, origin: str = "store", base: Path = Path()) -> None:
-        """A relative SQLite path starts from `base`."""
+        """Check the store's URL, but connect to nothing.
+
+        An empty `store` is the default SQLite file, and a relative SQLite path starts from `base`.
+        `origin` names the setting in error messages.
+        """
         self._url = _url(store, origin, base)
         self.is_sqlite = self._url.drivername == "sqlite"
         public = self._url.difference_update_query(_SECRETS)
@@ -54,7 +60,7 @@ class Database:
             self._engine = sa.create_engine(
                 self._url,
                 poolclass=sa.NullPool,  # Only a fresh connection survives the server's restart.
-                # Rows are locked by hand. A stricter level would refuse runs that start together.
+                # We lock rows ourselves. A stricter level would refuse runs that start together.
                 isolation_level=None if self.is_sqlite else "READ COMMITTED",
                 connect_args={"timeout": BUSY_SECONDS} if self.is_sqlite else _POSTGRES_ARGUMENTS,
             )
@@ -67,6 +73,7 @@ class Database:
 
     @property
     def is_a_new_file(self) -> bool:
+        """Whether the store is an SQLite file that does not exist yet."""
         return self.is_sqlite and not os.path.exists(self._url.database or "")
 
     def transact(
@@ -76,7 +83,9 @@ class Database:
         busy_seconds: float = BUSY_SECONDS,
     ) -> T:
         """Do `work`, which must be safe to repeat, in a transaction, or raise `StoreError`."""
-        connected, committing, abandoned = (threading.Event() for _ in range(3))
+        connected = threading.Event()
+        committing = threading.Event()
+        abandoned = threading.Event()
         deadline = time.monotonic() + connect_seconds
         cause = "it did not answer in time"
 
@@ -96,8 +105,8 @@ class Database:
                     return attempt()
                 except Exception as error:
                     cause = self._describe(error)
-                    passing = isinstance(error, sa.exc.OperationalError) and not self.is_sqlite
-                    if not passing or time.monotonic() + 0.3 > deadline:
+                    transient = isinstance(error, sa.exc.OperationalError) and not self.is_sqlite
+                    if not transient or time.monotonic() + 0.3 > deadline:
                         connected.set()
                         raise StoreError from None
                     time.sleep(0.2)
@@ -112,7 +121,7 @@ class Database:
         raise self._error(cause, UncertainCommit if committing.is_set() else StoreError)
 
     def read(self, query: Callable[[sa.Connection], T]) -> T:
-        """Make one query in no transaction, which asks the least of the server."""
+        """Run one query outside any transaction, which is the least work for the server."""
 
         def ask() -> T:
             with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
@@ -125,14 +134,14 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """A transaction that only reads, and has no deadline."""
+        """Open a transaction for reading, which sees one state and has no deadline."""
         try:
             with self._engine.begin() as connection:
-                connection.exec_driver_sql(
-                    "BEGIN"
-                    if self.is_sqlite
-                    else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
-                )
+                if self.is_sqlite:
+                    begin = "BEGIN"
+                else:
+                    begin = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
+                connection.exec_driver_sql(begin)
                 yield connection
         except sa.exc.SQLAlchemyError as error:
             raise self._error(self._describe(error)) from None
@@ -142,12 +151,12 @@ class Database:
         if self.is_sqlite:
             create_private(Path(self._url.database or ""))
         with self._engine.begin() as connection:
-            # The first takes SQLite's one lock. The second frees the locks of a frozen client.
-            connection.exec_driver_sql(
-                "BEGIN IMMEDIATE"
-                if self.is_sqlite
-                else "SET LOCAL idle_in_transaction_session_timeout = '15s'"
-            )
+            if self.is_sqlite:
+                # Take SQLite's one write lock.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                # Have the server free this client's locks if its process is paused.
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '15s'")
             yield connection
 
     def _on_connect(self, *_: object) -> None:
@@ -158,16 +167,16 @@ class Database:
         return kind(f"the budget store {self.name} cannot be used: {cause}")
 
     def _describe(self, error: Exception) -> str:
+        """Return the first line of the error's cause, with any password masked."""
         cause = getattr(error, "orig", None) or error
         text = str(cause).strip().partition("\n")[0]
         if not text or (cause is error and not isinstance(error, OSError | StoreError)):
             text = f"{type(cause).__name__}: {text}".removesuffix(": ")
         query = self._url.normalized_query
-        for secret in (
-            self._url.password,
-            *(each for key in _SECRETS for each in query.get(key, ())),
-        ):
-            text = text.replace(secret, "***") if secret else text
+        in_query = [secret for key in _SECRETS for secret in query.get(key, ())]
+        for secret in (self._url.password, *in_query):
+            if secret:
+                text = text.replace(secret, "***")
         return text
 
 

@@ -1,7 +1,7 @@
 """What runs have reserved and spent of the shared budgets.
 
-Each account keeps its own totals, so that decision reads no history. Every function is safe to
-repeat, because the answer to a commit can be lost.
+Each account keeps its own totals, so that admitting a run reads no history. Every function is safe
+to repeat, unless it says otherwise, because the answer to a commit can be lost.
 """
 
 from __future__ import annotations
@@ -42,9 +42,12 @@ class RunAccounts:
     """One run's holds on its accounts. Making this locks those accounts for the transaction."""
 
     def __init__(self, db: sa.Connection, run_id: str, held: Sequence[Account], now: float) -> None:
-        self._db, self._run_id, self._accounts, self._now = db, run_id, held, now
+        self._db = db
+        self._run_id = run_id
+        self._accounts = held
+        self._now = now
         _open_accounts(db, held)
-        # The mark tells a run that it lost its lease, even if its own clock is behind ours.
+        # Mark expired leases, so that each run learns of it even if its clock is behind ours.
         expired = holds.c.lease_until.between(LAPSED + 1, milliseconds(now))
         ours = holds.c.account_id.in_([account.id for account in held])
         db.execute(holds.update().where(ours, expired).values(lease_until=LAPSED))
@@ -52,10 +55,14 @@ class RunAccounts:
         self._holds = {row.account_id: row._asdict() for row in rows}
 
     def reserve(self, wanted: int, lease: float) -> Decision:
-        """Check and reserve under the same locks, so that concurrent runs cannot overshoot."""
+        """Admit the run and reserve up to `wanted` for `lease` seconds, or refuse it.
+
+        The check and the reservation are under the same locks, so concurrent runs cannot overshoot.
+        """
         decision = decide(self.balances(), wanted)
-        if self._holds:
-            return Decision(True, min(self._column("granted_nanos")), decision.tightest)
+        if self._holds:  # An earlier try was committed.
+            granted = min(self._column("granted_nanos"))
+            return Decision(admitted=True, nanos=granted, tightest=decision.tightest)
         if decision.admitted:
             self._set(granted_nanos=decision.nanos, lease_until=milliseconds(self._now + lease))
             self._db.execute(unstarted.insert().values(run_id=self._run_id))
@@ -74,7 +81,7 @@ class RunAccounts:
             self._set(lease_until=LAPSED)
 
     def release_unconfirmed(self, nanos: int) -> None:
-        """Lower what an ended run keeps. Unlike the other changes, this is not safe to repeat."""
+        """Lower an ended run's unconfirmed spend. Unlike the rest, this is not safe to repeat."""
         if self._holds:
             self._set(unconfirmed_nanos=max(0, min(self._column("unconfirmed_nanos")) - nanos))
 
@@ -84,7 +91,8 @@ class RunAccounts:
             return granted
         self._mark_started()
         granted = min([granted, *self._column("granted_nanos")])
-        until, spent = milliseconds(self._now + lease), spend.nanos
+        until = milliseconds(self._now + lease)
+        spent = spend.nanos
         if min(self._column("lease_until"), default=LAPSED) == LAPSED and self._accounts:
             # Other runs may have taken the money, so the run gets only what is left of it.
             self._set(granted_nanos=0, booked_nanos=spent, lease_until=until)
@@ -100,24 +108,31 @@ class RunAccounts:
         if self._ended:
             self._set(booked_nanos=max(spend.nanos, self.booked))
             return
-        if killed and spend.nanos <= self.booked:  # The store may have heard the later news.
+        if killed and spend.nanos <= self.booked:  # The store's figures may be the later ones.
             unconfirmed = max([spend.unconfirmed, *self._column("unconfirmed_nanos")])
             spend = Spend(self.booked, unconfirmed, spend.unknown_cost)
         kept = self._kept(spend)
+        if killed:
+            # A run that looks killed may be a copy of a live one, which must be able to renew.
+            lease_until = LAPSED
+        elif any(kept.values()):
+            lease_until = KEPT
+        else:
+            lease_until = RELEASED
         self._set(
             granted_nanos=min(self._column("granted_nanos"), default=granted),
             booked_nanos=spend.nanos,
             unknown_cost=int(spend.unknown_cost),
-            # A run that looks killed may be a copy of a live one, which must be able to renew.
-            lease_until=LAPSED if killed else KEPT if any(kept.values()) else RELEASED,
+            lease_until=lease_until,
             **kept,
         )
 
     def balances(self) -> list[Balance]:
+        """Return the balance of each of the run's accounts."""
         return _balances(self._db, self._accounts, self._now)
 
     def claim_warnings(self) -> list[Balance]:
-        """The balances, with this run as the one to warn of each that is newly near its limit."""
+        """Return the balances, and make this run the one to warn of any newly near its limit."""
         balances = self.balances()
         for balance in balances:
             if balance.near_limit and not balance.warned_by:
@@ -128,10 +143,12 @@ class RunAccounts:
 
     @property
     def booked(self) -> int:
+        """The nanodollars that the store has booked for the run."""
         return max(self._column("booked_nanos"), default=0)
 
     @property
     def is_live(self) -> bool:
+        """Whether the run has a lease that has neither lapsed nor been given up."""
         return max(self._column("lease_until"), default=LAPSED) > LAPSED
 
     @property
@@ -139,8 +156,10 @@ class RunAccounts:
         return bool({RELEASED, KEPT}.intersection(self._column("lease_until")))
 
     def _kept(self, spend: Spend) -> dict[str, int]:
+        """Return the columns that say what stays reserved once the run has ended or died."""
         setting = self._accounts[0].budget.if_cost_unknown if self._accounts else ""
-        spend = Spend() if setting == "release" else spend
+        if setting == "release":
+            spend = Spend()
         return {"unconfirmed_nanos": spend.unconfirmed, "keeps_all": int(spend.keeps_all(setting))}
 
     def _column(self, name: str) -> list[int]:
@@ -160,7 +179,7 @@ class RunAccounts:
             changes = {
                 accounts.c.spent_nanos: after["booked_nanos"] - before["booked_nanos"],
                 accounts.c.unknown_cost_runs: after["unknown_cost"] - before["unknown_cost"],
-                accounts.c.runs: int(account_id not in self._holds),
+                accounts.c.runs: 0 if account_id in self._holds else 1,
             }
             if totals := {total: total + change for total, change in changes.items() if change}:
                 self._db.execute(
@@ -170,6 +189,7 @@ class RunAccounts:
 
 
 def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) -> Balance:
+    """Raise an account's limits, once for each `grant_id`, and return its new balance."""
     _open_accounts(db, [account])
     now = grant.granted_at.timestamp()
     row = insert(db, grants).values(
@@ -186,15 +206,18 @@ def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) 
 
 
 def window_balances(db: sa.Connection, budget: Budget, at: float, now: float) -> list[Balance]:
-    """The accounts of the window that holds `at`: those in use, named in the file or frozen."""
+    """Return a budget's balances in the window that holds `at`, the highest spend first.
+
+    It lists the accounts that are in use, named in the file or frozen.
+    """
     migrate(db)
     query = sa.select(accounts.c.scope).where(accounts.c.period == budget.period(at))
     scopes = [json.loads(scope) for scope in db.scalars(query.order_by(accounts.c.id))]
-    named = *(each.scope for each in budget.overrides), *orders.frozen_scopes(db, budget.id)
+    named = [each.scope for each in budget.overrides] + orders.frozen_scopes(db, budget.id)
     scopes += [scope for scope in named if scope.keys() == set(budget.per)]
     found = {account.id: account for account in (Account.of(budget, each, at) for each in scopes)}
     balances = _balances(db, list(found.values()) or [Account.of(budget, {}, at)], now)
-    # A bare number's spend is shown in the accounts that it was carried over to.
+    # The spend of a work item such as `7` is shown where it was carried over to: `acme/api#7`.
     superseded = {balance.account.bare_id for balance in balances if balance.carried}
     shown = [balance for balance in balances if balance.account.id not in superseded]
     return sorted(shown, key=lambda balance: -balance.spent)
@@ -223,18 +246,19 @@ def _open_accounts(db: sa.Connection, wanted: Sequence[Account]) -> None:
 
 
 def _balances(db: sa.Connection, wanted: Sequence[Account], now: float) -> list[Balance]:
-    periods, ids = {each.period for each in wanted}, [each.id for each in wanted]
-    # A listing may have more accounts than a statement may have parameters.
+    periods = {each.period for each in wanted}
+    ids = [each.id for each in wanted]
+    # A listing goes by period, as it may have more accounts than a statement may have parameters.
     chosen = accounts.c.id.in_(ids) if len(ids) == len(periods) else accounts.c.period.in_(periods)
     found = {account.id: Balance(account) for account in wanted}
-    for row in db.execute(sa.select(accounts, *_over_holds(now)).where(chosen)):
+    for row in db.execute(sa.select(accounts, *_sums_of_holds(now)).where(chosen)):
         if balance := found.get(row.id):
-            balance.spent, balance.carried = row.spent_nanos, row.carried_nanos
-            balance.reserved, balance.runs = int(row.reserved), row.runs - row.never_started
-            balance.unknown_cost_runs, balance.warned_by = (
-                row.unknown_cost_runs,
-                row.warned_by or "",
-            )
+            balance.spent = row.spent_nanos
+            balance.carried = row.carried_nanos
+            balance.reserved = int(row.reserved)
+            balance.runs = row.runs - row.never_started
+            balance.unknown_cost_runs = row.unknown_cost_runs
+            balance.warned_by = row.warned_by or ""
             if (setting := balance.account.budget.if_cost_unknown) != "release":
                 balance.unconfirmed = int(row.unconfirmed)
                 rest = row.kept_rest + (row.killed_rest if setting == "keep" else 0)
@@ -242,15 +266,24 @@ def _balances(db: sa.Connection, wanted: Sequence[Account], now: float) -> list[
     granted = grants.select().join(accounts, accounts.c.id == grants.c.account_id).where(chosen)
     for row in db.execute(granted.order_by(grants.c.granted_at)):
         if balance := found.get(row.account_id):
-            moment = datetime.fromtimestamp(row.granted_at / 1000, UTC)
-            balance.grants.append(Grant(row.nanos, row.runs, row.granted_by, moment, row.reason))
+            grant = Grant(
+                nanos=row.nanos,
+                runs=row.runs,
+                granted_by=row.granted_by,
+                granted_at=datetime.fromtimestamp(row.granted_at / 1000, UTC),
+                reason=row.reason,
+            )
+            balance.grants.append(grant)
     for account, freeze in zip(wanted, orders.freezes_of(db, wanted), strict=True):
         found[account.id].frozen = freeze
     return list(found.values())
 
 
-def _over_holds(now: float) -> list[sa.Label[Any]]:
-    """An account's sums over its holds. None reads those that were released, which are most."""
+def _sums_of_holds(now: float) -> list[sa.Label[Any]]:
+    """Return the columns that sum an account's holds.
+
+    None of them reads the holds that were released, which are most.
+    """
 
     def total(figure: Any, *conditions: sa.ColumnElement[bool]) -> sa.ScalarSelect[Any]:
         query = sa.select(sa.func.coalesce(figure, 0)).select_from(holds)

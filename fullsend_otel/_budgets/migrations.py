@@ -21,6 +21,7 @@ _BEFORE_ANY_STORE = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 
 
 def migrate(db: sa.Connection) -> None:
+    """Apply the steps that the store lacks, or raise `StoreError` if it is newer than they are."""
     if _version(db) == len(_STEPS):
         return
     if db.dialect.name == "postgresql":  # A whole fleet may start at once.
@@ -37,7 +38,9 @@ def _version(db: sa.Connection) -> int:
         return 0
     version: int = db.scalar(sa.text("SELECT max(version) FROM fullsend_schema"))
     # Version 2 calls itself 1, and is known by this table.
-    return version + (version == 1 and sa.inspect(db).has_table("fullsend_revision"))
+    if version == 1 and sa.inspect(db).has_table("fullsend_revision"):
+        return 2
+    return version
 
 
 def _run(db: sa.Connection, statements: str, **values: object) -> None:
@@ -109,7 +112,7 @@ def _runs_view(db: sa.Connection, later_columns: str = "") -> str:
 
 
 def _3_unconfirmed_money(db: sa.Connection) -> None:
-    """Also folds in what only a fleet of mixed releases had to keep apart."""
+    """Add unconfirmed money, and merge the tables that only mixed releases needed apart."""
     _run(
         db,
         f"""
@@ -151,18 +154,24 @@ def _4_stops_and_freezes(db: sa.Connection) -> None:
 
 
 def _5_why_and_providers(db: sa.Connection) -> None:
-    """Earlier runs get what their summaries tell, by whole tables, as there may be very many."""
-    tokens, counts = ("output_tokens", "cache_write_tokens"), ("verified", "stopped_by_budget")
+    """Add the cost breakdown, the providers and the flags that reports sum.
+
+    Earlier runs get what their summaries tell. Whole tables are updated at once, as there may be
+    very many runs.
+    """
+    tokens = "output_tokens", "cache_write_tokens"
+    counts = "verified", "stopped_by_budget", "cache_misses"
     kinds = "cache_miss", "input", "cache_read", "cache_write", "output", "reasoning", "fees"
-    columns = dict.fromkeys((*counts, "cache_misses"), "BIGINT")
+    columns = dict.fromkeys(counts, "BIGINT")
     columns |= dict.fromkeys((*tokens, *(f"{kind}_usd" for kind in kinds)), "DOUBLE PRECISION")
     for name, kind in columns.items():
-        for table in ("summaries", "models") if name in tokens else ("summaries",):
-            _run(db, f"ALTER TABLE fullsend_run_{table} ADD {name} {kind} DEFAULT 0")
+        _run(db, f"ALTER TABLE fullsend_run_summaries ADD {name} {kind} DEFAULT 0")
+        if name in tokens:
+            _run(db, f"ALTER TABLE fullsend_run_models ADD {name} {kind} DEFAULT 0")
     if db.dialect.name == "sqlite":
         models = "json_each(summary, '$.per_model_usage')"
         count = "coalesce(json_extract(value, '$.{}'), 0)".format
-    else:  # It refuses JSON that holds a NUL.
+    else:  # PostgreSQL refuses JSON that holds a NUL.
         models = (
             r"json_each(CAST(replace(summary, '\u0000', '\ufffd') AS json) -> 'per_model_usage')"
         )
@@ -227,7 +236,10 @@ def carry_over(db: sa.Connection, account_id: str, bare_id: str) -> None:
 
 
 def _summarise_booked_runs(db: sa.Connection) -> None:
-    """Version 1 kept no summaries. Its accounts tell a run's spend, its labels and its window."""
+    """Make a summary for each run that version 1, which kept none, has booked.
+
+    The accounts tell a run's spend, its labels and its window.
+    """
     query = """
         SELECT run_id, booked_nanos, unknown_cost, budget, scope, period
         FROM fullsend_holds h JOIN fullsend_accounts ON id = account_id
@@ -243,7 +255,8 @@ def _summarise_booked_runs(db: sa.Connection) -> None:
         if (budget := Budget(name, tuple(values))) not in starts:
             starts[budget] = _window_starts(budget)
         run["start"] = max(run["start"], starts[budget].get(period, 0.0))
-        run["usd"], run["unknown"] = booked / NANO, unknown
+        run["usd"] = booked / NANO
+        run["unknown"] = unknown
     if not runs:
         return
     # A run that had no window is put where the summaries begin.
@@ -264,21 +277,28 @@ def _summarise_booked_runs(db: sa.Connection) -> None:
         "fullsend_run_models VALUES (:run_id, '', :usd, 0, :unknown, 0, 0, 0)",
     ):
         db.execute(sa.text(f"INSERT INTO {statement}"), list(runs.values()))
-    if labels := [
+    labels = [
         {"run_id": run["run_id"], "label": label, "value": value}
         for run in runs.values()
         for label, value in run["labels"].items()
-    ]:
+    ]
+    if labels:
         db.execute(
             sa.text("INSERT INTO fullsend_run_labels VALUES (:run_id, :label, :value)"), labels
         )
 
 
 def _window_starts(budget: Budget) -> dict[str, float]:
-    """A period's name is a hash, so every window that there has been is tried."""
+    """Return when each past window of the budget started, by the name of its period.
+
+    That name is a hash, so every window that there has been is tried.
+    """
     starts = {}
     for window in WINDOWS:
-        timed, moment = Budget(budget.name, budget.per, window), _BEFORE_ANY_STORE
+        timed = Budget(budget.name, budget.per, window)
+        moment = _BEFORE_ANY_STORE
         while moment < time.time() and (bounds := timed.bounds(moment)):
-            starts[timed.period(moment)], moment = bounds[0].timestamp(), bounds[1].timestamp()
+            start, end = bounds
+            starts[timed.period(moment)] = start.timestamp()
+            moment = end.timestamp()
     return starts

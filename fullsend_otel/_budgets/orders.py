@@ -1,4 +1,4 @@
-"""Keeps stops and freezes in the store. Every function is safe to repeat."""
+"""Keeps stop requests and freezes in the store. Every function is safe to repeat."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from fullsend_otel._core.shared_budget import Account, digest
 
 
 def add(db: sa.Connection, targets: Sequence[str], scope: Mapping[str, str], order: Order) -> None:
-    """A target is the id of a run or a budget. An empty `scope` is the whole budget."""
+    """Store a stop request or a freeze for each target, which is a run's id or a budget's.
+
+    An empty `scope` freezes the whole budget.
+    """
     given_at = milliseconds(order.given_at.timestamp())
     row = insert(db, orders).values(
         scope=json.dumps(scope, sort_keys=True),
@@ -30,7 +33,7 @@ def add(db: sa.Connection, targets: Sequence[str], scope: Mapping[str, str], ord
 
 
 def lift(db: sa.Connection, target: str, scope: Mapping[str, str], order: Order) -> bool:
-    """Returns whether there was such a freeze."""
+    """Lift the freeze that has exactly this scope, and return whether there was one."""
     now = milliseconds(order.given_at.timestamp())
     frozen = orders.update().where(
         orders.c.target == target,
@@ -42,23 +45,28 @@ def lift(db: sa.Connection, target: str, scope: Mapping[str, str], order: Order)
 
 
 def for_run(db: sa.Connection, run_id: str, accounts: Sequence[Account]) -> Order | None:
-    """In one short query, as every live run asks every few seconds."""
-    rows = _standing(db, [run_id, *(account.budget.id for account in accounts)])
+    """Return the request to stop this run, or else a freeze of one of its accounts, if any.
+
+    It takes one short query, as every live run asks every few seconds.
+    """
+    rows = _in_force(db, [run_id, *(account.budget.id for account in accounts)])
     found = [_order(row) for row in rows if row.target == run_id]
     found += filter(None, (_freeze_of(account, rows) for account in accounts))
     return found[0] if found else None
 
 
 def freezes_of(db: sa.Connection, accounts: Sequence[Account]) -> list[Order | None]:
-    rows = _standing(db, list({account.budget.id for account in accounts}))
+    """Return, for each account in turn, the freeze that covers it or None."""
+    rows = _in_force(db, list({account.budget.id for account in accounts}))
     return [_freeze_of(account, rows) for account in accounts]
 
 
 def frozen_scopes(db: sa.Connection, budget_id: str) -> list[dict[str, str]]:
-    return [json.loads(row.scope) for row in _standing(db, [budget_id])]
+    """Return the scope of each freeze that is in force on a budget."""
+    return [json.loads(row.scope) for row in _in_force(db, [budget_id])]
 
 
-def _standing(db: sa.Connection, targets: list[str]) -> Sequence[sa.Row[Any]]:
+def _in_force(db: sa.Connection, targets: list[str]) -> Sequence[sa.Row[Any]]:
     query = orders.select().where(orders.c.target.in_(targets), orders.c.lifted_at.is_(None))
     return db.execute(query.order_by(orders.c.given_at)).all()
 
@@ -73,4 +81,4 @@ def _freeze_of(account: Account, rows: Sequence[sa.Row[Any]]) -> Order | None:
 
 def _order(row: sa.Row[Any]) -> Order:
     given_at = datetime.fromtimestamp(row.given_at / 1000, UTC)
-    return Order(row.person, given_at, row.reason, row.frozen)
+    return Order(person=row.person, given_at=given_at, reason=row.reason, frozen=row.frozen)

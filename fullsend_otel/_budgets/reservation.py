@@ -46,12 +46,15 @@ _ORDER_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 5
 # How long an outer run that has just ended gets to release its reservation.
 _HANDOVER_SECONDS = 3
-# Seconds to connect and seconds to finish, for a booking that must not hold the run up.
-_HURRIED = (0.5, 0.5)
+# The time to connect, and again to finish, for a booking that must not hold the run up.
+_HURRIED_SECONDS = 0.5
 
 
 class Reservation:
-    """Call `reserve`, then `start_booking` once the run exists, and `close` when it has ended."""
+    """The part of the shared budgets that is set aside for one run, under a renewed lease.
+
+    Call `reserve`, then `start_booking` once the run exists, and `close` when it has ended.
+    """
 
     def __init__(
         self, file: BudgetsFile, database: Database, scopes: list[tuple[Budget, dict[str, str]]]
@@ -60,6 +63,7 @@ class Reservation:
         self.took_over = False
         # The outer run, until its reservation is out of the way.
         self._outer: Booking | None = None
+        # The nanodollars that the outer run holds for this run's requests in flight.
         self._held_outside = 0
         self._handing_over = threading.Lock()
         # Why the run may not start, or nothing if it may.
@@ -68,57 +72,77 @@ class Reservation:
         self.advice = ""
         # The budget that refused the run, or that has the least left for it.
         self.budget_name = ""
+        # A request to stop the run, or a freeze of one of its accounts, once the store has one.
         self.order: Order | None = None
-        self._file, self._database, self._scopes = file, database, scopes
+        self._file = file
+        self._database = database
+        self._scopes = scopes
         self._accounts: list[Account] = []
         self._balances: list[Balance] = []
         self._wanted = self._granted = 0  # in nanodollars
-        # What the store last took: the spend, and who had stopped the run.
+        # What was last booked: the spend, and who had stopped the run.
         self._booked = Spend(), ""
         self._renewed_at = self._tried_at = self._asked_for_orders_at = 0.0
         # Since when the store has failed, and how.
         self._failure: tuple[float, str] | None = None
         # An admission may have been committed, though the store's answer did not come.
         self._uncertain = False
-        self._news: dict[str, Announcement] = {}
-        self._told: set[str] = set()
-        self._tried, self._ended, self._impatient = (threading.Event() for _ in range(3))
+        # Events for the run to announce, by a key that keeps each from being given twice.
+        self._events: dict[str, Announcement] = {}
+        self._announced: set[str] = set()
+        self._tried = threading.Event()
+        self._ended = threading.Event()
+        self._wait_cancelled = threading.Event()
         self._warnings = Warnings()
 
     @classmethod
     def from_file(
         cls, path: Path, name: str, work_item: str, labels: Mapping[str, str]
     ) -> Reservation:
-        """Checks the budgets file against the run, but connects to nothing."""
+        """Make one under the budgets of a file that apply to the run, but connect to nothing."""
         budgets = SharedBudgets(path)
         return cls(budgets.file, budgets.database, budgets.file.scopes(name, work_item, labels))
 
     @classmethod
     def inherited(cls, booking: str) -> Reservation:
-        """Under the budgets of an outer run that has ended."""
+        """Make one under the budgets in the `booking` of an outer run that has ended."""
         outer = read_booking(booking)
-        settings = outer.run_if_unreachable, outer.default_run_nanos, outer.lease_seconds
         file = BudgetsFile(
-            Path(outer.budgets_file), [], "", "", Path(), *settings, _HANDOVER_SECONDS
+            path=Path(outer.budgets_file),
+            budgets=[],
+            store="",
+            store_origin="",
+            store_base=Path(),
+            run_if_unreachable=outer.run_if_unreachable,
+            default_run_nanos=outer.default_run_nanos,
+            lease_seconds=outer.lease_seconds,
+            wait_seconds=_HANDOVER_SECONDS,
         )
         scopes = [(account.budget, account.scope) for account in outer.accounts]
         return cls(file, database_for(outer), scopes)
 
     def beyond(self, booking: str) -> Reservation | None:
-        """Of only those budgets of the outer run's own file which that run is not under."""
+        """Drop the budgets that the outer run's `booking` covers. Return None if none is left.
+
+        None is left, too, if the outer run has another budgets file.
+        """
         outer = read_booking(booking)
         if os.path.realpath(outer.budgets_file) != os.path.realpath(self.path):
             log.warning(f"{self.path} is not used: the outer run's budgets apply")
             return None
         names = {account.budget.name for account in outer.accounts}
-        self._scopes = [each for each in self._scopes if each[0].name not in names]
+        self._scopes = [
+            (budget, scope) for budget, scope in self._scopes if budget.name not in names
+        ]
         return self if self._scopes else None
 
     @property
     def store_name(self) -> str:
+        """The store's URL, with no password."""
         return self._database.name
 
     def use_store(self, name: str) -> None:
+        """Use the store at this URL in place of the one that the budgets file gave."""
         self._database = Database(name)
 
     def take_over(self, run_id: str, cap_usd: float, outer: str, held_usd: float) -> None:
@@ -127,18 +151,23 @@ class Reservation:
         The outer run keeps `held_usd` for this run's requests in flight, which this one now books.
         """
         self._want(f"{run_id}+", cap_usd)  # It may have had a reservation under its own id.
-        self._outer, self._held_outside = read_booking(outer), nanos(held_usd)
-        self.took_over, self._accounts = True, self._current_accounts()
+        self._outer = read_booking(outer)
+        self._held_outside = nanos(held_usd)
+        self.took_over = True
+        self._accounts = self._current_accounts()
         self.budget_name = self._accounts[0].budget.name if self._accounts else ""
 
     def reserve(self, run_id: str, cap_usd: float) -> None:
-        """Takes as long as `wait_seconds`, if other runs have reserved all that is left."""
+        """Ask the store to admit the run, and set `refusal` if it may not start.
+
+        If other runs have reserved all that is left, this waits for up to `wait_seconds`.
+        """
         self._want(run_id, cap_usd)
         if (ci.job_url() or os.getenv("CI")) and self._database.is_a_new_file:
             log.warning(words.NEW_STORE_IN_CI)
         try:
             if self._scopes:
-                self._accept(self._wait_for_room(self._ask()))
+                self._accept(self._wait_for_other_runs(self._ask_for_admission()))
         except StoreError as error:
             if self._file.run_if_unreachable:
                 self._warnings.once(f"{error}; running without a reservation", kind="store")
@@ -154,7 +183,7 @@ class Reservation:
 
     def stop_waiting(self) -> None:
         """Make `reserve` return soon. Any thread may call this."""
-        self._impatient.set()
+        self._wait_cancelled.set()
 
     def withdraw(self) -> None:
         """Undo `reserve` for a run that will not start. If this fails, the lease's end does it."""
@@ -163,6 +192,7 @@ class Reservation:
 
     @property
     def limits_dollars(self) -> bool:
+        """Whether any of the run's budgets has a dollar limit."""
         return bool(self._dollar_limits())
 
     @property
@@ -170,12 +200,13 @@ class Reservation:
         """What the run may spend in all, if dollars are limited. A lost lease can shrink it."""
         if self.refusal or not self._wanted:
             return None
-        whole_cap = self._cap_usd and self._granted == self._wanted
-        return max(self._cap_usd, 1 / NANO) if whole_cap else self._granted / NANO
+        if self._cap_usd and self._granted == self._wanted:
+            return max(self._cap_usd, 1 / NANO)
+        return self._granted / NANO
 
     @property
     def lapsed(self) -> bool:
-        """Whether other runs may have taken the money. The next renewal finds out."""
+        """Whether the lease is over, so others may have the money. The next renewal finds out."""
         asked_at = self._tried_at if self._file.run_if_unreachable else self._renewed_at
         return self.granted_usd is not None and time.time() - asked_at > self._file.lease_seconds
 
@@ -186,16 +217,24 @@ class Reservation:
         return cause if self.lapsed and time.time() - since > self._file.lease_seconds else ""
 
     def booking(self) -> str:
+        """Return the JSON for booking.json, which says where the run's spend is to be booked."""
         return msgspec.json.encode(self._booking()).decode()
 
     def booking_for_children(self, inherited: str) -> str:
-        """All the accounts that they are under, or nothing if there are none."""
-        accounts = [*(read_booking(inherited).accounts if inherited else ()), *self._accounts]
+        """Return the JSON that tells inner runs all their accounts, or "" if there are none.
+
+        `inherited` is what the run around this one gave it, if anything.
+        """
+        outer_accounts = read_booking(inherited).accounts if inherited else []
+        accounts = outer_accounts + self._accounts
         booking = replace(self._booking(), accounts=accounts)
         return msgspec.json.encode(booking).decode() if accounts else ""
 
     def start_booking(self, metrics: Callable[[], Metrics]) -> None:
-        """`metrics` gives the run's metrics.json as it stands, and is called from any thread."""
+        """Start the thread that books the run's spend and renews its lease, unless it was refused.
+
+        `metrics` gives the run's metrics.json as it stands, and is called from any thread.
+        """
         booking = self._booking()
         self._metrics: Callable[[], Metrics] = lambda: booking.part_of(metrics())
         self._tried_at = 0 if self.took_over else time.time()
@@ -211,17 +250,18 @@ class Reservation:
             self._try_to_renew()
 
     def take_news(self) -> list[Announcement]:
-        """What the run has not yet announced."""
-        fresh = {key: news for key, news in self._news.copy().items() if key not in self._told}
-        self._told.update(fresh)
+        """Return the events that the run has yet to announce, each only once."""
+        events = self._events.copy()  # The booking thread may be adding to them.
+        fresh = {key: event for key, event in events.items() if key not in self._announced}
+        self._announced.update(fresh)
         return list(fresh.values())
 
     def readings(self) -> list[dict[str, Scalar]]:
-        """How full each of the run's accounts was when the store last answered."""
+        """Return how full each of the run's accounts was when the store last answered."""
         return [words.reading(balance, self._run_id) for balance in self._balances]
 
     def close(self, hurried: bool, summarise: bool = True) -> str:
-        """Book the total and release the rest. Returns why that failed, or nothing."""
+        """Book the total and release the rest. Return why that failed, or ""."""
         self._ended.set()
         if self.refusal and not self._balances:  # The store never answered.
             return ""
@@ -240,16 +280,25 @@ class Reservation:
         try:
             if self._outer and not hurried:
                 self._end_outer_lease()
-            self._note(self._database.transact(settle, *(_HURRIED if hurried else ())))
+            if hurried:
+                balances = self._database.transact(
+                    settle, connect_seconds=_HURRIED_SECONDS, busy_seconds=_HURRIED_SECONDS
+                )
+            else:
+                balances = self._database.transact(settle)
+            self._note_balances(balances)
         except StoreError as error:
             return "" if self.refusal else str(error)
         return ""
 
     def _want(self, run_id: str, cap_usd: float) -> None:
-        self._run_id, self._cap_usd = run_id, cap_usd
+        """Decide how much to reserve: the run's cap, or else a default share."""
+        self._run_id = run_id
+        self._cap_usd = cap_usd
         # A limit of 0 says nothing of how much a grant has added to it.
         smallest = min(filter(None, self._dollar_limits()), default=10 * NANO)
-        default = self._file.default_run_nanos or -(-smallest // 10)
+        a_tenth = (smallest + 9) // 10  # rounded up
+        default = self._file.default_run_nanos or a_tenth
         wanted = max(1, nanos(cap_usd)) if cap_usd else default
         self._granted = self._wanted = wanted if self.limits_dollars else 0
 
@@ -258,16 +307,23 @@ class Reservation:
         return [limit for limit in limits if limit is not None]
 
     def _current_accounts(self) -> list[Account]:
-        return [Account.of(*each, time.time()) for each in self._scopes]
+        return [Account.of(budget, scope, time.time()) for budget, scope in self._scopes]
 
     def _booking(self) -> Booking:
-        file = self._file
-        settings = file.run_if_unreachable, file.default_run_nanos, file.lease_seconds
-        names = self._run_id, self._database.name, str(file.path)
-        return Booking(*names, self._accounts, self.took_over, *settings)
+        return Booking(
+            run_id=self._run_id,
+            store=self._database.name,
+            budgets_file=str(self._file.path),
+            accounts=self._accounts,
+            took_over=self.took_over,
+            run_if_unreachable=self._file.run_if_unreachable,
+            default_run_nanos=self._file.default_run_nanos,
+            lease_seconds=self._file.lease_seconds,
+        )
 
-    def _ask(self) -> Decision:
-        self._accounts, self._renewed_at = self._current_accounts(), time.time()
+    def _ask_for_admission(self) -> Decision:
+        self._accounts = self._current_accounts()
+        self._renewed_at = time.time()
         lease = self._file.lease_seconds
         try:
             return self._database.transact(lambda db: self._held(db).reserve(self._wanted, lease))
@@ -275,30 +331,33 @@ class Reservation:
             self._uncertain = True
             raise
 
-    def _wait_for_room(self, decision: Decision) -> Decision:
+    def _wait_for_other_runs(self, decision: Decision) -> Decision:
+        """Ask again, ever less often, while only other runs' reservations are in the way."""
         started = asked = time.monotonic()
 
-        def settled(seconds: float) -> bool:
+        def is_decided(seconds: float) -> bool:
             nonlocal decision, asked
-            if self._impatient.wait(seconds):
+            if self._wait_cancelled.wait(seconds):
                 return True
-            if time.monotonic() - asked > min(0.2 + (asked - started) / 10, _LONGEST_PAUSE_SECONDS):
+            pause = min(0.2 + (asked - started) / 10, _LONGEST_PAUSE_SECONDS)
+            if time.monotonic() - asked > pause:
                 with suppress(StoreError):
-                    decision = self._ask()
+                    decision = self._ask_for_admission()
                 asked = time.monotonic()
             return decision.admitted or not decision.tightest.only_reserved
 
-        if self._file.wait_seconds and not settled(0):
+        if self._file.wait_seconds and not is_decided(0):
             log.warning(
                 f"waiting up to {self._file.wait_seconds:g} s for other runs, which have reserved "
                 f"what is left of shared budget {decision.tightest.account}"
             )
-            wait(settled, self._file.wait_seconds)
+            wait(is_decided, self._file.wait_seconds)
         return decision
 
     def _accept(self, decision: Decision) -> None:
         tightest = decision.tightest
-        self._granted, self._balances = decision.nanos, [tightest]
+        self._granted = decision.nanos
+        self._balances = [tightest]
         self._advise(tightest, *decision.also_refusing)
         if not decision.admitted:
             self.refusal = words.refusal(tightest)
@@ -319,12 +378,17 @@ class Reservation:
         while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, lease / 8)):
             # This goes by the wall clock, as the monotonic one stops while a machine sleeps.
             due = abs(time.time() - self._renewed_at) > lease / 4
-            if due or (spend_of(run := self._metrics()), run.stopped_by) != self._booked:
+            if due or self._has_changed():
                 self._try_to_renew()
             elif time.monotonic() - self._asked_for_orders_at > _ORDER_SECONDS:
                 self._asked_for_orders_at = time.monotonic()
                 with suppress(StoreError):  # The next renewal will warn.
                     self._database.read(self._ask_for_orders)
+
+    def _has_changed(self) -> bool:
+        """Return whether the spend, or who stopped the run, differs from what was last booked."""
+        run = self._metrics()
+        return (spend_of(run), run.stopped_by) != self._booked
 
     def _ask_for_orders(self, db: sa.Connection) -> None:
         self._asked_for_orders_at = time.monotonic()
@@ -338,16 +402,19 @@ class Reservation:
                 self._end_outer_lease()
                 started = time.time()
             self._renew()
-            self._renewed_at, self._failure = started, None
+            self._renewed_at = started
+            self._failure = None
         except StoreError as error:
-            self._failure = (self._failure or (started,))[0], str(error)
+            since = self._failure[0] if self._failure else started
+            self._failure = since, str(error)
             if not self._ended.is_set():
                 self._warnings.once(f"{error}; the run goes on", kind="store")
-        # Only now, or a run that wakes from a pause could go on while the store is being asked.
+        # Set last, or a run that wakes from a pause could go on while the store is being asked.
         self._tried_at = started
         self._tried.set()
 
     def _end_outer_lease(self) -> None:
+        """Get the reservation of the outer run, which has ended, out of this one's way."""
         with self._handing_over:
             if outer := self._outer:
                 # At most once, as the answer to a commit can be lost.
@@ -356,7 +423,8 @@ class Reservation:
                 self._outer = None
 
     def _renew(self) -> None:
-        (spend, summary), lease = self._figures(), self._file.lease_seconds
+        spend, summary = self._figures()
+        lease = self._file.lease_seconds
 
         def renew(db: sa.Connection) -> tuple[int, list[Balance]]:
             held = self._held(db)
@@ -367,24 +435,27 @@ class Reservation:
             return granted, held.claim_warnings()
 
         granted, balances = self._database.transact(renew)
-        self._booked = spend, summary.stopped_by if summary else ""
+        stopped_by = summary.stopped_by if summary else ""
+        self._booked = spend, stopped_by
         if granted < self._granted:
-            self._granted, tightest = granted, least_left(balances)
+            self._granted = granted
+            tightest = least_left(balances)
             self._advise(tightest)
-            self._news[f"{granted}"] = Announcement(
+            self._events[f"{granted}"] = Announcement(
                 "shared_budget_reduced",
                 f"this run's reservation had lapsed, so it is now held to "
                 f"{dollars(granted / NANO)} by shared budget {tightest.account}: {tightest}",
                 {"shared_budget": self.budget_name, "reserved_usd": granted / NANO},
             )
         if not self._ended.is_set():
-            self._note(balances)
+            self._note_balances(balances)
 
-    def _note(self, balances: list[Balance]) -> None:
+    def _note_balances(self, balances: list[Balance]) -> None:
+        """Keep the store's latest balances, and queue the warnings that are this run's to give."""
         self._balances = balances
         for balance in balances:
             if balance.warned_by == self._run_id and not self.refusal:
-                self._news[balance.account.id] = Announcement(
+                self._events[balance.account.id] = Announcement(
                     "shared_budget_warning",
                     f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
                     words.reading(balance, self._run_id),

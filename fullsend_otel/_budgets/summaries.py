@@ -14,7 +14,7 @@ from fullsend_otel._stores.run_rows import rows_of
 
 
 def save(db: sa.Connection, run: Metrics, lease_until: int) -> None:
-    """Replace the run's summary, unless the store has its last one."""
+    """Insert or replace the run's summary, unless the store has its final one."""
     row, models, labels = rows_of(run)
     values = _storable(row) | {"lease_until": lease_until}
     upsert = schema.insert(db, run_summaries).values(values)
@@ -29,13 +29,14 @@ def save(db: sa.Connection, run: Metrics, lease_until: int) -> None:
 
 
 def live(db: sa.Connection, now: float) -> list[Metrics]:
+    """Return the summaries of the runs that are still going and whose leases have not lapsed."""
     leased = run_summaries.c.lease_until > schema.milliseconds(now)
     query = sa.select(run_summaries.c.summary).where(leased, run_summaries.c.outcome == RUNNING)
     return [msgspec.json.decode(summary, type=Metrics) for summary in db.scalars(query)]
 
 
 def _storable(row: Any) -> dict[str, Any]:
-    """PostgreSQL refuses text that holds a NUL."""
+    """Return the row's fields with each NUL replaced, as PostgreSQL refuses it in text."""
     return {
         name: value.replace("\0", "\ufffd") if isinstance(value, str) else value
         for name, value in row._asdict().items()

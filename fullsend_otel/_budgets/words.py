@@ -18,6 +18,7 @@ NEW_STORE_IN_CI = (
 
 
 def refusal(balance: Balance) -> str:
+    """Return the message that says why this account refuses a run."""
     if balance.frozen:
         return f"not started, because {balance.frozen}"
     cause = " while other runs hold their reservations" if balance.only_reserved else ""
@@ -25,13 +26,15 @@ def refusal(balance: Balance) -> str:
 
 
 def advice(balances: Sequence[Balance], wanted: int, path: Path) -> str:
-    """For a run that these accounts have refused, or have given less than it `wanted`."""
+    """Return what to do about a run that these accounts refused, or gave less than it `wanted`."""
     first = balances[0]
     if first.frozen:
         return f"ask {first.frozen.person} whether the freeze can be lifted"
     if first.reserved and not replace(first, reserved=0).exhausted:
-        waiting = f", or let runs wait longer with wait_seconds in {path}" * first.exhausted
-        return f"run again when the other runs have ended{waiting}"
+        retry = "run again when the other runs have ended"
+        if first.exhausted:
+            return f"{retry}, or let runs wait longer with wait_seconds in {path}"
+        return retry
     flag = f"--budgets {shlex.quote(str(path))}"
     commands = " && ".join(f"{balance.grant_command(wanted)} {flag}" for balance in balances)
     resets = all(balance.account.resets_at for balance in balances)
@@ -40,6 +43,7 @@ def advice(balances: Sequence[Balance], wanted: int, path: Path) -> str:
 
 
 def reading(balance: Balance, run_id: str) -> dict[str, Scalar]:
+    """Return how full the account is, as attributes for a span or an event."""
     account = balance.account
     figures: dict[str, Scalar] = {
         "account_id": account.id,

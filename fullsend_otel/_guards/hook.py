@@ -17,13 +17,18 @@ MAX_INPUT_BYTES = 64 * 2**20
 
 
 class HookReply(NamedTuple):
-    # Both are for the model. The call is blocked if there is a denial.
+    """What the hook tells the model. The tool call is blocked if there is a `denial`."""
+
     denial: str = ""
     advice: str = ""
 
 
 def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> HookReply:
-    """Raises `ValueError` for bad input, and `OSError` or `sqlite3.Error` for a broken store."""
+    """Count the tool call in a hook's `event` against the quota, and allow or deny it.
+
+    With `wrap_up`, an allowed call carries the run's budget warning, once for each agent. Raises
+    `ValueError` for bad input, and `OSError` or `sqlite3.Error` for a broken store.
+    """
     if len(event) > MAX_INPUT_BYTES:
         raise ValueError(f"stdin is over {MAX_INPUT_BYTES >> 20} MiB")
     try:
@@ -34,15 +39,15 @@ def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> HookReply:
     if not session or not isinstance(session, str):
         raise ValueError("the JSON on stdin has no session_id")
 
-    run_dir, warning = os.environ.get("FULLSEND_RUN_DIR", ""), ""
+    run_dir = os.environ.get("FULLSEND_RUN_DIR", "")
+    warning = ""
     if run_dir and wrap_up:
         with suppress(OSError):
             warning = Path(run_dir, inbox.BUDGET_WARNING).read_text("utf-8", "replace")
     # Subagents share the session, but each has its own context and must be told for itself.
-    listener = f"{run_dir} {fields['agent_id']!r}" if fields.get("agent_id") else run_dir
-    denial, warn = tool_counts.count_call(
-        valid_unicode(session), quota, time.time(), valid_unicode(warning and listener)
-    )
+    recipient = f"{run_dir} {fields['agent_id']!r}" if fields.get("agent_id") else run_dir
+    warning_key = valid_unicode(recipient) if warning else ""
+    denial, warn = tool_counts.count_call(valid_unicode(session), quota, time.time(), warning_key)
     if denial is None:
         advice = f"The budget is nearly spent: {warning}. Wrap up, and say what remains."
         return HookReply(advice=advice if warn else "")

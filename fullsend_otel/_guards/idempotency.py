@@ -1,3 +1,5 @@
+"""The `idempotent` decorator, which keeps an agent's retries from repeating a side effect."""
+
 from __future__ import annotations
 
 import asyncio
@@ -27,7 +29,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _KEY_ARGUMENT = "idempotency_key"
 _POLL_SECONDS = 0.01
-_CUT_OFF = re.compile("^OSError$|Timeout|TimedOut|Deadline|Connection|Transport")
+# The class names of errors after which a call may or may not have acted.
+_UNCERTAIN_ERRORS = re.compile("^OSError$|Timeout|TimedOut|Deadline|Connection|Transport")
+# The calls that the current code is inside.
 _acting: ContextVar[tuple[_Call, ...]] = ContextVar("fullsend-otel-acting", default=())
 
 
@@ -42,7 +46,10 @@ class ActionUnknown(Exception):
         self._forget = forget
 
     def forget(self) -> None:
-        """You have found that it did not act, or that a repeat is safe: let the next call run."""
+        """Let the next call with this key run.
+
+        Use it once you have found that the earlier call did not act, or that a repeat is safe.
+        """
         self._forget()
 
 
@@ -86,15 +93,13 @@ def idempotent(
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         action = _Action(
-            name or _name_of(function),
-            inspect.signature(function),
-            MemoryActions()
-            if store is None
-            else SqliteActions(Path(os.path.expanduser(store)).absolute()),
-            key,
-            ttl,
-            unknown_on,
-            clock,
+            name=name or _name_of(function),
+            signature=inspect.signature(function),
+            store=_open_store(store),
+            key_function=key,
+            ttl=ttl,
+            unknown_on=unknown_on,
+            clock=clock,
         )
 
         @functools.wraps(function)
@@ -104,7 +109,7 @@ def idempotent(
                 time.sleep(_POLL_SECONDS)
             with action.guard(once, release):
                 if once.result is None:
-                    action.keep(once, function(*once.bound.args, **once.bound.kwargs))
+                    action.store_result(once, function(*once.bound.args, **once.bound.kwargs))
             return once.value()
 
         @functools.wraps(function)
@@ -114,7 +119,7 @@ def idempotent(
                 await asyncio.sleep(_POLL_SECONDS)
             with action.guard(once, release):
                 if once.result is None:
-                    action.keep(once, await function(*once.bound.args, **once.bound.kwargs))
+                    action.store_result(once, await function(*once.bound.args, **once.bound.kwargs))
             return once.value()
 
         return call_async if inspect.iscoroutinefunction(function) else call
@@ -124,21 +129,27 @@ def idempotent(
 
 @dataclass
 class _Call:
+    """One call of an idempotent function."""
+
     bound: inspect.BoundArguments
     key: str
     # The key's place in the store, which several functions may share.
     slot: str
+    # The function has returned, so it has acted even if its result cannot be stored.
     returned: bool = False
     over: bool = False
+    # As JSON.
     result: str | None = None
 
     def value(self) -> Any:
-        # From JSON the first time too, so that a repeat cannot be told from it.
+        """Return the result from its JSON, the first time too, so that a repeat looks the same."""
         return json.loads(cast(str, self.result))
 
 
 @dataclass
 class _Action:
+    """An idempotent function's settings and store, shared by its sync and async wrappers."""
+
     name: str
     signature: inspect.Signature
     store: MemoryActions | SqliteActions
@@ -148,14 +159,17 @@ class _Action:
     clock: Callable[[], float]
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        """Check a call's arguments, and work out its key."""
         takes_key = _KEY_ARGUMENT in self.signature.parameters
         given = kwargs.pop(_KEY_ARGUMENT, None)
         bound = self.signature.bind_partial(*args, **kwargs)
         given = bound.arguments.pop(_KEY_ARGUMENT, given)
         bound.apply_defaults()
         bound.arguments.pop(_KEY_ARGUMENT, None)
-        if not given and self.key_function and not (given := self.key_function(*args, **kwargs)):
-            raise ValueError(f"the key function of {self.name} returned an empty key")
+        if not given and self.key_function:
+            given = self.key_function(*args, **kwargs)
+            if not given:
+                raise ValueError(f"the key function of {self.name} returned an empty key")
         key = str(given) if given else _digest([self.name, self._canonical(bound)])
         if takes_key:
             bound.arguments[_KEY_ARGUMENT] = key
@@ -182,6 +196,11 @@ class _Action:
 
     @contextmanager
     def guard(self, call: _Call, release: Release) -> Iterator[None]:
+        """Surround a call whose slot is locked, and `release` the lock afterwards.
+
+        If an earlier call finished, `call.result` is set on entry. If the block fails and cannot
+        have acted, the key is forgotten so that it can be tried again.
+        """
         outer = _acting.get()
         _acting.set((*outer, call))
         try:
@@ -207,13 +226,15 @@ class _Action:
             release()
 
     def _leaves_unknown(self, error: BaseException) -> bool:
+        """Return whether the function may have acted although it raised this error."""
         if self.unknown_on is not None:
             return isinstance(error, self.unknown_on)
         # By name, because HTTP clients and SDKs each have their own, with no base in common.
         kinds = (*type(error).__mro__, *type(error.__cause__).__mro__)
-        return any(_CUT_OFF.search(kind.__name__) for kind in kinds)
+        return any(_UNCERTAIN_ERRORS.search(kind.__name__) for kind in kinds)
 
-    def keep(self, call: _Call, value: object) -> None:
+    def store_result(self, call: _Call, value: object) -> None:
+        """Store what the function returned, as JSON, for later calls with the same key."""
         if inspect.iscoroutine(value):
             value.close()
             raise TypeError(f"{self.name} has not acted: put @idempotent right above its async def")
@@ -227,8 +248,14 @@ class _Action:
         self.store.finish(call.slot, call.result, self.clock() + self.ttl)
 
 
+def _open_store(path: str | os.PathLike[str] | None) -> MemoryActions | SqliteActions:
+    if path is None:
+        return MemoryActions()
+    return SqliteActions(Path(os.path.expanduser(path)).absolute())
+
+
 def _name_of(function: Callable[..., Any]) -> str:
-    """A script's functions get the name that importing it would give them."""
+    """Return the function's full name. In a script, it is the one that an import would give."""
     if not hasattr(function, "__qualname__"):
         raise ConfigError(f"a {type(function).__name__} has no name; give idempotent a name=")
     module = function.__module__
@@ -240,8 +267,9 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 def _number(text: str) -> float:
-    """10.0 is the same intent as 10."""
-    return int(number) if (number := float(text)).is_integer() else number
+    """Parse a JSON float, as an int if it is whole, so that 10.0 and 10 give the same key."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _digest(value: object) -> str:

@@ -1,3 +1,5 @@
+"""A limit on the number and the rate of tool calls, for an agent loop in this process."""
+
 from __future__ import annotations
 
 import threading
@@ -16,7 +18,10 @@ from fullsend_otel._run.ambient import announce_here, here
 
 
 class ToolDecision(NamedTuple):
-    """True if the call may go ahead. If not, give `reason` to the model as the tool's result."""
+    """The answer of `ToolBudget.allow`, which is true if the call may go ahead.
+
+    If it may not, give `reason` to the model as the tool's result.
+    """
 
     allowed: bool
     reason: str = ""
@@ -59,6 +64,6 @@ class ToolBudget:
             with suppress(RuntimeError, OSError):  # its run has ended, or is out of reach
                 if place := here():
                     place.charge("tool budget", Counts(tool_calls=1))
-            return ToolDecision(True)
+            return ToolDecision(allowed=True)
         announce_here(announcements.tool_denied(valid_unicode(tool), denial.limit))
-        return ToolDecision(False, denial.reason)
+        return ToolDecision(allowed=False, reason=denial.reason)

@@ -1,1 +1,4 @@
-"""The only place that knows attribute names and exporters."""
+"""Describes runs as OpenTelemetry spans and metrics, and exports them.
+
+It is the only place that knows attribute names and exporters.
+"""

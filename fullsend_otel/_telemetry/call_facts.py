@@ -13,6 +13,7 @@ TOOL_RESULT = "tool_result"
 
 
 def add_facts(span: Span, facts: CallFacts) -> None:
+    """Put a call's cost breakdown, cache miss and large tool results on its span."""
     attributes = span.attributes
     for kind, usd in facts.usd_by_kind.items():
         attributes[f"fullsend.request.{kind}_usd"] = usd
@@ -31,20 +32,27 @@ def add_facts(span: Span, facts: CallFacts) -> None:
 
 
 def facts_of(span: Span) -> CallFacts:
+    """Read a model call's facts back from its span."""
+
     def count(key: str) -> int:
         return int(number(span.attributes, key))
 
-    kinds = "input_tokens", "output_tokens", "cache_read.input_tokens", "cache_write.input_tokens"
+    tokens = Tokens.from_prompt(
+        prompt=count("gen_ai.usage.input_tokens"),
+        output=count("gen_ai.usage.output_tokens"),
+        cache_read=count("gen_ai.usage.cache_read.input_tokens"),
+        cache_write=count("gen_ai.usage.cache_write.input_tokens"),
+    )
     by_kind = {
         kind: number(span.attributes, f"fullsend.request.{kind}_usd") for kind in TOKEN_KINDS
     }
     facts = CallFacts(
-        Tokens.from_prompt(*(count(f"gen_ai.usage.{kind}") for kind in kinds)),
-        number(span.attributes, "fullsend.request.spend_usd"),
-        {kind: usd for kind, usd in by_kind.items() if usd},
-        bool(span.error),
-        count("fullsend.conversation"),
-        text(span.attributes, "fullsend.subagent"),
+        tokens=tokens,
+        spend_usd=number(span.attributes, "fullsend.request.spend_usd"),
+        usd_by_kind={kind: usd for kind, usd in by_kind.items() if usd},
+        failed=bool(span.error),
+        conversation=count("fullsend.conversation"),
+        subagent=text(span.attributes, "fullsend.subagent"),
     )
     if usd := number(span.attributes, "fullsend.cache_miss.extra_usd"):
         cause = text(span.attributes, "fullsend.cache_miss.cause")

@@ -10,21 +10,27 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from fullsend_otel._telemetry.tracing import disabled
 
 _PROTOCOLS = ("http/protobuf", "grpc", "http/json")
+_DEFAULT_TIMEOUT_SECONDS = 10.0
+_LONGEST_TIMEOUT_SECONDS = 3600
 
 
 class EndpointError(ValueError):
-    """A variable is wrong. The message quotes no URL or header, as they may hold a secret."""
+    """An OTEL_* variable is wrong. The message quotes no URL or header, as they may be secret."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A collector's address for one signal, and the settings for sending to it."""
+
     # "traces" or "metrics".
     signal: str
     url: str = field(repr=False)
     protocol: str
     headers: dict[str, str] = field(repr=False)
     gzip: bool
+    # In seconds.
     timeout: float
+    # The paths of these three files, or empty.
     certificate: str
     client_key: str
     client_certificate: str
@@ -35,7 +41,7 @@ class Endpoint:
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
     def redact(self, text: str) -> str:
-        """A collector's words, cut short, and without any header value or secret of the URL."""
+        """Return a collector's message cut short, with header values and URL secrets masked."""
         url = urlsplit(self.url)
         secrets = [*self.headers.values(), *dict(parse_qsl(url.query)).values(), url.password or ""]
         for word in sorted(" ".join(secrets).split(), key=len, reverse=True):
@@ -50,14 +56,24 @@ def _variable(name: str) -> str:
 
 
 def is_turned_off(signal: str) -> bool:
+    """Return whether the environment turns off the export of "traces" or "metrics"."""
     return disabled() or os.getenv(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() == "none"
 
 
 def endpoint_from_environment(signal: str = "traces") -> Endpoint | None:
+    """Return where to export the signal, or None if nowhere. Raises `EndpointError`."""
+
     def setting(name: str) -> str:
         return _variable(f"{signal.upper()}_{name}") or _variable(name)
 
-    if not (url := setting("ENDPOINT")) or is_turned_off(signal):
+    def file_setting(name: str) -> str:
+        path = setting(name)
+        if path and not os.path.isfile(path):
+            raise EndpointError(f"the OTLP certificate or key {path} is not a file")
+        return path
+
+    url = setting("ENDPOINT")
+    if not url or is_turned_off(signal):
         return None
     protocol = setting("PROTOCOL").lower() or "http/protobuf"
     if protocol not in _PROTOCOLS:
@@ -73,12 +89,17 @@ def endpoint_from_environment(signal: str = "traces") -> Endpoint | None:
         raise EndpointError("OTEL_EXPORTER_OTLP_ENDPOINT is not a URL like http://localhost:4318")
     if protocol != "grpc" and not _variable(f"{signal.upper()}_ENDPOINT"):
         url = parts._replace(path=parts.path.rstrip("/") + f"/v1/{signal}").geturl()
-    files = [setting(name) for name in ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")]
-    for path in files:
-        if path and not os.path.isfile(path):
-            raise EndpointError(f"the OTLP certificate or key {path} is not a file")
-    headers, gzip = _headers(setting("HEADERS")), setting("COMPRESSION").lower() == "gzip"
-    return Endpoint(signal, url, protocol, headers, gzip, _timeout(setting("TIMEOUT")), *files)
+    return Endpoint(
+        signal=signal,
+        url=url,
+        protocol=protocol,
+        certificate=file_setting("CERTIFICATE"),
+        client_key=file_setting("CLIENT_KEY"),
+        client_certificate=file_setting("CLIENT_CERTIFICATE"),
+        headers=_headers(setting("HEADERS")),
+        gzip=setting("COMPRESSION").lower() == "gzip",
+        timeout=_timeout(setting("TIMEOUT")),
+    )
 
 
 def _headers(text: str) -> dict[str, str]:
@@ -95,9 +116,17 @@ def _headers(text: str) -> dict[str, str]:
 
 
 def _timeout(text: str) -> float:
-    """The specification means milliseconds and the Python SDK seconds. The size tells which."""
+    """Parse a timeout into seconds, at most an hour. Zero, which is unlimited, gives the hour.
+
+    The specification means milliseconds and the Python SDK seconds. The size tells which.
+    """
     try:
         number = float(text)
     except ValueError:
-        return 10.0
-    return min(3600, number / 1000 if number >= 1000 else number or 3600) if number >= 0 else 10.0
+        return _DEFAULT_TIMEOUT_SECONDS
+    if number == 0:
+        return _LONGEST_TIMEOUT_SECONDS
+    if number > 0:
+        seconds = number / 1000 if number >= 1000 else number
+        return min(_LONGEST_TIMEOUT_SECONDS, seconds)
+    return _DEFAULT_TIMEOUT_SECONDS  # It is negative, or NaN.

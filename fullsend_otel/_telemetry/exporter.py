@@ -22,10 +22,11 @@ _NO_ANSWER = "it did not answer in time"
 
 
 class Exporter:
-    """Each line comes with its position in the trace file.
+    """Queues the lines of a trace file, and sends them to a collector in batches.
 
-    `on_accepted` hears the position up to which no line needs sending again. Unless it is
-    `patient`, a closed exporter does not wait for a collector that is down to come back.
+    `on_accepted` is called with the position in the file up to which no line needs sending again.
+    Unless it is `patient`, a closed exporter does not wait for a collector that is down to come
+    back.
     """
 
     def __init__(
@@ -34,13 +35,19 @@ class Exporter:
         on_accepted: Callable[[int], None] | None = None,
         patient: bool = False,
     ) -> None:
-        self._endpoint, self._on_accepted, self._patient = endpoint, on_accepted, patient
+        self._endpoint = endpoint
+        self._on_accepted = on_accepted
+        self._patient = patient
+        # Each line, with the position of its end in the trace file.
         self._queue: deque[tuple[bytes, int]] = deque()
         self._queued_bytes = 0
         self._changed = threading.Condition()
         self._deadline = math.inf
-        # Why some lines were left behind, and why the current ones are not through yet.
-        self._lost, self._trouble = "", _NO_ANSWER
+        # Why some lines were dropped, if any were.
+        self._lost = ""
+        # Why the current batch has not been accepted yet.
+        self._delay_cause = _NO_ANSWER
+        # The warning to give if the collector rejected any spans.
         self.rejection = ""
         # True once it is known that more lines would fare no better.
         self.unreachable = False
@@ -49,63 +56,75 @@ class Exporter:
         self._delivery = BackgroundCall(self._deliver_all, "fullsend-export")
 
     def submit(self, lines: bytes, end_position: int) -> None:
+        """Queue whole lines, which end at `end_position` in the trace file."""
         with self._changed:
             position = end_position - len(lines)
             for line in lines.splitlines(keepends=True):
                 position += len(line)
                 self._queue.append((line, position))
             self._queued_bytes += len(lines)
-            # The newest spans hold the totals, so the oldest give way.
+            # The newest spans hold the totals, so the oldest are dropped.
             while self._queued_bytes > _QUEUE_BYTES:
                 self._queued_bytes -= len(self._queue.popleft()[0])
                 self._lost = self._lost or "it fell too far behind"
             self._changed.notify()
 
     def close(self, timeout: float, *, root_is_last: bool = False) -> str:
-        """Wait for delivery. Returns why some lines are still owed, or else nothing.
+        """Wait for delivery, and return why some lines were not delivered, or "".
 
-        The alerts need the root span, so it overtakes lines that a slow collector holds up.
+        With `root_is_last`, the last line is the root span. The alerts need that, so it overtakes
+        lines that a slow collector holds up.
         """
         with self._changed:
             self._deadline = time.monotonic() + timeout
             self._changed.notify()
-        root, root_owed = self._take_held_up(timeout) if root_is_last else None, ""
+        root = self._take_held_up(timeout) if root_is_last else None
+        root_failure = ""
         if root:
-            (ahead := Exporter(self._endpoint)).submit(*root)
-            root_owed = ahead.close(self._seconds_left())
-            self.root_is_ahead = not (root_owed or ahead.rejection)
+            root_line, root_end = root
+            ahead = Exporter(self._endpoint)
+            ahead.submit(root_line, root_end)
+            root_failure = ahead.close(self._seconds_left())
+            self.root_is_ahead = not (root_failure or ahead.rejection)
         try:
             self.unreachable = not self._delivery.result(self._seconds_left())
         except TimeoutError:
             self.unreachable = True
-        except Exception as error:  # its words can quote a header
-            self._trouble, self.unreachable = f"the exporter raised {type(error).__name__}", True
-        owed = (self._trouble if self.unreachable else self._lost) or root_owed
+        except Exception as error:  # its message can quote a header
+            self._delay_cause = f"the exporter raised {type(error).__name__}"
+            self.unreachable = True
+        failure = (self._delay_cause if self.unreachable else self._lost) or root_failure
         with self._changed:
-            if root and self._on_accepted and not owed:
-                self._on_accepted(root[1])
+            if root and self._on_accepted and not failure:
+                self._on_accepted(root_end)
             self._on_accepted = None  # the caller's files may be closed by then
         if self.rejection:
             log.warning(self.rejection)
-        return owed
+        return failure
 
     def _take_held_up(self, timeout: float) -> tuple[bytes, int] | None:
-        """The last line, if it is still waiting. A collector that asks for a pause gets it."""
+        """Take the last line out of the queue, if it is still there after a short wait.
+
+        It is left there if the collector has failed or asked for a pause.
+        """
         with suppress(Exception):
             self._delivery.result(min(_HEAD_START_SECONDS, timeout / 3))
         with self._changed:
-            return self._queue.pop() if self._queue and self._trouble == _NO_ANSWER else None
+            return self._queue.pop() if self._queue and self._delay_cause == _NO_ANSWER else None
 
     def _seconds_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
     def _deliver_all(self) -> bool:
-        """Returns False if it gave up on the collector."""
+        """Send batches until closed and empty. Return False if it gave up on the collector."""
         from fullsend_otel._telemetry.sdk_exporters import NotAccepted, Rejected, connect
 
         post = connect(self._endpoint)
         while batch := self._next_batch():
-            trace, gap, pause = read_trace(line for line, _ in batch), self._lost, 0.1
+            trace = read_trace(line for line, _ in batch)
+            # After a line that was lost, the accepted position must not move on.
+            gap = self._lost
+            pause = 0.1
             while trace.spans:
                 try:
                     post(trace)
@@ -116,16 +135,17 @@ class Exporter:
                         "to send them again, delete the file named delivered in the run's directory"
                     )
                 except NotAccepted as failure:
-                    self._trouble, pause = str(failure), min(pause * 2, 10)
+                    self._delay_cause = str(failure)
+                    pause = min(pause * 2, 10)
                     if failure.retry_after is None:
-                        gap = self._lost = self._trouble
+                        gap = self._lost = self._delay_cause
                     elif self._wait(min(failure.retry_after, 3600), pause, failure.down):
                         continue
                     else:
                         return False
                 break
             with self._changed:
-                self._trouble = _NO_ANSWER
+                self._delay_cause = _NO_ANSWER
                 if self._on_accepted and not gap:
                     self._on_accepted(batch[-1][1])
         return True
@@ -133,7 +153,8 @@ class Exporter:
     def _next_batch(self) -> list[tuple[bytes, int]]:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._deadline < math.inf)
-            batch, size = [], 0
+            batch = []
+            size = 0
             while self._queue and size < _BATCH_BYTES:
                 batch.append(self._queue.popleft())
                 size += len(batch[-1][0])
@@ -141,7 +162,7 @@ class Exporter:
             return batch
 
     def _wait(self, retry_after: float, pause: float, down: bool) -> bool:
-        """Wait until the next try is due. Returns False if there is to be none."""
+        """Wait until the next try is due. Return False if there is to be none."""
         now = time.monotonic()
         with self._changed:
             if self._deadline == math.inf:

@@ -13,31 +13,44 @@ from fullsend_otel._telemetry.spans import SCOPE, Attributes, Span, grouping, is
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
-_SPEND, _RUNS = "fullsend.spend", "fullsend.runs"
+_SPEND = "fullsend.spend"
+_RUNS = "fullsend.runs"
 _TOKEN_KINDS = (
-    *("input_tokens", "output_tokens", "cache_read.input_tokens", "cache_write.input_tokens"),
+    "input_tokens",
+    "output_tokens",
+    "cache_read.input_tokens",
+    "cache_write.input_tokens",
     "reasoning.output_tokens",
 )
-_OF_A_CALL = (
-    *("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model"),
-    *("gen_ai.response.model", "server.address", "server.port"),
+_CALL_ATTRIBUTES = (
+    "gen_ai.operation.name",
+    "gen_ai.provider.name",
+    "gen_ai.request.model",
+    "gen_ai.response.model",
+    "server.address",
+    "server.port",
 )
-# Less is what rounding leaves of a subtraction.
+# A smaller change in spend is only rounding error.
 _LEAST_USD = 1e-12
 
 
 class Measurement(NamedTuple):
+    """One value for the counter or the histogram of this name."""
+
     name: str
     value: float
     attributes: Attributes
 
 
 class Instruments:
+    """The counters and histograms of one meter provider, each made on first use."""
+
     def __init__(self, provider: MeterProvider) -> None:
         self._provider = provider
         self._made: dict[str, Callable[[float, Attributes], None]] = {}
 
     def record(self, measurements: Iterable[Measurement]) -> None:
+        """Add each measurement to the instrument of its name."""
         for name, value, attributes in measurements:
             if name not in self._made:
                 self._made[name] = self._make(name)
@@ -51,25 +64,35 @@ class Instruments:
             return meter.create_counter(name, "{run}", "Runs that have ended.").add
         if ".usage." in name:
             return meter.create_counter(name, "{token}").add
-        unit, first, factor = ("s", 0.01, 2) if name.endswith("duration") else ("{token}", 1, 4)
-        first = 0.64 if "invoke_agent" in name else first
+        if name.endswith("duration"):
+            unit, factor = "s", 2
+            first = 0.64 if "invoke_agent" in name else 0.01
+        else:
+            unit, factor = "{token}", 4
+            first = 1
         bounds = [first * factor**step for step in range(14)]
         return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=bounds).record
 
 
 class RunMetrics:
-    """Its methods may be called from any thread."""
+    """Turns one run's state and spans into measurements, and passes them to `record`.
+
+    Its methods may be called from any thread.
+    """
 
     def __init__(self, start: RunStart, record: Callable[[list[Measurement]], None]) -> None:
-        self._record, self._grouping = record, grouping(start)
+        self._record = record
+        self._grouping = grouping(start)
         self._is_inner = bool(start.outer_run_id)
         self._recorded_usd: dict[str, float] = {}
-        self._lock, self._has_ended = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._has_ended = False
 
     def measure_spend(self, state: RunState) -> None:
-        """`state` is the run so far. Only what has changed since the last call is recorded."""
+        """Record how the spend has changed since the last call, and count the run once it ends."""
         # The outer run counts an inner one's spend for as long as it lasts.
-        if not (own := state.after_outer_run() if self._is_inner else state):
+        own = state.after_outer_run() if self._is_inner else state
+        if not own:
             return
         spend = {model: usage.spend_usd for model, usage in own.models.items() if model}
         spend[""] = own.usage.spend_usd - sum(spend.values())
@@ -79,7 +102,8 @@ class RunMetrics:
                 return
             for model in spend.keys() | self._recorded_usd.keys():
                 usd = spend.get(model, 0.0)
-                if abs(change := usd - self._recorded_usd.get(model, 0.0)) > _LEAST_USD:
+                change = usd - self._recorded_usd.get(model, 0.0)
+                if abs(change) > _LEAST_USD:
                     self._recorded_usd[model] = usd
                     named: Attributes = {"gen_ai.request.model": model} if model else {}
                     changes.append(Measurement(_SPEND, change, self._grouping | named))
@@ -94,22 +118,26 @@ class RunMetrics:
         self._record(changes)
 
     def measure_spans(self, spans: Iterable[Span]) -> None:
+        """Record the durations of iterations and model calls, and the calls' tokens."""
         self._record([each for span in spans for each in self._of_span(span)])
 
     def _of_span(self, span: Span) -> Iterator[Measurement]:
-        told, seconds = span.attributes, (span.end_ns - span.start_ns) / 1e9
+        of_span = span.attributes
+        seconds = (span.end_ns - span.start_ns) / 1e9
         if span.name == "agent":
-            named = self._grouping | {"gen_ai.agent.name": told["gen_ai.agent.name"]}
+            named = self._grouping | {"gen_ai.agent.name": of_span["gen_ai.agent.name"]}
             yield Measurement("gen_ai.invoke_agent.duration", seconds, named)
         if not is_call(span):
             return
-        attributes = self._grouping | {key: told[key] for key in _OF_A_CALL if key in told}
-        with_error = attributes | ({"error.type": told["error.type"]} if span.error else {})
-        embeds = told["gen_ai.operation.name"] == "embeddings"
+        attributes = self._grouping | {
+            key: of_span[key] for key in _CALL_ATTRIBUTES if key in of_span
+        }
+        with_error = attributes | ({"error.type": of_span["error.type"]} if span.error else {})
+        embeds = of_span["gen_ai.operation.name"] == "embeddings"
         prefix = f"gen_ai.client.{'embeddings' if embeds else 'inference'}"
-        if not told.get("fullsend.usage.remainder"):
+        if not of_span.get("fullsend.usage.remainder"):
             yield Measurement(f"{prefix}.duration", seconds, with_error)
-        tokens = {kind: int(told.get(f"gen_ai.usage.{kind}", 0)) for kind in _TOKEN_KINDS}
+        tokens = {kind: int(of_span.get(f"gen_ai.usage.{kind}", 0)) for kind in _TOKEN_KINDS}
         if embeds:
             yield Measurement(
                 f"{prefix}.operation.input_tokens", tokens["input_tokens"], with_error
@@ -124,7 +152,10 @@ class RunMetrics:
 
 
 def host_provider(given: MeterProvider | None) -> MeterProvider | None:
-    """Until a program sets one, the API gives a stand-in of its own."""
+    """Return the `given` meter provider, or else the global one if the program has set one.
+
+    Until it does, the API gives a placeholder of its own.
+    """
     from opentelemetry.metrics import get_meter_provider
 
     found = given or get_meter_provider()

@@ -11,11 +11,12 @@ from fullsend_otel._core.state import RunStart, Scalar
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._telemetry.spans import SCOPE, Span, event_attributes, event_name
 
+# A span's status, by OTLP's numbers.
 _OK, ERROR = 1, 2
 
 
 def encode(start: RunStart, spans: Iterable[Span]) -> bytes:
-    """A line for each span, so that a torn line loses one span only."""
+    """Return the spans as OTLP JSON, a line for each, so that a torn line loses only one."""
     resource = key_values(start.resource or {})
     return msgspec.json.Encoder().encode_lines(
         request(start.trace_id, resource, [span]) for span in spans
@@ -23,12 +24,14 @@ def encode(start: RunStart, spans: Iterable[Span]) -> bytes:
 
 
 def request(trace_id: str, resource: list[dict[str, Any]], spans: Iterable[Span]) -> object:
+    """Return the body of an OTLP export request for these spans, ready to encode as JSON."""
     scope = {"name": SCOPE, "version": VERSION}
     scopes = [{"scope": scope, "spans": [_span(trace_id, span) for span in spans]}]
     return {"resourceSpans": [{"resource": {"attributes": resource}, "scopeSpans": scopes}]}
 
 
 def key_values(attributes: Mapping[str, Scalar]) -> list[dict[str, Any]]:
+    """Return attributes as OTLP's list of keys and typed values."""
     return [{"key": key, "value": _any_value(value)} for key, value in attributes.items()]
 
 

@@ -48,22 +48,31 @@ logging.getLogger("opentelemetry.util.re").addFilter(
 
 # Neither is an `Exception`, as the exporters catch those and tell only that they failed.
 class NotAccepted(BaseException):
-    """The spans are still owed. `retry_after` is None if a setting must be corrected first."""
+    """The collector did not take the data, which must be sent again.
+
+    `retry_after` is the seconds to wait, or None if a setting must be corrected first. `down` means
+    that no connection could be made.
+    """
 
     def __init__(self, cause: str, retry_after: float | None = None, down: bool = False) -> None:
         super().__init__(cause)
-        self.retry_after, self.down = retry_after, down
+        self.retry_after = retry_after
+        self.down = down
 
 
 class Rejected(BaseException):
     """The collector found fault with the spans, and OTLP forbids sending them again."""
 
     def __init__(self, spans: str, reason: str) -> None:
-        self.spans, self.reason = spans, reason
+        self.spans = spans
+        self.reason = reason
 
 
 def connect(endpoint: Endpoint) -> Callable[[Any], None]:
-    """A function that exports a `Trace` or `MetricsData`, or raises `NotAccepted` or `Rejected`."""
+    """Return a function that exports a `Trace` or `MetricsData` to the endpoint.
+
+    That function raises `NotAccepted` or `Rejected`.
+    """
     return _grpc(endpoint) if endpoint.protocol == "grpc" else _http(endpoint)
 
 
@@ -75,7 +84,9 @@ def _exporter_class(endpoint: Endpoint) -> Any:
 
 
 def _export(exporter: Any, data: Any) -> None:
-    if exporter.export(_sdk_spans(data) if isinstance(data, Trace) else data).name != "SUCCESS":
+    if isinstance(data, Trace):
+        data = _sdk_spans(data)
+    if exporter.export(data).name != "SUCCESS":
         raise NotAccepted("the OTLP exporter failed")
 
 
@@ -92,16 +103,23 @@ def _sdk_spans(trace: Trace) -> list[ReadableSpan]:
     def context(span_id: str, remote: bool = False, trace_id: str = "") -> api.SpanContext:
         return api.SpanContext(int(trace_id or trace.trace_id, 16), int(span_id, 16), remote)
 
-    resource, scope = Resource(trace.resource), InstrumentationScope(SCOPE, VERSION)
+    resource = Resource(trace.resource)
+    scope = InstrumentationScope(SCOPE, VERSION)
     return [
         ReadableSpan(
-            span.name,
-            context(span.span_id),
-            context(span.parent_id, span.kind == CONSUMER) if span.parent_id else None,
-            resource,
-            span.attributes,
-            [Event(event_name(each), event_attributes(each), each.time_ns) for each in span.events],
-            [api.Link(context(linked, True, trace_id)) for trace_id, linked in span.links],
+            name=span.name,
+            context=context(span.span_id),
+            parent=context(span.parent_id, span.kind == CONSUMER) if span.parent_id else None,
+            resource=resource,
+            attributes=span.attributes,
+            events=[
+                Event(event_name(each), event_attributes(each), each.time_ns)
+                for each in span.events
+            ],
+            links=[
+                api.Link(context(linked, remote=True, trace_id=trace_id))
+                for trace_id, linked in span.links
+            ],
             kind=api_kind(span),
             status=api.Status(api.StatusCode["ERROR" if span.error else "OK"], span.error or None),
             start_time=span.start_ns,
@@ -113,6 +131,7 @@ def _sdk_spans(trace: Trace) -> list[ReadableSpan]:
 
 
 def _check(response: Any) -> None:
+    """Raise `Rejected` if a successful reply says that some of the data was rejected."""
     # The reply to metrics has the same fields, under other names.
     response = ExportTraceServiceResponse.FromString(response.SerializeToString())
     if count := response.partial_success.rejected_spans:
@@ -132,6 +151,8 @@ def _http(endpoint: Endpoint) -> Callable[[Any], None]:
         fixed["auth"] = lambda request: request
 
     class Session(requests.Session):
+        """A session that checks each reply, and does not reuse a connection that was idle."""
+
         last_used = 0.0
 
         def request(self, *args: Any, **options: Any) -> Any:
@@ -143,18 +164,20 @@ def _http(endpoint: Endpoint) -> Callable[[Any], None]:
             except requests.exceptions.SSLError:
                 raise NotAccepted("TLS failed; see OTEL_EXPORTER_OTLP_CERTIFICATE") from None
             except requests.Timeout:
-                raise NotAccepted("it did not answer in time", 0) from None
-            except requests.RequestException as error:  # its words can quote the URL
+                raise NotAccepted("it did not answer in time", retry_after=0) from None
+            except requests.RequestException as error:  # its message can quote the URL
                 if isinstance(error.__context__, ProtocolError):
-                    raise NotAccepted("it dropped the connection", 0) from None
-                raise NotAccepted("it cannot be reached", 0, down=True) from None
+                    raise NotAccepted("it dropped the connection", retry_after=0) from None
+                raise NotAccepted("it cannot be reached", retry_after=0, down=True) from None
 
     session = Session()
 
     def post_json(data: Any) -> None:
-        body, headers = _as_json(data), endpoint.headers | {"content-type": "application/json"}
+        body = _as_json(data)
+        headers = endpoint.headers | {"content-type": "application/json"}
         if endpoint.gzip:
-            body, headers["content-encoding"] = gzip.compress(body), "gzip"
+            body = gzip.compress(body)
+            headers["content-encoding"] = "gzip"
         session.post(endpoint.url, data=body, headers=headers, timeout=endpoint.timeout)
 
     if endpoint.protocol == "http/json":  # the exporter speaks protobuf only
@@ -170,13 +193,16 @@ def _http(endpoint: Endpoint) -> Callable[[Any], None]:
 
 
 def _checked(reply: Any) -> Any:
+    """Return an HTTP reply that means success, or raise `NotAccepted` or `Rejected`."""
     from urllib3 import Retry
 
-    status, body, retry_after = reply.status_code, reply.content, None
+    status = reply.status_code
+    body = reply.content
     web_page = "html" in reply.headers.get("content-type", "") and body.lstrip().startswith(b"<")
     if status == 400 and not web_page:
         reason = _parse(body, Status).message or body.decode(errors="replace")
         raise Rejected("spans with HTTP 400", reason)
+    retry_after = None
     if status in (429, 502, 503, 504):
         retry_after = 0.0
         with suppress(Exception):
@@ -191,8 +217,9 @@ def _checked(reply: Any) -> Any:
 
 def _parse(body: bytes, kind: Any) -> Any:
     with suppress(Exception):  # some backends answer just "OK"
-        as_json = body.lstrip(b" ").startswith(b"{")
-        return json_format.Parse(body, kind(), True) if as_json else kind.FromString(body)
+        if body.lstrip(b" ").startswith(b"{"):
+            return json_format.Parse(body, kind(), ignore_unknown_fields=True)
+        return kind.FromString(body)
     return kind()
 
 
@@ -202,9 +229,12 @@ def _grpc(endpoint: Endpoint) -> Callable[[Any], None]:
     warnings = Warnings()
 
     class Checking(_exporter_class(endpoint)):  # type: ignore[misc]
+        """The SDK's gRPC exporter, for one export, with a check of the collector's reply."""
+
         _client: Any
 
         def export(self, data: Any) -> Any:
+            """Export the data through a client that checks the reply, and then shut down."""
             # The exporter drops the reply, and has no hook for it but its client.
             if client := getattr(self, "_client", None):
                 self._client = SimpleNamespace(Export=partial(call, client.Export))
@@ -221,11 +251,15 @@ def _grpc(endpoint: Endpoint) -> Callable[[Any], None]:
         except grpc.RpcError as error:
             raise _grpc_failure(error) from None
 
-    files = endpoint.certificate, endpoint.client_key, endpoint.client_certificate
+    def read(path: str) -> bytes | None:
+        return Path(path).read_bytes() if path else None
+
     options: dict[str, Any] = {
         "insecure": endpoint.url.lower().startswith("http://"),
         "credentials": grpc.ssl_channel_credentials(
-            *(Path(file).read_bytes() if file else None for file in files)
+            root_certificates=read(endpoint.certificate),
+            private_key=read(endpoint.client_key),
+            certificate_chain=read(endpoint.client_certificate),
         ),
         "headers": endpoint.headers,
         "timeout": endpoint.timeout,
@@ -236,7 +270,8 @@ def _grpc(endpoint: Endpoint) -> Callable[[Any], None]:
 
 
 def _grpc_failure(error: Any) -> BaseException:
-    code, trailers = error.code().name, dict(error.trailing_metadata() or ())
+    code = error.code().name
+    trailers = dict(error.trailing_metadata() or ())
     if code == "INVALID_ARGUMENT":
         return Rejected(f"spans with {code}", error.details())
     info = _parse(trailers.get("google.rpc.retryinfo-bin", b""), RetryInfo)
@@ -244,4 +279,5 @@ def _grpc_failure(error: Any) -> BaseException:
         detail.Unpack(info)
     retry = code in _GRPC_RETRYABLE.split() or info.HasField("retry_delay")
     delay = info.retry_delay.ToNanoseconds() / 1e9 if retry else None
-    return NotAccepted(f"gRPC gave {code}", delay, "failed to connect" in str(error.details()))
+    down = "failed to connect" in str(error.details())
+    return NotAccepted(f"gRPC gave {code}", retry_after=delay, down=down)

@@ -27,6 +27,8 @@ _PROVIDERS = {
 
 
 class Span(Struct):
+    """A finished span as a plain value, which needs no SDK to make, write or read."""
+
     name: str
     span_id: str
     parent_id: str
@@ -44,25 +46,30 @@ class Span(Struct):
 
 
 def new_id(size: int = 8) -> str:
+    """Return `size` random bytes in hex: 8 for a span's id, or 16 for a trace's."""
     # Not `random`: hosts seed it, and forked workers share its state.
     return os.urandom(size).hex()
 
 
 def event_name(event: Event) -> str:
+    """Return the event's name as a span carries it, with the `fullsend.` prefix."""
     return f"fullsend.{event.name}"
 
 
 def event_attributes(event: Event) -> Attributes:
+    """Return the event's details as a span carries them, with the `fullsend.` prefix."""
     return {f"fullsend.{key}": value for key, value in event.details.items()}
 
 
 def run_span(start: RunStart, state: RunState) -> Span:
-    usage, complete = state.usage, state.outcome == "complete"
+    """Return the root span of a run that has ended, with its totals and its outcome."""
+    usage = state.usage
+    complete = state.outcome == "complete"
     attributes = _progress(start, state) | _token_totals(usage.tokens)
     attributes |= {
         "gen_ai.operation.name": "invoke_agent",
         "gen_ai.agent.name": start.name,
-        "exit_code": state.exit_code or int(not complete),
+        "exit_code": state.exit_code or (0 if complete else 1),
         "duration_seconds": state.duration_seconds,
         "fullsend.over_budget": state.over_budget,
         "fullsend.outcome": state.outcome,
@@ -88,30 +95,31 @@ def run_span(start: RunStart, state: RunState) -> Span:
         attributes["fullsend.resumes"] = earlier.run_id
         attributes["fullsend.job_spend_usd"] = earlier.job_spend_usd + usage.spend_usd
     return Span(
-        "run",
-        start.span_id,
-        start.parent_span_id,
-        start.start_ns,
-        state.end_ns,
-        attributes,
-        state.events,
-        "" if complete else state.stop_reason,
-        CONSUMER if start.remote_parent else INTERNAL,
-        [(earlier.trace_id, earlier.span_id)] if earlier else (),
+        name="run",
+        span_id=start.span_id,
+        parent_id=start.parent_span_id,
+        start_ns=start.start_ns,
+        end_ns=state.end_ns,
+        attributes=attributes,
+        events=state.events,
+        error="" if complete else state.stop_reason,
+        kind=CONSUMER if start.remote_parent else INTERNAL,
+        links=[(earlier.trace_id, earlier.span_id)] if earlier else (),
     )
 
 
 def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> Span:
-    """`state` already counts `iteration`."""
+    """Return the span of one iteration, which `state` must already count."""
     usage = iteration.usage
+    exit_code = iteration.exit_code
+    if exit_code is None:
+        exit_code = 1 if iteration.error else 0
     attributes = _progress(start, state) | _token_totals(usage.tokens)
     attributes |= {
         "gen_ai.operation.name": "invoke_agent",
         "gen_ai.agent.name": start.name,
         "iteration": iteration.number,
-        "exit_code": int(bool(iteration.error))
-        if iteration.exit_code is None
-        else iteration.exit_code,
+        "exit_code": exit_code,
         "fullsend.cost_source": iteration.cost_source,
         "fullsend.tool_calls": usage.tool_calls,
     }
@@ -130,21 +138,25 @@ def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> S
     if iteration.stopped_by:
         attributes["fullsend.stop_reason"] = iteration.stopped_by
     return Span(
-        "agent",
-        iteration.span_id,
-        start.span_id,
-        iteration.start_ns,
-        iteration.end_ns,
-        attributes,
-        iteration.events,
-        iteration.error,
+        name="agent",
+        span_id=iteration.span_id,
+        parent_id=start.span_id,
+        start_ns=iteration.start_ns,
+        end_ns=iteration.end_ns,
+        attributes=attributes,
+        events=iteration.events,
+        error=iteration.error,
     )
 
 
 def call_span(start: RunStart, iteration: IterationState, call: Call, provider: str = "") -> Span:
-    usage, request, sent = call.usage, call.request, call.request.sent
-    operation, error = sent.operation if sent else "chat", request.error
-    model = (sent and sent.asked_model) or call.model
+    """Return the span of one model call, under its iteration's."""
+    usage = call.usage
+    request = call.request
+    sent = request.sent
+    error = request.error
+    operation = sent.operation if sent else "chat"
+    model = sent.asked_model if sent and sent.asked_model else call.model
     optional: Attributes = {
         "gen_ai.response.model": sent.answering_model if sent else request.model,
         "gen_ai.response.id": request.id if request.has_providers_id else "",
@@ -169,16 +181,28 @@ def call_span(start: RunStart, iteration: IterationState, call: Call, provider: 
     if usage.spend_usd or not (usage.unpriced_tokens or error == "no_reply"):
         attributes["fullsend.request.spend_usd"] = usage.spend_usd
         attributes |= _mlflow_cost(usage.spend_usd)
-    name, times = f"{operation} {model}".rstrip(), (call.start_ns, call.end_ns)
-    return Span(name, new_id(), iteration.span_id, *times, attributes, (), error, CLIENT)
+    return Span(
+        name=f"{operation} {model}".rstrip(),
+        span_id=new_id(),
+        parent_id=iteration.span_id,
+        start_ns=call.start_ns,
+        end_ns=call.end_ns,
+        attributes=attributes,
+        error=error,
+        kind=CLIENT,
+    )
 
 
 def is_call(span: Span) -> bool:
+    """Return whether the span is that of a model call."""
     return span.attributes.get("gen_ai.operation.name") in ("chat", "embeddings")
 
 
 def put_under_subagent(start: RunStart, call: Span, subagent: Span | None) -> Span:
-    """Returns the subagent's span, which is made for its first call."""
+    """Make a call's span a child of its subagent's, and return the subagent's.
+
+    For a subagent's first call `subagent` is None, and its span is made here.
+    """
     name = str(call.attributes["fullsend.subagent"])
     if subagent is None:
         attributes = _identity(start) | {
@@ -186,47 +210,81 @@ def put_under_subagent(start: RunStart, call: Span, subagent: Span | None) -> Sp
             "gen_ai.agent.name": name.rpartition(" ")[0],
             "fullsend.subagent": name,
         }
-        times = call.start_ns, call.end_ns
-        subagent = Span(f"invoke_agent {name}", new_id(), call.parent_id, *times, attributes)
-    call.parent_id, call.inside = subagent.span_id, subagent
+        subagent = Span(
+            name=f"invoke_agent {name}",
+            span_id=new_id(),
+            parent_id=call.parent_id,
+            start_ns=call.start_ns,
+            end_ns=call.end_ns,
+            attributes=attributes,
+        )
+    call.parent_id = subagent.span_id
+    call.inside = subagent
     subagent.end_ns = max(subagent.end_ns, call.end_ns)
     return subagent
 
 
 def tool_span(start: RunStart, iteration: IterationState, tool: Tool) -> Span:
+    """Return the span of one tool call. One that did not finish ends with its iteration."""
+    if tool.failed:
+        error = "failed"
+    elif not tool.end_ns:
+        error = "did not finish"
+    else:
+        error = ""
+    operation: Attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool.name}
     return Span(
-        f"execute_tool {tool.name}".rstrip(),
-        new_id(),
-        iteration.span_id,
-        tool.start_ns,
-        tool.end_ns or iteration.end_ns,
-        _identity(start) | {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool.name},
-        error="failed" if tool.failed else "" if tool.end_ns else "did not finish",
+        name=f"execute_tool {tool.name}".rstrip(),
+        span_id=new_id(),
+        parent_id=iteration.span_id,
+        start_ns=tool.start_ns,
+        end_ns=tool.end_ns or iteration.end_ns,
+        attributes=_identity(start) | operation,
+        error=error,
     )
 
 
 def validation_span(
     start: RunStart, span_id: str, times: tuple[int, int], number: int, exit_code: int, error: str
 ) -> Span:
-    attributes: Attributes = {"iteration": number, "exit_code": exit_code}
-    return Span("validation", span_id, start.span_id, *times, attributes, error=error)
+    """Return the span of iteration `number`'s validation. `times` are its start and its end."""
+    start_ns, end_ns = times
+    return Span(
+        name="validation",
+        span_id=span_id,
+        parent_id=start.span_id,
+        start_ns=start_ns,
+        end_ns=end_ns,
+        attributes={"iteration": number, "exit_code": exit_code},
+        error=error,
+    )
 
 
 def progress_span(name: str, start: RunStart, state: RunState, parent_id: str, now_ns: int) -> Span:
-    """Carries the running totals out of an iteration whose own span will not end for a while."""
+    """Return a span of no duration with the running totals of an iteration that is still going."""
     attributes = _progress(start, state) | {"iteration": state.iterations}
-    return Span(name, new_id(), parent_id, now_ns, now_ns, attributes)
+    return Span(name, new_id(), parent_id, start_ns=now_ns, end_ns=now_ns, attributes=attributes)
 
 
 def shared_budget_span(start: RunStart, reading: Attributes, now_ns: int) -> Span:
-    """Says how full one account of a shared budget is, for alerts and dashboards."""
+    """Return a span that says how full a shared budget's account is, for alerts and dashboards."""
     attributes = {f"fullsend.{key}": value for key, value in reading.items()}
     attributes["fullsend.run_id"] = start.run_id
-    return Span("shared_budget", new_id(), start.span_id, now_ns, now_ns, attributes)
+    return Span(
+        name="shared_budget",
+        span_id=new_id(),
+        parent_id=start.span_id,
+        start_ns=now_ns,
+        end_ns=now_ns,
+        attributes=attributes,
+    )
 
 
 def grouping(start: RunStart) -> Attributes:
-    """What runs are grouped by. None of it is particular to one run, so metrics have it too."""
+    """Return the attributes that runs are grouped by: the agent's name and the labels.
+
+    None is particular to one run, so metrics have them too.
+    """
     labels = {f"fullsend.label.{key}": value for key, value in start.labels.items()}
     return {"fullsend.agent": start.name, **labels}
 
@@ -237,7 +295,10 @@ def _identity(start: RunStart) -> Attributes:
 
 
 def _progress(start: RunStart, state: RunState) -> Attributes:
-    """The running totals. Alertable events are mirrored here: metric connectors see no events."""
+    """Return the running totals as attributes.
+
+    Events that alerts need are mirrored here, as metric connectors see no events.
+    """
     attributes: Attributes = {
         **_identity(start),
         "total_cost_usd": state.usage.reported_usd,
@@ -293,5 +354,5 @@ def _mlflow_cost(usd: float) -> Attributes:
 
 
 def _cents(usd: float) -> float:
-    """Halves away from zero, as upstream rounds; Python's `round` takes them to even."""
+    """Round to cents, with halves away from zero as upstream does. `round` takes them to even."""
     return math.floor(usd * 100 + 0.5) / 100 if usd < 1e15 else usd

@@ -27,27 +27,32 @@ _OK = trace.Status(trace.StatusCode.OK)
 
 
 def disabled() -> bool:
+    """Return whether OTEL_SDK_DISABLED turns telemetry off."""
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
 def current_run(within: context.Context | None = None) -> Any:
-    """The run and the iteration that the caller's code is inside. Either may be None."""
+    """Return the run and the iteration that the caller's code is inside. Either may be None."""
     return context.get_value(_RUN, within) or context.get_value(_RUN) or (None, None)
 
 
 def context_inside(run: object) -> context.Context:
+    """Return a copy of the current context that is inside `run`, and in no iteration."""
     return context.set_value(_RUN, (run, None))
 
 
 def api_kind(span: Span) -> trace.SpanKind:
+    """Return the span's kind as the OpenTelemetry API names it."""
     return trace.SpanKind(span.kind - 1)  # OTLP counts from 1.
 
 
 def add_to_current_span(event: Event) -> None:
+    """Add an event to whichever of the host's spans is current."""
     trace.get_current_span().add_event(event_name(event), event_attributes(event))
 
 
 def resource(provider: trace.TracerProvider | None = None) -> dict[str, Scalar]:
+    """Return the provider's resource attributes, or else ours and those that OTEL_* sets."""
     from opentelemetry.sdk.resources import OTELResourceDetector
 
     found: Mapping[str, object] = {"service.name": "fullsend", "service.version": VERSION}
@@ -63,7 +68,10 @@ def resource(provider: trace.TracerProvider | None = None) -> dict[str, Scalar]:
 
 
 class Tracing:
-    """Starts the root span."""
+    """One run's place in the host's tracing. Making one starts the root span.
+
+    The root's parent is the caller's current span, or else the one that TRACEPARENT names.
+    """
 
     def __init__(
         self, provider: trace.TracerProvider | None, start_ns: int, warnings: Warnings
@@ -94,18 +102,21 @@ class Tracing:
 
     def enter_run(self, run: object) -> None:
         """Make the root span the caller's current one."""
-        self._run, self._inside = run, context.set_value(_RUN, (run, None), self._inside)
+        self._run = run
+        self._inside = context.set_value(_RUN, (run, None), self._inside)
         context.attach(self._inside)
 
     @property
     def host_exports(self) -> bool:
+        """Whether the host's provider samples the run, and so is given a copy of each span."""
         return self._tracer is not None
 
     def traceparent(self, span_id: str) -> str:
+        """Return the W3C traceparent that puts another process's spans under this span."""
         return f"00-{self.trace_id}-{span_id}-01"
 
     def start(self, name: str, start_ns: int, span_id: str = "") -> str:
-        """Open a child of the root. Returns its id, which is the host's if the host has a copy."""
+        """Open a child of the root. Return its id, which is the host's if the host has a copy."""
         if self._tracer:
             try:
                 return self._register(
@@ -116,23 +127,25 @@ class Tracing:
         return span_id or new_id()
 
     def enter(self, span_id: str, iteration: object) -> context.Context:
-        """Make an open span current. Returns the context to `restore` afterwards."""
+        """Make an open span current, and return the context to `restore` afterwards."""
         before = context.get_current()
         inside = self._context(span_id, before)
         context.attach(context.set_value(_RUN, (self._run, iteration), inside))
         return before
 
     def restore(self, before: context.Context, iteration: object) -> None:
+        """Undo `enter`, if the caller is still inside that iteration."""
         # Not `detach`, whose token is void in another task, as when an async generator is closed.
         if current_run()[1] is iteration:
             context.attach(before)
 
     def leave(self) -> None:
+        """Undo `enter_run`, if the caller is still inside the run."""
         if current_run()[0] is self._run:
             context.attach(self._outside)
 
     def end(self, span: Span) -> None:
-        """Give the host its copy. A span that was not opened here takes the host's id."""
+        """Give the host its copy of a finished span. One not opened here takes the host's id."""
         if not self._tracer:
             return
         try:
@@ -157,10 +170,11 @@ class Tracing:
         return tracer.start_span(span.name, parent, api_kind(span), start_time=span.start_ns)
 
     def _start_host_root(self, parent: trace.SpanContext, start_ns: int) -> trace.Span | None:
+        """Start the root in the host's provider. Return None if it is not sampled there."""
         kind = trace.SpanKind.CONSUMER if self.remote_parent else trace.SpanKind.INTERNAL
         under = self._outside
         if parent.is_valid and (self.remote_parent or not parent.trace_flags.sampled):
-            # Whoever did not sample the parent did not know that money hangs on this trace.
+            # Take the parent as sampled: its sampler did not know that this trace records spend.
             under = self._context(self.parent_id, under, remote=parent.is_remote)
         try:
             self.provider = self.provider or trace.get_tracer_provider()
@@ -173,7 +187,8 @@ class Tracing:
             return None
         if not root.get_span_context().trace_flags.sampled:
             return None
-        self._tracer, self._trace_id = tracer, root.get_span_context().trace_id
+        self._tracer = tracer
+        self._trace_id = root.get_span_context().trace_id
         return root
 
     def _register(self, span: trace.Span) -> str:

@@ -1,3 +1,5 @@
+"""An idempotent function acts once for each intent, across threads, processes and crashes."""
+
 import asyncio
 import subprocess
 import time

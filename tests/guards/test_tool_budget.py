@@ -1,3 +1,5 @@
+"""`ToolBudget` and the hook hold tool calls to a total and a rate."""
+
 import json
 import os
 import sqlite3

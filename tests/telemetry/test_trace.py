@@ -9,13 +9,16 @@ VARYING |= {"host"}
 
 
 def steady(values):
-    def rounded(value):
+    """Return the values with those that vary from run to run masked, and floats rounded."""
+
+    def steadied(key, value):
+        if key in VARYING:
+            return "*"
+        if isinstance(value, dict):
+            return steady(value)
         return round(value, 9) if isinstance(value, float) else value
 
-    return {
-        key: "*" if key in VARYING else steady(value) if isinstance(value, dict) else rounded(value)
-        for key, value in values.items()
-    }
+    return {key: steadied(key, value) for key, value in values.items()}
 
 
 def tree(all_spans, parent=None):
