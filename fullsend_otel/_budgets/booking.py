@@ -29,7 +29,8 @@ class Booking(msgspec.Struct):
     password.
     """
 
-    run_id: str
+    # The key of the run's holds in the store. Despite its JSON name, it may not be the run's id.
+    reservation_id: str = msgspec.field(name="run_id")
     store: str
     budgets_file: str
     accounts: list[Account]
@@ -75,7 +76,7 @@ def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
     killed = run.stop_reason == "killed"
 
     def book(db: sa.Connection) -> None:
-        held = RunAccounts(db, booking.run_id, booking.accounts, time.time())
+        held = RunAccounts(db, booking.reservation_id, booking.accounts, time.time())
         # The directory may be an old copy, so it can only add to what the store has.
         if not killed or spend.nanos >= held.booked:
             summaries.save(db, run, LAPSED if killed else RELEASED)
@@ -102,7 +103,7 @@ def end_lease(database: Database, booking: Booking, seconds: float, taken_over: 
     deadline = time.monotonic() + seconds
 
     def has_ended(db: sa.Connection) -> bool:
-        held = RunAccounts(db, booking.run_id, booking.accounts, time.time())
+        held = RunAccounts(db, booking.reservation_id, booking.accounts, time.time())
         if time.monotonic() > deadline:
             held.lapse()
         if taken_over and not held.is_live:

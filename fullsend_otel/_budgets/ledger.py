@@ -39,11 +39,16 @@ from fullsend_otel._core.shared_budget import (
 
 
 class RunAccounts:
-    """One run's holds on its accounts. Making this locks those accounts for the transaction."""
+    """One run's holds on its accounts. Making this locks those accounts for the transaction.
 
-    def __init__(self, db: sa.Connection, run_id: str, held: Sequence[Account], now: float) -> None:
+    The holds are stored under `reservation_id`, in the columns `run_id` and `warned_by`.
+    """
+
+    def __init__(
+        self, db: sa.Connection, reservation_id: str, held: Sequence[Account], now: float
+    ) -> None:
         self._db = db
-        self._run_id = run_id
+        self._id = reservation_id
         self._accounts = held
         self._now = now
         _open_accounts(db, held)
@@ -51,7 +56,7 @@ class RunAccounts:
         expired = holds.c.lease_until.between(LAPSED + 1, milliseconds(now))
         ours = holds.c.account_id.in_([account.id for account in held])
         db.execute(holds.update().where(ours, expired).values(lease_until=LAPSED))
-        rows = db.execute(holds.select().where(holds.c.run_id == run_id))
+        rows = db.execute(holds.select().where(holds.c.run_id == reservation_id))
         self._holds = {row.account_id: row._asdict() for row in rows}
 
     def reserve(self, wanted: int, lease: float) -> Decision:
@@ -65,12 +70,12 @@ class RunAccounts:
             return Decision(admitted=True, nanos=granted, tightest=decision.tightest)
         if decision.admitted:
             self._set(granted_nanos=decision.nanos, lease_until=milliseconds(self._now + lease))
-            self._db.execute(unstarted.insert().values(run_id=self._run_id))
+            self._db.execute(unstarted.insert().values(run_id=self._id))
         return decision
 
     def withdraw(self) -> None:
         """Undo `reserve` for a run that never learned that it was admitted."""
-        self._db.execute(holds.delete().where(holds.c.run_id == self._run_id))
+        self._db.execute(holds.delete().where(holds.c.run_id == self._id))
         counted = accounts.update().where(accounts.c.id.in_(list(self._holds)))
         self._db.execute(counted.values(runs=accounts.c.runs - 1))
         self._mark_started()
@@ -136,9 +141,9 @@ class RunAccounts:
         balances = self.balances()
         for balance in balances:
             if balance.near_limit and not balance.warned_by:
-                balance.warned_by = self._run_id
+                balance.warned_by = self._id
                 warning = accounts.update().where(accounts.c.id == balance.account.id)
-                self._db.execute(warning.values(warned_by=self._run_id))
+                self._db.execute(warning.values(warned_by=self._id))
         return balances
 
     @property
@@ -166,12 +171,12 @@ class RunAccounts:
         return [hold[name] for hold in self._holds.values()]
 
     def _mark_started(self) -> None:
-        self._db.execute(unstarted.delete().where(unstarted.c.run_id == self._run_id))
+        self._db.execute(unstarted.delete().where(unstarted.c.run_id == self._id))
 
     def _set(self, **values: int) -> None:
         """Change the run's hold on each account, and the account's totals to match."""
         for account_id in sorted({*self._holds, *(account.id for account in self._accounts)}):
-            key = {"run_id": self._run_id, "account_id": account_id}
+            key = {"run_id": self._id, "account_id": account_id}
             before = self._holds.get(account_id, {**key, "booked_nanos": 0, "unknown_cost": 0})
             after = before | values
             row = insert(self._db, holds).values(after)

@@ -60,6 +60,7 @@ class Reservation:
         self, file: BudgetsFile, database: Database, scopes: list[tuple[Budget, dict[str, str]]]
     ) -> None:
         self.path = file.path
+        # The run has outlived its outer run, and this reservation is for the rest of its spend.
         self.took_over = False
         # The outer run, until its reservation is out of the way.
         self._outer: Booking | None = None
@@ -150,7 +151,7 @@ class Reservation:
 
         The outer run keeps `held_usd` for this run's requests in flight, which this one now books.
         """
-        self._want(f"{run_id}+", cap_usd)  # It may have had a reservation under its own id.
+        self._want(run_id, cap_usd)
         self._outer = read_booking(outer)
         self._held_outside = nanos(held_usd)
         self.took_over = True
@@ -258,7 +259,7 @@ class Reservation:
 
     def readings(self) -> list[dict[str, Scalar]]:
         """Return how full each of the run's accounts was when the store last answered."""
-        return [words.reading(balance, self._run_id) for balance in self._balances]
+        return [words.reading(balance, self._id) for balance in self._balances]
 
     def close(self, hurried: bool, summarise: bool = True) -> str:
         """Book the total and release the rest. Return why that failed, or ""."""
@@ -291,6 +292,15 @@ class Reservation:
             return "" if self.refusal else str(error)
         return ""
 
+    @property
+    def _id(self) -> str:
+        """The key of this reservation's holds in the store.
+
+        A run that takes over may have settled an earlier reservation under its own id, so this one
+        needs another key. The suffix only keeps the two apart, and nothing parses it.
+        """
+        return f"{self._run_id}+" if self.took_over else self._run_id
+
     def _want(self, run_id: str, cap_usd: float) -> None:
         """Decide how much to reserve: the run's cap, or else a default share."""
         self._run_id = run_id
@@ -311,7 +321,7 @@ class Reservation:
 
     def _booking(self) -> Booking:
         return Booking(
-            run_id=self._run_id,
+            reservation_id=self._id,
             store=self._database.name,
             budgets_file=str(self._file.path),
             accounts=self._accounts,
@@ -392,8 +402,7 @@ class Reservation:
 
     def _ask_for_orders(self, db: sa.Connection) -> None:
         self._asked_for_orders_at = time.monotonic()
-        run_id = self._run_id.removesuffix("+")
-        self.order = self.order or orders.for_run(db, run_id, self._accounts)
+        self.order = self.order or orders.for_run(db, self._run_id, self._accounts)
 
     def _try_to_renew(self) -> None:
         started = time.time()
@@ -454,11 +463,11 @@ class Reservation:
         """Keep the store's latest balances, and queue the warnings that are this run's to give."""
         self._balances = balances
         for balance in balances:
-            if balance.warned_by == self._run_id and not self.refusal:
+            if balance.warned_by == self._id and not self.refusal:
                 self._events[balance.account.id] = Announcement(
                     "shared_budget_warning",
                     f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
-                    words.reading(balance, self._run_id),
+                    words.reading(balance, self._id),
                 )
 
     def _figures(self) -> tuple[Spend, Metrics | None]:
@@ -470,4 +479,4 @@ class Reservation:
             return spend_of(run), None
 
     def _held(self, db: sa.Connection) -> RunAccounts:
-        return RunAccounts(db, self._run_id, self._accounts, time.time())
+        return RunAccounts(db, self._id, self._accounts, time.time())

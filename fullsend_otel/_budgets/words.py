@@ -42,7 +42,7 @@ def advice(balances: Sequence[Balance], wanted: int, path: Path) -> str:
     return f"{waiting}have the budget's owner raise it: {commands}"
 
 
-def reading(balance: Balance, run_id: str) -> dict[str, Scalar]:
+def reading(balance: Balance, reservation_id: str) -> dict[str, Scalar]:
     """Return how full the account is, as attributes for a span or an event."""
     account = balance.account
     figures: dict[str, Scalar] = {
@@ -54,7 +54,7 @@ def reading(balance: Balance, run_id: str) -> dict[str, Scalar]:
         "max_runs": balance.max_runs or 0,
         "used_share": balance.used_share,
         "resets_at": int(account.resets_at.timestamp()) if account.resets_at else 0,
-        "warning": balance.warned_by == run_id,
+        "warning": balance.warned_by == reservation_id,
     }
     named = {f"shared_budget.{key}": value for key, value in figures.items()}
     return {"shared_budget": account.budget.name, **named}

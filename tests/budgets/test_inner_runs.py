@@ -1,15 +1,18 @@
 """A run inside a run counts once toward the outer run's budgets, and is held to what is left."""
 
+import contextvars
 import json
 import shlex
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from fullsend_otel import Run
 
-from support import cli, costing, forked_command, python
-from support.budgets import define, has, spend
+from support import cli, costing, forked_command, python, run_dirs, wait_for
+from support.budgets import define, has, select, spend
 from support.nesting import by_name
 
 RETRYING = "--max-iterations", "9", "--validate", "false"
@@ -105,3 +108,41 @@ def test_a_budgets_file_of_its_own_counts_only_if_the_outer_run_has_none(monkeyp
     monkeypatch.delenv("FULLSEND_OTEL_BUDGETS")
     cli("run", "--", *agent)
     assert has("--budgets", "own.yaml", spent_usd=1, runs=1)
+
+
+@contextmanager
+def taken_over():
+    """An inner run that spent $1 before its outer run ended and $2 after. Gives its folder."""
+    define("{name: all, max_cost_usd: 10}")
+    with Run("outer", max_cost_usd=5, budgets="budgets.yaml") as outer, outer.iteration():
+        context = contextvars.copy_context()
+        run = context.run(Run("inner", max_cost_usd=5).__enter__)
+        with context.run(run.iteration) as iteration:
+            iteration.record(cost_usd=1)
+    try:
+        with context.run(run.iteration) as iteration:
+            iteration.record(cost_usd=2)
+            wait_for(lambda: has(spent_usd=3, runs=2))
+            (directory,) = (each for each in run_dirs() if (each / "booking.json").exists())
+            yield directory
+    finally:
+        context.run(run.__exit__, None, None, None)
+
+
+def test_a_run_that_took_over_is_stopped_through_the_store_by_its_own_id(store, monkeypatch):
+    monkeypatch.setenv("FULLSEND_OTEL_STORE", store or f"sqlite:///{Path('b.sqlite').absolute()}")
+    elsewhere = {"XDG_STATE_HOME": str(Path("other").absolute()), "FULLSEND_OTEL_DIR": "none"}
+    with taken_over() as directory:
+        assert cli("stop", directory.name, "--reason=it loops", env=elsewhere).returncode == 0
+        wait_for(lambda: "it loops" in (directory / "journal.jsonl").read_text())
+    assert by_name()["inner"]["stop_reason"] == "stopped"
+
+
+def test_a_takeover_is_stored_as_earlier_releases_stored_it_and_is_booked_once(store):
+    with taken_over() as directory:
+        booking = json.loads((directory / "booking.json").read_text())
+        shutil.copytree(directory, Path("copy", directory.name))
+    assert (booking["run_id"], booking["took_over"]) == (f"{directory.name}+", True)
+    assert {"run_id": booking["run_id"]} in select(store, "SELECT run_id FROM fullsend_holds")
+    assert "booked 1" in cli("send", "copy").stderr
+    assert has(spent_usd=3, reserved_usd=0, runs=2)
