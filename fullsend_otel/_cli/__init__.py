@@ -1,4 +1,4 @@
-"""The `fullsend-otel` command: flags in, words out."""
+"""The `fullsend-otel` command, which finds its subcommands in `commands`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fullsend_otel._core.version import VERSION
 
 
 class _Commands(click.Group):
-    """Loads a subcommand only when it is called."""
+    """A command group that imports a subcommand only when it is called."""
 
     def invoke(self, ctx: click.Context) -> object:
         # Imports and an agent's output make many objects and few cycles, and an exit frees all.
@@ -29,7 +29,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        module = import_module(f"{commands.__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}")
+        module_name = f"{cmd_name}_" if iskeyword(cmd_name) else cmd_name
+        module = import_module(f"{commands.__name__}.{module_name}")
         command: click.Command = module.command
         return command
 

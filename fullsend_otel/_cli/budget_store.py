@@ -1,4 +1,4 @@
-"""What the commands that work on shared budgets have in common."""
+"""Options, look-ups and output for the commands that work on shared budgets and live runs."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 
 def budgets_file(required: bool = True) -> Callable[[Any], Any]:
+    """Return the `--budgets` option, which reaches the command as `path`."""
     return click.option(
         "--budgets",
         "path",
@@ -39,6 +40,7 @@ def budgets_file(required: bool = True) -> Callable[[Any], Any]:
 
 
 def _signed(ctx: click.Context, param: click.Parameter, reason: str) -> Order:
+    """Return the `--reason` together with who gave it, and when."""
     if not reason.strip():
         raise click.BadParameter("it is empty.")
     return Order(ci.person(), datetime.now(UTC), valid_unicode(reason))
@@ -59,7 +61,10 @@ table_or_json = click.option(
 
 @contextmanager
 def open_budgets(path: Path) -> Iterator[SharedBudgets]:
-    """Exits 2 if the block finds bad configuration, and 1 if the store cannot be used."""
+    """Open the shared budgets of the file at `path`, for a `with` block.
+
+    Exits 2 if the block finds bad configuration, and 1 if the store cannot be used.
+    """
     from fullsend_otel._budgets.database import StoreError, UncertainCommit
     from fullsend_otel._budgets.shared import SharedBudgets
 
@@ -68,12 +73,15 @@ def open_budgets(path: Path) -> Iterator[SharedBudgets]:
         with refusing_bad_configuration():
             yield SharedBudgets(path)
     except StoreError as error:
-        doubt = "; a change may have been stored, so look at `budgets` before you repeat it"
-        log.error(f"{error}{doubt if isinstance(error, UncertainCommit) else ''}")
+        message = str(error)
+        if isinstance(error, UncertainCommit):
+            message += "; a change may have been stored, so look at `budgets` before you repeat it"
+        log.error(message)
         raise SystemExit(1) from None
 
 
 def named_budget(shared: SharedBudgets, name: str) -> Budget:
+    """Return the budget called `name`, or raise a `ConfigError` that lists the others."""
     budgets = {budget.name: budget for budget in shared.file.budgets}
     if name not in budgets:
         raise ConfigError(f"{shared.file.path} has no budget {name}; it has {', '.join(budgets)}")
@@ -81,7 +89,11 @@ def named_budget(shared: SharedBudgets, name: str) -> Budget:
 
 
 def scope_of(budget: Budget, pairs: Sequence[str]) -> dict[str, str]:
-    given = {key: value for key, _, value in (valid_unicode(p).partition("=") for p in pairs)}
+    """Parse KEY=VALUE arguments, which must give each of the budget's `per` keys once."""
+    given = {}
+    for pair in pairs:
+        key, _, value = valid_unicode(pair).partition("=")
+        given[key] = value
     if len(given) < len(pairs) or given.keys() != set(budget.per) or not all(given.values()):
         wanted = " ".join(f"{key}=VALUE" for key in budget.per) or "no KEY=VALUE"
         raise ConfigError(f"budget {budget.name} takes {wanted}")
@@ -89,10 +101,12 @@ def scope_of(budget: Budget, pairs: Sequence[str]) -> dict[str, str]:
 
 
 def say(*lines: str) -> None:
+    """Print lines to stdout, with control characters and CI commands made harmless."""
     _echo("".join(f"{printable(line)}\n" for line in lines))
 
 
 def print_table(columns: list[str], rows: list[list[str]]) -> None:
+    """Print a table to stdout, fitted to the terminal if there is one."""
     from fullsend_otel._reports import outline, terminal
 
     width = shutil.get_terminal_size()[0] if sys.stdout.isatty() else None

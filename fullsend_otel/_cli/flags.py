@@ -10,6 +10,8 @@ import click
 
 
 class _Amount(click.FloatRange):
+    """A number in a range, which may not be NaN or infinite."""
+
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:

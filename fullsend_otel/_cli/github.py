@@ -18,18 +18,25 @@ from fullsend_otel._stores.files import append_lines
 
 
 class GitHubStep(logging.Handler):
+    """Reports a run to the GitHub Actions step that it is in.
+
+    As a log handler, it repeats warnings and errors as annotations.
+    """
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._warnings: dict[str, str] = {}
         self.speak_through(lambda line: click.echo(line, err=True))
 
     def speak_through(self, say: Callable[[str], None]) -> None:
+        """Write annotations with `say`, after the log's other handlers have written."""
         self._say = say
         # A command must start a line, so it follows the plain warning, which has just ended one.
         log.removeHandler(self)
         log.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Write an annotation for the first record of each kind."""
         message = record.getMessage()
         # A step shows only ten warnings, and repeats must not crowd out why the run stopped.
         kind = getattr(record, "fullsend_event", message)
@@ -39,6 +46,7 @@ class GitHubStep(logging.Handler):
             self._say(f"::{level} title=fullsend-otel::{printable(message).replace('%', '%25')}")
 
     def finish(self, name: str, result: RunResult) -> None:
+        """Write the step's outputs and its summary, once the run has ended."""
         _append("GITHUB_OUTPUT", _outputs(result))
         _append("GITHUB_STEP_SUMMARY", self._summary(name, result))
 
@@ -52,10 +60,14 @@ class GitHubStep(logging.Handler):
             "Time": words.duration(result.duration_seconds),
         }
         notes = [f"Why it stopped: {result.reason}"]
-        notes += [f"Largest cause: {result.largest_cause}"] if result.largest_cause else []
-        notes += [f"Next: {result.next_step}"] if result.next_step else []
+        if result.largest_cause:
+            notes.append(f"Largest cause: {result.largest_cause}")
+        if result.next_step:
+            notes.append(f"Next: {result.next_step}")
         notes += [f"Warning: {warning}" for warning in self._warnings.values()]
-        section = Section(f"{name}: {result.outcome}", [*figures], [[*figures.values()]])
+        section = Section(
+            title=f"{name}: {result.outcome}", columns=list(figures), rows=[list(figures.values())]
+        )
         return f"\n{markdown.table(section)}\n{markdown.bullets(notes)}\n"
 
 
@@ -73,6 +85,7 @@ def _outputs(result: RunResult) -> str:
 
 
 def _append(variable: str, text: str) -> None:
+    """Append `text` to the file that an environment variable names, if it is set."""
     if path := os.environ.get(variable):
         try:
             append_lines(Path(path), text.encode(errors="replace"))

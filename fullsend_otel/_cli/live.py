@@ -10,12 +10,13 @@ from fullsend_otel._stores.metrics import RUNNING, Metrics
 
 
 def on_this_machine() -> list[tuple[Metrics, Path]]:
-    """Each with its directory."""
+    """Return the metrics and the directory of each run that is going on here."""
     runs = filter(None, map(load, live_runs.find()))
     return [(run.summary, run.directory.path) for run in runs if run.summary.outcome == RUNNING]
 
 
 def with_those_here(fleet: list[Metrics]) -> list[Metrics]:
-    """The fastest spender comes first."""
-    runs = {run.run_id: run for run in (*fleet, *(run for run, _ in on_this_machine()))}
+    """Return the `fleet`'s live runs and this machine's, each once, the fastest spender first."""
+    runs = {run.run_id: run for run in fleet}
+    runs.update({run.run_id: run for run, _ in on_this_machine()})
     return sorted(runs.values(), key=lambda run: (-run.usd_per_minute, -run.spend_usd, run.run_id))

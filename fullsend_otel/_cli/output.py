@@ -1,4 +1,4 @@
-"""Hands over what a command was asked to make, in UTF-8 whatever the locale."""
+"""Writes a command's result to a file or to stdout, in UTF-8 whatever the locale."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from fullsend_otel._log import log
 
 
 def deliver(content: str | IO[bytes], path: Path | None = None) -> None:
+    """Write `content` to `path`, or else to stdout. Exit with 1 if that fails."""
     source = BytesIO(content.encode(errors="replace")) if isinstance(content, str) else content
     try:
         with path.open("wb") if path else nullcontext(sys.stdout.buffer) as target:

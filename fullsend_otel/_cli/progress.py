@@ -13,14 +13,16 @@ _SECONDS = 2.0
 
 
 def with_progress(items: Iterable[T], doing: str, total: int = 0) -> Iterator[T]:
-    done, finished = 0, threading.Event()
+    """Yield `items`, and log every two seconds how many of them are done."""
+    done = 0
+    finished = threading.Event()
 
-    def tell() -> None:
+    def log_progress() -> None:
         while not finished.wait(_SECONDS):
             log.info(f"{doing}: {done:,} " + (f"of {total:,}" if total else "so far"))
 
     # A thread, as one item can be a gigabyte of output.
-    threading.Thread(target=tell, name="fullsend-progress", daemon=True).start()
+    threading.Thread(target=log_progress, name="fullsend-progress", daemon=True).start()
     try:
         for item in items:
             yield item

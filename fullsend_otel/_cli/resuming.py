@@ -1,4 +1,4 @@
-"""Leaves a stopped run so that `resume` can go on with it, and says how."""
+"""Saves what `resume` needs to go on with a stopped run, and hands it to the new run."""
 
 from __future__ import annotations
 
@@ -34,19 +34,28 @@ class Resumption:
     result: RunResult | None = None
 
     def apply(self, options: Options, agent: Agent) -> None:
+        """Make the new run go on from the stopped one, in the same conversation.
+
+        Raises `ConfigError` if its shared budgets are in another store than the stopped run's.
+        """
         if options.budgets and self.store not in ("", options.budgets.store_name):
             raise ConfigError(
                 f"the run was under the budget store {self.store}; set FULLSEND_OTEL_STORE to it"
             )
-        options.resumes, agent.session = self.of, self.session
+        options.resumes = self.of
+        agent.session = self.session
         if not self.session and (runtime := runtime_of_command(agent.argv)):
             log.warning(f"no conversation of {runtime.name}'s is known, so it starts a new one")
 
 
 def leave_resumable(runner: Runner, flags: Sequence[str], argv: Sequence[str]) -> str:
-    """Returns the command that goes on with its run, or nothing if there is none."""
+    """Save the command of a run that a limit stopped, so that it can be resumed.
+
+    Returns the `resume` command to suggest to the user, or "" if there is none.
+    """
     run = runner.live_run
-    options, run_dir = run.options, run.recorder.path
+    options = run.options
+    run_dir = run.recorder.path
     if run.state.outcome != "degraded" or not run_dir:
         return ""
     # These may have come from the environment, which is not stored.
@@ -57,7 +66,14 @@ def leave_resumable(runner: Runner, flags: Sequence[str], argv: Sequence[str]) -
     session = runner.session
     store = budgets.store_name if budgets else ""
     try:
-        command = StoppedCommand(flags, [*argv], os.getcwd(), run.start.span_id, session, store)
+        command = StoppedCommand(
+            flags=flags,
+            argv=list(argv),
+            directory=os.getcwd(),
+            root_span_id=run.start.span_id,
+            session=session,
+            store=store,
+        )
         stopped_command.save(run_dir, command)
     except OSError as error:
         log.warning(f"this run cannot be resumed, as its command was not saved: {error.strerror}")

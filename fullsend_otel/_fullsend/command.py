@@ -1,4 +1,4 @@
-"""What a `fullsend run` command line says, and the harness that it will run."""
+"""Recognises a `fullsend run` command line, and finds the harness that it will run."""
 
 from __future__ import annotations
 
@@ -25,9 +25,14 @@ _INNER_RUN = 'exec "$0" -P -m fullsend_otel run --max-cost-usd "${FULLSEND_REMAI
 
 
 class Command:
+    """A `fullsend run` command line: its agent, and the flags that matter to a wrapper."""
+
     def __init__(self, argv: Sequence[str], arguments: Sequence[str]) -> None:
-        """`arguments` are the words of `argv` that follow `fullsend run`."""
-        self.argv, self.agent, flags, words = argv, "", {}, iter(arguments)
+        """Parse `arguments`, the words of `argv` that follow `fullsend run`."""
+        self.argv = argv
+        self.agent = ""
+        flags = {}
+        words = iter(arguments)
         for word in words:
             name, equals, value = word.partition("=")
             if name.startswith("-"):
@@ -42,7 +47,10 @@ class Command:
         self.validates = False
 
     def run_arguments(self, given: dict[str, Any], harness: Harness | None) -> dict[str, Any]:
-        """The user's flags, with the agent's name and the harness's cap as defaults."""
+        """Return the user's flags, with the agent's name and the harness's cap as defaults.
+
+        A `harness` that the user named outranks fullsend's own. This also sets `validates`.
+        """
         if given.get("proxy") or given.get("proxy_hosts"):
             log.warning("--proxy cannot reach into fullsend's sandbox, so --hard-cap is used")
             given = {"hard_cap": True} | given
@@ -53,19 +61,27 @@ class Command:
                 raise ConfigError(f"{error}; correct it, or give --max-cost-usd") from None
             own = None
         self.validates = bool(own and (own.script or own.remote_script))
-        cap = harness.max_cost_usd if (harness := harness or own) else 0.0
+        harness = harness or own
+        cap = harness.max_cost_usd if harness else 0.0
         if not cap and "max_cost_usd" not in given:
             log.warning(f"no max_cost_usd was found for {self.agent}; give --max-cost-usd")
         defaults = {"name": self.agent, "max_cost_usd": cap, "hard_cap": False}
         return defaults | given | {"proxy": False, "proxy_hosts": ()}
 
     def as_inner_run(self, hard_cap: bool, output_dir: Path | None) -> list[str]:
-        """For a loop of ours around fullsend: each try is a run, capped at what is left."""
-        flags = ["--hard-cap"] * hard_cap + [f"--output-dir={output_dir}"] * bool(output_dir)
+        """Return a command that runs fullsend as an inner run, capped at what is left.
+
+        A loop of ours around fullsend starts it for each try.
+        """
+        flags = []
+        if hard_cap:
+            flags.append("--hard-cap")
+        if output_dir:
+            flags.append(f"--output-dir={output_dir}")
         return ["/bin/sh", "-c", _INNER_RUN, sys.executable, *flags, "--", *self.argv]
 
     def _harness(self) -> Harness | None:
-        """None for a stock harness, which fullsend fetches."""
+        """Load the agent's harness, or return None for a stock one, which fullsend fetches."""
         from fullsend_otel._config.fullsend_config import harness_source
         from fullsend_otel._config.harness import load_harness
 
@@ -80,7 +96,7 @@ class Command:
 
 
 def fullsend_run(argv: Sequence[str]) -> Command | None:
-    """Finds `fullsend run` in a command, also behind a launcher such as `env` or `timeout`."""
+    """Find `fullsend run` in a command, also behind a launcher such as `env` or `timeout`."""
     for index, word in enumerate(argv[:-1]):
         is_named = PurePath(word).name == "fullsend" and argv[index + 1] == "run"
         if is_named and _is_the_program(argv, index):
@@ -89,8 +105,12 @@ def fullsend_run(argv: Sequence[str]) -> Command | None:
 
 
 def _is_the_program(argv: Sequence[str], index: int) -> bool:
-    """Whether that word names what is run, and no folder or target, as in `make -C fullsend`."""
-    word, before = argv[index], argv[index - 1] if index else ""
+    """Return whether `argv[index]` is the program that is run.
+
+    It may instead be a folder or a target, as in `make -C fullsend`.
+    """
+    word = argv[index]
+    before = argv[index - 1] if index else ""
     if _PROJECT_TOOLS.intersection(PurePath(each).name for each in argv[:index]):
         return before in ("--", "exec", "run")
     is_launched = launched(argv[: index + 1]) == ("fullsend", [])

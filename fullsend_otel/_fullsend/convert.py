@@ -44,12 +44,15 @@ class ImportSettings:
 
 @dataclass
 class Converted:
+    """An upstream run in the form of a run of ours, ready to be stored."""
+
     start: RunStart
     state: RunState = field(default_factory=RunState)
     spans: list[spans.Span] = field(default_factory=list)
 
 
 def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
+    """Rebuild a finished or killed upstream run. Raises `DamagedRun` if its files will not do."""
     if not (upstream.metrics or upstream.trace.root_id or upstream.outputs):
         raise DamagedRun("it has no usable metrics.json, run-telemetry.jsonl or iteration-N")
     root = recorded_in(upstream.trace.root)
@@ -68,12 +71,14 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
         if (times := times_in_output(upstream, number))
     }
     if printed and not upstream.trace.root:
-        moments = [*chain(*printed.values()), *((start_ns, end_ns) if upstream.trace.spans else ())]
+        moments = list(chain.from_iterable(printed.values()))
+        if upstream.trace.spans:
+            moments += [start_ns, end_ns]
         start_ns, end_ns = min(moments), max(moments)
     run = Converted(_start(upstream, settings, start_ns))
     iterations = _iterations(upstream, settings, totals, run.start, end_ns, printed)
     if iterations:
-        settle(iterations, totals, 1e-9 if upstream.metrics else HALF_A_CENT)
+        settle(iterations, totals, tolerance=1e-9 if upstream.metrics else HALF_A_CENT)
     calls = CallSpans(run.start, settings.prices.find)
     for imported in iterations:
         _count(run, imported, calls)
@@ -91,15 +96,17 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
         tool_calls=max(totals.tool_calls, state.usage.tool_calls),
     )
     state.duration_seconds = totals.duration_seconds or state.duration_seconds
-    state.model, state.runtime = state.model or totals.model, state.runtime or totals.runtime
+    state.model = state.model or totals.model
+    state.runtime = state.runtime or totals.runtime
     state.exit_code = root.exit_code or state.exit_code
     state.end_ns = end_ns
-    state.over_budget = any(told and told.over_budget for told in (totals, root, upstream.stop))
-    state.skipped, state.upstream_run = upstream.trace.skipped, upstream.identity
+    state.over_budget = any(each.over_budget for each in (totals, root, upstream.stop) if each)
+    state.skipped = upstream.trace.skipped
+    state.upstream_run = upstream.identity
     last = iterations[-1] if iterations else None
     cut_short = bool(last and last.runtime and not last.runtime.finished)
     state.stop_reason, state.detail = ending(
-        upstream, last.state if last else None, None, cut_short
+        upstream, last.state if last else None, cut_short=cut_short
     )
     if state.over_budget:
         state.events.append(announcements.retry_suppressed(state.iterations + 1).event(end_ns))
@@ -109,19 +116,22 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
 
 
 def _start(upstream: UpstreamRun, settings: ImportSettings, start_ns: int) -> RunStart:
-    trace, root, fingerprint = upstream.trace, upstream.trace.root, upstream.fingerprint()
+    """Return the run's start, with ids that are the same at every import of it."""
+    trace = upstream.trace
+    root = trace.root
+    fingerprint = upstream.fingerprint()
     return RunStart(
-        run_id_for(upstream.agent_name, fingerprint[:12]),
-        upstream.agent_name,
-        start_ns,
-        trace.trace_id or fingerprint[16:48],
-        trace.root_id or fingerprint[48:],
-        root.parent_id if root else "",
-        bool(root and root.kind == spans.CONSUMER),
-        None if tracing.disabled() else tracing.resource() | trace.resource,
-        trace.work_item_id or "unknown",
-        settings.labels,
-        settings.limits,
+        run_id=run_id_for(upstream.agent_name, fingerprint[:12]),
+        name=upstream.agent_name,
+        start_ns=start_ns,
+        trace_id=trace.trace_id or fingerprint[16:48],
+        span_id=trace.root_id or fingerprint[48:],
+        parent_span_id=root.parent_id if root else "",
+        remote_parent=bool(root and root.kind == spans.CONSUMER),
+        resource=None if tracing.disabled() else tracing.resource() | trace.resource,
+        work_item_id=trace.work_item_id or "unknown",
+        labels=settings.labels,
+        limits=settings.limits,
         imported=True,
     )
 
@@ -134,29 +144,35 @@ def _iterations(
     end_ns: int,
     printed: dict[int, tuple[int, int]],
 ) -> list[ImportedIteration]:
-    """One for each iteration that left a span or output, and one for all that left neither."""
+    """Read each iteration that left a span or output, and make one for all that left neither.
+
+    `printed` has the first and last time in the output of each iteration that has no span.
+    """
     agents = upstream.trace.agents
-    used = bool(totals.cost_usd or totals.tokens.total or totals.models)
-    count = totals.iterations or int(used)
+    count = totals.iterations
+    if not count and (totals.cost_usd or totals.tokens.total or totals.models):
+        count = 1
     numbers = [n for n in range(1, count + 1) if n in agents or upstream.outputs.get(n)]
     missing = [number for number in range(1, count + 1) if number not in numbers]
-    # Several cannot be told apart, so they are booked to the run itself, as number 0.
-    order = sorted([*numbers, *(missing if len(missing) < 2 else [0])])
+    if len(missing) > 1:
+        missing = [0]  # Several cannot be told apart, so they are booked to the run itself.
     # With no spans, the iterations share the run's time evenly.
     length = 0 if upstream.trace.spans else (end_ns - start.start_ns) // max(1, count)
 
     def warn(message: str) -> None:
         log.warning(f"{upstream.path}: {message}")
 
-    iterations, clock = [], start.start_ns if length else end_ns
+    iterations = []
+    first_start_ns = start.start_ns if length else end_ns
     invocation = Invocation(env=None)  # Shared, as iterations may resume one conversation.
-    for number in order:
+    for number in sorted(numbers + missing):
         if span := agents.get(number):
             state = IterationState(number, span.span_id, span.start_ns, span.end_ns)
         elif number:
-            begun = clock + (number - 1) * length
-            times = printed.get(number, (begun, begun + length))
-            state = IterationState(number, _span_id(start.span_id, number), *times)
+            guessed_ns = first_start_ns + (number - 1) * length
+            began_ns, ended_ns = printed.get(number, (guessed_ns, guessed_ns + length))
+            span_id = _span_id(start.span_id, number)
+            state = IterationState(number, span_id, start_ns=began_ns, end_ns=ended_ns)
         else:
             state = IterationState(0, start.span_id, start.start_ns, end_ns)
         state.runtime = recorded_in(span).runtime or totals.runtime
@@ -169,16 +185,25 @@ def _iterations(
 
 
 def _count(run: Converted, imported: ImportedIteration, calls: CallSpans) -> None:
-    iteration, limits = imported.state, run.start.limits
-    if limits.max_cost_usd and not iteration.usage.reported_usd:
+    """Add an iteration's usage, events and spans to `run`."""
+    iteration = imported.state
+    if run.start.limits.max_cost_usd and not iteration.usage.reported_usd:
         iteration.events.append(review.zero_cost(imported).event(iteration.end_ns))
     if mismatch := imported.tally.mismatch():
-        announcement = announcements.cost_mismatch(iteration, *mismatch, report_counts=True)
+        reported, priced = mismatch
+        announcement = announcements.cost_mismatch(iteration, reported, priced, report_counts=True)
         iteration.events.append(announcement.event(iteration.end_ns))
     iteration.is_retry = iteration.number > 1
     run.state.add(iteration)
     # Recorded output does not say when each request was made, so each model has one span.
-    for call in reconcile([], iteration.models, {}, iteration.start_ns, iteration.end_ns):
+    per_model = reconcile(
+        calls=[],
+        models=iteration.models,
+        traced={},
+        start_ns=iteration.start_ns,
+        end_ns=iteration.end_ns,
+    )
+    for call in per_model:
         (chat,) = calls.of(imported, [call])
         run.spans.append(replace(chat, span_id=_span_id(iteration.span_id, call.model)))
     if iteration.number:
@@ -188,5 +213,5 @@ def _count(run: Converted, imported: ImportedIteration, calls: CallSpans) -> Non
 
 
 def _span_id(parent_id: str, child: int | str) -> str:
-    """The same at every import, so that a backend keeps one copy."""
+    """Derive a span id that is the same at every import, so that a backend keeps one copy."""
     return hashlib.sha256(f"{parent_id} {child!r}".encode()).hexdigest()[:16]

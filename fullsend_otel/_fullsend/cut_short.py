@@ -20,29 +20,38 @@ from fullsend_otel._sources.stream import Stream
 
 
 class OutputAndTranscripts(Stream):
-    """Claude Code's output gives its output tokens only at the end. Its transcripts have them."""
+    """Reads an agent's output, and completes it from the transcripts if it has no result.
+
+    Claude Code's output gives its output tokens only at the end. Its transcripts have them.
+    """
 
     def __init__(self, invocation: Invocation, transcripts: Callable[[], list[Path]]) -> None:
         super().__init__(invocation)
-        self._transcripts, self._reported, self._closed = transcripts, False, False
+        self._transcripts = transcripts
+        self._reported = False
+        self._closed = False
         self._requests: dict[str, Request] = {}
 
     def feed(self, chunk: bytes) -> list[UsageEvent]:
-        return self._noted(super().feed(chunk))
+        return self._remember(super().feed(chunk))
 
     def close(self) -> list[UsageEvent]:
         if self._closed:
             return []
-        self._closed, events = True, self._noted(super().close())
+        self._closed = True
+        events = self._remember(super().close())
         if self._reported or not self.session:
             return events
-        requests, confirmed = self._requests, set()
+        requests = self._requests
+        confirmed = set()
         # Each content block repeats its message, and each iteration the earlier ones' files.
         for entry in chain.from_iterable(_objects(chunks(path)) for path in self._transcripts()):
             message = table(entry.get("message"))
-            key, tokens = label(message.get("id")), anthropic_tokens(table(message.get("usage")))
+            key = label(message.get("id"))
+            tokens = anthropic_tokens(table(message.get("usage")))
             if entry.get("sessionId") == self.session and tokens.output > 1:  # 1 is a placeholder
-                new = Request(label(message.get("model")), turns=int(not entry.get("isSidechain")))
+                turns = 0 if entry.get("isSidechain") else 1
+                new = Request(label(message.get("model")), turns=turns)
                 known = requests.get(key, new)
                 requests[key] = replace(known, tokens=known.tokens + tokens.beyond(known.tokens))
                 confirmed.add(key)
@@ -50,34 +59,53 @@ class OutputAndTranscripts(Stream):
             return events
         if confirmed == requests.keys():
             events = [event for event in events if not isinstance(event, Unseen)]
-        listed, models = list(requests.values()), {each.model for each in requests.values()}
-        used = {m: (sum((r.tokens for r in listed if r.model == m), Tokens()), 0.0) for m in models}
-        turns, batches = sum(each.turns for each in listed), {each.batch for each in listed}
-        return [*events, Report(None, used, turns, batches, billing=listed[0].billing)]
+        return [*events, _totals_of(list(requests.values()))]
 
-    def _noted(self, events: list[UsageEvent]) -> list[UsageEvent]:
+    def _remember(self, events: list[UsageEvent]) -> list[UsageEvent]:
+        """Keep the requests among `events`, note whether a result came, and return `events`."""
         for event in events:
             if isinstance(event, Mark) and not event.is_total:  # The agent was started again.
-                self._requests, self._reported = {}, False
+                self._requests = {}
+                self._reported = False
             elif isinstance(event, Request) and event.id:
                 self._requests[event.id] = event
-            self._reported |= isinstance(event, Report)
+            elif isinstance(event, Report):
+                self._reported = True
         return events
 
 
+def _totals_of(requests: list[Request]) -> Report:
+    """Return totals that replace `requests`, as the agent's result would, but with no cost."""
+    tokens: dict[str, Tokens] = {}
+    for request in requests:
+        tokens[request.model] = tokens.get(request.model, Tokens()) + request.tokens
+    return Report(
+        cost_usd=None,
+        models={model: (used, 0.0) for model, used in tokens.items()},
+        turns=sum(request.turns for request in requests),
+        batches={request.batch for request in requests},
+        billing=requests[0].billing,
+    )
+
+
 def times_in_output(upstream: UpstreamRun, number: int) -> tuple[int, int] | None:
-    """The first and last time that the agent printed. A copied file's own date says nothing."""
+    """Return the first and last time in an iteration's output, in nanoseconds, if it has any.
+
+    The file's own date says nothing, as the file may be a copy.
+    """
     seconds = []
     for event in _objects(upstream.output(number)):
         at = event.get("timestamp") or table(event.get("message")).get("timestamp")
-        with suppress(ValueError, OverflowError):  # pi gives milliseconds
-            seconds += [
-                at / 1e3 if type(at) is int else datetime.fromisoformat(str(at)).timestamp()
-            ]
+        with suppress(ValueError, OverflowError):
+            if type(at) is int:  # pi gives milliseconds
+                seconds.append(at / 1e3)
+            else:
+                seconds.append(datetime.fromisoformat(str(at)).timestamp())
     seconds = [each for each in seconds if 0 < each < 2**32]
     return (int(min(seconds) * 1e9), int(max(seconds) * 1e9)) if seconds else None
 
 
 def _objects(content: Iterable[bytes]) -> Iterator[Json]:
+    """Yield each JSON object in a file's chunks."""
     found = chain.from_iterable(map(Documents().from_chunk, chain(content, [b"\n"])))
     return (each for each in found if isinstance(each, dict))

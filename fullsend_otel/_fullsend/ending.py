@@ -18,7 +18,7 @@ _BY_ERROR = {"context cancel": "cancelled", "agent timed out": "timeout"}
 
 
 class Watched(NamedTuple):
-    """What fullsend's files lack, and only a wrapper sees."""
+    """The signs of a run's ending that fullsend's files lack, and only a wrapper sees."""
 
     exit_status: int
     # The last validation's result, "passed" or "failed".
@@ -32,12 +32,13 @@ def ending(
     watched: Watched | None = None,
     cut_short: bool = False,
 ) -> tuple[str, str]:
-    """The stop reason, and words for it where the usual ones do not fit.
+    """Return the run's stop reason, and an explanation where the usual one does not fit.
 
     `cut_short` says that the output of the `last` iteration stops before the agent's result.
     """
     trace = upstream.trace if upstream else UpstreamTrace([])
-    root, totals = trace.root, upstream.metrics if upstream else None
+    root = trace.root
+    totals = upstream.metrics if upstream else None
     if upstream and upstream.stop:
         return upstream.stop.stop_reason, upstream.stop.detail
     if root and not root.error:
@@ -66,6 +67,7 @@ def ending(
 
 
 def _by_exit(watched: Watched, agent_failed: bool) -> str:
+    """Return the stop reason of a wrapped run that left no root span."""
     if watched.exit_status == 0 and (watched.verdict or not agent_failed):
         return "verified"
     if watched.exit_status > 128:
@@ -76,7 +78,7 @@ def _by_exit(watched: Watched, agent_failed: bool) -> str:
 
 
 def stopped_by(agent: Span | None) -> str:
-    """Whether a "timeout" or being "cancelled" ended fullsend's `agent` span, if either did."""
+    """Return "timeout" or "cancelled" if that ended fullsend's `agent` span, or else ""."""
     exit_code = recorded_in(agent).exit_code
     if not agent or exit_code not in (-1, 124, 130, 143):
         return ""

@@ -37,22 +37,28 @@ _UNKNOWN_LAUNCH = (
 
 
 class Follower:
-    """The caller holds one lock around every method."""
+    """Counts a running fullsend's iterations, and allows or refuses its calls of `openshell`.
+
+    The caller holds one lock around every method.
+    """
 
     def __init__(self, run: LiveRun, command: Command, sandbox: Sandbox) -> None:
         self.upstream: UpstreamRun | None = None
         # fullsend has started an agent without going through our `openshell`.
         self.ungated = False
         # When we deleted the sandbox at a limit, by `time.monotonic`.
-        self.cut_at = 0.0
-        self._run, self.command, self.sandbox = run, command, sandbox
+        self.deleted_at = 0.0
+        self.command = command
+        self.sandbox = sandbox
+        self._run = run
         self._earlier = set(command.output_dir.glob("*/"))
         # The number of the last iteration that fullsend wanted, allowed or not.
         self._number = 0
         self._requests_at_cap = 0
         self._output = GrowingOutput()
         self._copy: Path | None = None
-        self._stops_itself = self._timed_out = False
+        self._stops_itself = False
+        self._timed_out = False
         self._hidden: list[Path] = []
 
     @property
@@ -62,7 +68,7 @@ class Follower:
         return current if current and not current.state.end_ns else None
 
     def decide(self, call: list[str]) -> list[str] | None:
-        """The arguments for the real `openshell`, or None to refuse the call."""
+        """Return the arguments for the real `openshell`, or None to refuse the call."""
         self.poll()
         if call[1] == "download":
             return call if self._may_download(Path(call[-1])) else None
@@ -70,7 +76,8 @@ class Follower:
             return None
         if call[1] != "exec" or self.ungated:
             return call
-        launch, outputs = find_launch(call[-1]), self.upstream.outputs if self.upstream else {}
+        launch = find_launch(call[-1])
+        outputs = self.upstream.outputs if self.upstream else {}
         newest = max(outputs, default=0)
         if not launch:
             # Whatever it is called, the agent is the command for which fullsend opens this file.
@@ -90,34 +97,45 @@ class Follower:
         return [*call[:-1], launch.with_flags(flags)] if launch and flags else call
 
     def poll(self) -> None:
+        """Read what fullsend has written since the last call, and enforce the limits."""
         if upstream := self.upstream or self.find():
             self._follow(upstream)
         if iteration := self.running:
             self._read_output(iteration)
-            if self._must_cut(iteration):
-                self._cut()
+            if self._must_delete_sandbox(iteration):
+                self._delete_sandbox()
         if self._run.meter.is_stopped:
-            self._cut()
+            self._delete_sandbox()
 
     def find(self, take_any: bool = False) -> UpstreamRun | None:
-        """Other runs may be writing to the same folder, and their sandboxes are not ours."""
+        """Look for fullsend's run directory among the new ones, and return it once it is known.
+
+        Other runs may be writing to the same folder, and their sandboxes are not ours. With
+        `take_any`, a directory need show no sign of being ours.
+        """
         for path in self.new_directories():
+            if self.upstream:
+                break
             with suppress(AlreadyOurs, OSError):
-                if not self.upstream and (self._is_ours(upstream := UpstreamRun(path)) or take_any):
+                upstream = UpstreamRun(path)
+                if self._is_ours(upstream) or take_any:
                     self.upstream = upstream
                     self.sandbox.named(path.name)
         return self.upstream
 
     def new_directories(self) -> set[Path]:
+        """Return the folders that have appeared in fullsend's output folder since we started."""
         return set(self.command.output_dir.glob("*/")) - self._earlier
 
     def warn_of_missing_directory(self) -> None:
+        """Warn, once, of what cannot be counted without fullsend's run directory."""
         self._run.warnings.once(
             f"fullsend's iterations are not found in {self.command.output_dir}, so only an agent "
             "that it starts through openshell is counted and capped, and its export counts twice"
         )
 
     def end_iteration(self) -> None:
+        """End the open iteration, if any, and add what its transcripts and its span have."""
         self._agent_ended()
         if not (iteration := self._run.current):
             return
@@ -129,23 +147,31 @@ class Follower:
         self._run.end(iteration, exit_code=iteration.state.exit_code or 0, timed_out=timed_out)
 
     def restore_hidden_iterations(self) -> None:
+        """Give the folders that `_hide_iteration` renamed their names back."""
         for folder in self._hidden:
             with suppress(OSError):
                 folder.with_suffix(_HIDDEN).rename(folder)
 
     def _budget_flags(self, agent: str) -> Sequence[str]:
+        """Return the flags, if it has any, that make `agent` stop itself at a hard cap."""
         if agent == "codex" and self._run.limits.act_in_flight:
             self._run.warnings.once(
                 "Codex in a sandbox shows its usage only when an iteration ends, so the limits act "
                 "only between iterations"
             )
-        remaining = self._run.limits.hard_cap and self._run.remaining_usd()
+        remaining = self._run.remaining_usd() if self._run.limits.hard_cap else None
+        if not remaining:
+            return ()
         # Claude Code compares with no tolerance, and ten times $0.10 is just under $1.
-        return RUNTIMES[agent].with_budget([agent], remaining - 1e-9)[1:] if remaining else ()
+        return RUNTIMES[agent].with_budget([agent], remaining - 1e-9)[1:]
 
     def _may_download(self, destination: Path) -> bool:
-        """fullsend validates and publishes the repository only if it can download it."""
-        upstream, last = self.upstream, self._run.last
+        """Return whether fullsend may copy from the sandbox to `destination`.
+
+        fullsend validates and publishes the repository only if it can download it.
+        """
+        upstream = self.upstream
+        last = self._run.last
         if not (upstream and upstream.trace.spans):  # With spans, the agent's span marks its end.
             self._agent_ended()
         if last and last.runtime and last.runtime.out_of_budget and not self.command.validates:
@@ -158,7 +184,10 @@ class Follower:
         return True
 
     def _hide_iteration(self) -> None:
-        """After its loop fullsend validates each folder again, and one with no work could pass."""
+        """Rename the folder of the stopped iteration, so that fullsend does not find it.
+
+        After its loop fullsend validates each folder again, and one with no work could pass.
+        """
         self.end_iteration()
         if self.upstream and self._number in self.upstream.outputs:
             folder = self.upstream.path / f"iteration-{self._number}"
@@ -166,12 +195,14 @@ class Follower:
             self._hidden.append(folder)
 
     def _is_ours(self, upstream: UpstreamRun) -> bool:
-        start, root = self._run.start, upstream.trace.root
+        start = self._run.start
+        root = upstream.trace.root
         if upstream.path.name == self.sandbox.name or (root and root.parent_id == start.span_id):
             return True
         return upstream.trace.trace_id == start.trace_id and not start.parent_span_id
 
     def _follow(self, upstream: UpstreamRun) -> None:
+        """Read the run directory again, and begin and end our iterations to match it."""
         run = self._run
         upstream.refresh()
         run.note(upstream_run=upstream.identity)
@@ -180,13 +211,13 @@ class Follower:
             self._give_up_gating()
         for number in (n for n in upstream.iterations if n > self._number):
             self.end_iteration()
-            if self.sandbox.deleting and not self.cut_at:
+            if self.sandbox.deleting and not self.deleted_at:
                 break  # The run is cancelled.
-            told = recorded_in(upstream.trace.agents.get(number))
-            if told.cost_usd or next(upstream.output(number), b""):
+            recorded = recorded_in(upstream.trace.agents.get(number))
+            if recorded.cost_usd or next(upstream.output(number), b""):
                 self._give_up_gating()
             # If the sandbox is gone, fullsend may give up before it asks, but a retry was due.
-            if self.ungated or self.cut_at:
+            if self.ungated or self.deleted_at:
                 self._begin(number, [])
         # Once fullsend has written metrics.json, its secret scan rewrites the output in place.
         if self._number in upstream.trace.agents or upstream.metrics:
@@ -199,13 +230,16 @@ class Follower:
         self._run.warnings.once(_UNGATED)
 
     def _begin(self, number: int, argv: list[str]) -> bool:
+        """Begin fullsend's iteration `number` as one of ours. Return False if it is refused."""
         self.end_iteration()
-        self._number, self._output, self._copy = number, GrowingOutput(), None
+        self._number = number
+        self._output = GrowingOutput()
+        self._copy = None
         try:
             iteration = self._run.begin()
         except BudgetExhausted:
             if self.ungated:
-                self._cut()
+                self._delete_sandbox()
             return False
         iteration.stream = OutputAndTranscripts(
             Invocation(argv), lambda: self.upstream.transcripts(number) if self.upstream else []
@@ -223,8 +257,10 @@ class Follower:
             self._read_output(iteration)
             iteration.stop_clock()
 
-    def _must_cut(self, iteration: LiveIteration) -> bool:
-        limits, usage = self._run.limits, self._run.usage
+    def _must_delete_sandbox(self, iteration: LiveIteration) -> bool:
+        """Return whether the agent must be stopped now, at its timeout or at a hard limit."""
+        limits = self._run.limits
+        usage = self._run.usage
         if iteration.is_late(limits):
             self._timed_out = True
             return True
@@ -238,6 +274,6 @@ class Follower:
                 return False
         return bool(self._run.interrupt(iteration))
 
-    def _cut(self) -> None:
-        self.cut_at = self.cut_at or time.monotonic()
+    def _delete_sandbox(self) -> None:
+        self.deleted_at = self.deleted_at or time.monotonic()
         self.sandbox.delete()

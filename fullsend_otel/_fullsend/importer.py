@@ -23,6 +23,8 @@ from fullsend_otel._telemetry import otlp
 
 
 class Importer:
+    """Imports upstream runs into one output directory, and counts what became of them."""
+
     def __init__(
         self, output_dir: Path, settings: ImportSettings, upstream_runs: list[Path]
     ) -> None:
@@ -40,7 +42,7 @@ class Importer:
         self.past_cap = 0
 
     def add(self, path: Path) -> RunDirectory | None:
-        """Returns our run for the one at `path`, or None if there is none."""
+        """Import the run at `path`, and return its new directory, or None if it is left out."""
         try:
             upstream = UpstreamRun(path)
             run = convert(upstream, self._settings)
@@ -59,12 +61,15 @@ class Importer:
         return directory
 
     def _store(self, upstream: UpstreamRun, run: Converted, directory: RunDirectory) -> str:
+        """Write the run unless as good an import is there, and return its key in `counts`."""
         existed = directory.path.exists()
         with suppress(DamagedRun):
-            old, new = directory.read_metrics(), metrics_of(run.start, run.state)
+            old = directory.read_metrics()
+            new = metrics_of(run.start, run.state)
             same_report = old.total_cost_usd == new.total_cost_usd
             repriced = self._settings.reprices and same_report and old.spend_usd != new.spend_usd
-            if (_knowledge(old), False) >= (_knowledge(new), repriced):
+            stored, offered = _completeness(old), _completeness(new)
+            if stored > offered or (stored == offered and not repriced):
                 return "already imported"
         # Readers skip hidden folders, so none of them sees half a run.
         with tempfile.TemporaryDirectory(prefix=".import-", dir=self.output_dir) as staging:
@@ -88,7 +93,9 @@ class Importer:
         return "updated" if existed else "imported"
 
     def _describe(self, name: str, run: Metrics, verdict: str, state: RunState) -> None:
-        cap, unknown = self._settings.limits.max_cost_usd, run.cost_source == "unknown"
+        """Log what became of one run, and count it if it passed the cap."""
+        cap = self._settings.limits.max_cost_usd
+        unknown = run.cost_source == "unknown"
         spend = spend_text(run.spend_usd, run.cost_source)
         ending = "skipped" if run.skipped else f"{run.outcome} ({run.stop_reason})"
         log.info(f"{name}: {verdict} as {run.run_id}; {ending}, spent {spend}")
@@ -103,8 +110,17 @@ class Importer:
             log.warning(f"{name} cannot be checked against the cap: it spent {spend}")
 
 
-def _knowledge(run: Metrics) -> tuple[object, ...]:
-    """Orders two imports of one run: a later copy, or a price that was missing, knows more."""
-    figures = round(run.total_cost_usd, 2), run.spent.tokens, run.iterations
-    ended = run.stop_reason != "killed"
-    return ended, *figures, -run.unknown_cost_iterations, run.num_turns, run.skipped
+def _completeness(run: Metrics) -> tuple[object, ...]:
+    """Return a key to compare two imports of one run.
+
+    A later copy, or one with a price that was missing, has the higher key.
+    """
+    return (
+        run.stop_reason != "killed",
+        round(run.total_cost_usd, 2),
+        run.spent.tokens,
+        run.iterations,
+        -run.unknown_cost_iterations,
+        run.num_turns,
+        run.skipped,
+    )

@@ -41,38 +41,51 @@ def complete(
     add: Callable[[list[UsageEvent]], object],
     rounding: float = 2 * HALF_A_CENT,
 ) -> None:
-    """Once an iteration's output has been fed, add what its transcripts and its span have."""
-    state, told = iteration.state, recorded_in(span)
+    """Add what an iteration's transcripts and span have beyond its output, which has been fed.
+
+    `add` counts the events. A cost that is no more than `rounding` above the output's is ignored.
+    """
+    state = iteration.state
+    recorded = recorded_in(span)
     add(iteration.stream.close() if iteration.stream else [])
     iteration.close_stream()
-    state.runtime, state.provider = state.runtime or told.runtime, state.provider or told.provider
-    add(unshown(told, state.usage, state, rounding, state.usage.reported_usd))
+    state.runtime = state.runtime or recorded.runtime
+    state.provider = state.provider or recorded.provider
+    add(unshown(recorded, state.usage, state, rounding, reported_usd=state.usage.reported_usd))
     if span:
-        state.exit_code = told.exit_code
-        state.stream_error |= told.stream_error
-        state.error = span.error and (stopped_by(span) or state.error or "failed")
+        state.exit_code = recorded.exit_code
+        state.stream_error |= recorded.stream_error
+        if span.error:
+            state.error = stopped_by(span) or state.error or "failed"
+        else:
+            state.error = ""
 
 
 def unshown(
-    told: Recorded,
+    recorded: Recorded,
     counted: Usage,
     state: IterationState | RunState,
     rounding: float,
     reported_usd: float = 0.0,
 ) -> list[UsageEvent]:
-    """What fullsend recorded beyond what is `counted`, for a tally that has `reported_usd`."""
+    """Return events for what fullsend recorded beyond what is `counted`.
+
+    `reported_usd` is the reported cost that the tally which gets them has already.
+    """
     events: list[UsageEvent] = []
-    tokens = in_our_terms(told.tokens, state.runtime).beyond(counted.tokens)
+    tokens = in_our_terms(recorded.tokens, state.runtime).beyond(counted.tokens)
     if tokens.total and not counted.reported_usd:
-        events.append(Request(state.model or told.model, tokens, turns=0, summed=True))
-    if (cost_usd := told.cost_usd - counted.reported_usd) > rounding:
+        events.append(Request(state.model or recorded.model, tokens, turns=0, summed=True))
+    if (cost_usd := recorded.cost_usd - counted.reported_usd) > rounding:
         events.append(RunningTotal(reported_usd + cost_usd, covers_all=True))
-    if (tool_calls := told.tool_calls - counted.tool_calls) > 0:
+    if (tool_calls := recorded.tool_calls - counted.tool_calls) > 0:
         events.append(Counts(tool_calls=tool_calls))
     return events
 
 
 class ImportedIteration(LiveIteration):
+    """An iteration of a finished upstream run, which is counted from that run's files."""
+
     def __init__(
         self,
         state: IterationState,
@@ -81,21 +94,27 @@ class ImportedIteration(LiveIteration):
         model: str,
         warn: Callable[[str], None],
     ) -> None:
-        told = recorded_in(span)
-        super().__init__(state, Meter(prices.find, Limits()), told.model or model, warn)
-        self.span, self.span_cost = span, told.cost_usd
+        recorded = recorded_in(span)
+        super().__init__(state, Meter(prices.find, Limits()), recorded.model or model, warn)
+        self.span = span
+        self.span_cost = recorded.cost_usd
 
     @property
     def tokens(self) -> Tokens:
+        """The tokens that are counted for it so far."""
         return self.state.usage.tokens
 
     def may_have_reported(self, cost_usd: float) -> bool:
-        """Whether that cost fits both its output and its span, which rounds to cents."""
+        """Return whether its agent may have reported `cost_usd`, though no file shows it.
+
+        The cost must fit both its output and its span, which rounds to cents.
+        """
         if self.span_cost or (self.stream and self.stream.recognised):
             return False
         return self.span is None or max(cost_usd, self.state.usage.spend_usd) < 2 * HALF_A_CENT
 
     def read(self, output: Iterable[bytes], stream: Stream) -> None:
+        """Count the recorded `output` with `stream`, and then what its span has beyond that."""
         self.stream = stream
         for chunk in output:
             self.add(stream.feed(chunk))
@@ -104,21 +123,25 @@ class ImportedIteration(LiveIteration):
         self.state.stopped_by = "timeout" if stopped_by(self.span) == "timeout" else ""
 
     def add_tokens(self, tokens: Tokens, model: str = "", cost_usd: float = 0.0) -> None:
+        """Count tokens that are known only as a total, with their cost if that is known."""
         if tokens.total or cost_usd:
             model = model or self.state.model
-            self.add([Request(model, tokens, cost_usd or None, turns=0, summed=True)])
+            self.add([Request(model, tokens, cost_usd=cost_usd or None, turns=0, summed=True)])
 
     def add_reported(self, cost_usd: float) -> None:
-        """The runtime's figure pays for all of the iteration's tokens."""
+        """Add a cost that the runtime reported, which pays for all of the iteration's tokens."""
         if cost_usd:
             self.add([RunningTotal(self.state.usage.reported_usd + cost_usd, covers_all=True)])
 
 
 def in_our_terms(tokens: Tokens, runtime: str) -> Tokens:
-    """Upstream takes Codex's reasoning out of its output, though both are paid for."""
-    return (
-        replace(tokens, output=tokens.output + tokens.reasoning) if runtime == "codex" else tokens
-    )
+    """Return upstream's token counts with reasoning as a part of the output.
+
+    Upstream takes Codex's reasoning out of its output, though both are paid for.
+    """
+    if runtime == "codex":
+        return replace(tokens, output=tokens.output + tokens.reasoning)
+    return tokens
 
 
 def settle(iterations: list[ImportedIteration], totals: Recorded, tolerance: float) -> None:
@@ -132,14 +155,14 @@ def settle(iterations: list[ImportedIteration], totals: Recorded, tolerance: flo
     counted = sum((imported.tokens for imported in iterations), NO_TOKENS)
     left_over = in_our_terms(totals.tokens, iterations[-1].state.runtime).beyond(counted)
     # Tokens that a reported cost may have paid for must not be priced on top of it.
-    holders = (
+    candidates = (
         [imported for imported in shares if not imported.tokens.total]
         or [imported for imported in unpaid if not imported.tokens.total]
         or unpaid
         or list(shares)
     )
-    if holders:
-        holders[-1].add_tokens(left_over)
+    if candidates:
+        candidates[-1].add_tokens(left_over)
     for imported, cost in shares.items():
         imported.add_reported(cost)
 
@@ -166,4 +189,5 @@ def _shares(
 
 
 def _split(total: float, weights: dict[ImportedIteration, float]) -> dict[ImportedIteration, float]:
+    """Divide `total` among the iterations, in proportion to their weights."""
     return dict(zip(weights, split(total, list(weights.values())), strict=True))

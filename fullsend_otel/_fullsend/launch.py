@@ -21,6 +21,8 @@ _MAX_DEPTH = 3
 
 
 class Launch(NamedTuple):
+    """The start of an agent, as found in a shell command."""
+
     # The agent's name and its model, without the prompt.
     argv: list[str]
     # Gives the shell command with more flags for the agent.
@@ -28,6 +30,7 @@ class Launch(NamedTuple):
 
 
 def find_launch(command: str, depth: int = 0) -> Launch | None:
+    """Find a known agent in a shell command, also inside `sh -c`, or return None."""
     found = list(_WORD.finditer(command))
     words = ["".join(shlex.split(each[0])) for each in found]
     pairs = list(pairwise(words))
@@ -35,7 +38,8 @@ def find_launch(command: str, depth: int = 0) -> Launch | None:
         first, second, *others = runtime.output_flags.split()
         if (first, second) in pairs and set(others) <= set(words):
             index = pairs.index((first, second)) + 1
-            model, end = flag_value(words[index:], "--model") or "", found[index].end()
+            model = flag_value(words[index:], "--model") or ""
+            end = found[index].end()
             argv = [name, first, second, *others, "--model", model]
             return Launch(argv, _inserter(command[:end], command[end:]))
     for (flag, script), place in zip(pairs, found[1:], strict=True):
@@ -45,8 +49,10 @@ def find_launch(command: str, depth: int = 0) -> Launch | None:
 
 
 def _inserter(before: str, after: str) -> Callable[[Sequence[str]], str]:
+    """Return a function that puts flags between two parts of a shell command."""
     return lambda flags: f"{before} {shlex.join(flags)}{after}"
 
 
 def _quoted(inner: Launch, before: str, after: str) -> Launch:
+    """Return the launch of a shell command that has `inner`'s command as one quoted word."""
     return Launch(inner.argv, lambda flags: before + shlex.quote(inner.with_flags(flags)) + after)

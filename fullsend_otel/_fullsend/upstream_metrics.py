@@ -1,4 +1,4 @@
-"""fullsend's `metrics.json`, whose versions only add keys, and the note that we leave beside it."""
+"""Reads fullsend's `metrics.json`, whose versions only add keys, and our stop note beside it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class AlreadyOurs(Exception):
-    """The directory is a run of fullsend-otel's."""
+    """Raised for a directory that holds a run of fullsend-otel's, and not one of fullsend's."""
 
 
 class StopNote(Struct):
@@ -29,10 +29,13 @@ class StopNote(Struct):
 
 
 def read_stop(file: BinaryIO) -> StopNote:
+    """Parse a stop note. Raises `ValueError` if it is damaged."""
     return msgspec.json.decode(file.read().decode("utf-8-sig"), type=StopNote)
 
 
 class _TokenUsage(Struct, frozen=True):
+    """The run's tokens, by fullsend's names."""
+
     input: _Count = 0
     output: _Count = 0
     reasoning: _Count = 0
@@ -41,6 +44,8 @@ class _TokenUsage(Struct, frozen=True):
 
 
 class _ModelUsage(Struct):
+    """One model's tokens and cost, by fullsend's names."""
+
     input_tokens: _Count = 0
     output_tokens: _Count = 0
     cache_creation_input_tokens: _Count = 0
@@ -49,11 +54,18 @@ class _ModelUsage(Struct):
 
     @property
     def tokens(self) -> Tokens:
-        read, write = self.cache_read_input_tokens, self.cache_creation_input_tokens
-        return Tokens(self.input_tokens, self.output_tokens, read, write)
+        """The same counts as `Tokens`."""
+        return Tokens(
+            input=self.input_tokens,
+            output=self.output_tokens,
+            cache_read=self.cache_read_input_tokens,
+            cache_write=self.cache_creation_input_tokens,
+        )
 
 
 class _Metrics(Struct):
+    """The keys of `metrics.json` that are read. Only our own file has a `format_version`."""
+
     total_cost_usd: _Amount | None = None
     token_usage: _TokenUsage | None = None
     num_turns: _Count = 0
@@ -69,7 +81,10 @@ class _Metrics(Struct):
 
 
 def read_upstream_metrics(file: BinaryIO) -> Recorded:
-    """Raises `ValueError` if it is damaged."""
+    """Parse fullsend's `metrics.json`.
+
+    Raises `ValueError` if it is damaged, and `AlreadyOurs` if fullsend-otel wrote it.
+    """
     metrics = msgspec.json.decode(file.read().decode("utf-8-sig"), type=_Metrics)
     if metrics.format_version is not None:
         raise AlreadyOurs
@@ -79,7 +94,11 @@ def read_upstream_metrics(file: BinaryIO) -> Recorded:
     return Recorded(
         cost_usd=metrics.total_cost_usd or 0.0,
         tokens=Tokens(
-            used.input, used.output, used.cache_read, used.cache_creation, 0, used.reasoning
+            input=used.input,
+            output=used.output,
+            cache_read=used.cache_read,
+            cache_write=used.cache_creation,
+            reasoning=used.reasoning,
         ),
         turns=metrics.num_turns,
         tool_calls=metrics.tool_calls,

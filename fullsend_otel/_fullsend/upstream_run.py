@@ -37,6 +37,8 @@ _T = TypeVar("_T")
 
 
 def find_upstream_runs(folders: Iterable[Path]) -> list[Path]:
+    """Return the directories in or under `folders` that look like runs of fullsend's."""
+
     def unreadable(error: OSError) -> None:
         log.warning(f"{error.filename} is skipped: {error.strerror}")
 
@@ -51,7 +53,10 @@ def find_upstream_runs(folders: Iterable[Path]) -> list[Path]:
 
 
 class UpstreamRun:
-    """A file that cannot be used counts as missing, with a warning."""
+    """One run directory of fullsend's: its metrics, trace and iterations' output.
+
+    A file that cannot be used counts as missing, with a warning.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -77,12 +82,12 @@ class UpstreamRun:
 
     @property
     def iterations(self) -> list[int]:
-        """The numbers of those that have left a folder or a span."""
+        """The numbers of the iterations that have left a folder or a span, in order."""
         return sorted({*self.outputs, *self.trace.agents})
 
     @property
     def identity(self) -> str:
-        """What a wrapped run, fullsend's export of it and its import have in common."""
+        """The id that a wrapped run, fullsend's export of it and its import have in common."""
         trace = self.trace
         if trace.root_id:
             return f"{trace.trace_id}-{trace.root_id}"
@@ -90,7 +95,7 @@ class UpstreamRun:
 
     @property
     def agent_name(self) -> str:
-        """Without spans, it comes from the name of the directory or of its artifact."""
+        """The agent's name: from the spans, or else from the directory's or its artifact's name."""
         slug, legacy = self._name.group("slug", "agent") if self._name else ("", "")
         artifact, _, uploaded = self.path.parent.name.partition("-")
         if artifact != "fullsend" or not run_id_for(uploaded, "").startswith(f"fs-{slug}-"):
@@ -98,18 +103,22 @@ class UpstreamRun:
         return valid_unicode(self.trace.agent_name or legacy or uploaded or slug or "unknown")
 
     def never_started(self, number: int) -> bool:
-        """Whether fullsend counted this iteration, though its agent did not start."""
+        """Return whether fullsend counted this iteration, though its agent did not start."""
         if self.stop:
             return number > self.stop.iterations
         if number in self.trace.agents and not self.outputs.get(number):
             span = self.trace.agents[number]
-            told = recorded_in(span)
+            recorded = recorded_in(span)
             at_once = span.end_ns - span.start_ns < 10e9 and "agent exited" not in span.error
-            return at_once and told.exit_code == -1 and not (told.cost_usd or told.tokens.total)
+            return (
+                at_once
+                and recorded.exit_code == -1
+                and not (recorded.cost_usd or recorded.tokens.total)
+            )
         return False
 
     def times(self, duration_ns: int) -> tuple[int, int]:
-        """When the run started and ended: by its spans, or its name, or its files' dates."""
+        """Return when the run started and ended: by its spans, its name or its files' dates."""
         if root := self.trace.root:
             return root.start_ns, root.end_ns
         if spans := self.trace.spans.values():
@@ -121,7 +130,7 @@ class UpstreamRun:
         return max(0, end_ns - duration_ns), max(end_ns, duration_ns)
 
     def fingerprint(self) -> str:
-        """A hash that is the same for every copy of this run."""
+        """Return a hash that is the same for every copy of this run."""
         if self.trace.root_id:
             return hashlib.sha256(f"{self.trace.trace_id}{self.trace.root_id}".encode()).hexdigest()
         # Upstream's name for the directory is unique, and tells apart runs with equal figures.
@@ -135,10 +144,14 @@ class UpstreamRun:
         return digest.hexdigest()
 
     def output(self, number: int) -> Iterator[bytes]:
+        """Return the agent's output in iteration `number`, in chunks. There may be none."""
         return chunks(self.outputs.get(number))
 
     def transcripts(self, first: int) -> list[Path]:
-        """Those of iteration `first` and later ones. Each folder repeats the earlier files."""
+        """Return the transcript files of iteration `first` and of later ones.
+
+        Each folder repeats the earlier ones' files.
+        """
         folders = [self.path / f"iteration-{n}/transcripts" for n in self.outputs if n >= first]
         return [
             path
@@ -158,7 +171,7 @@ class UpstreamRun:
         return None
 
     def _find_outputs(self) -> dict[int, Path | None]:
-        """For each iteration that has a folder, its output if it has that too."""
+        """Return the output file, or None, of each iteration that has a folder."""
         outputs: dict[int, Path | None] = {}
         for folder in self.path.iterdir():
             if match := ITERATION.fullmatch(folder.name):
@@ -170,8 +183,10 @@ class UpstreamRun:
         return dict(sorted(outputs.items()))
 
     def _usable(self, path: Path) -> Path | None:
+        """Return `path` if it is a plain file that is not too large, and remember its status."""
         with suppress(FileNotFoundError):
-            status, most = path.lstat(), _MAX_MIB.get(path.name)
+            status = path.lstat()
+            most = _MAX_MIB.get(path.name)
             if not stat.S_ISREG(status.st_mode):
                 self._warn(f"{path} is ignored: it is a link, or not a plain file")
             elif most and status.st_size > most * 2**20:
@@ -183,6 +198,7 @@ class UpstreamRun:
 
 
 def chunks(path: Path | None, offset: int = 0) -> Iterator[bytes]:
+    """Yield a file's bytes from `offset` on, a MiB at a time. Yield nothing if `path` is None."""
     if path:
         with path.open("rb") as file:
             file.seek(offset)
@@ -193,14 +209,18 @@ class GrowingOutput:
     """Reads an iteration's output as it grows. fullsend starts it afresh at a model fallback."""
 
     def __init__(self) -> None:
-        self._head, self._offset = b"", 0
+        # The file's first bytes. If they change, it has been started afresh.
+        self._head = b""
+        self._offset = 0
 
     def new_chunks(self, path: Path | None) -> Iterator[bytes]:
+        """Yield what was written since the last call, or all of it if the file began anew."""
         if path and self._head:
             with path.open("rb") as file:
                 if file.read(len(self._head)) != self._head:
-                    self._head, self._offset = b"", 0
-                    yield b"\n"
+                    self._head = b""
+                    self._offset = 0
+                    yield b"\n"  # The earlier output may have stopped in the middle of a line.
         for chunk in chunks(path, self._offset):
             self._head += chunk[: 2**16 - len(self._head)]
             self._offset += len(chunk)

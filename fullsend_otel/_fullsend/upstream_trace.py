@@ -12,7 +12,7 @@ from fullsend_otel._telemetry.reading import Trace, number, read_trace, text
 from fullsend_otel._telemetry.spans import Attributes, Span
 
 # Named one by one: upstream can be set to put whole conversations on its spans.
-_KEPT = (
+_SAFE_ATTRIBUTES = (
     "gen_ai.operation.name",
     "gen_ai.tool.name",
     "gen_ai.tool.call.id",
@@ -41,9 +41,12 @@ class Recorded(Struct, frozen=True):
 
 
 class UpstreamTrace:
+    """The spans in fullsend's `run-telemetry.jsonl`, with its root and each iteration's `agent`."""
+
     def __init__(self, lines: Iterable[bytes]) -> None:
         trace: Trace = read_trace(lines)
-        self.trace_id, self.resource = trace.trace_id, trace.resource
+        self.trace_id = trace.trace_id
+        self.resource = trace.resource
         self.damaged_lines = trace.damaged_lines
         self.spans = trace.spans
         self.root = next(iter(trace.named("run")), None)
@@ -67,13 +70,18 @@ class UpstreamTrace:
         )
 
     def merged_with(self, ours: list[Span]) -> list[Span]:
-        """Our spans of the imported run, and upstream's of the kinds that we cannot rebuild."""
+        """Return our spans of the imported run, and upstream's of kinds that we cannot rebuild."""
         for span in ours:
             if theirs := self.spans.get(span.span_id):
-                span.attributes |= _kept(theirs)
+                span.attributes |= _safe_attributes(theirs)
         others = [
             # An error's own words can quote a prompt or a secret.
-            replace(span, attributes=_kept(span), events=(), error=span.error and "failed")
+            replace(
+                span,
+                attributes=_safe_attributes(span),
+                events=(),
+                error="failed" if span.error else "",
+            )
             for span in self.spans.values()
             if span.name.partition(" ")[0] in ("sandbox_create", "execute_tool")
         ]
@@ -81,16 +89,20 @@ class UpstreamTrace:
 
 
 def recorded_in(span: Span | None) -> Recorded:
+    """Return the figures on a span of fullsend's. With no span they are all zero."""
     if span is None:
         return Recorded()
-    counters = ("input_", "output_", "cache_read.input_", "cache_creation.input_", "reasoning_")
-    uncached, output, read, write, reasoning = (
-        int(number(span.attributes, f"gen_ai.usage.{counter}tokens")) for counter in counters
+    tokens = Tokens(
+        input=int(number(span.attributes, "gen_ai.usage.input_tokens")),
+        output=int(number(span.attributes, "gen_ai.usage.output_tokens")),
+        cache_read=int(number(span.attributes, "gen_ai.usage.cache_read.input_tokens")),
+        cache_write=int(number(span.attributes, "gen_ai.usage.cache_creation.input_tokens")),
+        reasoning=int(number(span.attributes, "gen_ai.usage.reasoning_tokens")),
     )
     exit_code = span.attributes.get("exit_code")
     return Recorded(
         cost_usd=float(number(span.attributes, "fullsend.cost_usd")),
-        tokens=Tokens(uncached, output, read, write, 0, reasoning),
+        tokens=tokens,
         turns=int(number(span.attributes, "fullsend.num_turns")),
         tool_calls=int(number(span.attributes, "fullsend.tool_calls")),
         iterations=int(number(span.attributes, "fullsend.iterations")),
@@ -103,5 +115,5 @@ def recorded_in(span: Span | None) -> Recorded:
     )
 
 
-def _kept(span: Span) -> Attributes:
-    return {key: span.attributes[key] for key in _KEPT if key in span.attributes}
+def _safe_attributes(span: Span) -> Attributes:
+    return {key: span.attributes[key] for key in _SAFE_ATTRIBUTES if key in span.attributes}

@@ -35,27 +35,40 @@ _POLL_SECONDS = 0.02
 
 
 class Wrapper(Runner):
+    """Runs fullsend as a child process, and holds its iterations to the run's limits."""
+
     def __init__(self, options: Options, command: Command, console: Console, quiet: bool) -> None:
         super().__init__(options, console)
-        self._command, self._quiet = command, quiet
+        self._command = command
+        self._quiet = quiet
         options.prints = False
         console.may_hold_back = False  # That would stop fullsend's recording, not its agent.
-        self._lock, self._exited, self._fault = threading.Lock(), threading.Event(), ""
+        self._lock = threading.Lock()
+        self._exited = threading.Event()
+        # Why fullsend could not be followed, if it could not.
+        self._fault = ""
 
     def run(self) -> int:
+        """Run fullsend, and leave a stop note in its run directory if we stopped it."""
         status = super().run()
-        run, upstream = self.live_run, self._follower.upstream
+        run = self.live_run
+        upstream = self._follower.upstream
         state = run.state
         if upstream and (run.loop.barred or state.interrupted or self._sandbox.deleting):
             note = StopNote(
-                1, state.stop_reason, run.result.reason, state.iterations, state.over_budget
+                format_version=1,
+                stop_reason=state.stop_reason,
+                detail=run.result.reason,
+                iterations=state.iterations,
+                over_budget=state.over_budget,
             )
             with suppress(OSError):  # Only a later import needs this file.
                 replace_file(upstream.path / STOP, msgspec.json.encode(note) + b"\n")
         return status
 
     def _work(self) -> int:
-        run, folder = self.live_run, socket_folder()
+        run = self.live_run
+        folder = socket_folder()
         try:
             self._sandbox = Sandbox(folder)
             self._follower = Follower(run, self._command, self._sandbox)
@@ -68,17 +81,24 @@ class Wrapper(Runner):
                 self._conclude(status)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-        return status or int(bool(self._fault))
+        if self._fault and not status:
+            return 1
+        return status
 
     def _run_fullsend(self, folder: Path) -> int:
-        run, signals, status = self.live_run, self._context.signals, 128
-        env = child_environment(run)
+        """Run fullsend with `folder` first on its PATH, and return its exit status."""
+        signals = self._context.signals
+        status = 128  # After an unexpected error, fullsend counts as killed.
+        env = child_environment(self.live_run)
         env["PATH"] = f"{folder}{os.pathsep}{env.get('PATH', os.defpath)}"
         thread = threading.Thread(target=self._follow, name="fullsend-follow", daemon=True)
         thread.start()
         try:
-            child = Child(self._context, self._command.argv, env, Replay(Recording(False), b""))
-            status = child.wait(self._on_output, 0, self._must_stop, lambda: 0.1).status
+            stdin = Replay(Recording(needed_again=False), feedback=b"")
+            child = Child(self._context, self._command.argv, env, stdin)
+            status = child.wait(
+                self._on_output, timeout_seconds=0, must_stop=self._must_stop, pause=lambda: 0.1
+            ).status
         except OSError as error:
             status = self._failed_to_start(self._command.argv[0], error)
         finally:
@@ -92,7 +112,10 @@ class Wrapper(Runner):
 
     @contextmanager
     def _following(self) -> Iterator[None]:
-        """Takes the lock. After any fault the cap cannot count, so the sandbox is deleted."""
+        """Hold the follower's lock, and delete the sandbox if the block raises.
+
+        After any fault the spend cannot be counted, so the cap would not hold.
+        """
         with self._lock:
             try:
                 yield
@@ -102,7 +125,10 @@ class Wrapper(Runner):
                 self._sandbox.delete()
 
     def _follow(self) -> None:
-        """Runs in a thread, because fullsend needs our answers while it is being stopped too."""
+        """Answer fullsend's calls of `openshell` and poll its files, until it has exited.
+
+        This runs in a thread, because fullsend needs our answers while it is being stopped too.
+        """
         while not self._exited.is_set():
             called = self._sandbox.wait_for_call(_POLL_SECONDS)
             with self._following():
@@ -119,21 +145,25 @@ class Wrapper(Runner):
             self._steps.feed(data)
 
     def _must_stop(self) -> bool:
-        """Whether to signal fullsend. Usually it ends by itself once its sandbox is gone."""
+        """Return whether to signal fullsend. It usually ends by itself once its sandbox is gone."""
         follower = self._follower
         if not self._sandbox.delete_ended:
             return False
-        stuck = follower.running and time.monotonic() - follower.cut_at > 3
+        stuck = follower.running and time.monotonic() - follower.deleted_at > 3
         return bool(self._fault or follower.ungated or stuck or self.live_run.meter.is_stopped)
 
     def _conclude(self, status: int) -> None:
-        run, follower, verdict = self.live_run, self._follower, self._steps.verdict
+        """Count what fullsend's totals add, and give the run its stop reason."""
+        run = self.live_run
+        follower = self._follower
+        verdict = self._steps.verdict
         with self._following():
             # A run that succeeded has made a directory, so if only one is new, that is the one.
             follower.find(take_any=status == 0 and len(follower.new_directories()) == 1)
             follower.poll()
             follower.end_iteration()
-        upstream, last = follower.upstream, run.last.state if run.last else None
+        upstream = follower.upstream
+        last = run.last.state if run.last else None
         if upstream and (totals := upstream.metrics):
             run.note(over=totals.over_budget)  # fullsend may have a cap of its own.
             if missed := unshown(totals, run.usage, run.state, rounding=1e-6):
@@ -142,7 +172,8 @@ class Wrapper(Runner):
             follower.warn_of_missing_directory()
             run.charge(None, [Unseen("fullsend's iterations were not found")])
         run.note(skipped=bool(upstream and upstream.trace.skipped))
-        reason, detail = ending(upstream, last, Watched(status, verdict, self._steps.timed_out))
+        watched = Watched(exit_status=status, verdict=verdict, timed_out=self._steps.timed_out)
+        reason, detail = ending(upstream, last, watched)
         if reason == "verified" and not (detail or verdict or self._command.validates):
             detail = f"fullsend succeeded{UNCHECKED}"
         limited = run.loop.barred or (last and last.stopped_by)  # Then the run knows its ending.

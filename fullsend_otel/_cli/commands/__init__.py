@@ -1,1 +1,1 @@
-"""A subcommand for each module, named after it. A trailing `_` keeps a name off a keyword."""
+"""The subcommands, one in each module. A name that is a Python keyword has a trailing `_`."""

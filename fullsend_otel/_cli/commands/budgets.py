@@ -1,3 +1,5 @@
+"""`fullsend-otel budgets`: shows the balance of each account of the shared budgets."""
+
 from __future__ import annotations
 
 import json
@@ -41,7 +43,17 @@ def command(path: Path, at: datetime | None, form: str) -> None:
 
 
 def account_row(balance: Balance) -> dict[str, Any]:
-    account, budget, freeze = balance.account, balance.account.budget, balance.frozen
+    """Return one account's balance as `--format json` prints it, with money in dollars."""
+    account = balance.account
+    budget = account.budget
+    frozen = None
+    if freeze := balance.frozen:
+        frozen = {
+            "by": freeze.person,
+            "at": f"{freeze.given_at:%Y-%m-%dT%H:%M:%SZ}",
+            "reason": freeze.reason,
+            "covers": freeze.frozen,
+        }
     return {
         "name": budget.name,
         "per": account.scope,
@@ -57,14 +69,8 @@ def account_row(balance: Balance) -> dict[str, Any]:
         "runs": balance.runs,
         "unknown_cost_runs": balance.unknown_cost_runs,
         "used_share": balance.used_share,
-        "resets_at": account.resets_at and f"{account.resets_at:%Y-%m-%dT%H:%M:%SZ}",
-        "frozen": freeze
-        and {
-            "by": freeze.person,
-            "at": f"{freeze.given_at:%Y-%m-%dT%H:%M:%SZ}",
-            "reason": freeze.reason,
-            "covers": freeze.frozen,
-        },
+        "resets_at": f"{account.resets_at:%Y-%m-%dT%H:%M:%SZ}" if account.resets_at else None,
+        "frozen": frozen,
         "grants": [
             {
                 "usd": grant.nanos / NANO,
@@ -83,15 +89,18 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     table, notes = [], []
     for row in rows:
         scope = ", ".join(f"{key}={value}" for key, value in row["per"].items())
-        account = row["name"] + (scope and f" ({scope})")
+        account = f"{row['name']} ({scope})" if scope else row["name"]
         if freeze := row["frozen"]:
             notes.append(
                 f"{freeze['covers']} is frozen by {freeze['by']} since {_minute(freeze['at'])} "
                 f"UTC: {freeze['reason']}"
             )
         for grant in row["grants"]:
-            added = [dollars(grant["usd"])] * bool(grant["usd"])
-            added += [plural(grant["runs"], "run")] * bool(grant["runs"])
+            added = []
+            if grant["usd"]:
+                added.append(dollars(grant["usd"]))
+            if grant["runs"]:
+                added.append(plural(grant["runs"], "run"))
             notes.append(
                 f"{account}: {grant['by']} granted {' and '.join(added)} on "
                 f"{_minute(grant['at'])} UTC: {grant['reason']}"
@@ -101,13 +110,14 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
             if usd := row["unconfirmed_usd"]:
                 note += f", of which {dollars(usd)} is unconfirmed"
             notes.append(note)
+        left = "-" if row["left_usd"] is None else dollars(row["left_usd"])
         cells = (
             row["name"],
             scope or "-",
             "-" if row["max_cost_usd"] is None else dollars(row["max_cost_usd"]),
             spend_text(row["spent_usd"], "unknown" if row["unknown_cost_runs"] else "reported"),
             dollars(row["reserved_usd"]),
-            "frozen" if freeze else "-" if row["left_usd"] is None else dollars(row["left_usd"]),
+            "frozen" if freeze else left,
             f"{row['runs']}" + ("" if row["max_runs"] is None else f" of {row['max_runs']}"),
             _minute(row["resets_at"]) if row["resets_at"] else "never",
         )

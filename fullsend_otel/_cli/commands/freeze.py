@@ -1,3 +1,5 @@
+"""`fullsend-otel freeze`: freezes a shared budget or one of its accounts, or lifts the freeze."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -32,9 +34,11 @@ def command(name: str, pairs: tuple[str, ...], lift: bool, order: Order, path: P
     """
     with budget_store.open_budgets(path) as shared:
         require_a_person("freeze")
-        budget, now = budget_store.named_budget(shared, name), order.given_at.timestamp()
+        budget = budget_store.named_budget(shared, name)
+        now = order.given_at.timestamp()
         scope = budget_store.scope_of(budget, pairs) if pairs else {}
-        frozen, had_freeze = str(Account.of(budget, scope, now)), False
+        frozen = str(Account.of(budget, scope, now))
+        had_freeze = False
         if lift:
             had_freeze = shared.lift(budget, scope, order)
         else:
@@ -44,9 +48,10 @@ def command(name: str, pairs: tuple[str, ...], lift: bool, order: Order, path: P
             for each in shared.balances(now)
             if each.account.budget.name == name and scope.items() <= each.account.scope.items()
         ]
-        standing = "; ".join({str(each.frozen): 0 for each in balances if each.frozen})
+        standing = "; ".join(dict.fromkeys(str(each.frozen) for each in balances if each.frozen))
         if lift and not had_freeze:
-            raise ConfigError(f"{frozen} has no freeze of its own{standing and ', but '}{standing}")
+            others = f", but {standing}" if standing else ""
+            raise ConfigError(f"{frozen} has no freeze of its own{others}")
     if lift and standing:
         log.warning(f"another freeze still stands: {standing}")
     if scope and not lift and not any(each.runs for each in balances):

@@ -1,3 +1,5 @@
+"""`fullsend-otel grant`: adds dollars or runs to one account of a shared budget."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -33,7 +35,8 @@ def command(
     """
     with budget_store.open_budgets(path) as shared:
         require_a_person("grant")
-        budget, now = budget_store.named_budget(shared, name), order.given_at
+        budget = budget_store.named_budget(shared, name)
+        now = order.given_at
         account = Account.of(budget, budget_store.scope_of(budget, pairs), now.timestamp())
         if not (usd or runs):
             raise ConfigError("give --usd, --runs or both")
@@ -43,7 +46,13 @@ def command(
             raise ConfigError(f"{account} has no max_cost_usd to raise")
         if runs and account.budget.max_runs is None:
             raise ConfigError(f"{account} has no max_runs to raise")
-        grant = Grant(nanos(usd or 0), runs or 0, order.person, now, order.reason)
+        grant = Grant(
+            nanos=nanos(usd or 0),
+            runs=runs or 0,
+            granted_by=order.person,
+            granted_at=now,
+            reason=order.reason,
+        )
         balance = shared.grant(account, grant)
     if account.scope and not balance.runs:
         log.warning(f"no run has used {account} in this window; check its spelling")

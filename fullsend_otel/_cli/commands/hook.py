@@ -1,3 +1,5 @@
+"""`fullsend-otel hook`: limits tool calls. It starts for each call, so it imports little."""
+
 from __future__ import annotations
 
 import json
@@ -17,7 +19,10 @@ _BLOCK = 2
 
 
 def _block_as_broken(cause: str) -> NoReturn:
-    """Any other status lets the call through, and nobody watches an unattended agent's log."""
+    """Block the tool call, and tell the agent that the hook is broken.
+
+    Any other status lets the call through, and nobody watches an unattended agent's log.
+    """
     click.echo(
         f"fullsend-otel hook is broken, so every tool call is blocked: {printable(cause)}\n"
         "Do not retry or work around it. Stop, and report this message to the user.",
@@ -27,6 +32,8 @@ def _block_as_broken(cause: str) -> NoReturn:
 
 
 class _Hook(click.Command):
+    """A command whose usage errors block the tool call, with a message for the agent."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
@@ -35,6 +42,7 @@ class _Hook(click.Command):
 
 
 def _rate(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, float]:
+    """Parse `--rate N/SECONDS`. Both are zero if it is not given."""
     if text is None:
         return 0, 0.0
     calls, _, seconds = text.partition("/")
@@ -64,11 +72,15 @@ def command(max_tool_calls: int | None, rate: tuple[int, float], wrap_up: bool) 
       {"hooks": {"PreToolUse": [{"hooks": [{"type": "command",
         "command": "fullsend-otel hook --max-tool-calls 200 --rate 20/60"}]}]}}
     """
-    if max_tool_calls is None and not rate[0]:
+    per_window, window_seconds = rate
+    if max_tool_calls is None and not per_window:
         _block_as_broken("give --max-tool-calls or --rate")
+    quota = ToolQuota(
+        max_calls=max_tool_calls or 0, per_window=per_window, window_seconds=window_seconds
+    )
     try:
         event = sys.stdin.buffer.read(hook.MAX_INPUT_BYTES + 1)
-        answer = hook.answer(event, ToolQuota(max_tool_calls or 0, *rate), wrap_up)
+        answer = hook.answer(event, quota, wrap_up)
     except (OSError, sqlite3.Error) as error:
         _block_as_broken(f"its store {store_path()} cannot be used: {error}")
     except Exception as error:

@@ -1,3 +1,5 @@
+"""`fullsend-otel import`: converts fullsend's run directories to ours, and exports them."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -60,9 +62,13 @@ def command(
             max_cost_usd = inherited if max_cost_usd is None else max_cost_usd
             if not max_cost_usd:
                 log.warning(f"{harness} gives no cap; give one with --max-cost-usd")
-        limits, model = Limits(max_cost_usd or 0.0), options.text("--model", model)
+        model = options.text("--model", model)
         settings = ImportSettings(
-            limits, Prices(prices), model, options.labels(labels), bool(model or prices)
+            limits=Limits(max_cost_usd=max_cost_usd or 0.0),
+            prices=Prices(prices),
+            model=model,
+            labels=options.labels(labels),
+            reprices=bool(model or prices),
         )
         upstream_runs = find_upstream_runs(folders)
         if not upstream_runs:
@@ -73,10 +79,9 @@ def command(
         importer.add(path) for path in with_progress(upstream_runs, "importing", len(upstream_runs))
     ]
     counts = importer.counts
-    log.info(
-        f"imported {plural(counts.pop('imported', 0), 'run')} into {importer.output_dir}"
-        + "".join(f", {count:,} {verdict}" for verdict, count in counts.items())
-    )
+    imported = counts.pop("imported", 0)
+    others = "".join(f", {count:,} {verdict}" for verdict, count in counts.items())
+    log.info(f"imported {plural(imported, 'run')} into {importer.output_dir}{others}")
     if max_cost_usd:
         log.info(f"{plural(importer.past_cap, 'run')} passed the {dollars(max_cost_usd)} cap")
     _export([run for run in runs if run], importer.output_dir)
@@ -84,6 +89,7 @@ def command(
 
 
 def _export(runs: list[RunDirectory], output_dir: Path) -> None:
+    """Send the imported runs to the collector, if one is set. A failure is only a warning."""
     remedy = f"deliver the runs later with: fullsend-otel send {output_dir}"
     try:
         endpoint = endpoint_from_environment()
@@ -96,5 +102,5 @@ def _export(runs: list[RunDirectory], output_dir: Path) -> None:
             sender.send(run)
         log.info(f"exported {plural(sender.delivered, 'run')}")
         if sender.remaining:
-            cause = sender.gave_up and f" ({sender.gave_up})"
+            cause = f" ({sender.gave_up})" if sender.gave_up else ""
             log.warning(f"{plural(sender.remaining, 'run')} not exported{cause}; {remedy}")

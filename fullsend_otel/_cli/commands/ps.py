@@ -1,3 +1,5 @@
+"""`fullsend-otel ps`: lists the live runs of this machine, or of the whole fleet."""
+
 from __future__ import annotations
 
 import json
@@ -13,9 +15,20 @@ from fullsend_otel._log import log
 from fullsend_otel._reports import words
 from fullsend_otel._stores.metrics import Metrics, timestamp
 
-_AS_THEY_ARE = (
-    *("run_id", "agent", "labels", "work_item_id", "spend_usd", "unconfirmed_usd", "cost_source"),
-    *("usd_per_minute", "iterations", "host", "job_url", "outer_run_id", "stopped_by"),
+_COPIED_FIELDS = (
+    "run_id",
+    "agent",
+    "labels",
+    "work_item_id",
+    "spend_usd",
+    "unconfirmed_usd",
+    "cost_source",
+    "usd_per_minute",
+    "iterations",
+    "host",
+    "job_url",
+    "outer_run_id",
+    "stopped_by",
 )
 
 
@@ -46,21 +59,27 @@ def command(path: Path | None, form: str) -> None:
 
 
 def _cap(run: Metrics) -> float | None:
+    """Return the lower of the run's own cap and its reservation, or None if it has neither."""
     return min(filter(None, (run.max_cost_usd, run.reserved_usd)), default=None)
 
 
 def _fields(run: Metrics) -> dict[str, Any]:
-    fields = {name: getattr(run, name) for name in _AS_THEY_ARE}
+    fields = {name: getattr(run, name) for name in _COPIED_FIELDS}
     return fields | {"max_cost_usd": _cap(run), "started_at": timestamp(run.started_at)}
 
 
 def _cells(run: Metrics) -> list[str]:
-    agent = run.agent + (f" (inside {run.outer_run_id})" if run.outer_run_id else "")
+    agent = run.agent
+    if run.outer_run_id:
+        agent += f" (inside {run.outer_run_id})"
+    if run.stopped_by:
+        agent += " (stopping)"
+    cap = _cap(run)
     return [
         run.run_id,
-        agent + (" (stopping)" if run.stopped_by else ""),
-        words.spend(run.spend_usd, run.cost_source, 0),
-        dollars(cap) if (cap := _cap(run)) else "-",
+        agent,
+        words.spend(run.spend_usd, run.cost_source, unconfirmed_usd=0),
+        dollars(cap) if cap else "-",
         dollars(run.usd_per_minute),
         ", ".join(f"{key}={value}" for key, value in run.labels.items()) or "-",
         run.host or "-",

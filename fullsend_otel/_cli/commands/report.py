@@ -1,3 +1,5 @@
+"""`fullsend-otel report`: sums up many runs, from their directories or a shared budget's store."""
+
 from __future__ import annotations
 
 import re
@@ -37,6 +39,7 @@ def _groupings(
 
 
 def _keys(by: str) -> tuple[str, ...]:
+    """Split one `--by` into its keys, without repeats."""
     keys: list[str] = []
     for key in valid_unicode(by).split(","):
         if key in GROUPINGS or (key.startswith(LABEL) and key != LABEL):
@@ -51,6 +54,7 @@ def _keys(by: str) -> tuple[str, ...]:
 
 
 def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> datetime | None:
+    """Parse an age such as `7d`, or an ISO date or time. The default zone is UTC."""
     if given is None:
         return None
     try:
@@ -134,11 +138,11 @@ def command(
     with SpooledTemporaryFile(_BYTES_IN_MEMORY) as report:
         folders = folders or (default_output_dir(),)
         try:
-            with (
-                _from_store(budgets, selection, by)
-                if budgets
-                else _from_directories(folders, form == "json", selection, by)
-            ) as summary:
+            if budgets:
+                source = _from_store(budgets, selection, by)
+            else:
+                source = _from_directories(folders, selection, by, whole_metrics=form == "json")
+            with source as summary:
                 for label in summary.missing_labels():
                     log.warning(f"no run has the label {label}")
                 for text in _render(summary, form, to_terminal=not output and sys.stdout.isatty()):
@@ -160,10 +164,11 @@ def command(
 @contextmanager
 def _from_directories(
     folders: tuple[Path, ...],
-    whole_metrics: bool,
     selection: Selection,
     by: list[tuple[str, ...]],
+    whole_metrics: bool,
 ) -> Iterator[Summary]:
+    """Yield a summary of the runs in `folders`, which are read into a temporary database."""
     scratch = Scratch(whole_metrics)
     with closing(scratch.db):
         unreadable = scratch.read(with_progress(find_runs(folders), "reading runs"))
@@ -174,6 +179,7 @@ def _from_directories(
 
 @contextmanager
 def _from_store(path: Path, selection: Selection, by: list[tuple[str, ...]]) -> Iterator[Summary]:
+    """Yield a summary of the runs in the store of the shared budgets file at `path`."""
     import sqlalchemy as sa
 
     from fullsend_otel._cli.budget_store import open_budgets
@@ -189,6 +195,7 @@ def _from_store(path: Path, selection: Selection, by: list[tuple[str, ...]]) -> 
 
 
 def _render(summary: Summary, form: str, to_terminal: bool) -> Iterable[str]:
+    """Return the report in the format `form`, in pieces. Heavy renderers load only if used."""
     if form == "html":
         from fullsend_otel._reports import page
 

@@ -1,3 +1,5 @@
+"""`fullsend-otel resume`: starts a stopped run's saved command again, with a new cap."""
+
 from __future__ import annotations
 
 import os
@@ -36,28 +38,40 @@ def command(run: str, usd: float, output_dir: Path | None) -> None:
     with refusing_bad_configuration():
         require_a_person("resume")
         stopped = look_up_anywhere(run, output_dir)
-        stopped = stopped if run else outermost(stopped)
-        earlier, run_dir = stopped.summary, stopped.directory.path.absolute()
+        if not run:
+            stopped = outermost(stopped)
+        earlier = stopped.summary
+        run_dir = stopped.directory.path.absolute()
         stored = _claim(stopped)
-    is_floor = earlier.job_spend_is_floor or earlier.cost_source == "unknown"
-    ids = earlier.run_id, earlier.trace_id, stored.root_span_id
-    resumed = Resumed(*ids, earlier.job_spend_usd, is_floor)
+    resumed = Resumed(
+        run_id=earlier.run_id,
+        trace_id=earlier.trace_id,
+        span_id=stored.root_span_id,
+        job_spend_usd=earlier.job_spend_usd,
+        job_spend_is_floor=earlier.job_spend_is_floor or earlier.cost_source == "unknown",
+    )
     arguments = [*stored.flags, f"--max-cost-usd={usd!r}", "--", *stored.argv]
-    resumption = Resumption(resumed, stored.session, stored.store)
+    resumption = Resumption(of=resumed, session=stored.session, store=stored.store)
     try:
         with run_command.command.make_context("run", arguments, obj=resumption) as ctx:
             run_command.command.invoke(ctx)
     finally:
-        # A run that failed before it spent, as for want of a key, has not used its turn up.
+        # If the new run failed before it spent, as for want of a key, `resume` may be tried again.
         new = resumption.result
-        went_on = new and (new.spend_usd or new.outcome != "failed") and new.run_id
+        resumed_as = ""
+        if new and (new.spend_usd or new.outcome != "failed"):
+            resumed_as = new.run_id
         with suppress(OSError):
-            stopped_command.settle_claim(run_dir, went_on or "")
+            stopped_command.settle_claim(run_dir, resumed_as)
 
 
 def _claim(run: LoadedRun) -> stopped_command.StoppedCommand:
-    """Also changes to the run's working directory."""
-    summary, run_dir = run.summary, run.directory.path.absolute()
+    """Claim the right to resume `run`, change to its working directory, and return its command.
+
+    Raises `ConfigError` if it cannot be resumed, or has been already.
+    """
+    summary = run.summary
+    run_dir = run.directory.path.absolute()
     try:
         if run.directory.is_alive():
             raise DamagedRun("it is still running")
@@ -68,7 +82,7 @@ def _claim(run: LoadedRun) -> stopped_command.StoppedCommand:
         os.chdir(stored.directory)
         stopped_command.claim(run_dir)
     except FileExistsError:
-        cause = f"it has been resumed{later and f' as {later}'}"
+        cause = f"it has been resumed as {later}" if later else "it has been resumed"
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}"
     except DamagedRun as error:

@@ -1,3 +1,5 @@
+"""`fullsend-otel run`: turns its flags into a run of an agent or of fullsend, and sums it up."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -37,6 +39,8 @@ _NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
 
 
 class _Run(click.Command):
+    """A command that also gets its flags as typed, in `own_flags`, to save them for `resume`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         typed = list(args)
         rest = super().parse_args(ctx, args)
@@ -180,8 +184,9 @@ def command(
         given = {key: value for key, value in arguments.items() if value is not None}
         if given["proxy_hosts"] and not given.setdefault("proxy", True):
             raise ConfigError("--proxy-host needs the proxy; leave out --no-proxy")
-        loaded, name = None, "agent" if agent.refusal else PurePath(argv[0]).name
+        name = "agent" if agent.refusal else PurePath(argv[0]).name
         arguments = {"name": name} | given
+        loaded = None
         if harness:
             from fullsend_otel._config.harness import load_harness
 
@@ -190,23 +195,27 @@ def command(
         fullsend = fullsend_run(argv)
         if fullsend and (validate is not None or feedback or retry_command or stuck_limit):
             own = fullsend.run_arguments(given, loaded)
-            # A retry command may be any agent, which needs the usual cap.
-            arguments |= {"name": own["name"]} if retry_command else own
+            if retry_command:  # It may be any agent, which needs the usual cap.
+                arguments["name"] = own["name"]
+            else:
+                arguments |= own
             hard_cap = arguments.get("hard_cap", True)
             agent.argv = fullsend.as_inner_run(hard_cap, given.get("output_dir"))
             agent.is_a_run = True
             fullsend = None
         elif fullsend:
-            arguments, loaded = fullsend.run_arguments(given, loaded), None
+            arguments = fullsend.run_arguments(given, loaded)
+            loaded = None  # fullsend runs its harness's validation itself.
         if validate_timeout_minutes is None:
             validate_timeout_minutes = arguments.get("timeout_minutes") or _VALIDATE_TIMEOUT_MINUTES
         validation = _validation(validate, validate_timeout_minutes, feedback, loaded)
-        proxy, hosts = arguments.pop("proxy", None), arguments.pop("proxy_hosts")
+        proxy = arguments.pop("proxy", None)
+        hosts = arguments.pop("proxy_hosts")
         options = read_options(arguments)
         options.stops_loops = bool(stuck_limit)
         if resumption:
             resumption.apply(options, agent)
-        _choose_account(options, agent, proxy, hosts)
+        _choose_proxy(options, agent, proxy, hosts)
         if not options.limits.max_cost_usd and any(
             word.partition("=")[0] == "--max-cost-usd" for word in argv
         ):
@@ -227,7 +236,7 @@ def command(
     try:
         status = runner.run()
     except ProxyError as error:
-        log.error(_no_proxy(error))
+        log.error(_proxy_failure_message(error))
         runner.flush()
         raise SystemExit(2) from None
     if resumption:
@@ -239,10 +248,10 @@ def command(
     raise SystemExit(status)
 
 
-def _choose_account(
+def _choose_proxy(
     options: Options, agent: Agent, wants_proxy: bool | None, hosts: Sequence[str]
 ) -> None:
-    """Give the run a proxy, unless the agent's output is to be the account of its spend."""
+    """Give the run a proxy, unless its spend is to be counted from the agent's output alone."""
     outer_run = inherited_terms()
     is_limited_outside = bool(outer_run and outer_run.has_hard_limit)
     if mode := agent.background_mode:
@@ -264,11 +273,11 @@ def _choose_account(
         options.proxy = ProxySettings(hosts, os.environ, agent.argv, agent.retry_argv)
     except ProxyError as error:
         if not options.proxy_is_optional:
-            raise ConfigError(_no_proxy(error)) from None
+            raise ConfigError(_proxy_failure_message(error)) from None
         options.proxy_fault = str(error)
 
 
-def _no_proxy(error: ProxyError) -> str:
+def _proxy_failure_message(error: ProxyError) -> str:
     return (
         f"the agent is not started, as its model requests cannot be read: {error}. With "
         "--no-proxy it runs, and only the usage that it prints is counted"
@@ -281,12 +290,16 @@ def _agent(argv: tuple[str, ...], retry_command: str | None, progress: bool, qui
     if progress and quiet:
         raise ConfigError("--progress shows what --quiet hides; give one of them")
     retry_argv = ("/bin/sh", "-c", retry_command) if retry_command else ()
-    display: Display = "progress" if progress else "quiet" if quiet else "raw"
-    return Agent(argv, retry_argv, display, _slip_in(argv[0]))
+    display: Display = "raw"
+    if progress:
+        display = "progress"
+    elif quiet:
+        display = "quiet"
+    return Agent(argv, retry_argv=retry_argv, display=display, refusal=_mistake_in(argv[0]))
 
 
-def _slip_in(program: str) -> str:
-    """Advice, if the command's first word is no program and may hold a secret."""
+def _mistake_in(program: str) -> str:
+    """Return advice if the command's first word is no program and may hold a secret, or else ""."""
     if not re.search(r"[=\s]|^sk-", program) or shutil.which(program) or os.path.lexists(program):
         return ""
     if re.match(r"\w+=", program):
@@ -305,14 +318,16 @@ def _github_step() -> GitHubStep | None:
 def _validation(
     shell_command: str | None, minutes: float, feedback: bool | None, harness: Harness | None
 ) -> Validation | None:
-    append = bool(harness and harness.feedback) if feedback is None else feedback
+    """Return the check of the agent's work: `--validate`, or else the harness's script, if any."""
+    gives_feedback = bool(harness and harness.feedback) if feedback is None else feedback
     env = {"TARGET_REPO_DIR": os.getcwd()} if harness else {}
     if harness and harness.schema:
         env["FULLSEND_OUTPUT_SCHEMA"] = str(harness.schema)
     if shell_command is not None:
         if not shell_command.strip():
             raise ConfigError("--validate is empty, so any work would pass it")
-        return Validation(["/bin/sh", "-c", shell_command], minutes, append, env)
+        argv = ["/bin/sh", "-c", shell_command]
+        return Validation(argv, timeout_minutes=minutes, feedback=gives_feedback, env=env)
     if harness and harness.remote_script:
         raise ConfigError(
             f"{harness.path}: validation_loop.script comes from a remote base, and is never run; "
@@ -324,13 +339,15 @@ def _validation(
                 f"{harness.path}: validation_loop.script {harness.script} is not an executable "
                 "file; correct it, or give --validate"
             )
-        return Validation([str(harness.script)], minutes, append, env)
+        argv = [str(harness.script)]
+        return Validation(argv, timeout_minutes=minutes, feedback=gives_feedback, env=env)
     if feedback:
         raise ConfigError("--feedback needs --validate, whose output it passes on")
     return None
 
 
 def _summarise(run: LiveRun, resume_command: str) -> None:
+    """Log how the run ended, where its files are, and how to go on with it."""
     result = run.result
     if resume_command and result.stop_reason == "max_cost_usd" and not run.state.advice:
         result = dataclasses.replace(result, next_step="")  # The usual advice is to start again.
@@ -339,7 +356,7 @@ def _summarise(run: LiveRun, resume_command: str) -> None:
         lines.insert(2, f"largest cause: {result.largest_cause}")
     for line in lines:
         log.info(line)
-    trace = result.run_dir and result.run_dir / TELEMETRY
+    trace = result.run_dir / TELEMETRY if result.run_dir else None
     if trace and trace.exists():
         log.info(f"trace: {result.trace_id} in {trace}")
     elif result.run_dir:

@@ -1,3 +1,5 @@
+"""`fullsend-otel send`: recovers killed runs, and exports what no collector has accepted."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -34,7 +36,8 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
       OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4318 fullsend-otel send
     """
     log_to()
-    endpoint, no_endpoint = None, "set OTEL_EXPORTER_OTLP_ENDPOINT, and leave export on"
+    endpoint = None
+    no_endpoint = "set OTEL_EXPORTER_OTLP_ENDPOINT, and leave export on"
     try:
         endpoint = endpoint_from_environment()
     except EndpointError as error:
@@ -42,14 +45,19 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
     sender = Sender(endpoint, timeout)
     for directory in find_runs(folders or [default_output_dir()]):
         sender.send(directory)
-    log.info(
-        f"delivered {plural(sender.delivered, 'run')}, recovered {sender.recovered}"
-        + (f", had spans of {sender.rejected} rejected" if sender.rejected else "")
-        + (f", booked {sender.booked}" if sender.booked else "")
-        + (f", left {sender.running} still running" if sender.running else "")
-    )
+    summary = f"delivered {plural(sender.delivered, 'run')}, recovered {sender.recovered}"
+    if sender.rejected:
+        summary += f", had spans of {sender.rejected} rejected"
+    if sender.booked:
+        summary += f", booked {sender.booked}"
+    if sender.running:
+        summary += f", left {sender.running} still running"
+    log.info(summary)
     if sender.remaining:
-        cause = sender.gave_up and f"gave up on {endpoint and endpoint.address}: {sender.gave_up}"
-        cause = cause if endpoint else no_endpoint
-        log.error(f"{plural(sender.remaining, 'run')} not delivered" + (cause and f"; {cause}"))
+        problem = f"{plural(sender.remaining, 'run')} not delivered"
+        if not endpoint:
+            problem += f"; {no_endpoint}"
+        elif sender.gave_up:
+            problem += f"; gave up on {endpoint.address}: {sender.gave_up}"
+        log.error(problem)
     raise SystemExit(1 if sender.remaining or sender.rejected else 0)

@@ -1,3 +1,5 @@
+"""`fullsend-otel show`: explains one run's cost, and draws the run as a tree."""
+
 from __future__ import annotations
 
 from contextlib import suppress
@@ -32,6 +34,7 @@ def command(run: str, output_dir: Path | None, form: str) -> None:
     log_to()
     with refusing_bad_configuration():
         chosen = look_up_anywhere(run, output_dir)
-    with suppress(ConfigError):  # The outer run may be in another folder.
-        chosen = chosen if run else outermost(chosen)
+    if not run:
+        with suppress(ConfigError):  # The outer run may be in another folder.
+            chosen = outermost(chosen)
     deliver(tree.render_json(chosen) if form == "json" else tree.render(chosen))

@@ -1,3 +1,5 @@
+"""`fullsend-otel stop`: asks live runs to stop, on this machine or through the budget store."""
+
 from __future__ import annotations
 
 import time
@@ -17,7 +19,7 @@ from fullsend_otel._log import log
 from fullsend_otel._stores import inbox
 from fullsend_otel._stores.metrics import Metrics
 
-_PATIENCE_SECONDS = 15
+_ANSWER_TIMEOUT_SECONDS = 15
 
 
 @click.command("stop")
@@ -68,26 +70,29 @@ def command(
 def _choose(
     runs: Sequence[Metrics], names: Sequence[str], labels: Mapping[str, str]
 ) -> tuple[dict[str, Metrics], list[str]]:
-    """The runs by their ids, and a message for each thing that chose none."""
+    """Return the chosen runs by id, and a message for each selector that chose no run."""
     chosen, missed = [], []
     for name in names:
-        if len(named := [run for run in runs if run.run_id.startswith(name)]) == 1:
+        named = [run for run in runs if run.run_id.startswith(name)]
+        if len(named) == 1:
             chosen += named
         else:
             missed.append(f"{len(named) or 'no'} live runs have an id that starts with {name}")
     if labels:
-        labelled = [run for run in runs if _has(run, labels)]
+        labelled = [run for run in runs if _has_labels(run, labels)]
         chosen += labelled
-        missed += [] if labelled else ["no live run has those labels"]
+        if not labelled:
+            missed.append("no live run has those labels")
     return {run.run_id: run for run in chosen}, missed
 
 
-def _has(run: Metrics, labels: Mapping[str, str]) -> bool:
+def _has_labels(run: Metrics, labels: Mapping[str, str]) -> bool:
     own = {"agent": run.agent, "work_item": run.work_item_id} | run.labels
     return labels.items() <= own.items()
 
 
 def _post(run_dir: Path, order: Order) -> None:
+    """Leave the stop request in the inbox of a run on this machine."""
     try:
         inbox.post(run_dir, {"stop": msgspec.to_builtins(order)})
     except OSError as error:
@@ -95,8 +100,8 @@ def _post(run_dir: Path, order: Order) -> None:
 
 
 def _wait_for_answers(run_ids: set[str], running: Callable[[], list[Metrics]]) -> set[str]:
-    """Returns the runs that have neither ended nor said that they are stopping."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Wait for the runs to end or to say that they are stopping, and return those that do not."""
+    deadline = time.monotonic() + _ANSWER_TIMEOUT_SECONDS
     while run_ids and time.monotonic() < deadline:
         time.sleep(0.2)
         run_ids &= {run.run_id for run in running() if not run.stopped_by}
