@@ -6,5 +6,6 @@ from typing import Any
 
 
 def drop_oldest(entries: dict[Any, Any], keep: int) -> None:
+    """Delete the entries that were inserted first, until at most `keep` are left."""
     while len(entries) > keep:
         del entries[next(iter(entries))]

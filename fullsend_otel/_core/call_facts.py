@@ -23,8 +23,10 @@ from fullsend_otel._core.usage import (
 
 _REMEMBERED_CONVERSATIONS = 1000
 # Providers cache nothing shorter, and cache in blocks, so a hit may leave a little out.
-_LEAST_MISS_TOKENS, _LEAST_MISS_SHARE = 1024, 0.1
-_CACHE_SECONDS, _LONG_CACHE_SECONDS = 300, 3600
+_LEAST_MISS_TOKENS = 1024
+_LEAST_MISS_SHARE = 0.1
+_CACHE_SECONDS = 300
+_LONG_CACHE_SECONDS = 3600
 # A prompt that shrinks below this share has been compacted, and has lost its tool results.
 _COMPACTED_SHARE = 0.9
 # Usual for code and logs.
@@ -33,6 +35,8 @@ _LEAST_RESULT_TOKENS = 500
 
 
 class CacheMiss(Struct, gc=False):
+    """Tokens of a prompt that should have been read from the provider's cache, and were not."""
+
     # What it cost beyond a hit.
     extra_usd: float
     tokens: int
@@ -41,26 +45,32 @@ class CacheMiss(Struct, gc=False):
 
 
 class ToolResult(Struct, gc=False):
+    """The size of a tool's result in a prompt. Its tokens are an estimate."""
+
     tool: str
     bytes: int
     tokens: int
 
 
 class CallFacts(Struct, gc=False):
+    """What explains one model call's cost: its kinds of token, cache miss and tool results."""
+
     tokens: Tokens
     spend_usd: float
     usd_by_kind: Mapping[str, float]
     failed: bool = False
-    # From 1, or 0 if it is not known.
+    # The number of its conversation, from 1, or 0 if that is not known.
     conversation: int = 0
-    # Its type and number.
+    # The type and number of the subagent that made it, if one did.
     subagent: str = ""
     miss: CacheMiss | None = None
-    # The large ones that it is the first to carry.
+    # The large tool results that it is the first to carry.
     results: Sequence[ToolResult] = ()
 
 
 class _Conversation(Struct):
+    """A conversation as of its last call, with which the next call is compared."""
+
     number: int
     subagent: str
     last: Call
@@ -71,6 +81,8 @@ class _Conversation(Struct):
 
 
 class CallReader:
+    """Follows a run's calls through their conversations, and gives the facts of each."""
+
     def __init__(self, price_of: PriceOf) -> None:
         self._price_of = price_of
         # By their keys, and by the id of their last reply.
@@ -81,18 +93,22 @@ class CallReader:
         self._read: dict[str, Usage] = {}
 
     def read(self, call: Call) -> CallFacts:
+        """Return the facts of the next call. Calls must come in the order that they were made."""
         request, usage = call.request, call.usage
         price = self._price_of(call.model, request.billing)
         priced = replace(request, tokens=usage.tokens, summed=call.remainder)
         by_kind = price.by_token_kind(priced, usage.spend_usd) if price else {}
-        facts = CallFacts(usage.tokens, usage.spend_usd, by_kind, bool(request.error))
+        facts = CallFacts(usage.tokens, usage.spend_usd, by_kind, failed=bool(request.error))
         add_usage(self._read, call.model, usage)
         if request.context and usage.tokens.prompt and not call.remainder:
             self._follow(facts, call, request.context, price)
         return facts
 
     def unread_by_kind(self, models: Mapping[str, Usage]) -> Counter[str]:
-        """Of what these totals have beyond the calls, such as an inner run's usage."""
+        """Return the dollars, by kind of token, that `models` have beyond the calls read.
+
+        An inner run's usage is one such case.
+        """
         by_kind: Counter[str] = Counter()
         for model, usage in models.items():
             read = self._read.get(model, NO_USAGE)
@@ -102,9 +118,11 @@ class CallReader:
         return by_kind
 
     def _follow(self, facts: CallFacts, call: Call, context: Context, price: Price | None) -> None:
-        tokens, known = call.usage.tokens, self._conversations
+        """Fill in the facts that come from comparing a call with its conversation's last one."""
+        tokens = call.usage.tokens
+        known = self._conversations
         before = known.pop(context.follows or context.conversation, None)
-        if before and not _goes_on(before, context, tokens):
+        if before and not _continues(before, context, tokens):
             before = None
         if before and price:
             facts.miss = _miss(before, call, context, price)
@@ -112,43 +130,62 @@ class CallReader:
             facts.conversation = before.number
             facts.results = _results(context, tokens, before.last.usage.tokens)
         else:
-            facts.conversation = self._numbered = self._numbered + 1
+            self._numbered += 1
+            facts.conversation = self._numbered
         facts.subagent = before.subagent if before else self._name(context, facts.conversation)
 
         # Where a write to the cache costs extra, only what the client asks for is written.
         is_asked_for = price and price.base.cache_write > price.base.input
         cached = tokens.cache_read + tokens.cache_write if is_asked_for else tokens.prompt
-        seconds = _LONG_CACHE_SECONDS if tokens.cache_write_1h else _CACHE_SECONDS
-        seconds = before.cache_seconds if before and not tokens.cache_write else seconds
-        now = _Conversation(facts.conversation, facts.subagent, call, context, cached, seconds)
-        for key in (context.conversation, call.request.sent and call.request.id):
-            if key:
-                known[key] = now
+        if before and not tokens.cache_write:
+            seconds = before.cache_seconds
+        elif tokens.cache_write_1h:
+            seconds = _LONG_CACHE_SECONDS
+        else:
+            seconds = _CACHE_SECONDS
+        now = _Conversation(
+            number=facts.conversation,
+            subagent=facts.subagent,
+            last=call,
+            context=context,
+            cached=cached,
+            cache_seconds=seconds,
+        )
+        if context.conversation:
+            known[context.conversation] = now
+        if call.request.sent and call.request.id:
+            known[call.request.id] = now
         drop_oldest(known, _REMEMBERED_CONVERSATIONS)
 
     def _name(self, context: Context, conversation: int) -> str:
+        """Return the subagent's type and number, such as "Explore 2", or "" for the main agent."""
         if not (context.subagent_id or context.subagent_type):
             return ""
-        key, kind = context.subagent_id or f"{conversation}", context.subagent_type or "subagent"
+        key = context.subagent_id or f"{conversation}"
+        kind = context.subagent_type or "subagent"
         if key not in self._subagents:
             self._of_type[kind] += 1
             self._subagents[key] = f"{kind} {self._of_type[kind]}"
         return self._subagents[key]
 
 
-def _goes_on(before: _Conversation, context: Context, tokens: Tokens) -> bool:
-    """A new try at the same task, or a batch of like requests, begins with the same words."""
+def _continues(before: _Conversation, context: Context, tokens: Tokens) -> bool:
+    """Return whether a request continues the conversation `before`, which has the same key.
+
+    The key is not enough: a new try at the same task, or a batch of like requests, begins with the
+    same words.
+    """
     if context.messages:
         return bool(context.follows) or context.messages > before.context.messages
     return tokens.prompt >= before.last.usage.tokens.prompt
 
 
 def _miss(before: _Conversation, call: Call, context: Context, price: Price) -> CacheMiss | None:
+    """Return the call's cache miss and its likely cause, if it had one that cost extra."""
     tokens = call.usage.tokens
     expected = min(before.cached, tokens.prompt)
-    if (lost := expected - tokens.cache_read) < max(
-        _LEAST_MISS_TOKENS, expected * _LEAST_MISS_SHARE
-    ):
+    lost = expected - tokens.cache_read
+    if lost < max(_LEAST_MISS_TOKENS, expected * _LEAST_MISS_SHARE):
         return None
     written = max(0, tokens.cache_write - lost)
     plain = tokens.prompt - expected - written
@@ -163,15 +200,21 @@ def _miss(before: _Conversation, call: Call, context: Context, price: Price) -> 
         "pause": sent_ns - before.last.end_ns > before.cache_seconds * 1e9,
     }
     cause = next((cause for cause, holds in causes.items() if holds), "unknown")
-    return CacheMiss(min(extra_usd, call.usage.spend_usd), lost, cause) if extra_usd > 0 else None
+    if extra_usd > 0:
+        return CacheMiss(extra_usd=min(extra_usd, call.usage.spend_usd), tokens=lost, cause=cause)
+    return None
 
 
 def _results(context: Context, tokens: Tokens, before: Tokens) -> list[ToolResult]:
-    """The prompt has grown by the results and the last reply, some of which may not be kept."""
-    size, growth = sum(size for _, size in context.results), tokens.prompt - before.prompt
+    """Return the large tool results that are new in a prompt, with their tokens estimated.
+
+    The prompt has grown by the results and the last reply, some of which may not be kept.
+    """
+    size = sum(part for _, part in context.results)
+    growth = tokens.prompt - before.prompt
     together = min(size, growth, max(growth - before.output, size / _BYTES_TO_A_TOKEN))
     results = (
-        ToolResult(tool, part, round(together * part / size))
+        ToolResult(tool, bytes=part, tokens=round(together * part / size))
         for tool, part in context.results
         if part
     )

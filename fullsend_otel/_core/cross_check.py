@@ -37,7 +37,8 @@ class CrossCheck:
         # The models that the wire's requests asked for, or that answered them.
         self._wire_models: set[str] = set()
         # The last printed total, and how much it has grown while the wire saw no request.
-        self._total_usd = self._idle_growth_usd = 0.0
+        self._total_usd = 0.0
+        self._idle_growth_usd = 0.0
         self._wire_was_idle = False
         # The output's requests whose ids no reply on the wire had, and their sum by model.
         self._unmatched: dict[str, tuple[str, Usage]] = {}
@@ -46,7 +47,8 @@ class CrossCheck:
     def note_request(self, call: Call, is_on_the_wire: bool) -> None:
         """Take in a request of the output. It may be noted again, as more is learnt of it."""
         if earlier := self._unmatched.pop(call.request.id, None):
-            add_usage(self._unmatched_models, earlier[0], NO_USAGE - earlier[1])
+            model, usage = earlier
+            add_usage(self._unmatched_models, model, NO_USAGE - usage)
         if is_on_the_wire:
             self._has_a_match = True
         elif call.request.has_providers_id:
@@ -56,9 +58,12 @@ class CrossCheck:
 
     def begin(self, output: Models, total_usd: float) -> None:
         """Take in what the output has shown when the first request comes to the wire."""
-        self._before_the_wire, self._total_usd, self._has_begun = output, total_usd, True
+        self._before_the_wire = output
+        self._total_usd = total_usd
+        self._has_begun = True
 
     def note_wire_request(self, request: Request) -> None:
+        """Take in a request that was seen on the wire, and the models that it names."""
         self._wire_was_idle = False
         if sent := request.sent:
             self._wire_models.update(filter(None, (sent.asked_model, sent.answering_model)))
@@ -67,12 +72,14 @@ class CrossCheck:
         """Take in a running total that a program has printed."""
         if self._wire_was_idle:
             self._idle_growth_usd += max(0.0, total_usd - self._total_usd)
-        self._total_usd, self._wire_was_idle = total_usd, self._has_begun
+        self._total_usd = total_usd
+        self._wire_was_idle = self._has_begun
 
     def missed(self, output: Models, wire: Models, default_model: str) -> Models:
-        """The most that the wire can be shown to have missed. No request may be in flight.
+        """Return the most usage that the wire can be shown to have missed.
 
-        `default_model` is the name that the output's requests got if they gave none.
+        No request may be in flight. `default_model` is the name that the output's requests got if
+        they gave none.
         """
         findings = [self._before_the_wire]
         # A total can be printed late, so its growth counts only as far as it is above the wire.
@@ -90,7 +97,7 @@ class CrossCheck:
         return bool(self._unmatched) and not self.ids_are_in_doubt
 
     def _by_totals(self, output: Models, wire: Models, default_model: str) -> Models:
-        """All that the output shows of other models, and its extra tokens of the wire's own."""
+        """Return all that the output shows of other models, and its extra tokens of the wire's."""
         if not wire or (self._has_unknown_ids and not self._has_a_match):
             return output  # The two have no work in common.
         other_models = {
@@ -102,7 +109,7 @@ class CrossCheck:
         return {**other_models, **self._by_tokens(rest, wire)}
 
     def _is_other_model(self, model: str, wire: Models) -> bool:
-        """Whether this is a listed model that differs in name and price from all on the wire."""
+        """Return whether this is a listed model, unlike all on the wire in name and price."""
         if model in wire or not (price := self._price_of(model, STANDARD)):
             return False
         for name in {*wire, *self._wire_models}:
@@ -112,6 +119,7 @@ class CrossCheck:
         return True
 
     def _by_tokens(self, output: Models, wire: Models) -> Models:
+        """Return, by model, the output's usage for the tokens that it has beyond the wire's."""
         if _tokens(output).total <= _tokens(wire).total:
             return {}
         # The two may have different names for one model, as behind an alias.
@@ -127,7 +135,7 @@ class CrossCheck:
         return missed
 
     def _part_of(self, model: str, usage: Usage, tokens: Tokens) -> Usage:
-        """Those tokens of `usage`, with their share of its cost."""
+        """Return those `tokens` of `usage`, with their share of its cost."""
         price = self._price_of(model, STANDARD) or CAUTIOUS
         whole = price.of_tokens(usage.tokens, summed=True)
         share = price.of_tokens(tokens, summed=True) / whole if whole else 0.0

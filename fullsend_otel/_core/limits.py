@@ -17,11 +17,12 @@ _NUMBER = float | Real | Decimal
 
 
 def reached(total: float, cap: float) -> bool:
+    """Return whether `total` has reached `cap`, allowing for floating-point rounding."""
     return total >= cap * (1 - _TOLERANCE)
 
 
 def amount(name: str, value: object, error: type[ValueError] = ConfigError) -> float:
-    """`value` as a finite float that is not negative."""
+    """Return `value` as a finite float that is not negative, or raise `error` about `name`."""
     if isinstance(value, bool) or not isinstance(value, _NUMBER):
         raise error(f"{name} must be a number, not {type(value).__name__}")
     try:
@@ -34,6 +35,7 @@ def amount(name: str, value: object, error: type[ValueError] = ConfigError) -> f
 
 
 def whole(name: str, value: object, error: type[ValueError] = ConfigError, least: int = 0) -> int:
+    """Return `value` as an int from `least` to 2**53, or raise `error` about `name`."""
     if isinstance(value, bool) or not isinstance(value, int | Integral):
         raise error(f"{name} must be a whole number, not {type(value).__name__}")
     if int(value) < least:
@@ -44,7 +46,10 @@ def whole(name: str, value: object, error: type[ValueError] = ConfigError, least
 
 
 class Limits(Struct, frozen=True, omit_defaults=True):
-    """A limit's name is also the `stop_reason` that it gives. Zero is unlimited."""
+    """The limits of one run. Zero is unlimited.
+
+    A limit's name is also the `stop_reason` that it gives.
+    """
 
     max_cost_usd: float = 0.0
     max_tokens: int = 0
@@ -59,26 +64,31 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
     @property
     def dollar_cap(self) -> float:
+        """The lower of the run's own cap and its share of the shared budgets, or 0 for none."""
         own, shared = self.max_cost_usd, self.shared_budget
-        return min(own, shared) if own and shared else own or shared or 0.0
+        if own and shared:
+            return min(own, shared)
+        return own or shared or 0.0
 
     @property
     def watch_dollars(self) -> bool:
+        """Whether there is a dollar cap that acts during an iteration."""
         return self.hard_cap and bool(self.dollar_cap)
 
     @property
     def counts_estimates(self) -> str:
-        """The dollar limit, if any, that tokens with no price would slip past."""
+        """The name of the dollar limit, if any, that tokens with no price would slip past."""
         if self.hard_cap and self.max_cost_usd:
             return "max_cost_usd"
         return "" if self.shared_budget is None else "shared_budget"
 
     @property
     def act_in_flight(self) -> bool:
+        """Whether any limit on usage acts during an iteration, and not only between two."""
         return self.hard_cap and bool(self.meters(Usage()))
 
     def meters(self, usage: Usage) -> list[tuple[str, float, float]]:
-        """The name, the use and the size of every limit that is set."""
+        """Return the name, the amount used and the size of each limit on usage that is set."""
         meters: list[tuple[str, float, float]] = []
         if self.max_cost_usd:
             meters.append(("max_cost_usd", usage.spend_usd, self.max_cost_usd))
@@ -93,6 +103,7 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return meters
 
     def hit(self, usage: Usage) -> list[str]:
+        """Return the names of the limits that `usage` has reached, dollar limits first."""
         names = [
             name
             for name, used, limit in self.meters(usage)
@@ -104,19 +115,23 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return names
 
     def held(self, usage: Usage) -> list[tuple[str, float, float]]:
-        """The meters whose limits hold before each request on the wire."""
+        """Return those of `meters` that are checked before each request on the wire.
+
+        With a hard cap that is all of them. Otherwise it is only the shared budget.
+        """
         return [each for each in self.meters(usage) if self.hard_cap or each[0] == "shared_budget"]
 
     def passed_by(self, usage: Usage, more: Usage) -> str:
-        """The first held limit that is reached already, or that `more` would pass."""
-        for (name, used, limit), (_, then, _) in zip(
+        """Return the first `held` limit that `usage` has reached or `more` would pass, or ""."""
+        for (name, used, limit), (_, used_after, _) in zip(
             self.held(usage), self.held(usage + more), strict=True
         ):
-            if reached(used, limit) or not reached(limit, then):
+            if reached(used, limit) or not reached(limit, used_after):
                 return name
         return ""
 
     def remaining_usd(self, usage: Usage) -> float | None:
+        """Return the dollars left under the tightest dollar limit, or None if there is none."""
         return min(
             (
                 0.0 if reached(used, limit) else limit - used
@@ -127,6 +142,7 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         )
 
     def near_cap(self, usage: Usage) -> bool:
+        """Return whether the spend has reached the share `warn_at` of the dollar cap."""
         cap = self.dollar_cap
         return bool(cap) and reached(usage.spend_usd, cap * self.warn_at)
 

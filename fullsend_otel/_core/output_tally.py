@@ -28,7 +28,7 @@ AMBIGUOUS_TOTAL = (
 
 
 class OutputTally:
-    """Its memory does not grow with the number of events."""
+    """The usage that one iteration's output shows. Its memory is bounded, however long that is."""
 
     def __init__(self, price_of: PriceOf) -> None:
         self.calls: list[Call] = []
@@ -36,8 +36,9 @@ class OutputTally:
         self.total_covers = False
         # The last running total.
         self.total_usd = 0.0
-        # What was reported, and what the same tokens price at.
-        self.compared = 0.0, 0.0
+        # What was reported, and what the same tokens cost at their price.
+        self.compared_reported_usd = 0.0
+        self.compared_priced_usd = 0.0
         self._price_of = price_of
         self._settled: dict[str, Usage] = {}
         # Both by batch, and then by model or by request id.
@@ -46,10 +47,12 @@ class OutputTally:
         self._turns = 0
         # What prices have changed of reported costs. A running total does not undo that.
         self._corrections_usd = 0.0
-        self._at_last_total = self._covered = NO_USAGE
+        # The usage when the last running total came, and the usage that the totals include.
+        self._at_last_total = NO_USAGE
+        self._covered = NO_USAGE
 
     def read(self, default_model: str) -> tuple[Usage, dict[str, Usage]]:
-        """The total, and its split by model."""
+        """Return the total usage, and its split by model."""
         models = self._models()
         usage = sum(models.values(), NO_USAGE)
         if self._turns:
@@ -68,7 +71,7 @@ class OutputTally:
         return usage, models
 
     def add_request(self, request: Request, call: Call) -> None:
-        """`call` is the request with its price."""
+        """Count a request, or revise a recent one with its id. `call` is the request, priced."""
         self.total_covers = False
         if earlier := self._revisable.pop((request.batch, request.id), None):
             earlier.model, earlier.usage, earlier.end_ns = call.model, call.usage, call.end_ns
@@ -83,14 +86,23 @@ class OutputTally:
             self._stop_revising(next(iter(self._revisable)))
 
     def add_report(self, report: Report, default_model: str) -> None:
+        """Replace the provisional requests of the report's batches with the agent's own totals."""
         for key in [key for key in self._revisable if key[0] in report.batches]:
             self._stop_revising(key)
         seen: dict[str, Usage] = {}
         for key in [key for key in self._awaiting_report if key[0] in report.batches]:
             add_usage(seen, key[1], self._awaiting_report.pop(key))
-        self._turns += sum(u.turns for u in seen.values()) if report.turns is None else report.turns
+        if report.turns is None:
+            self._turns += sum(usage.turns for usage in seen.values())
+        else:
+            self._turns += report.turns
 
-        shares = {model or default_model: s for model, s in report.models.items() if s[0].total}
+        # Each model's tokens and cost: as the report has them, or else as the requests did.
+        shares = {
+            model or default_model: (tokens, cost)
+            for model, (tokens, cost) in report.models.items()
+            if tokens.total
+        }
         shares = shares or {model: (u.tokens, u.estimated_usd) for model, u in seen.items()}
         shares = shares or {default_model: (NO_TOKENS, 0.0)}
         weights = [cost for _, cost in shares.values()]
@@ -103,17 +115,19 @@ class OutputTally:
                 self._settle(model, usage)
 
     def add_total(self, total: RunningTotal) -> str:
-        """Returns a warning if the total can be read in two ways.
+        """Count a running total, and return a warning if it can be read in two ways, or else "".
 
-        A program that runs an agent prints a total that includes the agent's cost. A total that
-        is too small for that is another program's, and adds to it.
+        A program that runs an agent prints a total that includes the agent's cost. A total that is
+        too small for that is another program's, and adds to it.
         """
         if not total.cost_usd:
             return ""
         now = sum(self._models().values(), NO_USAGE) - Usage(estimated_usd=self._corrections_usd)
-        since, growth = now - self._at_last_total, total.cost_usd - self.total_usd
-        self._at_last_total, self.total_usd = now, total.cost_usd
-        # Our estimate may be well off.
+        since = now - self._at_last_total
+        growth = total.cost_usd - self.total_usd
+        self._at_last_total = now
+        self.total_usd = total.cost_usd
+        # An estimate may be well off, so a third of it is enough.
         least = since.spend_usd - ROUNDING_USD if since.reported_usd else since.spend_usd / 3
         self.total_covers = total.covers_all or growth >= least
         if not self.total_covers:
@@ -123,23 +137,28 @@ class OutputTally:
         return AMBIGUOUS_TOTAL if ambiguous and not total.covers_all else ""
 
     def _settle(self, model: str, usage: Usage) -> None:
+        """Count usage that no later request or report will replace."""
         add_usage(self._settled, model, usage)
-        self._corrections_usd += usage.estimated_usd if usage.reported_usd else 0.0
+        if usage.reported_usd:
+            self._corrections_usd += usage.estimated_usd
 
     def _share(self, report: Report, model: str, tokens: Tokens, cost: float, seen: Usage) -> Usage:
+        """Return one model's part of a report. `seen` is what its requests have shown."""
         if not tokens.covers(seen.tokens):
             seen = NO_USAGE
         if report.cost_usd and not cost:
             return Usage(tokens, requests=seen.requests)  # the other models' shares pay for it
-        priced, overrules = None, False
+        priced = None
+        overrules = False
         if tokens.total and (price := self._price_of(model, report.billing)):
             priced = seen.estimated_usd + price.of_tokens(tokens.beyond(seen.tokens), summed=True)
             priced += report.web_searches.get(model, 0) * price.units.get("web_searches", 0.0)
-            overrules = price.is_own or model in report.guessed
+            overrules = bool(report.models) and (price.is_own or model in report.guessed)
             # Streamed counts lack most output, so they say nothing of a wrong report.
             if cost and report.models and model not in report.guessed:
-                self.compared = self.compared[0] + cost, self.compared[1] + priced
-        return usage_of(tokens, cost, priced, overrules and bool(report.models), seen.requests)
+                self.compared_reported_usd += cost
+                self.compared_priced_usd += priced
+        return usage_of(tokens, cost, priced, overrules, requests=seen.requests)
 
     def _models(self) -> dict[str, Usage]:
         models = dict(self._settled)
@@ -155,9 +174,10 @@ class OutputTally:
 
 
 def spread(usage: Usage, models: dict[str, Usage]) -> dict[str, Usage]:
-    """Make the models' costs add up to a total that was stated apart from them."""
+    """Return `models` with costs scaled to add up to `usage`, a total that was stated apart."""
     weights = [each.spend_usd for each in models.values()]
-    reported, estimated = split(usage.reported_usd, weights), split(usage.estimated_usd, weights)
+    reported = split(usage.reported_usd, weights)
+    estimated = split(usage.estimated_usd, weights)
     return {
         model: replace(
             each,

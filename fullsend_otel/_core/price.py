@@ -10,7 +10,7 @@ from msgspec import Struct
 from fullsend_otel._core.usage import Billing, Request, Tokens, Usage
 
 # What is held for one of a unit that has no known price. These kinds of token are dearer than text.
-_ALLOWED_USD = {
+_ASSUMED_USD = {
     "input_audio_tokens": 40e-6,
     "output_audio_tokens": 80e-6,
     "output_image_tokens": 120e-6,
@@ -18,11 +18,11 @@ _ALLOWED_USD = {
     "cache_write_12h_tokens": 12.5e-6,
     "image_generations": 0.25,
 }
-_ALLOWED_FEE = 0.03
+_ASSUMED_FEE_USD = 0.03
 
 
 class Rates(Struct, frozen=True):
-    """Dollars per million tokens."""
+    """The price of each kind of token, in dollars per million."""
 
     input: float
     output: float
@@ -32,6 +32,8 @@ class Rates(Struct, frozen=True):
 
 
 class Price(Struct, frozen=True):
+    """What one model costs: its token rates, and its prices for other units."""
+
     base: Rates
     # The rates that apply instead once a prompt is longer than some size.
     tiers: tuple[tuple[int, Rates], ...] = ()
@@ -44,6 +46,7 @@ class Price(Struct, frozen=True):
     is_own: bool = False
 
     def rates(self, prompt_tokens: int) -> Rates:
+        """Return the rates that apply to a prompt of that length."""
         rates = self.base
         for start, tier in self.tiers:
             if prompt_tokens > start:
@@ -51,7 +54,10 @@ class Price(Struct, frozen=True):
         return rates
 
     def of_tokens(self, tokens: Tokens, *, summed: bool = False) -> float:
-        """For plain text. `calculate` is too slow for every line of an agent's output."""
+        """Return the cost of `tokens` as plain text. `summed` ones are of several requests.
+
+        This avoids `calculate`, which is too slow for every line of an agent's output.
+        """
         # Many short prompts add up to a long one, but none of them paid the long-context rate.
         rates = self.base if summed or not self.tiers else self.rates(tokens.prompt)
         one_hour = min(tokens.cache_write_1h, tokens.cache_write)
@@ -64,6 +70,7 @@ class Price(Struct, frozen=True):
         ) / 1e6
 
     def of(self, request: Request) -> float:
+        """Return the cost of a request in dollars, with its special tokens and fees."""
         tokens = request.tokens
         if not (request.details or self.units):
             return self.of_tokens(tokens, summed=request.summed)
@@ -76,7 +83,7 @@ class Price(Struct, frozen=True):
         return usd
 
     def by_token_kind(self, request: Request, usd: float) -> dict[str, float]:
-        """`usd`, split as the request's price is."""
+        """Split `usd` by kind of token, in the proportions that the request has at this price."""
         tokens = request.tokens
         thinking = min(tokens.reasoning, tokens.output)
         rates = self.base if request.summed else self.rates(tokens.prompt)
@@ -98,19 +105,22 @@ class Price(Struct, frozen=True):
         return {kind: usd * part / whole for kind, part in parts.items() if part and usd > 0}
 
     def lacks(self, request: Request) -> list[str]:
-        """The units in the request that cost more than `of` can know."""
+        """Return the units in the request that cost extra, but have no known price."""
         return [
             unit
             for unit in request.details
-            if unit not in self.units and (unit in _ALLOWED_USD or not unit.endswith("_tokens"))
+            if unit not in self.units and (unit in _ASSUMED_USD or not unit.endswith("_tokens"))
         ]
 
     def allowed_for(self, unit: str) -> float:
-        """What one of a unit adds to the price of plain text, or else a stated allowance."""
-        usd = self.units.get(unit, _ALLOWED_USD.get(unit, _ALLOWED_FEE))
-        return self._surcharge(unit, usd) if unit else 0.0
+        """Return what one of a unit adds to the price of plain text, assumed if it is not known."""
+        if not unit:
+            return 0.0
+        usd = self.units.get(unit, _ASSUMED_USD.get(unit, _ASSUMED_FEE_USD))
+        return self._surcharge(unit, usd)
 
     def _surcharge(self, unit: str, usd: float) -> float:
+        """Return what one of a unit priced at `usd` adds: all of a fee, or a token's excess."""
         if not (usd and unit.endswith("_tokens")):
             return usd
         plain = self.base.output if unit.startswith("output") else self.base.input
@@ -118,6 +128,7 @@ class Price(Struct, frozen=True):
 
 
 def _listed_counts(tokens: Tokens) -> dict[str, int]:
+    """Return the counts by the price list's names, whose input includes the cached tokens."""
     return {
         "input_tokens": tokens.prompt,
         "output_tokens": tokens.output,
@@ -130,24 +141,37 @@ def _listed_counts(tokens: Tokens) -> dict[str, int]:
 
 PriceOf = Callable[[str, Billing], Price | None]
 # For a request on the wire whose model has no listed price.
-CAUTIOUS = Price(Rates(10.0, 50.0, 1.0, 12.5, 20.0), units={"web_searches": 0.01})
+CAUTIOUS = Price(
+    Rates(input=10.0, output=50.0, cache_read=1.0, cache_write=12.5, cache_write_1h=20.0),
+    units={"web_searches": 0.01},
+)
 
 
 def usage_of(
-    tokens: Tokens, reported: float | None, priced: float | None, overrules: bool, *counts: int
+    tokens: Tokens,
+    reported: float | None,
+    priced: float | None,
+    overrules: bool,
+    requests: int = 0,
+    turns: int = 0,
 ) -> Usage:
-    """A stated cost is the spend, unless the price `overrules` it. `counts` are as in `Usage`."""
+    """Make a `Usage` from a `reported` cost and the cost that the tokens are `priced` at.
+
+    The reported cost is the spend, unless there is none or the price `overrules` it.
+    """
     if reported:
         correction = priced - reported if overrules and priced is not None else 0.0
-        return Usage(tokens, reported, correction, 0, *counts)
+        return Usage(
+            tokens, reported_usd=reported, estimated_usd=correction, requests=requests, turns=turns
+        )
     # Tokens for $0 mean that the runtime has no price, not that they were free.
     if priced is None:
-        return Usage(tokens, 0.0, 0.0, tokens.total, *counts)
-    return Usage(tokens, 0.0, priced, 0, *counts)
+        return Usage(tokens, unpriced_tokens=tokens.total, requests=requests, turns=turns)
+    return Usage(tokens, estimated_usd=priced, requests=requests, turns=turns)
 
 
 def split(total: float, weights: list[float]) -> list[float]:
-    """`total` in proportion to `weights`; all to the last if there is no weight."""
+    """Split `total` in proportion to `weights`. If they are all zero, the last gets it all."""
     weight = sum(weights)
     shares = [total * (each / weight) if weight else 0.0 for each in weights[:-1]]
     rest = total - sum(shares)

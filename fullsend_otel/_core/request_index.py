@@ -15,7 +15,7 @@ _MAX_PER_KEY = 32
 
 
 class Seen(Struct, gc=False):
-    """One request."""
+    """One request, and the sources that have told of it."""
 
     sources: tuple[str, ...]
     # The number of the tally that counts it.
@@ -25,15 +25,18 @@ class Seen(Struct, gc=False):
 
     @property
     def by_agent(self) -> bool:
+        """Whether the agent made the request, and not the caller's own code."""
         return OUTPUT in self.sources or PROXY in self.sources
 
 
 class RequestIndex:
+    """Finds a run's recent requests by response id, or by their counts of tokens."""
+
     def __init__(self) -> None:
         self._seen: OrderedDict[object, list[Seen]] = OrderedDict()
 
     def find(self, source: str, request: Request, tally: int) -> Seen | None:
-        """The known request that `source` is telling of, if any."""
+        """Return the known request that `source` is telling of, if any, in tally `tally`."""
         if not (request.id or request.tokens.total):
             return None
         same_id = self._seen.get(request.id) or []
@@ -44,8 +47,8 @@ class RequestIndex:
         if source in WIRE:  # whatever its id, a request that was sent is paid for
             matches = [seen for seen in same_id if seen.tally == tally]
             if source == HTTP:  # a caller can record a stream's usage before the stream has ended
-                told = self._seen.get((_size(request), RECORD), ())
-                matches += [s for s in told if s.call and s.call.end_ns >= request.start_ns]
+                recorded = self._seen.get((_size(request), RECORD), ())
+                matches += [s for s in recorded if s.call and s.call.end_ns >= request.start_ns]
             return next((seen for seen in matches if not {*WIRE} & {*seen.sources}), None)
         # Frameworks drop or rewrite ids, so a request on the wire is also known by its size.
         candidates = [*same_id, *self._seen.get(_size(request), ())]
@@ -56,6 +59,7 @@ class RequestIndex:
         return new_to_source[0] if new_to_source else None
 
     def add(self, source: str, request: Request, seen: Seen) -> None:
+        """Remember a request by its id and, if it came from the wire or `record()`, by its size."""
         keys: list[object] = [request.id] if request.id else []
         if request.tokens.total and source in (*WIRE, RECORD):
             keys.append(_size(request) if source in WIRE else (_size(request), RECORD))
@@ -67,6 +71,7 @@ class RequestIndex:
                 self._seen.popitem(last=False)
 
     def output_told(self, request_id: str) -> bool:
+        """Return whether an agent's output has shown a request with this id."""
         return any(OUTPUT in seen.sources for seen in self._seen.get(request_id, ()))
 
 

@@ -22,10 +22,11 @@ NANO = 10**9
 # So that a 64-bit column has room for the sum of many such amounts.
 MAX_USD = 10**7
 # Less than this is what rounding leaves behind, not money to start a run on.
-_DUST = 1000
+_LEAST_USEFUL_NANOS = 1000
 
 
 def nanos(usd: float) -> int:
+    """Convert dollars to whole nanodollars, up to `MAX_USD`."""
     return round(min(usd, MAX_USD) * NANO)
 
 
@@ -37,7 +38,11 @@ class Override(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True):
-    """A limit of None is unlimited, and an empty window is all time."""
+    """One entry of the budgets file: limits on dollars and runs in each window of time.
+
+    It has an account for each set of values of its `per` keys. A limit of None is unlimited, and an
+    empty window is all time.
+    """
 
     name: str
     per: tuple[str, ...] = ()
@@ -52,15 +57,20 @@ class Budget(Struct, frozen=True):
 
     @property
     def id(self) -> str:
+        """The budget's key in the store, which depends on its name alone."""
         return digest(self.name)
 
     def for_scope(self, scope: Mapping[str, str]) -> Budget:
-        """The override that names the most keys applies, and of several such, the first."""
+        """Return the budget with the limits that apply to one account.
+
+        The override that names the most keys applies, and of several such, the first.
+        """
         matching = [each for each in self.overrides if each.scope.items() <= scope.items()]
         chosen = max(matching, key=lambda each: len(each.scope), default=Override({}, {}))
         return replace(self, overrides=(), **chosen.limits)
 
     def bounds(self, now: float) -> tuple[datetime, datetime] | None:
+        """Return the start and end, in UTC, of the window that has `now`, or None for all time."""
         if not self.window:
             return None
         hour = datetime.fromtimestamp(now, UTC).replace(minute=0, second=0, microsecond=0)
@@ -75,9 +85,13 @@ class Budget(Struct, frozen=True):
         return start, start + length
 
     def period(self, now: float) -> str:
-        """Names the current window. The limits are no part of it, so they can be edited."""
+        """Return the key of the window that has `now`.
+
+        The limits are no part of it, so they can be edited.
+        """
         bounds = self.bounds(now)
-        return digest([self.name, sorted(self.per), self.window, bounds and bounds[0].isoformat()])
+        start = bounds[0].isoformat() if bounds else None
+        return digest([self.name, sorted(self.per), self.window, start])
 
 
 class Account(Struct, frozen=True):
@@ -90,22 +104,30 @@ class Account(Struct, frozen=True):
 
     @classmethod
     def of(cls, budget: Budget, scope: Mapping[str, str], now: float) -> Account:
+        """Return the budget's account for `scope` at the time `now`, with its override applied."""
         bounds = budget.bounds(now)
         resets_at = bounds[1] if bounds else None
-        return cls(budget.for_scope(scope), dict(scope), budget.period(now), resets_at)
+        return cls(
+            budget=budget.for_scope(scope),
+            scope=dict(scope),
+            period=budget.period(now),
+            resets_at=resets_at,
+        )
 
     @property
     def id(self) -> str:
+        """The account's key in the store."""
         return digest([self.period, self.scope])
 
     @property
     def bare_id(self) -> str:
-        """The account of work item `7`, if this is the one of `acme/api#7`."""
+        """The id of work item `7`'s account if this is the one of `acme/api#7`, or else ""."""
         _, mark, number = self.scope.get("work_item", "").rpartition("#")
-        return mark and digest([self.period, self.scope | {"work_item": number}])
+        return digest([self.period, self.scope | {"work_item": number}]) if mark else ""
 
     @property
     def pairs(self) -> list[str]:
+        """The account's scope as KEY=VALUE words."""
         return [f"{key}={value}" for key, value in self.scope.items()]
 
     def __str__(self) -> str:
@@ -123,19 +145,21 @@ class Grant(Struct, frozen=True):
 
 
 class Spend(Struct, frozen=True):
-    """What a run books."""
+    """What a run has spent, in nanodollars, as it is booked in the store."""
 
     nanos: int = 0
     unconfirmed: int = 0
     unknown_cost: bool = False
 
     def keeps_all(self, if_cost_unknown: str) -> bool:
-        """Whether the run may have spent any amount, so that its whole reservation is kept."""
+        """Return whether the run may have spent any amount, so that it keeps its reservation."""
         unbounded = self.unknown_cost and not self.unconfirmed
         return unbounded and (not self.nanos or if_cost_unknown == "keep")
 
 
 class Balance(Struct):
+    """What is spent, reserved and left of one account. Money is in nanodollars."""
+
     account: Account
     spent: int = 0
     # What runs that are still going have reserved and not yet spent.
@@ -145,7 +169,7 @@ class Balance(Struct):
     # What stays reserved for runs that have ended, and the part of it that is unconfirmed.
     kept: int = 0
     unconfirmed: int = 0
-    # The part of `spent` that was booked under a bare number.
+    # The part of `spent` that was carried over from the account `bare_id`.
     carried: int = 0
     grants: list[Grant] = []
     # The run that gives this window's early warning, once there is one.
@@ -154,16 +178,19 @@ class Balance(Struct):
 
     @property
     def max_nanos(self) -> int | None:
+        """The dollar limit with its grants, or None if there is none."""
         limit = self.account.budget.max_nanos
         return None if limit is None else limit + sum(grant.nanos for grant in self.grants)
 
     @property
     def max_runs(self) -> int | None:
+        """The limit on runs with its grants, or None if there is none."""
         limit = self.account.budget.max_runs
         return None if limit is None else limit + sum(grant.runs for grant in self.grants)
 
     @property
     def left(self) -> int | None:
+        """What is neither spent nor reserved, or None if there is no dollar limit."""
         taken = self.spent + self.kept + self.reserved
         return None if self.max_nanos is None else max(0, self.max_nanos - taken)
 
@@ -176,17 +203,20 @@ class Balance(Struct):
 
     @property
     def near_limit(self) -> bool:
+        """Whether the account is as full as its budget's `warn_at`."""
         return reached(self.used_share, self.account.budget.warn_at)
 
     @property
     def out_of_runs(self) -> bool:
+        """Whether the limit on runs is reached."""
         return self.max_runs is not None and self.max_runs <= self.runs
 
     @property
     def exhausted(self) -> bool:
-        return (
-            bool(self.frozen) or self.out_of_runs or (self.left is not None and self.left < _DUST)
-        )
+        """Whether the account admits no run: it is frozen, or out of runs or of money."""
+        if self.frozen or self.out_of_runs:
+            return True
+        return self.left is not None and self.left < _LEAST_USEFUL_NANOS
 
     @property
     def only_reserved(self) -> bool:
@@ -194,7 +224,7 @@ class Balance(Struct):
         return self.exhausted and not replace(self, reserved=0).exhausted
 
     def grant_command(self, wanted: int) -> str:
-        """The command that makes room for one more run, which reserves `wanted`."""
+        """Return the command that makes room for one more run, which reserves `wanted`."""
         words = ["fullsend-otel", "grant", self.account.budget.name, *self.account.pairs]
         if self.left is not None and self.left < wanted:
             taken = self.spent + self.kept + self.reserved
@@ -219,6 +249,8 @@ class Balance(Struct):
 
 
 class Decision(Struct, frozen=True):
+    """Whether the shared budgets admit a run, and how much it may spend."""
+
     admitted: bool
     # What the run may spend, or zero if no budget limits dollars.
     nanos: int
@@ -229,17 +261,20 @@ class Decision(Struct, frozen=True):
 
 
 def least_left(balances: Sequence[Balance]) -> Balance:
+    """Return the balance with the least money left. Those with no dollar limit come last."""
     return min(balances, key=lambda balance: (balance.left is None, balance.left))
 
 
 def decide(balances: Sequence[Balance], wanted: int) -> Decision:
+    """Admit a run with as much of `wanted` as every account has left, unless one is exhausted."""
     if refusing := [balance for balance in balances if balance.exhausted]:
         # An account that is really spent comes first, since waiting would not help it.
         refusing.sort(key=lambda balance: (not balance.frozen, balance.only_reserved))
-        return Decision(False, 0, refusing[0], refusing[1:])
+        return Decision(admitted=False, nanos=0, tightest=refusing[0], also_refusing=refusing[1:])
     tightest = least_left(balances)
-    return Decision(True, min(wanted, tightest.left or 0), tightest)
+    return Decision(admitted=True, nanos=min(wanted, tightest.left or 0), tightest=tightest)
 
 
 def digest(value: object) -> str:
+    """Return a hash of a JSON value that is the same in every process, for a key in the store."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

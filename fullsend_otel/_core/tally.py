@@ -65,10 +65,10 @@ class Tally:
         start_ns: int,
         limits_dollars: bool,
     ) -> None:
-        # For requests that name none.
+        # The model of the requests that name none.
         self.model = model
         self.last_model = ""
-        # By model.
+        # How each model was last billed.
         self.billing: dict[str, Billing] = {}
         self.tools: dict[str, Tool] = {}
         self.usage = NO_USAGE
@@ -80,7 +80,7 @@ class Tally:
         self.metered_by: set[str] = set()
         # The models that were charged the cautious rate.
         self.cautiously_priced: set[str] = set()
-        # These get their spans at once. The reader empties the list.
+        # The calls that get their spans at once. Whoever makes the spans empties the list.
         self.due_calls: list[Call] = []
         # By model: what the output shows, and the proxy did not see.
         self.missed_by_proxy: Mapping[str, Usage] = {}
@@ -93,17 +93,19 @@ class Tally:
         self._output: OutputTally | None = None
         self._cost_stated = False
         self._marks: set[str] = set()
-        # Each by model.
+        # Each by model: the caller's own requests, the agent's, and those that have spans.
         self._own: dict[str, Usage] = {}
         self._agent: dict[str, Usage] = {}
         self._traced: dict[str, Usage] = {}
         self._inner: InnerTally | None = None
         self._requests: list[Seen] = []
-        # Each by source.
+        # Each by source: its first sign of missed spend, and how many tool calls it has seen.
         self._unseen: dict[str, str] = {}
         self._tool_calls: dict[str, int] = {}
         self._turns = 0
-        self._compared = 0.0, 0.0
+        # Sums over the requests that have both a reported cost and a price, for `mismatch`.
+        self._compared_reported_usd = 0.0
+        self._compared_priced_usd = 0.0
 
     @property
     def is_proxied(self) -> bool:
@@ -112,6 +114,7 @@ class Tally:
 
     @property
     def has_uncounted_traffic(self) -> bool:
+        """Whether model traffic was seen to pass that could not be read."""
         return UNCOUNTED in self._unseen
 
     @property
@@ -120,7 +123,10 @@ class Tally:
         return self._output.total_usd if self._output else 0.0
 
     def add(self, source: str, event: UsageEvent, now_ns: int) -> str:
-        """Returns a warning for the user, or nothing. Call `update` before reading the totals."""
+        """Count one event from `source`, and return a warning for the user or "".
+
+        Call `update` before reading the totals.
+        """
         warning = ""
         if isinstance(event, Request):
             warning = self._add_request(source, event, now_ns)
@@ -149,7 +155,9 @@ class Tally:
             self._cost_stated = True
             if source == PROXY and not self.is_proxied:
                 # What an inner run has printed is counted as that run's.
-                shown = self._output.read(self.model)[1] if self._output and not self._inner else {}
+                shown: dict[str, Usage] = {}
+                if self._output and not self._inner:
+                    _, shown = self._output.read(self.model)
                 self._cross_check.begin(shown, self.printed_usd)
             self.metered_by.add(source)
         elif isinstance(event, Counts):
@@ -175,13 +183,18 @@ class Tally:
         return warning
 
     def update(self, requests_in_flight: bool = False) -> None:
-        """Work out the totals. The output may show a request in flight before the wire does."""
-        accounts = Accounts(dict(self._own), dict(self._agent), {})
+        """Work out `usage`, `models`, `unseen` and `cost_source` from the events so far.
+
+        While `requests_in_flight`, the output is not compared with the wire again, as it may show a
+        request before the wire does.
+        """
+        accounts = Accounts(own=dict(self._own), agent=dict(self._agent), inner_output={})
         if self._inner:
             self._inner.add_to(accounts, self.is_proxied)
-        models, usage = accounts.own, sum(accounts.own.values(), NO_USAGE)
+        models = accounts.own
+        usage = sum(models.values(), NO_USAGE)
         tool_calls = self._count_tool_calls() if self._tool_calls else 0
-        if self._output or accounts.read or accounts.told:
+        if self._output or accounts.agent or accounts.inner_output:
             agent_usage, agent_models = self._agent_usage(accounts, requests_in_flight)
             usage += replace(agent_usage, tool_calls=0)
             tool_calls = max(tool_calls, agent_usage.tool_calls)
@@ -198,18 +211,16 @@ class Tally:
             self.cost_source = "reported" if self._cost_stated else "unknown"
 
     def mismatch(self) -> tuple[float, float] | None:
-        """The reported and the token-priced cost, if they are too far apart to both be right."""
-        reported, priced = self._compared
+        """Return the reported and the token-priced cost, if too far apart to both be right."""
+        reported, priced = self._compared_reported_usd, self._compared_priced_usd
         if self._output:
-            reported, priced = (
-                reported + self._output.compared[0],
-                priced + self._output.compared[1],
-            )
+            reported += self._output.compared_reported_usd
+            priced += self._output.compared_priced_usd
         low, high = sorted((reported, priced))
         return (reported, priced) if high > 3 * low and high - low > 0.05 else None
 
     def untraced_calls(self, start_ns: int, end_ns: int) -> list[Call]:
-        """The model calls that have no span yet."""
+        """Return the model calls that have no span yet, with costs that add up to the totals."""
         calls = [seen.call for seen in self._requests if seen.call and not seen.call.traced]
         if self._output and not self._agent:
             calls += self._output.calls
@@ -220,6 +231,7 @@ class Tally:
         return CrossCheck(self._price_of)
 
     def _add_total(self, total: RunningTotal) -> str:
+        """Count a printed total, which may include inner runs. Return a warning or ""."""
         output = self._output_tally()
         if not self._inner:
             return output.add_total(total)
@@ -229,6 +241,7 @@ class Tally:
         return AMBIGUOUS_TOTAL if in_doubt else warning
 
     def _add_inner(self, event: InnerUsage, now_ns: int) -> None:
+        """Count an inner run's usage, less what another source has told of the same request."""
         models, request = event.models, event.request
         # An inner run that reads the wire compares those ids with the output itself.
         self._cross_check.ids_are_in_doubt |= event.source in WIRE
@@ -239,21 +252,24 @@ class Tally:
             seen = None if sent else self._index.find(INNER_RUN, request, self._number)
             if seen and seen.call and INNER_RUN not in seen.sources:
                 seen.sources += (INNER_RUN,)
-                known, told = seen.call.usage, sum(models.values(), NO_USAGE)
-                models = {seen.call.model: known.best(told) - known}
+                known = seen.call.usage
+                inner_usage = sum(models.values(), NO_USAGE)
+                models = {seen.call.model: known.best(inner_usage) - known}
             else:
-                self._index.add(event.source, request, Seen((INNER_RUN, *sent), self._number))
+                seen = Seen(sources=(INNER_RUN, *sent), tally=self._number)
+                self._index.add(event.source, request, seen)
         for model, usage in models.items():
             if event.traced:
                 add_usage(self._traced, model, usage)
             elif usage.tokens.total > 0 and len(self._requests) < MAX_CALLS:
-                start_ns = (request and request.start_ns) or self._idle_since_ns
+                start_ns = request.start_ns if request and request.start_ns else self._idle_since_ns
                 call = Call(model, usage, start_ns, now_ns, request=request or Request())
-                self._requests.append(Seen((), self._number, call))
+                self._requests.append(Seen(sources=(), tally=self._number, call=call))
         self._inner = self._inner or InnerTally(self._output_has)
         self._inner.add(event, models)
 
     def _add_request(self, source: str, request: Request, now_ns: int) -> str:
+        """Count a request once, however many sources tell of it. Return a warning or ""."""
         call = self._priced(source, request, now_ns)
         if source == PROXY:
             self.metered_by.add(PROXY)
@@ -264,7 +280,7 @@ class Tally:
             self._output_tally().add_request(request, call)
         self._compare_ids(source, call, seen)
         if seen is None:
-            seen = Seen((), self._number)
+            seen = Seen(sources=(), tally=self._number)
             self._index.add(source, request, seen)
         elif source in seen.sources:
             return _REPEATED if source == RECORD else ""
@@ -289,6 +305,7 @@ class Tally:
         return ""
 
     def _compare_ids(self, source: str, call: Call, seen: Seen | None) -> None:
+        """Tell the cross-check whether the output and the wire agree on this request's id."""
         if source == OUTPUT:
             is_on_the_wire = seen is not None and any(each != OUTPUT for each in seen.sources)
             self._cross_check.note_request(call, is_on_the_wire)
@@ -298,42 +315,55 @@ class Tally:
             self._cross_check.ids_are_in_doubt = True
 
     def _count(self, seen: Seen, call: Call, usage: Usage) -> None:
+        """Add `usage`, which may be negative, to the agent's account or to the caller's own."""
         here = seen.tally == self._number
         add_usage(self._agent if here and seen.by_agent else self._own, call.model, usage)
         if call.traced and here:
             add_usage(self._traced, call.model, usage)
 
     def _priced(self, source: str, request: Request, now_ns: int) -> Call:
+        """Return `request` as a call with its cost, and note what pricing it has shown."""
         model = self.last_model = request.model or self.model
-        tokens, reported, priced, is_own = request.tokens, request.cost_usd, None, False
+        tokens = request.tokens
+        reported = request.cost_usd
+        priced = None
+        is_own = False
         if tokens.total or request.details:
             price = self._price_of(model, request.billing)
             if not price and source in WIRE:
                 price = self._unlisted_price
                 if price and not reported:
                     self.cautiously_priced.add(model)
-            priced, is_own = (price.of(request), price.is_own) if price else (None, False)
+            if price:
+                priced = price.of(request)
+                is_own = price.is_own
             self.billing[model] = request.billing
             is_final = request.details and not (reported or request.provisional)
             if price and is_final and (lacking := price.lacks(request)):
                 self._unseen.setdefault(source, explain.unpriced_units(model, lacking))
             elif reported and priced is not None and price is not CAUTIOUS:
-                self._compared = self._compared[0] + reported, self._compared[1] + priced
+                self._compared_reported_usd += reported
+                self._compared_priced_usd += priced
         self._cost_stated |= reported is not None
-        usage = usage_of(tokens, reported, priced, is_own, int(bool(tokens.total)), request.turns)
+        requests = 1 if tokens.total else 0
+        usage = usage_of(
+            tokens, reported, priced, overrules=is_own, requests=requests, turns=request.turns
+        )
         start_ns = request.start_ns or self._idle_since_ns
         traced = request.traced or source == PROXY
-        return Call(model, usage, start_ns, now_ns, request.summed, traced, request)
+        return Call(
+            model, usage, start_ns, now_ns, remainder=request.summed, traced=traced, request=request
+        )
 
     def _agent_usage(
         self, accounts: Accounts, requests_in_flight: bool
     ) -> tuple[Usage, dict[str, Usage]]:
-        """The agent's part of the total, and its split by model."""
+        """Return the agent's part of the total, and its split by model."""
         printed, printed_models = self._output.read(self.model) if self._output else (NO_USAGE, {})
-        for model, usage in accounts.told.items():
+        for model, usage in accounts.inner_output.items():
             printed += usage
             add_usage(printed_models, model, usage)
-        models = accounts.read
+        models = accounts.agent
         if not (self.is_proxied or models):
             return printed, printed_models
 
@@ -365,11 +395,12 @@ class Tally:
         return mark in self._marks or self._index.output_told(mark)
 
     def _count_tool_calls(self) -> int:
-        # The other sources only watch, and may see the same tool calls as these two.
-        told = self._tool_calls.get(OUTPUT, 0) + self._tool_calls.get(RECORD, 0)
-        return max([told, *self._tool_calls.values()])
+        # The output's and `record()`'s add up. Other sources only watch, and may see the same ones.
+        direct = self._tool_calls.get(OUTPUT, 0) + self._tool_calls.get(RECORD, 0)
+        return max([direct, *self._tool_calls.values()])
 
     def _first_unseen(self) -> str:
+        """Return the first sign of missed spend that the proxy or a total has not made up for."""
         covered = (self.is_proxied and not self.missed_by_proxy) or (
             self._output and self._output.total_covers
         )

@@ -1,4 +1,4 @@
-"""Makes other people's text safe to store and to show."""
+"""Makes other people's text safe to store and to show, and puts amounts into words."""
 
 import re
 
@@ -13,33 +13,34 @@ def valid_unicode(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """One line with no control characters."""
+    """Return `text` as one line, with its control characters escaped."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def printable(text: str) -> str:
-    """For the command's output: one line that no CI runner takes for a command."""
+    """Return `text` as one line for the command's output, which no CI runner will obey."""
     return _CI_COMMAND.sub("## ", one_line(text)).replace("::", ": :")
 
 
 def dollars(amount: float) -> str:
-    """To the cent, or finer where cents would hide most of a small amount."""
+    """Format an amount to the cent, or finer where cents would hide most of a small amount."""
     if 0 < amount < 0.00005:
         return "<$0.0001"
     return rounded(amount, 4 if amount < 1 and has_part_of_a_cent(amount) else 2)
 
 
 def has_part_of_a_cent(usd: float) -> bool:
+    """Return whether an amount, to four decimals, is not a whole number of cents."""
     return not rounded(usd, 4).endswith("00")
 
 
 def rounded(usd: float, decimals: int) -> str:
-    """Halves go up. As a float, $2.675 is a little less than that."""
+    """Format dollars with halves rounded up, although the float 2.675 is just below its half."""
     return f"${usd + 1e-9:,.{decimals}f}"
 
 
 def spend_text(spend_usd: float, cost_source: str, unconfirmed_usd: float = 0.0) -> str:
-    """An amount that says how well it is known. Unknown is never shown as $0."""
+    """Format a spend with how well it is known. An unknown one is never shown as $0."""
     if unconfirmed_usd:
         return spend_range(dollars(spend_usd), dollars(unconfirmed_usd))
     if cost_source == "unknown":
@@ -48,13 +49,19 @@ def spend_text(spend_usd: float, cost_source: str, unconfirmed_usd: float = 0.0)
 
 
 def spend_range(spend: str, unconfirmed: str) -> str:
+    """Put a confirmed and an unconfirmed amount, both formatted already, into one phrase."""
     return f"at least {spend}, and up to {unconfirmed} more"
 
 
 def spend_of_cap(spend_usd: float, cost_source: str, unconfirmed_usd: float, cap_usd: float) -> str:
-    of_cap = f"{',' * bool(unconfirmed_usd)} of a {dollars(cap_usd)} cap" if cap_usd else ""
-    return spend_text(spend_usd, cost_source, unconfirmed_usd) + of_cap
+    """Format a spend as `spend_text` does, followed by the cap if there is one."""
+    spend = spend_text(spend_usd, cost_source, unconfirmed_usd)
+    if not cap_usd:
+        return spend
+    comma = "," if unconfirmed_usd else ""
+    return f"{spend}{comma} of a {dollars(cap_usd)} cap"
 
 
 def plural(number: int, noun: str) -> str:
+    """Return the number and the noun, as in "1 run" or "2,000 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

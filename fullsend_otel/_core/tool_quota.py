@@ -8,24 +8,27 @@ from typing import NamedTuple
 
 
 class Denial(NamedTuple):
+    """Why a tool call is refused."""
+
     # "total" or "rate".
     limit: str
-    # Written for the model.
+    # The explanation that the model is given.
     reason: str
 
 
 class ToolQuota(NamedTuple):
-    """Zero is unlimited."""
+    """Limits on tool calls: in all, and in any window of time. Zero is unlimited."""
 
     max_calls: int = 0
     per_window: int = 0
     window_seconds: float = 0.0
 
     def in_window(self, times: Sequence[float], now: float) -> list[float]:
+        """Return those of the calls' `times` that are in the window which ends `now`."""
         return [time for time in times if now - time < self.window_seconds]
 
     def denial(self, total: int, in_window: Sequence[float], now: float) -> Denial | None:
-        """Why one more call is refused, after `total` that were allowed."""
+        """Return why one more call is refused, after `total` that were allowed, or None."""
         if self.max_calls and total >= self.max_calls:
             return Denial(
                 "total",

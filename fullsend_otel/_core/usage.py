@@ -24,7 +24,11 @@ WIRE = (PROXY, HTTP)
 
 
 class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
-    """`input` is uncached. `reasoning` is part of `output`, `cache_write_1h` of `cache_write`."""
+    """Counts of tokens, by kind.
+
+    `input` is the uncached part of the prompt. `reasoning` is a part of `output`, and
+    `cache_write_1h` a part of `cache_write`.
+    """
 
     input: int = 0
     output: int = 0
@@ -37,16 +41,18 @@ class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
     def from_prompt(
         cls, prompt: int, output: int, cache_read: int = 0, cache_write: int = 0, reasoning: int = 0
     ) -> Tokens:
-        """For sources whose input count includes the cached tokens."""
+        """Make the counts from a source whose `prompt` count includes the cached tokens."""
         uncached = max(0, prompt - cache_read - cache_write)
-        return cls(uncached, output, cache_read, cache_write, 0, reasoning)
+        return cls(uncached, output, cache_read, cache_write, reasoning=reasoning)
 
     @property
     def prompt(self) -> int:
+        """All input tokens, cached or not."""
         return self.input + self.cache_read + self.cache_write
 
     @property
     def total(self) -> int:
+        """The prompt and the output together, which is what `max_tokens` limits."""
         return self.input + self.cache_read + self.cache_write + self.output
 
     def __add__(self, other: Tokens) -> Tokens:
@@ -65,7 +71,7 @@ class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
         return Tokens(*map(operator.sub, astuple(self), astuple(other)))
 
     def beyond(self, other: Tokens) -> Tokens:
-        """What these counters have more than `other`'s, none below zero."""
+        """Return by how much each count is above `other`'s, or zero where it is not."""
         return Tokens(
             max(0, self.input - other.input),
             max(0, self.output - other.output),
@@ -76,6 +82,7 @@ class Tokens(Struct, frozen=True, gc=False, omit_defaults=True):
         )
 
     def covers(self, other: Tokens) -> bool:
+        """Return whether no count that makes up `total` is below `other`'s."""
         return other.beyond(self).total == 0
 
 
@@ -96,14 +103,19 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
 
     @property
     def spend_usd(self) -> float:
+        """The cost in dollars: what was reported, plus what was estimated."""
         return self.reported_usd + self.estimated_usd
 
     @property
     def is_estimated(self) -> bool:
+        """Whether any of the spend comes from a price, and not from a reported cost."""
         return abs(self.estimated_usd) > 1e-12  # less is what rounding leaves of a correction
 
     def best(self, other: Usage) -> Usage:
-        """Of two accounts of the same work, the one figure that is below neither."""
+        """Merge two sources' figures for the same work, so that the result is below neither.
+
+        Tokens that either source could price count as priced. Tool calls are left out.
+        """
         merged = Usage(
             other.tokens if other.tokens.total >= self.tokens.total else self.tokens,
             estimated_usd=max(self.spend_usd, other.spend_usd),
@@ -114,7 +126,7 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
         return merged.with_reported(max(self.reported_usd, other.reported_usd))
 
     def with_reported(self, reported_usd: float) -> Usage:
-        """The same spend, beside another figure for what was reported."""
+        """Return the same spend, with `reported_usd` reported and the rest estimated."""
         agrees = math.isclose(self.spend_usd, reported_usd, rel_tol=1e-6)
         rest = 0.0 if agrees else self.spend_usd - reported_usd
         return replace(self, reported_usd=reported_usd, estimated_usd=rest)
@@ -125,8 +137,10 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
         return Usage(*map(operator.sub, astuple(self), astuple(other)))
 
     def __add__(self, other: Usage) -> Usage:
-        if self is NO_USAGE or other is NO_USAGE:
-            return other if self is NO_USAGE else self
+        if self is NO_USAGE:
+            return other
+        if other is NO_USAGE:
+            return self
         return Usage(
             self.tokens + other.tokens,
             self.reported_usd + other.reported_usd,
@@ -143,10 +157,12 @@ _Key = TypeVar("_Key")
 
 
 def add_usage(totals: dict[_Key, Usage], key: _Key, usage: Usage) -> None:
+    """Add `usage` to `totals[key]`, which starts at nothing."""
     totals[key] = totals.get(key, NO_USAGE) + usage
 
 
 def add_models(totals: dict[str, Usage], models: Mapping[str, Usage]) -> None:
+    """Add each model's usage to its entry in `totals`."""
     for model, usage in models.items():
         add_usage(totals, model, usage)
 
@@ -164,7 +180,7 @@ STANDARD = Billing()
 
 
 class Sent(Struct, frozen=True, gc=False):
-    """What only the wire shows of a request."""
+    """The details of a request that are known only if it was seen on the wire."""
 
     operation: str
     host: str
@@ -201,9 +217,9 @@ class Request(Struct, frozen=True, gc=False):
     summed: bool = False
     # A later Request with the same id replaces a provisional one, as does a Report.
     provisional: bool = False
-    # It has a span already.
+    # The request has a span already.
     traced: bool = False
-    # Names the Report that will replace it: several agents may share one output.
+    # Says which Report will replace the request, as several agents may share one output.
     batch: str = ""
     billing: Billing = STANDARD
     # What else its price depends on, by the price list's names: kinds of token, which are part of
@@ -218,7 +234,7 @@ class Request(Struct, frozen=True, gc=False):
 
     @property
     def has_providers_id(self) -> bool:
-        """Whether `id` is the response's own. One that a reader makes up has a space in it."""
+        """Whether `id` came from the provider. One that a reader makes up has a space in it."""
         return bool(self.id) and " " not in self.id
 
 
@@ -229,22 +245,25 @@ class Failure(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    """A runtime's own account of the provisional requests in `batches`, and of any unseen."""
+    """An agent's own totals, which replace the provisional requests in `batches`.
+
+    They also include any requests that its output did not show.
+    """
 
     cost_usd: float | None = None
     models: Mapping[str, tuple[Tokens, float]] = {}
     turns: int | None = None
     batches: Collection[str] = ()
-    # For the tokens that no provisional request showed.
+    # How to price the tokens that no provisional request showed.
     billing: Billing = STANDARD
-    # By model.
+    # The number of searches, by model.
     web_searches: Mapping[str, int] = {}
     # The models whose cost the runtime marks as a guess.
     guessed: Collection[str] = ()
 
 
 class RunningTotal(Struct, frozen=True):
-    """A program's word on all that it has cost so far."""
+    """The cost so far that a program has printed, as `total_cost_usd`."""
 
     cost_usd: float
     # It is known to include the agents' own events before it.
@@ -252,14 +271,14 @@ class RunningTotal(Struct, frozen=True):
 
 
 class Mark(Struct, frozen=True):
-    """A session's id or a printed total. By it, two runs know that they read the same output."""
+    """A session's id or a printed total, by which two runs know that they read the same output."""
 
     id: str
     is_total: bool = False
 
 
 class InnerUsage(Struct, frozen=True):
-    """More usage of a run inside this one, and how to know it if another source tells of it."""
+    """New usage of a run inside this one, with what is needed to avoid counting it twice."""
 
     # An amount is negative where an estimate was lowered.
     models: dict[str, Usage] = {}
@@ -278,15 +297,19 @@ class InnerUsage(Struct, frozen=True):
 
 
 class Metered(Struct, frozen=True):
-    """A model request has come to the gate."""
+    """A sign that a request has reached the gate, so that no usage means no cost."""
 
 
 class ToolStart(Struct, frozen=True, gc=False):
+    """The start of a tool call."""
+
     id: str
     name: str
 
 
 class ToolEnd(Struct, frozen=True, gc=False):
+    """The end of the tool call with the same `id`."""
+
     id: str
     failed: bool = False
 
@@ -299,7 +322,7 @@ class Counts(Struct, frozen=True):
 
 
 class Unseen(Struct, frozen=True):
-    """A sign that some spend was missed. It makes the cost a floor, and gives one warning."""
+    """A sign that some spend was missed. It makes the cost a lower bound, and gives a warning."""
 
     cause: str = "a start of the agent ended before it gave its usage"
     # No running total that came earlier can include it.
@@ -315,7 +338,7 @@ class Notice(Struct, frozen=True):
 class DoubtfulTotal(Struct, frozen=True):
     """A sign that the output's totals may include a conversation from before this iteration."""
 
-    # For the user, where the output is all that is read.
+    # What to tell the user if there is no proxy, so that only the output is counted.
     warning: str
 
 
