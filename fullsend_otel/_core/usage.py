@@ -231,11 +231,13 @@ class Request(Struct, frozen=True, gc=False):
     # An HTTP status or a word, and never the server's own text.
     error: str = ""
     context: Context | None = None
+    # A reader of an agent's output made `id` up, so no response on the wire has it.
+    id_is_made_up: bool = False
 
     @property
     def has_providers_id(self) -> bool:
-        """Whether `id` came from the provider. One that a reader makes up has a space in it."""
-        return bool(self.id) and " " not in self.id
+        """Whether `id` came from the provider."""
+        return bool(self.id) and not self.id_is_made_up
 
 
 class Failure(Struct, frozen=True):

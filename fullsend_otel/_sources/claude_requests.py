@@ -96,7 +96,9 @@ class Requests:
         self._batches.setdefault(session, []).append(batch)
         return batch
 
-    def message(self, message: Json, event: Json, begins: bool) -> list[UsageEvent]:
+    def message(
+        self, message: Json, event: Json, begins: bool, id_is_made_up: bool = False
+    ) -> list[UsageEvent]:
         """Return the new or revised request that an assistant message shows, and its side requests.
 
         Each content block repeats its message's usage, which counts only if it has changed.
@@ -137,6 +139,7 @@ class Requests:
             model,
             tokens,
             id=unique_id,
+            id_is_made_up=id_is_made_up or unique_id != message_id,
             turns=0 if subagent else 1,
             provisional=True,
             batch=batch.name,
@@ -173,7 +176,9 @@ class Requests:
         if not model:
             return []
         message = {"id": f"{call_id} last", "model": model, "usage": usage}
-        return self.message(message, event | {"parent_tool_use_id": call_id}, begins=False)
+        return self.message(
+            message, event | {"parent_tool_use_id": call_id}, begins=False, id_is_made_up=True
+        )
 
     def final_usage(self, usage: Json, event: Json) -> list[UsageEvent]:
         """Revise the request that a `message_delta` event ends, and return what has changed."""

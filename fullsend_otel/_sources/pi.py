@@ -209,6 +209,7 @@ class Pi(Runtime):
         return Request(
             self.model,
             id=f"pi {self._requests}",
+            id_is_made_up=True,
             billing=Billing(self.provider),
             context=Context(self._conversation, results=self._tool_calls.take()),
         )

@@ -118,7 +118,8 @@ def test_tokens_that_only_the_output_shows_are_added():
 def test_a_request_whose_id_the_wire_lacks_is_added_though_the_wire_has_more_tokens():
     wire = [(PROXY, request(1, "a")), (PROXY, request(5, "a-tools-own"))]
     assert spend([*wire, (OUTPUT, request(1, "a")), (OUTPUT, request(2, "b"))]) == 8
-    assert spend([*wire, (OUTPUT, request(1, "a")), (OUTPUT, request(2, "made up"))]) == 6
+    made_up = request(2, "b", id_is_made_up=True)
+    assert spend([*wire, (OUTPUT, request(1, "a")), (OUTPUT, made_up)]) == 6
     assert spend([(PROXY, request(1)), (OUTPUT, request(1, "a"))]) == 1
 
 

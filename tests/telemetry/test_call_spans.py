@@ -9,6 +9,7 @@ from inline_snapshot import snapshot
 from fullsend_otel import Run, instrument_http
 
 from support import cli, spans
+from support.agents import read, recorded
 from support.model_api import ASK
 
 
@@ -86,3 +87,39 @@ def test_only_a_request_that_was_not_sent_is_shown_as_free(error, kind, usd):
 
     told = span_of("/v1/messages", ASK, fail)["attributes"]
     assert (told["error.type"], told.get("fullsend.request.spend_usd")) == (kind, usd)
+
+
+def response_ids(*events):
+    """Return the response id, or None, of each model call that an agent's output shows."""
+    read(*events)
+    calls = (span["attributes"] for span in spans() if span["kind"] == 3)
+    return [call.get("gen_ai.response.id") for call in calls]
+
+
+def claude_answer(message_id, input_tokens):
+    usage = {"input_tokens": input_tokens, "output_tokens": 9}
+    message = {"id": message_id, "model": "claude-sonnet-4-6", "usage": usage, "content": []}
+    return {"type": "assistant", "session_id": "s", "message": message}
+
+
+def test_a_providers_id_is_shown_even_with_a_space_in_it():
+    assert response_ids(claude_answer("msg 1", 100)) == ["msg 1"]
+
+
+def test_the_id_made_up_for_a_repeated_one_is_not_shown():
+    assert response_ids(claude_answer("relay", 100), claude_answer("relay", 200)) == ["relay", None]
+
+
+def test_the_id_made_up_for_a_subagents_last_request_is_not_shown():
+    usage = {"input_tokens": 200, "output_tokens": 9}
+    ended = {
+        "type": "user",
+        "session_id": "s",
+        "message": {"content": [{"type": "tool_result", "tool_use_id": "t1"}]},
+        "tool_use_result": {"agentId": "a1", "resolvedModel": "claude-sonnet-4-6", "usage": usage},
+    }
+    assert response_ids(claude_answer("msg_1", 100), ended) == ["msg_1", None]
+
+
+def test_the_ids_made_up_for_pis_requests_are_not_shown():
+    assert set(response_ids(recorded("pi/success.jsonl"))) == {None}
