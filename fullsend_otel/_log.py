@@ -22,6 +22,7 @@ log.addFilter(_disarm)
 
 
 def log_announcement(announcement: Announcement) -> None:
+    """Log a run's event, if it has any words."""
     if announcement.text:
         level = logging.WARNING if announcement.is_warning else logging.INFO
         extra = {"fullsend_event": announcement.name, "without_cause": announcement.message}
@@ -35,10 +36,12 @@ class Warnings:
         self._given: set[str] = set()
 
     def once(self, message: str, *, kind: str = "") -> None:
+        """Log a warning, unless the same one, or one of this `kind`, has been given."""
         if self.is_first(kind or message):
             log.warning(message)
 
     def is_first(self, kind: str) -> bool:
+        """Return whether this kind has not been given yet, and count it as given."""
         first = kind not in self._given
         self._given.add(kind)
         return first

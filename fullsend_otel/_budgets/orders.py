@@ -10,8 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from fullsend_otel._budgets.schema import insert, milliseconds, orders
-from fullsend_otel._core.order import Order
 from fullsend_otel._core.shared_budget import Account, digest
+from fullsend_otel._core.stop import Order
 
 
 def add(db: sa.Connection, targets: Sequence[str], scope: Mapping[str, str], order: Order) -> None:

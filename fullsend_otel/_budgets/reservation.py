@@ -22,7 +22,6 @@ from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._config import ci
 from fullsend_otel._config.budgets import BudgetsFile
 from fullsend_otel._core.announcements import Announcement
-from fullsend_otel._core.order import Order
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
@@ -34,6 +33,7 @@ from fullsend_otel._core.shared_budget import (
     nanos,
 )
 from fullsend_otel._core.state import Scalar
+from fullsend_otel._core.stop import Order
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.metrics import Metrics, checked

@@ -14,8 +14,8 @@ import sqlalchemy as sa
 from fullsend_otel._budgets import ledger, migrations, orders, summaries
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._config.budgets import BudgetsFile, load_budgets
-from fullsend_otel._core.order import Order
 from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant
+from fullsend_otel._core.stop import Order
 from fullsend_otel._stores.metrics import Metrics
 
 T = TypeVar("T")

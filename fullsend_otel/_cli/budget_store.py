@@ -17,8 +17,8 @@ from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._config import ci
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.order import Order
 from fullsend_otel._core.shared_budget import Budget
+from fullsend_otel._core.stop import Order
 from fullsend_otel._core.text import printable, valid_unicode
 from fullsend_otel._log import log
 

@@ -55,7 +55,7 @@ def leave_resumable(runner: Runner, flags: Sequence[str], argv: Sequence[str]) -
     """
     run = runner.live_run
     options = run.options
-    run_dir = run.recorder.path
+    run_dir = run.directory
     if run.state.outcome != "degraded" or not run_dir:
         return ""
     # These may have come from the environment, which is not stored.

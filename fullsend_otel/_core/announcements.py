@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.limits import Limits
-from fullsend_otel._core.order import Order
 from fullsend_otel._core.state import Event, IterationState, Scalar
+from fullsend_otel._core.stop import Order
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import Usage
 
 
 class Announcement(NamedTuple):
+    """Something that has happened in a run, for the log, the listeners and the span."""
+
     name: str
     message: str
     # None if it is not a span event.
@@ -23,13 +25,16 @@ class Announcement(NamedTuple):
 
     @property
     def text(self) -> str:
+        """The log line: the message, and the cause if there is one."""
         return ": ".join(filter(None, (self.message, self.cause)))
 
     def event(self, time_ns: int) -> Event:
+        """Make its span event."""
         return Event(self.name, time_ns, self.details or {})
 
 
 def budget_warning(limits: Limits, usage: Usage) -> Announcement:
+    """Say that the spend is near the cap."""
     cap = limits.dollar_cap
     how_near = f"past {limits.warn_at:.0%}" if limits.near_cap(usage) else "which leaves too little"
     return Announcement(
@@ -40,16 +45,19 @@ def budget_warning(limits: Limits, usage: Usage) -> Announcement:
 
 
 def cap_reached(limits: Limits, usage: Usage) -> Announcement:
+    """Mark on the span, with no log line, that the spend has reached the cap."""
     details: dict[str, Scalar] = {"spend_usd": usage.spend_usd, "max_cost_usd": limits.max_cost_usd}
     return Announcement("cap_reached", "", details)
 
 
 def ended_at_cap(limits: Limits, usage: Usage) -> Announcement:
+    """Say that a run which the cap did not stop has reached it all the same."""
     spent, cap = dollars(usage.spend_usd), dollars(limits.max_cost_usd)
     return Announcement("ended_at_cap", f"{spent} has reached the {cap} cap")
 
 
 def retry_suppressed(number: int) -> Announcement:
+    """Say that the cap keeps this iteration from starting."""
     return Announcement(
         "retry_suppressed",
         f"over budget: iteration {number} was due and is not started",
@@ -60,6 +68,7 @@ def retry_suppressed(number: int) -> Announcement:
 def cost_mismatch(
     state: IterationState, reported: float, priced: float, report_counts: bool
 ) -> Announcement:
+    """Say that an iteration's reported cost is far from the price of its tokens."""
     counted = "the reported figure counts" if report_counts else "its requests count at list prices"
     return Announcement(
         "cost_mismatch",
@@ -71,21 +80,25 @@ def cost_mismatch(
 
 
 def tool_denied(tool: str, limit: str) -> Announcement:
+    """Say that the tool budget has denied a call."""
     message = f"a call to {tool or 'a tool'} was denied by the tool budget ({limit})"
     return Announcement("tool_denied", message, {"tool": tool, "limit": limit})
 
 
 def stop_ordered(order: Order) -> Announcement:
+    """Mark on the span who asked the run to stop, and why."""
     details: dict[str, Scalar] = {"stopped_by": order.person[:200], "reason": order.reason[:500]}
     return Announcement("stop_ordered", "", details)
 
 
 def action_replayed(action: str) -> Announcement:
+    """Say that an idempotent action was not run again."""
     message = f"{action} has acted before, so its stored result is returned"
     return Announcement("action_replayed", message, {"action": action}, is_warning=False)
 
 
 def overdrawn(limits: Limits, usage: Usage) -> Announcement:
+    """Say that the run has spent more than it had reserved of the shared budgets."""
     return Announcement(
         "overdrawn",
         f"this run spent {dollars(usage.spend_usd)}, but had reserved only "

@@ -13,7 +13,7 @@ from fullsend_otel._core.usage import Usage
 
 PRICES_FLAG = "--prices (prices= in Python)"
 GIVE_A_PRICE = f"give the model's price with {PRICES_FLAG}, then run again"
-# Reports know an unchecked run by this end of its reason, so the words are fixed.
+# Records from before the field `unchecked` are known by this end of their reason.
 UNCHECKED = ", and nothing checked its work"
 _REASONS = {
     "verified": "the work was verified",

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
 
 # A request whose limit cannot be lowered is sent only if its input and this much output fit.
@@ -29,6 +30,7 @@ class Room(Struct, frozen=True):
         return self.dollar_limit or ("max_tokens" if self.tokens < math.inf else "")
 
     def within(self, other: Room) -> Room:
+        """Return what is left under both these limits and the `other` ones."""
         tighter = self if self.usd <= other.usd else other
         tokens = min(self.tokens, other.tokens)
         return Room(tighter.usd, tokens, tighter.dollar_limit, self.reached or other.reached)
@@ -55,33 +57,23 @@ class Claim(Struct, frozen=True):
     keep_back: Usage = NO_USAGE
 
     def usage(self, output: int) -> Usage:
+        """Return the most that the request can use if it is allowed this much output."""
         written = output * self.answers
         return self.input + Usage(Tokens(0, written), 0.0, written * self.usd_per_output_token)
 
     def output_within(self, usd: float, tokens: float) -> tuple[float, float]:
-        """How much output fits in those dollars, and how much in those tokens."""
+        """Return how much output fits in those dollars, and how much in those tokens."""
         price = self.usd_per_output_token * self.answers
         by_usd = (usd - self.input.spend_usd) / price if price else math.inf
         return by_usd, (tokens - self.input.tokens.total) / self.answers
 
 
-class Refusal(Struct, frozen=True):
-    limit: str
-    detail: str
-    # 0 if the limit is the run's own, 1 if it is its parent's, and so on.
-    levels_up: int = 0
-    # The work must end, but the agent may still give its last answer.
-    wraps_up: bool = False
-    # The least that a new run would need to go on with the conversation.
-    restart_usd: float = 0.0
-    # Some spend cannot be counted, so the limit cannot hold however much is left of it.
-    cannot_hold: bool = False
-
-
 class Allowance(Struct, frozen=True):
+    """How many output tokens a request may have in each of its answers."""
+
     output: int
     # It is all that a limit leaves, so a reply that is cut at it stops the run.
-    if_cut: Refusal | None = None
+    if_cut: Stop | None = None
 
 
 class Hold:
@@ -95,5 +87,5 @@ class Hold:
         self.hurry: Callable[[], object] = lambda: None
         # Its client has left, and the reply is being read all the same.
         self.abandoned = False
-        # Name the bodies that were sent, so that a proxy further out does not meter them again.
+        # A ticket names a body that was sent, so that a proxy further out does not count it again.
         self.tickets: list[str] = []

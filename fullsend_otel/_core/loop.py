@@ -6,31 +6,41 @@ from msgspec.structs import replace
 
 from fullsend_otel._core import announcements, explain
 from fullsend_otel._core.announcements import Announcement
-from fullsend_otel._core.contract import Rank, Stop, stop_before_iteration, stop_by_outer_run
-from fullsend_otel._core.holds import Refusal
+from fullsend_otel._core.holds import Room
 from fullsend_otel._core.limits import DOLLAR_METERS, METERS, reached
 from fullsend_otel._core.meter import Meter
-from fullsend_otel._core.order import STOPPED, Order
-from fullsend_otel._core.state import Acknowledged, IterationState, RunStart, RunState, snapshot
+from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
+from fullsend_otel._core.stop import STOPPED, Rank, Scope, Stop, by_outer_run, refusal
 
 _MAX_EVENTS = 100
 # Only these kinds can repeat, so they are bounded and never crowd out the others.
 _REPEATING = ("tool_denied", "action_replayed")
+_VERIFIED = Stop("verified", rank=Rank.VERIFIED)
 
 
 class Loop:
-    """Pure: the caller brings the clock and the lock, and passes on what it finds in `news`."""
+    """Makes a run's decisions, and is the one owner of its stop.
+
+    It has no I/O. The caller brings the clock and the lock, and passes on what it finds in `news`.
+    The state's stored flags, such as `refused_by`, are views of the stop, and are set only here.
+    """
 
     def __init__(self, start: RunStart, state: RunState, meter: Meter) -> None:
-        self.start, self.state, self._meter = start, state, meter
+        self.start = start
+        self.state = state
         self.current: IterationState | None = None
         self.last: IterationState | None = None
         self.news: list[Announcement] = []
         # A `for` loop and the command set this to 1 if the caller gave none.
         self.max_iterations = start.limits.max_iterations
-        self._stops: dict[Rank, Stop] = {}
+        # The stop with the widest scope, which says what must end now.
+        self.widest_stop: Stop | None = None
+        # The stop with the highest rank, which says why the run ends.
+        self._stop: Stop | None = None
+        self._meter = meter
         # The words for two endings that have better ones than the usual.
-        self._success, self._shared_budget_stop = Stop("verified"), Stop("shared_budget")
+        self._success = _VERIFIED
+        self._shared_budget_words = Stop("shared_budget")
         self._tries_on_step = 0
         self._cap_announced = False
         # The stop reasons whose cause has been announced.
@@ -38,33 +48,55 @@ class Loop:
 
     @property
     def verified(self) -> bool:
+        """Whether the work is done: every step of it, if it has steps."""
         steps = self.start.steps
         return self.state.steps_done >= (1 if steps is None else len(steps))
 
     @property
     def barred(self) -> bool:
-        """No further iteration can start."""
-        return Rank.BARRED in self._stops
+        """Whether it is settled that no further iteration starts."""
+        return self._stop is not None and self._stop.rank >= Rank.BARRED
+
+    def stop_reaching(self, scope: Scope) -> Stop | None:
+        """Return the stop that ends at least this much, if there is one."""
+        stop = self.widest_stop
+        return stop if stop and stop.scope >= scope else None
+
+    def room(self) -> Room:
+        """Return what the run's own limits leave. A stop of all requests counts as one reached."""
+        room = self._meter.room()
+        if stop := self.stop_reaching(Scope.ALL_REQUESTS):
+            return replace(room, reached=stop.reason)
+        return room
+
+    # Iterations
 
     def begin(self, span_id: str, now_ns: int) -> IterationState | Stop:
-        """Open the next iteration, or say what bars it. The contract's one boundary."""
+        """Open the next iteration, or say what bars it. This is the contract's one boundary."""
         if self.current:
             raise RuntimeError("an iteration is still open; parallel work goes inside one")
         if self.start.steps is None:
             self.state.steps_done = 0  # More work is wanted, so an earlier success was not the end.
         elif self.verified:
             raise RuntimeError("every step is done")
-        if stop := self._stops.get(Rank.BARRED) or self._bar(now_ns):
+        if stop := self._stop if self.barred else self._bar(now_ns):
             return stop
         self._tries_on_step += 1
-        number, step = self.state.iterations + 1, self.state.steps_done
-        is_retry = bool(self.last and not self.last.verified)
-        self.current = IterationState(number, span_id, now_ns, step=step, is_retry=is_retry)
-        self.last = self.current
+        self.current = self.last = IterationState(
+            self.state.iterations + 1,
+            span_id,
+            now_ns,
+            step=self.state.steps_done,
+            is_retry=bool(self.last and not self.last.verified),
+        )
         return self.current
 
-    def judge(self, iteration: IterationState, verified: bool, how: str = "") -> None:
-        """Also after the iteration's end: that is the contract's post-loop sweep."""
+    def judge(self, iteration: IterationState, verified: bool, unchecked_how: str = "") -> None:
+        """Take in whether an iteration's work is verified.
+
+        It may come after the iteration's end: that is the contract's post-loop sweep. If nothing
+        has checked the work, `unchecked_how` says why it counts as done.
+        """
         if iteration is self.current and iteration.was_cut_short:
             verified = False  # a framework may have swallowed the refusal
         ahead = self.state.steps_done - iteration.step
@@ -72,101 +104,91 @@ class Loop:
             self.state.steps_done += 1
         elif not verified and iteration.verified and ahead == 1:
             self.state.steps_done -= 1
-        iteration.verified, self._success = verified, Stop("verified", how)
+        iteration.verified = verified
+        self._success = _VERIFIED
+        if unchecked_how:
+            detail = unchecked_how + explain.UNCHECKED
+            self._success = replace(_VERIFIED, detail=detail, unchecked=True)
+
+    def time_out(self, iteration: IterationState) -> None:
+        """Mark an iteration as having run past `timeout_minutes`."""
+        iteration.stopped_by = "timeout"
+
+    def interrupt(self, iteration: IterationState, now_ns: int) -> str:
+        """If a limit is reached, mark the iteration as cut short by it, and return its name.
+
+        That ends only this iteration, as an estimate may yet be lowered. `begin` looks again.
+        """
+        meter = self._meter
+        hit = meter.limits.hit(meter.counted)
+        if not hit and meter.outer_room.reached:
+            self.stop(refusal(meter.outer_room.reached, levels_up=1), iteration, now_ns)
+            return meter.outer_room.reached
+        if not hit:
+            return self.room().reached
+        if not iteration.stopped_by and iteration is self.current:
+            self.warn_if_near_cap(now_ns, hit[0])
+            iteration.stopped_by = hit[0]
+            self.state.interrupted = True
+            event = Announcement("interrupting", f"interrupting iteration {iteration.number}")
+            self.news.append(self._with_cause(event, hit[0], self._limits_reached()))
+        return hit[0]
 
     def end(self, iteration: IterationState, timed_out: bool, now_ns: int) -> None:
+        """Close the open iteration, and add it to the run's totals."""
         if timed_out:
-            iteration.stopped_by = "timeout"
+            self.time_out(iteration)
         if iteration.stopped_by and not iteration.verified:
-            by_order = iteration.stopped_by == STOPPED
-            iteration.error = "stopped" if by_order else f"stopped by {iteration.stopped_by}"
+            by_a_person = iteration.stopped_by == STOPPED
+            iteration.error = "stopped" if by_a_person else f"stopped by {iteration.stopped_by}"
         self._announce_cap(now_ns)
         self.state.add(iteration)
         self.current = None
 
-    def stop(self, stop: Stop) -> None:
-        """The first stop of a rank stands. A limit's name counts as that limit being reached."""
-        self._stops.setdefault(stop.rank, stop)
+    # The stop
 
-    def interrupt(self, iteration: IterationState, now_ns: int) -> str:
-        """If a limit is reached, mark the iteration as cut short by it, and return its name."""
-        meter = self._meter
-        hit = meter.limits.hit(meter.counted)
-        if not hit and meter.outer_room.reached:
-            self.refuse(iteration, Refusal(meter.outer_room.reached, "", levels_up=1), now_ns)
-            return meter.outer_room.reached
-        if hit and not iteration.stopped_by and iteration is self.current:
-            self.warn_if_near_cap(now_ns, hit[0])
-            iteration.stopped_by, self.state.interrupted = hit[0], True
-            news = Announcement("interrupting", f"interrupting iteration {iteration.number}")
-            self.news.append(self._explaining(news, hit[0], self._limits_reached()))
-        return hit[0] if hit else meter.room().reached
+    def stop(self, stop: Stop, iteration: IterationState | None = None, now_ns: int = 0) -> None:
+        """Take in a stop. `iteration` is the one whose work it cuts short, if any.
 
-    def refuse(self, iteration: IterationState | None, refusal: Refusal, now_ns: int) -> None:
-        """A request was refused, cut short or made the last, so no further iteration starts."""
-        limit, detail, state = refusal.limit, refusal.detail, self.state
-        self.stop(stop := (stop_by_outer_run if refusal.levels_up else Stop)(limit, detail))
-        state.restart_usd = max(state.restart_usd, refusal.restart_usd)
-        if limit not in METERS:
-            self._meter.halted = self._meter.halted or refusal
-        if not state.refused_by:
-            is_used_up = not (refusal.levels_up or refusal.cannot_hold)
-            self.warn_if_near_cap(now_ns, limit if is_used_up else "")
-            state.refused_by, state.interrupted = limit, True
-            self.news.append(self._explaining(Announcement("interrupting", ""), limit, stop.detail))
-        if iteration and iteration is self.current:
-            iteration.stopped_by = iteration.stopped_by or limit
-            iteration.wrapped_up |= refusal.wraps_up
-            iteration.refused |= not refusal.wraps_up
+        A limit's name as the reason counts as that limit being reached.
+        """
+        if stop.levels_up:
+            stop = by_outer_run(stop)
+        if not self._stop or stop.rank > self._stop.rank:
+            self._stop = stop
+        if not self.stop_reaching(stop.scope):
+            self.widest_stop = stop
+        if stop.scope > Scope.NEXT_ITERATION:
+            self._cut_work_short(stop, iteration, now_ns)
 
-    def obey(self, order: Order, now_ns: int) -> None:
-        """It outranks a limit that has been reached, as the agent may still be running."""
-        self.state.stopped_by = order.person[:200] or "somebody"
-        self._meter.halted = None
-        self._stops.pop(Rank.PENDING, None)
-        self.announce(announcements.stop_ordered(order), now_ns)
-        self.refuse(self.current, order.refusal, now_ns)
-
-    def outlive(self, acknowledged: Acknowledged) -> None:
-        self.state.acknowledged = acknowledged
-
-    def hold_to(self, usd: float | None, budget: str, stop: Stop) -> None:
-        """Change what the shared budgets allow the run in all, and the words for using that up."""
-        self._meter.limits = replace(self.start.limits, shared_budget=usd)
-        self.start = replace(self.start, limits=self._meter.limits)
-        self.state.shared_budget, self._shared_budget_stop = budget, stop
-
-    def warn_if_near_cap(self, now_ns: int, stopping_at: str = "") -> None:
-        """A large request can stop a run whose spend is still under `warn_at`."""
-        limits, usage = self.start.limits, self._meter.usage
-        is_near = limits.near_cap(usage) or (stopping_at in DOLLAR_METERS and limits.dollar_cap)
-        if is_near and not self.state.near_cap:
-            self.state.near_cap = True
-            self.announce(announcements.budget_warning(limits, usage), now_ns)
-
-    def announce(self, announcement: Announcement, now_ns: int) -> None:
-        """Its event goes on the open iteration's span, or else on the run's."""
-        events = (self.current or self.state).events
-        has_room = len(events) < _MAX_EVENTS or announcement.name not in _REPEATING
-        if announcement.details is not None and has_room:
-            events.append(announcement.event(now_ns))
-        self.news.append(announcement)
+    def ending(self) -> Stop:
+        """Return the stop that the run would end with now."""
+        stop = self._stop
+        if self.verified and not (stop and stop.rank > Rank.VERIFIED):
+            return self._success
+        if stop is None:
+            stopped_by = self.last.stopped_by if self.last else ""
+            stop = Stop(stopped_by or "unverified")
+        if stop.reason != "shared_budget" or stop.advice:
+            return stop
+        words = self._shared_budget_words
+        return replace(stop, detail=stop.detail or words.detail, advice=words.advice)
 
     def finish(self, limit: str, now_ns: int) -> None:
-        """`limit` is the one that threw the caller out of its loop, if any."""
+        """End the run. `limit` is the one that threw the caller out of its loop, if any."""
         state, limits = self.state, self.start.limits
         self._meter.keep_open_holds()
         state.unconfirmed_usd = self._meter.kept.spend_usd
         self._announce_cap(now_ns)
-        if limit and not (self.verified or self._stops.keys() - {Rank.PENDING}):
+        if limit and not (self.verified or self.barred):
             # The loop has ended, and with it any iteration that was still due.
             self.stop(self._bar(now_ns) or Stop(limit, rank=Rank.BARRED))
-        state.stop_reason, state.detail, state.advice, _ = self.ending()
+        _end_with(state, self.ending())
         state.end_ns = max(now_ns, self.last.end_ns if self.last else 0)
         if state.outcome == "degraded" and not state.over_budget:
             cause = f"the run stops: {explain.reason(self.start, state)}"
             self.news.append(
-                self._explaining(Announcement("stopped", ""), state.stop_reason, cause)
+                self._with_cause(Announcement("stopped", ""), state.stop_reason, cause)
             )
         elif self._cap_announced and "max_cost_usd" not in self._explained:
             self.news.append(announcements.ended_at_cap(limits, state.usage))
@@ -174,52 +196,106 @@ class Loop:
         if granted is not None and not reached(granted, state.usage.spend_usd):
             self.news.append(announcements.overdrawn(limits, state.usage))
 
-    def ending(self) -> Stop:
-        """The stop that the run would end with now."""
-        if self.verified and Rank.FINAL not in self._stops:
-            return self._success
-        stopped_by = self.last.stopped_by if self.last else ""
-        stop = self._stops[max(self._stops)] if self._stops else Stop(stopped_by or "unverified")
-        if stop.reason != "shared_budget" or stop.advice:
-            return stop
-        return self._shared_budget_stop._replace(
-            detail=stop.detail or self._shared_budget_stop.detail
-        )
-
     def snapshot(self, now_ns: int, stop: Stop | None = None) -> RunState:
-        """A copy of the state that counts the open iteration, and ends with `stop` if given."""
+        """Copy the state, with the open iteration counted. It ends with `stop`, if given."""
         state = snapshot(self.state, self.current, self._meter.held.spend_usd, now_ns)
         if stop:
-            state.stop_reason, state.detail, state.advice, _ = stop
+            _end_with(state, stop)
         return state
 
+    def _cut_work_short(self, stop: Stop, iteration: IterationState | None, now_ns: int) -> None:
+        """Set the stored flags for a stop that acts while work is going on, and announce it."""
+        state = self.state
+        state.stopped_by = state.stopped_by or stop.by
+        state.restart_usd = max(state.restart_usd, stop.restart_usd)
+        if not state.refused_by:
+            is_used_up = stop.scope <= Scope.REQUEST and not stop.levels_up
+            self.warn_if_near_cap(now_ns, stop.reason if is_used_up else "")
+            state.refused_by = stop.reason
+            state.interrupted = True
+            event = Announcement("interrupting", "")
+            self.news.append(self._with_cause(event, stop.reason, stop.detail))
+        if iteration and iteration is self.current:
+            iteration.stopped_by = iteration.stopped_by or stop.reason
+            if stop.scope == Scope.WRAP_UP:
+                iteration.wrapped_up = True
+            else:
+                iteration.refused = True
+
+    # The budget contract
+
     def _bar(self, now_ns: int) -> Stop | None:
+        """Bar the next iteration if the contract says so, and return the stop that does."""
         state = self.state
         if self.last and self.last.step != state.steps_done:
             self._tries_on_step = 0
-        stop, over_budget = stop_before_iteration(
-            self._meter,
-            state,
-            self.last,
-            tries_used_up=0 < self.max_iterations <= self._tries_on_step,
-            pending=self._stops.get(Rank.PENDING),
-        )
+        stop, over_budget = self._stop_before_iteration()
         if stop is None:
             return None
-        self.stop(stop := stop._replace(rank=Rank.BARRED))
+        self._stop = stop = replace(stop, rank=Rank.BARRED)
         if over_budget:
             state.over_budget = True
             self._announce_cap(now_ns)
             cause = stop.detail or self._limits_reached()
-            news = announcements.retry_suppressed(state.iterations + 1)
-            self.announce(self._explaining(news, "max_cost_usd", cause), now_ns)
+            event = announcements.retry_suppressed(state.iterations + 1)
+            self.announce(self._with_cause(event, "max_cost_usd", cause), now_ns)
         return stop
 
-    def _explaining(self, news: Announcement, reason: str, cause: str) -> Announcement:
+    def _stop_before_iteration(self) -> tuple[Stop | None, bool]:
+        """Return the stop, if any, and `over_budget`: the cap suppresses a due iteration."""
+        meter, last, pending = self._meter, self.last, self._stop
+        if last and last.stopped_by == "timeout" and not last.verified:
+            return Stop("timeout"), False
+        if pending and pending.reason not in METERS:
+            return pending, False
+        if last and 0 < self.max_iterations <= self._tries_on_step:
+            reason = last.stopped_by or "max_iterations"
+            return pending if pending and pending.reason == reason else Stop(reason), False
+
+        # From here on, the iteration is otherwise due.
+        if hit := meter.limits.hit(meter.counted):
+            return Stop(hit[0]), "max_cost_usd" in hit
+        if not pending and last and self.state.usage.unpriced_tokens and meter.counts_estimates:
+            detail = explain.blind_cap(last.number, self.state.models)
+            pending = Stop(meter.counts_estimates, detail, explain.GIVE_A_PRICE)
+        if not pending and meter.outer_room.reached:
+            pending = by_outer_run(Stop(meter.outer_room.reached))
+        return pending, bool(pending and pending.reason == "max_cost_usd")
+
+    # Limits and events
+
+    def hold_to(self, usd: float | None, budget: str, words: Stop) -> None:
+        """Change what the shared budgets allow the run in all, and the words for using that up."""
+        self._meter.limits = replace(self.start.limits, shared_budget=usd)
+        self.start = replace(self.start, limits=self._meter.limits)
+        self.state.shared_budget = budget
+        self._shared_budget_words = words
+
+    def warn_if_near_cap(self, now_ns: int, stopping_at: str = "") -> None:
+        """Give the budget warning, once, when the spend passes `warn_at`.
+
+        It comes early if the run is `stopping_at` a dollar limit, as a large request can make it.
+        """
+        limits, usage = self.start.limits, self._meter.usage
+        is_near = limits.near_cap(usage) or (stopping_at in DOLLAR_METERS and limits.dollar_cap)
+        if is_near and not self.state.near_cap:
+            self.state.near_cap = True
+            self.announce(announcements.budget_warning(limits, usage), now_ns)
+
+    def announce(self, announcement: Announcement, now_ns: int) -> None:
+        """Queue an event for the user. It goes on the open iteration's span, or else the run's."""
+        events = (self.current or self.state).events
+        has_room = len(events) < _MAX_EVENTS or announcement.name not in _REPEATING
+        if announcement.details is not None and has_room:
+            events.append(announcement.event(now_ns))
+        self.news.append(announcement)
+
+    def _with_cause(self, event: Announcement, reason: str, cause: str) -> Announcement:
+        """Add the cause to an event, unless an earlier event has given it."""
         if reason in self._explained:
-            return news
+            return event
         self._explained.add(reason)
-        return news._replace(cause=cause)
+        return event._replace(cause=cause)
 
     def _limits_reached(self) -> str:
         meter = self._meter
@@ -231,3 +307,10 @@ class Loop:
         if cap and not self._cap_announced and reached(usage.spend_usd, cap):
             self._cap_announced = True
             self.announce(announcements.cap_reached(limits, usage), now_ns)
+
+
+def _end_with(state: RunState, stop: Stop) -> None:
+    state.stop_reason = stop.reason
+    state.detail = stop.detail
+    state.advice = stop.advice
+    state.unchecked = stop.unchecked

@@ -7,10 +7,10 @@ import re
 from collections.abc import Hashable
 
 from fullsend_otel._core.bounded import drop_oldest
-from fullsend_otel._core.holds import Refusal
+from fullsend_otel._core.stop import refusal
 
 _TIMES = 5
-LOOP = Refusal("stuck", f"the same tool call gave the same result {_TIMES} times in a row")
+LOOP = refusal("stuck", f"the same tool call gave the same result {_TIMES} times in a row")
 _REMEMBERED_CONVERSATIONS = 100
 # The text that Claude Code, Codex and Gemini CLI add to a result, which differs each time. The
 # pattern is for the result as JSON.

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core.limits import reached
-from fullsend_otel._core.order import Order
+from fullsend_otel._core.stop import Order
 from fullsend_otel._core.text import dollars, plural, spend_text
 
 WINDOWS = ("hour", "day", "week", "month")

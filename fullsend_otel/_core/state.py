@@ -134,6 +134,8 @@ class RunState(Struct, omit_defaults=True):
     detail: str = ""
     # What to do next, where the usual advice for `stop_reason` does not fit.
     advice: str = ""
+    # It is complete, though nothing has checked its work.
+    unchecked: bool = False
     # The limit that refused a request or cut a reply, though the spend may be below it.
     refused_by: str = ""
     # The least that a new run would need to go on from a refusal.

@@ -108,6 +108,7 @@ def convert(upstream: UpstreamRun, settings: ImportSettings) -> Converted:
     state.stop_reason, state.detail = ending(
         upstream, last.state if last else None, cut_short=cut_short
     )
+    state.unchecked = bool(upstream.stop and upstream.stop.unchecked)
     if state.over_budget:
         state.events.append(announcements.retry_suppressed(state.iterations + 1).event(end_ns))
     calls.explain(state)

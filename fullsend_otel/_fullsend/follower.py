@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fullsend_otel._core.errors import BudgetExhausted
 from fullsend_otel._core.limits import DOLLAR_METERS
+from fullsend_otel._core.stop import Scope
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.cut_short import OutputAndTranscripts
 from fullsend_otel._fullsend.ending import stopped_by
@@ -104,7 +105,7 @@ class Follower:
             self._read_output(iteration)
             if self._must_delete_sandbox(iteration):
                 self._delete_sandbox()
-        if self._run.meter.is_stopped:
+        if self._run.must_end(Scope.RUN):
             self._delete_sandbox()
 
     def find(self, take_any: bool = False) -> UpstreamRun | None:
@@ -178,7 +179,7 @@ class Follower:
             return False
         if upstream and destination.resolve().is_relative_to(upstream.path.resolve()):
             return True  # These are outputs, transcripts and logs.
-        if self.sandbox.deleting or self._run.loop.barred:
+        if self.sandbox.deleting or self._run.barred:
             self._hide_iteration()
             return False
         return True

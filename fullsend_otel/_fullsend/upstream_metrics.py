@@ -7,6 +7,7 @@ from typing import Annotated, BinaryIO
 import msgspec
 from msgspec import Meta, Struct
 
+from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.usage import Tokens
 from fullsend_otel._fullsend.upstream_trace import Recorded
 
@@ -26,11 +27,14 @@ class StopNote(Struct):
     detail: Annotated[str, Meta(max_length=1000)]
     iterations: _Count
     over_budget: bool
+    unchecked: bool = False
 
 
 def read_stop(file: BinaryIO) -> StopNote:
     """Parse a stop note. Raises `ValueError` if it is damaged."""
-    return msgspec.json.decode(file.read().decode("utf-8-sig"), type=StopNote)
+    note = msgspec.json.decode(file.read().decode("utf-8-sig"), type=StopNote)
+    note.unchecked |= note.detail.endswith(UNCHECKED)  # An older note lacks the field.
+    return note
 
 
 class _TokenUsage(Struct, frozen=True):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from fullsend_otel._core.contract import Rank, Stop, stop_by_outer_run
 from fullsend_otel._core.explain import UNCHECKED
+from fullsend_otel._core.stop import Rank, Scope, Stop, by_outer_run
 from fullsend_otel._core.usage import Unseen
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.ending import Watched, ending
@@ -42,6 +42,8 @@ class Wrapper(Runner):
         self._command = command
         self._quiet = quiet
         options.prints = False
+        # A limit or a person has barred an iteration that fullsend wanted.
+        self._was_barred = False
         console.may_hold_back = False  # That would stop fullsend's recording, not its agent.
         self._lock = threading.Lock()
         self._exited = threading.Event()
@@ -54,13 +56,14 @@ class Wrapper(Runner):
         run = self.live_run
         upstream = self._follower.upstream
         state = run.state
-        if upstream and (run.loop.barred or state.interrupted or self._sandbox.deleting):
+        if upstream and (self._was_barred or state.interrupted or self._sandbox.deleting):
             note = StopNote(
                 format_version=1,
                 stop_reason=state.stop_reason,
                 detail=run.result.reason,
                 iterations=state.iterations,
                 over_budget=state.over_budget,
+                unchecked=state.unchecked,
             )
             with suppress(OSError):  # Only a later import needs this file.
                 replace_file(upstream.path / STOP, msgspec.json.encode(note) + b"\n")
@@ -74,8 +77,8 @@ class Wrapper(Runner):
             self._follower = Follower(run, self._command, self._sandbox)
             self._steps = Steps(run, self._follower)
             if limit := run.room().reached:
-                run.stop(stop_by_outer_run(limit)._replace(rank=Rank.BARRED))
-            barred = run.loop.barred or self._context.signals.received
+                run.stop(by_outer_run(Stop(limit, rank=Rank.BARRED)))
+            barred = run.barred or self._context.signals.received
             status = 124 if barred else self._run_fullsend(folder)
             if not self._cannot_start:
                 self._conclude(status)
@@ -150,7 +153,7 @@ class Wrapper(Runner):
         if not self._sandbox.delete_ended:
             return False
         stuck = follower.running and time.monotonic() - follower.deleted_at > 3
-        return bool(self._fault or follower.ungated or stuck or self.live_run.meter.is_stopped)
+        return bool(self._fault or follower.ungated or stuck or self.live_run.must_end(Scope.RUN))
 
     def _conclude(self, status: int) -> None:
         """Count what fullsend's totals add, and give the run its stop reason."""
@@ -174,14 +177,16 @@ class Wrapper(Runner):
         run.note(skipped=bool(upstream and upstream.trace.skipped))
         watched = Watched(exit_status=status, verdict=verdict, timed_out=self._steps.timed_out)
         reason, detail = ending(upstream, last, watched)
-        if reason == "verified" and not (detail or verdict or self._command.validates):
+        unchecked = reason == "verified" and not (detail or verdict or self._command.validates)
+        if unchecked:
             detail = f"fullsend succeeded{UNCHECKED}"
-        limited = run.loop.barred or (last and last.stopped_by)  # Then the run knows its ending.
+        self._was_barred = run.barred
+        limited = run.barred or (last and last.stopped_by)  # Then the run knows its ending.
         if self._fault:
             run.stop(Stop("error", self._fault, rank=Rank.FINAL))
         elif self._context.signals.received and reason != "verified":
             run.stop(self._context.signals.cancellation())
-        elif run.meter.is_stopped and reason != "verified":
+        elif run.must_end(Scope.RUN) and reason != "verified":
             return
         elif reason in ("verified", "timeout") or verdict == "passed" or not limited:
-            run.stop(Stop(reason, detail, rank=Rank.FINAL))
+            run.stop(Stop(reason, detail, rank=Rank.FINAL, unchecked=unchecked))

@@ -10,8 +10,8 @@ from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
 from fullsend_otel._core.bounded import drop_oldest
 from fullsend_otel._core.fields import label
-from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.repeats import Repeats, digest
+from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.tool_calls import ToolCalls
 from fullsend_otel._core.usage import NO_USAGE, Context, Tokens, Usage
 from fullsend_otel._gate.input_bound import Bound
@@ -47,7 +47,7 @@ class Conversations:
 
     def __init__(self) -> None:
         # Set once the agent has been asked to wrap up.
-        self.stop: Refusal | None = None
+        self.stop: Stop | None = None
         self.main_has_answered = False
         self.cache_is_missed = False
         self.repeats = Repeats()

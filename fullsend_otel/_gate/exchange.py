@@ -1,23 +1,25 @@
-"""One model request, from its admission to its usage."""
+"""One model request, from its admission to its usage, as a generator with no I/O."""
 
 from __future__ import annotations
 
 import math
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from fullsend_otel._apis.base import ModelApi
 from fullsend_otel._apis.reading import ReplyReader
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
-from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Allowance, Hold, Refusal
+from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Allowance, Hold
 from fullsend_otel._core.limits import METERS
 from fullsend_otel._core.repeats import LOOP
+from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.usage import Notice, Request, Unseen, Usage, UsageEvent
-from fullsend_otel._gate.account import Account
+from fullsend_otel._gate.account import Account, Admitted
 from fullsend_otel._gate.edits import Editor, Edits
 from fullsend_otel._gate.encodings import UNAMBIGUOUS, decoder
 from fullsend_otel._gate.json_edit import with_values
@@ -25,20 +27,36 @@ from fullsend_otel._gate.last_request import LastRequest
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES
 from fullsend_otel._gate.settlement import NO_USAGE_CAME, Settler
-from fullsend_otel._gate.steps import Answer, Count, Cut, Send
+from fullsend_otel._gate.steps import (
+    Answer,
+    ClientLeft,
+    Command,
+    Cut,
+    Event,
+    Failed,
+    Head,
+    Read,
+    Relay,
+    Send,
+    StartReply,
+    Wait,
+)
 from fullsend_otel._gate.stream_length import StreamLength
 from fullsend_otel._gate.worst_case import WorstCase
 
-WAIT_SECONDS = 0.02
 # How long a reply is waited for once its client has left.
 READ_ON_SECONDS = 60
+_MAX_WAIT_SECONDS = 15 * 60
+# A model may go on writing while its stream is silent, so a silence is looked at each second.
+_READ = Read(seconds=1.0)
 # A reply that has ended is taken to have had at most a token for each byte that it showed, plus
 # the allowance, plus this many unseen ones for each second that it ran.
 _TOP_TOKENS_PER_SECOND = 1000
-_MAX_WAIT_SECONDS = 15 * 60
 _REJECTIONS = (400, 422)
+_MAX_ERROR_BYTES = _MAX_LINE_BYTES = 2**20
 _USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n', re.M)
 _SPENT = "too little of the budget is left, so it could pass the run's {}"
+_ENDED = "its run has ended"
 _HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"
 _TOO_LONG = Unseen("a model's reply was too long to be searched for the fees of its tools")
 _CUT_AT_SHARE = Notice(
@@ -46,8 +64,17 @@ _CUT_AT_SHARE = Notice(
     "an output limit of its own may use all that is left"
 )
 
+_Result = TypeVar("_Result")
+_Steps = Generator[Command, Any, _Result]
+
 
 class Exchange:
+    """Says what to do with one request, a command at a time. `_steps` is the whole story.
+
+    A driver calls `advance` with the result of each command. The usage is booked when the commands
+    end, or sooner by `close`. Its methods may be called from any thread.
+    """
+
     def __init__(
         self,
         account: Account,
@@ -57,165 +84,120 @@ class Exchange:
         body: bytes,
         on_close: Callable[[Exchange], None],
     ) -> None:
-        self.api, self.request, self._body = api, request, body
-        # It is known by this id to the server, which is still at work on it.
+        self.api = api
+        self.request = request
+        # The id by which the server knows a request that it is still at work on.
         self.unfinished_id = ""
-        self._account, self._on_close = account, on_close
+        self._body = body
+        self._account = account
+        self._on_close = on_close
+        self._conversations = memory.conversations
         self._worst = WorstCase(account, memory, request)
         self._editor = Editor(memory, request)
         self._settler = Settler(account, memory, api, request, self._worst)
         self._last = LastRequest(account, memory.conversations, request, self._worst)
-        self._conversations = memory.conversations
+
+        self._lock = threading.RLock()
+        self._generator: _Steps[Answer | Relay | None] | None = self._steps()
+        self._command: Command | None = None
+        self._closed = False
+
+        # The request as it was last sent.
         self._hold: Hold | None = None
         self._allowance = Allowance(self._worst.most_output)
-        self._is_limited = False
+        self._is_limited = self._sent = False
         self._edits: Edits = {}
-        self._rejections = 0
         self._start_ns = 0
+
+        # Its reply. Only one with a status of success has a reader.
+        self._status = 0
         self._reader: ReplyReader | None = None
         self._length = StreamLength(0.0)
         self._decode: Callable[[bytes], bytes] = bytes
-        self._status = 0
         self._hides_usage = self._body_ended = False
         self._unfinished_line = b""
-        self._lock = threading.Lock()
-        self._closed = False
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has given its last command."""
+        return self._generator is None
 
     @property
     def in_flight(self) -> bool:
+        """Whether it has a hold that has not ended."""
         return bool(self._hold) and not self._closed
 
     @property
     def abandoned(self) -> bool:
-        return bool(self._hold and self._hold.abandoned)
+        """Whether its client has left, and its reply is still to be read for the usage."""
+        return bool(self._hold and self._hold.abandoned) and not self._closed
 
-    @property
-    def edit_was_rejected(self) -> bool:
-        """If so, the reply is not for the client: give its body to `try_again`."""
-        return bool(self._edits) and self._status in _REJECTIONS
+    def advance(self, event: Event = None) -> Command | None:
+        """Take the last command's result, and return the next command, or None if it is over."""
+        with self._lock:
+            generator, self._generator = self._generator, None
+            if generator is None:
+                return None
+            try:
+                if isinstance(event, Failed):
+                    self._sent = self._sent and (event.sent or bool(self._status))
+                    return None
+                if isinstance(event, ClientLeft):
+                    self._command = generator.throw(event)
+                else:
+                    self._command = generator.send(event)
+                self._generator = generator
+                return self._command
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]
+            except ClientLeft:
+                return None
+            finally:
+                if self._generator is None:
+                    self.close()
 
-    def admit(
-        self, must_not_wait: Callable[[], bool] = lambda: False
-    ) -> Iterator[Count | Send | Answer | None]:
-        """The steps to take. None means to wait `WAIT_SECONDS`.
+    def next_command(self) -> Command | None:
+        """Return the command that is due, taking one that was for the client as carried out."""
+        with self._lock:
+            if self.is_over or isinstance(self._command, StartReply | Relay):
+                return self.advance()
+            return self._command
 
-        They end with `Answer` or `Send`, and go on if that is followed by `try_again`.
-        """
-        deadline = time.monotonic() + _MAX_WAIT_SECONDS
-        if self._account.stops_loops:
-            self._conversations.note_results(
-                self._last.conversation, self.request, self._worst.bound
-            )
-            if self._conversations.repeats.is_looping:
-                self._account.refuse(LOOP)
-        if counting := self._worst.counting(self._account.room()):
-            yield counting
-        while True:
-            step = self._try_to_admit(time.monotonic() > deadline or must_not_wait())
-            rejections = self._rejections
-            yield step
-            if step and self._rejections == rejections:
-                return
+    def client_left(self) -> bool:
+        """Take in that the client has left, and return whether to read the reply to its end."""
+        with self._lock:
+            if not self.abandoned:
+                self.advance(ClientLeft())
+            return self.abandoned
 
     def on_wait(self, hurry: Callable[[], object]) -> None:
         """Have `hurry` called while another request waits for this one's hold."""
         if self._hold:
             self._hold.hurry = hurry
 
-    def counted(self, body: bytes) -> None:
-        self._worst.counted(body)
+    def close(self) -> None:
+        """Book what the request has used so far. Later calls do nothing.
 
-    def try_again(self, error: bytes) -> None:
-        """Prepare to send the request with fewer edits, as its host has rejected some."""
-        with self._lock:
-            self._editor.drop_some(self._edits, error)
-            hold, self._hold, self._status, self._edits = self._hold, None, 0, {}
-            self._rejections += 1
-        self._account.end(hold, [])
-
-    def reply_started(self, status: int, headers: Mapping[str, str]) -> tuple[str, ...]:
-        """Returns the headers that will not be true of what `relay` returns."""
-        self._status, encoding = status, headers.get("content-encoding", "").strip().lower()
-        if 200 <= status < 300:
-            self._reader = ReplyReader(self.api, headers)
-            self._decode = decoder(encoding, MAX_REQUEST_BYTES)
-            self._length = StreamLength(self._account.now_ns() / 1e9)
-            self._editor.remember_rejection()
-        asked = self.request.usage_key in self._edits and self.request.hides_usage
-        self._hides_usage = asked and encoding in UNAMBIGUOUS and self._reader is not None
-        return ("content-encoding", "content-length") if self._hides_usage else ()
-
-    def relay(self, chunk: bytes) -> bytes:
-        """Read a part of the reply, and return what the client is to get. Empty means the end."""
-        if not (reader := self._reader):
-            return chunk
-        self._body_ended = not chunk
-        plain = b""
-        with self._lock:
-            try:
-                reader.feed(plain := self._decode(chunk) if chunk else b"")
-            except ValueError:
-                if self._hides_usage:  # the client was to get the decoded text
-                    raise Cut from None
-                self._decode = lambda _: b""
-        if reader.reply.tool_names or reader.reply.tasks:
-            self._conversations.note_calls(reader.reply)
-        self.cut_if_used_up()
-        if not self._hides_usage:
-            return chunk
-        # The client did not ask for that last chunk, and may fail on its empty `choices`.
-        data = self._unfinished_line + plain
-        end = data.rfind(b"\n") + 1 if chunk and len(data) < 2**20 else len(data)
-        self._unfinished_line = data[end:]
-        return _USAGE_CHUNK.sub(b"", data[:end])
-
-    def cut_if_used_up(self) -> None:
-        """Raise `Cut` if a reply that has no lowered limit may have written all that is held.
-
-        `relay` calls it. Call it too while a stream is silent.
+        A reply that is still coming goes on to its client, as when it outlasts its run.
         """
-        cut, reader = self._allowance.if_cut, self._reader
-        if not (cut and reader) or self._is_limited or reader.reply.complete:
-            return
-        self._length.advance(reader.reply.written_bytes, self._account.now_ns() / 1e9)
-        written = self._length.shown_tokens
-        if self._stops_with_its_reader and not reader.reply.has_stopped:
-            written += self._length.unseen_tokens
-        if written >= self._allowance.output:
-            self._account.refuse(cut)
-            raise Cut
-
-    def abandon(self) -> bool:
-        """The client has left. Returns whether to go on reading the reply, and only then `close`.
-
-        Most providers stop a stream that nobody reads, and finish any other reply.
-        """
-        reply = self._reader.reply if self._reader else Reply()
-        is_ending = reply.has_stopped or not self._stops_with_its_reader
-        if self._hold and self.in_flight and self._status < 300 and not reply.complete:
-            self._hold.abandoned |= is_ending
-        return self.abandoned and self.in_flight
-
-    def close(self, *, sent: bool = True) -> None:
-        """Must be called on every way out. Later calls do nothing."""
         with self._lock:
             if self._closed:
                 return
             self._closed = True
-            reply = self._reader.close(self._body_ended) if self._reader else Reply()
-        try:
-            self._conversations.note_calls(reply)
-            self._book(reply, sent)
-        finally:
-            self._on_close(self)
+            try:
+                reply = self._reader.close(self._body_ended) if self._reader else Reply()
+                self._conversations.note_calls(reply)
+                self._book(reply)
+            finally:
+                self._on_close(self)
 
     def poll(self, body: bytes, on_usage: Callable[[Reply], None]) -> Exchange:
-        """For a request that fetches this one's reply."""
+        """Make the exchange for a request that fetches this one's reply."""
         request = replace(self.request, body=b"", json={}, streams=True, counting=None)
         return _Poll(self._account, self.api, request, body, on_usage)
 
     def settle_later(self, reply: Reply | None) -> None:
-        """By a reply that was fetched, or by none if the run is ending."""
+        """Settle a background request by its fetched reply, or by none at the run's end."""
         if reply and not reply.complete:  # it has failed
             self._account.end(self._hold, [])
         elif reply:
@@ -224,42 +206,194 @@ class Exchange:
         else:
             self._account.end(None, [NO_USAGE_CAME])
 
+    # The steps
+
+    def _steps(self) -> _Steps[Answer | Relay | None]:
+        """Admit the request, send it, and relay its reply. The last command is returned."""
+        self._stop_if_looping()
+        if count := self._worst.counting(self._account.room()):
+            self._worst.counted((yield count))
+        try:
+            while True:
+                admitted = yield from self._admit()
+                if isinstance(admitted, Answer):
+                    return admitted
+                self._sent = True
+                head = yield admitted
+                self._start_reply(head)
+                if not (self._edits and head.status in _REJECTIONS):
+                    break
+                self._drop_some_edits((yield from _read_error(head)))
+            yield StartReply(("content-encoding", "content-length") if self._hides_usage else ())
+            return (yield from self._relay(head))
+        except ClientLeft:
+            yield from self._read_on()
+            return None
+
+    def _admit(self) -> _Steps[Send | Answer]:
+        """Get a hold, waiting while other requests' holds are in the way."""
+        deadline_ns = self._account.now_ns() + _MAX_WAIT_SECONDS * 10**9
+        can_wait = True
+        while not self._closed:
+            held = self._try_to_hold()
+            if isinstance(held, Admitted):
+                return self._edited_request(held)
+            if isinstance(held, Stop):
+                return self._refuse(held)
+            seconds = (deadline_ns - self._account.now_ns()) / 1e9
+            if not can_wait or seconds <= 0:
+                limit = self._account.room().dollar_limit or "max_tokens"
+                return self._refuse(refusal(limit, _HELD_BY_OTHERS))
+            can_wait = yield Wait(seconds, self._account.on_change)
+        return Answer(self.api.refusal_status, _ENDED)
+
+    def _relay(self, head: Head) -> _Steps[Relay]:
+        """Read the reply on its way to the client.
+
+        Its end is kept back until the usage is booked, so that the client's next request sees it.
+        """
+        length = head.headers.get("content-length", "")
+        unread = int(length) if length.isdecimal() else -1
+        data = b""
+        while (chunk := (yield _READ)) != b"":
+            if chunk is None:
+                self._cut_if_used_up()
+                continue
+            data += self._read(chunk)
+            unread -= len(chunk)
+            if data and unread:
+                yield Relay(data)
+                data = b""
+        return Relay(data + self._read(b""))
+
+    def _read_on(self) -> _Steps[None]:
+        """Read a reply that its client has left, if the provider will finish and charge for it.
+
+        Most providers stop a stream that nobody reads, and finish any other reply.
+        """
+        reply = self._reader.reply if self._reader else Reply()
+        will_finish = reply.has_stopped or not self._stops_with_its_reader
+        if not (self._hold and will_finish) or self._status >= 300 or reply.complete:
+            return
+        self._hold.abandoned = True
+        deadline_ns = self._account.now_ns() + READ_ON_SECONDS * 10**9
+        while not self._closed and self._account.now_ns() < deadline_ns:
+            event = yield _READ
+            if isinstance(event, Head):
+                self._start_reply(event)
+            elif event is not None:
+                self._read(event)
+                if not event:
+                    return
+
+    # The request
+
+    def _stop_if_looping(self) -> None:
+        if self._account.stops_loops:
+            conversations = self._conversations
+            conversations.note_results(self._last.conversation, self.request, self._worst.bound)
+            if conversations.repeats.is_looping:
+                self._account.stop(LOOP)
+
+    def _try_to_hold(self) -> Admitted | Stop | None:
+        self._is_limited = self._editor.can_lower_limit
+        claim = self._worst.claim(self._account.room(), self._is_limited)
+        return self._last.hold(claim, self._editor.can_add_note)
+
+    def _edited_request(self, admitted: Admitted) -> Send:
+        """Take the hold, and edit the request so that it cannot use more."""
+        self._hold, self._allowance = admitted
+        self._start_ns = self._account.now_ns()
+        output = self._allowance.output
+        limit = output if output < self._worst.most_output else None
+        self._edits = self._editor.edits(limit, self._worst.uses, self._last.is_last)
+        body = with_values(self._body, self._edits) if self._edits else self._body
+        self._account.sending(admitted.hold, body)
+        return Send(body, self.request.streams)
+
+    def _refuse(self, stop: Stop) -> Answer:
+        self._account.stop(stop)
+        why = _SPENT.format(stop.reason) if stop.reason in METERS else _ENDED
+        return Answer(self.api.refusal_status, why, by_a_limit=True)
+
+    def _drop_some_edits(self, error: bytes) -> None:
+        """Release the hold, and prepare to send the request with fewer of the rejected edits."""
+        self._editor.drop_some(self._edits, error)
+        hold, self._hold = self._hold, None
+        self._status, self._sent, self._edits = 0, False, {}
+        if not self._closed:
+            self._account.end(hold, [])
+
+    # The reply
+
+    def _start_reply(self, head: Head) -> None:
+        self._status = head.status
+        if not 200 <= head.status < 300:
+            return
+        encoding = head.headers.get("content-encoding", "").strip().lower()
+        self._reader = ReplyReader(self.api, head.headers)
+        self._decode = decoder(encoding, MAX_REQUEST_BYTES)
+        self._length = StreamLength(self._account.now_ns() / 1e9)
+        self._editor.remember_rejection()
+        we_asked_for_usage = self.request.usage_key in self._edits and self.request.hides_usage
+        self._hides_usage = we_asked_for_usage and encoding in UNAMBIGUOUS
+
+    def _read(self, chunk: bytes) -> bytes:
+        """Read a part of the body, and return what the client is to get. Empty means the end."""
+        if not (reader := self._reader):
+            return chunk
+        self._body_ended = not chunk
+        plain = b""
+        try:
+            plain = self._decode(chunk) if chunk else b""
+            reader.feed(plain)
+        except ValueError:
+            if self._hides_usage:  # the client was to get the decoded text
+                raise Cut from None
+            self._decode = lambda _: b""
+        if reader.reply.tool_names or reader.reply.tasks:
+            self._conversations.note_calls(reader.reply)
+        self._cut_if_used_up()
+        return self._without_usage(plain) if self._hides_usage else chunk
+
+    def _without_usage(self, plain: bytes) -> bytes:
+        """Take out the usage that only we asked for: a client may fail on its empty `choices`."""
+        data = self._unfinished_line + plain
+        end = len(data)
+        if not self._body_ended and end < _MAX_LINE_BYTES:
+            end = data.rfind(b"\n") + 1
+        self._unfinished_line = data[end:]
+        return _USAGE_CHUNK.sub(b"", data[:end])
+
+    def _cut_if_used_up(self) -> None:
+        """Raise `Cut` if a reply that has no lowered limit may have written all that is held."""
+        stop, reader = self._allowance.if_cut, self._reader
+        if not (stop and reader) or self._is_limited or reader.reply.complete:
+            return
+        self._length.advance(reader.reply.written_bytes, self._account.now_ns() / 1e9)
+        written = self._length.shown_tokens
+        if self._stops_with_its_reader and not reader.reply.has_stopped:
+            written += self._length.unseen_tokens
+        if written >= self._allowance.output:
+            self._account.stop(stop)
+            raise Cut
+
     @property
     def _stops_with_its_reader(self) -> bool:
         streams = self._reader.is_stream if self._reader else None
-        return (self.request.streams if streams is None else streams) and not self.request.runs_on
+        if streams is None:
+            streams = self.request.streams
+        return streams and not self.request.runs_on
 
-    def _try_to_admit(self, last_try: bool) -> Send | Answer | None:
-        status, worst = self.api.refusal_status, self._worst
-        with self._lock:
-            if self._closed:
-                return Answer(status, "its run has ended")
-            self._is_limited = self._editor.can_lower_limit
-            claim = worst.claim(self._account.room(), self._is_limited)
-            held = self._last.hold(claim, self._editor.can_add_note)
-            if isinstance(held, tuple):
-                (self._hold, self._allowance), self._start_ns = held, self._account.now_ns()
-        if held is None and last_try:
-            held = Refusal(self._account.room().dollar_limit or "max_tokens", _HELD_BY_OTHERS)
-        if isinstance(held, Refusal):
-            self._account.refuse(held)
-            why = _SPENT.format(held.limit) if held.limit in METERS else "its run has ended"
-            return Answer(status, why, by_a_limit=True)
-        if held is None:
-            return None
-        limit = self._allowance.output if self._allowance.output < worst.most_output else None
-        self._edits = self._editor.edits(limit, worst.uses, self._last.is_last)
-        body = with_values(self._body, self._edits) if self._edits else self._body
-        self._account.sending(held[0], body)
-        return Send(body)
+    # The usage
 
-    def _book(self, reply: Reply, sent: bool) -> None:
+    def _book(self, reply: Reply) -> None:
         if not (hold := self._hold):
-            return None
-        nothing_came = not (reply.usage or reply.written_bytes)
-        if not sent or self._status >= 300 or (reply.failed and nothing_came):
-            error = str(self._status) if self._status >= 300 else "failed" if sent else "not_sent"
-            return self._account.end(hold, [self._settler.failure(error, self._start_ns)])
+            return
+        if error := self._free_failure(reply):
+            self._account.end(hold, [self._settler.failure(error, self._start_ns)])
+            return
+        # If the reply cannot be made sense of, the whole hold is unconfirmed.
         events: list[UsageEvent] = [NO_USAGE_CAME]
         most: Usage | None = hold.most
         try:
@@ -270,25 +404,35 @@ class Exchange:
                 if is_final and isinstance(first := events[0], Request):
                     self._last.answered(reply, first.tokens)
                 most = with_fees if is_final else self._most_so_far(reply)
-                events += [_TOO_LONG] * bool(self._reader.skipped_a_part and self.request.tools)
-                events += self._after_a_cut() if self._is_limited and reply.stopped_at_limit else []
+                if self._reader.skipped_a_part and self.request.tools:
+                    events.append(_TOO_LONG)
+                if self._is_limited and reply.stopped_at_limit:
+                    events += self._after_a_cut()
             else:
                 most = self._most_so_far(reply)
                 events.append(self._settler.failure("no_reply", self._start_ns))
         finally:
             self._account.end(hold, events, most)
-        return None
+
+    def _free_failure(self, reply: Reply) -> str:
+        """Name the error of a request that is known to have cost nothing, if this is one."""
+        if self._status >= 300:
+            return str(self._status)
+        if not self._sent:
+            return "not_sent"
+        return "failed" if reply.failed and not (reply.usage or reply.written_bytes) else ""
 
     def _after_a_cut(self) -> list[UsageEvent]:
+        """Act on a reply that has stopped at the output limit, and return what to tell the user."""
         if self._last.is_last:
             return []
         if self._allowance.if_cut:
             self._last.cut(self._allowance.if_cut)
             return []
-        return [_CUT_AT_SHARE] * (self._allowance.output < self._worst.most_output)
+        return [_CUT_AT_SHARE] if self._allowance.output < self._worst.most_output else []
 
     def _most_so_far(self, reply: Reply) -> Usage | None:
-        """The most that a request whose usage never came can have used."""
+        """Return the most that a request whose usage never came can have used."""
         request, output, uses = self.request, self._allowance.output, self._worst.uses
         if request.unknown and not request.model:
             return None
@@ -305,7 +449,7 @@ class Exchange:
 
 
 class _Poll(Exchange):
-    """It is free, so it is always sent."""
+    """A request that fetches a background request's reply. It is free, so it is always sent."""
 
     def __init__(
         self,
@@ -318,9 +462,20 @@ class _Poll(Exchange):
         super().__init__(account, Memory(), api, request, body, lambda _: None)
         self._on_usage = on_usage
 
-    def _try_to_admit(self, last_try: bool) -> Send:
-        return Send(self._body)
+    def _admit(self) -> _Steps[Send | Answer]:
+        yield from ()
+        return Send(self._body, streams=True)
 
-    def _book(self, reply: Reply, sent: bool) -> None:
+    def _book(self, reply: Reply) -> None:
         if reply.complete or (reply.failed and reply.id):
             self._on_usage(reply)
+
+
+def _read_error(head: Head) -> _Steps[bytes]:
+    """Read the whole of a rejection, which may name the edit that it is about."""
+    chunks = []
+    while (chunk := (yield _READ)) != b"":
+        chunks.append(chunk or b"")
+    with suppress(ValueError):
+        return decoder(head.headers.get("content-encoding", ""), _MAX_ERROR_BYTES)(b"".join(chunks))
+    return b""

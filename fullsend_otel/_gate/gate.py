@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
 import threading
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
+from urllib.parse import urlsplit
 
+from fullsend_otel._apis.hosts import BASE_URL_VARIABLE, is_a_providers
 from fullsend_otel._apis.registry import polled_id
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._gate.account import Account
@@ -15,8 +19,13 @@ from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.recognise import path_of, recognise
 from fullsend_otel._gate.steps import Answer
 
+# An agent that has exited has closed its connections, but the proxy may not have seen that yet.
+_SETTLING_SECONDS = 1.0
+
 
 class Gate:
+    """All of one run's model requests pass it, from the proxy and from the HTTP hook."""
+
     def __init__(self) -> None:
         self._memory = Memory()
         self._open: set[Exchange] = set()
@@ -24,36 +33,42 @@ class Gate:
         self._unfinished: dict[str, Exchange] = {}
         self._changed = threading.Condition()
 
-    def open(
-        self,
-        account: Account,
-        url: str,
-        headers: Mapping[str, str],
-        body: bytes,
-        *,
-        model_host: bool,
+    def open_for_hook(
+        self, account: Account, url: str, headers: Mapping[str, str], body: bytes
     ) -> Exchange | Answer | None:
-        """For a request that `wants_to_see` chose. None means to send it as it is."""
-        if reply_id := polled_id(path_of(url)):
-            earlier = self._unfinished.get(reply_id)
-            return earlier and earlier.poll(body, partial(self._settle, reply_id))
-        try:
-            if not (found := recognise(url, headers, body, model_host)):
-                return None
-            exchange = Exchange(account, self._memory, *found, body, self._forget)
-        except (ValueError, RecursionError) as error:
-            cause = error if isinstance(error, ValueError) else "it is nested too deeply"
-            return Answer(400, f"{cause}, so it cannot be metered")
-        with self._changed:
-            self._open.add(exchange)
-        return exchange
+        """Open the exchange of a request that this process is to send. None means it is free."""
+        opened = self._open_exchange(account, url, headers, body, self.is_model_host(url))
+        if opened:
+            account.mark_metered()
+        return opened
 
-    def forget_conversations(self) -> None:
+    def open_for_proxy(
+        self, account: Account, url: str, headers: Mapping[str, str], body: bytes
+    ) -> Exchange | Answer | None:
+        """Open the exchange of a request to a model host. None means to send it as it is."""
+        account.note_session(headers)
+        if account.use_ticket(body):
+            account.mark_metered()
+            return None
+        opened = self._open_exchange(account, url, headers, body, model_host=True)
+        if opened:
+            account.mark_metered()
+        if isinstance(opened, Answer) and not account.room().spend_limit:
+            account.note_uncounted(f"a request was sent unread: {opened.message}")
+            return None
+        return opened
+
+    def is_model_host(self, url: str) -> bool:
+        """Return whether a URL's host is a provider's, or one that the environment names."""
+        address = urlsplit(url)
+        return is_a_providers(address.hostname or "") or address.netloc in self._named_hosts
+
+    def end_iteration(self, has_proxy: bool) -> None:
+        """Let the proxy's requests end, briefly, and forget the iteration's conversations."""
+        if has_proxy:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._open, _SETTLING_SECONDS)
         self._memory.conversations = Conversations()
-
-    def wait_until_idle(self, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._open, seconds)
 
     def close(self) -> None:
         """Book what the requests that are still in flight have used so far."""
@@ -63,6 +78,29 @@ class Gate:
             exchange.close()
         for reply_id in list(self._unfinished):
             self._settle(reply_id, None)
+
+    @cached_property
+    def _named_hosts(self) -> set[str]:
+        named = (url for name, url in os.environ.items() if re.fullmatch(BASE_URL_VARIABLE, name))
+        return {url.strip().partition("://")[2].partition("/")[0].lower() for url in named}
+
+    def _open_exchange(
+        self, account: Account, url: str, headers: Mapping[str, str], body: bytes, model_host: bool
+    ) -> Exchange | Answer | None:
+        if reply_id := polled_id(path_of(url)):
+            earlier = self._unfinished.get(reply_id)
+            return earlier.poll(body, partial(self._settle, reply_id)) if earlier else None
+        try:
+            if not (found := recognise(url, headers, body, model_host)):
+                return None
+            api, request = found
+            exchange = Exchange(account, self._memory, api, request, body, self._forget)
+        except (ValueError, RecursionError) as error:
+            cause = error if isinstance(error, ValueError) else "it is nested too deeply"
+            return Answer(400, f"{cause}, so it cannot be metered")
+        with self._changed:
+            self._open.add(exchange)
+        return exchange
 
     def _settle(self, reply_id: str, reply: Reply | None) -> None:
         if exchange := self._unfinished.pop(reply_id, None):

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
 from fullsend_otel._core import explain
-from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Allowance, Claim, Hold, Refusal
+from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Claim
+from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
-from fullsend_otel._gate.account import Account
+from fullsend_otel._gate.account import Account, Admitted
 from fullsend_otel._gate.conversations import Conversations
 from fullsend_otel._gate.worst_case import WorstCase
 
@@ -33,15 +34,15 @@ class LastRequest:
         self.is_last = False
         self._keeps_back = False
 
-    def hold(self, claim: Claim, can_add_note: bool) -> tuple[Hold, Allowance] | Refusal | None:
+    def hold(self, claim: Claim, can_add_note: bool) -> Admitted | Stop | None:
         held = self._hold(claim, can_add_note)
-        return self._with_restart(held) if isinstance(held, Refusal) else held
+        return self._with_restart(held) if isinstance(held, Stop) else held
 
-    def cut(self, refusal: Refusal) -> None:
+    def cut(self, stop: Stop) -> None:
         """Its reply has used all that it was allowed."""
         if self._keeps_back:
-            self._all.stop = refusal = replace(refusal, wraps_up=True)
-        self._account.refuse(self._with_restart(refusal))
+            self._all.stop = stop = replace(stop, scope=Scope.WRAP_UP)
+        self._account.stop(self._with_restart(stop))
 
     def answered(self, reply: Reply, tokens: Tokens) -> None:
         own, was_main = self.conversation, self._is_main()
@@ -54,7 +55,7 @@ class LastRequest:
             own.is_over, own.at_work = own.at_work, False
             self._all.main_has_answered |= was_main
 
-    def _hold(self, claim: Claim, can_add_note: bool) -> tuple[Hold, Allowance] | Refusal | None:
+    def _hold(self, claim: Claim, can_add_note: bool) -> Admitted | Stop | None:
         account, stop = self._account, self._all.stop
         self.is_last = self._keeps_back = False
         if not (account.wraps_up and (self._works or self._all.at_work())):
@@ -64,25 +65,25 @@ class LastRequest:
             return account.hold(claim)
         if not stop:
             held = account.hold(self._keeping_back(claim))
-            if not (isinstance(held, Refusal) and held.limit in _WRAPPING_LIMITS):
+            if not (isinstance(held, Stop) and held.reason in _WRAPPING_LIMITS):
                 self._keeps_back = True
                 return held
-            stop = replace(held, detail=explain.wrapped_up(held.limit), wraps_up=True)
+            stop = replace(held, detail=explain.wrapped_up(held.reason), scope=Scope.WRAP_UP)
         if not (self._works and self._all.recent):  # There is no work to sum up yet.
             return account.hold(claim)
         return self._hold_as_last(claim, stop)
 
-    def _hold_as_last(self, claim: Claim, stop: Refusal) -> tuple[Hold, Allowance] | Refusal | None:
+    def _hold_as_last(self, claim: Claim, stop: Stop) -> Admitted | Stop | None:
         own = self.conversation
         if self._all.main_has_answered or own.is_over:
-            return replace(stop, wraps_up=False)
+            return replace(stop, scope=Scope.REQUEST)
         if not (is_main := self._is_main()):
             needed = self._likely(0) + self._all.at_work()[0].last_most
             claim = replace(claim, keep_back=_beyond(needed, claim.input))
         held = self._account.hold(claim)
-        if isinstance(held, tuple):
+        if isinstance(held, Admitted):
             self.is_last, self._all.stop = True, stop
-            self._account.refuse(self._with_restart(stop))
+            self._account.stop(self._with_restart(stop))
         elif held and not is_main:  # The subagent fails, and the main agent has the last word.
             own.is_over, own.at_work, self._all.stop = True, False, stop
             return stop
@@ -135,12 +136,12 @@ class LastRequest:
         at_work = self._all.at_work()
         return not at_work or at_work[0] is self.conversation
 
-    def _with_restart(self, refusal: Refusal) -> Refusal:
+    def _with_restart(self, stop: Stop) -> Stop:
         """A new run finds the cache cold, and must afford a reply and then a last request."""
         worst, output = self._worst, self._usual_output()
         first = worst.most_with(max(worst.bound.size, worst.likely_input_tokens), output)
         needed = first + self._last_after(worst.likely_input_tokens)[0]
-        return replace(refusal, restart_usd=needed.spend_usd)
+        return replace(stop, restart_usd=needed.spend_usd)
 
 
 def _beyond(usage: Usage, other: Usage) -> Usage:

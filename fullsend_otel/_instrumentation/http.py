@@ -24,6 +24,7 @@ class HttpInstrumentation:
     """What `instrument_http()` returns. A `with` block undoes that one call on leaving."""
 
     def uninstrument(self) -> None:
+        """Undo every call of `instrument_http()`."""
         _undo(*http_hooks)
 
     def __enter__(self) -> Self:
@@ -73,24 +74,25 @@ def _undo(*hooks: object) -> None:
 
 
 def _hook_httpx(httpx: ModuleType) -> None:
-    from fullsend_otel._instrumentation.httpx_hook import Hook
-    from fullsend_otel._instrumentation.httpx_sending import (
+    # Only this private method comes after the client's auth and before a transport of the user's.
+    last_step = "_send_single_request"
+    if not hasattr(httpx.Client, last_step):
+        log.warning(
+            f"requests that this release of {httpx.__name__} sends are not counted or capped"
+        )
+        return
+    from fullsend_otel._instrumentation.httpx_hook import (
+        Hook,
         aclose_after_reading,
         close_after_reading,
     )
 
     hook = Hook(httpx)
+    _wrap(httpx.Client, last_step, hook.send)
+    _wrap(httpx.AsyncClient, last_step, hook.send_async)
     for name, async_name in (("close", "aclose"), ("__exit__", "__aexit__")):
         _wrap(httpx.Client, name, close_after_reading)
         _wrap(httpx.AsyncClient, async_name, aclose_after_reading)
-    # Only this private method comes after the client's auth and before a transport of the user's.
-    if hasattr(httpx.Client, last_step := "_send_single_request"):
-        _wrap(httpx.Client, last_step, hook.send)
-        _wrap(httpx.AsyncClient, last_step, hook.send_async)
-    else:
-        log.warning(f"this {httpx.__name__} is metered only where it uses its own transports")
-        _wrap(httpx.HTTPTransport, "handle_request", hook.send)
-        _wrap(httpx.AsyncHTTPTransport, "handle_async_request", hook.send_async)
 
 
 def _hook_urllib3(urllib3: ModuleType) -> None:

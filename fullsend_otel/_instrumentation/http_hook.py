@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from abc import abstractmethod
+from collections.abc import Awaitable, Iterable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
-
-import anyio
 
 from fullsend_otel._apis.hosts import is_a_providers
 from fullsend_otel._apis.registry import OTHER, api_at, polled_id
-from fullsend_otel._gate.exchange import WAIT_SECONDS, Exchange
+from fullsend_otel._core.usage import HTTP
+from fullsend_otel._gate.drive import AsyncDriver, AsyncTransport, Driver, Transport
+from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, path_of, wants_to_see
-from fullsend_otel._gate.steps import Answer, Count, Send
+from fullsend_otel._gate.steps import Answer
 from fullsend_otel._run.ambient import Place, here, note_lost_context
-from fullsend_otel._run.wire import Wire
+from fullsend_otel._run.wire import RunAccount
 
 FRAMING_HEADERS = "content-length", "transfer-encoding"
 # The thread of the event loop that each async request is on.
@@ -31,41 +30,73 @@ _tasks: set[asyncio.Future[None]] = set()
 _at_the_gate = ContextVar("at_the_gate", default=False)
 
 
-class Client(NamedTuple):
-    """How one HTTP client takes the gate's steps. An async client's functions are coroutines."""
+class Client(Transport):
+    """One request of a blocking HTTP client: its I/O, and how to make that client's responses."""
 
-    # The request as its caller made it.
-    send_untouched: Callable[[], Any]
-    # Gives a response that the exchange reads, unless the host has rejected our edit.
-    send: Callable[[Exchange, bytes], Any]
-    read: Callable[[Any], Any]
-    count: Callable[[Count], Any]
-    answer: Callable[[Answer], Any]
-    errors: tuple[type[Exception], ...]
+    @abstractmethod
+    def send_untouched(self) -> Any:
+        """Send the request as its caller made it."""
+
+    @abstractmethod
+    def answer(self, answer: Answer) -> Any:
+        """Make a response of our own answer."""
+
+    @abstractmethod
+    def respond(self, driver: Driver, stale_headers: tuple[str, ...]) -> Any:
+        """Make a response of the host's reply, with a body that comes from the driver."""
+
+    def read_on(self, driver: Driver) -> None:
+        """Go on reading, in the background, after an error whose outcome was `ClientLeft`."""
+
+    def wait(self, woken: threading.Event, seconds: float) -> bool:
+        return not _blocks_a_request() and woken.wait(seconds)
+
+
+class AsyncClient(AsyncTransport):
+    """One request of an async HTTP client. Its methods are those of `Client`."""
+
+    @abstractmethod
+    async def send_untouched(self) -> Any:
+        """Send the request as its caller made it."""
+
+    @abstractmethod
+    async def answer(self, answer: Answer) -> Any:
+        """Make a response of our own answer."""
+
+    @abstractmethod
+    async def respond(self, driver: AsyncDriver, stale_headers: tuple[str, ...]) -> Any:
+        """Make a response of the host's reply, with a body that comes from the driver."""
+
+    def read_on(self, driver: AsyncDriver) -> None:
+        """Go on reading, in the background, after an error whose outcome was `ClientLeft`."""
 
 
 def response_head(status: int, reason: str, headers: Iterable[tuple[str, object]]) -> bytes:
-    """For a client that makes a response only from HTTP's own bytes."""
+    """Write a reply's head in HTTP's own bytes, for a client that can only parse a response."""
     lines = [f"HTTP/1.1 {status} {reason}", *(f"{name}: {value}" for name, value in headers)]
     return "\r\n".join([*lines, "", ""]).encode("latin-1")
 
 
 def start_task(work: Awaitable[None]) -> asyncio.Future[None]:
-    _tasks.add(task := asyncio.ensure_future(work))
+    """Start a task of asyncio that nobody awaits."""
+    task = asyncio.ensure_future(work)
+    _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
 
 
 def place_of(method: str, url: str, body: bytes | None, size: int | None) -> Place | None:
-    """The run whose gate must see this request, if any. `body` is None if it is a stream."""
+    """Find the run whose gate must see this request, if any. `body` is None if it is a stream."""
     if _at_the_gate.get() or not wants_to_see(method, url):
         return None
-    place = (around := here()) and around.in_this_process()
-    api, match = api_at(path := path_of(url))
+    around = here()
+    place = around.in_this_process() if around else None
+    path = path_of(url)
+    api, match = api_at(path)
     # The body of any other service's request may be a long stream, and is left alone.
     names_a_model = "/model" in path or b'"model"' in (body or b"")
     if place and not place.run.ended.is_set():
-        may_cost = names_a_model or place.run.observer(Wire).is_model_host(url)
+        may_cost = names_a_model or place.run.gate.is_model_host(url)
         is_short = size is not None and size <= MAX_REQUEST_BYTES
         is_known = match and (api is not OTHER or is_short)
         return place if may_cost or is_known or polled_id(path) else None
@@ -78,68 +109,68 @@ def place_of(method: str, url: str, body: bytes | None, size: int | None) -> Pla
 def through_gate(
     place: Place, url: str, headers: Mapping[str, str], body: bytes, client: Client
 ) -> Any:
-    """Returns the client's own kind of response. `headers` has lower-case names."""
-    exchange = place.run.observer(Wire).from_client(place.iteration, url, headers, body)
-    if not isinstance(exchange, Exchange):
-        return client.answer(exchange) if exchange else client.send_untouched()
-    with _admitting(exchange):
-        for step in exchange.admit(_blocks_a_request):
-            if isinstance(step, Send):
-                response = client.send(exchange, step.body)
-                if not exchange.edit_was_rejected:
-                    return response
-                exchange.try_again(client.read(response))
-            elif isinstance(step, Count):
-                with suppress(*client.errors):
-                    exchange.counted(client.read(client.count(step)))
-            elif step is None:
-                time.sleep(WAIT_SECONDS)
-            else:
-                exchange.close()
-                return client.answer(step)
-    return None
+    """Send a request, and return the client's own kind of response.
 
-
-async def through_gate_async(
-    place: Place, url: str, headers: Mapping[str, str], body: bytes, client: Client
-) -> Any:
-    exchange = place.run.observer(Wire).from_client(place.iteration, url, headers, body)
-    if not isinstance(exchange, Exchange):
-        return await (client.answer(exchange) if exchange else client.send_untouched())
-    _loop_threads[exchange] = threading.get_ident()
-    with _admitting(exchange):
-        for step in exchange.admit():
-            if isinstance(step, Send):
-                response = await client.send(exchange, step.body)
-                if not exchange.edit_was_rejected:
-                    return response
-                exchange.try_again(await client.read(response))
-            elif isinstance(step, Count):
-                with suppress(*client.errors):
-                    exchange.counted(await client.read(await client.count(step)))
-            elif step is None:
-                await anyio.sleep(WAIT_SECONDS)
-            else:
-                exchange.close()
-                return await client.answer(step)
-    return None
-
-
-@contextmanager
-def _admitting(exchange: Exchange) -> Iterator[None]:
-    """`Client.send` has closed a request that may have been sent, or still reads its reply."""
+    `headers` has lower-case names.
+    """
+    exchange = _open(place, url, headers, body)
+    if exchange is None:
+        return client.send_untouched()
+    if isinstance(exchange, Answer):
+        return client.answer(exchange)
+    driver = Driver(exchange, client)
     token = _at_the_gate.set(True)
     try:
-        yield
+        first = driver.start()
+        if isinstance(first, Answer):
+            return client.answer(first)
+        return client.respond(driver, first.stale_headers)
     except BaseException:
-        if not exchange.abandoned:
-            exchange.close(sent=False)
+        client.read_on(driver)
+        _close_unless_abandoned(exchange)
         raise
     finally:
         _at_the_gate.reset(token)
 
 
+async def through_gate_async(
+    place: Place, url: str, headers: Mapping[str, str], body: bytes, client: AsyncClient
+) -> Any:
+    """Send a request as `through_gate` does, for an async client."""
+    exchange = _open(place, url, headers, body)
+    if exchange is None:
+        return await client.send_untouched()
+    if isinstance(exchange, Answer):
+        return await client.answer(exchange)
+    _loop_threads[exchange] = threading.get_ident()
+    driver = AsyncDriver(exchange, client)
+    token = _at_the_gate.set(True)
+    try:
+        first = await driver.start()
+        if isinstance(first, Answer):
+            return await client.answer(first)
+        return await client.respond(driver, first.stale_headers)
+    except BaseException:
+        client.read_on(driver)
+        _close_unless_abandoned(exchange)
+        raise
+    finally:
+        _at_the_gate.reset(token)
+
+
+def _open(
+    place: Place, url: str, headers: Mapping[str, str], body: bytes
+) -> Exchange | Answer | None:
+    account = RunAccount(place.run, place.iteration, HTTP)
+    return place.run.gate.open_for_hook(account, url, headers, body)
+
+
+def _close_unless_abandoned(exchange: Exchange) -> None:
+    if not exchange.abandoned:
+        exchange.close()
+
+
 def _blocks_a_request() -> bool:
-    """A sync request that waits inside a coroutine keeps that loop's requests from ending."""
+    """Return whether waiting in this thread would keep one of its async requests from ending."""
     requests = filter(None, (reference() for reference in _loop_threads.keyrefs()))
     return any(each.in_flight and _loop_threads[each] == threading.get_ident() for each in requests)

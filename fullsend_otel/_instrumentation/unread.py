@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 from fullsend_otel._apis.registry import api_at
 from fullsend_otel._gate.recognise import path_of, wants_to_see
 from fullsend_otel._run.ambient import here, note_lost_context
-from fullsend_otel._run.ticker import live_runs
-from fullsend_otel._run.wire import Wire
+from fullsend_otel._run.live_run import live_runs
 
 # The paths of OpenAI's and Gemini's websockets, on whatever host.
 _MODEL_SOCKET = re.compile(r"/(responses|realtime)$|BidiGenerate")
@@ -22,7 +21,7 @@ _MODEL_PATH = re.compile(r"/chat/completions$|/v1/messages$|/models?/")
 def http_client_request(
     original: Any, method: str, url: str, body: Any = None, *args: Any, **named: Any
 ) -> Any:
-    """Wraps `http.client.HTTPConnection.request`, through which urllib sends."""
+    """Wrap `http.client.HTTPConnection.request`, through which urllib sends."""
     sample = body.encode(errors="replace") if isinstance(body, str) else body
     if isinstance(sample, bytes) and b'"model"' in sample:
         _note_request(original.__self__, method, url, names_a_model=True)
@@ -30,7 +29,7 @@ def http_client_request(
 
 
 def http_client_putrequest(original: Any, method: str, url: str, *args: Any, **named: Any) -> Any:
-    """Wraps the first step of every request of `http.client`, which knows no body yet."""
+    """Wrap the first step of every request of `http.client`, which knows no body yet."""
     _note_request(original.__self__, method, url, names_a_model=False)
     return original(method, url, *args, **named)
 
@@ -59,18 +58,20 @@ def _note_websocket(url: str) -> None:
 
 
 def websockets_handshake(original: Any, *args: Any, **named: Any) -> Any:
-    """Wraps what makes the handshake's request in the websockets package."""
+    """Wrap what makes the handshake's request in the websockets package."""
     protocol = original.__self__
     _note_websocket_at(getattr(protocol, "uri", None) or protocol.wsuri)
     return original(*args, **named)
 
 
 def legacy_websockets_handshake(original: Any, uri: Any, *args: Any, **named: Any) -> Any:
+    """Wrap the handshake of the websockets package's older client."""
     _note_websocket_at(uri)
     return original(uri, *args, **named)
 
 
 def websocket_client_connect(original: Any, url: str, **named: Any) -> Any:
+    """Wrap `connect` of the websocket-client package."""
     _note_websocket(url)
     return original(url, **named)
 
@@ -100,7 +101,7 @@ def _note(url: str, looks_paid: bool, what: str) -> None:
     around = here()
     place = around.in_this_process() if around else None
     runs = [place.run] if place else [run for run in live_runs() if not run.forked]
-    if not runs or not (looks_paid or runs[0].observer(Wire).is_model_host(url)):
+    if not runs or not (looks_paid or runs[0].gate.is_model_host(url)):
         return
     if place:
         cause = f"{what} to {urlsplit(url).hostname} is not counted or capped"

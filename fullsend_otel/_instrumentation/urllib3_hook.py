@@ -5,6 +5,7 @@ from __future__ import annotations
 import http.client
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 import urllib3
 from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError, ReadTimeoutError
 
-from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.steps import Answer
+from fullsend_otel._gate.drive import Driver
+from fullsend_otel._gate.steps import Answer, Count, Failed, Head, Send
 from fullsend_otel._instrumentation.http_hook import (
     FRAMING_HEADERS,
     Client,
@@ -29,7 +30,7 @@ _sending_pool: ContextVar[object] = ContextVar("sending_pool", default=None)
 
 
 class _Again(Exception):
-    """A pool retries or follows a redirect by calling itself. Each try needs a hold of its own."""
+    """Ends a try when a pool calls itself, to retry or redirect. Each needs a hold of its own."""
 
     def __init__(self, method: str, url: str, retries: Any) -> None:
         self.method, self.url, self.retries = method, url, retries
@@ -45,6 +46,7 @@ def urlopen(
     *more: Any,
     **named: Any,
 ) -> Any:
+    """Wrap a pool's `urlopen`, and send a request through the gate if it may be a model's."""
     pool, options = original.__self__, named | dict(zip(_POSITIONAL, more, strict=False))
     if _sending_pool.get() is pool:
         raise _Again(method, url, options["retries"])
@@ -60,16 +62,8 @@ def urlopen(
 
     content = _as_bytes(body) if known is None else known
     options.pop("body_pos", None)
-    request = _Request(original, method, url, given, options)
-    client = Client(
-        lambda: original(method, url, content or None, request.headers_for(content), **options),
-        request.send,
-        lambda response: response.read(decode_content=True),
-        lambda count: request.post(*count),
-        request.answer,
-        (HTTPError,),
-    )
     options["chunked"] = False
+    client = _Request(original, method, url, given, content, options)
     try:
         return through_gate(place, address, lowered, content, client)
     except _Again as again:
@@ -77,47 +71,82 @@ def urlopen(
     return urlopen(original, method, url, content if method == "POST" else None, given, **options)
 
 
-class _Request:
+class _Request(Client):
+    """One try of a request of urllib3."""
+
+    # The host's last reply, and its body.
+    _reply: Any
+    _chunks: Iterator[bytes]
+
     def __init__(
-        self, original: Any, method: str, url: str, headers: dict[Any, Any], options: dict[str, Any]
+        self,
+        original: Any,
+        method: str,
+        url: str,
+        headers: dict[Any, Any],
+        body: bytes,
+        options: dict[str, Any],
     ) -> None:
-        self._original, self._method, self._url = original, method, url
-        self._headers, self._options = headers, options
+        self._original = original
+        self._method = method
+        self._url = url
+        self._headers = headers
+        self._body = body
+        self._options = options
 
-    def headers_for(self, body: bytes) -> dict[Any, Any]:
-        kept = {k: v for k, v in self._headers.items() if _text(k).lower() not in FRAMING_HEADERS}
-        return kept | ({"Content-Length": str(len(body))} if body else {})
+    def send_untouched(self) -> Any:
+        return self._open(self._url, self._body, self._options)
 
-    def post(self, target: str, body: bytes) -> Any:
-        """To the request's host. An empty `target` stands for the request's own."""
-        url = self._url
-        if target:
-            url = target if url.startswith("/") else "/".join(url.split("/")[:3]) + target
-        options = self._options | _RAW
-        return self._original(self._method, url, body or None, self.headers_for(body), **options)
+    def count(self, command: Count) -> bytes:
+        # A request to a proxy names its scheme and host too.
+        origin = "" if self._url.startswith("/") else "/".join(self._url.split("/")[:3])
+        with suppress(HTTPError):
+            reply = self._open(origin + command.target, command.body, self._options | _RAW)
+            return bytes(reply.read(decode_content=True))
+        return b""
 
-    def send(self, exchange: Exchange, body: bytes) -> Any:
+    def send(self, command: Send) -> Head:
         token = _sending_pool.set(self._original.__self__)
         try:
-            inner = self.post("", body)
-        except BaseException as error:
-            cause = error.reason if isinstance(error, MaxRetryError | _Again) else error
-            lost = isinstance(cause, ReadTimeoutError | ProtocolError)
-            exchange.close(sent=lost or not isinstance(error, Exception))
-            raise
+            self._reply = reply = self._open(self._url, command.body, self._options | _RAW)
         finally:
             _sending_pool.reset(token)
-        pairs = list(inner.headers.iteritems())
-        stale = exchange.reply_started(inner.status, {k.lower(): v for k, v in pairs})
-        if exchange.edit_was_rejected:
-            return inner
-        stream = SyncStream(_Chunks(inner), exchange, ProtocolError)
-        fresh = [(name, value) for name, value in pairs if name.lower() not in stale]
-        return self._response(inner.status, inner.reason, fresh, stream, stream.close)
+        # With no framing, a read waits until it has all that it asked for.
+        is_framed = reply.chunked or reply.length_remaining is not None
+        self._chunks = filter(None, reply.stream(2**16 if is_framed else 256, decode_content=False))
+        return Head(reply.status, {name.lower(): text for name, text in reply.headers.iteritems()})
+
+    def read(self, seconds: float) -> bytes:
+        return next(self._chunks, b"")
+
+    def outcome(self, error: BaseException) -> Failed:
+        cause = error.reason if isinstance(error, MaxRetryError | _Again) else error
+        is_lost = isinstance(cause, ReadTimeoutError | ProtocolError)
+        return Failed(sent=is_lost or not isinstance(error, Exception))
 
     def answer(self, answer: Answer) -> Any:
         reason = http.client.responses[answer.status]
         return self._response(answer.status, reason, answer.headers, [answer.body], lambda: None)
+
+    def respond(self, driver: Driver, stale_headers: tuple[str, ...]) -> Any:
+        reply, stream = self._reply, SyncStream(self, driver, ProtocolError)
+        fresh = [pair for pair in reply.headers.iteritems() if pair[0].lower() not in stale_headers]
+        return self._response(reply.status, reply.reason, fresh, stream, stream.close)
+
+    def close(self) -> None:
+        """Close the host's reply, and give its connection back to the pool."""
+        self._reply.close()
+        self._reply.release_conn()
+
+    def _open(self, url: str, body: bytes, options: dict[str, Any]) -> Any:
+        headers = {
+            name: value
+            for name, value in self._headers.items()
+            if _text(name).lower() not in FRAMING_HEADERS
+        }
+        if body:
+            headers["Content-Length"] = str(len(body))
+        return self._original(self._method, url, body or None, headers, **options)
 
     def _response(
         self,
@@ -127,7 +156,7 @@ class _Request:
         chunks: Iterable[bytes],
         close: Callable[[], None],
     ) -> Any:
-        """It is parsed from HTTP's own framing, so that it streams just as the real one would."""
+        """Make a response by parsing HTTP's own framing, so that it streams as a real one does."""
         chunked = ("Transfer-Encoding", "chunked")
         fields = [*(pair for pair in headers if pair[0].lower() not in FRAMING_HEADERS), chunked]
         head = response_head(status, reason, fields)
@@ -150,30 +179,18 @@ class _Request:
         )
 
 
-class _Chunks:
-    """A reply's body, each part as soon as it has come."""
-
-    def __init__(self, response: Any) -> None:
-        self._response = response
-
-    def __iter__(self) -> Iterator[bytes]:
-        # With no framing, a read waits until it has all that it asked for.
-        is_framed = self._response.chunked or self._response.length_remaining is not None
-        yield from self._response.stream(2**16 if is_framed else 256, decode_content=False)
-
-    def close(self) -> None:
-        self._response.close()
-        self._response.release_conn()
-
-
 class _Framed(io.RawIOBase):
+    """A file that holds a reply as HTTP sends it: its head, and then its body in chunks."""
+
     def __init__(self, head: bytes, chunks: Iterable[bytes], close: Callable[[], None]) -> None:
         self._unread, self._chunks, self._close = memoryview(head), iter(chunks), close
 
     def readable(self) -> bool:
+        """Tell `io` that it can be read."""
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Fill the buffer with at most one chunk, so that each goes on as soon as it has come."""
         if not self._unread:
             chunk = next(self._chunks, b"")  # An empty chunk is the last one.
             self._unread = memoryview(b"%x\r\n%b\r\n" % (len(chunk), chunk))
@@ -182,11 +199,12 @@ class _Framed(io.RawIOBase):
         return size
 
     def close(self) -> None:
+        """Close the body too."""
         self._close()
         super().close()
 
     def __del__(self) -> None:
-        """The stream sees to a reply that is dropped, and does so outside the collector."""
+        """Do nothing: the stream sees to a reply that is dropped, outside the collector."""
 
 
 def _text(value: Any) -> str:

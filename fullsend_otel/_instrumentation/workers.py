@@ -10,11 +10,10 @@ from typing import Any
 from opentelemetry import context
 
 from fullsend_otel._run.ambient import here
-from fullsend_otel._run.children import Children
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.parent import Terms
-from fullsend_otel._run.starting import start_worker, terms_for_children, worker_options
+from fullsend_otel._run.starting import start_worker, worker_options
 from fullsend_otel._telemetry import tracing
 
 # What a new process calls before its first work for a run.
@@ -24,6 +23,7 @@ _workers: dict[int, LiveRun] = {}
 
 
 def start_thread(original: Any) -> None:
+    """Wrap `Thread.start`, so that the thread is inside the caller's run."""
     if here():
         thread = original.__self__
         thread.run = partial(_call, context.get_current(), thread.run)
@@ -31,12 +31,15 @@ def start_thread(original: Any) -> None:
 
 
 def submit_to_thread(original: Any, work: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
-    """Outside a run too, as the pool's thread may have been started inside one."""
+    """Wrap a thread pool's `submit`, so that the work has its caller's context.
+
+    That is done outside a run too, as the pool's thread may have been started inside one.
+    """
     return original(partial(_call, context.get_current(), work), *args, **named)
 
 
 def submit(set_up: SetUp, original: Any, /, *args: Any, **named: Any) -> Any:
-    """For a pool's methods, which take the work first."""
+    """Wrap a process pool's method that takes work, so that the work is inside the caller's run."""
     if (place := here()) and args:
         args = (_Work(args[0], place.run, set_up), *args[1:])
     elif place and "func" in named:
@@ -45,6 +48,7 @@ def submit(set_up: SetUp, original: Any, /, *args: Any, **named: Any) -> Any:
 
 
 def start(set_up: SetUp, original: Any) -> None:
+    """Wrap `Process.start`, so that the process is inside the caller's run."""
     process, place = original.__self__, here()
     if not place or "run" in vars(process):
         return original()  # type: ignore[no-any-return]
@@ -56,7 +60,7 @@ def start(set_up: SetUp, original: Any) -> None:
 
 
 class _Work:
-    """A thread or a fork calls it as it is. Any other process gets it pickled."""
+    """Work with its run. A thread or a fork calls it as it is; another process gets it pickled."""
 
     def __init__(self, work: Callable[..., Any], run: LiveRun, set_up: SetUp) -> None:
         self._work, self._run, self._set_up = work, run, set_up
@@ -66,13 +70,14 @@ class _Work:
         return _call(self._context, self._work, *args, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not self._run.forked:
-            self._run.observer(Children).listen()
-        options, terms = worker_options(self._run), terms_for_children(self._run)
+        self._run.listen_for_children()
+        options, terms = worker_options(self._run), self._run.terms_for_children
         return _WorkElsewhere, (self._work, self._set_up, options, terms)
 
 
 class _WorkElsewhere:
+    """Work that has come to another process, where it first joins its run."""
+
     def __init__(
         self, work: Callable[..., Any], set_up: SetUp, options: Options, terms: Terms
     ) -> None:

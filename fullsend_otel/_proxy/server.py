@@ -10,18 +10,23 @@ import socketserver
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from fullsend_otel._gate.account import Account
+from fullsend_otel._gate.gate import Gate
 from fullsend_otel._proxy.authority import Authority
 from fullsend_otel._proxy.network import RUN_USER, Address
-from fullsend_otel._proxy.session import ProxiedRun, Session, Shared
+from fullsend_otel._proxy.session import Session, Shared
 from fullsend_otel._proxy.settings import ProxySettings
 from fullsend_otel._proxy.upstream import Upstreams
 
 
 class Proxy(socketserver.ThreadingTCPServer):
+    """One run's proxy: its port, its certificates, and a thread for each connection."""
+
     daemon_threads = True
     request_queue_size = 128
 
@@ -31,7 +36,9 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.settings, self._authority = settings, Authority(settings.domains)
         self._login = f"{RUN_USER}:{secrets.token_hex(16)}"
         self._upstreams = Upstreams(settings.network)
-        self._claude_upstreams = settings.claude_network and Upstreams(settings.claude_network)
+        self._claude_upstreams: Upstreams | None = None
+        if settings.claude_network:
+            self._claude_upstreams = Upstreams(settings.claude_network)
         self._connections: set[socket.socket] = set()
         self._closed = False
 
@@ -47,10 +54,10 @@ class Proxy(socketserver.ThreadingTCPServer):
             self._write_certificates()
             on_failure.pop_all()
 
-    def serve(self, run: ProxiedRun) -> None:
-        """Start to take connections, in a thread."""
+    def serve(self, gate: Gate, account: Callable[[], Account]) -> None:
+        """Start to take connections, in a thread. `account` makes one for each request."""
         authorization = b"Basic " + base64.b64encode(self._login.encode())
-        self._shared = Shared(self.settings, self._authority, authorization, run)
+        self._shared = Shared(self.settings, self._authority, authorization, gate, account)
         threading.Thread(target=self._accept, name="fullsend-proxy", daemon=True).start()
 
     @property
@@ -59,7 +66,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         return self.settings.own_hosts | self._shared.used_hosts
 
     def close(self) -> None:
-        """A process that outlives the run loses its connections, and cannot spend unmetered."""
+        """Close every connection, so that a process which outlives the run cannot spend unseen."""
         self._closed = True
         with suppress(OSError):
             socket.create_connection(self.socket.getsockname(), 1).close()  # ends `_accept`
@@ -84,7 +91,7 @@ class Proxy(socketserver.ThreadingTCPServer):
     def handle_error(self, request: Any, client_address: Any) -> None:
         # Not the traceback, which can quote a request.
         cause = type(sys.exception()).__name__
-        self._shared.run.warn(f"the proxy dropped a connection after {cause}")
+        self._shared.account().warn(f"the proxy dropped a connection after {cause}")
 
     def _write_certificates(self) -> None:
         files: dict[str, Path] = {}

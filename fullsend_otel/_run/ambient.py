@@ -11,9 +11,8 @@ from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._log import log_announcement
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._run.starting import start_worker, terms_for_children, worker_options
-from fullsend_otel._run.ticker import live_runs
+from fullsend_otel._run.live_run import LiveRun, live_runs
+from fullsend_otel._run.starting import start_worker, worker_options
 from fullsend_otel._telemetry import tracing
 
 # By process id, and by the run that the process was forked from.
@@ -21,20 +20,24 @@ _workers: dict[tuple[int, LiveRun], LiveRun] = {}
 
 
 class Place(NamedTuple):
+    """The run and the iteration that some code is inside."""
+
     run: LiveRun
     # None between two iterations.
     iteration: LiveIteration | None
 
     def in_this_process(self) -> Place:
+        """Return this context or, in a forked process, that of the worker which stands for it."""
         if not self.run.forked:
             return self
         key = os.getpid(), self.run
         if key not in _workers:
-            worker = start_worker(worker_options(self.run), terms_for_children(self.run))
+            worker = start_worker(worker_options(self.run), self.run.terms_for_children)
             _workers.setdefault(key, worker)
         return Place(_workers[key], None)
 
     def charge(self, source: str, *events: UsageEvent) -> None:
+        """Count usage toward the run, from its own process or from a forked one."""
         run, iteration = self.in_this_process()
         run.charge(iteration, events, source)
         if run is not self.run and run.ended.is_set():
@@ -42,6 +45,7 @@ class Place(NamedTuple):
 
 
 def here(within: Context | None = None) -> Place | None:
+    """Find the nearest live run around the caller, or around the code with that context."""
     run, iteration = tracing.current_run(within)
     while run and run.ended.is_set() and run.enclosing[0]:  # A task may outlive the nearest run.
         run, iteration = run.enclosing

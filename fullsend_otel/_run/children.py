@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
-from traceback import walk_stack
-from types import FrameType
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._run.observer import Observer, Snapshot
+from fullsend_otel._run.inner_run import OuterRun
 from fullsend_otel._run.parent import Terms
 from fullsend_otel._stores.files import open_private, replace_file
 
@@ -29,59 +23,43 @@ PARENT_VARIABLE = "FULLSEND_OTEL_PARENT"
 _TERMS = ".parent.json"
 
 
-class Children(Observer):
-    """It listens only once there may be a child."""
+class Children:
+    """The socket and the file by which other processes reach a run, made on first need."""
 
-    def __init__(self, run: LiveRun) -> None:
-        self._run = run
+    def __init__(self, terms: Terms) -> None:
+        # They get the socket's address once the run listens.
+        self.terms = terms
         self._server: Server | None = None
         self._file = ""
-        self.terms = run.terms
-        # The calls of `subprocess` that were going on at a refusal, and may fail because of it.
-        self.refused_calls: set[FrameType] = set()
 
-    def announced(self, announcement: Announcement) -> None:
-        if announcement.name == "interrupting":
-            stacks = map(walk_stack, sys._current_frames().values())  # noqa: SLF001
-            for frame, _ in chain.from_iterable(stacks):
-                if frame.f_globals.get("__name__") == "subprocess":
-                    self.refused_calls.add(frame)
+    @property
+    def is_listening(self) -> bool:
+        """Whether a new child can find the run. An agent may have deleted the file."""
+        return os.path.exists(self._file)
 
-    def environment(self) -> dict[str, str]:
-        if not self._run.forked:
-            self.listen()
-        return {PARENT_VARIABLE: self._file} if self._file else {}
-
-    def listen(self) -> None:
+    def listen(self, run: OuterRun, outer: Terms | None, run_dir: Path | None) -> None:
+        """Open the socket, and write the file that names it. Raises `OSError` if that fails."""
         from fullsend_otel._run.remote import Server
 
-        run = self._run
-        with run.lock:
-            if run.ended.is_set() or os.path.exists(self._file):
-                return
-            try:
-                self._server = self._server or Server(run)
-                outer, enclosing = run.terms.outer, run.enclosing[0]
-                if enclosing and not enclosing.forked:  # Our children may outlive us.
-                    (around := enclosing.observer(Children)).listen()
-                    outer = around.terms
-                store, address = _store_name() or run.terms.store, self._server.address
-                self.terms = terms = replace(run.terms, address=address, store=store, outer=outer)
-                # The terms outlast the run, so that a child which starts late has its budgets.
-                folder = run.recorder.path
-                path = (folder if folder and folder.is_dir() else self._server.folder) / _TERMS
-                replace_file(path, msgspec.json.encode(terms), sync=False)
-                self._file = str(path)
-            except OSError as error:
-                run.warnings.once(f"runs inside this one cannot be counted: {error.strerror}")
+        self._server = server = self._server or Server(run)
+        store = _store_name() or self.terms.store
+        self.terms = replace(self.terms, address=server.address, store=store, outer=outer)
+        # The terms outlast the run, so that a child which starts late has its budgets.
+        path = (run_dir if run_dir and run_dir.is_dir() else server.folder) / _TERMS
+        replace_file(path, msgspec.json.encode(self.terms), sync=False)
+        self._file = str(path)
 
-    def before_end(self) -> None:
+    def environment(self) -> dict[str, str]:
+        """Return the variable that leads a child to the run, if the run listens."""
+        return {PARENT_VARIABLE: self._file} if self._file else {}
+
+    def catch_up(self) -> None:
+        """Wait, briefly, until the death of any inner run has been taken in."""
         if self._server:
             self._server.catch_up()
 
-    before_finish = before_end
-
-    def closed(self, run: Snapshot) -> None:
+    def close(self) -> None:
+        """Close the socket. The file stays if a late child would need the budgets in it."""
         if self._server:
             self._server.close()
             if not (self.terms.booking and Path(self._file).parent == self._server.folder):
@@ -89,7 +67,7 @@ class Children(Observer):
 
 
 def inherited_terms() -> Terms | None:
-    """Those of the run that started this process, which may have ended since."""
+    """Read the terms of the run that started this process, which may have ended since."""
     run_dir = os.environ.get("FULLSEND_RUN_DIR")
     if path := os.environ.get(PARENT_VARIABLE) or (run_dir and os.path.join(run_dir, _TERMS)):
         with suppress(OSError, ValueError), open_private(Path(path), "r") as file:

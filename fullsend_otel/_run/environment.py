@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from decimal import Decimal
 
-from fullsend_otel._run.children import PARENT_VARIABLE, Children
+from fullsend_otel._run.children import PARENT_VARIABLE
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.base import BehindProxy, Launch
@@ -22,7 +22,7 @@ _OF_AN_OUTER_RUN = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD", PARENT_VARIABL
 def child_environment(
     run: LiveRun | None = None, iteration: LiveIteration | None = None, *, proxied: bool = True
 ) -> dict[str, str]:
-    """For a program that the command starts."""
+    """Make the whole environment of a program that the command starts."""
     env = dict(os.environ) | (run_variables(run, iteration, proxied=proxied) if run else {})
     for name in (*_SECRETS, *(name for name in _OF_AN_OUTER_RUN if not env.get(name))):
         env.pop(name, None)
@@ -32,31 +32,27 @@ def child_environment(
 def run_variables(
     run: LiveRun, iteration: LiveIteration | None, *, proxied: bool = True
 ) -> dict[str, str]:
-    """What to lay over the environment. A variable that a child must not inherit is made empty."""
+    """Return the variables to lay over a child's environment. Those to hide are made empty."""
     env = {name: "" for name in (*_SHARED_BUDGETS, *_OF_AN_OUTER_RUN) if name in os.environ}
     span_id = iteration.state.span_id if iteration else run.start.span_id
     env["TRACEPARENT"] = run.tracing.traceparent(span_id)
-    if run.recorder.path:
-        env["FULLSEND_RUN_DIR"] = str(run.recorder.path)
+    if run.directory:
+        env["FULLSEND_RUN_DIR"] = str(run.directory)
     if iteration:
         env["FULLSEND_ITERATION"] = str(iteration.state.number)
     if iteration and (remaining := run.remaining_usd()) is not None:
         env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
-    if not run.forked:
-        run.observer(Children)
-    return env | (_of_observers(run) if proxied else run.observer(Children).environment())
+    return env | (_addresses(run) if proxied else run.listen_for_children())
 
 
 def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
-    """What the program needs beside those variables, if this run or one around it has a proxy."""
+    """Return what else an agent needs to use the proxy of this run, or of one around it."""
     owner: LiveRun | None = run
-    while owner and (not owner.start.proxy or owner.ended.is_set()):
+    while owner and (not owner.proxy or owner.ended.is_set()):
         owner = owner.enclosing[0]
     if not owner or run.forked:
         return Launch(argv, {})
-    from fullsend_otel._run.wire import Wire
-
-    proxy, room, used = owner.observer(Wire).proxy, run.room(), run.usage
+    proxy, room, used = owner.proxy, run.room(), run.usage
     assert proxy
     behind = BehindProxy(
         proxy.env,
@@ -64,15 +60,18 @@ def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
         usd=room.usd + used.spend_usd,
         tokens=room.tokens + used.tokens.total,
         price_of=run.options.prices.find,
-        wraps_up=run.options.wrap_up and bool(run.recorder.path),
+        wraps_up=run.options.wrap_up and bool(run.directory),
     )
     runtime = runtime_of_command(argv)
     return runtime.behind_proxy(argv, behind) if runtime else launch_script(argv, behind)
 
 
-def _of_observers(run: LiveRun | None) -> dict[str, str]:
-    """A proxy of a run further out is the child's too."""
-    env = _of_observers(run.enclosing[0]) if run else {}
-    for observer in run.observers if run and not run.ended.is_set() else ():
-        env |= observer.environment()
+def _addresses(run: LiveRun | None) -> dict[str, str]:
+    """Return the variables that lead to the nearest live run, and to the nearest proxy."""
+    if run is None:
+        return {}
+    env = _addresses(run.enclosing[0])
+    if not run.ended.is_set():
+        env |= run.proxy.env if run.proxy else {}
+        env |= run.listen_for_children()
     return env

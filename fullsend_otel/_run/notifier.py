@@ -12,7 +12,6 @@ from fullsend_otel._config.ci import job_url
 from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.text import printable
 from fullsend_otel._log import log
-from fullsend_otel._run.observer import Observer, Snapshot
 from fullsend_otel._waiting import BackgroundCall
 
 _STOP = "budget stop"
@@ -31,7 +30,9 @@ _HEAD_START_SECONDS = 0.3
 _CHAT_MARKUP = re.compile(r"[<@\]]")
 
 
-class Notifier(Observer):
+class Notifier:
+    """Sends each message in a thread, so that a slow service never holds the run up."""
+
     def __init__(self, urls: Sequence[str], name: str, work_item_id: str) -> None:
         self._urls = urls
         self._about = name + ("" if work_item_id == "unknown" else f" on {work_item_id}")
@@ -39,7 +40,8 @@ class Notifier(Observer):
         self._sent: list[tuple[str, list[BackgroundCall[bool] | None]]] = []
         self._deadline = 0.0
 
-    def announced(self, announcement: Announcement) -> None:
+    def notify(self, announcement: Announcement) -> None:
+        """Listen to a run's events, and start to send those that a person should hear of."""
         news, message = _NEWS.get(announcement.name), announcement.text
         if not news or (news == _STOP and _STOP in dict(self._sent)):  # A run stops only once.
             return
@@ -53,7 +55,8 @@ class Notifier(Observer):
                 calls[place] = BackgroundCall(send, "fullsend-notify")
         self._sent.append((news, calls))
 
-    def closed(self, run: Snapshot) -> None:
+    def close(self) -> None:
+        """Wait briefly for the messages, and warn of each that was not accepted."""
         for news, calls in self._sent:
             for place, call in enumerate(calls, 1):
                 try:

@@ -8,9 +8,10 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from fullsend_otel._core.holds import Allowance, Claim, Hold, Refusal, Room
+from fullsend_otel._core.holds import Allowance, Claim, Hold, Room
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.meter import Meter
+from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.usage import NO_USAGE, InnerUsage, Usage
 
 
@@ -44,8 +45,9 @@ class InnerTotal(Struct, frozen=True):
     # What an earlier parent has kept for its requests in flight, which it now counts itself.
     taken_over: Usage = NO_USAGE
     iterations: int = 0
-    # It has missed some spend; and it will have if it dies now.
+    # The inner run has missed some spend.
     is_floor: bool = False
+    # It would have missed some if it died now, as its open iteration has shown no cost yet.
     is_floor_if_lost: bool = False
     # It reads its own requests on the wire.
     metered: bool = False
@@ -54,10 +56,10 @@ class InnerTotal(Struct, frozen=True):
     # What is known of the usage that is new in this total. The parent fills in the amounts.
     latest: InnerUsage = InnerUsage()
     # A limit of the parent's, or of a run further out, has stopped one of its requests.
-    refusal: Refusal | None = None
+    stop: Stop | None = None
 
     def beyond(self, known: InnerTotal) -> InnerTotal:
-        """Without what an earlier parent has counted. An estimate that it had is not taken back."""
+        """Leave out what an earlier parent has counted. An estimate of its is not taken back."""
         if not (known.models or known.kept.spend_usd or known.held.spend_usd):
             return self
         rest = {name: use - known.models.get(name, NO_USAGE) for name, use in self.models.items()}
@@ -71,6 +73,7 @@ class InnerTotal(Struct, frozen=True):
 
 
 def is_sound(usage: Usage) -> bool:
+    """Check that no amount is below zero or absurd, as an agent can pose as an inner run."""
     amounts = *astuple(usage.tokens), usage.reported_usd, usage.spend_usd
     return all(-1e-9 < amount < 1e300 for amount in amounts)
 
@@ -84,24 +87,29 @@ class ParentSilent(Exception):
 
 
 class Parent(Protocol):
-    def report(self, total: InnerTotal) -> Room:
-        """To return is to acknowledge: the total is then in the parent's journal."""
+    """The run around an inner run, in this process or in another."""
 
-    def allow(self, claim: Claim) -> Allowance | Refusal | None:
-        """As `Meter.allow`. The parent holds what it allows, until the next report."""
+    def report(self, total: InnerTotal) -> Room:
+        """Tell the parent the total, and return what it has left.
+
+        On return the total is acknowledged: it is in the parent's journal.
+        """
+
+    def allow(self, claim: Claim) -> Allowance | Stop | None:
+        """Ask as `Meter.allow` does. The parent holds what it allows, until the next report."""
 
     def before_begin(self) -> None:
-        """The inner run is to start an iteration, so the parent makes sure of its reservation."""
+        """Have the parent make sure of its reservation, as an iteration is to start."""
 
     def leave(self) -> None:
-        """The inner run has ended or died."""
+        """Tell the parent that the inner run has ended or died."""
 
 
 class LastRoom:
     """Stands in for a parent that is silent or gone, with the room that it last gave."""
 
     def __init__(self, room: Room, counted: Usage) -> None:
-        """`counted` is what the inner run had used when it was given that room."""
+        """Keep to `room`, which was given when the inner run had used `counted`."""
         self._room, self._counted_then = room, counted
         limits = Limits(
             # A limit of 0 would be none.
@@ -112,12 +120,14 @@ class LastRoom:
         self._meter = Meter(lambda model, billing: None, limits)
 
     def report(self, total: InnerTotal) -> Room:
-        """What is left of the room, now that the inner run has used this much."""
-        self._meter.kept, self._meter.holds = total.counted - self._counted_then, {Hold(total.held)}
+        """Return what is left of the room, now that the inner run has used this much."""
+        self._meter.kept = total.counted - self._counted_then
+        self._meter.holds = {Hold(total.held)}
         left = self._meter.room()
         return replace(left, reached=self._room.reached or left.reached)
 
-    def allow(self, claim: Claim) -> Allowance | Refusal | None:
+    def allow(self, claim: Claim) -> Allowance | Stop | None:
+        """Answer as the parent would, from the room that it last gave."""
         if limit := self._room.reached:
-            return Refusal(limit, f"the next request was not sent, as {limit} was reached")
+            return refusal(limit, f"the next request was not sent, as {limit} was reached")
         return self._meter.allow(claim)

@@ -12,10 +12,10 @@ from queue import Empty, SimpleQueue
 import msgspec
 from msgspec.structs import replace
 
-from fullsend_otel._core.holds import Allowance, Claim, Refusal, Room
+from fullsend_otel._core.holds import Allowance, Claim, Room
+from fullsend_otel._core.stop import Stop
 from fullsend_otel._log import log
-from fullsend_otel._run.inner_run import InnerRun
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.inner_run import InnerRun, OuterRun
 from fullsend_otel._run.parent import InnerTotal, ParentGone, ParentSilent
 from fullsend_otel._stores.files import closed_in_forks, socket_folder
 from fullsend_otel._waiting import wait
@@ -35,9 +35,11 @@ class _Question(msgspec.Struct):
 
 
 class _Answer(msgspec.Struct):
+    """A parent's message."""
+
     room: Room = Room()
     allowance: Allowance | None = None
-    refusal: Refusal | None = None
+    refusal: Stop | None = None
     # The number of the question that it answers.
     number: int = 0
 
@@ -72,17 +74,21 @@ class RemoteParent:
                 time.sleep(0.1)
 
     def report(self, total: InnerTotal) -> Room:
-        is_new, self._last_total = total != self._last_total, total
+        """Send the total, and return what the parent has left."""
+        is_new = total != self._last_total
+        self._last_total = total
         if self._is_silent and is_new and self._unread < _MOST_UNREAD:
             self._unread += 1
             self._send(_Question(total))  # It is read once the parent goes on, even after our end.
         return self._ask(_Question(total)).room
 
-    def allow(self, claim: Claim) -> Allowance | Refusal | None:
-        answer = self._ask(_Question(None, claim))
+    def allow(self, claim: Claim) -> Allowance | Stop | None:
+        """Ask the parent to admit a request."""
+        answer = self._ask(_Question(claim=claim))
         return answer.allowance or answer.refusal
 
     def before_begin(self) -> None:
+        """Have the parent make sure of its reservation."""
         self._ask(_Question())
 
     def leave(self) -> None:
@@ -131,10 +137,12 @@ class RemoteParent:
 
 
 class Server:
-    """Making one raises `OSError` if there is nowhere to listen."""
+    """Listens for a run's inner runs in other processes, and serves each in a thread."""
 
-    def __init__(self, run: LiveRun) -> None:
-        self._run, self.folder = run, socket_folder()
+    def __init__(self, run: OuterRun) -> None:
+        """Start to listen. Raises `OSError` if there is nowhere to do so."""
+        self._run = run
+        self.folder = socket_folder()
         # On Windows it is a named pipe, with a name of its own.
         self._listener = Listener(
             str(self.folder / "run") if os.name == "posix" else None, None, 128
@@ -157,6 +165,7 @@ class Server:
         wait(is_idle, 1)
 
     def close(self) -> None:
+        """Stop taking new inner runs."""
         self._closed = True
         with suppress(OSError):
             Client(self.address).close()  # This ends `_accept`.
@@ -192,4 +201,4 @@ def _answer(inner: InnerRun, question: _Question) -> _Answer:
         inner.before_begin()
         return _Answer()
     allowed = inner.allow(question.claim)
-    return _Answer(refusal=allowed) if isinstance(allowed, Refusal) else _Answer(allowance=allowed)
+    return _Answer(refusal=allowed) if isinstance(allowed, Stop) else _Answer(allowance=allowed)

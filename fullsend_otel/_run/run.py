@@ -1,3 +1,5 @@
+"""`Run`, the library's way in: a `with` block around a capped loop."""
+
 from __future__ import annotations
 
 import contextvars
@@ -116,7 +118,7 @@ class Run:
         if run.forked:
             return None
         try:
-            return exceptions.finish(run, error)
+            return exceptions.finish(run, error, self._loops.later_commands)
         finally:
             run.close()
 
@@ -153,7 +155,7 @@ class Run:
         if run.forked or not in_asyncio():
             return self.__exit__(kind, error, traceback)
         try:
-            return exceptions.finish(run, error)
+            return exceptions.finish(run, error, self._loops.later_commands)
         finally:
             # Other tasks go on while the collector answers.
             await asyncio.shield(asyncio.to_thread(run.close))
@@ -180,15 +182,21 @@ class _Loops:
     def __init__(self, run: LiveRun) -> None:
         self.run = run
         self.open: Entered | None = None
+        self.later_commands = exceptions.LaterCommands(lambda: bool(run.terms_for_children.address))
+        run.listen(self.later_commands.start_at_refusal)
 
     def end_open_iteration(self) -> None:
+        """End the iteration that the last `for` loop opened, if it is still open."""
         if self.open:
             self.open.end()
             self.open = None
 
 
 class _Loop:
-    """Not a generator: an async one is closed by another task, in another context."""
+    """The iterator of a `for` loop over a run.
+
+    It is no generator, as an async one is closed by another task, in another context.
+    """
 
     def __init__(self, loops: _Loops) -> None:
         self._loops = loops

@@ -1,4 +1,4 @@
-"""Starts a run: finds what is above it, and gives it its observers."""
+"""Starts a run: finds what is above it, and joins it to that."""
 
 from __future__ import annotations
 
@@ -16,19 +16,15 @@ from fullsend_otel._config import ci
 from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
+from fullsend_otel._core.usage import PROXY
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._run.agent_note import AgentNote
-from fullsend_otel._run.booking import Bookkeeper
-from fullsend_otel._run.children import Children, inherited_terms
-from fullsend_otel._run.inbox import Inbox
+from fullsend_otel._run.children import inherited_terms
 from fullsend_otel._run.inner_run import InnerRun
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.live_run import LiveRun, live_runs
 from fullsend_otel._run.nesting import Nesting
-from fullsend_otel._run.notifier import Notifier
 from fullsend_otel._run.options import Options, storable
 from fullsend_otel._run.parent import Parent, ParentGone, Terms
-from fullsend_otel._run.ticker import Ticker, live_runs
 from fullsend_otel._stores.run_directory import RunDirectory, run_id_for
 from fullsend_otel._telemetry import tracing
 from fullsend_otel._telemetry.spans import new_id
@@ -41,8 +37,7 @@ _RECONNECTIONS = 3
 
 def _listen_for_workers() -> None:
     for run in live_runs():
-        if not run.forked:
-            run.observer(Children).listen()
+        run.listen_for_children()
 
 
 if hasattr(os, "register_at_fork"):
@@ -50,7 +45,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class Admission:
-    """Making one is the slow part of starting a run, so async code does it in a thread."""
+    """Finds a new run's parent, and reserves its money in the shared budgets.
+
+    Making one is the slow part of starting a run, so async code does it in a thread.
+    """
 
     def __init__(self, options: Options) -> None:
         self.run_id = run_id_for(options.name, new_id(6))
@@ -78,13 +76,13 @@ class Admission:
             self.reservation.reserve(self.run_id, options.limits.max_cost_usd)
 
     def give_up(self) -> None:
-        """The run will not start after all."""
+        """Give the reserved money back, as the run will not start after all."""
         if self.reservation:
             self.reservation.withdraw()
 
 
 def start_run(options: Options, admission: Admission) -> LiveRun:
-    """Makes the run's span the caller's current one."""
+    """Start a run, and make its span the caller's current one."""
     try:
         proxy = _open_proxy(options)
     except BaseException:
@@ -97,59 +95,49 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
     if enclosing and not options.prices.has_own:
         options.prices = enclosing.options.prices
     start = RunStart(
-        admission.run_id,
-        options.name,
-        start_ns,
-        trace.trace_id,
-        trace.span_id,
-        trace.parent_id,
-        trace.remote_parent,
-        None if tracing.disabled() else tracing.resource(trace.provider),
-        options.work_item_id,
-        options.labels,
-        options.limits,
-        None if options.steps is None else [storable(step) for step in options.steps],
+        run_id=admission.run_id,
+        name=options.name,
+        start_ns=start_ns,
+        trace_id=trace.trace_id,
+        span_id=trace.span_id,
+        parent_span_id=trace.parent_id,
+        remote_parent=trace.remote_parent,
+        resource=None if tracing.disabled() else tracing.resource(trace.provider),
+        work_item_id=options.work_item_id,
+        labels=options.labels,
+        limits=options.limits,
+        steps=None if options.steps is None else [storable(step) for step in options.steps],
         outer_run_id=terms.run_id,
         proxy=bool(proxy),
         resumes=options.resumes,
         host=ci.host(),
         job_url=ci.job_url(),
     )
-    run = LiveRun(options, start, trace, warnings)
-    booking = reservation.booking_for_children(terms.booking) if reservation else terms.booking
-    run.terms = Terms(
+    own_terms = Terms(
         start.run_id,
-        booking,
-        terms.store,
+        booking=reservation.booking_for_children(terms.booking) if reservation else terms.booking,
+        store=terms.store,
         proxied=start.proxy or terms.proxied,
         has_hard_limit=options.has_hard_limit or terms.has_hard_limit,
         outer=terms if admission.parent else None,
     )
-    run.enclosing = admission.enclosing
-    if reservation:
-        run.observers.append(Bookkeeper(run, reservation))
-    if parent := admission.parent:  # It holds what it allows, so it comes after those that refuse.
+    parent = None
+    if admission.parent:
         prints = options.prints and not enclosing
-        run.observers.append(Nesting(run, parent, admission.parents, prints=prints))
-    if options.notify:
-        run.observers.append(Notifier(options.notify, options.name, options.work_item_id))
-    if run.recorder.path:
-        run.observer(Inbox)
-        if options.wrap_up:
-            run.observer(AgentNote)
-    run.observer(Ticker)
-    with run.lock:
-        run.publish()
+        parent = Nesting(admission.parent, admission.parents, prints=prints)
+    run = LiveRun(options, start, trace, warnings, own_terms, parent=parent, proxy=proxy)
+    run.enclosing = admission.enclosing
+    run.open(reservation)
     trace.enter_run(run)
     if proxy:
-        from fullsend_otel._run.wire import Wire
+        from fullsend_otel._run.wire import RunAccount
 
-        run.observers.append(Wire(run, proxy))
+        proxy.serve(run.gate, lambda: RunAccount(run, run.current, PROXY))
     return run
 
 
 def _open_proxy(options: Options) -> Proxy | None:
-    """The run's proxy, if it is to have one. Raises `ProxyError` if one that it needs fails."""
+    """Open the run's proxy, if it is to have one. Raises `ProxyError` if a needed one fails."""
     if options.proxy:
         from fullsend_otel._proxy.server import Proxy
 
@@ -168,7 +156,7 @@ def _open_proxy(options: Options) -> Proxy | None:
 
 
 def worker_options(run: LiveRun) -> Options:
-    """They can be pickled, and hold no secret."""
+    """Make the options for a run's worker processes. They can be pickled, and hold no secret."""
     nothing: dict[str, Any] = dict.fromkeys(
         ("output_dir", "proxy", "budgets", "steps", "tracer_provider", "meter_provider")
     )
@@ -176,34 +164,30 @@ def worker_options(run: LiveRun) -> Options:
 
 
 def start_worker(options: Options, terms: Terms) -> LiveRun:
-    """What stands for a run in one of its worker processes. It has no files and no spans."""
-    trace = tracing.Tracing(NoOpTracerProvider(), 0, warnings := Warnings())
-    worker = LiveRun(options, RunStart(terms.run_id, "", 0), trace, warnings)
-    worker.terms = terms
+    """Start what stands for a run in one of its worker processes. It has no files and no spans."""
+    warnings = Warnings()
+    trace = tracing.Tracing(NoOpTracerProvider(), 0, warnings)
     parents = _parents(None, None, terms)
-    if parent := next(parents, None):
-        worker.observers.append(Nesting(worker, parent, parents, is_worker=True))
-    else:
+    nearest = next(parents, None)
+    parent = Nesting(nearest, parents, is_worker=True) if nearest else None
+    start = RunStart(terms.run_id, name="", start_ns=0)
+    worker = LiveRun(options, start, trace, warnings, terms, parent=parent)
+    if not parent:
         worker.ended.set()
     return worker
-
-
-def terms_for_children(run: LiveRun) -> Terms:
-    """With the address at which the run listens, if it does."""
-    return next((each.terms for each in run.observers if isinstance(each, Children)), run.terms)
 
 
 def _parents(
     run: LiveRun | None, iteration: LiveIteration | None, inherited: Terms | None
 ) -> Iterator[tuple[Parent, Terms]]:
-    """The live runs around the caller, nearest first: its blocks, then those that started it."""
+    """Yield the live runs around the caller, nearest first: its blocks, then other processes."""
     terms = inherited
     while run and not run.forked:
         if not run.ended.is_set():
             yield InnerRun(run, iteration), run.terms
         run, iteration = run.enclosing
     if run:
-        terms = terms_for_children(run)
+        terms = run.terms_for_children
     while terms:
         from fullsend_otel._run.remote import RemoteParent
 

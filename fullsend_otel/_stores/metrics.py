@@ -17,8 +17,6 @@ from fullsend_otel._core.usage import CostSource, Usage
 FORMAT_VERSION = 1
 # Reports have these two outcomes beside a run's own three.
 RUNNING, SKIPPED = "running", "skipped"
-# How a record from before the key `verified` ends its `reason`, if nothing checked the work.
-_OLD_UNCHECKED = ", and nothing checked its work"
 _Amount = Annotated[float, Meta(ge=0, le=1e300)]
 _Count = Annotated[int, Meta(ge=0)]
 _Name = Annotated[str, Meta(min_length=1)]
@@ -180,7 +178,7 @@ class Metrics(Struct, kw_only=True, gc=False):
     def __post_init__(self) -> None:
         self.started_at = self.started_at.astimezone(UTC)
         if self.verified is UNSET:
-            is_checked = not (self.skipped or self.reason.endswith(_OLD_UNCHECKED))
+            is_checked = not (self.skipped or self.reason.endswith(explain.UNCHECKED))
             self.verified = self.outcome == "complete" and is_checked
         if not self.resumes:
             self.job_spend_usd = self.spend_usd
@@ -307,7 +305,7 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
 
 def _is_verified(state: RunState) -> bool:
     """Return whether the run is complete, and something checked its work."""
-    is_checked = not (state.skipped or state.detail.endswith(explain.UNCHECKED))
+    is_checked = not (state.skipped or state.unchecked)
     return state.outcome == "complete" and is_checked
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._log import log
 from fullsend_otel._stores import run_lock
@@ -231,6 +232,8 @@ class RunDirectory:
             with suppress(ValueError, RecursionError):
                 checkpoint = msgspec.json.decode(line, type=Checkpoint)
                 checkpoint.outdated = skipped > 0
+                # An older journal lacks the field.
+                checkpoint.state.unchecked |= checkpoint.state.detail.endswith(UNCHECKED)
                 return start, checkpoint
         return start, Checkpoint(RunState(), outdated=True)
 

@@ -10,9 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from fullsend_otel._config import price_list
-from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.limits import DOLLAR_METERS
 from fullsend_otel._core.repeats import LOOP
+from fullsend_otel._core.stop import Scope, refusal
 from fullsend_otel._core.text import dollars, spend_text
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import agent_launch
@@ -21,7 +21,6 @@ from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.dead_ends import DeadEnd, dead_end
 from fullsend_otel._sources.stream import asks_no_model, runtime_of_command, wants_terminal
 from fullsend_otel._stores.run_directory import OUTPUT
-from fullsend_otel._supervision.capture import Capture
 from fullsend_otel._supervision.child import Child, ChildContext, Exit
 from fullsend_otel._supervision.console import STDOUT
 from fullsend_otel._supervision.interrupter import Interrupter
@@ -90,7 +89,7 @@ class AgentProcess:
     def wait(self, child: Child) -> Exit:
         """Also ends the iteration."""
         run, iteration, limits = self._run, self._iteration, self._run.limits
-        with closing(Capture(run.recorder, iteration.state.number, OUTPUT)) as capture:
+        with closing(run.capture(iteration, OUTPUT)) as capture:
 
             def on_output(data: bytes) -> None:
                 self._read(data)
@@ -103,8 +102,9 @@ class AgentProcess:
             try:
                 seconds = limits.timeout_minutes * 60
                 if self.interactive:  # At a limit its requests are refused, and a person decides.
+                    must_end = partial(run.must_end, Scope.AGENT)
                     with handed_over(self._context.console, self._context.signals):
-                        ended = child.wait(on_output, seconds, self._must_end_session)
+                        ended = child.wait(on_output, seconds, must_end)
                 else:
                     tick = partial(self._tick, child)
                     ended = child.wait(on_output, seconds, tick, self._interrupter.pause)
@@ -116,7 +116,7 @@ class AgentProcess:
         if self._stopped_at_our_budget(ended) and not run.interrupt(iteration):
             limit = run.room().dollar_limit
             detail = f"the agent stopped itself at the {dollars(self._budget_usd)} left of {limit}"
-            run.refuse(iteration, Refusal(limit, detail))
+            run.stop(refusal(limit, detail), iteration)
         if ended.stopped == "idle" and (runtime := self._stream.runtime):
             # What the agent makes of our signal does not change the result that it gave.
             runtime.error, runtime.finished = self._error_when_idle, True
@@ -179,15 +179,9 @@ class AgentProcess:
             self._run.feed(self._iteration, data)
         if self._display == "raw":
             self._context.console.write(STDOUT, data)
-        if (repeats := self._stream.repeats) and repeats.is_looping and not self._run.meter.halted:
-            self._run.refuse(self._iteration, LOOP)
-
-    @property
-    def _must_stop_for_bypass(self) -> bool:
-        return bool(self._bypass and self._bypass.ends_the_run)
-
-    def _must_end_session(self) -> bool:
-        return self._run.meter.is_stopped or self._must_stop_for_bypass
+        repeats = self._stream.repeats
+        if repeats and repeats.is_looping and not self._run.must_end(Scope.ALL_REQUESTS):
+            self._run.stop(LOOP, self._iteration)
 
     def _tick(self, child: Child) -> str:
         """Returns the cause for which the agent must stop, if there is one."""
@@ -195,9 +189,7 @@ class AgentProcess:
         if console.live:
             console.status(self._status_line())
         stops_itself = self.keeps_to_dollar_limits and self._run.room().reached in DOLLAR_METERS
-        if self._must_stop_for_bypass:
-            return "limit"
-        if self._run.meter.halted or (
+        if self._run.must_end(Scope.ALL_REQUESTS) or (
             self._run.limits.hard_cap
             and not stops_itself
             and self._interrupter.must_stop(child.may_be_exiting)

@@ -10,13 +10,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from fullsend_otel._core.contract import Stop
 from fullsend_otel._core.errors import ProxyError
-from fullsend_otel._core.holds import Refusal
+from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._proxy.network import Address, UserProxy, split_entry, user_proxy
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._run.wire import Wire
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._supervision.tree import Tree
 
@@ -41,10 +39,8 @@ class BypassWatch:
     """Watches the connections of one iteration's processes, in a thread, until it is closed."""
 
     def __init__(self, run: LiveRun, iteration: LiveIteration, tree: Tree) -> None:
-        proxy = run.observer(Wire).proxy
+        proxy = run.proxy
         assert proxy
-        # A hard limit cannot hold, so the agent must be stopped.
-        self.ends_the_run = False
         self._run, self._iteration, self._tree, self._proxy = run, iteration, tree, proxy
         self._closed = threading.Event()
         # The sockets whose other end is known.
@@ -139,9 +135,7 @@ class BypassWatch:
         run.note_uncounted(self._iteration, f"{cause}; {advice}")
         if limit := run.room().spend_limit:
             detail = f"{limit} cannot hold, as {cause}"
-            run.stop(Stop(limit, detail, advice))
-            run.refuse(self._iteration, Refusal(limit, detail, cannot_hold=True))
-            self.ends_the_run = True
+            run.stop(Stop(limit, detail, advice, scope=Scope.AGENT), self._iteration)
 
 
 def _sockets_of(pid: int) -> dict[int, str]:

@@ -1,35 +1,8 @@
+"""Shortens a validation's output, for the agent's next prompt."""
+
 from __future__ import annotations
 
-from contextlib import suppress
-from pathlib import Path
-
-from fullsend_otel._run.recorder import Recorder
-from fullsend_otel._stores.files import write_all
-
 _FEEDBACK_HALF = 5 * 1024
-
-
-class Capture:
-    """Saves a child's output in the run directory, for as long as the disk lets it."""
-
-    def __init__(self, recorder: Recorder, number: int, name: str) -> None:
-        self._recorder = recorder
-        self._file = recorder.open_iteration_file(number, name)
-        self.path = Path(str(self._file.name)) if self._file else None
-
-    def write(self, data: bytes) -> None:
-        if self._file:
-            try:
-                write_all(self._file, data)
-            except OSError as error:
-                self._recorder.disk_fault(error)
-                self.close()
-
-    def close(self) -> None:
-        if self._file:
-            with suppress(OSError):
-                self._file.close()
-            self._file = None
 
 
 class Excerpt:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fullsend_otel._core.contract import Stop
+from fullsend_otel._core.stop import Stop
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.base import Runtime
@@ -25,7 +25,7 @@ def warn_if_usage_is_hidden(run: LiveRun, argv: Sequence[str]) -> None:
 
 def stop_if_usage_was_hidden(run: LiveRun, iteration: LiveIteration, argv: Sequence[str]) -> None:
     """Under a hard cap or a shared budget, each retry would get the whole remainder again."""
-    state, limit, runtime = iteration.state, run.meter.counts_estimates, hiding_usage(argv)
+    state, limit, runtime = iteration.state, run.counts_estimates, hiding_usage(argv)
     seen = state.usage.spend_usd or state.usage.tokens.total or iteration.tally.metered_by
     # An agent that fails before its first request has not gone round the proxy.
     if limit and runtime and not seen and not (run.start.proxy and state.exit_code):

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.contract import Stop
-from fullsend_otel._core.holds import Refusal
 from fullsend_otel._core.price import CAUTIOUS
+from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._core.usage import Usage
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.live_run import LiveRun
@@ -43,7 +42,9 @@ class Interrupter:
             return True
         usage, runtime = self._run.usage, self._iteration.runtime
         if self._iteration.state.refused:
-            if self._run.meter.holds or not self._refused_at:  # It may be the last answer.
+            if (
+                self._run.has_requests_in_flight or not self._refused_at
+            ):  # It may be the last answer.
                 self._refused_at = time.monotonic()
             if time.monotonic() - self._refused_at > _PROXY_EXIT_SECONDS:
                 return True
@@ -70,6 +71,6 @@ class Interrupter:
         room = run.room()
         if blind := sum(map(CAUTIOUS.of_tokens, unpriced)) > room.usd > 0:
             detail = explain.blind_cap(state.number, state.models)
-            run.stop(Stop(room.dollar_limit, detail, explain.GIVE_A_PRICE))
-            run.refuse(self._iteration, Refusal(room.dollar_limit, detail))
+            stop = Stop(room.dollar_limit, detail, explain.GIVE_A_PRICE, scope=Scope.REQUEST)
+            run.stop(stop, self._iteration)
         return blind

@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from fullsend_otel._core.contract import Rank, Stop
-from fullsend_otel._core.explain import UNCHECKED
+from fullsend_otel._core.stop import Rank, Scope, Stop
 from fullsend_otel._core.text import plural, spend_text
 from fullsend_otel._core.usage import RunningTotal
 from fullsend_otel._log import log
@@ -20,7 +19,7 @@ from fullsend_otel._run.options import Options
 from fullsend_otel._sources.stream import background_mode, runtime_of_command, shows_usage
 from fullsend_otel._supervision import diagnosis
 from fullsend_otel._supervision.agent import AgentProcess, Display
-from fullsend_otel._supervision.capture import Capture, Excerpt
+from fullsend_otel._supervision.capture import Excerpt
 from fullsend_otel._supervision.child import Child, Exit
 from fullsend_otel._supervision.console import STDERR, Console
 from fullsend_otel._supervision.runner import Runner
@@ -103,13 +102,13 @@ class Supervisor(Runner):
             self._cannot_start = 2
             detail = f"the command is refused: {refusal}"
             run.stop(Stop("error", detail, "correct the command", Rank.FINAL))
-        elif run.start.proxy and not run.loop.barred:
+        elif run.start.proxy and not run.barred:
             log.info("reading model traffic through a local proxy; --no-proxy turns that off")
         for argv in (self._agent.argv, self._agent.retry_argv):
             diagnosis.warn_if_usage_is_hidden(run, argv)
         while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
             self._iterate(each)
-        if signals.received and not run.loop.verified:
+        if signals.received and not run.verified:
             run.stop(signals.cancellation())
         if run.result.outcome == "complete":
             return 0
@@ -142,7 +141,7 @@ class Supervisor(Runner):
             return
         ended = agent.wait(child)
         self._agent_status, succeeded = ended.status, agent.succeeded(ended)
-        cancelled = bool(self._context.signals.received) or run.meter.is_stopped
+        cancelled = bool(self._context.signals.received) or run.must_end(Scope.RUN)
         # What the validation writes, such as a log or a cache, is not the agent's work.
         unchanged = not cancelled and tree_before == self._work_tree()
         if stdin.feedback_lost and not ended.stopped:
@@ -159,8 +158,7 @@ class Supervisor(Runner):
             diagnosis.warn_of_denied_tools(run, iteration, failed_validation=bool(validation))
         if succeeded:
             did = "gave its result" if ended.stopped == "idle" else "exited 0"
-            how = "" if validation else f"the agent {did}{UNCHECKED}"
-            run.judge(iteration, True, how)
+            run.judge(iteration, True, unchecked_how="" if validation else f"the agent {did}")
         elif dead_end := agent.dead_end(ended):
             detail = f"a retry cannot help the agent: {dead_end.cause}"
             run.stop(Stop("error", detail, dead_end.advice))
@@ -175,7 +173,7 @@ class Supervisor(Runner):
 
     def _work_tree(self) -> object:
         limit = self._stuck_limit
-        return limit and limit.work_tree.fingerprint(left_out=self.live_run.recorder.path)
+        return limit and limit.work_tree.fingerprint(left_out=self.live_run.directory)
 
     def _stop_if_stuck(self, unchanged: bool) -> None:
         self._stuck_iterations = self._stuck_iterations + 1 if unchanged else 0
@@ -200,16 +198,14 @@ class Supervisor(Runner):
             excerpt.add(data)
             self._context.console.write(STDERR, data)
 
-        with closing(
-            Capture(run.recorder, iteration.state.number, "validation-feedback.txt")
-        ) as capture:
+        with closing(run.capture(iteration, "validation-feedback.txt")) as capture:
             try:
                 child = Child(self._context, validation.argv, env, None)
             except OSError as error:
                 ended = Exit(self._failed_to_start(validation.argv[0], error), "")
             else:
                 seconds = validation.timeout_minutes * 60
-                ended = child.wait(on_output, seconds, lambda: run.meter.is_stopped)
+                ended = child.wait(on_output, seconds, lambda: run.must_end(Scope.RUN))
         stops = {"timeout": "timed out", "cancelled": "cancelled", "limit": "stopped"}
         problem = stops.get(ended.stopped, "")
         problem = problem or (f"failed (exit status {ended.status})" if ended.status else "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from contextlib import closing
 
-from fullsend_otel._core.contract import Rank, Stop
+from fullsend_otel._core.stop import Rank, Stop
 from fullsend_otel._run.exceptions import started
 from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._run.options import Options

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from fullsend_otel import _waiting
-from fullsend_otel._core.contract import Rank, Stop
+from fullsend_otel._core.stop import Rank, Stop
 
 
 class Signals:

@@ -10,7 +10,7 @@ from pypdf import PdfWriter
 
 from fullsend_otel._run.ambient import here
 
-from support.gate import SONNET, Host, admitted, ask, capped, opened
+from support.gate import SONNET, Host, admitted, ask, capped, not_sent, opened
 
 OPENAI = "https://api.openai.com/v1"
 CHAT, GEMINI = "/v1/chat/completions", "/v1beta/models/gemini-3.1-pro-preview:generateContent"
@@ -23,8 +23,8 @@ def held(url, body):
     """The most that it is taken to use, far from the cap."""
     with capped(1000):
         admitted(exchange := opened(body, url if "://" in url else f"https://model.test{url}"))
-        most = here().run.meter.held
-        exchange.close(sent=False)
+        most = here().run.held
+        not_sent(exchange)
     return most
 
 
@@ -127,7 +127,7 @@ def test_a_deferred_tool_is_held_once_a_result_names_it():
     with capped(1000):
         Host(DONE).send("/v1/messages", ask(tools=tools))
         admitted(opened(ask([found], tools=tools)))
-        assert here().run.meter.held.tokens.input > 50_000
+        assert here().run.held.tokens.input > 50_000
 
 
 def test_a_model_whose_maximum_is_not_known_gets_a_limit_only_if_its_worst_case_does_not_fit():

@@ -1,14 +1,18 @@
 """The loop alone: no clock, no lock and no files."""
 
+from datetime import UTC, datetime
+
 import pytest
 
-from fullsend_otel._core.contract import Rank, Stop
-from fullsend_otel._core.holds import Refusal, Room
+from fullsend_otel._core.holds import Room
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.state import RunStart, RunState
+from fullsend_otel._core.stop import Order, Rank, Scope, Stop, refusal
 from fullsend_otel._core.usage import RECORD, Request, Usage
+
+BY_ANN = Order("ann", datetime.now(UTC), "a typo in the task").stop
 
 
 class Driver:
@@ -41,6 +45,9 @@ class Driver:
         (False, [Stop("stuck"), Stop("error")], "stuck"),
         (False, [Stop("stuck"), Stop("shared_budget", rank=Rank.BARRED)], "shared_budget"),
         (True, [Stop("stuck"), Stop("shared_budget", rank=Rank.BARRED)], "verified"),
+        (False, [Stop("stuck"), BY_ANN], "stopped"),
+        (False, [BY_ANN, Stop("shared_budget", rank=Rank.BARRED)], "shared_budget"),
+        (True, [BY_ANN], "verified"),
         (True, [Stop("cancelled", rank=Rank.FINAL), Stop("stuck")], "cancelled"),
     ],
 )
@@ -68,7 +75,7 @@ def test_over_budget_needs_an_iteration_that_was_due(tries, timed_out, reason, o
 
 def test_a_refused_iteration_cannot_be_verified_while_it_is_open():
     run = Driver(max_cost_usd=1, hard_cap=True).begin()
-    run.loop.refuse(run.iteration, Refusal("max_cost_usd", "too dear"), 0)
+    run.loop.stop(refusal("max_cost_usd", "too dear"), run.iteration)
     assert not run.end(verified=True).verified
     run.loop.judge(run.iteration, True)
     assert run.finish().stop_reason == "verified"
@@ -93,3 +100,30 @@ def test_a_snapshot_counts_the_open_iteration_and_changes_nothing():
     so_far = run.begin(2).loop.snapshot(5)
     assert so_far.iterations == 2 and so_far.usage.spend_usd == 3
     assert run.loop.state.iterations == 1 and run.loop.state.usage.spend_usd == 1
+
+
+@pytest.mark.parametrize(
+    ("scope", "flags", "refuses_all"),
+    [
+        (Scope.NEXT_ITERATION, (False, False, ""), False),
+        (Scope.WRAP_UP, (True, False, "max_cost_usd"), False),
+        (Scope.REQUEST, (False, True, "max_cost_usd"), False),
+        (Scope.ALL_REQUESTS, (False, True, "max_cost_usd"), True),
+        (Scope.AGENT, (False, True, "max_cost_usd"), True),
+    ],
+)
+def test_the_stored_flags_follow_from_a_stops_scope(scope, flags, refuses_all):
+    run = Driver(max_cost_usd=1, hard_cap=True).begin()
+    run.loop.stop(Stop("max_cost_usd", scope=scope), run.iteration)
+    assert (run.iteration.wrapped_up, run.iteration.refused, run.loop.state.refused_by) == flags
+    assert bool(run.loop.room().reached) == refuses_all
+    assert run.end().begin("span", 2).reason == "max_cost_usd"
+
+
+def test_a_wider_stop_ends_more_but_the_first_of_a_rank_stays_the_reason():
+    run = Driver(max_cost_usd=1, hard_cap=True).begin()
+    run.loop.stop(refusal("max_cost_usd", "too dear"), run.iteration)
+    run.loop.stop(refusal("stuck", "it loops"), run.iteration)
+    assert run.loop.stop_reaching(Scope.ALL_REQUESTS).reason == "stuck"
+    assert run.loop.stop_reaching(Scope.RUN) is None
+    assert run.loop.ending().reason == "max_cost_usd"

@@ -204,15 +204,15 @@ def test_holds_wait_for_each_other_and_are_refused_only_by_spend():
     meter.holds.clear()
     meter.add(meter.open("m", 0), PROXY, [request(0.5)], 0)
     assert meter.room().usd == 0.5
-    assert meter.allow(claim(600)).limit == "max_cost_usd"
+    assert meter.allow(claim(600)).reason == "max_cost_usd"
     assert meter.allow(claim(500)) == Allowance(500)
-    assert meter.allow(claim(100, 900)).if_cut.limit == "max_cost_usd"
+    assert meter.allow(claim(100, 900)).if_cut.reason == "max_cost_usd"
 
 
 def test_only_a_hard_cap_or_a_shared_budget_refuses_a_request():
     assert new_meter(max_cost_usd=1, max_tokens=9).allow(claim(5000)) == Allowance(5000)
-    assert new_meter(shared_budget=1).allow(claim(5000)).limit == "shared_budget"
-    assert new_meter(max_tokens=9, hard_cap=True).allow(claim(5000)).limit == "max_tokens"
+    assert new_meter(shared_budget=1).allow(claim(5000)).reason == "shared_budget"
+    assert new_meter(max_tokens=9, hard_cap=True).allow(claim(5000)).reason == "max_tokens"
 
 
 def test_requests_with_no_limit_get_shares_and_then_wait():

@@ -227,8 +227,8 @@ def test_a_framework_returns_a_last_answer(agent):
 def test_the_sdk_does_not_retry_a_refusal(agent, monkeypatch):
     from fullsend_otel._gate.gate import Gate
 
-    asked, open_exchange = [], Gate.open
-    monkeypatch.setattr(Gate, "open", lambda *a, **k: asked.append(1) or open_exchange(*a, **k))
+    asked, open_exchange = [], Gate.open_for_hook
+    monkeypatch.setattr(Gate, "open_for_hook", lambda *a: asked.append(1) or open_exchange(*a))
     with (
         model_api(STEPS, sized=True) as url,
         instrument_http(),

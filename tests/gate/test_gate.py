@@ -12,7 +12,7 @@ import pytest
 
 from fullsend_otel import Run
 from fullsend_otel._gate.json_edit import with_values
-from fullsend_otel._gate.steps import Answer, Cut, Send
+from fullsend_otel._gate.steps import Answer, Cut, Head, Send, Wait
 from fullsend_otel._run.ambient import here
 
 from support import mock_model_server as mock
@@ -27,7 +27,9 @@ from support.gate import (
     ask,
     capped,
     counts,
+    not_sent,
     opened,
+    relayed,
     stream,
 )
 from support.model_api import RATES
@@ -161,16 +163,15 @@ def test_a_chat_stream_is_asked_for_usage_that_its_client_never_sees():
         exchange = opened({"model": "gpt-5.5", "stream": True}, CHAT)
         assert json.loads(admitted(exchange).body)["stream_options"] == {"include_usage": True}
         whole = b"".join(chunks)
-        relayed = answer(exchange, [whole[i : i + 7] for i in range(0, len(whole), 7)])
-    assert relayed.split() == b"".join(chunks[:2] + chunks[3:]).split()
+        body = answer(exchange, [whole[i : i + 7] for i in range(0, len(whole), 7)])
+    assert body.split() == b"".join(chunks[:2] + chunks[3:]).split()
     assert run.result.spend_usd == pytest.approx(0.008)
 
 
 def test_a_dropped_stream_is_a_floor_and_an_error_is_free():
     with capped() as run:
         admitted(failed := opened(ask()))
-        failed.reply_started(529, {})
-        failed.close()
+        answer(failed, [], {}, status=529)
         assert run.result.spend_usd == 0
         admitted(dropped := opened(ask()))
         answer(dropped, stream(input=10_000, output=9000, step={"text": "x" * 5000})[:-2])
@@ -204,7 +205,7 @@ def test_a_compressed_request_is_bounded_by_its_plain_size_and_not_altered(encod
     with capped(0.2):
         first = opened(small, headers={"content-encoding": encoding})
         assert admitted(first).body == small
-        first.close(sent=False)
+        not_sent(first)
         assert isinstance(admitted(opened(large, headers={"content-encoding": encoding})), Answer)
 
 
@@ -226,7 +227,7 @@ def test_a_history_that_the_server_keeps_is_part_of_the_bound():
     def limit_after(**history):
         exchange = opened(asked | history, RESPONSES)
         step = admitted(exchange)
-        exchange.close(sent=False)
+        not_sent(exchange)
         return json.loads(step.body)["max_output_tokens"] if isinstance(step, Send) else 0
 
     usage = counts(input=60_000)
@@ -276,9 +277,9 @@ def test_parallel_requests_errors_and_hang_ups_never_pass_the_cap(seed):
             if turn < 200 and rng.random() < 0.4:
                 history = [*history[: rng.choice([0, 99, 99])], "x" * rng.randint(1, 3000)]
                 exchange = opened(ask(messages=history, max_tokens=rng.choice([300, 4000, 64_000])))
-                waiting.append((exchange, exchange.admit()))
-            for exchange, steps in list(waiting):
-                step = next(steps)
+                waiting.append((exchange, admitted(exchange)))
+            for exchange, first in list(waiting):
+                step = exchange.advance(True) if isinstance(first, Wait) else first
                 gives_up = turn == 299 or rng.random() < 0.02
                 if isinstance(step, Send):
                     in_flight.append((exchange, json.loads(step.body)))
@@ -287,21 +288,20 @@ def test_parallel_requests_errors_and_hang_ups_never_pass_the_cap(seed):
                     exchange.close()
                 else:
                     continue
-                waiting.remove((exchange, steps))
+                waiting.remove((exchange, first))
             while in_flight and (turn == 299 or rng.random() < 0.4):
                 exchange, sent = in_flight.pop(rng.randrange(len(in_flight)))
                 prompt, fate = sum(map(len, sent["messages"])), rng.random()
                 output = rng.choice([sent["max_tokens"], sent["max_tokens"] // 10])
                 chunks = stream(cache_write=prompt, output=output)
                 if fate < 0.15:
-                    exchange.reply_started(500, {})
-                    exchange.close()
+                    answer(exchange, [], {}, status=500)
                     continue
                 answer(exchange, chunks[:1] if fate < 0.3 else chunks)
                 bill += (prompt * write_rate + (1 if fate < 0.3 else output) * output_rate) / 1e6
                 assert bill <= cap
         assert run.result.spend_usd == pytest.approx(bill)
-        assert not here().run.meter.holds, "a hold has leaked"
+        assert not here().run.has_requests_in_flight, "a hold has leaked"
     assert refusals or cap == 2
 
 
@@ -323,9 +323,9 @@ def test_a_reply_that_is_not_seen_keeps_the_most_that_it_can_have_cost(more, lef
 def test_a_request_that_still_waits_when_its_run_ends_is_not_sent():
     with capped():
         admitted(opened(ask()))
-        steps = opened(ask()).admit()
-        assert next(steps) is None
-    assert isinstance(next(steps), Answer)
+        waiting = opened(ask())
+        assert isinstance(admitted(waiting), Wait)
+    assert isinstance(waiting.advance(True), Answer)
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "zstd"])
@@ -333,10 +333,11 @@ def test_the_usage_chunk_is_hidden_in_a_stream_of_compressed_frames_too(encoding
     headers = {**SSE, "content-encoding": encoding, "content-length": "9"}
     with capped() as run:
         admitted(exchange := opened(ask(stream=True), CHAT))
-        assert set(exchange.reply_started(200, headers)) == {"content-encoding", "content-length"}
-        relayed = exchange.relay(b"".join(map(COMPRESS[encoding], stream(mock.chat, output=1000))))
-        exchange.close()
-    assert b"[DONE]" in relayed and b"usage" not in relayed
+        stale = exchange.advance(Head(200, headers)).stale_headers
+        assert set(stale) == {"content-encoding", "content-length"}
+        frames = map(COMPRESS[encoding], stream(mock.chat, output=1000))
+        body = relayed(exchange, [b"".join(frames)])
+    assert b"[DONE]" in body and b"usage" not in body
     assert run.result.spend_usd == pytest.approx(0.015)
 
 

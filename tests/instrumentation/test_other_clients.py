@@ -1,6 +1,7 @@
 """`instrument_http()` on urllib3, requests and aiohttp, and on pools of workers."""
 
 import asyncio
+import gzip
 import io
 import json
 import multiprocessing
@@ -14,10 +15,13 @@ import aiohttp
 import pytest
 import requests
 import urllib3
+from aiohttp import test_utils, web
 
 from fullsend_otel import Run, instrument_http
 
+from support import mock_model_server as mock
 from support import spans
+from support.gate import stream
 from support.model_api import ASK, STREAM, TEN_CENTS, billed, model_api, server_log
 
 pytestmark = pytest.mark.proxy
@@ -94,6 +98,30 @@ def test_the_usage_that_we_asked_for_is_not_passed_on(url, post):
         _, reply = post(url.replace("messages", "chat/completions"), STREAM | {"model": "gpt-5.5"})
     assert b"[DONE]" in reply and b'"choices": []' not in reply
     assert run.result.spend_usd == pytest.approx(billed())
+
+
+def test_a_stream_that_we_decompress_for_aiohttp_is_not_marked_as_compressed():
+    async def serve(request):
+        body = gzip.compress(b"".join(stream(mock.chat, "gpt-5.5", output=100)))
+        return web.Response(body=body, headers={"content-encoding": "gzip"})
+
+    async def post():
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", serve)
+        async with (
+            test_utils.TestServer(app) as server,
+            aiohttp.ClientSession(auto_decompress=False) as session,
+        ):
+            url = server.make_url("/v1/chat/completions")
+            response = await session.post(url, json=STREAM | {"model": "gpt-5.5"})
+            return response.headers, await response.read()
+
+    with Run(max_cost_usd=5) as run, run.iteration():
+        headers, body = asyncio.run(post())
+    assert b"[DONE]" in body
+    assert "Content-Encoding" not in headers
+    assert "Content-Length" not in headers
+    assert run.result.spend_usd == pytest.approx(0.003)
 
 
 @pytest.mark.parametrize("post", CLIENTS)

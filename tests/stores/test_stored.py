@@ -63,6 +63,22 @@ def test_verified_is_told_by_the_reason_only_where_it_was_not_stored(sample, cha
     assert sum(agent["verified_runs"] for agent in report["agents"]) == int(verified)
 
 
+@pytest.mark.parametrize(
+    ("detail", "verified"),
+    [("", True), ("the agent exited 0, and nothing checked its work", False)],
+)
+def test_an_older_journal_tells_by_its_reason_whether_the_work_was_checked(detail, verified):
+    journal = Path(
+        shutil.copytree(STORED.parent / "99bf40a/runs/fs-kil-210d871dc97f", "run"), "journal.jsonl"
+    )
+    last = json.loads(journal.read_text().splitlines()[-1])
+    last["state"] |= {"stop_reason": "verified", "detail": detail}
+    with journal.open("a") as file:
+        print(json.dumps(last), file=file)
+    (run,) = json.loads(cli("report", "run", "--format", "json").stdout)["runs"]
+    assert (run["outcome"], run["verified"]) == ("complete", verified)
+
+
 @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
 def test_a_resumed_job_is_found_in_an_older_store_however_its_json_is_spaced(separators):
     restore("../99bf40a/budgets.sql", Path("budgets.sqlite"))

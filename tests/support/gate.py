@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import httpx
 
 from fullsend_otel import Run, instrument_http
-from fullsend_otel._core.usage import RECORD, Request
-from fullsend_otel._gate.steps import Count
+from fullsend_otel._core.usage import HTTP, RECORD, Request
+from fullsend_otel._gate.steps import Count, Failed, Head, Read, Relay
 from fullsend_otel._run.ambient import here
-from fullsend_otel._run.wire import Wire
+from fullsend_otel._run.wire import RunAccount
 
 from support import mock_model_server as mock
 
@@ -33,11 +33,18 @@ def spend(usd):
 
 def opened(body, url=MESSAGES, headers=()):
     place, raw = here(), body if isinstance(body, bytes) else json.dumps(body).encode()
-    return place.run.observer(Wire).from_client(place.iteration, url, dict(headers), raw)
+    account = RunAccount(place.run, place.iteration, HTTP)
+    return place.run.gate.open_for_hook(account, url, dict(headers), raw)
 
 
 def admitted(exchange):
-    return next(step for step in exchange.admit() if not isinstance(step, Count))
+    """The first command that is no count. The host gives none."""
+    command = exchange.advance()
+    return exchange.advance(b"") if isinstance(command, Count) else command
+
+
+def not_sent(exchange):
+    exchange.advance(Failed(sent=False))
 
 
 def ask(text="Hello", **more):
@@ -54,11 +61,20 @@ def stream(api=mock.anthropic, model=SONNET, step=None, **usage):
     return [f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n".encode() for e in events]
 
 
-def answer(exchange, chunks, headers=SSE):
-    exchange.reply_started(200, headers)
-    relayed = b"".join(map(exchange.relay, [*chunks, b""]))
-    exchange.close()
-    return relayed
+def answer(exchange, chunks, headers=SSE, status=200):
+    """Give an admitted request its reply, and return the body that its client gets."""
+    exchange.advance(Head(status, headers))
+    return relayed(exchange, chunks)
+
+
+def relayed(exchange, chunks):
+    parts, unread = [], iter(chunks)
+    command = exchange.advance()
+    while command:
+        if isinstance(command, Relay):
+            parts.append(command.data)
+        command = exchange.advance(next(unread, b"") if isinstance(command, Read) else None)
+    return b"".join(parts)
 
 
 class Host:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from fullsend_otel._cli import budget_store
 from fullsend_otel._cli.messages import require_a_person
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.order import Order
 from fullsend_otel._core.shared_budget import Account
+from fullsend_otel._core.stop import Order
 from fullsend_otel._log import log
 
 

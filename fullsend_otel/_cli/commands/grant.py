@@ -9,8 +9,8 @@ import click
 from fullsend_otel._cli import budget_store, flags
 from fullsend_otel._cli.messages import require_a_person
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.order import Order
 from fullsend_otel._core.shared_budget import MAX_USD, Account, Grant, nanos
+from fullsend_otel._core.stop import Order
 from fullsend_otel._log import log
 
 

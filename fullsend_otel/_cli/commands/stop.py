@@ -13,7 +13,7 @@ import msgspec
 from fullsend_otel._cli import budget_store, flags, live
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, require_a_person
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.order import Order
+from fullsend_otel._core.stop import Order
 from fullsend_otel._core.text import spend_text
 from fullsend_otel._log import log
 from fullsend_otel._stores import inbox
