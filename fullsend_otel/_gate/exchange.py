@@ -120,7 +120,8 @@ class Exchange:
     @property
     def is_over(self) -> bool:
         """Whether it has given its last command."""
-        return self._generator is None
+        with self._lock:
+            return self._generator is None
 
     @property
     def in_flight(self) -> bool:
@@ -140,7 +141,8 @@ class Exchange:
                 return None
             try:
                 if isinstance(event, Failed):
-                    self._sent = self._sent and (event.sent or bool(self._status))
+                    if not (event.sent or self._status or self.abandoned):
+                        self._sent = False
                     return None
                 if isinstance(event, ClientLeft):
                     self._command = generator.throw(event)

@@ -18,6 +18,7 @@ from fullsend_otel._gate.drive import AsyncDriver, Driver
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.steps import Cut
 from fullsend_otel._instrumentation.http_hook import start_task
+from fullsend_otel._run.lock import once_unlocked
 from fullsend_otel._waiting import event_loop_caller, in_asyncio
 
 # A caller may open a stream, and send another request before it reads it. If that request has to
@@ -90,6 +91,10 @@ class SyncStream(_Body):
 
     def close(self) -> None:
         """Close the connection, once the usage of a reply that is about to end has come."""
+        # The collector may call this under the run's lock, which the exchange may be waiting for.
+        once_unlocked(self._close)
+
+    def _close(self) -> None:
         if self._exchange.client_left():
             self._start_reading_ahead().join(_CLOSING_SECONDS)
         self._end()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import inspect
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
+from traceback import walk_stack, walk_tb
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -28,38 +30,32 @@ _MAX_CAUSES = 20
 
 
 class LaterCommands:
-    """Remembers the commands that are started after a run's refusal.
+    """Remembers the calls of `subprocess` that start a child after a run's refusal.
 
     Their failures are faults of their own, unlike that of a child which was running at the time.
     """
 
     def __init__(self, has_children: Callable[[], bool]) -> None:
+        self.calls: set[FrameType] = set()
         self._has_children = has_children
-        # None until the refusal.
-        self._commands: list[list[str]] | None = None
+        self._is_watching = False
 
     def start_at_refusal(self, event: Announcement) -> None:
-        """Listen to the run's events, and start to remember commands when one is a refusal."""
+        """Listen to the run's events, and start to remember calls when one is a refusal."""
         if event.name == "interrupting" and self._has_children():
-            self._commands = []
+            self._is_watching = True
             _watchers().add(self)
 
-    def add(self, command: Any) -> None:
-        """Take in a command that is being started."""
-        if self._commands is not None:
-            self._commands.append(_words(command))
-
     def close(self) -> None:
-        """Stop remembering commands."""
-        if self._commands is not None:
+        """Stop remembering calls."""
+        if self._is_watching:
             _watchers().discard(self)
+            self.calls.clear()
 
-    def may_have_been_refused(self, command: Any) -> bool:
-        """Return whether a command that has failed was started before the refusal."""
-        if self._commands is None:
-            return False
-        words = _words(command)  # A shell's own words come before them.
-        return not any(later[-len(words) :] == words for later in self._commands)
+    def was_running_at_refusal(self, error: subprocess.CalledProcessError) -> bool:
+        """Return whether the call that has raised this error began before the refusal."""
+        calls = _subprocess_calls(walk_tb(error.__traceback__))
+        return self._is_watching and bool(calls) and self.calls.isdisjoint(calls)
 
 
 @cache
@@ -69,17 +65,21 @@ def _watchers() -> WeakSet[LaterCommands]:
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "subprocess.Popen":
-            with suppress(Exception):  # An error here would keep the child from starting.
+            with suppress(RuntimeError):  # An error here would keep the child from starting.
                 for watcher in list(watchers):
-                    watcher.add(arguments[1])
+                    watcher.calls |= _subprocess_calls(walk_stack(inspect.currentframe()))
 
     sys.addaudithook(audit)
     return watchers
 
 
-def _words(command: Any) -> list[str]:
-    is_one_word = isinstance(command, str | bytes | os.PathLike) or not command
-    return [str(word) for word in ([command] if is_one_word else command)]
+def _subprocess_calls(frames: Iterator[tuple[FrameType, int]]) -> set[FrameType]:
+    """Pick the calls of `subprocess` that start a child, wait for it and raise if it fails."""
+    return {
+        frame
+        for frame, _ in frames
+        if frame.f_globals is vars(subprocess) and frame.f_code.co_name in ("run", "check_call")
+    }
 
 
 @contextmanager
@@ -149,7 +149,7 @@ def _comes_of_a_refusal(error: Exception, later: LaterCommands | None) -> bool:
     if f"{type(error).__module__}.".startswith(_MODEL_LIBRARIES):
         return True
     if isinstance(error, subprocess.CalledProcessError):
-        return later is not None and later.may_have_been_refused(error.cmd)
+        return later is not None and later.was_running_at_refusal(error)
     with suppress(Exception):  # The error's class is somebody else's.
         if NOT_SENT in str(error) or CUT in str(error):
             return True

@@ -100,11 +100,11 @@ def play(exchange, *events):
         ),
         pytest.param(
             SMALL,
-            [ClientLeft(), Failed()],
+            [ClientLeft(), Failed(sent=False)],
             [Send, Read, OVER],
             0,
             MOST,
-            id="reading on fails",
+            id="a request that is read on was sent, whatever the transport says",
         ),
         pytest.param(
             STREAM,

@@ -94,6 +94,21 @@ def test_a_refused_childs_failure_becomes_the_result_but_not_a_later_childs():
         subprocess.run(["false"], check=True)
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_failure_of_a_child_that_was_not_running_at_the_refusal_is_raised(by_hand):
+    with (
+        pytest.raises(subprocess.CalledProcessError),
+        instrument_http(),
+        Run(max_cost_usd=1e-6) as run,
+        run.iteration() as iteration,
+    ):
+        earlier = subprocess.run(["false"], env=os.environ | iteration.env)
+        refused()
+        if by_hand:
+            raise subprocess.CalledProcessError(1, "false")
+        earlier.check_returncode()
+
+
 @pytest.mark.proxy
 def test_urllibs_error_for_a_refusal_becomes_the_result():
     with Run(max_cost_usd=1e-6, proxy=True, proxy_hosts=["model.test"]) as run:
