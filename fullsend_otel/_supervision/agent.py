@@ -36,10 +36,12 @@ if TYPE_CHECKING:
 Display = Literal["raw", "progress", "quiet"]
 IDLE_SECONDS = 30.0
 _NOTABLE_OVERSHOOT = 1.25
-_LAST_WORDS_BYTES = 400
+_OUTPUT_TAIL_BYTES = 400
 
 
 class AgentProcess:
+    """One iteration's agent: prepares its command, reads its output and stops it at a limit."""
+
     def __init__(
         self,
         run: LiveRun,
@@ -49,7 +51,8 @@ class AgentProcess:
         display: Display,
     ) -> None:
         may_spend = not asks_no_model(argv)
-        # None for an agent behind a script, which may have more to do after the agent's result.
+        # The runtime that the command starts directly. It is None for an agent behind a script,
+        # which may have more to do after the agent's result.
         self._direct = runtime_of_command(argv) if may_spend else None
         self.interactive = display == "raw" and at_terminal() and wants_terminal(argv)
         # What the agent was told that it may spend. It goes by its own prices, so the proxy is
@@ -62,24 +65,32 @@ class AgentProcess:
                 argv = with_flag_if_known(argv, self._direct.no_daemon_flag)
         elif run.limits.hard_cap and self._direct and not self.interactive:
             remaining = run.remaining_usd()
-            if remaining and (told := self._direct.with_budget(argv, remaining)) != argv:
-                argv, self._budget_usd = told, remaining
+            if remaining:
+                with_budget = self._direct.with_budget(argv, remaining)
+                if with_budget != argv:
+                    argv = with_budget
+                    self._budget_usd = remaining
         if run.limits.act_in_flight and self._direct and not run.start.proxy:
             price_list.preload()  # or the agent would spend on while its first cost is priced
-        self._run, self._iteration, self._context = run, iteration, context
-        self._argv, self._display = argv, display
+        self._run = run
+        self._iteration = iteration
+        self._context = context
+        self._argv = argv
+        self._display = display
         self._stream = run.open_stream(iteration, argv)
         self._interrupter = Interrupter(run, iteration)
         self._bypass: BypassWatch | None = None
         self._narrator = None
         if display == "progress":
             self._narrator = Narrator(self._stream, context.console, self._spend_so_far)
-        self._last_words, self._last_output = b"", time.monotonic()
+        self._output_tail = b""
+        self._last_output_at = time.monotonic()
         self._error_when_idle = ""
+        # Set for a command that stops itself at a dollar limit, and so needs no signal there.
         self.keeps_to_dollar_limits = False
 
     def start(self, env: Mapping[str, str], stdin: Replay) -> Child:
-        """Raises `OSError` if the command cannot be run."""
+        """Start the agent's command. Raises `OSError` if it cannot be run."""
         # The agent writes to our stderr by itself, and must not get ahead of a warning about it.
         self._context.console.flush(give_up=lambda: True)
         # Python holds back what it prints to a pipe, so its costs would come only at its exit.
@@ -87,8 +98,10 @@ class AgentProcess:
         return Child(self._context, self._argv, env, stdin, interactive=self.interactive)
 
     def wait(self, child: Child) -> Exit:
-        """Also ends the iteration."""
-        run, iteration, limits = self._run, self._iteration, self._run.limits
+        """Count the agent's output until it exits or is stopped, and then end the iteration."""
+        run = self._run
+        iteration = self._iteration
+        limits = run.limits
         with closing(run.capture(iteration, OUTPUT)) as capture:
 
             def on_output(data: bytes) -> None:
@@ -107,7 +120,9 @@ class AgentProcess:
                         ended = child.wait(on_output, seconds, must_end)
                 else:
                     tick = partial(self._tick, child)
-                    ended = child.wait(on_output, seconds, tick, self._interrupter.pause)
+                    ended = child.wait(
+                        on_output, seconds, must_stop=tick, pause=self._interrupter.pause
+                    )
             finally:
                 if self._bypass:
                     self._bypass.close()
@@ -119,16 +134,21 @@ class AgentProcess:
             run.stop(refusal(limit, detail), iteration)
         if ended.stopped == "idle" and (runtime := self._stream.runtime):
             # What the agent makes of our signal does not change the result that it gave.
-            runtime.error, runtime.finished = self._error_when_idle, True
-            ended = Exit(int(bool(runtime.error)), ended.stopped)
+            runtime.error = self._error_when_idle
+            runtime.finished = True
+            ended = Exit(status=1 if runtime.error else 0, stopped=ended.stopped)
         if self._narrator:
             self._narrator.finish(iteration.state.wrapped_up)
 
-        status = f"exit status {ended.status}" if ended.status else ""
-        error = "cancelled" if ended.stopped == "cancelled" else status
+        error = ""
+        if ended.stopped == "cancelled":
+            error = "cancelled"
+        elif ended.status:
+            error = f"exit status {ended.status}"
         timed_out = ended.stopped == "timeout"
         run.end(iteration, error, exit_code=-1 if timed_out else ended.status, timed_out=timed_out)
-        cap, spent = limits.max_cost_usd, run.state.usage.spend_usd
+        cap = limits.max_cost_usd
+        spent = run.state.usage.spend_usd
         if limits.hard_cap and 0 < cap * _NOTABLE_OVERSHOOT < spent:
             log.warning(
                 f"spend was {dollars(spent - cap)} past the hard cap before it could be seen; "
@@ -137,40 +157,45 @@ class AgentProcess:
         return ended
 
     def session(self) -> str:
-        """The id of its conversation, if it is one of the known CLIs and has had one."""
+        """Return the id of the agent's conversation, if it is a known CLI and has had one."""
         if not self._direct:
             return ""
-        told = self._stream.session or self._iteration.session_on_the_wire
-        return told or self._direct.session_in_files(os.environ, self._iteration.state.start_ns)
+        reported = self._stream.session or self._iteration.session_on_the_wire
+        return reported or self._direct.session_in_files(os.environ, self._iteration.state.start_ns)
 
     def succeeded(self, ended: Exit) -> bool:
+        """Return whether the agent finished its work, with no error and without being cut short."""
         if self._iteration.state.was_cut_short:
             return False
         runtime = self._stream.runtime
         # A signal that came as the agent was finishing has cost nothing.
         finished = runtime is not None and runtime.finished and not self._stream.error
-        return not self._iteration.state.error or (ended == (0, "limit") and finished)
+        return not self._iteration.state.error or (
+            ended == Exit(status=0, stopped="limit") and finished
+        )
 
     def dead_end(self, ended: Exit) -> DeadEnd | None:
-        """The cause of the agent's failure, if it is one that a retry cannot mend."""
+        """Return the cause of the agent's failure, if it is one that a retry cannot mend."""
         if self._iteration.state.refused:
             return None  # the error is the proxy's refusal
         if (runtime := self._stream.runtime) and self._stream.error:
             return dead_end(runtime.error_text, runtime.resets_at)
         if self._direct and not self._stream.recognised and ended.status and not ended.stopped:
-            return dead_end(self._last_words.decode(errors="replace"))
+            return dead_end(self._output_tail.decode(errors="replace"))
         return None
 
     def _stopped_at_our_budget(self, ended: Exit) -> bool:
+        """Return whether the agent stopped itself at the budget that we put in its command."""
         if not (self._budget_usd and self._direct):
             return False
         if runtime := self._stream.runtime:
             return runtime.out_of_budget
-        return bool(ended.status) and self._direct.out_of_budget_text.encode() in self._last_words
+        return bool(ended.status) and self._direct.out_of_budget_text.encode() in self._output_tail
 
     def _read(self, data: bytes) -> None:
-        self._last_words = (self._last_words + data[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]
-        self._last_output = time.monotonic()
+        """Count and show a chunk of the agent's output, and stop the run if the agent loops."""
+        self._output_tail = (self._output_tail + data[-_OUTPUT_TAIL_BYTES:])[-_OUTPUT_TAIL_BYTES:]
+        self._last_output_at = time.monotonic()
         if self._narrator:
             for line in data.splitlines(keepends=True):  # so that each shows the spend at its time
                 self._run.feed(self._iteration, line)
@@ -184,8 +209,9 @@ class AgentProcess:
             self._run.stop(LOOP, self._iteration)
 
     def _tick(self, child: Child) -> str:
-        """Returns the cause for which the agent must stop, if there is one."""
-        console, runtime = self._context.console, self._stream.runtime
+        """Refresh the status line, and return why the agent must stop: "limit", "idle" or ""."""
+        console = self._context.console
+        runtime = self._stream.runtime
         if console.live:
             console.status(self._status_line())
         stops_itself = self.keeps_to_dollar_limits and self._run.room().reached in DOLLAR_METERS
@@ -196,8 +222,8 @@ class AgentProcess:
         ):
             return "limit"
         if not console.has_room(STDOUT):
-            self._last_output = time.monotonic()  # the agent is not silent: we are not reading
-        silent = time.monotonic() - self._last_output >= IDLE_SECONDS
+            self._last_output_at = time.monotonic()  # the agent is not silent: we are not reading
+        silent = time.monotonic() - self._last_output_at >= IDLE_SECONDS
         if silent and self._direct and runtime and runtime.idle:
             log.warning(
                 f"{runtime.name} gave its result {IDLE_SECONDS:g} s ago and has not exited, so it "
@@ -210,7 +236,8 @@ class AgentProcess:
     def _spend_so_far(self) -> str:
         self._run.poll()
         so_far = self._run.result
-        usd, source = so_far.spend_usd, so_far.cost_source
+        usd = so_far.spend_usd
+        source = so_far.cost_source
         runtime = self._stream.runtime
         pending = runtime and runtime.usage_pending and not self._iteration.tally.is_proxied
         if pending:
@@ -218,6 +245,9 @@ class AgentProcess:
         return spend_text(usd, source) if usd else "no cost reported"
 
     def _status_line(self) -> str:
-        number, cap = self._iteration.state.number, self._run.limits.dollar_cap
+        number = self._iteration.state.number
+        cap = self._run.limits.dollar_cap
         line = f"fullsend-otel: iteration {number}, {self._spend_so_far()} so far"
-        return line + (f" of a {dollars(cap)} cap" if cap else "")
+        if cap:
+            line += f" of a {dollars(cap)} cap"
+        return line

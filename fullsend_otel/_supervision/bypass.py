@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 # The pause between two checks grows with their cost, so that they keep to this share of a core.
 _SHARE_OF_A_CORE = 0.004
-_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.4, 1.6
+_LEAST_PAUSE_SECONDS = 0.4
+_MOST_PAUSE_SECONDS = 1.6
 _LOOK_UP_SECONDS = 30
 # For a host that was named with no port.
 _USUAL_PORTS = (80, 443)
@@ -41,7 +42,10 @@ class BypassWatch:
     def __init__(self, run: LiveRun, iteration: LiveIteration, tree: Tree) -> None:
         proxy = run.proxy
         assert proxy
-        self._run, self._iteration, self._tree, self._proxy = run, iteration, tree, proxy
+        self._run = run
+        self._iteration = iteration
+        self._tree = tree
+        self._proxy = proxy
         self._closed = threading.Event()
         # The sockets whose other end is known.
         self._examined: set[str] = set()
@@ -50,6 +54,7 @@ class BypassWatch:
         threading.Thread(target=self._watch, name="fullsend-bypass", daemon=True).start()
 
     def close(self) -> None:
+        """Tell the thread to stop watching, without waiting for it."""
         self._closed.set()
 
     def _watch(self) -> None:
@@ -57,16 +62,18 @@ class BypassWatch:
         while not self._closed.wait(pause):
             started = time.thread_time()
             if found := next(self._bypasses(), None):
-                self._report(*found)
+                program, host = found
+                self._report(program, host)
                 return
             pause = (time.thread_time() - started) / _SHARE_OF_A_CORE
             pause = min(max(pause, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
 
     def _bypasses(self) -> Iterator[tuple[str, Address]]:
-        """The name of each process with a connection past the proxy, and the host that it is to."""
+        """Yield the process's name and the host for each connection that goes past the proxy."""
         import psutil
 
-        examined, self._examined = self._examined, set()
+        examined = self._examined
+        self._examined = set()
         for process in self._tree.follow():
             with suppress(psutil.Error, OSError):
                 for remote in self._new_connections(process, examined):
@@ -75,8 +82,9 @@ class BypassWatch:
                         yield process.name(), host
 
     def _new_connections(self, process: psutil.Process, examined: set[str]) -> list[Address]:
-        """The other ends of a process's connections, which may include those seen before."""
-        kinds, sockets = {"tcp"}, {}
+        """Return the remote addresses of a process's connections, some perhaps seen before."""
+        kinds = {"tcp"}
+        sockets: dict[int, str] = {}
         if hasattr(os, "getxattr"):
             # Linux takes milliseconds to list connections, so it is asked only about new sockets.
             sockets = _sockets_of(process.pid)
@@ -94,7 +102,7 @@ class BypassWatch:
         ]
 
     def _host_reached(self, remote: Address, process: psutil.Process) -> Address | None:
-        """The model host that a connection is to, or the proxy that an agent uses in our place."""
+        """Return the model host, or the agent's other proxy, that a connection is to, if any."""
         for host in self._proxy.model_hosts | self._other_proxies(process):
             ports = (host.port,) if host.port else _USUAL_PORTS
             if remote.port in ports and remote.host in self._addresses_of(host.host):
@@ -102,8 +110,9 @@ class BypassWatch:
         return None
 
     def _other_proxies(self, process: psutil.Process) -> set[Address]:
-        """The proxies that a script or its own settings have given a known agent, ours aside."""
-        if (name := process.name().removesuffix(".exe")) not in RUNTIMES:
+        """Return the proxies, ours aside, that a script or its settings give a known agent."""
+        name = process.name().removesuffix(".exe")
+        if name not in RUNTIMES:
             return set()
         proxies: list[UserProxy | None] = []
         if name == "claude" and (network := self._proxy.settings.claude_network):
@@ -114,13 +123,14 @@ class BypassWatch:
         return {proxy.address for proxy in proxies if proxy and not proxy.is_ours}
 
     def _is_shared(self, remote: Address) -> bool:
-        """Whether a host that NO_PROXY lets clients reach directly has this address too."""
+        """Return whether a host that NO_PROXY lets clients reach directly has this address too."""
         entries = self._proxy.env["NO_PROXY"].split(",")
         names = {split_entry(entry)[0] for entry in entries if "/" not in entry} - {""}
         others = (name for name in names if not Address(name, 0).is_loopback)
         return any(remote.host in self._addresses_of(name) for name in others)
 
     def _addresses_of(self, host: str) -> set[str]:
+        """Return every IP address that a host has been seen to have, looking it up when due."""
         due_at, addresses = self._addresses.get(host, (0.0, set()))
         if time.monotonic() >= due_at:
             with suppress(OSError, UnicodeError):
@@ -130,7 +140,9 @@ class BypassWatch:
         return addresses
 
     def _report(self, program: str, host: Address) -> None:
-        run, advice = self._run, _ADVICE.format(program)
+        """Mark the cost as a lower bound, and stop the agent if a limit on spend must hold."""
+        run = self._run
+        advice = _ADVICE.format(program)
         cause = f"{program} connected straight to {host}, past the proxy"
         run.note_uncounted(self._iteration, f"{cause}; {advice}")
         if limit := run.room().spend_limit:
@@ -139,7 +151,7 @@ class BypassWatch:
 
 
 def _sockets_of(pid: int) -> dict[int, str]:
-    """The kernel's name for each socket of a process, by its descriptor."""
+    """Return the kernel's name for each socket of a process, by its descriptor."""
     sockets = {}
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with suppress(OSError):
@@ -149,7 +161,7 @@ def _sockets_of(pid: int) -> dict[int, str]:
 
 
 def _protocol(pid: int, fd: int) -> bytes:
-    """The kernel's name for a socket's protocol, or nothing if it does not say."""
+    """Return the kernel's name for a socket's protocol, or nothing if it does not say."""
     with suppress(OSError):
         return os.getxattr(f"/proc/{pid}/fd/{fd}", "system.sockprotoname").rstrip(b"\0")
     return b""

@@ -37,6 +37,8 @@ _USAGE = re.compile(rb'"(total_cost_usd|usage|tokens|input_tokens)":')
 
 
 class Exit(NamedTuple):
+    """How a child ended: its exit status, and why we stopped it if we did."""
+
     # As a shell gives it: 128 plus the number of a fatal signal.
     status: int
     # "cancelled", "timeout", "limit", "idle", or empty if it ended by itself.
@@ -50,6 +52,7 @@ class ChildContext:
     console: Console
     signals: Signals
     guard: Guard
+    # Goes into each child's environment, to tell this run's processes from others.
     mark: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def flush(self, timed_out: bool) -> None:
@@ -59,7 +62,7 @@ class ChildContext:
 
 
 def shell_status(returncode: int) -> int:
-    """The exit status that a shell gives: for a fatal signal, 128 plus its number."""
+    """Return the exit status that a shell gives: for a fatal signal, 128 plus its number."""
     return 128 - returncode if returncode < 0 else returncode
 
 
@@ -87,7 +90,7 @@ def _large_pipe() -> tuple[int, int]:
 
 
 class Child:
-    """Starting it raises `OSError` if the command cannot be run."""
+    """A running agent or validation, with its pipes and all the processes that it starts."""
 
     def __init__(
         self,
@@ -97,9 +100,10 @@ class Child:
         stdin: Replay | None,
         interactive: bool = False,
     ) -> None:
-        """With no `stdin` it is a validation: it reads nothing, and its stderr joins its stdout.
+        """Start the command. Raises `OSError` if it cannot be run.
 
-        An `interactive` one writes to our terminal, so none of its output is read.
+        With no `stdin` it is a validation: it reads nothing, and its stderr joins its stdout. An
+        `interactive` one writes to our terminal, so none of its output is read.
         """
         self._context = context
         self._stdin = stdin
@@ -109,7 +113,11 @@ class Child:
         context.guard.watch(mark)
         read_end, write_end = _large_pipe()
         self._stdout = open(read_end, "rb", buffering=0)  # noqa: SIM115
-        stderr = subprocess.PIPE if context.console.live and not interactive else None
+        stderr: int | None = None
+        if not stdin:
+            stderr = write_end
+        elif context.console.live and not interactive:
+            stderr = subprocess.PIPE  # It goes through the console, which has a status line.
         try:
             self._process = subprocess.Popen(
                 argv,
@@ -117,7 +125,7 @@ class Child:
                 bufsize=0,
                 stdin=stdin.open() if stdin else subprocess.DEVNULL,
                 stdout=None if interactive else write_end,
-                stderr=stderr if stdin else write_end,
+                stderr=stderr,
                 process_group=None if self._shares_group else 0,
             )
         except OSError:
@@ -139,8 +147,13 @@ class Child:
         must_stop: Callable[[], bool | str] = lambda: False,
         pause: Callable[[], float] = lambda: 0.25,
     ) -> Exit:
-        """`must_stop` gives a cause, or True for "limit". It is asked after output or a `pause`."""
-        process, console = self._process, self._context.console
+        """Pass the child's output to `on_output` until it exits or is stopped, and say how.
+
+        A `timeout_seconds` of 0 means no timeout. `must_stop` returns a cause to stop the child, or
+        True for "limit". It is asked after output, and after `pause()` seconds without any.
+        """
+        process = self._process
+        console = self._context.console
         # Each pipe with what takes its bytes, and where those end up.
         pipes = {self._stdout.fileno(): (on_output, STDOUT if self._stdin else STDERR)}
         if process.stderr:
@@ -149,9 +162,9 @@ class Child:
         try:
             while process.poll() is None:
                 self._stop_if_due(deadline, must_stop)
-                self._pump(
-                    pipes, min(pause(), 0.05 if self._stopped else deadline - time.monotonic())
-                )
+                pause_seconds = pause()
+                longest_wait = 0.05 if self._stopped else deadline - time.monotonic()
+                self._pump(pipes, min(pause_seconds, longest_wait))
             if self._context.signals.received and not self._stopped:
                 self._stop("cancelled")  # Ctrl-C reached it first, but maybe not its tools
             # Whatever holds the pipes open, the child's exit is the end. All that it wrote is read.
@@ -172,9 +185,11 @@ class Child:
 
     @property
     def pid(self) -> int:
+        """The child's process id."""
         return self._process.pid
 
     def may_be_exiting(self) -> bool:
+        """Return whether the child has exited, or is busy and so may be on its way out."""
         return self._tree.is_busy() or self._process.poll() is not None
 
     def _pump(
@@ -183,8 +198,17 @@ class Child:
         timeout: float,
         draining: bool = False,
     ) -> None:
-        console, signals = self._context.console, self._context.signals
-        to_read, to_write = self._stdin.advance() if self._stdin and not draining else ([], [])
+        """Wait up to `timeout`, and move one round of input and output.
+
+        When `draining`, the child has exited: it gets no input, and its output is read however slow
+        our own reader is.
+        """
+        console = self._context.console
+        signals = self._context.signals
+        to_read: list[int] = []
+        to_write: list[int] = []
+        if self._stdin and not draining:
+            to_read, to_write = self._stdin.advance()
         open_pipes = [fd for fd, (_, sink) in pipes.items() if draining or console.has_room(sink)]
         if len(open_pipes) < len(pipes):
             timeout = min(timeout, 0.005)
@@ -194,11 +218,13 @@ class Child:
                 signals.drain()
             elif fd in pipes:
                 if data := os.read(fd, _CHUNK):
-                    pipes[fd][0](data)
+                    on_data, _ = pipes[fd]
+                    on_data(data)
                 else:
                     del pipes[fd]
 
     def _stop_if_due(self, deadline: float, must_stop: Callable[[], bool | str]) -> None:
+        """Begin to stop the child if there is a cause, and send the signals that are due."""
         if not self._stopped:
             if self._context.signals.received:
                 self._stop("cancelled")
@@ -207,16 +233,19 @@ class Child:
             elif cause := must_stop():
                 self._stop("limit" if cause is True else cause)
         while self._due_signals and self._due_signals[0][0] <= time.monotonic():
-            self._send(self._due_signals.pop(0)[1])
+            _, number = self._due_signals.pop(0)
+            self._send(number)
 
     def _stop(self, why: str) -> None:
-        self._stopped, now = why, time.monotonic()
+        """Record why the child is stopped, and schedule SIGINT, SIGTERM and SIGKILL."""
+        self._stopped = why
+        now = time.monotonic()
         if self._process.returncode is None:
             self._tree.remember_descendants()
         # Ctrl-C has reached the whole group, and a second one makes agents quit without a report.
-        typed = self._shares_group and self._context.signals.received == signal.SIGINT
+        by_ctrl_c = self._shares_group and self._context.signals.received == signal.SIGINT
         self._due_signals = [
-            (now + (1 if typed else 0), signal.SIGINT),
+            (now + (1 if by_ctrl_c else 0), signal.SIGINT),
             (now + _SECONDS_TO_SIGTERM, signal.SIGTERM),
             (now + _SECONDS_TO_SIGKILL, signal.SIGKILL),
         ]
@@ -231,12 +260,13 @@ class Child:
             os.killpg(self._process.pid, number)
 
     def _end_tree(self) -> None:
-        """The child is gone or lost; what it started gets a moment to leave in good order."""
+        """End whatever is left of the child and its descendants, after a moment's grace."""
         if self._process.returncode is None:
             self._tree.remember_descendants()
         self._tree.end(grace_seconds=0.5)
 
     def _release(self, still_open: Mapping[int, object]) -> None:
+        """Close the child's pipes, but go on reading those that another process still holds."""
         for pipe in (self._stdout, self._process.stderr):
             if pipe and pipe.fileno() in still_open:
                 # A server that the child left running would die of SIGPIPE at its next log line.
@@ -246,6 +276,7 @@ class Child:
 
 
 def _discard(pipe: IO[bytes]) -> None:
+    """Read a pipe to its end, and warn if usage comes through it, as that is not counted."""
     warnings = Warnings()
     with pipe:
         while data := pipe.read(_CHUNK):

@@ -1,4 +1,4 @@
-"""Our stdout and stderr. A reader that stalls never holds back a deadline or a hard cap."""
+"""Writes our stdout and stderr, so that a stalled reader never delays a deadline or a hard cap."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CLEAR_LINE = b"\r\x1b[K"
 
 
 class _Writer:
-    """Writes in order, from a thread of its own."""
+    """A queue of output that a thread of its own writes in order."""
 
     def __init__(self) -> None:
         self.backlog = 0
@@ -32,29 +32,34 @@ class _Writer:
         self._overflow: FileIO | None = None
         self._changed = threading.Condition()
         self._broken: set[int] = set()
-        self._losing = False
+        self._has_lost_output = False
         threading.Thread(target=self._work, name="fullsend-output", daemon=True).start()
 
     def write(self, fd: int, data: bytes) -> OSError | None:
-        """Returns an error the first time that output is lost."""
+        """Queue bytes for a descriptor. Return the error the first time that output is lost."""
         with self._changed:
             try:
-                part = data if self.backlog < _MEMORY_BYTES else self._set_aside(data)
+                part = data if self.backlog < _MEMORY_BYTES else self._spill_to_file(data)
             except OSError as error:
-                first, self._losing = not self._losing, True
-                return error if first else None
+                if self._has_lost_output:
+                    return None
+                self._has_lost_output = True
+                return error
             self._queue.append((fd, part))
             self.backlog += len(part)
             self._changed.notify_all()
         return None
 
-    def _set_aside(self, data: bytes) -> range:
-        self._overflow = self._overflow or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    def _spill_to_file(self, data: bytes) -> range:
+        """Append bytes to the overflow file, and return their place in it."""
+        if self._overflow is None:
+            self._overflow = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         start = self._overflow.tell()
         write_all(self._overflow, data)
         return range(start, start + len(data))
 
     def wait_below(self, size: int, timeout: float) -> bool:
+        """Wait for the backlog to fall below `size` bytes, and return whether it did in time."""
         with self._changed:
             return self._changed.wait_for(lambda: self.backlog < size, timeout)
 
@@ -90,23 +95,28 @@ def _same_file(one: int, other: int) -> bool:
 
 
 class Console:
+    """Our stdout and stderr: the children's output, our own lines, and a terminal's status line."""
+
     def __init__(self) -> None:
         # If one of the standard three is closed, the next pipe or file would take its place.
         while (spare := os.open(os.devnull, os.O_RDWR)) <= STDERR:
             os.set_inheritable(spare, True)
         os.close(spare)
+        # Whether stderr is a terminal that can show a status line.
         self.live = os.isatty(STDERR) and os.environ.get("TERM") != "dumb"
         self._err = _Writer()
         self._out = self._err if _same_file(STDOUT, STDERR) else _Writer()
         self._lock = threading.Lock()
-        self._status = self._drawn = ""
+        # The status line that is wanted, and the one that is on the screen.
+        self._status = ""
+        self._drawn = ""
         self._at_line_start = True
-        self._kept: list[str] | None = None
+        self._deferred: list[str] | None = None
         # Under a hard cap the agent's output must be read, however slow our own reader is.
         self.may_hold_back = True
 
     def write(self, fd: int, data: bytes) -> None:
-        """Pass on a child's bytes."""
+        """Queue bytes for stdout or stderr, without waiting for their reader."""
         if fd == STDOUT and self._out is not self._err:
             error = self._out.write(fd, data)
         else:
@@ -122,20 +132,21 @@ class Console:
             )
 
     @contextmanager
-    def keeping_lines(self) -> Iterator[None]:
-        """What is said in the block is written after it."""
-        kept: list[str] = []
-        self._kept = kept
+    def deferring_lines(self) -> Iterator[None]:
+        """Hold back the lines given to `say` during the block, and write them after it."""
+        deferred: list[str] = []
+        self._deferred = deferred
         try:
             yield
         finally:
-            self._kept = None
-            for line in kept:
+            self._deferred = None
+            for line in deferred:
                 self.say(line)
 
     def say(self, line: str) -> None:
-        if (kept := self._kept) is not None:
-            kept.append(line)
+        """Write a line of our own to stderr. On a terminal it always starts a new line."""
+        if (deferred := self._deferred) is not None:
+            deferred.append(line)
             return
         start = "\n" if self.live and not self._at_line_start else ""
         self.write(STDERR, f"{start}{line}\n".encode(errors="replace"))
@@ -148,15 +159,18 @@ class Console:
                 self._draw(self._status)
 
     def has_room(self, fd: int) -> bool:
+        """Return whether to read more of a child's output for `fd`, given the backlog there."""
         backlog = (self._out if fd == STDOUT else self._err).backlog
         return backlog < _BACKLOG_BYTES or not self.may_hold_back
 
     def flush(self, give_up: Callable[[], bool]) -> None:
+        """Wait until all queued output is written, or until `give_up` returns true."""
         for writer in (self._err, self._out):
-            while not writer.wait_below(1, 0.25) and not give_up():
+            while not writer.wait_below(size=1, timeout=0.25) and not give_up():
                 pass
 
     def _draw(self, text: str) -> None:
+        """Replace the status line with `text`. The caller holds the lock."""
         if self._at_line_start and text != self._drawn:
             self._drawn = text
             self._err.write(STDERR, _CLEAR_LINE + text.encode(errors="replace"))

@@ -15,8 +15,9 @@ FEEDBACK_FILE = "FULLSEND_FEEDBACK_FILE"
 
 
 def warn_if_usage_is_hidden(run: LiveRun, argv: Sequence[str]) -> None:
-    has_been_said = run.options.proxy_fault or background_mode(argv)
-    if not (run.start.proxy or has_been_said) and (runtime := hiding_usage(argv)):
+    """Warn if a known agent will not print its usage, and no proxy is there to count it."""
+    already_warned = run.options.proxy_fault or background_mode(argv)
+    if not (run.start.proxy or already_warned) and (runtime := hiding_usage(argv)):
         run.warnings.once(
             f"{runtime.name} will not print its usage, so its spend cannot be counted; "
             f"{_how_to_show(run, runtime)}"
@@ -24,8 +25,13 @@ def warn_if_usage_is_hidden(run: LiveRun, argv: Sequence[str]) -> None:
 
 
 def stop_if_usage_was_hidden(run: LiveRun, iteration: LiveIteration, argv: Sequence[str]) -> None:
-    """Under a hard cap or a shared budget, each retry would get the whole remainder again."""
-    state, limit, runtime = iteration.state, run.counts_estimates, hiding_usage(argv)
+    """Stop the run if a cap could not count an iteration, as the agent printed no usage.
+
+    Under a hard cap or a shared budget, each retry would get the whole remainder again.
+    """
+    state = iteration.state
+    limit = run.counts_estimates
+    runtime = hiding_usage(argv)
     seen = state.usage.spend_usd or state.usage.tokens.total or iteration.tally.metered_by
     # An agent that fails before its first request has not gone round the proxy.
     if limit and runtime and not seen and not (run.start.proxy and state.exit_code):
@@ -35,6 +41,7 @@ def stop_if_usage_was_hidden(run: LiveRun, iteration: LiveIteration, argv: Seque
 
 
 def warn_of_denied_tools(run: LiveRun, iteration: LiveIteration, failed_validation: bool) -> None:
+    """Warn if the agent was denied tools, or failed its validation while it could not write."""
     if not (runtime := iteration.runtime):
         return
     advice = f"to permit that, run it with {runtime.permission_flags}"
@@ -46,6 +53,7 @@ def warn_of_denied_tools(run: LiveRun, iteration: LiveIteration, failed_validati
 
 
 def warn_of_lost_feedback(run: LiveRun, argv: Sequence[str]) -> None:
+    """Warn that the agent left its feedback unread, unless its command names the feedback file."""
     if any(FEEDBACK_FILE in word for word in argv):
         return
     advice = f'have it read stdin, or put "$(cat "${FEEDBACK_FILE}")" in the prompt of a script'
@@ -55,5 +63,6 @@ def warn_of_lost_feedback(run: LiveRun, argv: Sequence[str]) -> None:
 
 
 def _how_to_show(run: LiveRun, runtime: type[Runtime]) -> str:
+    """Return advice on how to have this agent's usage counted."""
     other = "name its host with --proxy-host" if run.start.proxy else "give fullsend-otel --proxy"
     return f"run {runtime.name} with {runtime.output_flags}, or {other}"

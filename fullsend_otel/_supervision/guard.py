@@ -1,3 +1,5 @@
+"""A watchdog process that ends the running child if this process is killed."""
+
 from __future__ import annotations
 
 import subprocess
@@ -34,12 +36,13 @@ class Guard:
             )
 
     def watch(self, mark: str = "", pid: int = 0) -> None:
-        """With no mark, there is nothing to end."""
+        """Name the child to end, by its tree's mark and its id. With no mark, there is none."""
         if self._process and self._process.stdin:
             with suppress(OSError):
                 self._process.stdin.write(f"{mark} {pid or ''}\n".encode())
 
     def close(self) -> None:
+        """Tell the watchdog that the run is over, and wait for it to exit."""
         if self._process and self._process.stdin:
             self._process.stdin.close()
             self._process.wait()

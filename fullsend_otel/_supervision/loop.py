@@ -27,13 +27,15 @@ from fullsend_otel._supervision.stdin import Recording, Replay
 from fullsend_otel._supervision.work_tree import WorkTree
 from fullsend_otel._telemetry import spans
 
-_GO_ON = (
+_RESUME_PROMPT = (
     b"\nThe budget has been raised, so you may use tools again. Go on from where you stopped.\n"
 )
 
 
 @dataclass
 class Agent:
+    """The agent's command, and how it is to be run and shown."""
+
     argv: Sequence[str]
     # The command from the second iteration on, if that is another.
     retry_argv: Sequence[str] = ()
@@ -47,17 +49,22 @@ class Agent:
 
     @property
     def shows_usage(self) -> bool:
+        """Whether the command, and any retry command, is a known agent set to print its usage."""
         return all(shows_usage(argv) for argv in (self.argv, self.retry_argv) if argv)
 
     @property
     def background_mode(self) -> str:
+        """The words, if any, by which either command hands its work to a background service."""
         return background_mode(self.argv) or background_mode(self.retry_argv)
 
 
 @dataclass
 class Validation:
+    """The command that checks the agent's work after each iteration."""
+
     argv: Sequence[str]
     timeout_minutes: float
+    # Whether its output goes to the next iteration's stdin.
     feedback: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -71,6 +78,8 @@ class StuckLimit:
 
 
 class Supervisor(Runner):
+    """Runs the agent and its validation until an iteration succeeds or the run is stopped."""
+
     def __init__(
         self,
         options: Options,
@@ -87,7 +96,8 @@ class Supervisor(Runner):
         self._stdin = Recording(needed_again=options.limits.max_iterations > 1)
         self._feedback = b""
         self._feedback_file = os.devnull
-        self._agent_status = self._stuck_iterations = 0
+        self._agent_status = 0
+        self._stuck_iterations = 0
         self._last_agent: AgentProcess | None = None
 
     @property
@@ -96,29 +106,39 @@ class Supervisor(Runner):
         return found if re.fullmatch(r"\w[\w-]{0,200}", found) else self._agent.session
 
     def _work(self) -> int:
-        run, signals = self.live_run, self._context.signals
+        run = self.live_run
+        signals = self._context.signals
         self._context.console.may_hold_back = not run.limits.act_in_flight
         if refusal := self._agent.refusal:
             self._cannot_start = 2
             detail = f"the command is refused: {refusal}"
-            run.stop(Stop("error", detail, "correct the command", Rank.FINAL))
+            run.stop(Stop("error", detail, advice="correct the command", rank=Rank.FINAL))
         elif run.start.proxy and not run.barred:
             log.info("reading model traffic through a local proxy; --no-proxy turns that off")
         for argv in (self._agent.argv, self._agent.retry_argv):
             diagnosis.warn_if_usage_is_hidden(run, argv)
-        while not (signals.received or self._cannot_start) and (each := run.next_iteration()):
-            self._iterate(each)
+        while not (signals.received or self._cannot_start):
+            iteration = run.next_iteration()
+            if not iteration:
+                break
+            self._iterate(iteration)
         if signals.received and not run.verified:
             run.stop(signals.cancellation())
         if run.result.outcome == "complete":
             return 0
-        return (0 if self._validation else self._agent_status) or 1
+        if self._validation:
+            return 1
+        return self._agent_status or 1
 
     def _iterate(self, iteration: LiveIteration) -> None:
-        run, state, validation = self.live_run, iteration.state, self._validation
+        """Run one iteration: the agent, the validation, and the verdict on them."""
+        run = self.live_run
+        state = iteration.state
+        validation = self._validation
         argv = self._agent.argv
         if state.number == 1 and self._agent.session and (runtime := runtime_of_command(argv)):
-            argv, self._feedback = runtime.resuming(argv, self._agent.session), _GO_ON
+            argv = runtime.resuming(argv, self._agent.session)
+            self._feedback = _RESUME_PROMPT
         elif state.number > 1 or run.start.resumes:
             argv = self._agent.retry_argv or argv
         agent = AgentProcess(run, iteration, self._context, argv, self._agent.display)
@@ -129,7 +149,8 @@ class Supervisor(Runner):
             run.note_uncounted(iteration, f"{mode} hands its work to a service, which is not read")
         self._last_agent = agent
         stdin = Replay(self._stdin, b"" if agent.interactive else self._feedback)
-        self._feedback, tree_before = b"", self._work_tree()
+        self._feedback = b""
+        tree_before = self._work_tree_fingerprint()
         try:
             child = agent.start(self._env(iteration), stdin)
         except OSError as error:
@@ -140,10 +161,11 @@ class Supervisor(Runner):
             )
             return
         ended = agent.wait(child)
-        self._agent_status, succeeded = ended.status, agent.succeeded(ended)
+        self._agent_status = ended.status
+        succeeded = agent.succeeded(ended)
         cancelled = bool(self._context.signals.received) or run.must_end(Scope.RUN)
         # What the validation writes, such as a log or a cache, is not the agent's work.
-        unchanged = not cancelled and tree_before == self._work_tree()
+        unchanged = not cancelled and tree_before == self._work_tree_fingerprint()
         if stdin.feedback_lost and not ended.stopped:
             diagnosis.warn_of_lost_feedback(run, argv)
 
@@ -151,7 +173,8 @@ class Supervisor(Runner):
         if validation and not cancelled:
             verdict = "" if succeeded else f"{verdict}, "
             problem = self._validate(iteration, validation)
-            succeeded, verdict = not problem, f"{verdict}validation {problem or 'passed'}"
+            succeeded = not problem
+            verdict += f"validation {problem or 'passed'}"
         elif validation:
             succeeded = False
         if not (validation and succeeded):
@@ -171,11 +194,15 @@ class Supervisor(Runner):
             f"cost {cost}, {state.duration_seconds:.1f} s"
         )
 
-    def _work_tree(self) -> object:
+    def _work_tree_fingerprint(self) -> object:
+        """Return the work tree's fingerprint, or None if the run has no stuck limit."""
         limit = self._stuck_limit
-        return limit and limit.work_tree.fingerprint(left_out=self.live_run.directory)
+        if limit is None:
+            return None
+        return limit.work_tree.fingerprint(left_out=self.live_run.directory)
 
     def _stop_if_stuck(self, unchanged: bool) -> None:
+        """Count a failed iteration, and stop the run if too many in a row changed nothing."""
         self._stuck_iterations = self._stuck_iterations + 1 if unchanged else 0
         if self._stuck_limit and self._stuck_iterations >= self._stuck_limit.iterations:
             tries = plural(self._stuck_iterations, "iteration")
@@ -183,8 +210,10 @@ class Supervisor(Runner):
             self.live_run.stop(Stop("stuck", detail))
 
     def _validate(self, iteration: LiveIteration, validation: Validation) -> str:
-        """Returns what went wrong, or nothing if it passed."""
-        run, excerpt, start_ns = self.live_run, Excerpt(), time.time_ns()
+        """Run the validation, and return what went wrong, or "" if it passed."""
+        run = self.live_run
+        excerpt = Excerpt()
+        start_ns = time.time_ns()
         span_id = run.tracing.start("validation", start_ns)
         env = {
             # Tests that fake a service in their own process fail behind a proxy.
@@ -200,15 +229,16 @@ class Supervisor(Runner):
 
         with closing(run.capture(iteration, "validation-feedback.txt")) as capture:
             try:
-                child = Child(self._context, validation.argv, env, None)
+                child = Child(self._context, validation.argv, env, stdin=None)
             except OSError as error:
-                ended = Exit(self._failed_to_start(validation.argv[0], error), "")
+                ended = Exit(status=self._failed_to_start(validation.argv[0], error), stopped="")
             else:
                 seconds = validation.timeout_minutes * 60
                 ended = child.wait(on_output, seconds, lambda: run.must_end(Scope.RUN))
         stops = {"timeout": "timed out", "cancelled": "cancelled", "limit": "stopped"}
         problem = stops.get(ended.stopped, "")
-        problem = problem or (f"failed (exit status {ended.status})" if ended.status else "")
+        if not problem and ended.status:
+            problem = f"failed (exit status {ended.status})"
         if ended.status in (126, 127) and not self._cannot_start:
             run.warnings.once(
                 "the validation may be mistyped: its exit status is a shell's for a command "
@@ -217,7 +247,12 @@ class Supervisor(Runner):
         times = start_ns, time.time_ns()
         run.emit(
             spans.validation_span(
-                run.start, span_id, times, iteration.state.number, ended.status, problem
+                run.start,
+                span_id,
+                times,
+                number=iteration.state.number,
+                exit_code=ended.status,
+                error=problem,
             )
         )
         self._feedback_file = str(capture.path or os.devnull)

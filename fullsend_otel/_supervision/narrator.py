@@ -1,4 +1,4 @@
-"""`--progress`: a line for each message and tool call, and then the final answer."""
+"""Prints `--progress`: a line for each message and tool call, and then the final answer."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _LINE_LENGTH = 160
 
 
 class Narrator:
+    """Prints an agent's steps as its output is read, each with the spend so far."""
+
     def __init__(self, stream: Stream, console: Console, spend: Callable[[], str]) -> None:
         self._stream = stream
         self._said = stream.narrate()
@@ -27,6 +29,10 @@ class Narrator:
             self._show(self._said.pop(0))
 
     def finish(self, wrapped_up: bool) -> None:
+        """Show the remaining steps, and then the agent's error or its final answer.
+
+        If the agent was `wrapped_up` at a limit, its answer is shown in place of an error.
+        """
         self.show()
         self._end_message()
         runtime = self._stream.runtime
@@ -41,17 +47,23 @@ class Narrator:
             self._fragments.append(said.text)
             return
         if said.kind == "text":
-            # Beside an agent's events, an empty line is what was left of one.
+            # In a known agent's output an empty line is only the remnant of an event.
             if said.text.strip() or not self._stream.recognised:
                 self._line(said.text)
             return
         self._end_message()
-        self._answer = "" if said.kind == "tool" else said.text
+        if said.kind == "tool":
+            self._answer = ""
+            self._event(f"tool: {said.text}")
+            return
+        self._answer = said.text
         if said.kind != "answer":
-            self._event(f"{'tool: ' if said.kind == 'tool' else 'says: '}{said.text}")
+            self._event(f"says: {said.text}")
 
     def _end_message(self) -> None:
-        text, self._fragments = "".join(self._fragments), []
+        """Show the fragments collected so far as one message."""
+        text = "".join(self._fragments)
+        self._fragments = []
         if text:
             self._show(Said("message", text))
 

@@ -1,3 +1,5 @@
+"""Catches the signals that cancel a run, and wakes the loop that waits for a child."""
+
 from __future__ import annotations
 
 import os
@@ -14,6 +16,7 @@ class Signals:
     """Turns the signals that cancel a run, and a child's exit, into a readable descriptor."""
 
     def __init__(self) -> None:
+        # The number of the first signal that cancelled the run, or 0.
         self.received = 0
         self.fd, write_end = os.pipe()
         os.set_blocking(self.fd, False)
@@ -26,11 +29,13 @@ class Signals:
             signal.signal(signal.SIGHUP, self._cancel)
 
     def cancellation(self) -> Stop:
+        """Return the stop that names the signal received. Call it only once there is one."""
         detail = f"cancelled by {signal.Signals(self.received).name}"
         return Stop("cancelled", detail, rank=Rank.FINAL)
 
     @contextmanager
     def ignoring_interrupts(self) -> Iterator[None]:
+        """Keep Ctrl-C from cancelling the run during the block."""
         signal.signal(signal.SIGINT, lambda number, frame: None)
         try:
             yield
@@ -38,6 +43,7 @@ class Signals:
             signal.signal(signal.SIGINT, self._cancel)
 
     def drain(self) -> None:
+        """Read the pending wake-ups from `fd`, so that the next wait on it blocks."""
         with suppress(BlockingIOError):
             os.read(self.fd, 4096)
 

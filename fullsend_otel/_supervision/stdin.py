@@ -18,21 +18,22 @@ _CHUNK = 2**16
 
 
 def unread_bytes(pipe: int) -> int:
+    """Return how many bytes are waiting to be read from a pipe."""
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 class Recording:
-    """Our standard input, read only as fast as a child takes it."""
+    """Our standard input, saved for later iterations and read only as fast as a child takes it."""
 
     def __init__(self, needed_again: bool) -> None:
         # A child that inherits it takes only what it wants, and leaves the rest to our caller.
         self.inherited = not needed_again or os.isatty(_STDIN)
         self.ended = self.inherited
         self._file = tempfile.SpooledTemporaryFile(16 * 2**20, buffering=0)  # noqa: SIM115
-        self._whole = True
+        self._saved_all = True
 
     def read_at(self, offset: int) -> bytes:
-        """Empty if there is nothing more for now."""
+        """Return the next chunk of input from `offset`, or nothing if no more has come yet."""
         self._file.seek(offset)
         data = self._file.read(_CHUNK)
         if data or self.ended or not select.select([_STDIN], [], [], 0)[0]:
@@ -45,10 +46,10 @@ class Recording:
             data = b""
         self.ended = not data
         try:
-            if self._whole:
+            if self._saved_all:
                 self._file.write(data)
         except OSError as error:
-            self._whole = False
+            self._saved_all = False
             log.warning(f"stdin cannot be saved: {error.strerror}; a retry gets only a part of it")
         return data
 
@@ -68,7 +69,7 @@ class Replay:
         self.feedback_lost = False
 
     def open(self) -> int | None:
-        """The descriptor for the child's stdin, or None if it inherits ours."""
+        """Return the descriptor for the child's stdin, or None if it is to inherit ours."""
         if self._has_feedback or not self._recording.inherited:
             self._read_end, write_end = os.pipe()
             os.set_blocking(write_end, False)
@@ -76,14 +77,15 @@ class Replay:
         return self._read_end
 
     def advance(self) -> tuple[list[int], list[int]]:
-        """Write what can be written. Returns the descriptors to wait on, to read and to write."""
+        """Send what the child can take, and return the descriptors to wait on: (read, write)."""
         if self._pipe is None:
             return [], []
         if not self._unsent:
             self._unsent = self._recording.read_at(self._offset)
             self._offset += len(self._unsent)
         if not self._unsent:
-            self._unsent, self._feedback = self._feedback, b""
+            self._unsent = self._feedback
+            self._feedback = b""
         if not self._unsent and not self._recording.ended:
             return [_STDIN], []
         if self._unsent:
@@ -94,6 +96,7 @@ class Replay:
         return [], []
 
     def close(self) -> None:
+        """Close the pipe, and set `feedback_lost` if the child left the feedback unread."""
         self._end_input()
         if self._read_end is not None:
             unread = unread_bytes(self._read_end)

@@ -15,11 +15,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import psutil
 
-# Inherited by every descendant, so that it still shows whose an orphan is.
+# A variable that every descendant inherits, so that an orphan can still be traced to its run.
 MARK = "FULLSEND_OTEL_TREE"
 
 
 class Tree:
+    """A child and all its descendants, known by parent, process group or an inherited mark.
+
+    A `pid` of 0 means that the child's id is not known.
+    """
+
     def __init__(self, pid: int, mark: str) -> None:
         self._pid = pid
         self._mark = mark
@@ -29,7 +34,10 @@ class Tree:
         self._members: dict[int, psutil.Process] = {}
 
     def remember_descendants(self) -> None:
-        """Quick, and to be done before a signal breaks the chain of parents."""
+        """Record the child and its present descendants as members.
+
+        This is quick, and is to be done before a signal breaks the chain of parents.
+        """
         import psutil
 
         with suppress(psutil.Error):
@@ -37,7 +45,7 @@ class Tree:
             self._known |= {child, *child.children(recursive=True)}
 
     def is_busy(self) -> bool:
-        """Whether one of them has work for a processor or a disk, and so waits for no answer."""
+        """Return whether a member is running or waiting for a disk, and so waits for no answer."""
         import psutil
 
         self.remember_descendants()
@@ -48,6 +56,7 @@ class Tree:
         return False
 
     def alive(self) -> list[psutil.Process]:
+        """Return the living members, by a look at every process on the machine."""
         import psutil
 
         children: dict[int, list[psutil.Process]] = {}
@@ -64,7 +73,7 @@ class Tree:
         return list(set(found))
 
     def follow(self) -> list[psutil.Process]:
-        """The members, by a look at only those processes that are new since the last call."""
+        """Return the members, by a look at only the processes that are new since the last call."""
         import psutil
 
         pids = set(psutil.pids())
@@ -78,6 +87,7 @@ class Tree:
         return list(self._members.values())
 
     def send(self, number: signal.Signals, *, only_group: int | None = None) -> None:
+        """Send a signal to every member, or to those in the process group `only_group`."""
         import psutil
 
         for process in self.alive():
@@ -86,6 +96,7 @@ class Tree:
                     process.send_signal(number)
 
     def end(self, grace_seconds: float) -> None:
+        """Send SIGTERM to every member, and SIGKILL to those left after `grace_seconds`."""
         self.send(signal.SIGTERM)
         deadline = time.monotonic() + grace_seconds
         while self.alive() and time.monotonic() < deadline:
@@ -100,7 +111,7 @@ class Tree:
     def _is_member(self, process: psutil.Process) -> bool:
         return (
             process in self._known
-            or process.pid == self._pid > 0
+            or (self._pid > 0 and process.pid == self._pid)
             or (self._pid > 0 and os.getpgid(process.pid) == self._pid)
             or self._mark in process.environ().get(MARK, "").split()
         )

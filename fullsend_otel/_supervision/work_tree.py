@@ -14,7 +14,7 @@ from fullsend_otel._run.environment import child_environment
 
 
 class WorkTree:
-    """The one that holds the current directory. Nothing is written to the repository."""
+    """The git work tree that holds the current directory. Nothing is written to its repository."""
 
     def __init__(self) -> None:
         if not (root := _git(Path(), "rev-parse", "--show-toplevel")):
@@ -22,11 +22,11 @@ class WorkTree:
         self._root = Path(os.fsdecode(root.removesuffix(b"\n")))
 
     def fingerprint(self, left_out: Path | None) -> object:
-        """It changes with the commit, the index and each file that git does not ignore.
+        """Return a value that changes with the commit, the index and each file not ignored.
 
         `left_out` is our run directory. Our own log is left out too, as it may be in the tree.
         """
-        return _fingerprint(self._root, left_out and left_out.resolve())
+        return _fingerprint(self._root, left_out.resolve() if left_out else None)
 
 
 def _fingerprint(root: Path, left_out: Path | None) -> object:
@@ -34,14 +34,17 @@ def _fingerprint(root: Path, left_out: Path | None) -> object:
     if status is None:
         return object()  # equal to no other, so that a fault of git's never ends a run
     changes = {entry: root / os.fsdecode(entry[3:]) for entry in status.split(b"\0") if entry}
-    return _git(root, "rev-parse", "HEAD"), {
+    commit = _git(root, "rev-parse", "HEAD")
+    contents = {
         entry: _content(path, left_out)
         for entry, path in changes.items()
         if not (left_out and path.is_relative_to(left_out))
     }
+    return commit, contents
 
 
 def _content(path: Path, left_out: Path | None) -> object:
+    """Return a value that stands for a changed path: a link, a nested repository or a file."""
     with suppress(OSError):
         status = path.lstat()
         if stat.S_ISLNK(status.st_mode):
@@ -56,6 +59,7 @@ def _content(path: Path, left_out: Path | None) -> object:
 
 
 def _git(folder: Path, *arguments: str) -> bytes | None:
+    """Run git in a folder, and return its output, or None if it fails."""
     with suppress(OSError, subprocess.SubprocessError):
         argv = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
         env = child_environment()  # git runs programs that the repository's settings name.
