@@ -26,16 +26,26 @@ _NAMES = {
     "output": ("output_tokens", "completion_tokens", "completion"),
     "total": ("total_tokens", "total"),
     "read": (
-        *("cache_read.input_tokens", "cache_read_input_tokens", "details.cache_read_tokens"),
-        *("prompt_tokens_details.cached_tokens", "prompt_details.cache_read"),
+        "cache_read.input_tokens",
+        "cache_read_input_tokens",
+        "details.cache_read_tokens",
+        "prompt_tokens_details.cached_tokens",
+        "prompt_details.cache_read",
     ),
     "write": (
-        *("cache_write.input_tokens", "cache_creation.input_tokens", "cache_creation_input_tokens"),
-        *("cache_write_input_tokens", "details.cache_write_tokens", "prompt_details.cache_write"),
+        "cache_write.input_tokens",
+        "cache_creation.input_tokens",
+        "cache_creation_input_tokens",
+        "cache_write_input_tokens",
+        "details.cache_write_tokens",
+        "prompt_details.cache_write",
     ),
     "reasoning": (
-        *("reasoning.output_tokens", "reasoning_tokens", "details.reasoning_tokens"),
-        *("completion_tokens_details.reasoning_tokens", "completion_details.reasoning"),
+        "reasoning.output_tokens",
+        "reasoning_tokens",
+        "details.reasoning_tokens",
+        "completion_tokens_details.reasoning_tokens",
+        "completion_details.reasoning",
     ),
 }
 _PREFIXES = ("gen_ai.usage.", "llm.token_count.", "llm.usage.")
@@ -54,17 +64,25 @@ _THINKING_APART = re.compile(r"openlit\.instrumentation\.(google|vertex)")
 
 
 def scope_of(span: ReadableSpan) -> str:
+    """Return the name of the instrumentation that made a span, or "" if it has none."""
     return span.instrumentation_scope.name if span.instrumentation_scope else ""
 
 
 def is_tool_call(span: ReadableSpan) -> bool:
+    """Return whether a span is a tool call that another instrumentation recorded."""
     attributes = span.attributes or {}
-    kinds = attributes.get("gen_ai.operation.name"), attributes.get("openinference.span.kind")
-    return (kinds[0] == "execute_tool" or kinds[1] == "TOOL") and scope_of(span) != SCOPE
+    operation = attributes.get("gen_ai.operation.name")
+    kind = attributes.get("openinference.span.kind")
+    return (operation == "execute_tool" or kind == "TOOL") and scope_of(span) != SCOPE
 
 
 def request_of(span: ReadableSpan) -> Request | None:
-    attributes, scope = span.attributes or {}, scope_of(span)
+    """Return the request in a model call's span, or None if it is no such span or has no tokens.
+
+    Our own spans give None too, as their usage is counted already.
+    """
+    attributes = span.attributes or {}
+    scope = scope_of(span)
 
     def text(*names: str) -> str:
         return next(filter(None, (label(attributes.get(name)) for name in names)), "")
@@ -76,7 +94,12 @@ def request_of(span: ReadableSpan) -> Request | None:
     is_model_call = _MODEL_OPERATIONS.fullmatch(text("gen_ai.operation.name"))
     if not is_model_call or attributes.get("openinference.span.kind") not in _MODEL_KINDS:
         return None
-    prompt, output, total, read, write, reasoning = map(tokens, _NAMES)
+    prompt = tokens("input")
+    output = tokens("output")
+    total = tokens("total")
+    read = tokens("read")
+    write = tokens("write")
+    reasoning = tokens("reasoning")
     if scope == SCOPE or not prompt + output + read + write:
         return None
     model = text(
@@ -98,19 +121,22 @@ def request_of(span: ReadableSpan) -> Request | None:
         output += reasoning
     output = max(output, total - prompt)  # Gemini's thinking is often in the total only
     one_hour = count(attributes.get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
-    used = Tokens.from_prompt(prompt, output, read, write, reasoning)
+    used = Tokens.from_prompt(
+        prompt, output, cache_read=read, cache_write=write, reasoning=reasoning
+    )
     tier = text(*(f"{at}.response.service_tier" for at in ("openai", "gen_ai.openai", "anthropic")))
+    cloud = provider if re.search("bedrock|vertex|azure", provider) else ""
     return Request(
-        model,
-        _litellm_tokens(attributes) or replace(used, cache_write_1h=one_hour),
+        model=model,
+        tokens=_litellm_tokens(attributes) or replace(used, cache_write_1h=one_hour),
         id=text("gen_ai.response.id"),
         traced=True,
-        billing=Billing(provider if re.search("bedrock|vertex|azure", provider) else "", tier),
+        billing=Billing(provider=cloud, service_tier=tier),
     )
 
 
 def _litellm_tokens(attributes: Mapping[str, object]) -> Tokens | None:
-    """LiteLLM gives the cache's counts only in the `repr` of its usage."""
+    """Return the tokens in LiteLLM's `repr` of its usage, the only place with its cache counts."""
     if not isinstance(usage := attributes.get("metadata.usage_object"), str):
         return None
     try:

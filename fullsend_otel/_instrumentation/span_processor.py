@@ -1,3 +1,5 @@
+"""An OpenTelemetry span processor that counts other instrumentations' spans toward a run."""
+
 from __future__ import annotations
 
 import os
@@ -15,6 +17,8 @@ from fullsend_otel._run.ambient import Place, here, note_lost_context
 
 @dataclass
 class _OpenSpan:
+    """A span that has started inside a run and has not ended yet."""
+
     span: Span
     place: Place
     parent: _OpenSpan | None
@@ -34,25 +38,31 @@ class UsageSpanProcessor(SpanProcessor):
     """
 
     def __init__(self) -> None:
-        # Without it LiteLLM makes no span of its own, and writes its usage and prompts on ours.
+        # Without this variable LiteLLM makes no span of its own, and writes its usage and prompts
+        # on ours.
         os.environ.setdefault("USE_OTEL_LITELLM_REQUEST_SPAN", "true")
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        """Remember the run and the iteration that a span starts in, or else its parent span's."""
         ids = span.get_span_context()
         place = here(parent_context)
         with _lock:
             parent = _open.get((ids.trace_id, span.parent.span_id)) if span.parent else None
-            if place := place or (parent.place if parent else None):
+            if not place and parent:
+                place = parent.place
+            if place:
                 _open[ids.trace_id, ids.span_id] = _OpenSpan(span, place, parent)
 
     def on_end(self, span: ReadableSpan) -> None:
+        """Charge a span's tokens, unless a span inside it was charged, or count its tool call."""
         request = request_of(span)
         with _lock:
             ended = _open.pop((span.context.trace_id, span.context.span_id), None)
             # What a tool spends is not part of the model call that asked for it.
             ancestor = ended.parent if ended and request else None
             while ancestor and not is_tool_call(ancestor.span):
-                ancestor.covered, ancestor = True, ancestor.parent
+                ancestor.covered = True
+                ancestor = ancestor.parent
         if ended is None:
             if request:
                 # Where requests are read, the span may be a late record of one that was counted.

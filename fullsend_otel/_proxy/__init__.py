@@ -1,1 +1,1 @@
-"""The metering proxy: a door to the gate for other processes. It loads only when used."""
+"""The metering proxy, which takes other processes' requests to the gate. It loads on first use."""

@@ -20,6 +20,8 @@ _PEM = serialization.Encoding.PEM
 
 
 class Authority:
+    """Signs the certificates that the proxy shows to clients, and is valid only for `domains`."""
+
     def __init__(self, domains: Iterable[str]) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"fullsend-otel run {secrets.token_hex(4)}")
@@ -27,22 +29,37 @@ class Authority:
         permitted = [_general_name(domain, as_network=True) for domain in domains]
         # Addresses are free of constraints unless some are listed.
         has_address = any(isinstance(name, x509.IPAddress) for name in permitted)
-        signs_certificates = [False] * 5 + [True, False, False, False]
+        signs_certificates = x509.KeyUsage(
+            digital_signature=False,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=True,
+            crl_sign=False,
+            encipher_only=False,
+            decipher_only=False,
+        )
         self.certificate = self._sign(
             self._name,
             self._key,
             x509.BasicConstraints(ca=True, path_length=0),
-            x509.KeyUsage(*signs_certificates),
-            x509.NameConstraints(permitted, None if has_address else _EVERY_ADDRESS),
+            signs_certificates,
+            x509.NameConstraints(
+                permitted_subtrees=permitted,
+                excluded_subtrees=None if has_address else _EVERY_ADDRESS,
+            ),
         ).decode()
 
     def server_context(self, host: str) -> ssl.SSLContext:
+        """Return the TLS context with which the proxy answers as `host`, made on first use."""
         if host not in self._contexts:
             self._contexts[host] = self._new_context(host)
         return self._contexts[host]
 
     def _new_context(self, host: str) -> ssl.SSLContext:
-        key, password = ec.generate_private_key(ec.SECP256R1()), secrets.token_bytes(32).hex()
+        key = ec.generate_private_key(ec.SECP256R1())
+        password = secrets.token_bytes(32).hex()
         certificate = self._sign(
             _name("fullsend-otel proxy"),
             key,
@@ -55,7 +72,8 @@ class Authority:
         # `ssl` loads a key only from a file, so the host's is there for a moment, encrypted.
         encryption = serialization.BestAvailableEncryption(password.encode())
         with tempfile.TemporaryDirectory() as folder:
-            with open(path := f"{folder}/host.pem", "wb") as file:
+            path = f"{folder}/host.pem"
+            with open(path, "wb") as file:
                 file.write(key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, encryption))
                 file.write(certificate)
             context.load_cert_chain(path, password=password)
@@ -64,14 +82,16 @@ class Authority:
     def _sign(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
     ) -> bytes:
-        now, public = datetime.now(UTC), key.public_key()
+        """Return a PEM certificate for `key`. `extensions` are critical in the CA's own."""
+        now = datetime.now(UTC)
+        public = key.public_key()
         builder = x509.CertificateBuilder(
-            self._name,
-            subject,
-            public,
-            x509.random_serial_number(),
-            now - timedelta(hours=1),
-            now + _LIFETIME,
+            issuer_name=self._name,
+            subject_name=subject,
+            public_key=public,
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - timedelta(hours=1),
+            not_valid_after=now + _LIFETIME,
         ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
         for extension in extensions:
             builder = builder.add_extension(extension, critical=key is self._key)
@@ -83,6 +103,7 @@ def _name(text: str) -> x509.Name:
 
 
 def _general_name(host: str, as_network: bool = False) -> x509.GeneralName:
+    """Return a host as X.509 names it. A name constraint needs an IP address `as_network`."""
     try:
         return x509.IPAddress(
             ipaddress.ip_network(host) if as_network else ipaddress.ip_address(host)

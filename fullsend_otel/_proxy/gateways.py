@@ -24,10 +24,13 @@ _OWN_KEYS_IN_A_PROJECT = (".codex/config.toml", "opencode.json*", ".opencode/ope
 
 
 def configured_urls(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[str]:
+    """Yield the base URLs that a command line, the files it names and agents' settings give."""
+
     def folder(variable: str, default: Path) -> Path:
         return Path(env.get(variable) or default)
 
-    home, project = folder("HOME", Path("/")), _project_folders()
+    home = folder("HOME", Path("/"))
+    project = _project_folders()
     opencode = folder("XDG_CONFIG_HOME", home / ".config") / "opencode"
     # An argument may be a script, or the file of a flag such as --settings.
     named = [Path(word.rpartition("=")[2]) for each in argv for word in {each, *each.split()[:50]}]
@@ -55,6 +58,7 @@ def configured_urls(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[str
 
 
 def _project_folders() -> list[Path]:
+    """Return the current directory and those above it, or none if it cannot be found."""
     with suppress(OSError):
         return [Path.cwd(), *Path.cwd().parents]
     return []
@@ -69,6 +73,7 @@ def _files(folders: Iterable[Path], *patterns: str) -> list[Path]:
 
 
 def _read(path: Path) -> str:
+    """Return a file's text without its comment lines, or nothing if it is unreadable or huge."""
     with suppress(OSError, ValueError):
         if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES:
             return _COMMENT.sub("", path.read_text("utf-8-sig"))
@@ -76,10 +81,12 @@ def _read(path: Path) -> str:
 
 
 def _values(keys: str, text: str, env: Mapping[str, str]) -> Iterator[str]:
+    """Yield each URL that `text` gives to a key matching `keys`, with variables expanded."""
     if not re.search("(?i)base|endpoint", text):  # This spares compiling the pattern.
         return
     pattern = rf"""(?<![\w-])(?:{keys})\\?["']?\s*[:=]\s*\\?["']?(?P<url>[^\s"',;]+)"""
     for match in re.finditer(pattern, text):
         url = _VARIABLE.sub(lambda name: env.get(name[name.lastindex or 0], ""), match["url"])
-        if "://" in (url := url.replace("\\", "")):
+        url = url.replace("\\", "")
+        if "://" in url:
             yield url

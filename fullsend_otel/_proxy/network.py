@@ -30,6 +30,8 @@ NETWORK_VARIABLE = re.compile(
 
 
 class Address(NamedTuple):
+    """A host's name or IP address, and a port."""
+
     host: str
     port: int
 
@@ -38,13 +40,16 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
+        """Whether the host is `localhost` or a loopback address."""
         return self.host in ("localhost", "::1") or covers("127.0.0.0/8", self)
 
 
 class UserProxy(NamedTuple):
+    """An HTTP proxy that the environment names, with the headers that log in to it."""
+
     address: Address
     headers: list[tuple[str, str]]
-    # It is the proxy of a fullsend-otel run.
+    # Whether it is the proxy of a fullsend-otel run.
     is_ours: bool
 
 
@@ -68,6 +73,7 @@ class Network:
         self.client_key_password = env.get("CLAUDE_CODE_CLIENT_KEY_PASSPHRASE", "")
 
     def user_proxy(self, scheme: str, address: Address) -> UserProxy | None:
+        """Return the user's proxy for this scheme and address, or None to connect directly."""
         proxy = self.proxies[scheme]
         if not proxy or any(covers(entry, address) for entry in self.no_proxy):
             return None
@@ -76,9 +82,9 @@ class Network:
 
 
 def covers(entry: str, address: Address) -> bool:
-    """Whether an entry of NO_PROXY applies to the address, as any of the usual clients reads it.
+    """Return whether a NO_PROXY entry applies to an address, as any usual client reads it.
 
-    It may be a domain, a pattern with `*`, an IP address or a network, and may have a port.
+    The entry may be a domain, a pattern with `*`, an IP address or a network, and may have a port.
     """
     name, port = split_entry(entry)
     if port and address.port and port != address.port:
@@ -89,14 +95,16 @@ def covers(entry: str, address: Address) -> bool:
 
 
 def split_entry(entry: str) -> tuple[str, int]:
-    """The name in an entry of NO_PROXY, less any mark for its subdomains, and its port or 0."""
-    name, port = entry.lower(), 0
+    """Return a NO_PROXY entry's name, less any mark for its subdomains, and its port or 0."""
+    name = entry.lower()
+    port = 0
     if match := re.fullmatch(r"(\[.*\]|[^:]*):(\d{1,5})", name):
         name, port = match[1], int(match[2])
     return name.removeprefix("*.").strip(".[]"), port
 
 
 def address_of(url: SplitResult) -> Address:
+    """Return a URL's host and port. The default port is 80 for http, and else 443."""
     return Address(url.hostname or "", url.port or (80 if url.scheme == "http" else 443))
 
 
@@ -115,8 +123,10 @@ def parse_url(
 
 
 def user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
+    """Return the proxy that `env` names for a scheme, if any. Raises `ProxyError` for a bad one."""
     names = (f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
-    if not (name := next((name for name in names if env.get(name)), "")):
+    name = next((each for each in names if env.get(each)), "")
+    if not name:
         return None
     url = parse_url(name, env[name], "http:")
     if url.scheme != "http":
@@ -125,10 +135,11 @@ def user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
         f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode()
     )
     headers = [("Proxy-Authorization", f"Basic {login.decode()}")] if url.username else []
-    return UserProxy(address_of(url), headers, url.username == RUN_USER)
+    return UserProxy(address_of(url), headers, is_ours=url.username == RUN_USER)
 
 
 def _read_bundle(name: str, env: Mapping[str, str]) -> str:
+    """Return the certificates in the file that the variable `name` names, if it is set."""
     try:
         return _certificates(env[name]) if env.get(name) else ""
     except OSError as error:
@@ -141,7 +152,7 @@ def _default_roots() -> str:
 
 
 def _certificates(*paths: str) -> str:
-    """Only the certificates, each once: a user's file may hold a key as well."""
+    """Return only the certificates in these files, each once: a user's file may hold a key too."""
     text = "".join(Path(path).read_text("latin-1") for path in paths)
     found = re.findall(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text)
     return "".join(f"{certificate}\n" for certificate in dict.fromkeys(found))

@@ -21,18 +21,21 @@ class ClientGone(Exception):
 
 
 class Peer:
+    """A socket and its HTTP/1.1 parser. `role` is our own: `h11.CLIENT` or `h11.SERVER`."""
+
     def __init__(self, sock: socket.socket, role: Any) -> None:
         self.socket = sock
         self.http = h11.Connection(role)
 
     def send(self, *events: h11.Event) -> None:
+        """Send HTTP events, and block until all their bytes are written."""
         self.socket.settimeout(None)
         self.socket.sendall(b"".join(self.http.send(event) or b"" for event in events))
 
     def receive(self, client: Peer | None = None, seconds: float | None = None) -> Any:
-        """The next event. Raises `ClientGone` if `client` hangs up in the meantime.
+        """Return the next HTTP event, or None if nothing has come within `seconds`.
 
-        It is None if nothing has come within `seconds`.
+        Raises `ClientGone` if `client` hangs up in the meantime.
         """
         while (event := self.http.next_event()) is h11.NEED_DATA:
             if self.read_available() is None and not self._wait(client, seconds):
@@ -40,20 +43,25 @@ class Peer:
         return event
 
     def body(self, client: Peer | None = None) -> Iterator[bytes]:
+        """Yield a message's body as it comes. Raises `ClientGone` if `client` hangs up."""
         while isinstance(event := self.receive(client), h11.Data):
             yield bytes(event.data)
 
     def whole_body(self, max_bytes: int) -> bytes | None:
-        """None as soon as it is longer."""
+        """Return a message's whole body, or None as soon as it is longer than `max_bytes`."""
         chunks = []
         while isinstance(event := self.receive(), h11.Data):
             chunks.append(event.data)
-            if (max_bytes := max_bytes - len(event.data)) < 0:
+            max_bytes -= len(event.data)
+            if max_bytes < 0:
                 return None
         return b"".join(chunks)
 
     def read_available(self) -> bytes | None:
-        """Hands what has come to the parser. Empty if the other end has closed."""
+        """Give the parser the bytes that have come, without waiting, and return them.
+
+        The result is None if nothing has come, and empty if the other end has closed.
+        """
         self.socket.setblocking(False)
         try:
             data = self.socket.recv(_CHUNK_BYTES)
@@ -65,20 +73,24 @@ class Peer:
         return data
 
     def require_present(self) -> None:
+        """Raise `ClientGone` if the other end has closed the connection."""
         if self.read_available() == b"":
             raise ClientGone
 
     def reset_on_close(self) -> None:
+        """Make closing the socket send a TCP reset, in place of an orderly end."""
         with suppress(OSError):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def start_next(self) -> bool:
-        """Whether the connection can carry another request."""
-        if reusable := self.http.our_state is self.http.their_state is h11.DONE:
+        """Make the connection ready for another request, and return whether it can carry one."""
+        reusable = self.http.our_state is h11.DONE and self.http.their_state is h11.DONE
+        if reusable:
             self.http.start_next_cycle()
         return reusable
 
     def _wait(self, client: Peer | None, seconds: float | None) -> bool:
+        """Wait for bytes from this peer or from `client`, and return whether any came in time."""
         with selectors.DefaultSelector() as selector:
             for peer in filter(None, (self, client)):
                 selector.register(peer.socket, selectors.EVENT_READ)

@@ -33,7 +33,8 @@ class Proxy(socketserver.ThreadingTCPServer):
     def __init__(self, settings: ProxySettings) -> None:
         """Take a port and write the certificates. Raises `OSError` if that cannot be done."""
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
-        self.settings, self._authority = settings, Authority(settings.domains)
+        self.settings = settings
+        self._authority = Authority(settings.domains)
         self._login = f"{RUN_USER}:{secrets.token_hex(16)}"
         self._upstreams = Upstreams(settings.network)
         self._claude_upstreams: Upstreams | None = None
@@ -48,7 +49,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.env["NODE_USE_ENV_PROXY"] = "1"  # Node's own fetch ignores the others without it
         with ExitStack() as on_failure:
             on_failure.callback(self.server_close)
-            # No key goes here.
+            # No private key is ever written to this folder.
             self.folder = Path(tempfile.mkdtemp(prefix="fullsend-otel-"))
             on_failure.callback(shutil.rmtree, self.folder, ignore_errors=True)
             self._write_certificates()
@@ -57,7 +58,13 @@ class Proxy(socketserver.ThreadingTCPServer):
     def serve(self, gate: Gate, account: Callable[[], Account]) -> None:
         """Start to take connections, in a thread. `account` makes one for each request."""
         authorization = b"Basic " + base64.b64encode(self._login.encode())
-        self._shared = Shared(self.settings, self._authority, authorization, gate, account)
+        self._shared = Shared(
+            settings=self.settings,
+            authority=self._authority,
+            authorization=authorization,
+            gate=gate,
+            account=account,
+        )
         threading.Thread(target=self._accept, name="fullsend-proxy", daemon=True).start()
 
     @property
@@ -76,24 +83,28 @@ class Proxy(socketserver.ThreadingTCPServer):
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
+        """Serve one client's connection to its end. socketserver calls this in a new thread."""
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connections.add(request)
         try:
             if not self._closed:
-                # TLS takes its socket over.
+                # The session gets a duplicate, as TLS takes over the socket that it is given.
                 Session(self._shared, self._choose_upstreams(), request.dup()).serve()
         finally:
             self._connections.discard(request)
 
     def shutdown_request(self, request: Any) -> None:
+        """Close a connection, without the shutdown that socketserver would do first."""
         request.close()  # A shutdown would turn a reset into an empty reply.
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        # Not the traceback, which can quote a request.
+        """Warn that a connection was dropped after an unexpected exception."""
+        # Only the type is told, as a traceback can quote a request.
         cause = type(sys.exception()).__name__
         self._shared.account().warn(f"the proxy dropped a connection after {cause}")
 
     def _write_certificates(self) -> None:
+        """Write each CA bundle with this run's CA added, and point its variable at the file."""
         files: dict[str, Path] = {}
         for name, bundle in self.settings.network.bundles.items():
             if bundle not in files:

@@ -60,10 +60,13 @@ class ProxySettings:
         # The model hosts that the run has an address or a key for. A port of 0 stands for any.
         self.own_hosts = {Address(host, 443) for host in hosts_with_a_key(env)}
         for given in hosts:
-            url = parse_url("--proxy-host (proxy_hosts= in Python)", given, "", ConfigError)
-            self.own_hosts.add(
-                address_of(url) if url.scheme else Address(url.hostname or "", url.port or 0)
+            url = parse_url(
+                "--proxy-host (proxy_hosts= in Python)", given, scheme="", error=ConfigError
             )
+            if url.scheme:
+                self.own_hosts.add(address_of(url))
+            else:
+                self.own_hosts.add(Address(url.hostname or "", url.port or 0))
         for name, value in env.items():
             if value and re.fullmatch(BASE_URL_VARIABLE, name):
                 self.own_hosts.add(address_of(parse_url(name, value, "https:")))
@@ -73,7 +76,7 @@ class ProxySettings:
         self._named = self.own_hosts | {Address(host, 443) for host in PROVIDERS}
 
         self.network = Network(env)
-        # What a Claude Code that the program starts would use, if its settings have their own.
+        # The network of a Claude Code that the program may start, if its settings change it.
         self.claude_network: Network | None = None
         if any(map(NETWORK_VARIABLE.fullmatch, claude_env)):
             with suppress(ProxyError):
@@ -81,23 +84,26 @@ class ProxySettings:
 
     @property
     def domains(self) -> list[str]:
-        """All that this run's CA may vouch for."""
+        """The domains and addresses that this run's CA may sign certificates for."""
         return sorted({*FAMILIES, *(address.host for address in self._named)})
 
     def is_model_host(self, address: Address) -> bool:
+        """Return whether an address is a provider's, or one that the run names as a model host."""
         if address in self._named or Address(address.host, 0) in self._named:
             return True
         return address.port == 443 and is_a_providers(address.host)
 
     def no_proxy(self) -> str:
-        """The user's list and loopback, less any entry that would hide a model host from us.
+        """Return the children's NO_PROXY: the user's list and loopback.
 
-        The proxy applies those entries itself.
+        Any entry that would hide a model host from us is left out. The proxy applies those entries
+        itself.
         """
         entries = dict.fromkeys([*self.network.no_proxy, *_LOOPBACK])
         return ",".join(entry for entry in entries if not self._hides_a_model_host(entry))
 
     def _hides_a_model_host(self, entry: str) -> bool:
+        """Return whether a NO_PROXY entry could send a client straight to a model host."""
         name, port = split_entry(entry)
         hosts = [*self._named, *(Address(f"any.{domain}", 443) for domain in FAMILIES)]
         if any(covers(entry, address) for address in hosts):

@@ -16,12 +16,14 @@ _CONNECT_SECONDS = 30
 
 
 class Upstreams:
+    """Opens connections to hosts, with the proxies and certificates of one `Network`."""
+
     def __init__(self, network: Network) -> None:
         self.network = network
         self._trusted: dict[Address, bool] = {}
 
     def tunnel_to(self, address: Address) -> tuple[socket.socket, bytes]:
-        """A plain connection, and any bytes that have come over it already."""
+        """Return a TCP connection to a host, and any bytes that have come over it already."""
         if not (proxy := self.network.user_proxy("https", address)):
             return _connect(address), b""
         peer = Peer(_connect(proxy.address), h11.CLIENT)
@@ -37,6 +39,7 @@ class Upstreams:
         return peer.socket, peer.http.trailing_data[0]
 
     def open(self, scheme: str, address: Address) -> Peer:
+        """Open an HTTP connection to a host, with TLS unless `scheme` is "http"."""
         if scheme == "http":
             proxy = self.network.user_proxy(scheme, address)
             return Peer(_connect(proxy.address if proxy else address), h11.CLIENT)
@@ -45,7 +48,7 @@ class Upstreams:
         return Peer(self._tls.wrap_socket(plain, server_hostname=address.host), h11.CLIENT)
 
     def trusts(self, address: Address) -> bool:
-        """Whether nothing is known against the host's certificate. It connects once to find out."""
+        """Return whether nothing is known against a host's certificate, connecting once to see."""
         if address not in self._trusted:
             try:
                 self.open("https", address).socket.close()
@@ -58,7 +61,7 @@ class Upstreams:
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        """Trusts what any of the agent's own clients would have trusted."""
+        """The TLS context for hosts, which trusts what any of the agent's own clients would."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         for bundle in filter(None, set(self.network.bundles.values())):
             context.load_verify_locations(cadata=bundle)
