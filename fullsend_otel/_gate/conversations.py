@@ -29,6 +29,8 @@ _SUBAGENT_HEADERS = {
 
 @dataclass(eq=False)
 class Conversation:
+    """What is known of the main agent's or a subagent's conversation, as of its last reply."""
+
     # Its last reply called tools or was cut short, so another request is due.
     at_work: bool = False
     # What a last request would have to be allowed, and what it would likely use.
@@ -37,13 +39,15 @@ class Conversation:
     # It gets no further request.
     is_over: bool = False
     reply_id: str = ""
+    # A checksum of the tool calls in its last reply, or 0 if there were none.
     calls_crc: int = 0
-    # Tells a new request from one that is sent again.
+    # The history id and number of parts of the last request whose tool results were noted.
+    # They tell a new request from one that is sent again.
     answered: tuple[str, int] = ("", 0)
 
 
 class Conversations:
-    """Of one iteration."""
+    """The conversations of one iteration, and how far their wrap-up has come."""
 
     def __init__(self) -> None:
         # Set once the agent has been asked to wrap up.
@@ -51,27 +55,35 @@ class Conversations:
         self.main_has_answered = False
         self.cache_is_missed = False
         self.repeats = Repeats()
-        # The output of each, and the tokens by which its input had grown.
+        # For each recent reply: its output, and the tokens by which its input had grown.
         self.recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_REPLIES)
         self._tool_calls = ToolCalls()
+        # The type of subagent that each task was given to, by the hash of the task's text.
         self._tasks: dict[int, str] = {}
         # Oldest first.
         self._by_opening: dict[int, Conversation] = {}
         self._lock = threading.Lock()
 
     def of(self, request: ModelRequest, bound: Bound) -> Conversation:
+        """Return the conversation that a request belongs to, starting one if need be."""
         with self._lock:
             known = self._by_opening
-            for each in known.values() if request.history_id else ():
-                if each.reply_id == request.history_id:
-                    return each
+            if request.history_id:
+                for each in known.values():
+                    if each.reply_id == request.history_id:
+                        return each
             if len(known) >= _REMEMBERED and bound.outline.opening not in known:
+                # Forget the oldest idle one, or else the oldest after the main agent's.
                 idle = (key for key, each in known.items() if not each.at_work)
                 del known[next(idle, list(known)[1])]
             return known.setdefault(bound.outline.opening, Conversation())
 
     def note_calls(self, reply: Reply) -> None:
-        """As they come, since a subagent may start before the reply that calls for it has ended."""
+        """Take the tool calls and subagent tasks that a reply has shown so far out of it.
+
+        They are noted as they come, since a subagent may start before the reply that calls for it
+        has ended.
+        """
         with self._lock:
             for call in reply.tool_names.items():
                 self._tool_calls.called(*call)
@@ -80,26 +92,32 @@ class Conversations:
         reply.tool_names, reply.tasks = {}, {}
 
     def context_of(self, request: ModelRequest, bound: Bound) -> Context:
+        """Return where a request stands in its conversation, and which subagent made it."""
         outline, headers = bound.outline, request.headers
         named = (headers.get(own) for sign, own in _SUBAGENT_HEADERS.items() if sign in headers)
         subagent_id = label(next(named, ""))
+        task_types = filter(None, map(self._tasks.get, outline.first_texts))
         return Context(
-            request.kept_as or f"{subagent_id} {outline.opening}",
-            subagent_id,
-            next(filter(None, map(self._tasks.get, outline.first_texts)), ""),
-            tuple(self._tool_calls.sized(*result) for result in request.tool_results),
-            request.history_id,
-            outline.messages,
-            outline.system,
-            outline.tools,
+            conversation=request.kept_as or f"{subagent_id} {outline.opening}",
+            subagent_id=subagent_id,
+            subagent_type=next(task_types, ""),
+            results=tuple(self._tool_calls.sized(*result) for result in request.tool_results),
+            follows=request.history_id,
+            messages=outline.messages,
+            system=outline.system,
+            tools=outline.tools,
         )
 
     def at_work(self) -> list[Conversation]:
-        """The main agent's comes first, as it waits for its subagents."""
+        """Return the conversations from which another request is due.
+
+        The main agent's comes first, as it waits for its subagents.
+        """
         with self._lock:
             return [each for each in self._by_opening.values() if each.at_work]
 
     def note_results(self, conversation: Conversation, request: ModelRequest, bound: Bound) -> None:
+        """Give a request's tool results, with the calls that they answer, to the loop detector."""
         position = request.history_id, len(bound.parts)
         if request.tool_results and conversation.calls_crc and position != conversation.answered:
             conversation.answered = position
@@ -110,12 +128,15 @@ class Conversations:
             )
 
     def note_reply(self, conversation: Conversation, request: ModelRequest, reply: Reply) -> None:
+        """Note a reply's id and tool calls, and whether its conversation goes on."""
         conversation.at_work = bool(reply.calls_crc) or reply.stopped_at_limit
         conversation.reply_id = request.kept_as or reply.id
         conversation.calls_crc = reply.calls_crc
 
     def note_usage(self, bound: Bound, tokens: Tokens) -> None:
+        """Note a reply's length, how much its input had grown, and whether it missed the cache."""
         earlier = bound.earlier_tokens
-        self.recent.append((tokens.output, max(0, tokens.prompt - earlier) * bool(earlier)))
+        growth = max(0, tokens.prompt - earlier) if earlier else 0
+        self.recent.append((tokens.output, growth))
         if earlier:
             self.cache_is_missed = tokens.cache_read < earlier / 2

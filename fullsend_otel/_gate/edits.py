@@ -1,4 +1,4 @@
-"""The least that must change in a request, and which changes its host takes."""
+"""Chooses the least that must change in a request, among the changes that its host takes."""
 
 from __future__ import annotations
 
@@ -15,23 +15,32 @@ class Editor:
     """Chooses one request's edits, and gives them up one kind at a time if its host objects."""
 
     def __init__(self, memory: Memory, request: ModelRequest) -> None:
-        self._rejected, self._request = memory.rejected, request
+        self._rejected = memory.rejected
+        self._request = request
         # What this request has given up, and what of that it gave up last.
         self._dropped: set[KeyPath] = set()
         self._last_dropped: list[KeyPath] = []
 
     @property
     def can_lower_limit(self) -> bool:
+        """Whether the request's output limit can be set or lowered."""
         return all(map(self._may_set, self._limit_keys))
 
     @property
     def can_add_note(self) -> bool:
+        """Whether the note that asks the agent to wrap up can be added to the request."""
         return bool(self._request.note) and self.can_lower_limit and self._may_set(_NOTE)
 
     def edits(self, limit: int | None, uses: int, with_note: bool = False) -> Edits:
-        """With `limit` as its output limit, if any, and at most `uses` of each server tool."""
+        """Return the values to set in the request's body, by their keys.
+
+        They ask for the reply's usage, make `limit` the output limit if it is given, and allow at
+        most `uses` of each server tool. `with_note` adds the wrap-up note.
+        """
         request = self._request
-        edits: Edits = {request.usage_key: True, **(request.note if with_note else {})}
+        edits: Edits = {request.usage_key: True}
+        if with_note:
+            edits |= request.note
         edits |= {tool.limit_key: uses for tool in request.tools if uses < tool.uses}
         if limit is not None and self.can_lower_limit:
             above = [key for key, asked in request.limits.items() if asked > limit]
@@ -64,10 +73,12 @@ class Editor:
         return bool(key) and not (self._request.sealed or is_rejected)
 
     def _entry(self, key: KeyPath) -> tuple[str, str, KeyPath]:
+        """Return what a rejection of this key is remembered by: its host, model and key."""
         request = self._request
         # One model's refusal of a limit must not cost the others their bound.
         return request.url.netloc, "" if key == request.usage_key else request.model, key
 
 
 def _names(key: KeyPath) -> list[str]:
+    """Return the names by which an error message may refer to a key."""
     return [part for part in key[-2:] if isinstance(part, str)]

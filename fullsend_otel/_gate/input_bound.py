@@ -1,4 +1,4 @@
-"""The most tokens that a request's input can be, without a tokenizer.
+"""Finds an upper bound on the tokens of a request's input, without a tokenizer.
 
 The parts that an earlier request had are at most what the provider counted for that request.
 Every other byte is taken for a whole token.
@@ -19,15 +19,17 @@ from fullsend_otel._apis.request import ModelRequest
 from fullsend_otel._core.fields import Json, label, table, tables
 from fullsend_otel._core.usage import NO_TOKENS, Request, Tokens
 
-# For a history that the server keeps, and that this run has not seen.
+# The allowance for a history that the server keeps, and that this run has not seen.
 HISTORY_TOKENS = 80_000
-# The marks that a provider puts around a conversation, which a very short one has no bytes for.
+# A provider puts tokens around a conversation, which a very short one's bytes would not cover.
 _FRAMING_TOKENS = 100
 _REMEMBERED_PROMPTS = 64
 # An earlier prompt that cannot lower the bound by more than this is not worth comparing.
 _NEGLIGIBLE_TOKENS = 100
 _REMEMBERED_HISTORIES = 10_000
-_SEALED_THINKING = re.compile(
+# Many bytes to a token, as the likely figure is a lower bound.
+_LIKELY_BYTES_TO_A_TOKEN = 5
+_ENCRYPTED_THINKING = re.compile(
     rb'"(?:signature|encrypted_content|thought_?[sS]ignature|redacted_thinking)"'
 )
 _TOOL_REFERENCE = re.compile(rb'"tool_name":"([^"]+)"')
@@ -55,122 +57,159 @@ class Outline(NamedTuple):
 
 
 class Bound(NamedTuple):
+    """The most tokens that a request's input can be, and what else was learnt in finding that."""
+
     most_tokens: int
-    # For a request whose reply never gave its usage.
+    # A low estimate, which is booked if the reply never gives its usage.
     likely: Tokens
     parts: frozenset[_PartKey]
     # The bytes of those parts.
     size: int
-    # These are parts of `most_tokens`.
+    # How much of `most_tokens` is history that the server keeps, and how much is audio.
     history_tokens: int
     sound_tokens: int
-    # It has an allowance for something whose size is not known.
+    # `most_tokens` includes an allowance for something whose size is not known.
     is_guess: bool
-    # The longest that it asks to be cached for, if that is an hour or more.
+    # The longest that the request asks to be cached for, if that is an hour or more.
     cache_hours: int
     outline: Outline
 
     @property
     def earlier_tokens(self) -> int:
-        """The part that an earlier request had, and that may be in the cache."""
+        """The tokens that an earlier request had too, and that may be in the cache."""
         return self.history_tokens or self.likely.cache_read
 
 
 class _Part(NamedTuple):
+    """One top-level value of a request's body, or one item of a list there, such as a message."""
+
     as_sent: object
+    # Without its cache marks, decoded and as JSON.
     value: object
     encoded: bytes
+    # The body's top-level key that it is under.
     key: str
     cache_hours: int
 
 
-class _Counted(NamedTuple):
+class _CountedPrompt(NamedTuple):
+    """An earlier request's parts, with the tokens that the provider counted for it."""
+
     model: str = ""
     parts: frozenset[_PartKey] = frozenset()
     size: int = 0
     tokens: Tokens = NO_TOKENS
     sound_tokens: int = 0
-    id: str = ""
+    reply_id: str = ""
 
 
-_NOTHING = _Counted()
+_NO_PROMPT = _CountedPrompt()
+
+
+class _NewInput(NamedTuple):
+    """The size of the parts of a request that no earlier count covers."""
+
+    text_bytes: int
+    media_tokens: int
+    # How many of `media_tokens` are audio.
+    sound_tokens: int
+    # The size of some of the media is not known.
+    is_guess: bool
 
 
 class InputBounds:
+    """Bounds the input of a run's requests, using the provider's counts for earlier ones."""
+
     def __init__(self) -> None:
-        self._prompts: deque[_Counted] = deque(maxlen=_REMEMBERED_PROMPTS)
+        self._prompts: deque[_CountedPrompt] = deque(maxlen=_REMEMBERED_PROMPTS)
+        # The tokens of each history that the server keeps, by its id.
         self._histories: OrderedDict[str, int] = OrderedDict()
         self._last_parts: dict[str, list[_Part]] = {}
 
     def of(self, request: ModelRequest) -> Bound:
-        parts: dict[_PartKey, _Part] = {}
-        repeats: dict[int, int] = {}
-        for part in self._parts(table(request.json.get(request.wrapper, request.json))):
-            digest = hash(part.encoded)
-            repeat = repeats[digest] = repeats.get(digest, 0) + 1
-            parts[digest + repeat] = part
-        keys, size = frozenset(parts), sum(len(part.encoded) for part in parts.values())
+        """Return the bound on a request's input: what was counted earlier, plus what is new."""
+        body = table(request.json.get(request.wrapper, request.json))
+        parts = _by_key(self._parts(body))
+        keys = frozenset(parts)
+        size = sum(len(part.encoded) for part in parts.values())
 
-        history, is_guess = 0, False
         if history_id := request.history_id:
-            history = self._histories.get(history_id, HISTORY_TOKENS)
-            is_guess = history_id not in self._histories
-            # The instructions and tools that are sent again are in that history already.
-            known = next((each for each in list(self._prompts) if each.id == history_id), _NOTHING)
-            new = [
-                p
-                for key, p in parts.items()
-                if p.key in _CONVERSATION_KEYS or key not in known.parts
-            ]
-            most = history
+            history_tokens = self._histories.get(history_id, HISTORY_TOKENS)
+            history_is_guess = history_id not in self._histories
+            earlier = self._answered_by(history_id)
+            new_parts = _beyond_history(parts, earlier)
+            counted_tokens = history_tokens
         else:
-            known = self._closest(request.model, parts, size)
-            new = [parts[key] for key in keys - known.parts]
-            most = known.tokens.prompt
-            if known.tokens.output and any(_SEALED_THINKING.search(p.encoded) for p in new):
-                most += known.tokens.output  # the server expands it
+            history_tokens = 0
+            history_is_guess = False
+            earlier = self._closest(request.model, parts, size)
+            new_parts = [parts[key] for key in keys - earlier.parts]
+            counted_tokens = earlier.tokens.prompt + _thinking_sent_back(new_parts, earlier)
 
-        if known is not _NOTHING:  # a deferred tool was not counted until a result named it
-            loaded = {name for part in new for name in _TOOL_REFERENCE.findall(part.encoded)}
-            tools = parts.values() if loaded else ()
-            new += [p for p in tools if label(table(p.value).get("name")).encode() in loaded]
+        if earlier is _NO_PROMPT:
+            framing_tokens = _FRAMING_TOKENS
+        else:
+            framing_tokens = 0  # The earlier count includes them.
+            new_parts += _tools_loaded_by(new_parts, parts)
 
-        text, sound = sum(len(part.encoded) for part in new), known.sound_tokens
-        for part in new:
-            for media in media_in(part.value, part.encoded, request.model):
-                text -= len(msgspec.json.encode(media.block))
-                most += media.tokens
-                sound += int(media.tokens * media.sound_part)
-                is_guess |= media.is_guess
-        most += text + request.added_input + _FRAMING_TOKENS * (known is _NOTHING)
-        likely = Tokens(text // 5, 0, known.tokens.prompt)
-        cache_hours = max((part.cache_hours for part in parts.values()), default=0)
-        outline = _outline(list(parts.values()))
-        return Bound(most, likely, keys, size, history, sound, is_guess, cache_hours, outline)
+        new = _measure(new_parts, request.model)
+        new_tokens = new.text_bytes + new.media_tokens  # Each byte is taken for a token.
+        return Bound(
+            most_tokens=counted_tokens + new_tokens + request.added_input + framing_tokens,
+            likely=Tokens(
+                input=new.text_bytes // _LIKELY_BYTES_TO_A_TOKEN, cache_read=earlier.tokens.prompt
+            ),
+            parts=keys,
+            size=size,
+            history_tokens=history_tokens,
+            sound_tokens=earlier.sound_tokens + new.sound_tokens,
+            is_guess=history_is_guess or new.is_guess,
+            cache_hours=max((part.cache_hours for part in parts.values()), default=0),
+            outline=_outline(list(parts.values())),
+        )
 
     def remember(self, request: ModelRequest, bound: Bound, answer: Request) -> None:
-        sound = answer.details.get("input_audio_tokens", 0)
-        facts = bound.parts, bound.size, answer.tokens, sound, answer.id
-        self._prompts.append(_Counted(request.model, *facts))
+        """Keep the provider's count for a request, to tighten the bounds of later ones."""
+        self._prompts.append(
+            _CountedPrompt(
+                model=request.model,
+                parts=bound.parts,
+                size=bound.size,
+                tokens=answer.tokens,
+                sound_tokens=answer.details.get("input_audio_tokens", 0),
+                reply_id=answer.id,
+            )
+        )
         for name in filter(None, (answer.id, request.kept_as)):
             self._histories[name] = answer.tokens.total
             if len(self._histories) > _REMEMBERED_HISTORIES:
                 self._histories.popitem(last=False)
 
-    def _closest(self, model: str, parts: dict[_PartKey, _Part], size: int) -> _Counted:
-        known, least = _NOTHING, size
+    def _answered_by(self, reply_id: str) -> _CountedPrompt:
+        """Return the earlier prompt whose reply had this id, or `_NO_PROMPT`."""
+        return next((each for each in list(self._prompts) if each.reply_id == reply_id), _NO_PROMPT)
+
+    def _closest(self, model: str, parts: dict[_PartKey, _Part], size: int) -> _CountedPrompt:
+        """Return the earlier prompt that gives the lowest bound for `parts`, or `_NO_PROMPT`."""
+        closest = _NO_PROMPT
+        lowest_bound = size
         for earlier in reversed(list(self._prompts)):
             at_best = earlier.tokens.prompt + max(0, size - earlier.size)
-            if earlier.model != model or at_best >= least - _NEGLIGIBLE_TOKENS:
+            if earlier.model != model or at_best >= lowest_bound - _NEGLIGIBLE_TOKENS:
                 continue
-            new = sum(len(parts[key].encoded) for key in parts.keys() - earlier.parts)
-            if earlier.tokens.prompt + new < least:
-                known, least = earlier, earlier.tokens.prompt + new
-        return known
+            new_bytes = sum(len(parts[key].encoded) for key in parts.keys() - earlier.parts)
+            if earlier.tokens.prompt + new_bytes < lowest_bound:
+                closest = earlier
+                lowest_bound = earlier.tokens.prompt + new_bytes
+        return closest
 
     def _parts(self, body: Json) -> Iterator[_Part]:
-        """A request mostly repeats the last one, and comparing is ten times faster than reading."""
-        last, found = self._last_parts, {}
+        """Split a body into its parts, reusing those that the last request had in the same place.
+
+        A request mostly repeats the last one, and comparing is ten times faster than reading.
+        """
+        last = self._last_parts
+        found = {}
         for key, value in body.items():
             items = value if type(value) is list else [value]
             pairs = zip_longest(items, last.get(key, [])[: len(items)])
@@ -182,36 +221,118 @@ class InputBounds:
         return chain.from_iterable(found.values())
 
 
+def _by_key(parts: Iterator[_Part]) -> dict[_PartKey, _Part]:
+    """Key the parts by their content, so that a part that comes twice has two keys."""
+    keyed: dict[_PartKey, _Part] = {}
+    repeats: dict[int, int] = {}
+    for part in parts:
+        digest = hash(part.encoded)
+        repeat = repeats[digest] = repeats.get(digest, 0) + 1
+        keyed[digest + repeat] = part
+    return keyed
+
+
+def _beyond_history(parts: dict[_PartKey, _Part], earlier: _CountedPrompt) -> list[_Part]:
+    """Return the parts that add to a history that the server keeps.
+
+    Every message does. The instructions and tools that are sent again are in the history already.
+    """
+    return [
+        part
+        for key, part in parts.items()
+        if part.key in _CONVERSATION_KEYS or key not in earlier.parts
+    ]
+
+
+def _thinking_sent_back(new_parts: list[_Part], earlier: _CountedPrompt) -> int:
+    """Return the allowance for encrypted thinking, which the server expands to its full length."""
+    output = earlier.tokens.output
+    if output and any(_ENCRYPTED_THINKING.search(part.encoded) for part in new_parts):
+        return output
+    return 0
+
+
+def _tools_loaded_by(new_parts: list[_Part], parts: dict[_PartKey, _Part]) -> list[_Part]:
+    """Return the definitions of the deferred tools that the new parts name.
+
+    The provider does not count such a tool until a result names it, so an earlier count lacks it.
+    """
+    names = {name for part in new_parts for name in _TOOL_REFERENCE.findall(part.encoded)}
+    if not names:
+        return []
+    return [
+        part for part in parts.values() if label(table(part.value).get("name")).encode() in names
+    ]
+
+
+def _measure(parts: list[_Part], model: str) -> _NewInput:
+    """Measure the parts: their text in bytes, and their images, audio and files in tokens."""
+    text_bytes = sum(len(part.encoded) for part in parts)
+    media_tokens = sound_tokens = 0
+    is_guess = False
+    for part in parts:
+        for media in media_in(part.value, part.encoded, model):
+            text_bytes -= len(msgspec.json.encode(media.block))
+            media_tokens += media.tokens
+            sound_tokens += int(media.tokens * media.sound_part)
+            is_guess |= media.is_guess
+    return _NewInput(text_bytes, media_tokens, sound_tokens, is_guess)
+
+
 def _outline(parts: list[_Part]) -> Outline:
+    """Sort a request's parts into its opening, system prompt and tools, and hash each."""
     messages = [part for part in parts if part.key in _CONVERSATION_KEYS]
     system = [p for p in parts if p.key in _SYSTEM_KEYS and _UNCACHED not in p.encoded[:100]]
-    tools, said, texts = [part for part in parts if part.key in _TOOL_KEYS], [], []
+    tools = [part for part in parts if part.key in _TOOL_KEYS]
+    opening = []
+    has_reply = False
     for part in messages:
         item = table(part.value)
-        if (role := item.get("role") or item.get("type")) in (None, "user", "user_input"):
-            said.append(part)
-        elif role in ("system", "developer", "additional_tools"):
-            (tools if role == "additional_tools" else system).append(part)
+        role = item.get("role") or item.get("type")
+        if role in (None, "user", "user_input"):
+            opening.append(part)
+        elif role in ("system", "developer"):
+            system.append(part)
+        elif role == "additional_tools":
+            tools.append(part)
         else:
+            has_reply = True
             break
-    else:
-        for part in said:
-            content = table(part.value).get("content") or table(part.value).get("parts")
-            texts += [part.value, content, *(block.get("text") for block in tables(content))]
-    opening, *prefix = (hash(tuple(p.encoded for p in each)) for each in (said, system, tools))
-    first_texts = [hash(text.strip()) for text in texts if type(text) is str]
-    return Outline(opening, len(messages), prefix[0], prefix[1], first_texts)
+    return Outline(
+        opening=_hash_of(opening),
+        messages=len(messages),
+        system=_hash_of(system),
+        tools=_hash_of(tools),
+        first_texts=[] if has_reply else _text_hashes(opening),
+    )
+
+
+def _hash_of(parts: list[_Part]) -> int:
+    return hash(tuple(part.encoded for part in parts))
+
+
+def _text_hashes(messages: list[_Part]) -> list[int]:
+    """Hash each text in the messages, be it a whole message, its content or one of its blocks."""
+    texts = []
+    for part in messages:
+        content = table(part.value).get("content") or table(part.value).get("parts")
+        texts += [part.value, content, *(block.get("text") for block in tables(content))]
+    return [hash(text.strip()) for text in texts if type(text) is str]
 
 
 def _read_part(key: str, as_sent: object) -> _Part:
-    encoded = msgspec.json.encode(value := _without_cache_marks(as_sent))
+    value = _without_cache_marks(as_sent)
+    encoded = msgspec.json.encode(value)
     with_marks = encoded if value == as_sent else msgspec.json.encode(as_sent)
     cache_hours = max(map(int, _LONG_CACHE.findall(with_marks)), default=0)
     return _Part(as_sent, value, encoded, key, cache_hours)
 
 
 def _without_cache_marks(part: object) -> object:
-    """Clients move these marks with every request, and write a marked text as a list."""
+    """Return a part without its `cache_control` marks, so that it compares equal next time.
+
+    Clients move these marks with every request, and write a marked text as a list.
+    """
     if type(part) is not dict:
         return part
     if "cache_control" in part:

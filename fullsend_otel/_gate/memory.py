@@ -11,8 +11,11 @@ from fullsend_otel._gate.input_bound import InputBounds
 
 @dataclass
 class Memory:
+    """The sizes, prices and rejections seen so far, which all of a run's requests share."""
+
     bounds: InputBounds = field(default_factory=InputBounds)
     conversations: Conversations = field(default_factory=Conversations)
+    # In output tokens.
     longest_reply: int = 0
     # By the name that was asked for: the model that last answered, and how far above the listed
     # price its stated cost has been.

@@ -26,60 +26,74 @@ _OTHER_MODEL_KEYS = {"conversation", "max_tokens", "max_output_tokens", "stream"
 
 
 def path_of(url: str) -> str:
+    """Return a URL's path, unquoted and without a final slash."""
     return unquote(urlsplit(url).path).rstrip("/")
 
 
 def wants_to_see(method: str, url: str) -> bool:
-    """Whether a request to a model host may cost money, or bring an earlier one's usage."""
+    """Return whether a request to a model host may cost money, or bring an earlier one's usage."""
     if method not in ("GET", "POST"):
         return False
-    return bool(polled_id(path := path_of(url))) or (method == "POST" and not hosts.is_free(path))
+    path = path_of(url)
+    return bool(polled_id(path)) or (method == "POST" and not hosts.is_free(path))
 
 
 def recognise(
     url: str, headers: Mapping[str, str], body: bytes, model_host: bool
 ) -> tuple[ModelApi, ModelRequest] | None:
-    """`headers` has lower-case names. Raises `ValueError` for a model request that is unreadable.
+    """Read a request to a model and return it with its API, or return None for any other request.
 
     Other services have paths such as /messages too. Where the host is not known to be a
     `model_host`, a request must name a model and have a prompt.
+
+    `headers` has lower-case names. Raises `ValueError` for a model request that is unreadable.
     """
-    address, path = urlsplit(url), path_of(url)
+    address = urlsplit(url)
+    path = path_of(url)
     api, match = api_at(path)
-    in_path = match.groupdict().get("model") if match else ""
+    model_in_path = match.groupdict().get("model") if match else ""
     # Other services have /model/NAME/invoke too, but the names of language models have a version.
-    is_a_models: object = model_host or re.search(r"\d", in_path or "")
+    url_shows_a_model = model_host or bool(re.search(r"\d", model_in_path or ""))
     try:
         plain, document = _read(headers, body)
     except ValueError:
         is_object = "json" in headers.get("content-type", "json") and body.lstrip()[:1] != b"["
-        if api is not OTHER and (is_a_models or (is_object and b'"model"' in body)):
+        if api is not OTHER and (url_shows_a_model or (is_object and b'"model"' in body)):
             raise
         field = _FORM_MODEL.search(body)
-        plain, document = body, {"model": field[1].decode()} if field else {}
-    model = label(in_path or document.get("model"))
+        plain = body
+        document = {"model": field[1].decode()} if field else {}
+    model = label(model_in_path or document.get("model"))
     if api is OTHER:
         if not (model or document.keys() & _AGENT_KEYS) and hosts.is_free_without_a_model(path):
             return None
         # With a usage of its own, it is the record of a call that is being saved somewhere.
-        asks = document.keys() & _PROMPT_KEYS and "usage" not in document
-        is_a_models = is_a_models or (model and (match or asks)) or "/messages/batches" in path
-    elif document.get("model") or "/deployments/" in path:
-        is_a_models = is_a_models or document.keys() & (_PROMPT_KEYS | _OTHER_MODEL_KEYS)
-    if not is_a_models:
+        has_prompt = bool(document.keys() & _PROMPT_KEYS) and "usage" not in document
+        calls_a_model = bool(model) and (match is not None or has_prompt)
+        looks_like_a_call = calls_a_model or "/messages/batches" in path
+    else:
+        names_a_model = bool(document.get("model")) or "/deployments/" in path
+        has_model_keys = bool(document.keys() & (_PROMPT_KEYS | _OTHER_MODEL_KEYS))
+        looks_like_a_call = names_a_model and has_model_keys
+    if not (url_shows_a_model or looks_like_a_call):
         return None
 
-    base_url = f"{address.scheme}://{address.hostname}{path[: match.start()] if match else ''}/"
-    request = ModelRequest(address, headers, plain, document, model, base_url)
+    prefix = path[: match.start()] if match else ""
+    base_url = f"{address.scheme}://{address.hostname}{prefix}/"
+    request = ModelRequest(
+        url=address, headers=headers, body=plain, json=document, model=model, base_url=base_url
+    )
     request.streams = document.get("stream") is True or bool(_STREAM_PATH.search(path))
     request.tier = label(document.get("service_tier"))
     api.read_request(request)
     if plain != body or _is_signed(address, headers):  # its headers would not fit another body
-        request.sealed, request.counting = True, None
+        request.sealed = True
+        request.counting = None
     return api, request
 
 
 def _read(headers: Mapping[str, str], body: bytes) -> tuple[bytes, Json]:
+    """Return a body decompressed and as a JSON object, or raise `ValueError` with the reason."""
     if len(body) > MAX_REQUEST_BYTES:
         raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
     plain = decoder(headers.get("content-encoding", ""), MAX_REQUEST_BYTES)(body)
@@ -95,6 +109,7 @@ def _read(headers: Mapping[str, str], body: bytes) -> tuple[bytes, Json]:
 
 
 def _is_signed(address: SplitResult, headers: Mapping[str, str]) -> bool:
+    """Return whether the request has a signature or checksum that an edit would break."""
     return (
         headers.get("authorization", "").startswith("AWS4-")
         or "x-amz-signature=" in address.query.lower()

@@ -10,7 +10,7 @@ from fullsend_otel._apis.base import ModelApi
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._apis.reply import Reply
 from fullsend_otel._apis.request import ModelRequest
-from fullsend_otel._core.price import CAUTIOUS
+from fullsend_otel._core.price import CAUTIOUS, Price
 from fullsend_otel._core.usage import (
     Billing,
     Context,
@@ -28,12 +28,14 @@ from fullsend_otel._gate.worst_case import WorstCase
 
 NO_USAGE_CAME = Unseen("a model's reply ended before it gave its usage")
 _UNREAD = Unseen("a request to a model host got a reply with no usage that can be priced")
-# Many bytes to a token, as the figure is a floor.
+# Many bytes to a token, as the figure is a lower bound.
 _BYTES_TO_BOOK = 5
 _MAX_MARKUP = 10.0
 
 
 class Settlement(NamedTuple):
+    """The usage events to book for one reply, and how sure they are."""
+
     events: list[UsageEvent]
     # The reply gave its final usage.
     is_final: bool = False
@@ -42,6 +44,8 @@ class Settlement(NamedTuple):
 
 
 class Settler:
+    """Turns one request's reply, or its failure, into usage events."""
+
     def __init__(
         self,
         account: Account,
@@ -50,16 +54,26 @@ class Settler:
         request: ModelRequest,
         worst: WorstCase,
     ) -> None:
-        self._account, self._memory, self._api = account, memory, api
-        self._request, self._worst = request, worst
+        self._account = account
+        self._memory = memory
+        self._api = api
+        self._request = request
+        self._worst = worst
 
     def settle(self, reply: Reply, start_ns: int) -> Settlement:
+        """Return what to book for a reply, and remember what it teaches about later requests.
+
+        A reply that gave no final usage is booked at a lower bound.
+        """
         request, memory = self._request, self._memory
-        told = requests_of(reply, request.base_url)
-        if request.unknown and not any(each.tokens.total or each.cost_usd for each in told):
+        reported = requests_of(reply, request.base_url)
+        if request.unknown and not any(each.tokens.total or each.cost_usd for each in reported):
             return Settlement([_UNREAD])  # such as a batch, whose work is still to come
-        is_final = bool(told and reply.complete)
-        first, *others = told or [Request(reply.model, self._worst.bound.likely, reply.cost_usd)]
+        is_final = bool(reported and reply.complete)
+        if not reported:
+            likely = self._worst.bound.likely
+            reported = [Request(model=reply.model, tokens=likely, cost_usd=reply.cost_usd)]
+        first, *others = reported
         events: list[UsageEvent] = [Counts(tool_calls=reply.tool_calls)]
         if is_final:
             memory.bounds.remember(request, self._worst.bound, first)
@@ -72,11 +86,15 @@ class Settler:
             events.append(NO_USAGE_CAME)
 
         asked, given = self._worst.billing, first.billing
-        tier, speed = given.service_tier or asked.service_tier, given.speed or asked.speed
-        billing = Billing(asked.provider, tier, speed)
+        billing = Billing(
+            provider=asked.provider,
+            service_tier=given.service_tier or asked.service_tier,
+            speed=given.speed or asked.speed,
+        )
         # A reply names the model behind an alias.
         names = [first.model or request.model, request.model]
-        names = names[::-1] if self._api.priced_as_asked else names
+        if self._api.priced_as_asked:
+            names.reverse()
         model = next((name for name in names if self._account.price(name, billing)), None)
         if not request.fallbacks:
             memory.answered_by[request.model] = model or request.model
@@ -90,34 +108,48 @@ class Settler:
             context=self._context(),
         )
         calls = [replace(each, billing=billing, start_ns=start_ns) for each in (first, *others)]
-        return Settlement([*calls, *events], is_final, self._compare_with_list(calls))
+        prices = [self._account.price(call.model, call.billing) or CAUTIOUS for call in calls]
+        listed_usd = sum(price.of(call) for price, call in zip(prices, calls, strict=True))
+        self._learn_markup(calls[0], listed_usd)
+        with_fees = _with_unpriced_fees(calls[0], prices[0], listed_usd)
+        return Settlement([*calls, *events], is_final, with_fees)
 
     def failure(self, error: str, start_ns: int) -> Failure:
+        """Return the event for a request that failed with this error and gave no usage."""
         failed = Request(self._request.model, turns=0, billing=self._worst.billing, error=error)
         return Failure(replace(failed, start_ns=start_ns, sent=self._sent("")))
 
     def _sent(self, answering_model: str) -> Sent:
-        url, operation = self._request.url, self._api.operation
+        url = self._request.url
         port = url.port or (443 if url.scheme == "https" else 80)
-        return Sent(operation, url.hostname or "", port, self._request.model, answering_model)
+        return Sent(
+            operation=self._api.operation,
+            host=url.hostname or "",
+            port=port,
+            asked_model=self._request.model,
+            answering_model=answering_model,
+        )
 
     def _context(self) -> Context | None:
         bound = self._worst.bound
-        is_conversation = self._api.operation == "chat" and bound.outline.messages
-        return (
-            self._memory.conversations.context_of(self._request, bound) if is_conversation else None
-        )
-
-    def _compare_with_list(self, calls: list[Request]) -> Usage | None:
-        first, request = calls[0], self._request
-        prices = [self._account.price(call.model, call.billing) or CAUTIOUS for call in calls]
-        listed = sum(price.of(call) for price, call in zip(prices, calls, strict=True))
-        if first.cost_usd and listed and not request.tools:
-            known = self._memory.markups.get(request.model, 1.0)
-            self._memory.markups[request.model] = min(
-                max(known, first.cost_usd / listed), _MAX_MARKUP
-            )
-        if first.cost_usd or not (lacking := prices[0].lacks(first)):
+        if self._api.operation != "chat" or not bound.outline.messages:
             return None
-        fees = sum(first.details[unit] * prices[0].allowed_for(unit) for unit in lacking)
-        return Usage(estimated_usd=listed + fees)
+        return self._memory.conversations.context_of(self._request, bound)
+
+    def _learn_markup(self, call: Request, listed_usd: float) -> None:
+        """Remember how far above the list price a stated cost was, for later worst cases."""
+        request, markups = self._request, self._memory.markups
+        if call.cost_usd and listed_usd and not request.tools:
+            highest = max(markups.get(request.model, 1.0), call.cost_usd / listed_usd)
+            markups[request.model] = min(highest, _MAX_MARKUP)
+
+
+def _with_unpriced_fees(call: Request, price: Price, listed_usd: float) -> Usage | None:
+    """Return `listed_usd` plus an allowance for the call's fees that have no price, if any."""
+    if call.cost_usd:  # A stated cost includes them.
+        return None
+    unpriced = price.lacks(call)
+    if not unpriced:
+        return None
+    fees = sum(call.details[unit] * price.allowed_for(unit) for unit in unpriced)
+    return Usage(estimated_usd=listed_usd + fees)

@@ -21,10 +21,12 @@ class StreamLength:
 
     @property
     def shown_tokens(self) -> float:
+        """A high estimate of the tokens in the text that the stream has shown."""
         return self._shown_bytes / _BYTES_TO_A_TOKEN
 
     @property
     def unseen_tokens(self) -> float:
+        """The tokens that the model is taken to have written while the stream was silent."""
         return (self._earlier_silence + self._silence) * _UNSEEN_TOKENS_PER_SECOND
 
     def advance(self, shown_bytes: int, now: float) -> None:
@@ -32,5 +34,7 @@ class StreamLength:
         pause = now - self._last_text_at
         self._silence = pause if pause > _STEADY_SECONDS else 0.0
         if shown_bytes > self._shown_bytes:
-            self._shown_bytes, self._last_text_at = shown_bytes, now
-            self._earlier_silence, self._silence = self._earlier_silence + self._silence, 0.0
+            self._shown_bytes = shown_bytes
+            self._last_text_at = now
+            self._earlier_silence += self._silence
+            self._silence = 0.0

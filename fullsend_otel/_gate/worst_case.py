@@ -1,4 +1,4 @@
-"""The most that a request can cost."""
+"""Works out the most that a request can cost, before it is sent."""
 
 from __future__ import annotations
 
@@ -19,23 +19,35 @@ from fullsend_otel._gate.steps import Count
 _ASSUMED_MAX_OUTPUT = 128_000
 _ASSUMED_CONTEXT_WINDOW = 1_000_000
 # For a request to an unknown endpoint that names no model.
-_UNKNOWN = Claim(Usage(estimated_usd=0.01), 0.0, 1, 0, 0, 0)
+_UNKNOWN = Claim(
+    input=Usage(estimated_usd=0.01),
+    usd_per_output_token=0.0,
+    answers=1,
+    least=0,
+    most=0,
+    highest_limit=0,
+)
 # Beyond their first use, tools on the server get at most this part of what the input leaves.
 _SHARE_FOR_TOOLS = 1 / 3
 _MAX_USES = 50
+# The provider is asked for a count only if more input than this is uncounted.
 _WORTH_COUNTING_TOKENS = 10_000
 # The provider calls its count an estimate.
 _COUNT_MARGIN = 1.05
 
 
 class WorstCase:
+    """Prices one request at its worst: its input, its output and the server's tools."""
+
     def __init__(self, account: Account, memory: Memory, request: ModelRequest) -> None:
-        self._account, self._memory, self._request = account, memory, request
+        self._account = account
+        self._memory = memory
+        self._request = request
         self.billing = Billing(request.base_url, request.tier, request.speed)
         answered_by = memory.answered_by.get(request.model, request.model)
         # A name with no price, such as a deployment's, stands for the model that last answered.
         asked = request.model if account.price(request.model, self.billing) else answered_by
-        self._price = self._dearest(asked, answered_by, *request.alternatives)
+        self._price = self._highest_price(asked, answered_by, *request.alternatives)
         self._markup = max(request.markup, memory.markups.get(request.model, 1.0))
         self._uses_cache = bool(request.tools) and b'"cache_control"' in request.body
         self.bound = memory.bounds.of(request)
@@ -48,83 +60,148 @@ class WorstCase:
         self.uses = 0
 
     def counting(self, room: Room) -> Count | None:
-        """A request for the provider's own count, if the answer could change what is allowed."""
+        """Return a request for the provider's token count, if that could change what is allowed."""
         request, bound = self._request, self.bound
         if not (counting := request.counting):
             return None
         tokens = self._window if bound.is_guess else self._input_tokens
-        unknown = tokens - bound.likely.cache_read
-        crowded = self._input_usd(self._price, tokens) > room.usd / 2 or tokens > room.tokens / 2
-        if not crowded or unknown <= _WORTH_COUNTING_TOKENS:
+        uncounted = tokens - bound.likely.cache_read
+        usd = self._input_usd(self._price, tokens)
+        takes_over_half = usd > room.usd / 2 or tokens > room.tokens / 2
+        if not takes_over_half or uncounted <= _WORTH_COUNTING_TOKENS:
             return None
         body = {key: request.json[key] for key in counting.keys if key in request.json}
         query = "&".join(part for part in request.url.query.split("&") if part != "alt=sse")
         return Count(f"{counting.path}?{query}".rstrip("?"), msgspec.json.encode(body))
 
     def counted(self, answer: bytes) -> None:
-        request, bound, counting = self._request, self.bound, self._request.counting
-        if counting and (tokens := count(json_object(answer).get(counting.result_key))):
-            rest = [value for key, value in request.json.items() if key not in counting.keys]
-            most = math.ceil(tokens * _COUNT_MARGIN) + len(msgspec.json.encode(rest))
-            most += request.added_input + bound.history_tokens * (not counting.covers_history)
-            self._input_tokens = most if bound.is_guess else min(most, self._input_tokens)
+        """Revise the bound on the input by the provider's answer to `counting`, if it has one."""
+        request, counting = self._request, self._request.counting
+        if not counting:
+            return
+        tokens = count(json_object(answer).get(counting.result_key))
+        if not tokens:
+            return
+        # What was not sent to be counted is taken at a token for each byte.
+        rest = [value for key, value in request.json.items() if key not in counting.keys]
+        most = math.ceil(tokens * _COUNT_MARGIN) + len(msgspec.json.encode(rest))
+        most += request.added_input
+        if not counting.covers_history:
+            most += self.bound.history_tokens
+        # A guess may have been too low. A true bound can only be tightened.
+        self._input_tokens = most if self.bound.is_guess else min(most, self._input_tokens)
 
     def claim(self, room: Room, can_lower: bool) -> Claim:
-        """Chooses `uses` too."""
-        claim, tools = self.claim_for(0, can_lower), self._request.tools
-        usd = (room.usd - claim.input.spend_usd) * _SHARE_FOR_TOOLS
-        tokens = (room.tokens - claim.input.tokens.total) * _SHARE_FOR_TOOLS
-        self.uses = max((tool.uses for tool in tools), default=0)
-        while self.uses > 1:
-            needed = self._tools(self.uses)
-            if needed.spend_usd <= usd and needed.tokens.total <= tokens:
-                break
-            self.uses = min(self.uses - 1, _MAX_USES)
-        return self.claim_for(self.uses, can_lower) if tools else claim
+        """Return the worst case, with as many uses of server tools as `room` affords.
+
+        That number is left in `uses`. `can_lower` is whether the output limit can be edited.
+        """
+        without_tools = self.claim_for(0, can_lower)
+        if not self._request.tools:
+            return without_tools
+        self.uses = self._affordable_uses(room, without_tools.input)
+        return self.claim_for(self.uses, can_lower)
 
     def claim_for(self, uses: int, can_lower: bool) -> Claim:
-        request, tokens, most = self._request, self._input_tokens, self.most_output
+        """Return the worst case if each tool on the server is used at most `uses` times."""
+        request = self._request
         if request.unknown and not request.model:
             return _UNKNOWN
-        prices = [self._price, *map(self._dearest, request.fallbacks)]
-        usd = sum(self._input_usd(price, tokens) for price in prices)
-        tokens *= len(prices)
-        # A summary is written within the same limit. Each later answer reads what came before it.
-        prices += [self._price] * (0 < request.compacts_from <= self._input_tokens)
-        per_token = sum(map(self._output_usd, prices))
-        per_token += sum(self._input_usd(price, 1, fees=False) for price in prices[1:])
-        usd += request.unlimited_output * per_token
 
+        # The model, and then each fallback, may be paid to read the input and to write an answer.
+        readers = [self._price, *map(self._highest_price, request.fallbacks)]
+        # A summary is one more answer, which is written within the same output limit.
+        writers = [*readers, self._price] if self._may_compact else readers
+        usd_per_token = self._usd_per_token_of_limit(writers)
         tools = self._tools(uses)
-        fixed = Usage(Tokens(tokens, request.unlimited_output), 0.0, usd, turns=1) + tools
-        priced = fixed, per_token / len(prices), request.answers * len(prices)
-        if not can_lower:
+
+        if can_lower:
+            least = request.least_output
+            highest_limit = request.highest_limit
+            least_share = max(ALLOWANCE_TOKENS, 2 * self._memory.longest_reply)
+            open_ended = not (request.limits or request.needs_whole_reply)
+        else:
             # Its reply may not show in time to be cut, so one as long as the longest must fit.
             least = max(ALLOWANCE_TOKENS, self._memory.longest_reply)
-            return Claim(*priced, least, most, most, tools_usd=tools.spend_usd)
-        limits = request.least_output, most, request.highest_limit
-        share = max(ALLOWANCE_TOKENS, 2 * self._memory.longest_reply)
-        takes_a_share = not (request.limits or request.needs_whole_reply)
-        return Claim(*priced, *limits, share, takes_a_share, tools.spend_usd)
+            highest_limit = self.most_output
+            least_share = 0
+            open_ended = False
+        return Claim(
+            input=self._fixed_usage(readers, usd_per_token) + tools,
+            usd_per_output_token=usd_per_token / len(writers),
+            answers=request.answers * len(writers),
+            least=least,
+            most=self.most_output,
+            highest_limit=highest_limit,
+            least_share=least_share,
+            open_ended=open_ended,
+            tools_usd=tools.spend_usd,
+        )
 
     @property
     def likely_input_tokens(self) -> int:
-        """`bound.likely` is a floor, so its new part is doubled."""
+        """A realistic size for the input. `bound.likely` is low, so its new part is doubled."""
         return min(self._input_tokens, self.bound.earlier_tokens + 2 * self.bound.likely.input)
 
     def most_with(self, input_tokens: int, output: int) -> Usage:
-        """What a request like this one, but with that much input, needs in order to be sent."""
-        more = input_tokens - self._input_tokens
-        usd = self._input_usd(self._price, more, fees=False)
-        return self.claim_for(1, True).usage(output) + Usage(Tokens(more), 0.0, usd)
+        """Return the worst case of a request like this one, but with that much input and output."""
+        more_tokens = input_tokens - self._input_tokens
+        more_usd = self._input_usd(self._price, more_tokens, fees=False)
+        as_it_is = self.claim_for(uses=1, can_lower=True).usage(output)
+        return as_it_is + Usage(Tokens(input=more_tokens), estimated_usd=more_usd)
 
     def likely_with(self, input_tokens: int, cached: int, output: int) -> Usage:
-        price, cached = self._price, min(cached, input_tokens)
+        """Return the likely usage of a request of that size, `cached` of whose input is cached."""
+        price = self._price
+        cached = min(cached, input_tokens)
         usd = self._input_usd(price, input_tokens - cached) + output * self._output_usd(price)
         usd += cached * price.rates(input_tokens).cache_read / 1e6 * self._markup
-        return Usage(Tokens(input_tokens, output), 0.0, usd)
+        return Usage(Tokens(input=input_tokens, output=output), estimated_usd=usd)
 
-    def _dearest(self, *models: str) -> Price:
+    @property
+    def _may_compact(self) -> bool:
+        """Whether the input may be long enough for the server to have it summarised first."""
+        return 0 < self._request.compacts_from <= self._input_tokens
+
+    def _usd_per_token_of_limit(self, writers: list[Price]) -> float:
+        """Return what one more token of output limit can cost, over answers at these prices.
+
+        Each answer may write that token, and each later answer reads what came before it.
+        """
+        writing = sum(map(self._output_usd, writers))
+        reading = sum(self._input_usd(price, 1, fees=False) for price in writers[1:])
+        return writing + reading
+
+    def _fixed_usage(self, readers: list[Price], usd_per_token: float) -> Usage:
+        """Return the usage that no output limit lowers, apart from that of server tools.
+
+        It is the input, once at each of these prices, and the output that the limit does not cover.
+        """
+        output = self._request.unlimited_output
+        input_usd = sum(self._input_usd(price, self._input_tokens) for price in readers)
+        return Usage(
+            Tokens(input=self._input_tokens * len(readers), output=output),
+            estimated_usd=input_usd + output * usd_per_token,
+            turns=1,
+        )
+
+    def _affordable_uses(self, room: Room, fixed: Usage) -> int:
+        """Return how many uses of each server tool fit in the tools' share of what is left.
+
+        The first use is allowed whether or not it fits.
+        """
+        usd = (room.usd - fixed.spend_usd) * _SHARE_FOR_TOOLS
+        tokens = (room.tokens - fixed.tokens.total) * _SHARE_FOR_TOOLS
+        uses = max(tool.uses for tool in self._request.tools)
+        while uses > 1:
+            needed = self._tools(uses)
+            if needed.spend_usd <= usd and needed.tokens.total <= tokens:
+                break
+            uses = min(uses - 1, _MAX_USES)
+        return uses
+
+    def _highest_price(self, *models: str) -> Price:
+        """Return the highest price of these models, or the cautious rate for one that has none."""
         # A cheaper tier may not be granted.
         tiers = {self.billing, Billing(self.billing.provider)}
         listed = (self._account.price(name, tier) for name in {*models} for tier in tiers)
@@ -132,11 +209,17 @@ class WorstCase:
         return max(prices, key=lambda price: price.base.output + price.base.input)
 
     def _input_usd(self, price: Price, tokens: int, fees: bool = True) -> float:
-        """All of it is priced as if it were written to the cache."""
-        request, rates = self._request, price.rates(max(tokens, self._input_tokens))
+        """Return the most that this much input can cost, with or without the request's fees.
+
+        All of it is priced as if it were written to the cache.
+        """
+        request = self._request
+        rates = price.rates(max(tokens, self._input_tokens))
         rate = max(rates.input, rates.cache_write) / 1e6
         if hours := self.bound.cache_hours:
-            rate = max(rates.cache_write_1h / 1e6, rate * 2 if hours > 1 else rate)
+            if hours > 1:  # The price list has no rate for so long a time.
+                rate *= 2
+            rate = max(rates.cache_write_1h / 1e6, rate)
         usd = tokens * rate
         if fees:
             due = {"input_audio_tokens": min(tokens, self.bound.sound_tokens), **request.fees}
@@ -145,23 +228,38 @@ class WorstCase:
         return usd * self._markup
 
     def _output_usd(self, price: Price) -> float:
+        """Return the most that one token of output can cost, if it is of the costliest kind."""
         listed = [unit for unit in price.units if unit.startswith("output")]
-        dearer = max(map(price.allowed_for, (*self._request.output_kinds, *listed)), default=0.0)
-        return (price.rates(self._input_tokens).output / 1e6 + dearer) * self._markup
+        kinds = (*self._request.output_kinds, *listed)
+        surcharge = max(map(price.allowed_for, kinds), default=0.0)
+        return (price.rates(self._input_tokens).output / 1e6 + surcharge) * self._markup
 
     def _tools(self, uses: int) -> Usage:
+        """Return the most that the server's tools can add, at up to `uses` uses of each."""
         return sum((self._tool(t, min(uses, t.uses)) for t in self._request.tools), NO_USAGE)
 
     def _tool(self, tool: ServerTool, uses: int) -> Usage:
-        price, context = self._price, self._input_tokens
-        results = tool.tokens * (uses * (uses + 1) // 2 if tool.rereads else uses)
-        usd = results * self._input_usd(price, 1, fees=False)
+        """Return the most that this many uses of one server tool can add."""
+        price = self._price
+        if tool.rereads:
+            # After each use the conversation is read again, with all the results so far.
+            result_tokens = tool.tokens * (uses * (uses + 1) // 2)
+            reread_tokens = uses * self._input_tokens
+        else:
+            result_tokens = tool.tokens * uses
+            reread_tokens = 0
+        written_tokens = uses * tool.output
+
+        usd = result_tokens * self._input_usd(price, 1, fees=False)
         usd += uses * max(map(price.allowed_for, tool.fees), default=0.0)
-        reread, written = uses * context * tool.rereads, uses * tool.output
-        rates = price.rates(context)
-        usd += reread * (rates.cache_read if self._uses_cache else rates.input) / 1e6
-        if tool.model:  # it is given the whole conversation too
-            rates = self._dearest(tool.model).rates(context)
-            usd += (reread + results) * rates.input / 1e6
-        usd += written * rates.output / 1e6
-        return Usage(Tokens(results + reread, written), 0.0, usd)
+        rates = price.rates(self._input_tokens)
+        reread_rate = rates.cache_read if self._uses_cache else rates.input
+        usd += reread_tokens * reread_rate / 1e6
+        output_rate = rates.output
+        if tool.model:  # The tool's own model is given the whole conversation too, and writes.
+            tool_rates = self._highest_price(tool.model).rates(self._input_tokens)
+            usd += (reread_tokens + result_tokens) * tool_rates.input / 1e6
+            output_rate = tool_rates.output
+        usd += written_tokens * output_rate / 1e6
+        tokens = Tokens(input=result_tokens + reread_tokens, output=written_tokens)
+        return Usage(tokens, estimated_usd=usd)
