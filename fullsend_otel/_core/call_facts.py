@@ -61,18 +61,29 @@ class CallFacts(Struct, gc=False):
     failed: bool = False
     # The number of its conversation, from 1, or 0 if that is not known.
     conversation: int = 0
-    # The type and number of the subagent that made it, if one did.
+    # The name of the subagent that made it, if one did, such as "Explore 2", and its type.
     subagent: str = ""
+    subagent_type: str = ""
     miss: CacheMiss | None = None
     # The large tool results that it is the first to carry.
     results: Sequence[ToolResult] = ()
+
+
+class _Subagent(Struct, frozen=True):
+    """A subagent's name, which is its type and its number, and its type alone."""
+
+    name: str
+    type: str
+
+
+_MAIN_AGENT = _Subagent(name="", type="")
 
 
 class _Conversation(Struct):
     """A conversation as of its last call, with which the next call is compared."""
 
     number: int
-    subagent: str
+    subagent: _Subagent
     last: Call
     context: Context
     # How many tokens of its last request should be in the cache now, and for how long.
@@ -88,7 +99,7 @@ class CallReader:
         # By their keys, and by the id of their last reply.
         self._conversations: dict[str, _Conversation] = {}
         self._numbered = 0
-        self._subagents: dict[str, str] = {}
+        self._subagents: dict[str, _Subagent] = {}
         self._of_type: Counter[str] = Counter()
         self._read: dict[str, Usage] = {}
 
@@ -132,7 +143,9 @@ class CallReader:
         else:
             self._numbered += 1
             facts.conversation = self._numbered
-        facts.subagent = before.subagent if before else self._name(context, facts.conversation)
+        subagent = before.subagent if before else self._subagent_of(context, facts.conversation)
+        facts.subagent = subagent.name
+        facts.subagent_type = subagent.type
 
         # Where a write to the cache costs extra, only what the client asks for is written.
         is_asked_for = price and price.base.cache_write > price.base.input
@@ -145,7 +158,7 @@ class CallReader:
             seconds = _CACHE_SECONDS
         now = _Conversation(
             number=facts.conversation,
-            subagent=facts.subagent,
+            subagent=subagent,
             last=call,
             context=context,
             cached=cached,
@@ -157,15 +170,15 @@ class CallReader:
             known[call.request.id] = now
         drop_oldest(known, _REMEMBERED_CONVERSATIONS)
 
-    def _name(self, context: Context, conversation: int) -> str:
-        """Return the subagent's type and number, such as "Explore 2", or "" for the main agent."""
+    def _subagent_of(self, context: Context, conversation: int) -> _Subagent:
+        """Return the subagent that made a request, numbering a new one, or `_MAIN_AGENT`."""
         if not (context.subagent_id or context.subagent_type):
-            return ""
+            return _MAIN_AGENT
         key = context.subagent_id or f"{conversation}"
         kind = context.subagent_type or "subagent"
         if key not in self._subagents:
             self._of_type[kind] += 1
-            self._subagents[key] = f"{kind} {self._of_type[kind]}"
+            self._subagents[key] = _Subagent(name=f"{kind} {self._of_type[kind]}", type=kind)
         return self._subagents[key]
 
 

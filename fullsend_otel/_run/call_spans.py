@@ -16,15 +16,21 @@ from fullsend_otel._telemetry.call_facts import add_facts
 
 
 class CallSpans:
+    """Turns one run's calls into spans, and adds up the breakdown of their cost."""
+
     def __init__(self, start: RunStart, price_of: PriceOf) -> None:
-        self._start, self._reader, self._why = start, CallReader(price_of), Why()
+        self._start = start
+        self._reader = CallReader(price_of)
+        self._why = Why()
 
     def due(self, iteration: LiveIteration) -> list[spans.Span]:
-        """For the requests that the proxy has read, or that have failed, since the last call."""
-        calls, iteration.tally.due_calls = iteration.tally.due_calls, []
+        """Return the spans of the requests that the proxy has newly read, or that have failed."""
+        calls = iteration.tally.due_calls
+        iteration.tally.due_calls = []
         return self.of(iteration, calls)
 
     def at_end(self, iteration: LiveIteration) -> list[spans.Span]:
+        """Return an ended iteration's remaining spans: model calls, tools and subagents."""
         state, tally = iteration.state, iteration.tally
         if not (state.usage.tokens.total or tally.tools):
             return []
@@ -34,23 +40,34 @@ class CallSpans:
         return [*made, *iteration.subagent_spans.values()]
 
     def of(self, iteration: LiveIteration, calls: Iterable[Call]) -> list[spans.Span]:
-        made, subagents = [], iteration.subagent_spans
+        """Add the calls to the cost breakdown, and return their spans.
+
+        There are none if the agent makes its own.
+        """
+        made = []
+        subagents = iteration.subagent_spans
         for call in calls:
-            self._why.add(facts := self._reader.read(call))
+            facts = self._reader.read(call)
+            self._why.add(facts)
             if _traces_itself(iteration):
                 continue
             is_named = call.request.sent or not iteration.runtime
             provider = look_up(call.model, call.request.billing).provider if is_named else ""
-            made.append(span := spans.call_span(self._start, iteration.state, call, provider))
+            span = spans.call_span(self._start, iteration.state, call, provider)
+            made.append(span)
             add_facts(span, facts)
             if name := facts.subagent:
-                subagents[name] = spans.put_under_subagent(self._start, span, subagents.get(name))
+                subagents[name] = spans.put_under_subagent(
+                    self._start, span, subagents.get(name), facts.subagent_type
+                )
         return made
 
     def explain(self, state: RunState) -> None:
+        """Write the breakdown of the run's cost, and its largest cause, into `state`."""
         why = self._why
         state.usd_by_token_kind = dict(why.by_kind + self._reader.unread_by_kind(state.models))
-        state.cache_misses, state.cache_miss_usd = why.cache_misses, why.cache_miss_usd
+        state.cache_misses = why.cache_misses
+        state.cache_miss_usd = why.cache_miss_usd
         spend_usd = state.usage.spend_usd
         state.largest_cause = why.largest(state.usd_by_token_kind, state.retry_usd, spend_usd)
 

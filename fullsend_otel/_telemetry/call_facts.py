@@ -7,7 +7,7 @@ from fullsend_otel._core.state import Event
 from fullsend_otel._core.usage import Tokens
 from fullsend_otel._core.why import TOKEN_KINDS
 from fullsend_otel._telemetry.reading import number, text
-from fullsend_otel._telemetry.spans import Span
+from fullsend_otel._telemetry.spans import Span, stored_subagent_type
 
 TOOL_RESULT = "tool_result"
 
@@ -53,6 +53,7 @@ def facts_of(span: Span) -> CallFacts:
         failed=bool(span.error),
         conversation=count("fullsend.conversation"),
         subagent=text(span.attributes, "fullsend.subagent"),
+        subagent_type=stored_subagent_type(span),
     )
     if usd := number(span.attributes, "fullsend.cache_miss.extra_usd"):
         cause = text(span.attributes, "fullsend.cache_miss.cause")

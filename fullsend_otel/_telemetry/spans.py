@@ -198,16 +198,27 @@ def is_call(span: Span) -> bool:
     return span.attributes.get("gen_ai.operation.name") in ("chat", "embeddings")
 
 
-def put_under_subagent(start: RunStart, call: Span, subagent: Span | None) -> Span:
+def stored_subagent_type(call: Span) -> str:
+    """Return the type of the subagent that made a call that was read back from a trace, or "".
+
+    A trace stores only the subagent's name on a call, which is its type and a number.
+    """
+    return str(call.attributes.get("fullsend.subagent", "")).rpartition(" ")[0]
+
+
+def put_under_subagent(
+    start: RunStart, call: Span, subagent: Span | None, subagent_type: str = ""
+) -> Span:
     """Make a call's span a child of its subagent's, and return the subagent's.
 
-    For a subagent's first call `subagent` is None, and its span is made here.
+    For a subagent's first call `subagent` is None, and its span is made here. `subagent_type` is
+    left out for a call that was read back from a trace.
     """
     name = str(call.attributes["fullsend.subagent"])
     if subagent is None:
         attributes = _identity(start) | {
             "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.agent.name": name.rpartition(" ")[0],
+            "gen_ai.agent.name": subagent_type or stored_subagent_type(call),
             "fullsend.subagent": name,
         }
         subagent = Span(
