@@ -1,3 +1,6 @@
+"""The package's exceptions, and the texts that mark a refused request or a cut reply."""
+
+
 class ConfigError(ValueError):
     """An argument or a configuration file is wrong. Nothing has run."""
 
@@ -15,7 +18,7 @@ class BudgetExhausted(Exception):
         self.run_id = run_id
 
 
-# By these the errors that a refusal causes in other people's code are known.
+# A refusal or a cut reply causes an error in other people's code, which is recognised by these.
 NOT_SENT = "fullsend-otel did not send this request"
 NOT_SENT_HEADER = "x-fullsend-otel-refused"
 CUT = "the run's cap cut this reply"

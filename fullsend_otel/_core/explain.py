@@ -38,19 +38,26 @@ _NEXT_STEPS = {
 
 
 def limits_reached(limits: Limits, usage: Usage, unconfirmed_usd: float) -> str:
-    """`usage` includes what is unconfirmed."""
+    """Say which limits are reached, with their figures, or return "" if none is.
+
+    `usage` includes what is unconfirmed.
+    """
     hit = limits.hit(usage)
-    text = ", ".join(
-        f"{name} reached ({dollars(used)} of {dollars(limit)})"
-        if name in DOLLAR_METERS
-        else f"{name} reached ({used:,} of {limit:,})"
-        for name, used, limit in limits.meters(usage)
-        if name in hit
-    )
-    return text and text + _set_aside(unconfirmed_usd)
+    reached = []
+    for name, used, limit in limits.meters(usage):
+        if name not in hit:
+            continue
+        if name in DOLLAR_METERS:
+            reached.append(f"{name} reached ({dollars(used)} of {dollars(limit)})")
+        else:
+            reached.append(f"{name} reached ({used:,} of {limit:,})")
+    if not reached:
+        return ""
+    return ", ".join(reached) + _set_aside(unconfirmed_usd)
 
 
 def refusal(limit: str, most: Usage, room: Room, unconfirmed_usd: float) -> str:
+    """Say why a request was not sent: the `most` that it could use, and what was left."""
     if limit == "max_tokens":
         need = f"could use {most.tokens.total:,} tokens, and {room.tokens:,.0f} were"
     elif limit in DOLLAR_METERS:
@@ -61,19 +68,23 @@ def refusal(limit: str, most: Usage, room: Room, unconfirmed_usd: float) -> str:
 
 
 def cut(limit: str, unconfirmed_usd: float) -> str:
+    """Say that a reply was cut short at a limit."""
     text = f"a reply was cut short, as it had used what was left of {limit}"
     return text + _set_aside(unconfirmed_usd)
 
 
 def wrapped_up(limit: str) -> str:
+    """Say that the agent was asked to wrap up because of a limit."""
     return f"too little was left of {limit} for more work, so the agent was asked to wrap up"
 
 
 def _set_aside(usd: float) -> str:
+    """Return a clause about unconfirmed dollars, or "" if there are none."""
     return f"; {dollars(usd)} is set aside for requests whose end was not seen" if usd else ""
 
 
 def unpriced(models: Mapping[str, Usage]) -> str:
+    """Say which of the models have no price, and how to give one."""
     names = [model for model, usage in models.items() if usage.unpriced_tokens]
     if not any(names):
         return f"the model is not known; name it with --model, or price it with {PRICES_FLAG}"
@@ -81,15 +92,18 @@ def unpriced(models: Mapping[str, Usage]) -> str:
 
 
 def unpriced_units(model: str, units: list[str]) -> str:
+    """Say which of a model's fees or kinds of token have no price."""
     names = " and ".join(unit.replace("_", " ") for unit in units)
     return f"no price is known for the {names} of {model or 'the model'}"
 
 
 def blind_cap(number: int, models: Mapping[str, Usage]) -> str:
+    """Say that the cap cannot count iteration `number`, as a model has no price."""
     return f"the cap cannot count iteration {number}: {unpriced(models)}"
 
 
 def cautious_rate(model: str) -> str:
+    """Say that a model with no price is charged at the cautious rate, and what that rate is."""
     rates = CAUTIOUS.base
     return (
         f"{model or 'the model'} has no known price, so it is charged at ${rates.input:g} for a "
@@ -98,10 +112,12 @@ def cautious_rate(model: str) -> str:
 
 
 def floor(cause: str) -> str:
+    """Say that the cost shown is a lower bound, and why."""
     return f"the real cost may be higher than the one shown: {cause}"
 
 
 def reason(start: RunStart, state: RunState) -> str:
+    """Say why a run stopped."""
     if state.detail:
         return state.detail
     if state.stop_reason == "max_iterations":
@@ -110,7 +126,8 @@ def reason(start: RunStart, state: RunState) -> str:
         minutes = start.limits.timeout_minutes
         return f"iteration {state.iterations} ran past timeout_minutes ({minutes:g})"
     if start.limits.hit(state.usage) == [state.stop_reason] == ["shared_budget"]:
-        spent, held = dollars(state.usage.spend_usd), dollars(start.limits.shared_budget or 0)
+        spent = dollars(state.usage.spend_usd)
+        held = dollars(start.limits.shared_budget or 0)
         budget = f"shared budget {state.shared_budget}".rstrip()
         return f"{spent} has used up the {held} that this run reserved of {budget}"
     return (
@@ -121,6 +138,7 @@ def reason(start: RunStart, state: RunState) -> str:
 
 
 def next_step(start: RunStart, state: RunState) -> str:
+    """Say what to do after a run has stopped, or return "" if there is nothing to do."""
     hit = state.limits_hit(start.limits)
     advice = _NEXT_STEPS.get(state.stop_reason)
     if advice is None:

@@ -15,7 +15,7 @@ ALLOWANCE_TOKENS = 4096
 
 
 class Room(Struct, frozen=True):
-    """What the limits that hold before a request leave. Holds are not taken off."""
+    """What is left under the limits that are checked before a request. Holds are not taken off."""
 
     usd: float = math.inf
     tokens: float = math.inf
@@ -33,17 +33,24 @@ class Room(Struct, frozen=True):
         """Return what is left under both these limits and the `other` ones."""
         tighter = self if self.usd <= other.usd else other
         tokens = min(self.tokens, other.tokens)
-        return Room(tighter.usd, tokens, tighter.dollar_limit, self.reached or other.reached)
+        return Room(
+            usd=tighter.usd,
+            tokens=tokens,
+            dollar_limit=tighter.dollar_limit,
+            reached=self.reached or other.reached,
+        )
 
 
 class Claim(Struct, frozen=True):
     """A request's worst case. The output counts are of tokens in each of its answers."""
 
+    # What it can use whatever its output limit is.
     input: Usage
     usd_per_output_token: float
     answers: int
     # It is refused unless this much output fits.
     least: int
+    # The most output that it can have if its limit is not lowered.
     most: int
     # The highest output limit that may be written into it.
     highest_limit: int
@@ -53,13 +60,14 @@ class Claim(Struct, frozen=True):
     open_ended: bool = False
     # The part of `input` that is for tools on the server. It does not come out of a share.
     tools_usd: float = 0.0
-    # Must be left beside it, for the last requests. It is not held.
+    # The reserve for the last requests, which must be left beside it but is not held.
     keep_back: Usage = NO_USAGE
 
     def usage(self, output: int) -> Usage:
         """Return the most that the request can use if it is allowed this much output."""
         written = output * self.answers
-        return self.input + Usage(Tokens(0, written), 0.0, written * self.usd_per_output_token)
+        usd = written * self.usd_per_output_token
+        return self.input + Usage(Tokens(output=written), estimated_usd=usd)
 
     def output_within(self, usd: float, tokens: float) -> tuple[float, float]:
         """Return how much output fits in those dollars, and how much in those tokens."""
@@ -72,7 +80,7 @@ class Allowance(Struct, frozen=True):
     """How many output tokens a request may have in each of its answers."""
 
     output: int
-    # It is all that a limit leaves, so a reply that is cut at it stops the run.
+    # Set if `output` is all that a limit leaves: the stop for a reply that is cut there.
     if_cut: Stop | None = None
 
 
@@ -81,7 +89,7 @@ class Hold:
 
     def __init__(self, most: Usage = NO_USAGE) -> None:
         self.most = most
-        # What is unconfirmed of it, once it has been kept.
+        # The part that stays unconfirmed, if it has ended without its final usage.
         self.kept = NO_USAGE
         # Called when another request waits for it. It must not block.
         self.hurry: Callable[[], object] = lambda: None

@@ -30,7 +30,7 @@ class Resumed(Struct, frozen=True):
     run_id: str
     trace_id: str
     span_id: str
-    # Of that run and of all that it went on from.
+    # The spend of that run and of all that it went on from, and whether it is a lower bound.
     job_spend_usd: float
     job_spend_is_floor: bool
 
@@ -63,6 +63,8 @@ class RunStart(Struct, frozen=True, omit_defaults=True):
 
 
 class IterationState(Struct, omit_defaults=True):
+    """What is known of one iteration: its times, its usage and how it ended."""
+
     number: int
     span_id: str
     start_ns: int
@@ -93,11 +95,12 @@ class IterationState(Struct, omit_defaults=True):
 
     @property
     def duration_seconds(self) -> float:
+        """How long the iteration took. It is valid only once `end_ns` is set."""
         return (self.end_ns - self.start_ns) / 1e9
 
     @property
     def was_cut_short(self) -> bool:
-        """If so, it is no success that the agent ended without an error."""
+        """Whether a limit ended the agent's work early, so that a clean exit is no success."""
         return self.refused or self.wrapped_up
 
 
@@ -141,13 +144,13 @@ class RunState(Struct, omit_defaults=True):
     # The least that a new run would need to go on from a refusal.
     restart_usd: float = 0.0
     providers: dict[str, str] = {}
-    # Why it cost what it did. All but the first are set at its end.
+    # The breakdown of its cost. All but `retry_usd` are set at its end.
     retry_usd: float = 0.0
     usd_by_token_kind: dict[str, float] = {}
     cache_misses: int = 0
     cache_miss_usd: float = 0.0
     largest_cause: str = ""
-    # The person who has ordered it to stop.
+    # The person who has asked it to stop.
     stopped_by: str = ""
     spend_a_minute_ago: float = 0.0
     # Its requests were read on the wire.
@@ -164,23 +167,25 @@ class RunState(Struct, omit_defaults=True):
 
     @property
     def outcome(self) -> Outcome:
+        """The verdict on the run, which follows from its `stop_reason`."""
         if self.stop_reason == "verified":
             return "complete"
         return "failed" if self.stop_reason in _FAILURES else "degraded"
 
     @property
     def cost_source(self) -> CostSource:
+        """How well the cost is known. It is "unknown" if any part is missing or unconfirmed."""
         if self.unknown_cost_iterations or self.usage.unpriced_tokens or self.unconfirmed_usd:
             return "unknown"
         return "estimated" if self.usage.is_estimated else "reported"
 
     @property
     def counted(self) -> Usage:
-        """What the limits count."""
+        """The usage that the limits count, which includes what is unconfirmed."""
         return self.usage + Usage(estimated_usd=self.unconfirmed_usd)
 
     def after_outer_run(self) -> RunState | None:
-        """The part that no outer run has counted, if this run has outlived one."""
+        """Return the part that no outer run has counted, or None unless this run outlived one."""
         if not (known := self.acknowledged):
             return None
         return replace(
@@ -193,6 +198,7 @@ class RunState(Struct, omit_defaults=True):
         )
 
     def limits_hit(self, limits: Limits) -> list[str]:
+        """Return the names of the limits reached, or else of the one that refused a request."""
         hit = limits.hit(self.counted)
         return [self.refused_by] if self.refused_by in METERS and not hit else hit
 
@@ -202,18 +208,23 @@ class RunState(Struct, omit_defaults=True):
         add_models(self.models, late.models)
         if late.providers:
             self.providers = self.providers | late.providers
-        self.unknown_cost_iterations = self.unknown_cost_iterations or int(is_floor)
+        if is_floor and not self.unknown_cost_iterations:
+            self.unknown_cost_iterations = 1
 
     def add(self, iteration: IterationState) -> None:
         """Count an iteration that has ended."""
         self.add_late(iteration)
         self.iterations = iteration.number
-        self.retry_usd += iteration.usage.spend_usd * iteration.is_retry
+        if iteration.is_retry:
+            self.retry_usd += iteration.usage.spend_usd
         self.duration_seconds += iteration.duration_seconds
-        self.unknown_cost_iterations += iteration.cost_source == "unknown"
+        if iteration.cost_source == "unknown":
+            self.unknown_cost_iterations += 1
         for event in iteration.events:
-            self.zero_cost_iterations += event.name == "zero_cost"
-            self.mismatch_iterations += event.name == "cost_mismatch"
+            if event.name == "zero_cost":
+                self.zero_cost_iterations += 1
+            elif event.name == "cost_mismatch":
+                self.mismatch_iterations += 1
         self.model = iteration.model or self.model
         self.runtime = iteration.runtime or self.runtime
         self.exit_code = iteration.exit_code or 0
@@ -222,7 +233,10 @@ class RunState(Struct, omit_defaults=True):
 def snapshot(
     state: RunState, iteration: IterationState | None, held_usd: float, now_ns: int
 ) -> RunState:
-    """A copy of `state` as if the run died now: an open iteration counts, and holds are kept."""
+    """Return a copy of `state` as if the run died now.
+
+    An open iteration counts, and what is held becomes unconfirmed.
+    """
     state = replace(state, models=dict(state.models), events=list(state.events))
     state.unconfirmed_usd += held_usd
     if iteration and iteration.number > state.iterations:

@@ -9,6 +9,8 @@ _all: WeakSet[ForkAware] = WeakSet()
 
 
 class ForkAware:
+    """A base class whose `forked` turns true in a forked child's copy of the object."""
+
     def __init__(self) -> None:
         # A copy must not touch the lock and the files of the process that it was forked from.
         self.forked = False

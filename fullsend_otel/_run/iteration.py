@@ -1,3 +1,5 @@
+"""The public `Iteration`, through which a caller records usage and judges one try at the work."""
+
 from __future__ import annotations
 
 import json
@@ -25,17 +27,22 @@ class Entered:
     """Keeps an iteration's span current in the caller's context."""
 
     def __init__(self, run: LiveRun, iteration: LiveIteration) -> None:
-        self.run, self.iteration = run, iteration
+        self.run = run
+        self.iteration = iteration
         self._outside = run.tracing.enter(iteration.state.span_id, iteration)
 
     def end(self, error: str = "") -> None:
+        """End the iteration, and make the span that was current before it current again."""
         try:
             self.run.end(self.iteration, error)
         finally:
             self.run.tracing.restore(self._outside, self.iteration)
 
     def leave(self) -> None:
-        """The caller has left the loop. Only the `Run` block will learn whether by an exception."""
+        """Stop the iteration's clock and leave its span, as the caller has left the loop.
+
+        It is not ended here: only the `Run` block will learn whether an exception was the cause.
+        """
         self.iteration.stop_clock()
         self.run.tracing.restore(self._outside, self.iteration)
 
@@ -44,11 +51,13 @@ class Iteration:
     """One try at the work, and one `agent` span. A `Run` makes these."""
 
     def __init__(self, entered: Entered) -> None:
-        self._run, self._live, self._end = entered.run, entered.iteration, entered.end
+        self._run = entered.run
+        self._live = entered.iteration
+        self._end = entered.end
 
     @property
     def number(self) -> int:
-        """Counts from 1."""
+        """The iteration's number in its run, counting from 1."""
         return self._live.state.number
 
     @property
@@ -100,14 +109,9 @@ class Iteration:
             "cache_write_1h_tokens": cache_write_1h_tokens,
             "reasoning_tokens": reasoning_tokens,
         }
-        tokens = NO_TOKENS
-        if any(counts.values()):
-            tokens = Tokens(
-                *(whole(name, count or 0, ValueError) for name, count in counts.items())
-            )
-            if tokens.cache_write_1h > tokens.cache_write:
-                raise ValueError("cache_write_tokens must include cache_write_1h_tokens")
-        requests, asked_for = [Request(tokens=tokens)], 0
+        tokens = _checked_tokens(counts) if any(counts.values()) else NO_TOKENS
+        requests = [Request(tokens=tokens)]
+        asked_for = 0
         if response is not None:
             if tokens.total:
                 raise ValueError("give a response or token counts, not both")
@@ -115,8 +119,11 @@ class Iteration:
 
             requests, asked_for = read_response(response)
         request, *side_requests = requests
-        used_a_model = cost is not None or bool(request.tokens.total)
-        turns = int(used_a_model) if turns is None else whole("turns", turns, ValueError)
+        if turns is None:
+            used_a_model = cost is not None or bool(request.tokens.total)
+            turns = 1 if used_a_model else 0
+        else:
+            turns = whole("turns", turns, ValueError)
         request = replace(
             request,
             model=valid_unicode(model) if model else request.model,
@@ -151,11 +158,14 @@ class Iteration:
         self._run.check(self._live)
 
     def succeed(self) -> None:
-        """The work is verified. The loop ends, or goes on to the next step."""
+        """Mark the work as verified. The loop ends, or goes on to the next step."""
         self._run.judge(self._live, verified=True)
 
     def fail(self, reason: str = "failed") -> None:
-        """The iteration went wrong, so a retry is due. `reason` becomes its span's status."""
+        """Mark the iteration as failed, so that a retry is due.
+
+        `reason` becomes its span's status.
+        """
         self._run.judge(self._live, verified=False)
         self._live.state.error = valid_unicode(str(reason))[:500] or "failed"
 
@@ -180,3 +190,19 @@ class Iteration:
         traceback: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, traceback)
+
+
+def _checked_tokens(counts: Mapping[str, int]) -> Tokens:
+    """Return the counts that `record` was given as `Tokens`, or raise `ValueError`."""
+    checked = {name: whole(name, count or 0, ValueError) for name, count in counts.items()}
+    tokens = Tokens(
+        input=checked["input_tokens"],
+        output=checked["output_tokens"],
+        cache_read=checked["cache_read_tokens"],
+        cache_write=checked["cache_write_tokens"],
+        cache_write_1h=checked["cache_write_1h_tokens"],
+        reasoning=checked["reasoning_tokens"],
+    )
+    if tokens.cache_write_1h > tokens.cache_write:
+        raise ValueError("cache_write_tokens must include cache_write_1h_tokens")
+    return tokens

@@ -20,6 +20,8 @@ _UNASKED_SECONDS = 2.0
 
 
 class MetricSink:
+    """The destination of one run's OpenTelemetry metrics. Its failures become warnings."""
+
     def __init__(
         self, given: MeterProvider | None, resource: Attributes, warnings: Warnings
     ) -> None:
@@ -40,9 +42,11 @@ class MetricSink:
 
     @property
     def is_on(self) -> bool:
+        """Whether there is a meter provider or an endpoint to take the metrics."""
         return bool(self._host or self._exporter)
 
     def record(self, measurements: list[Measurement]) -> None:
+        """Pass measurements to the meter provider or the exporter, if there is one."""
         try:
             if target := self._host or self._exporter:
                 target.record(measurements)
@@ -50,11 +54,14 @@ class MetricSink:
             self._failed(error)
 
     def start_closing(self) -> None:
+        """Start the last export, without waiting for it."""
         if self._exporter:
             self._exporter.start_closing()
 
     def close(self, seconds: float) -> None:
-        seconds = seconds if _are_asked_for() else min(seconds, _UNASKED_SECONDS)
+        """Wait up to `seconds` for the last export. Warn of a failure if metrics were asked for."""
+        if not _are_asked_for():
+            seconds = min(seconds, _UNASKED_SECONDS)
         if self._exporter and (cause := self._exporter.wait(seconds)):
             _warn(f"the collector has not accepted all the metrics ({cause})")
 
@@ -66,7 +73,10 @@ class MetricSink:
 
 
 def _are_asked_for() -> bool:
-    """If not, the endpoint may well be one for traces alone."""
+    """Return whether the environment has an OTLP setting that is for metrics in particular.
+
+    If it has none, the endpoint may well be one for traces alone.
+    """
     names = (name for name, value in os.environ.copy().items() if value)
     return any(name.startswith("OTEL_EXPORTER_OTLP_METRICS_") for name in names)
 

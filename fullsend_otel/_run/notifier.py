@@ -15,15 +15,16 @@ from fullsend_otel._log import log
 from fullsend_otel._waiting import BackgroundCall
 
 _STOP = "budget stop"
-_NEWS = {
+_SUBJECTS = {
     "budget_warning": "budget warning",
     "shared_budget_warning": "shared budget warning",
     "interrupting": _STOP,
     "retry_suppressed": _STOP,
     "stopped": _STOP,
 }
-# This counts from the last message. The trace is exported meanwhile, so it fits a cancelled job.
-_PATIENCE_SECONDS = 2.0
+# How long `close` waits, counted from the last message. The trace is exported meanwhile, so it
+# fits a cancelled job.
+_WAIT_SECONDS = 2.0
 # A message waits this long for the one before it, which keeps the order unless that one is stuck.
 _HEAD_START_SECONDS = 0.3
 # Chat services read these as mentions and links. A word joiner after one is not seen.
@@ -35,38 +36,43 @@ class Notifier:
 
     def __init__(self, urls: Sequence[str], name: str, work_item_id: str) -> None:
         self._urls = urls
-        self._about = name + ("" if work_item_id == "unknown" else f" on {work_item_id}")
-        # Each piece of news, with a call for each URL. A call is None if no thread was to be had.
+        self._about = name if work_item_id == "unknown" else f"{name} on {work_item_id}"
+        # Each message's subject, with a call for each URL. A call is None if no thread could start.
         self._sent: list[tuple[str, list[BackgroundCall[bool] | None]]] = []
         self._deadline = 0.0
 
     def notify(self, announcement: Announcement) -> None:
         """Listen to a run's events, and start to send those that a person should hear of."""
-        news, message = _NEWS.get(announcement.name), announcement.text
-        if not news or (news == _STOP and _STOP in dict(self._sent)):  # A run stops only once.
+        subject = _SUBJECTS.get(announcement.name)
+        if not subject or (
+            subject == _STOP and _STOP in dict(self._sent)
+        ):  # A run stops only once.
             return
-        title = _as_text(f"fullsend-otel {news}: {self._about}")
-        body = "\n".join(filter(None, [_as_text(message), job_url()]))
-        self._deadline = time.monotonic() + _PATIENCE_SECONDS
+        title = _as_text(f"fullsend-otel {subject}: {self._about}")
+        body = "\n".join(filter(None, [_as_text(announcement.text), job_url()]))
+        self._deadline = time.monotonic() + _WAIT_SECONDS
         calls: list[BackgroundCall[bool] | None] = [None] * len(self._urls)
-        for place, before in enumerate(self._sent[-1][1] if self._sent else calls.copy()):
-            send = partial(_send, self._urls[place], title, body, news == _STOP, before)
+        for index, url in enumerate(self._urls):
+            before = self._sent[-1][1][index] if self._sent else None
+            send = partial(_send, url, title, body, stop=subject == _STOP, before=before)
             with suppress(RuntimeError):
-                calls[place] = BackgroundCall(send, "fullsend-notify")
-        self._sent.append((news, calls))
+                calls[index] = BackgroundCall(send, "fullsend-notify")
+        self._sent.append((subject, calls))
 
     def close(self) -> None:
         """Wait briefly for the messages, and warn of each that was not accepted."""
-        for news, calls in self._sent:
-            for place, call in enumerate(calls, 1):
+        for subject, calls in self._sent:
+            for number, call in enumerate(calls, 1):
+                seconds = max(0.0, self._deadline - time.monotonic())
                 try:
-                    if not (call and call.result(max(0.0, self._deadline - time.monotonic()))):
-                        log.warning(f"--notify URL {place} did not accept the {news}")
+                    if not (call and call.result(seconds)):
+                        log.warning(f"--notify URL {number} did not accept the {subject}")
                 except TimeoutError:
-                    log.warning(f"--notify URL {place} had not yet answered the {news}")
+                    log.warning(f"--notify URL {number} had not yet answered the {subject}")
 
 
 def _send(url: str, title: str, body: str, stop: bool, before: BackgroundCall[bool] | None) -> bool:
+    """Send one message, after a short wait for the one `before`, and return if it was accepted."""
     import apprise
 
     if before:
@@ -85,4 +91,5 @@ def _send(url: str, title: str, body: str, stop: bool, before: BackgroundCall[bo
 
 
 def _as_text(text: str) -> str:
+    """Return the text made printable, with nothing that a chat would take for a mention or link."""
     return _CHAT_MARKUP.sub("\\g<0>\u2060", printable(text))

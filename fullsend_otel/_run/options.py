@@ -34,6 +34,8 @@ DEFAULT_EXPORT_TIMEOUT = 10.0
 
 @dataclass
 class Options:
+    """A run's settings, checked and with their defaults filled in."""
+
     name: str
     limits: Limits
     steps: list[Any] | None
@@ -48,8 +50,9 @@ class Options:
     export_timeout: float
     notify: list[str] = field(repr=False)
     proxy: ProxySettings | None = None
-    # The run goes on, with a warning, if the proxy cannot start. This is why, if it is known.
+    # The run goes on, with a warning, if the proxy cannot start.
     proxy_is_optional: bool = False
+    # Why the proxy cannot start, if that is known already.
     proxy_fault: str = ""
     budgets: Reservation | None = None
     # An outer run may read this one's usage on our stdout too.
@@ -60,8 +63,10 @@ class Options:
 
     @property
     def limits_spend(self) -> bool:
-        shared = self.budgets and self.budgets.limits_dollars
-        return bool(self.limits.max_cost_usd or self.limits.max_tokens or shared)
+        """Whether the run or a shared budget limits dollars, or the run limits tokens."""
+        if self.limits.max_cost_usd or self.limits.max_tokens:
+            return True
+        return bool(self.budgets and self.budgets.limits_dollars)
 
     @property
     def has_hard_limit(self) -> bool:
@@ -70,21 +75,24 @@ class Options:
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
-    """`given` has the arguments of `Run`. Any may be missing."""
+    """Check the arguments of `Run`, any of which may be missing, and return them as `Options`.
+
+    A wrong one raises `ConfigError`, as in each of the checks below.
+    """
 
     def limit(name: str, check: Callable[[str, object], Any], default: float = 0) -> Any:
         return default if given.get(name) is None else check(name, given[name])
 
     settings = proxy(given.get("proxy"), given.get("proxy_hosts"))
     limits = Limits(
-        limit("max_cost_usd", amount, 0.0),
-        limit("max_tokens", whole),
-        limit("max_turns", whole),
-        limit("max_tool_calls", whole),
-        limit("max_iterations", partial(whole, least=1)),
-        limit("timeout_minutes", amount, 0.0),
-        given.get("hard_cap") is None or switch("hard_cap", given["hard_cap"]),
-        warn_at(given.get("warn_at", 0.8)),
+        max_cost_usd=limit("max_cost_usd", amount, 0.0),
+        max_tokens=limit("max_tokens", whole),
+        max_turns=limit("max_turns", whole),
+        max_tool_calls=limit("max_tool_calls", whole),
+        max_iterations=limit("max_iterations", partial(whole, least=1)),
+        timeout_minutes=limit("timeout_minutes", amount, 0.0),
+        hard_cap=given.get("hard_cap") is None or switch("hard_cap", given["hard_cap"]),
+        warn_at=warn_at(given.get("warn_at", 0.8)),
     )
     options = Options(
         name=text("name", given.get("name", "")) or "agent",
@@ -108,6 +116,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
 
 
 def text(name: str, value: object) -> str:
+    """Check that an argument is a string, and return it as valid Unicode."""
     if not isinstance(value, str):
         raise ConfigError(f"{name} must be text, not {type(value).__name__}")
     valid = valid_unicode(value)
@@ -117,20 +126,22 @@ def text(name: str, value: object) -> str:
 
 
 def path(name: str, value: object) -> Path:
+    """Check that an argument is a path, and return it with `~` expanded."""
     if not value or not isinstance(value, str | os.PathLike):
-        raise ConfigError(
-            f"{name} must be a path, not {type(value).__name__ if value else repr(value)}"
-        )
+        found = type(value).__name__ if value else repr(value)
+        raise ConfigError(f"{name} must be a path, not {found}")
     return Path(os.path.expanduser(value))
 
 
 def switch(name: str, value: object) -> bool:
+    """Return an argument as a boolean, unless it is a string, which is an error."""
     if isinstance(value, str):  # "false" would be true
         raise ConfigError(f"{name} must be True or False, not text")
     return bool(value)
 
 
 def labels(given: Mapping[str, object] | None) -> dict[str, str]:
+    """Check a run's labels, and return them with each value as text."""
     if given is not None and not isinstance(given, Mapping):
         raise ConfigError(f"labels must be a mapping, not {type(given).__name__}")
     return {
@@ -140,12 +151,14 @@ def labels(given: Mapping[str, object] | None) -> dict[str, str]:
 
 
 def runtime(name: str | None) -> str | None:
+    """Check that `name` is None or names an agent CLI whose output can be read, and return it."""
     if name is not None and name not in RUNTIMES:
         raise ConfigError(f"runtime must be one of {', '.join(RUNTIMES)}, not {name!r}")
     return name
 
 
 def warn_at(share: object) -> float:
+    """Check and return the share of the cap at which a run warns."""
     checked = amount("warn_at", share)
     if not 0 < checked <= 1:
         raise ConfigError(f"warn_at is a share of the cap, above 0 and at most 1, but is {share}")
@@ -153,6 +166,7 @@ def warn_at(share: object) -> float:
 
 
 def steps(given: Iterable[Any] | None) -> list[Any] | None:
+    """Check a run's steps, and return them as a list, or None if none were given."""
     if isinstance(given, str | bytes):
         raise ConfigError("steps must be a list of steps, not one string")
     if not isinstance(given, Iterable | None):
@@ -161,7 +175,7 @@ def steps(given: Iterable[Any] | None) -> list[Any] | None:
 
 
 def storable(step: object) -> Any:
-    """A step as metrics.json shows it: itself if it is JSON, or else its name."""
+    """Return a step as metrics.json shows it: itself if it is JSON, or else its name."""
     try:
         return json.loads(valid_unicode(json.dumps(step, ensure_ascii=False, allow_nan=False)))
     except (TypeError, ValueError, RecursionError):
@@ -169,18 +183,28 @@ def storable(step: object) -> Any:
 
 
 def output_dir(given: str | os.PathLike[str] | Literal[False] | None) -> Path | None:
-    return None if given is False else path("output_dir", given or default_output_dir()).absolute()
+    """Return the absolute directory for runs' files, or None if `given` is False."""
+    if given is False:
+        return None
+    return path("output_dir", given or default_output_dir()).absolute()
 
 
 def budgets(given: str | os.PathLike[str] | None, run: Options) -> Reservation | None:
-    if given is None and not (given := os.environ.get("FULLSEND_OTEL_BUDGETS")):
-        return None
+    """Return the run's reservation in the shared budgets, if a budgets file is named.
+
+    The file is `given`, or else the one in FULLSEND_OTEL_BUDGETS.
+    """
+    if given is None:
+        given = os.environ.get("FULLSEND_OTEL_BUDGETS")
+        if not given:
+            return None
     from fullsend_otel._budgets.reservation import Reservation
 
     return Reservation.from_file(path("budgets", given), run.name, run.work_item_id, run.labels)
 
 
 def proxy(wanted: object, hosts: Iterable[str] | None) -> ProxySettings | None:
+    """Return the proxy's settings, or None if no proxy is wanted."""
     if isinstance(hosts, str) or not isinstance(hosts, Iterable | None):
         raise ConfigError(f"proxy_hosts must be a list of hosts, not {type(hosts).__name__}")
     if not switch("proxy", wanted):
@@ -193,12 +217,15 @@ def proxy(wanted: object, hosts: Iterable[str] | None) -> ProxySettings | None:
 
 
 def notify_urls(given: object) -> list[str]:
-    """`given` is a URL, a list of them, or None. An unset CI secret is empty, and is left out."""
+    """Check the URLs to notify, and return them as a list.
+
+    `given` is a URL, a list of them, or None. An unset CI secret is empty, and is left out.
+    """
     urls = [given] if isinstance(given, str) else given or []
     if not (isinstance(urls, Sequence) and all(isinstance(url, str) for url in urls)):
         raise ConfigError("notify must be a URL or a list of URLs")
     urls = [url for url in urls if url.strip()]
-    for place, url in enumerate(urls, 1):
+    for number, url in enumerate(urls, 1):
         try:
             import apprise
         except ImportError:
@@ -207,13 +234,14 @@ def notify_urls(given: object) -> list[str]:
             ) from None
         if not (url.isprintable() and apprise.Apprise(url)):
             raise ConfigError(
-                f"--notify URL {place} is not one that Apprise knows; "
+                f"--notify URL {number} is not one that Apprise knows; "
                 "a plain webhook is jsons://HOST/PATH, or json:// without TLS"
             )
     return urls
 
 
 def export_timeout(given: float | None) -> float:
+    """Return the seconds to wait for the export: as given, from the environment, or by default."""
     if given is not None:
         return amount("export_timeout", given)
     variable = "FULLSEND_OTEL_EXPORT_TIMEOUT"
@@ -225,4 +253,5 @@ def export_timeout(given: float | None) -> float:
 
 
 def work_item(given: str | int | None) -> str:
+    """Return the id of the work item: as given, or else from the environment."""
     return text("work_item_id", str(given)) if given else work_item_from_environment()

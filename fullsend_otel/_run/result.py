@@ -1,3 +1,5 @@
+"""The public `RunResult`, and how it is made from an ended run's state."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -57,13 +59,17 @@ class RunResult:
 
 
 def _steps(title: str, steps: list[Any]) -> str:
-    names = [str(storable(step))[:60] for step in steps[:10]] + ["..."] * (len(steps) > 10)
+    """Return a line of the summary that counts the steps and names the first ten."""
+    names = [str(storable(step))[:60] for step in steps[:10]]
+    if len(steps) > 10:
+        names.append("...")
     return f"{title} ({len(steps)}): {', '.join(names) or 'none'}"
 
 
 def result_of(
     start: RunStart, state: RunState, steps: list[Any], run_dir: Path | None
 ) -> RunResult:
+    """Return the result of an ended run, with its `steps` split into done and remaining."""
     return RunResult(
         outcome=state.outcome,
         stop_reason=state.stop_reason,

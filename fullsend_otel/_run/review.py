@@ -1,4 +1,4 @@
-"""What to say of an ended iteration: how far its cost is known, and what the cap missed."""
+"""Reviews an ended iteration: how far its cost is known, and what the cap missed."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.stream import runtime_of_command
 
 # A program's own prices may be this much above the list's, and its total may be rounded.
-_PRICE_SPREAD, _ROUNDING_USD = 1.25, 0.01
+_PRICE_SPREAD = 1.25
+_ROUNDING_USD = 0.01
 
 
 def findings(
     iteration: LiveIteration, start: RunStart, warnings: Warnings
 ) -> Iterator[Announcement]:
-    """The iteration's span events. Findings that have no event go to `warnings`."""
+    """Yield the span events about an iteration's cost. Findings with no event go to `warnings`."""
     state, usage, limits = iteration.state, iteration.state.usage, start.limits
     tally = iteration.tally
     missed = _missed_by_proxy(iteration) if start.proxy else ""
@@ -35,7 +36,9 @@ def findings(
         cost_nothing = failed and state.cost_source != "unknown" and not usage.tokens.total
         cause_was_said = (missed and not usage.unpriced_tokens) or tally.has_uncounted_traffic
         said_before = not (event.is_warning or warnings.is_first("zero_cost"))
-        yield event._replace(message="") if cost_nothing or cause_was_said or said_before else event
+        if cost_nothing or cause_was_said or said_before:
+            event = event._replace(message="")  # It goes on the span, and is not logged.
+        yield event
     elif usage.unpriced_tokens and (limits.dollar_cap or tally.metered_by):
         warnings.once(explain.floor(explain.unpriced(state.models)))
     elif tally.unseen:
@@ -43,12 +46,14 @@ def findings(
     if mismatch := tally.mismatch():
         yield announcements.cost_mismatch(state, *mismatch, report_counts=not tally.is_proxied)
     if limits.max_tokens or limits.max_turns or limits.max_tool_calls:
-        for meter in _blind_meters(iteration, limits):
-            warnings.once(f"{meter} cannot count an iteration that does not report it")
+        for limit in _unreported_limits(iteration, limits):
+            warnings.once(f"{limit} cannot count an iteration that does not report it")
 
 
 def zero_cost(iteration: LiveIteration) -> Announcement:
-    state, usage, is_warning = iteration.state, iteration.state.usage, True
+    """Return the event for an iteration that reported no cost, with what the cap counts of it."""
+    state, usage = iteration.state, iteration.state.usage
+    is_warning = True
     if usage.unpriced_tokens:
         cause = explain.unpriced(state.models)
         advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {cause}"
@@ -68,7 +73,7 @@ def zero_cost(iteration: LiveIteration) -> Announcement:
 
 
 def _missed_by_proxy(iteration: LiveIteration) -> str:
-    """A warning, if the agent may have used a model host that the proxy does not read."""
+    """Return a warning if the agent may have used a host that the proxy does not read, or ""."""
     tally, usage = iteration.tally, iteration.state.usage
     if tally.has_uncounted_traffic or (tally.cost_source == "reported" and not usage.tokens.total):
         return ""  # The cause has been said, or the program states its cost and may call no model.
@@ -88,8 +93,8 @@ def _missed_by_proxy(iteration: LiveIteration) -> str:
     return f"{finding}. If it uses another model host, name that with --proxy-host"
 
 
-def _blind_meters(iteration: LiveIteration, limits: Limits) -> list[str]:
-    """The limits that are set, but of which the iteration said nothing."""
+def _unreported_limits(iteration: LiveIteration, limits: Limits) -> list[str]:
+    """Return the names of the limits that are set, but of which the iteration said nothing."""
     usage = iteration.state.usage
     # No tool calls is a true answer only from output that shows each request.
     saw_requests = iteration.tools_reported or (iteration.stream and usage.requests)
@@ -102,6 +107,7 @@ def _blind_meters(iteration: LiveIteration, limits: Limits) -> list[str]:
 
 
 def _how_to_report(iteration: LiveIteration) -> str:
+    """Return advice on how to make an iteration that showed no usage report it."""
     stream = iteration.stream
     if stream is None:
         return "Call iteration.record() with cost_usd=, a response or token counts"
