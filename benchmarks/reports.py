@@ -16,8 +16,7 @@ from fullsend_otel import Run
 from fullsend_otel._budgets import migrations, schema
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
-from fullsend_otel._stores.metrics import Metrics, timestamp
-from fullsend_otel._stores.run_rows import rows_of
+from fullsend_otel._stores.run_record import Metrics, rows_of, timestamp
 
 from measure import COMMAND, interleaved, peak_megabytes, process, python, row
 from support.postgres import Postgres

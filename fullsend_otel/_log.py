@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fullsend_otel._core.text import one_line
 
 if TYPE_CHECKING:
-    from fullsend_otel._core.announcements import Announcement
+    from fullsend_otel._core.run_events import Announcement
 
 
 def _disarm(record: logging.LogRecord) -> bool:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from fullsend_otel._apis.base import ModelApi, UnitCounts
-from fullsend_otel._apis.listed_usage import extract
-from fullsend_otel._apis.reply import Reply
-from fullsend_otel._apis.request import (
+from fullsend_otel._apis.base import (
     TOOL_PROMPT_TOKENS,
     Counting,
+    ModelApi,
     ModelRequest,
+    Reply,
     ServerTool,
+    UnitCounts,
+    extract,
     since_last_reply,
 )
+from fullsend_otel._core.explain import NOTE
 from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
 from fullsend_otel._core.usage import Request, Tokens
-from fullsend_otel._core.wrap_up import NOTE
 
 _COUNT_KEYS = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
 _CLAUDE_CODE_CHECKSUM = r"x-anthropic-billing-header.{0,500}cch=(?!0+\b)\w"

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fullsend_otel._apis.anthropic import Messages, read_messages_request
-from fullsend_otel._apis.base import ModelApi, UnitCounts
-from fullsend_otel._apis.listed_usage import extract
-from fullsend_otel._apis.openai_chat import ChatCompletions
-from fullsend_otel._apis.reply import Reply
-from fullsend_otel._apis.request import (
+from fullsend_otel._apis.base import (
     TOOL_PROMPT_TOKENS,
+    ModelApi,
     ModelRequest,
+    Reply,
     ServerTool,
+    UnitCounts,
+    extract,
     since_last_reply,
 )
+from fullsend_otel._apis.openai import ChatCompletions
+from fullsend_otel._core.explain import NOTE
 from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
-from fullsend_otel._core.wrap_up import NOTE
 
 _TIER_HEADER = "x-amzn-bedrock-service-tier"
 _SYSTEM_TOOL = ServerTool(tokens=8000, uses=3)

@@ -1,23 +1,174 @@
-"""Finds the API of a request by its path, and reads a reply's usage by its shape."""
+"""Finds a request's provider and API by its host and path, and a reply's usage by its shape."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from fullsend_otel._apis import anthropic, bedrock, gemini, openai_chat, openai_responses
-from fullsend_otel._apis.base import ModelApi
-from fullsend_otel._apis.gemini_interactions import Interactions
-from fullsend_otel._apis.other import OtherEndpoint
-from fullsend_otel._apis.reply import Reply
-from fullsend_otel._core.fields import Json, count, label, money, table
+from fullsend_otel._apis import anthropic, bedrock, gemini
+from fullsend_otel._apis.base import (
+    TOOL_PROMPT_TOKENS,
+    ModelApi,
+    ModelRequest,
+    Reply,
+    UnitCounts,
+    extract,
+    tier_name,
+)
+from fullsend_otel._apis.gemini import Interactions
+from fullsend_otel._apis.openai import ChatCompletions, Compaction, Embeddings, Responses
+from fullsend_otel._core.fields import Json, count, label, money, table, tables
 from fullsend_otel._core.usage import STANDARD, Billing, Request, Tokens
+
+# --------------------------------------------------------------------------------------------------
+# The hosts that serve model APIs, and the requests to them that are free.
+
+# The providers of genai-prices whose hosts serve little else, and some gateways. Its own patterns
+# take too long to load before an agent starts, and a certificate needs plain names.
+PROVIDERS = (
+    *("api.anthropic.com", "claude.googleapis.com", "api.openai.com", "chatgpt.com"),
+    *("generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com", "openrouter.ai"),
+    *("api.openrouter.ai", "api.x.ai", "api.mistral.ai", "codestral.mistral.ai", "api.groq.com"),
+    *("api.deepseek.com", "api.arcee.ai", "api.avian.io", "inference.baseten.co", "api.meta.ai"),
+    *("api.cerebras.ai", "api.cohere.ai", "api.cohere.com", "api.doubleword.ai", "api.z.ai"),
+    *("api.fireworks.ai", "router.huggingface.co", "api.minimax.io", "api.minimax.com"),
+    *("api.minimaxi.com", "api.moonshot.ai", "api.moonshot.cn", "api.kimi.com", "api.novita.ai"),
+    *("oai.endpoints.kepler.ai.cloud.ovh.net", "api.perplexity.ai", "api.quicksilverpro.io"),
+    *("api.together.xyz", "api.together.ai", "api.typesafe.ai", "api.voyageai.com"),
+    *("open.bigmodel.cn", "api.portkey.ai", "ai-gateway.vercel.sh", "gateway.ai.cloudflare.com"),
+    *("opencode.ai", "models.github.ai", "api.deepinfra.com", "api.sambanova.ai"),
+)
+# Hosts that are named by region or by customer. A certificate can only be limited to their domain.
+FAMILIES = {
+    "api.openai.com": r"[a-z0-9-]+",
+    "api.x.ai": r"[a-z0-9-]+",
+    "githubcopilot.com": r"api(\.[a-z-]+)?",
+    "googleapis.com": r"([a-z0-9-]+-)?aiplatform(\.[a-z]+\.rep)?",
+    "amazonaws.com": r"bedrock(-agent)?-runtime(-fips)?\.[a-z0-9-]+",
+    "api.aws": r"(bedrock-(mantle|runtime)(-fips)?|aws-external-anthropic)\.[a-z0-9-]+",
+    "openai.azure.com": r"[a-z0-9-]+",
+    "services.ai.azure.com": r"[a-z0-9-]+",
+    "cognitiveservices.azure.com": r"[a-z0-9-]+",
+}
+BASE_URL_VARIABLE = (
+    r"((ANTHROPIC|OPENAI|GEMINI|GOOGLE_(GEMINI|VERTEX)|OPENROUTER|AZURE_(OPENAI|AI)|LITELLM_PROXY)"
+    r"(_\w+)?|AZURE|MISTRAL|GROQ|XAI|DEEPSEEK|TOGETHER|CEREBRAS|FIREWORKS|COHERE)_(BASE_URL|API_BASE)"
+    r"|AZURE_OPENAI_ENDPOINT|CODE_ASSIST_ENDPOINT|AWS_ENDPOINT_URL_BEDROCK_(\w*RUNTIME|MANTLE)"
+)
+# The variables that hold a key for each host.
+_KEYS = {
+    "api.anthropic.com": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+    "api.openai.com": ("OPENAI_API_KEY", "CODEX_API_KEY"),
+    "generativelanguage.googleapis.com": ("GEMINI_API_KEY", "GOOGLE_GENERATIVE_AI_API_KEY"),
+    "openrouter.ai": ("OPENROUTER_API_KEY",),
+    "api.x.ai": ("XAI_API_KEY",),
+    "api.mistral.ai": ("MISTRAL_API_KEY",),
+    "api.groq.com": ("GROQ_API_KEY",),
+    "api.deepseek.com": ("DEEPSEEK_API_KEY",),
+    "api.cerebras.ai": ("CEREBRAS_API_KEY",),
+    "api.cohere.com": ("COHERE_API_KEY", "CO_API_KEY"),
+    "api.fireworks.ai": ("FIREWORKS_API_KEY",),
+    "api.moonshot.ai": ("MOONSHOT_API_KEY",),
+    "api.perplexity.ai": ("PERPLEXITY_API_KEY",),
+    "api.together.xyz": ("TOGETHER_API_KEY",),
+    "ai-gateway.vercel.sh": ("AI_GATEWAY_API_KEY",),
+}
+_BEDROCK_KEYS = ("AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_USE_BEDROCK")
+# Token counts, logins, telemetry, uploads and the like, whatever they carry. Only a path's start
+# and end count, as users name the projects and deployments between them.
+_FREE = (
+    r"(?i)[/:](count[_-]?tokens(:rawPredict)?|input_tokens|computeTokens|(de)?tokenize|cancel|mcp"
+    r"|moderations|policy|token|login|ingest|traces|logs|metrics|feedback|files|file_batches"
+    r"|threads/\w+/messages|(assistants|agents)(/\w+_\w+)?|analytics-events/events)$"
+    r"|^(/api|/v\d\w*)?/(oauth2?|event_logging|telemetry|uploads?|skills)(/|$)"
+)
+# An agent's own services, and places that only store. They cost money if they name a model.
+_FREE_WITHOUT_A_MODEL = (
+    r"^/(api|backend-api)/(?!v\d|paas/)|/v1internal:"
+    r"|/(conversations|threads|environments|vaults|vector_stores)(/[\w-]+(/items)?)?$"
+)
+
+
+def is_a_providers(host: str) -> bool:
+    """Return whether `host` belongs to a known model provider or gateway."""
+    return host in PROVIDERS or any(
+        host.endswith(f".{domain}") and re.fullmatch(pattern, host.removesuffix(f".{domain}"))
+        for domain, pattern in FAMILIES.items()
+    )
+
+
+def hosts_with_a_key(env: Mapping[str, str]) -> list[str]:
+    """Return the providers' hosts for which the environment has a key."""
+    hosts = [host for host, names in _KEYS.items() if any(map(env.get, names))]
+    region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION")
+    if region and any(map(env.get, _BEDROCK_KEYS)):
+        hosts.append(f"bedrock-runtime.{region}.amazonaws.com")
+    return hosts
+
+
+def is_free(path: str) -> bool:
+    """Return whether a request to this path of a model host is free, whatever it carries."""
+    return bool(re.search(_FREE, path))
+
+
+def is_free_without_a_model(path: str) -> bool:
+    """Return whether a request to this path is free as long as it names no model."""
+    return bool(re.search(_FREE_WITHOUT_A_MODEL, path)) and not path.endswith("/runs")
+
+
+# --------------------------------------------------------------------------------------------------
+# Any other endpoint: its request is never edited, and its reply is searched for usage.
+
+
+class OtherEndpoint(ModelApi):
+    """The fallback for any endpoint that no other API knows. It tries each format on the reply."""
+
+    # The paths that are known to cost money, on whatever host.
+    path = (
+        r"/(v\d\w*|openai)/(.*/)?(messages/batches|images/\w+|audio/\w+|videos|ocr|rerank|embed)$"
+        r"|/(publishers/\w+|v1beta)/models/(?P<model>[^/]+):(predict\w*|batch\w+)$"
+    )
+
+    def __init__(self, formats: Sequence[ModelApi]) -> None:
+        self._formats = formats
+
+    def read_request(self, request: ModelRequest) -> None:
+        request.unknown = request.sealed = True
+        request.read_limits(("max_tokens",), ("max_output_tokens",), may_add=False)
+        request.added_input = TOOL_PROMPT_TOKENS if request.json.get("tools") else 0
+
+    def read_event(self, event: Json, reply: Reply) -> None:
+        for api in self._formats:
+            api.read_event(event, reply)
+        delta = table(event.get("delta"))
+        reply.stop(delta.get("finish_reason") or event.get("done"))
+        usage = table(event.get("meta") or delta.get("usage"))
+        if "billed_units" in usage:  # Cohere
+            reply.take(event, usage)
+        elif "eval_count" in event:  # Ollama
+            prompt, output = count(event.get("prompt_eval_count")), count(event["eval_count"])
+            reply.take(event, {"prompt_tokens": prompt, "completion_tokens": output})
+
+    def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
+        if "billed_units" in usage:
+            return extract(usage, "cohere", "default", "embeddings")
+        if "input_token_details" in usage:  # OpenAI's audio
+            return extract(usage, "openai", "realtime")
+        details = table(usage.get("input_tokens_details"))
+        if "image_tokens" in details and "cached_tokens" not in details:
+            return extract(usage, "openai", "images") or None
+        return None
+
+
+# --------------------------------------------------------------------------------------------------
+# Finds the API of a request by its path, and reads a reply's usage by its shape.
 
 # One for each format of reply. Where a usage has the keys of two, the first counts.
 _FORMATS = (
-    openai_chat.ChatCompletions(),
-    openai_responses.Responses(),
+    ChatCompletions(),
+    Responses(),
     anthropic.Messages(),
     bedrock.Converse(),
     gemini.GenerateContent(),
@@ -26,8 +177,8 @@ _FORMATS = (
 OTHER = OtherEndpoint(_FORMATS)
 APIS = (
     *_FORMATS,
-    openai_chat.Embeddings(),
-    openai_responses.Compaction(),
+    Embeddings(),
+    Compaction(),
     anthropic.MessagesOnVertex(),
     bedrock.InvokeModel(),
     gemini.CodeAssist(),
@@ -88,7 +239,7 @@ def requests_of(reply: Reply, base_url: str = "") -> list[Request]:
 
 def billing_of(tier: str, usage: Json) -> Billing:
     """Return the service tier and speed at which a reply's usage is priced."""
-    tier = gemini.tier_name(tier or usage.get("service_tier"))
+    tier = tier_name(tier or usage.get("service_tier"))
     billing = Billing(service_tier=tier, speed=label(usage.get("speed")))
     return STANDARD if billing == STANDARD else billing
 
@@ -105,3 +256,68 @@ def stated_cost(usage: Json) -> float | None:
         return cost
     upstream = money(table(usage.get("cost_details")).get("upstream_inference_cost"))
     return upstream + (cost or 0.0) if upstream else None
+
+
+# --------------------------------------------------------------------------------------------------
+# Reads the usage in a whole response that a caller gives to `record()`.
+
+_TAKES = (
+    "record() takes a response of Anthropic, OpenAI, Gemini or Bedrock Converse, or a LangChain "
+    "message"
+)
+_ONE_HOUR = "ephemeral_1h_input_tokens"
+
+
+def read_response(response: object) -> tuple[list[Request], int]:
+    """Return the requests in what `record()` was given, and how many tool calls they ask for."""
+    if dump := getattr(response, "model_dump", None):
+        response = dump(warnings=False, by_alias=True)
+    if not isinstance(response, Mapping):
+        raise TypeError(f"{_TAKES}, not {type(response).__name__}; give a cost as cost_usd=")
+    if "total_cost_usd" in response:
+        raise ValueError("this is an agent's event and no API response; pass it to feed()")
+    body = dict(response)
+    reply = Reply()
+    OTHER.read_event(body, reply)
+    if "input_tokens" in table(body.get("usage_metadata")):
+        return [_langchain_request(body)], len(tables(body.get("tool_calls"))) or reply.tool_calls
+    if requests := requests_of(reply):
+        return requests, reply.tool_calls
+    raise ValueError(
+        f"the response has no usage that can be read. {_TAKES}. Of a stream, record the final "
+        'message, or the last chunk under stream_options={"include_usage": True}'
+    )
+
+
+def _langchain_request(message: Json) -> Request:
+    usage, about = table(message.get("usage_metadata")), table(message.get("response_metadata"))
+    read, written = (table(usage.get(f"{side}_token_details")) for side in ("input", "output"))
+
+    def summed(details: Json, *endings: str) -> int:
+        # A service tier's name can come first, as in priority_cache_read.
+        return sum(count(value) for key, value in details.items() if key.endswith(endings))
+
+    prompt = count(usage.get("input_tokens"))
+    tokens = Tokens.from_prompt(
+        prompt=prompt,
+        output=max(count(usage.get("output_tokens")), count(usage.get("total_tokens")) - prompt),
+        cache_read=summed(read, "cache_read"),
+        cache_write=max(summed(read, "cache_creation"), summed(read, "5m_input_tokens", _ONE_HOUR)),
+        reasoning=summed(written, "reasoning"),
+    )
+    raw = table(about.get("usage") or about.get("token_usage"))
+    # LangChain keeps the provider's own usage, and the items of a Responses reply as its content.
+    reply = Reply()
+    OTHER.read_event({"usage": raw, "output": message.get("content")}, reply)
+    requests = requests_of(reply)
+    details = dict(requests[0].details) if requests else {}
+    details |= reply.fees | {"input_audio_tokens": summed(read, "audio")}
+    details |= {"output_audio_tokens": summed(written, "audio")}
+    return Request(
+        label(about.get("model_name") or about.get("model")),
+        replace(tokens, cache_write_1h=summed(read, _ONE_HOUR)),
+        cost_usd=stated_cost(raw),
+        id=label(about.get("id") or message.get("id")),
+        billing=billing_of(label(about.get("service_tier")), raw),
+        details={unit: n for unit, n in details.items() if n},
+    )

@@ -13,7 +13,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._stores.locations import state_dir
+from fullsend_otel._stores.files import state_dir
 from fullsend_otel._stores.sqlite import create_private
 from fullsend_otel._waiting import BackgroundCall, wait
 

@@ -1,19 +1,16 @@
-"""What runs have reserved and spent of the shared budgets.
-
-Each account keeps its own totals, so that admitting a run reads no history. Every function is safe
-to repeat, unless it says otherwise, because the answer to a commit can be lost.
+"""What runs have reserved and spent of the shared budgets, and the stop requests and freezes on
+them.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from fullsend_otel._budgets import orders
 from fullsend_otel._budgets.migrations import carry_over, migrate
 from fullsend_otel._budgets.schema import (
     KEPT,
@@ -24,6 +21,7 @@ from fullsend_otel._budgets.schema import (
     holds,
     insert,
     milliseconds,
+    orders,
     unstarted,
 )
 from fullsend_otel._core.shared_budget import (
@@ -34,8 +32,92 @@ from fullsend_otel._core.shared_budget import (
     Grant,
     Spend,
     decide,
+    digest,
     least_left,
 )
+from fullsend_otel._core.stop import Order
+
+# --------------------------------------------------------------------------------------------------
+# Keeps stop requests and freezes in the store. Every function is safe to repeat.
+
+
+def add_order(
+    db: sa.Connection, targets: Sequence[str], scope: Mapping[str, str], order: Order
+) -> None:
+    """Store a stop request or a freeze for each target, which is a run's id or a budget's.
+
+    An empty `scope` freezes the whole budget.
+    """
+    given_at = milliseconds(order.given_at.timestamp())
+    row = insert(db, orders).values(
+        scope=json.dumps(scope, sort_keys=True),
+        frozen=order.frozen,
+        person=order.person,
+        given_at=given_at,
+        reason=order.reason,
+    )
+    for target in targets:
+        key = digest([target, scope, order.person, given_at])
+        db.execute(row.values(id=key, target=target).on_conflict_do_nothing())
+
+
+def lift_freeze(db: sa.Connection, target: str, scope: Mapping[str, str], order: Order) -> bool:
+    """Lift the freeze that has exactly this scope, and return whether there was one."""
+    now = milliseconds(order.given_at.timestamp())
+    frozen = orders.update().where(
+        orders.c.target == target,
+        orders.c.scope == json.dumps(scope, sort_keys=True),
+        sa.func.coalesce(orders.c.lifted_at, now) == now,
+    )
+    lifting = frozen.values(lifted_by=order.person, lifted_at=now, lifted_reason=order.reason)
+    return bool(db.execute(lifting).rowcount)
+
+
+def order_for_run(db: sa.Connection, run_id: str, accounts: Sequence[Account]) -> Order | None:
+    """Return the request to stop this run, or else a freeze of one of its accounts, if any.
+
+    It takes one short query, as every live run asks every few seconds.
+    """
+    rows = _in_force(db, [run_id, *(account.budget.id for account in accounts)])
+    found = [_order(row) for row in rows if row.target == run_id]
+    found += filter(None, (_freeze_of(account, rows) for account in accounts))
+    return found[0] if found else None
+
+
+def freezes_of(db: sa.Connection, accounts: Sequence[Account]) -> list[Order | None]:
+    """Return, for each account in turn, the freeze that covers it or None."""
+    rows = _in_force(db, list({account.budget.id for account in accounts}))
+    return [_freeze_of(account, rows) for account in accounts]
+
+
+def frozen_scopes(db: sa.Connection, budget_id: str) -> list[dict[str, str]]:
+    """Return the scope of each freeze that is in force on a budget."""
+    return [json.loads(row.scope) for row in _in_force(db, [budget_id])]
+
+
+def _in_force(db: sa.Connection, targets: list[str]) -> Sequence[sa.Row[Any]]:
+    query = orders.select().where(orders.c.target.in_(targets), orders.c.lifted_at.is_(None))
+    return db.execute(query.order_by(orders.c.given_at)).all()
+
+
+def _freeze_of(account: Account, rows: Sequence[sa.Row[Any]]) -> Order | None:
+    for row in rows:
+        scope = json.loads(row.scope)
+        if row.target == account.budget.id and scope.items() <= account.scope.items():
+            return _order(row)
+    return None
+
+
+def _order(row: sa.Row[Any]) -> Order:
+    given_at = datetime.fromtimestamp(row.given_at / 1000, UTC)
+    return Order(person=row.person, given_at=given_at, reason=row.reason, frozen=row.frozen)
+
+
+# --------------------------------------------------------------------------------------------------
+# What runs have reserved and spent of the shared budgets.
+#
+# Each account keeps its own totals, so that admitting a run reads no history. Every function is
+# safe to repeat, unless it says otherwise, because the answer to a commit can be lost.
 
 
 class RunAccounts:
@@ -218,7 +300,7 @@ def window_balances(db: sa.Connection, budget: Budget, at: float, now: float) ->
     migrate(db)
     query = sa.select(accounts.c.scope).where(accounts.c.period == budget.period(at))
     scopes = [json.loads(scope) for scope in db.scalars(query.order_by(accounts.c.id))]
-    named = [each.scope for each in budget.overrides] + orders.frozen_scopes(db, budget.id)
+    named = [each.scope for each in budget.overrides] + frozen_scopes(db, budget.id)
     scopes += [scope for scope in named if scope.keys() == set(budget.per)]
     found = {account.id: account for account in (Account.of(budget, each, at) for each in scopes)}
     balances = _balances(db, list(found.values()) or [Account.of(budget, {}, at)], now)
@@ -279,7 +361,7 @@ def _balances(db: sa.Connection, wanted: Sequence[Account], now: float) -> list[
                 reason=row.reason,
             )
             balance.grants.append(grant)
-    for account, freeze in zip(wanted, orders.freezes_of(db, wanted), strict=True):
+    for account, freeze in zip(wanted, freezes_of(db, wanted), strict=True):
         found[account.id].frozen = freeze
     return list(found.values())
 

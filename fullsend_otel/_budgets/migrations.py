@@ -12,9 +12,9 @@ import sqlalchemy as sa
 
 from fullsend_otel._budgets.database import StoreError
 from fullsend_otel._budgets.schema import KEPT, LAPSED, RELEASED
-from fullsend_otel._config.price_list import provider_of
+from fullsend_otel._config.prices import provider_of
 from fullsend_otel._core.shared_budget import NANO, WINDOWS, Budget
-from fullsend_otel._stores.metrics import timestamp
+from fullsend_otel._stores.run_record import timestamp
 
 _MIGRATION_LOCK = 0x66756C6C
 _BEFORE_ANY_STORE = datetime(2025, 1, 1, tzinfo=UTC).timestamp()

@@ -1,11 +1,14 @@
-"""A run's share of the shared budgets: reserved before it starts, and booked as it goes."""
+"""A run's share of the shared budgets: reserved before it starts, and booked as it goes or later by
+`send`.
+"""
 
 from __future__ import annotations
 
 import os
+import shlex
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,15 +16,14 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fullsend_otel._budgets import orders, summaries, words
-from fullsend_otel._budgets.booking import Booking, database_for, end_lease, read_booking, spend_of
 from fullsend_otel._budgets.database import Database, StoreError, UncertainCommit
-from fullsend_otel._budgets.ledger import RunAccounts
-from fullsend_otel._budgets.schema import RELEASED, milliseconds
-from fullsend_otel._budgets.shared import SharedBudgets
+from fullsend_otel._budgets.ledger import RunAccounts, order_for_run
+from fullsend_otel._budgets.schema import LAPSED, RELEASED, milliseconds
+from fullsend_otel._budgets.shared import SharedBudgets, save_summary
 from fullsend_otel._config import ci
 from fullsend_otel._config.budgets import BudgetsFile
-from fullsend_otel._core.announcements import Announcement
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.run_events import Announcement
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
@@ -36,8 +38,175 @@ from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.stop import Order
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._stores.metrics import Metrics, checked
+from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
+from fullsend_otel._stores.run_record import Metrics, checked
 from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
+
+# --------------------------------------------------------------------------------------------------
+# What a run says of its shared budgets, to people and on spans.
+
+NEW_STORE_IN_CI = (
+    "this CI job starts a new, empty budget store. If its runner is thrown away afterwards, the "
+    "shared budgets limit only this job; set FULLSEND_OTEL_STORE to a PostgreSQL database"
+)
+
+
+def refusal_text(balance: Balance) -> str:
+    """Return the message that says why this account refuses a run."""
+    if balance.frozen:
+        return f"not started, because {balance.frozen}"
+    cause = " while other runs hold their reservations" if balance.only_reserved else ""
+    return f"shared budget {balance.account} has nothing left{cause}: {balance}"
+
+
+def budget_advice(balances: Sequence[Balance], wanted: int, path: Path) -> str:
+    """Return what to do about a run that these accounts refused, or gave less than it `wanted`."""
+    first = balances[0]
+    if first.frozen:
+        return f"ask {first.frozen.person} whether the freeze can be lifted"
+    if first.reserved and not replace(first, reserved=0).exhausted:
+        retry = "run again when the other runs have ended"
+        if first.exhausted:
+            return f"{retry}, or let runs wait longer with wait_seconds in {path}"
+        return retry
+    flag = f"--budgets {shlex.quote(str(path))}"
+    commands = " && ".join(f"{balance.grant_command(wanted)} {flag}" for balance in balances)
+    resets = all(balance.account.resets_at for balance in balances)
+    waiting = "wait for the budget to reset, or " if resets else ""
+    return f"{waiting}have the budget's owner raise it: {commands}"
+
+
+def account_attributes(balance: Balance, reservation_id: str) -> dict[str, Scalar]:
+    """Return how full the account is, as attributes for a span or an event."""
+    account = balance.account
+    figures: dict[str, Scalar] = {
+        "account_id": account.id,
+        "per": ", ".join(account.pairs),
+        "spent_usd": balance.spent / NANO,
+        "max_cost_usd": (balance.max_nanos or 0) / NANO,
+        "runs": balance.runs,
+        "max_runs": balance.max_runs or 0,
+        "used_share": balance.used_share,
+        "resets_at": int(account.resets_at.timestamp()) if account.resets_at else 0,
+        "warning": balance.warned_by == reservation_id,
+    }
+    named = {f"shared_budget.{key}": value for key, value in figures.items()}
+    return {"shared_budget": account.budget.name, **named}
+
+
+# --------------------------------------------------------------------------------------------------
+# Books the spend of a run that ended before its store had all of it.
+
+
+class Booking(msgspec.Struct):
+    """Where a run's spend is to be booked: its store and its accounts.
+
+    It stays in the run directory, as booking.json, until the spend is booked in full. It holds no
+    password.
+    """
+
+    # The key of the run's holds in the store. Despite its JSON name, it may not be the run's id.
+    reservation_id: str = msgspec.field(name="run_id")
+    store: str
+    budgets_file: str
+    accounts: list[Account]
+    # The run has outlived an outer run, which has booked the first part of its spend.
+    took_over: bool = False
+    # Settings of the budgets file, for an inner run that outlives this one.
+    run_if_unreachable: bool = False
+    default_run_nanos: int = 0
+    lease_seconds: float = 120
+    format_version: int = 1
+
+    def part_of(self, run: Metrics) -> Metrics:
+        """Return the part of the run that is booked here, and not by an outer run."""
+        return run.own_part() if self.took_over else replace(run, after_outer_run=None)
+
+
+def read_booking(text: str) -> Booking:
+    """Parse the JSON of a booking, or raise `ValueError`."""
+    return msgspec.json.decode(text, type=Booking)
+
+
+def spend_of(run: Metrics) -> Spend:
+    """Return what the run has spent and left unconfirmed, in the ledger's nanodollars."""
+    return Spend(
+        nanos=nanos(run.spend_usd),
+        unconfirmed=nanos(run.unconfirmed_usd),
+        unknown_cost=run.cost_source == "unknown",
+    )
+
+
+def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
+    """Book an ended run's spend from its directory, and then remove its booking.json.
+
+    `unreachable` has the error of each store that has failed. Such a store is not tried again, and
+    one that fails here is added.
+    """
+    try:
+        booking = read_booking(directory.read(BOOKING))
+        run = booking.part_of(directory.read_metrics())
+    except ValueError:
+        raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
+    spend = spend_of(run)
+    killed = run.stop_reason == "killed"
+
+    def book(db: sa.Connection) -> None:
+        held = RunAccounts(db, booking.reservation_id, booking.accounts, time.time())
+        # The directory may be an old copy, so it can only add to what the store has.
+        if not killed or spend.nanos >= held.booked:
+            save_summary(db, run, LAPSED if killed else RELEASED)
+        total = replace(spend, nanos=max(spend.nanos, held.booked))
+        held.settle(nanos(run.reserved_usd), spend if killed else total, killed=killed)
+
+    database = database_for(booking)
+    if database.name in unreachable:
+        raise StoreError(unreachable[database.name])
+    try:
+        database.transact(book)
+    except StoreError as error:
+        unreachable[database.name] = str(error)
+        raise
+    directory.drop_booking()
+
+
+def end_lease(database: Database, booking: Booking, seconds: float, taken_over: int) -> None:
+    """Wait up to `seconds` for a run to release its reservation, and then end its lease.
+
+    `taken_over` is the nanodollars of its unconfirmed spend that another run books from here on.
+    They are released.
+    """
+    deadline = time.monotonic() + seconds
+
+    def has_ended(db: sa.Connection) -> bool:
+        held = RunAccounts(db, booking.reservation_id, booking.accounts, time.time())
+        if time.monotonic() > deadline:
+            held.lapse()
+        if taken_over and not held.is_live:
+            held.release_unconfirmed(taken_over)
+        return not held.is_live
+
+    while not database.transact(has_ended):
+        time.sleep(0.1)
+
+
+def database_for(booking: Booking) -> Database:
+    """Return the booking's store, with its password if that can be found.
+
+    The password is not in the run directory, so it is looked for where a new run would find it.
+    """
+    with suppress(ConfigError):
+        if (named := Database(os.environ.get("FULLSEND_OTEL_STORE", ""))).name == booking.store:
+            return named
+    for path in filter(None, (booking.budgets_file, os.environ.get("FULLSEND_OTEL_BUDGETS"))):
+        with suppress(ConfigError):
+            if (named := SharedBudgets(Path(path)).database).name == booking.store:
+                return named
+    return Database(booking.store)
+
+
+# --------------------------------------------------------------------------------------------------
+# A run's share of the shared budgets: reserved before it starts, and booked as it goes.
 
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
@@ -165,7 +334,7 @@ class Reservation:
         """
         self._want(run_id, cap_usd)
         if (ci.job_url() or os.getenv("CI")) and self._database.is_a_new_file:
-            log.warning(words.NEW_STORE_IN_CI)
+            log.warning(NEW_STORE_IN_CI)
         try:
             if self._scopes:
                 self._accept(self._wait_for_other_runs(self._ask_for_admission()))
@@ -259,7 +428,7 @@ class Reservation:
 
     def readings(self) -> list[dict[str, Scalar]]:
         """Return how full each of the run's accounts was when the store last answered."""
-        return [words.reading(balance, self._id) for balance in self._balances]
+        return [account_attributes(balance, self._id) for balance in self._balances]
 
     def close(self, hurried: bool, summarise: bool = True) -> str:
         """Book the total and release the rest. Return why that failed, or ""."""
@@ -275,7 +444,7 @@ class Reservation:
                 held.settle(self._granted, spend)
                 balances = held.claim_warnings()
             if summary and summarise:
-                summaries.save(db, summary, RELEASED)
+                save_summary(db, summary, RELEASED)
             return balances
 
         try:
@@ -370,7 +539,7 @@ class Reservation:
         self._balances = [tightest]
         self._advise(tightest, *decision.also_refusing)
         if not decision.admitted:
-            self.refusal = words.refusal(tightest)
+            self.refusal = refusal_text(tightest)
         elif self._granted < self._wanted:
             log.warning(
                 f"this run is held to {dollars(self._granted / NANO)}, all that is left of shared "
@@ -380,7 +549,7 @@ class Reservation:
     def _advise(self, tightest: Balance, *others: Balance) -> None:
         self.budget_name = tightest.account.budget.name
         if self._granted < self._wanted or tightest.exhausted:
-            self.advice = words.advice([tightest, *others], self._wanted, self._file.path)
+            self.advice = budget_advice([tightest, *others], self._wanted, self._file.path)
 
     def _keep_booking(self) -> None:
         lease = self._file.lease_seconds
@@ -402,7 +571,7 @@ class Reservation:
 
     def _ask_for_orders(self, db: sa.Connection) -> None:
         self._asked_for_orders_at = time.monotonic()
-        self.order = self.order or orders.for_run(db, self._run_id, self._accounts)
+        self.order = self.order or order_for_run(db, self._run_id, self._accounts)
 
     def _try_to_renew(self) -> None:
         started = time.time()
@@ -439,7 +608,7 @@ class Reservation:
             held = self._held(db)
             granted = held.renew(self._granted, spend, lease)
             if summary:
-                summaries.save(db, summary, milliseconds(time.time() + lease))
+                save_summary(db, summary, milliseconds(time.time() + lease))
             self._ask_for_orders(db)
             return granted, held.claim_warnings()
 
@@ -467,7 +636,7 @@ class Reservation:
                 self._events[balance.account.id] = Announcement(
                     "shared_budget_warning",
                     f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
-                    words.reading(balance, self._id),
+                    account_attributes(balance, self._id),
                 )
 
     def _figures(self) -> tuple[Spend, Metrics | None]:

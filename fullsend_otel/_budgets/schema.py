@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from fullsend_otel._stores.run_rows import LabelRow, ModelRow, RunRow
+from fullsend_otel._stores.run_record import LabelRow, ModelRow, RunRow
 
 # A `lease_until` is in Unix milliseconds, or else one of these.
 RELEASED = 0  # The run has ended, and nothing stays reserved for it.

@@ -1,4 +1,4 @@
-"""A budgets file together with its store."""
+"""A budgets file and its store as the commands see them, with each run's summary."""
 
 from __future__ import annotations
 
@@ -7,16 +7,56 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 import sqlalchemy as sa
 
-from fullsend_otel._budgets import ledger, migrations, orders, summaries
+from fullsend_otel._budgets import ledger, migrations, schema
 from fullsend_otel._budgets.database import Database
+from fullsend_otel._budgets.ledger import add_order, lift_freeze
+from fullsend_otel._budgets.schema import RELEASED, run_summaries
 from fullsend_otel._config.budgets import BudgetsFile, load_budgets
 from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant
 from fullsend_otel._core.stop import Order
-from fullsend_otel._stores.metrics import Metrics
+from fullsend_otel._stores.run_record import RUNNING, Metrics, rows_of
+
+# --------------------------------------------------------------------------------------------------
+# Keeps each run's summary in the store, so that any machine can report on the whole fleet.
+
+
+def save_summary(db: sa.Connection, run: Metrics, lease_until: int) -> None:
+    """Insert or replace the run's summary, unless the store has its final one."""
+    row, models, labels = rows_of(run)
+    values = _storable(row) | {"lease_until": lease_until}
+    upsert = schema.insert(db, run_summaries).values(values)
+    upsert = upsert.on_conflict_do_update(
+        index_elements=["run_id"], set_=values, where=run_summaries.c.lease_until != RELEASED
+    )
+    if db.execute(upsert.execution_options(preserve_rowcount=True)).rowcount:
+        for table, rows in ((schema.run_models, models), (schema.run_labels, labels)):
+            db.execute(table.delete().where(table.c.run_id == run.run_id))
+            if rows:
+                db.execute(table.insert(), list(map(_storable, rows)))
+
+
+def live_summaries(db: sa.Connection, now: float) -> list[Metrics]:
+    """Return the summaries of the runs that are still going and whose leases have not lapsed."""
+    leased = run_summaries.c.lease_until > schema.milliseconds(now)
+    query = sa.select(run_summaries.c.summary).where(leased, run_summaries.c.outcome == RUNNING)
+    return [msgspec.json.decode(summary, type=Metrics) for summary in db.scalars(query)]
+
+
+def _storable(row: Any) -> dict[str, Any]:
+    """Return the row's fields with each NUL replaced, as PostgreSQL refuses it in text."""
+    return {
+        name: value.replace("\0", "\ufffd") if isinstance(value, str) else value
+        for name, value in row._asdict().items()
+    }
+
+
+# --------------------------------------------------------------------------------------------------
+# A budgets file together with its store.
 
 T = TypeVar("T")
 
@@ -49,19 +89,19 @@ class SharedBudgets:
 
     def live_runs(self) -> list[Metrics]:
         """Return the latest summary of each run that is still going, on any machine."""
-        return self._migrated(lambda db: summaries.live(db, time.time()))
+        return self._migrated(lambda db: live_summaries(db, time.time()))
 
     def stop(self, run_ids: Sequence[str], order: Order) -> None:
         """Ask these runs to stop. Each finds the request when it next calls the store."""
-        self._migrated(lambda db: orders.add(db, run_ids, {}, order))
+        self._migrated(lambda db: add_order(db, run_ids, {}, order))
 
     def freeze(self, budget: Budget, scope: Mapping[str, str], order: Order) -> None:
         """Stop and refuse the runs of each account that matches `scope`. Empty matches all."""
-        self._migrated(lambda db: orders.add(db, [budget.id], scope, order))
+        self._migrated(lambda db: add_order(db, [budget.id], scope, order))
 
     def lift(self, budget: Budget, scope: Mapping[str, str], order: Order) -> bool:
         """Lift the freeze that has exactly this scope, and return whether there was one."""
-        return self._migrated(lambda db: orders.lift(db, budget.id, scope, order))
+        return self._migrated(lambda db: lift_freeze(db, budget.id, scope, order))
 
     def _migrated(self, work: Callable[[sa.Connection], T]) -> T:
         def migrate_first(db: sa.Connection) -> T:

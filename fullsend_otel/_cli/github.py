@@ -11,8 +11,8 @@ import click
 
 from fullsend_otel._core.text import dollars, printable
 from fullsend_otel._log import log
-from fullsend_otel._reports import markdown, words
-from fullsend_otel._reports.outline import Section
+from fullsend_otel._reports import words
+from fullsend_otel._reports.outline import Section, markdown_bullets, markdown_table
 from fullsend_otel._run.result import RunResult
 from fullsend_otel._stores.files import append_lines
 
@@ -68,7 +68,7 @@ class GitHubStep(logging.Handler):
         section = Section(
             title=f"{name}: {result.outcome}", columns=list(figures), rows=[list(figures.values())]
         )
-        return f"\n{markdown.table(section)}\n{markdown.bullets(notes)}\n"
+        return f"\n{markdown_table(section)}\n{markdown_bullets(notes)}\n"
 
 
 def _outputs(result: RunResult) -> str:

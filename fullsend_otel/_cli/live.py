@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fullsend_otel._reports.runs import load
-from fullsend_otel._stores import live_runs
-from fullsend_otel._stores.metrics import RUNNING, Metrics
+from fullsend_otel._reports.loading import load
+from fullsend_otel._stores.run_directory import live_directories
+from fullsend_otel._stores.run_record import RUNNING, Metrics
 
 
 def on_this_machine() -> list[tuple[Metrics, Path]]:
     """Return the metrics and the directory of each run that is going on here."""
-    runs = filter(None, map(load, live_runs.find()))
+    runs = filter(None, map(load, live_directories()))
     return [(run.summary, run.directory.path) for run in runs if run.summary.outcome == RUNNING]
 
 

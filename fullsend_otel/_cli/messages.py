@@ -1,17 +1,26 @@
-"""The command's own messages, which go to stderr as single lines that are safe to print."""
+"""What the commands write: messages and progress to stderr, and results to stdout or a file."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from io import BytesIO
+from pathlib import Path
+from typing import IO, TypeVar
 
 import click
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.text import one_line, printable
 from fullsend_otel._log import log
+
+# --------------------------------------------------------------------------------------------------
+# The command's own messages, which go to stderr as single lines that are safe to print.
 
 
 class _Lines(logging.Handler):
@@ -57,3 +66,47 @@ def require_a_person(command: str) -> None:
     """
     if os.environ.get("FULLSEND_RUN_DIR") or os.environ.get("FULLSEND_OTEL_PARENT"):
         raise ConfigError(f"{command} is for a person, and does not work inside a run")
+
+
+# --------------------------------------------------------------------------------------------------
+# Says that long work is going on, in lines that suit a terminal and a CI log alike.
+
+T = TypeVar("T")
+_SECONDS = 2.0
+
+
+def with_progress(items: Iterable[T], doing: str, total: int = 0) -> Iterator[T]:
+    """Yield `items`, and log every two seconds how many of them are done."""
+    done = 0
+    finished = threading.Event()
+
+    def log_progress() -> None:
+        while not finished.wait(_SECONDS):
+            log.info(f"{doing}: {done:,} " + (f"of {total:,}" if total else "so far"))
+
+    # A thread, as one item can be a gigabyte of output.
+    threading.Thread(target=log_progress, name="fullsend-progress", daemon=True).start()
+    try:
+        for item in items:
+            yield item
+            done += 1
+    finally:
+        finished.set()
+
+
+# --------------------------------------------------------------------------------------------------
+# Writes a command's result to a file or to stdout, in UTF-8 whatever the locale.
+
+
+def deliver(content: str | IO[bytes], path: Path | None = None) -> None:
+    """Write `content` to `path`, or else to stdout. Exit with 1 if that fails."""
+    source = BytesIO(content.encode(errors="replace")) if isinstance(content, str) else content
+    try:
+        with path.open("wb") if path else nullcontext(sys.stdout.buffer) as target:
+            shutil.copyfileobj(source, target)
+            target.flush()
+    except BrokenPipeError:
+        raise  # as after `| head`; click exits quietly
+    except OSError as error:
+        log.error(f"cannot write {path or 'stdout'}: {error.strerror}")
+        raise SystemExit(1) from None

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 
 from fullsend_otel._run.environment import child_environment
-from fullsend_otel._supervision.child import report_failed_start, shell_status
+from fullsend_otel._supervision.process import report_failed_start, shell_status
 
 
 def pass_through(argv: Sequence[str]) -> int:

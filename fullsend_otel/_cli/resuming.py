@@ -14,11 +14,9 @@ from fullsend_otel._log import log
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.result import RunResult
 from fullsend_otel._sources.stream import runtime_of_command
-from fullsend_otel._stores import stopped_command
-from fullsend_otel._stores.locations import default_output_dir
-from fullsend_otel._stores.stopped_command import StoppedCommand
-from fullsend_otel._supervision.loop import Agent
-from fullsend_otel._supervision.runner import Runner
+from fullsend_otel._stores.files import default_output_dir
+from fullsend_otel._stores.run_directory import StoppedCommand, save_command
+from fullsend_otel._supervision.supervisor import Agent, Runner
 
 _HEADROOM = 1.5
 
@@ -74,7 +72,7 @@ def leave_resumable(runner: Runner, flags: Sequence[str], argv: Sequence[str]) -
             session=session,
             store=store,
         )
-        stopped_command.save(run_dir, command)
+        save_command(run_dir, command)
     except OSError as error:
         log.warning(f"this run cannot be resumed, as its command was not saved: {error.strerror}")
         return ""

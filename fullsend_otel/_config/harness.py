@@ -1,20 +1,134 @@
-"""Reads a run's limits from a fullsend harness file and the bases that it inherits from."""
+"""Reads a run's limits from a fullsend harness, its local and remote bases, and fullsend's own
+configuration.
+"""
 
 from __future__ import annotations
 
 import difflib
+import hashlib
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-from fullsend_otel._config import document, fullsend_config
+from fullsend_otel._config import document
 from fullsend_otel._config.document import Field
-from fullsend_otel._config.remote_base import read_remote_base
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
+from fullsend_otel._waiting import BackgroundCall
+
+# --------------------------------------------------------------------------------------------------
+# Reads fullsend's own configuration: `config.yaml`, which overrides `config.base.yaml`.
+
+CONFIG_FILES = ("config.base.yaml", "config.yaml")
+
+
+def harness_source(root: Path, agent: str) -> str:
+    """Return the path or URL that is given for an agent's harness, or "" for a stock agent."""
+    source = ""
+    for entry in (entry for layer in _layers(root) for entry in layer["agents"].items()):
+        try:
+            name, location = "", entry.text()
+        except ConfigError:
+            name, location = entry["name"].text(), entry["source"].text()
+        if (name or PurePath(location.partition("#")[0]).stem).lower() == agent.lower():
+            source = location or source  # An entry with no source only changes settings.
+    return source
+
+
+def allowed_prefixes(root: Path) -> list[str]:
+    """Return the URL prefixes from which a remote base may be fetched.
+
+    The layers' lists are joined, but an empty list cancels those of the layers below it.
+    """
+    prefixes: list[str] = []
+    for layer in _layers(root):
+        if listed := layer["allowed_remote_resources"]:
+            own = [entry.text() for entry in listed.items()]
+            prefixes = prefixes + own if own else []
+    return prefixes
+
+
+def _layers(root: Path) -> list[document.Field]:
+    return [document.load(root / name) for name in CONFIG_FILES if (root / name).exists()]
+
+
+# --------------------------------------------------------------------------------------------------
+# Reads a harness's `base` that is a URL: from upstream's cache, or else fetched if allowed.
+
+FETCH_SECONDS = 15
+
+
+def read_remote_base(reference: str, root: Path) -> document.Field:
+    """Return the document at an https URL, checked against the `#sha256=` pin that ends the URL.
+
+    `root` is the fullsend directory, which has the cache and the list of allowed prefixes.
+    """
+    url, _, pin = reference.partition("#")
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise ConfigError("it is not a valid URL") from None
+    shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    if parts.scheme != "https":
+        raise ConfigError(f"{shown} is not an https URL")
+    if not re.fullmatch("sha256=[0-9a-fA-F]{64}", pin):
+        raise ConfigError(f"{shown} must be pinned by #sha256= and 64 hex digits")
+    digest = pin.removeprefix("sha256=").lower()
+
+    cached = root / ".fullsend-cache/resources/sha256" / digest / "content"
+    if cached.is_file():
+        origin, content = str(cached), document.read_bytes(cached)
+    elif _allowed(url, root):
+        origin, content = shown, _fetch(url, shown)
+    else:
+        raise ConfigError(
+            f"{shown} is not in {root / '.fullsend-cache'}, and no prefix under "
+            f"allowed_remote_resources in {root / 'config.yaml'} permits fetching it"
+        )
+    if len(content) <= document.MAX_BYTES and hashlib.sha256(content).hexdigest() != digest:
+        raise ConfigError(f"{origin} does not match its sha256 pin")
+    return document.parse(content, shown)
+
+
+def _allowed(url: str, root: Path) -> bool:
+    path = unquote(unquote(urlsplit(url).path))
+    if ".." in re.split(r"[/\\]", path) or "\\" in url:
+        return False
+    prefixes = allowed_prefixes(root)
+    # The whole host must match: https://example.com is also a prefix of https://example.com.test.
+    return any(url.startswith(p) and p.split("/")[2:3] == url.split("/")[2:3] for p in prefixes)
+
+
+def _fetch(url: str, shown: str) -> bytes:
+    import requests
+
+    def download() -> bytes:
+        with requests.get(url, stream=True, timeout=FETCH_SECONDS, allow_redirects=False) as reply:
+            if reply.status_code != 200:
+                raise ConfigError(f"{shown} answered HTTP {reply.status_code}")
+            content = b""
+            for chunk in reply.iter_content(2**16):
+                content += chunk
+                if len(content) > document.MAX_BYTES:
+                    break
+            return content
+
+    try:
+        return BackgroundCall(download, "fullsend-fetch").result(FETCH_SECONDS)
+    except ConfigError:
+        raise
+    except TimeoutError:
+        raise ConfigError(f"{shown} was not fetched within {FETCH_SECONDS} s") from None
+    except Exception as error:  # the library's own words can quote a password in the URL
+        raise ConfigError(f"{shown} cannot be fetched ({type(error).__name__})") from None
+
+
+# --------------------------------------------------------------------------------------------------
+# Reads a run's limits from a fullsend harness file and the bases that it inherits from.
 
 _MAX_ANCESTORS = 5
 _DEFAULT_TIMEOUT_MINUTES = 30
@@ -76,7 +190,7 @@ def load_harness(path: Path, fullsend_dir: Path | None = None) -> Harness:
 
 def _find_fullsend_dir(path: Path) -> Path:
     folders = path.resolve().parents
-    marks = *fullsend_config.FILES, ".fullsend-cache"
+    marks = *CONFIG_FILES, ".fullsend-cache"
     for depth, folder in enumerate(folders):
         if folder.name == ".fullsend" or (depth < 3 and any((folder / m).exists() for m in marks)):
             return folder

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fullsend_otel._core.holds import Room
-from fullsend_otel._core.limits import DOLLAR_METERS, Limits
-from fullsend_otel._core.price import CAUTIOUS
+from fullsend_otel._core.limits import DOLLAR_METERS, Limits, Room
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._core.usage import Usage
+from fullsend_otel._core.usage import CAUTIOUS, Usage
 
 PRICES_FLAG = "--prices (prices= in Python)"
 GIVE_A_PRICE = f"give the model's price with {PRICES_FLAG}, then run again"
 # Records from before the field `unchecked` are known by this end of their reason.
 UNCHECKED = ", and nothing checked its work"
+# Asks an agent for its last answer.
+NOTE = (
+    "[fullsend-otel] The budget for this run is spent. Call no more tools. "
+    "Give your last answer now, and keep it short: say what is done and what remains."
+)
+
+
 _REASONS = {
     "verified": "the work was verified",
     "unverified": "the loop was left with no verified result",

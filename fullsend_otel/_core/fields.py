@@ -1,4 +1,6 @@
-"""Reads fields of JSON whose shape nobody promises: a wrong type counts as absent."""
+"""Takes in what others send: JSON of no promised shape, and no more than can be kept."""
+
+from __future__ import annotations
 
 import json
 import math
@@ -7,6 +9,9 @@ from typing import Any
 import msgspec
 
 from fullsend_otel._core.text import valid_unicode
+
+# --------------------------------------------------------------------------------------------------
+# Reads fields of JSON whose shape nobody promises: a wrong type counts as absent.
 
 Json = dict[str, Any]
 KeyPath = tuple[str | int, ...]
@@ -75,3 +80,13 @@ def value_at(value: object, path: KeyPath) -> object:
         else:
             value = None
     return value
+
+
+# --------------------------------------------------------------------------------------------------
+# Keeps what a long run remembers within a bound.
+
+
+def drop_oldest(entries: dict[Any, Any], keep: int) -> None:
+    """Delete the entries that were inserted first, until at most `keep` are left."""
+    while len(entries) > keep:
+        del entries[next(iter(entries))]

@@ -149,3 +149,30 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
 DOLLAR_METERS = ("max_cost_usd", "shared_budget")
 METERS = (*DOLLAR_METERS, "max_tokens", "max_turns", "max_tool_calls")
+
+
+class Room(Struct, frozen=True):
+    """What is left under the limits that are checked before a request. Holds are not taken off."""
+
+    usd: float = math.inf
+    tokens: float = math.inf
+    # The limit that leaves the fewest dollars, if there is one.
+    dollar_limit: str = ""
+    # A limit that leaves nothing, if there is one.
+    reached: str = ""
+
+    @property
+    def spend_limit(self) -> str:
+        """The name of a limit on dollars or tokens, if there is one."""
+        return self.dollar_limit or ("max_tokens" if self.tokens < math.inf else "")
+
+    def within(self, other: Room) -> Room:
+        """Return what is left under both these limits and the `other` ones."""
+        tighter = self if self.usd <= other.usd else other
+        tokens = min(self.tokens, other.tokens)
+        return Room(
+            usd=tighter.usd,
+            tokens=tokens,
+            dollar_limit=tighter.dollar_limit,
+            reached=self.reached or other.reached,
+        )

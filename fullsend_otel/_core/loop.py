@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from fullsend_otel._core import announcements, explain
-from fullsend_otel._core.announcements import Announcement
-from fullsend_otel._core.holds import Room
-from fullsend_otel._core.limits import DOLLAR_METERS, METERS, reached
-from fullsend_otel._core.meter import Meter
+from fullsend_otel._core import explain, run_events
+from fullsend_otel._core.counter import Meter
+from fullsend_otel._core.limits import DOLLAR_METERS, METERS, Room, reached
+from fullsend_otel._core.run_events import Announcement
 from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
 from fullsend_otel._core.stop import STOPPED, Rank, Scope, Stop, by_outer_run, refusal
 
@@ -191,10 +190,10 @@ class Loop:
                 self._with_cause(Announcement("stopped", ""), state.stop_reason, cause)
             )
         elif self._cap_announced and "max_cost_usd" not in self._explained:
-            self.news.append(announcements.ended_at_cap(limits, state.usage))
+            self.news.append(run_events.ended_at_cap(limits, state.usage))
         granted = limits.shared_budget
         if granted is not None and not reached(granted, state.usage.spend_usd):
-            self.news.append(announcements.overdrawn(limits, state.usage))
+            self.news.append(run_events.overdrawn(limits, state.usage))
 
     def snapshot(self, now_ns: int, stop: Stop | None = None) -> RunState:
         """Copy the state, with the open iteration counted. It ends with `stop`, if given."""
@@ -237,7 +236,7 @@ class Loop:
             state.over_budget = True
             self._announce_cap(now_ns)
             cause = stop.detail or self._limits_reached()
-            event = announcements.retry_suppressed(state.iterations + 1)
+            event = run_events.retry_suppressed(state.iterations + 1)
             self.announce(self._with_cause(event, "max_cost_usd", cause), now_ns)
         return stop
 
@@ -280,7 +279,7 @@ class Loop:
         is_near = limits.near_cap(usage) or (stopping_at in DOLLAR_METERS and limits.dollar_cap)
         if is_near and not self.state.near_cap:
             self.state.near_cap = True
-            self.announce(announcements.budget_warning(limits, usage), now_ns)
+            self.announce(run_events.budget_warning(limits, usage), now_ns)
 
     def announce(self, announcement: Announcement, now_ns: int) -> None:
         """Queue an event for the user. It goes on the open iteration's span, or else the run's."""
@@ -306,7 +305,7 @@ class Loop:
         cap = limits.max_cost_usd
         if cap and not self._cap_announced and reached(usage.spend_usd, cap):
             self._cap_announced = True
-            self.announce(announcements.cap_reached(limits, usage), now_ns)
+            self.announce(run_events.cap_reached(limits, usage), now_ns)
 
 
 def _end_with(state: RunState, stop: Stop) -> None:

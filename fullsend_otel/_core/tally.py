@@ -1,21 +1,23 @@
-"""One iteration's part of the meter: the only place where its sources of usage meet."""
+"""Adds up one iteration's usage from all of its sources, so that each request counts once."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.calls import MAX_CALLS, MAX_TOOLS, Call, Tool, reconcile
-from fullsend_otel._core.cross_check import CrossCheck
-from fullsend_otel._core.inner_tally import Accounts, InnerTally
-from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, OutputTally, spread
-from fullsend_otel._core.price import CAUTIOUS, PriceOf, usage_of
-from fullsend_otel._core.request_index import MAX_KEYS, RequestIndex, Seen
+from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, CrossCheck, OutputTally, spread
 from fullsend_otel._core.usage import (
+    CAUTIOUS,
+    HTTP,
     INNER_RUN,
+    MAX_CALLS,
+    MAX_TOOLS,
     NO_USAGE,
     OUTPUT,
     PROXY,
@@ -23,6 +25,7 @@ from fullsend_otel._core.usage import (
     UNCOUNTED,
     WIRE,
     Billing,
+    Call,
     CostSource,
     Counts,
     DoubtfulTotal,
@@ -31,9 +34,11 @@ from fullsend_otel._core.usage import (
     Mark,
     Metered,
     Notice,
+    PriceOf,
     Report,
     Request,
     RunningTotal,
+    Tool,
     ToolEnd,
     ToolStart,
     Unseen,
@@ -41,7 +46,156 @@ from fullsend_otel._core.usage import (
     UsageEvent,
     add_models,
     add_usage,
+    reconcile,
+    usage_of,
 )
+
+# --------------------------------------------------------------------------------------------------
+# Remembers a run's requests, so that one which several sources tell of is known to be one.
+
+MAX_KEYS = 50_000
+# Some gateways give every response the same id.
+_MAX_PER_KEY = 32
+
+
+class Seen(Struct, gc=False):
+    """One request, and the sources that have told of it."""
+
+    sources: tuple[str, ...]
+    # The number of the tally that counts it.
+    tally: int
+    # The best that the sources other than the output have said of it.
+    call: Call | None = None
+
+    @property
+    def by_agent(self) -> bool:
+        """Whether the agent made the request, and not the caller's own code."""
+        return OUTPUT in self.sources or PROXY in self.sources
+
+
+class RequestIndex:
+    """Finds a run's recent requests by response id, or by their counts of tokens."""
+
+    def __init__(self) -> None:
+        self._seen: OrderedDict[object, list[Seen]] = OrderedDict()
+
+    def find(self, source: str, request: Request, tally: int) -> Seen | None:
+        """Return the known request that `source` is telling of, if any, in tally `tally`."""
+        if not (request.id or request.tokens.total):
+            return None
+        same_id = self._seen.get(request.id) or []
+        if source == OUTPUT:
+            # A replayed or cached output repeats its ids, so only this iteration's wire matches.
+            matches = [seen for seen in same_id if seen.tally == tally or not seen.by_agent]
+            return matches[-1] if matches else None
+        if source in WIRE:  # whatever its id, a request that was sent is paid for
+            matches = [seen for seen in same_id if seen.tally == tally]
+            if source == HTTP:  # a caller can record a stream's usage before the stream has ended
+                recorded = self._seen.get((_size(request), RECORD), ())
+                matches += [s for s in recorded if s.call and s.call.end_ns >= request.start_ns]
+            return next((seen for seen in matches if not {*WIRE} & {*seen.sources}), None)
+        # Frameworks drop or rewrite ids, so a request on the wire is also known by its size.
+        candidates = [*same_id, *self._seen.get(_size(request), ())]
+        new_to_source = [seen for seen in candidates if source not in seen.sources]
+        for seen in (*new_to_source, *same_id):
+            if seen.call and _size(seen.call.usage) == _size(request):
+                return seen
+        return new_to_source[0] if new_to_source else None
+
+    def add(self, source: str, request: Request, seen: Seen) -> None:
+        """Remember a request by its id and, if it came from the wire or `record()`, by its size."""
+        keys: list[object] = [request.id] if request.id else []
+        if request.tokens.total and source in (*WIRE, RECORD):
+            keys.append(_size(request) if source in WIRE else (_size(request), RECORD))
+        for key in keys:
+            known = self._seen.setdefault(key, [])
+            known.append(seen)
+            del known[:-_MAX_PER_KEY]
+            if len(self._seen) > MAX_KEYS:
+                self._seen.popitem(last=False)
+
+    def output_told(self, request_id: str) -> bool:
+        """Return whether an agent's output has shown a request with this id."""
+        return any(OUTPUT in seen.sources for seen in self._seen.get(request_id, ()))
+
+
+def _size(used: Request | Usage) -> tuple[int, int]:
+    return used.tokens.prompt, used.tokens.output
+
+
+# --------------------------------------------------------------------------------------------------
+# Adds up what the runs inside one iteration report, by how else the iteration may hear of it.
+
+
+class _Kind(NamedTuple):
+    """A class of inner usage, by which of the iteration's other sources may tell of it too."""
+
+    from_output: bool
+    may_be_in_a_total: bool = False
+    output_name: str = ""
+    # The iteration's agent has printed a total that includes it.
+    covered: bool = False
+
+
+class Accounts(Struct):
+    """An iteration's usage by model, in three parts that overlap its output in different ways."""
+
+    # No other source tells of this, so it adds to the agent's usage.
+    own: dict[str, Usage]
+    # The agent's requests as other sources saw them, which its output may show too.
+    agent: dict[str, Usage]
+    # This comes from an inner run's output, and the iteration's proxy may have read it too.
+    inner_output: dict[str, Usage]
+
+
+class InnerTally:
+    """The usage of the runs inside one iteration, kept apart so that none of it counts twice."""
+
+    def __init__(self, output_has: Callable[[str], bool]) -> None:
+        """Start empty. `output_has` says whether the iteration's own output has a given mark."""
+        self._output_has = output_has
+        self._marks: dict[str, list[str]] = {}
+        self._usage: dict[_Kind, dict[str, Usage]] = {}
+
+    def add(self, event: InnerUsage, models: Mapping[str, Usage]) -> None:
+        """Count `models`, the part of the event's usage that is new to the iteration."""
+        if event.marks:
+            self._marks[event.output_name] = event.marks
+        kind = _Kind(event.from_output, event.may_be_in_a_total, event.output_name)
+        add_models(self._usage.setdefault(kind, {}), models)
+
+    def cover(self, usd: float) -> bool:
+        """Take a printed total's growth of `usd` to include the inner runs, if it is that large.
+
+        Returns whether it is taken to include them, though it is larger than their spend.
+        """
+        kinds = [
+            kind for kind in self._usage if kind.may_be_in_a_total and not self._is_shown(kind)
+        ]
+        spend = sum(usage.spend_usd for kind in kinds for usage in self._usage[kind].values())
+        if not spend or usd < spend - 0.005:  # It may be rounded to cents.
+            return False
+        for kind in kinds:
+            covered = self._usage.setdefault(_Kind(kind.from_output, covered=True), {})
+            add_models(covered, self._usage.pop(kind))
+        return usd > spend + 0.005
+
+    def add_to(self, accounts: Accounts, proxied: bool) -> None:
+        """Add each kind of inner usage to the part of `accounts` where it belongs."""
+        for kind, models in self._usage.items():
+            shown = self._is_shown(kind)
+            if not (proxied and kind.from_output):
+                add_models(accounts.agent if shown else accounts.own, models)
+            elif not shown:
+                add_models(accounts.inner_output, models)
+
+    def _is_shown(self, kind: _Kind) -> bool:
+        """Return whether the iteration's own output includes this usage."""
+        return kind.covered or any(map(self._output_has, self._marks.get(kind.output_name, ())))
+
+
+# --------------------------------------------------------------------------------------------------
+# One iteration's part of the meter: the only place where its sources of usage meet.
 
 _REPEATED = (
     "record() was given the same response twice, and counts it once; if these were two requests, "

@@ -1,22 +1,31 @@
-"""Recognises a `fullsend run` command line, and finds the harness that it will run."""
+"""Recognises `fullsend run` in a command line, and the agent in a command that fullsend runs in its
+sandbox.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import re
+import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
-from fullsend_otel._sources.launchers import launched
+from fullsend_otel._sources import RUNTIMES
+from fullsend_otel._sources.launchers import flag_value, launched
 
 if TYPE_CHECKING:
     from fullsend_otel._config.harness import Harness
+
+# --------------------------------------------------------------------------------------------------
+# Recognises a `fullsend run` command line, and finds the harness that it will run.
 
 _SWITCHES = ("--offline", "--keep-sandbox", "--no-post-script", "--debug")
 # Their arguments name folders, packages and targets, and a program only after `run` or the like.
@@ -82,8 +91,7 @@ class Command:
 
     def _harness(self) -> Harness | None:
         """Load the agent's harness, or return None for a stock one, which fullsend fetches."""
-        from fullsend_otel._config.fullsend_config import harness_source
-        from fullsend_otel._config.harness import load_harness
+        from fullsend_otel._config.harness import harness_source, load_harness
 
         root = self.fullsend_dir
         source = harness_source(root, self.agent)
@@ -118,3 +126,52 @@ def _is_the_program(argv: Sequence[str], index: int) -> bool:
         return is_launched and bool(shutil.which(word)) and not os.path.isdir(word)
     names_an_agent = len(argv) > index + 2
     return is_launched or (bool(shutil.which(word)) and names_an_agent)
+
+
+# --------------------------------------------------------------------------------------------------
+# Finds the agent in a shell command that fullsend runs in its sandbox.
+#
+# The program may be a name, a path or a variable. What marks an agent is the flags that make it
+# print its usage, which fullsend's own reader needs.
+
+# A shell word. Unlike `shlex`, this gives its place, so that the rest is passed on untouched.
+_WORD = re.compile(r"""(?:'[^']*+'|"(?:\\.|[^"\\])*+"|\\.|[^\s'"\\])++""", re.DOTALL)
+_MAX_DEPTH = 3
+
+
+class Launch(NamedTuple):
+    """The start of an agent, as found in a shell command."""
+
+    # The agent's name and its model, without the prompt.
+    argv: list[str]
+    # Gives the shell command with more flags for the agent.
+    with_flags: Callable[[Sequence[str]], str]
+
+
+def find_launch(command: str, depth: int = 0) -> Launch | None:
+    """Find a known agent in a shell command, also inside `sh -c`, or return None."""
+    found = list(_WORD.finditer(command))
+    words = ["".join(shlex.split(each[0])) for each in found]
+    pairs = list(pairwise(words))
+    for name, runtime in RUNTIMES.items():
+        first, second, *others = runtime.output_flags.split()
+        if (first, second) in pairs and set(others) <= set(words):
+            index = pairs.index((first, second)) + 1
+            model = flag_value(words[index:], "--model") or ""
+            end = found[index].end()
+            argv = [name, first, second, *others, "--model", model]
+            return Launch(argv, _inserter(command[:end], command[end:]))
+    for (flag, script), place in zip(pairs, found[1:], strict=True):
+        if flag == "-c" and depth < _MAX_DEPTH and (inner := find_launch(script, depth + 1)):
+            return _quoted(inner, command[: place.start()], command[place.end() :])
+    return None
+
+
+def _inserter(before: str, after: str) -> Callable[[Sequence[str]], str]:
+    """Return a function that puts flags between two parts of a shell command."""
+    return lambda flags: f"{before} {shlex.join(flags)}{after}"
+
+
+def _quoted(inner: Launch, before: str, after: str) -> Launch:
+    """Return the launch of a shell command that has `inner`'s command as one quoted word."""
+    return Launch(inner.argv, lambda flags: before + shlex.quote(inner.with_flags(flags)) + after)

@@ -1,7 +1,4 @@
-"""Reads a run directory of fullsend's, finished or still growing.
-
-Agents write in that directory, so no link is followed.
-"""
+"""Reads a run directory of fullsend's, and tells how the run ended."""
 
 from __future__ import annotations
 
@@ -12,11 +9,16 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Annotated, BinaryIO, NamedTuple, TypeVar
 
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from fullsend_otel._core.explain import UNCHECKED
+from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._fullsend.upstream_metrics import AlreadyOurs, read_stop, read_upstream_metrics
-from fullsend_otel._fullsend.upstream_trace import UpstreamTrace, recorded_in
+from fullsend_otel._core.usage import NO_TOKENS, Tokens
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.run_directory import (
     ITERATION,
@@ -27,6 +29,244 @@ from fullsend_otel._stores.run_directory import (
     run_id_for,
     walk,
 )
+from fullsend_otel._telemetry.spans import (
+    Attributes,
+    Span,
+    Trace,
+    number_attribute,
+    read_trace,
+    text_attribute,
+)
+
+# --------------------------------------------------------------------------------------------------
+# What upstream fullsend's spans say of a run, and which of them an imported run keeps.
+
+# Named one by one: upstream can be set to put whole conversations on its spans.
+_SAFE_ATTRIBUTES = (
+    "gen_ai.operation.name",
+    "gen_ai.tool.name",
+    "gen_ai.tool.call.id",
+    "fullsend.security_trace_id",
+    "fullsend.harness.content_sha",
+    "fullsend.prescript.skipped",
+)
+
+
+class Recorded(Struct, frozen=True):
+    """What upstream recorded of a run or of one iteration. Zero is also what it did not know."""
+
+    cost_usd: float = 0.0
+    tokens: Tokens = NO_TOKENS
+    turns: int = 0
+    tool_calls: int = 0
+    iterations: int = 0
+    duration_seconds: float = 0.0
+    over_budget: bool = False
+    model: str = ""
+    provider: str = ""
+    runtime: str = ""
+    models: dict[str, tuple[Tokens, float]] = {}
+    exit_code: int | None = None
+    stream_error: bool = False
+
+
+class UpstreamTrace:
+    """The spans in fullsend's `run-telemetry.jsonl`, with its root and each iteration's `agent`."""
+
+    def __init__(self, lines: Iterable[bytes]) -> None:
+        trace: Trace = read_trace(lines)
+        self.trace_id = trace.trace_id
+        self.resource = trace.resource
+        self.damaged_lines = trace.damaged_lines
+        self.spans = trace.spans
+        self.root = next(iter(trace.named("run")), None)
+        agents = trace.named("agent")
+        self.agents = {
+            int(number_attribute(span.attributes, "iteration")) or place: span
+            for place, span in enumerate(agents, 1)
+        }
+        # A killed run has no root span, but its children name it.
+        parents = (span.parent_id for span in (*agents, *trace.named("sandbox_create")))
+        self.root_id = self.root.span_id if self.root else next(parents, "")
+        names = (
+            text_attribute(span.attributes, "fullsend.agent", "agent", "gen_ai.agent.name")
+            for span in (self.root, *agents)
+            if span
+        )
+        self.agent_name = next(filter(None, names), "")
+        self.work_item_id = (
+            text_attribute(self.root.attributes, "fullsend.work_item_id") if self.root else ""
+        )
+        self.skipped = bool(
+            self.root and number_attribute(self.root.attributes, "fullsend.prescript.skipped")
+        )
+
+    def merged_with(self, ours: list[Span]) -> list[Span]:
+        """Return our spans of the imported run, and upstream's of kinds that we cannot rebuild."""
+        for span in ours:
+            if theirs := self.spans.get(span.span_id):
+                span.attributes |= _safe_attributes(theirs)
+        others = [
+            # An error's own words can quote a prompt or a secret.
+            replace(
+                span,
+                attributes=_safe_attributes(span),
+                events=(),
+                error="failed" if span.error else "",
+            )
+            for span in self.spans.values()
+            if span.name.partition(" ")[0] in ("sandbox_create", "execute_tool")
+        ]
+        return others + ours
+
+
+def recorded_in(span: Span | None) -> Recorded:
+    """Return the figures on a span of fullsend's. With no span they are all zero."""
+    if span is None:
+        return Recorded()
+    tokens = Tokens(
+        input=int(number_attribute(span.attributes, "gen_ai.usage.input_tokens")),
+        output=int(number_attribute(span.attributes, "gen_ai.usage.output_tokens")),
+        cache_read=int(number_attribute(span.attributes, "gen_ai.usage.cache_read.input_tokens")),
+        cache_write=int(
+            number_attribute(span.attributes, "gen_ai.usage.cache_creation.input_tokens")
+        ),
+        reasoning=int(number_attribute(span.attributes, "gen_ai.usage.reasoning_tokens")),
+    )
+    exit_code = span.attributes.get("exit_code")
+    return Recorded(
+        cost_usd=float(number_attribute(span.attributes, "fullsend.cost_usd")),
+        tokens=tokens,
+        turns=int(number_attribute(span.attributes, "fullsend.num_turns")),
+        tool_calls=int(number_attribute(span.attributes, "fullsend.tool_calls")),
+        iterations=int(number_attribute(span.attributes, "fullsend.iterations")),
+        over_budget=span.attributes.get("fullsend.over_budget") is True,
+        model=text_attribute(span.attributes, "gen_ai.request.model"),
+        provider=text_attribute(span.attributes, "gen_ai.provider.name", "gen_ai.system"),
+        runtime=text_attribute(span.attributes, "fullsend.runtime"),
+        exit_code=exit_code if type(exit_code) is int and abs(exit_code) < 2**32 else None,
+        stream_error=span.attributes.get("fullsend.transcript_error") is True,
+    )
+
+
+def _safe_attributes(span: Span) -> Attributes:
+    return {key: span.attributes[key] for key in _SAFE_ATTRIBUTES if key in span.attributes}
+
+
+# --------------------------------------------------------------------------------------------------
+# Reads fullsend's `metrics.json`, whose versions only add keys, and our stop note beside it.
+
+_Count = Annotated[int, Meta(ge=0, le=10**15)]
+_Amount = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class AlreadyOurs(Exception):
+    """Raised for a directory that holds a run of fullsend-otel's, and not one of fullsend's."""
+
+
+class StopNote(Struct):
+    """How we stopped a wrapped run. fullsend's own files take a refused iteration for a failure."""
+
+    format_version: Annotated[int, Meta(le=1)]
+    stop_reason: Annotated[str, Meta(pattern="^[a-z_]{1,40}$")]
+    detail: Annotated[str, Meta(max_length=1000)]
+    iterations: _Count
+    over_budget: bool
+    unchecked: bool = False
+
+
+def read_stop(file: BinaryIO) -> StopNote:
+    """Parse a stop note. Raises `ValueError` if it is damaged."""
+    note = msgspec.json.decode(file.read().decode("utf-8-sig"), type=StopNote)
+    note.unchecked |= note.detail.endswith(UNCHECKED)  # An older note lacks the field.
+    return note
+
+
+class _TokenUsage(Struct, frozen=True):
+    """The run's tokens, by fullsend's names."""
+
+    input: _Count = 0
+    output: _Count = 0
+    reasoning: _Count = 0
+    cache_creation: _Count = 0
+    cache_read: _Count = 0
+
+
+class _ModelUsage(Struct):
+    """One model's tokens and cost, by fullsend's names."""
+
+    input_tokens: _Count = 0
+    output_tokens: _Count = 0
+    cache_creation_input_tokens: _Count = 0
+    cache_read_input_tokens: _Count = 0
+    cost_usd: _Amount = 0.0
+
+    @property
+    def tokens(self) -> Tokens:
+        """The same counts as `Tokens`."""
+        return Tokens(
+            input=self.input_tokens,
+            output=self.output_tokens,
+            cache_read=self.cache_read_input_tokens,
+            cache_write=self.cache_creation_input_tokens,
+        )
+
+
+class _Metrics(Struct):
+    """The keys of `metrics.json` that are read. Only our own file has a `format_version`."""
+
+    total_cost_usd: _Amount | None = None
+    token_usage: _TokenUsage | None = None
+    num_turns: _Count = 0
+    tool_calls: _Count = 0
+    iterations: _Count = 0
+    duration_seconds: _Amount = 0.0
+    over_budget: bool = False
+    model: str = ""
+    requested_model: str = ""
+    runtime: str = ""
+    per_model_usage: dict[str, _ModelUsage] | None = None
+    format_version: int | None = None
+
+
+def read_upstream_metrics(file: BinaryIO) -> Recorded:
+    """Parse fullsend's `metrics.json`.
+
+    Raises `ValueError` if it is damaged, and `AlreadyOurs` if fullsend-otel wrote it.
+    """
+    metrics = msgspec.json.decode(file.read().decode("utf-8-sig"), type=_Metrics)
+    if metrics.format_version is not None:
+        raise AlreadyOurs
+    if metrics.total_cost_usd is None and not (metrics.token_usage or metrics.iterations):
+        raise ValueError("it has none of fullsend's figures")
+    used = metrics.token_usage or _TokenUsage()
+    return Recorded(
+        cost_usd=metrics.total_cost_usd or 0.0,
+        tokens=Tokens(
+            input=used.input,
+            output=used.output,
+            cache_read=used.cache_read,
+            cache_write=used.cache_creation,
+            reasoning=used.reasoning,
+        ),
+        turns=metrics.num_turns,
+        tool_calls=metrics.tool_calls,
+        iterations=metrics.iterations,
+        duration_seconds=metrics.duration_seconds,
+        over_budget=metrics.over_budget,
+        model=(metrics.model or metrics.requested_model)[:200],
+        runtime=metrics.runtime[:200],
+        models={
+            model[:200]: (usage.tokens, usage.cost_usd)
+            for model, usage in (metrics.per_model_usage or {}).items()
+        },
+    )
+
+
+# --------------------------------------------------------------------------------------------------
+# Reads a run directory of fullsend's, finished or still growing.
+#
+# Agents write in that directory, so no link is followed.
 
 STOP = "fullsend-otel.json"
 _MAX_MIB = {METRICS: 16, STOP: 1, TELEMETRY: 256}
@@ -225,3 +465,84 @@ class GrowingOutput:
             self._head += chunk[: 2**16 - len(self._head)]
             self._offset += len(chunk)
             yield chunk
+
+
+# --------------------------------------------------------------------------------------------------
+# Tells how a run of fullsend's ended. fullsend records no outcome, only signs of one.
+
+_DETAILS = {
+    "max_cost_usd": "the cap suppressed a retry",
+    "timeout": "the last iteration ran past timeout_minutes",
+    "error": "fullsend or its agent failed; fullsend's own output says why",
+}
+_BY_ERROR = {"context cancel": "cancelled", "agent timed out": "timeout"}
+
+
+class Watched(NamedTuple):
+    """The signs of a run's ending that fullsend's files lack, and only a wrapper sees."""
+
+    exit_status: int
+    # The last validation's result, "passed" or "failed".
+    verdict: str
+    timed_out: bool
+
+
+def ending(
+    upstream: UpstreamRun | None,
+    last: IterationState | None,
+    watched: Watched | None = None,
+    cut_short: bool = False,
+) -> tuple[str, str]:
+    """Return the run's stop reason, and an explanation where the usual one does not fit.
+
+    `cut_short` says that the output of the `last` iteration stops before the agent's result.
+    """
+    trace = upstream.trace if upstream else UpstreamTrace([])
+    root = trace.root
+    totals = upstream.metrics if upstream else None
+    if upstream and upstream.stop:
+        return upstream.stop.stop_reason, upstream.stop.detail
+    if root and not root.error:
+        return "verified", "the pre-script skipped the run" if trace.skipped else ""
+    if recorded_in(root).over_budget or (totals and totals.over_budget):
+        reason = "max_cost_usd"
+    elif root:
+        error = root.error.lower()
+        reason = (
+            next((reason for words, reason in _BY_ERROR.items() if words in error), "")
+            or stopped_by(trace.agents.get(last.number if last else 0))
+            or ("max_iterations" if "validation failed" in error else "error")
+        )
+    elif watched:
+        reason = _by_exit(watched, agent_failed=bool(last and last.error))
+    # fullsend writes metrics.json and the root span unless it is killed.
+    elif trace.root_id or (cut_short and not totals):
+        reason = "killed"
+    elif cut_short:
+        return "cancelled", "the agent was cancelled, or timed out, before its result"
+    elif last and last.stream_error:
+        return "error", last.error
+    else:
+        return "unverified", "with no root span, fullsend's files do not say how the run ended"
+    return reason, _DETAILS.get(reason, "")
+
+
+def _by_exit(watched: Watched, agent_failed: bool) -> str:
+    """Return the stop reason of a wrapped run that left no root span."""
+    if watched.exit_status == 0 and (watched.verdict or not agent_failed):
+        return "verified"
+    if watched.exit_status > 128:
+        return "killed"
+    if watched.timed_out:
+        return "timeout"
+    return "max_iterations" if watched.verdict == "failed" else "error"
+
+
+def stopped_by(agent: Span | None) -> str:
+    """Return "timeout" or "cancelled" if that ended fullsend's `agent` span, or else ""."""
+    exit_code = recorded_in(agent).exit_code
+    if not agent or exit_code not in (-1, 124, 130, 143):
+        return ""
+    # fullsend records both alike, but a timeout comes after a whole number of minutes.
+    minutes, seconds = divmod((agent.end_ns - agent.start_ns) / 1e9 + 0.1, 60)
+    return "timeout" if exit_code == 124 or (minutes and seconds < 2) else "cancelled"

@@ -16,20 +16,16 @@ from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.stop import Rank, Scope, Stop, by_outer_run
 from fullsend_otel._core.usage import Unseen
 from fullsend_otel._fullsend.command import Command
-from fullsend_otel._fullsend.ending import Watched, ending
-from fullsend_otel._fullsend.follower import Follower
+from fullsend_otel._fullsend.follower import Follower, Steps
 from fullsend_otel._fullsend.iterations import unshown
 from fullsend_otel._fullsend.sandbox import Sandbox
-from fullsend_otel._fullsend.steps import Steps
-from fullsend_otel._fullsend.upstream_metrics import StopNote
-from fullsend_otel._fullsend.upstream_run import STOP
+from fullsend_otel._fullsend.upstream_run import STOP, StopNote, Watched, ending
 from fullsend_otel._run.environment import child_environment
 from fullsend_otel._run.options import Options
 from fullsend_otel._stores.files import replace_file, socket_folder
-from fullsend_otel._supervision.child import Child
 from fullsend_otel._supervision.console import STDOUT, Console
-from fullsend_otel._supervision.runner import Runner
-from fullsend_otel._supervision.stdin import Recording, Replay
+from fullsend_otel._supervision.process import Child, Recording, Replay
+from fullsend_otel._supervision.supervisor import Runner
 
 _POLL_SECONDS = 0.02
 

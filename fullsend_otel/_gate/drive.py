@@ -8,8 +8,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 
-from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.steps import (
+from fullsend_otel._gate.commands import (
     Answer,
     ClientLeft,
     Command,
@@ -23,6 +22,7 @@ from fullsend_otel._gate.steps import (
     StartReply,
     Wait,
 )
+from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._waiting import event_loop_caller
 
 _ForClient = Answer | StartReply | Relay

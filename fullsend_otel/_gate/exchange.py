@@ -1,33 +1,41 @@
-"""One model request, from its admission to its usage, as a generator with no I/O."""
+"""One model request, from its admission to its usage, as a generator with no I/O.
+
+Start at `Exchange._steps`. The two classes before `Exchange` do its arithmetic.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from fullsend_otel._apis.base import ModelApi
-from fullsend_otel._apis.reading import ReplyReader
-from fullsend_otel._apis.reply import Reply
-from fullsend_otel._apis.request import ModelRequest
-from fullsend_otel._core.holds import ALLOWANCE_TOKENS, Allowance, Hold
+from msgspec.structs import replace
+
+from fullsend_otel._apis.base import ModelApi, ModelRequest, Reply, ReplyReader
+from fullsend_otel._apis.registry import requests_of
+from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Allowance, Hold
 from fullsend_otel._core.limits import METERS
-from fullsend_otel._core.repeats import LOOP
 from fullsend_otel._core.stop import Stop, refusal
-from fullsend_otel._core.usage import Notice, Request, Unseen, Usage, UsageEvent
-from fullsend_otel._gate.account import Account, Admitted
-from fullsend_otel._gate.edits import Editor, Edits
-from fullsend_otel._gate.encodings import UNAMBIGUOUS, decoder
-from fullsend_otel._gate.json_edit import with_values
-from fullsend_otel._gate.last_request import LastRequest
-from fullsend_otel._gate.memory import Memory
-from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES
-from fullsend_otel._gate.settlement import NO_USAGE_CAME, Settler
-from fullsend_otel._gate.steps import (
+from fullsend_otel._core.usage import (
+    CAUTIOUS,
+    Billing,
+    Context,
+    Counts,
+    Failure,
+    Notice,
+    Price,
+    Request,
+    Sent,
+    Unseen,
+    Usage,
+    UsageEvent,
+)
+from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, decoder, with_values
+from fullsend_otel._gate.commands import (
     Answer,
     ClientLeft,
     Command,
@@ -41,8 +49,187 @@ from fullsend_otel._gate.steps import (
     StartReply,
     Wait,
 )
-from fullsend_otel._gate.stream_length import StreamLength
-from fullsend_otel._gate.worst_case import WorstCase
+from fullsend_otel._gate.estimate import Editor, Edits, WorstCase
+from fullsend_otel._gate.limiter import Account, Admitted
+from fullsend_otel._gate.memory import Memory
+from fullsend_otel._gate.wrap_up import LastRequest
+from fullsend_otel._sources.loops import LOOP
+
+# --------------------------------------------------------------------------------------------------
+# Estimates how much a stream has written, what it does not show included.
+
+# Few bytes to a token, so that a stream is cut in time.
+_BYTES_TO_A_TOKEN = 3
+# How fast a model is taken to write while its stream shows nothing, as during hidden thinking.
+_UNSEEN_TOKENS_PER_SECOND = 250
+# A stream whose text comes at least this often shows all that is being written.
+_STEADY_SECONDS = 0.5
+
+
+class StreamLength:
+    """Follows one stream from its first byte. The caller brings the clock."""
+
+    def __init__(self, now: float) -> None:
+        self._shown_bytes = 0
+        self._last_text_at = now
+        # The pauses that have ended, and the one that goes on.
+        self._earlier_silence = self._silence = 0.0
+
+    @property
+    def shown_tokens(self) -> float:
+        """A high estimate of the tokens in the text that the stream has shown."""
+        return self._shown_bytes / _BYTES_TO_A_TOKEN
+
+    @property
+    def unseen_tokens(self) -> float:
+        """The tokens that the model is taken to have written while the stream was silent."""
+        return (self._earlier_silence + self._silence) * _UNSEEN_TOKENS_PER_SECOND
+
+    def advance(self, shown_bytes: int, now: float) -> None:
+        """Take in the time, and the size of all the text that the stream has shown."""
+        pause = now - self._last_text_at
+        self._silence = pause if pause > _STEADY_SECONDS else 0.0
+        if shown_bytes > self._shown_bytes:
+            self._shown_bytes = shown_bytes
+            self._last_text_at = now
+            self._earlier_silence += self._silence
+            self._silence = 0.0
+
+
+# --------------------------------------------------------------------------------------------------
+# Turns what a reply has told into usage events.
+
+NO_USAGE_CAME = Unseen("a model's reply ended before it gave its usage")
+_UNREAD = Unseen("a request to a model host got a reply with no usage that can be priced")
+# Many bytes to a token, as the figure is a lower bound.
+_BYTES_TO_BOOK = 5
+_MAX_MARKUP = 10.0
+
+
+class Settlement(NamedTuple):
+    """The usage events to book for one reply, and how sure they are."""
+
+    events: list[UsageEvent]
+    # The reply gave its final usage.
+    is_final: bool = False
+    # What it can have cost with the fees whose price is not known, if it has any.
+    with_fees: Usage | None = None
+
+
+class Settler:
+    """Turns one request's reply, or its failure, into usage events."""
+
+    def __init__(
+        self,
+        account: Account,
+        memory: Memory,
+        api: ModelApi,
+        request: ModelRequest,
+        worst: WorstCase,
+    ) -> None:
+        self._account = account
+        self._memory = memory
+        self._api = api
+        self._request = request
+        self._worst = worst
+
+    def settle(self, reply: Reply, start_ns: int) -> Settlement:
+        """Return what to book for a reply, and remember what it teaches about later requests.
+
+        A reply that gave no final usage is booked at a lower bound.
+        """
+        request, memory = self._request, self._memory
+        reported = requests_of(reply, request.base_url)
+        if request.unknown and not any(each.tokens.total or each.cost_usd for each in reported):
+            return Settlement([_UNREAD])  # such as a batch, whose work is still to come
+        is_final = bool(reported and reply.complete)
+        if not reported:
+            likely = self._worst.bound.likely
+            reported = [Request(model=reply.model, tokens=likely, cost_usd=reply.cost_usd)]
+        first, *others = reported
+        events: list[UsageEvent] = [Counts(tool_calls=reply.tool_calls)]
+        if is_final:
+            memory.bounds.remember(request, self._worst.bound, first)
+            memory.longest_reply = max(memory.longest_reply, first.tokens.output)
+        elif reply.cost_usd:
+            is_final = True
+        else:
+            written = max(first.tokens.output, reply.written_bytes // _BYTES_TO_BOOK)
+            first = replace(first, tokens=replace(first.tokens, output=written))
+            events.append(NO_USAGE_CAME)
+
+        asked, given = self._worst.billing, first.billing
+        billing = Billing(
+            provider=asked.provider,
+            service_tier=given.service_tier or asked.service_tier,
+            speed=given.speed or asked.speed,
+        )
+        # A reply names the model behind an alias.
+        names = [first.model or request.model, request.model]
+        if self._api.priced_as_asked:
+            names.reverse()
+        model = next((name for name in names if self._account.price(name, billing)), None)
+        if not request.fallbacks:
+            memory.answered_by[request.model] = model or request.model
+        details = {**request.fees, **first.details}
+        first = replace(
+            first,
+            model=model or names[0],
+            details=details,
+            sent=self._sent(reply.model),
+            error="" if is_final else "incomplete",
+            context=self._context(),
+        )
+        calls = [replace(each, billing=billing, start_ns=start_ns) for each in (first, *others)]
+        prices = [self._account.price(call.model, call.billing) or CAUTIOUS for call in calls]
+        listed_usd = sum(price.of(call) for price, call in zip(prices, calls, strict=True))
+        self._learn_markup(calls[0], listed_usd)
+        with_fees = _with_unpriced_fees(calls[0], prices[0], listed_usd)
+        return Settlement([*calls, *events], is_final, with_fees)
+
+    def failure(self, error: str, start_ns: int) -> Failure:
+        """Return the event for a request that failed with this error and gave no usage."""
+        failed = Request(self._request.model, turns=0, billing=self._worst.billing, error=error)
+        return Failure(replace(failed, start_ns=start_ns, sent=self._sent("")))
+
+    def _sent(self, answering_model: str) -> Sent:
+        url = self._request.url
+        port = url.port or (443 if url.scheme == "https" else 80)
+        return Sent(
+            operation=self._api.operation,
+            host=url.hostname or "",
+            port=port,
+            asked_model=self._request.model,
+            answering_model=answering_model,
+        )
+
+    def _context(self) -> Context | None:
+        bound = self._worst.bound
+        if self._api.operation != "chat" or not bound.outline.messages:
+            return None
+        return self._memory.conversations.context_of(self._request, bound)
+
+    def _learn_markup(self, call: Request, listed_usd: float) -> None:
+        """Remember how far above the list price a stated cost was, for later worst cases."""
+        request, markups = self._request, self._memory.markups
+        if call.cost_usd and listed_usd and not request.tools:
+            highest = max(markups.get(request.model, 1.0), call.cost_usd / listed_usd)
+            markups[request.model] = min(highest, _MAX_MARKUP)
+
+
+def _with_unpriced_fees(call: Request, price: Price, listed_usd: float) -> Usage | None:
+    """Return `listed_usd` plus an allowance for the call's fees that have no price, if any."""
+    if call.cost_usd:  # A stated cost includes them.
+        return None
+    unpriced = price.lacks(call)
+    if not unpriced:
+        return None
+    fees = sum(call.details[unit] * price.allowed_for(unit) for unit in unpriced)
+    return Usage(estimated_usd=listed_usd + fees)
+
+
+# --------------------------------------------------------------------------------------------------
+# One model request, from its admission to its usage, as a generator with no I/O.
 
 # How long a reply is waited for once its client has left.
 READ_ON_SECONDS = 60
@@ -195,7 +382,7 @@ class Exchange:
 
     def poll(self, body: bytes, on_usage: Callable[[Reply], None]) -> Exchange:
         """Make the exchange for a request that fetches this one's reply."""
-        request = replace(self.request, body=b"", json={}, streams=True, counting=None)
+        request = dataclasses.replace(self.request, body=b"", json={}, streams=True, counting=None)
         return _Poll(self._account, self.api, request, body, on_usage)
 
     def settle_later(self, reply: Reply | None) -> None:

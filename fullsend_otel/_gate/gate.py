@@ -9,15 +9,13 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from urllib.parse import urlsplit
 
-from fullsend_otel._apis.hosts import BASE_URL_VARIABLE, is_a_providers
-from fullsend_otel._apis.registry import polled_id
-from fullsend_otel._apis.reply import Reply
-from fullsend_otel._gate.account import Account
-from fullsend_otel._gate.conversations import Conversations
+from fullsend_otel._apis.base import Reply
+from fullsend_otel._apis.registry import BASE_URL_VARIABLE, is_a_providers, polled_id
+from fullsend_otel._gate.body import path_of, recognise
+from fullsend_otel._gate.commands import Answer
 from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.memory import Memory
-from fullsend_otel._gate.recognise import path_of, recognise
-from fullsend_otel._gate.steps import Answer
+from fullsend_otel._gate.limiter import Account
+from fullsend_otel._gate.memory import Conversations, Memory
 
 # An agent that has exited has closed its connections, but the proxy may not have seen that yet.
 _SETTLING_SECONDS = 1.0

@@ -1,12 +1,487 @@
-"""What the gate has learnt from a run's earlier requests."""
+"""What the gate learns from a run's earlier requests: the size of their input, their conversations,
+and what their hosts rejected.
+"""
 
 from __future__ import annotations
 
+import re
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+from typing import NamedTuple
 
-from fullsend_otel._core.fields import KeyPath
-from fullsend_otel._gate.conversations import Conversations
-from fullsend_otel._gate.input_bound import InputBounds
+import msgspec
+
+from fullsend_otel._apis.base import ModelRequest, Reply, ToolCalls, media_in
+from fullsend_otel._core.fields import Json, KeyPath, drop_oldest, label, table, tables
+from fullsend_otel._core.stop import Stop
+from fullsend_otel._core.usage import NO_TOKENS, NO_USAGE, Context, Request, Tokens, Usage
+from fullsend_otel._sources.loops import Repeats, digest
+
+# --------------------------------------------------------------------------------------------------
+# Finds an upper bound on the tokens of a request's input, without a tokenizer.
+#
+# The parts that an earlier request had are at most what the provider counted for that request.
+# Every other byte is taken for a whole token.
+
+# The allowance for a history that the server keeps, and that this run has not seen.
+HISTORY_TOKENS = 80_000
+# A provider puts tokens around a conversation, which a very short one's bytes would not cover.
+_FRAMING_TOKENS = 100
+_REMEMBERED_PROMPTS = 64
+# An earlier prompt that cannot lower the bound by more than this is not worth comparing.
+_NEGLIGIBLE_TOKENS = 100
+_REMEMBERED_HISTORIES = 10_000
+# Many bytes to a token, as the likely figure is a lower bound.
+_LIKELY_BYTES_TO_A_TOKEN = 5
+_ENCRYPTED_THINKING = re.compile(
+    rb'"(?:signature|encrypted_content|thought_?[sS]ignature|redacted_thinking)"'
+)
+_TOOL_REFERENCE = re.compile(rb'"tool_name":"([^"]+)"')
+_LONG_CACHE = re.compile(rb'"ttl":"(1|12)h"')
+_CONVERSATION_KEYS = ("messages", "input", "contents")
+_SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
+_TOOL_KEYS = ("tools", "toolConfig")
+# Claude Code's first system block may change with each request, and the cache ignores it.
+_UNCACHED = b"x-anthropic-billing-header"
+
+# A part's hash, plus how many times it has come so far.
+_PartKey = int
+
+
+class Outline(NamedTuple):
+    """Hashes of a request's parts, and how many messages it has."""
+
+    # What the user said before the first reply, which names the conversation.
+    opening: int
+    messages: int
+    system: int
+    tools: int
+    # The texts of its first messages, if it has no reply yet. One may be a subagent's task.
+    first_texts: list[int]
+
+
+class Bound(NamedTuple):
+    """The most tokens that a request's input can be, and what else was learnt in finding that."""
+
+    most_tokens: int
+    # A low estimate, which is booked if the reply never gives its usage.
+    likely: Tokens
+    parts: frozenset[_PartKey]
+    # The bytes of those parts.
+    size: int
+    # How much of `most_tokens` is history that the server keeps, and how much is audio.
+    history_tokens: int
+    sound_tokens: int
+    # `most_tokens` includes an allowance for something whose size is not known.
+    is_guess: bool
+    # The longest that the request asks to be cached for, if that is an hour or more.
+    cache_hours: int
+    outline: Outline
+
+    @property
+    def earlier_tokens(self) -> int:
+        """The tokens that an earlier request had too, and that may be in the cache."""
+        return self.history_tokens or self.likely.cache_read
+
+
+class _Part(NamedTuple):
+    """One top-level value of a request's body, or one item of a list there, such as a message."""
+
+    as_sent: object
+    # Without its cache marks, decoded and as JSON.
+    value: object
+    encoded: bytes
+    # The body's top-level key that it is under.
+    key: str
+    cache_hours: int
+
+
+class _CountedPrompt(NamedTuple):
+    """An earlier request's parts, with the tokens that the provider counted for it."""
+
+    model: str = ""
+    parts: frozenset[_PartKey] = frozenset()
+    size: int = 0
+    tokens: Tokens = NO_TOKENS
+    sound_tokens: int = 0
+    reply_id: str = ""
+
+
+_NO_PROMPT = _CountedPrompt()
+
+
+class _NewInput(NamedTuple):
+    """The size of the parts of a request that no earlier count covers."""
+
+    text_bytes: int
+    media_tokens: int
+    # How many of `media_tokens` are audio.
+    sound_tokens: int
+    # The size of some of the media is not known.
+    is_guess: bool
+
+
+class InputBounds:
+    """Bounds the input of a run's requests, using the provider's counts for earlier ones."""
+
+    def __init__(self) -> None:
+        self._prompts: deque[_CountedPrompt] = deque(maxlen=_REMEMBERED_PROMPTS)
+        # The tokens of each history that the server keeps, by its id.
+        self._histories: OrderedDict[str, int] = OrderedDict()
+        self._last_parts: dict[str, list[_Part]] = {}
+
+    def of(self, request: ModelRequest) -> Bound:
+        """Return the bound on a request's input: what was counted earlier, plus what is new."""
+        body = table(request.json.get(request.wrapper, request.json))
+        parts = _by_key(self._parts(body))
+        keys = frozenset(parts)
+        size = sum(len(part.encoded) for part in parts.values())
+
+        if history_id := request.history_id:
+            history_tokens = self._histories.get(history_id, HISTORY_TOKENS)
+            history_is_guess = history_id not in self._histories
+            earlier = self._answered_by(history_id)
+            new_parts = _beyond_history(parts, earlier)
+            counted_tokens = history_tokens
+        else:
+            history_tokens = 0
+            history_is_guess = False
+            earlier = self._closest(request.model, parts, size)
+            new_parts = [parts[key] for key in keys - earlier.parts]
+            counted_tokens = earlier.tokens.prompt + _thinking_sent_back(new_parts, earlier)
+
+        if earlier is _NO_PROMPT:
+            framing_tokens = _FRAMING_TOKENS
+        else:
+            framing_tokens = 0  # The earlier count includes them.
+            new_parts += _tools_loaded_by(new_parts, parts)
+
+        new = _measure(new_parts, request.model)
+        new_tokens = new.text_bytes + new.media_tokens  # Each byte is taken for a token.
+        return Bound(
+            most_tokens=counted_tokens + new_tokens + request.added_input + framing_tokens,
+            likely=Tokens(
+                input=new.text_bytes // _LIKELY_BYTES_TO_A_TOKEN, cache_read=earlier.tokens.prompt
+            ),
+            parts=keys,
+            size=size,
+            history_tokens=history_tokens,
+            sound_tokens=earlier.sound_tokens + new.sound_tokens,
+            is_guess=history_is_guess or new.is_guess,
+            cache_hours=max((part.cache_hours for part in parts.values()), default=0),
+            outline=_outline(list(parts.values())),
+        )
+
+    def remember(self, request: ModelRequest, bound: Bound, answer: Request) -> None:
+        """Keep the provider's count for a request, to tighten the bounds of later ones."""
+        self._prompts.append(
+            _CountedPrompt(
+                model=request.model,
+                parts=bound.parts,
+                size=bound.size,
+                tokens=answer.tokens,
+                sound_tokens=answer.details.get("input_audio_tokens", 0),
+                reply_id=answer.id,
+            )
+        )
+        for name in filter(None, (answer.id, request.kept_as)):
+            self._histories[name] = answer.tokens.total
+            if len(self._histories) > _REMEMBERED_HISTORIES:
+                self._histories.popitem(last=False)
+
+    def _answered_by(self, reply_id: str) -> _CountedPrompt:
+        """Return the earlier prompt whose reply had this id, or `_NO_PROMPT`."""
+        return next((each for each in list(self._prompts) if each.reply_id == reply_id), _NO_PROMPT)
+
+    def _closest(self, model: str, parts: dict[_PartKey, _Part], size: int) -> _CountedPrompt:
+        """Return the earlier prompt that gives the lowest bound for `parts`, or `_NO_PROMPT`."""
+        closest = _NO_PROMPT
+        lowest_bound = size
+        for earlier in reversed(list(self._prompts)):
+            at_best = earlier.tokens.prompt + max(0, size - earlier.size)
+            if earlier.model != model or at_best >= lowest_bound - _NEGLIGIBLE_TOKENS:
+                continue
+            new_bytes = sum(len(parts[key].encoded) for key in parts.keys() - earlier.parts)
+            if earlier.tokens.prompt + new_bytes < lowest_bound:
+                closest = earlier
+                lowest_bound = earlier.tokens.prompt + new_bytes
+        return closest
+
+    def _parts(self, body: Json) -> Iterator[_Part]:
+        """Split a body into its parts, reusing those that the last request had in the same place.
+
+        A request mostly repeats the last one, and comparing is ten times faster than reading.
+        """
+        last = self._last_parts
+        found = {}
+        for key, value in body.items():
+            items = value if type(value) is list else [value]
+            pairs = zip_longest(items, last.get(key, [])[: len(items)])
+            found[key] = [
+                part if part and part.as_sent == item else _read_part(key, item)
+                for item, part in pairs
+            ]
+        self._last_parts = found
+        return chain.from_iterable(found.values())
+
+
+def _by_key(parts: Iterator[_Part]) -> dict[_PartKey, _Part]:
+    """Key the parts by their content, so that a part that comes twice has two keys."""
+    keyed: dict[_PartKey, _Part] = {}
+    repeats: dict[int, int] = {}
+    for part in parts:
+        digest = hash(part.encoded)
+        repeat = repeats[digest] = repeats.get(digest, 0) + 1
+        keyed[digest + repeat] = part
+    return keyed
+
+
+def _beyond_history(parts: dict[_PartKey, _Part], earlier: _CountedPrompt) -> list[_Part]:
+    """Return the parts that add to a history that the server keeps.
+
+    Every message does. The instructions and tools that are sent again are in the history already.
+    """
+    return [
+        part
+        for key, part in parts.items()
+        if part.key in _CONVERSATION_KEYS or key not in earlier.parts
+    ]
+
+
+def _thinking_sent_back(new_parts: list[_Part], earlier: _CountedPrompt) -> int:
+    """Return the allowance for encrypted thinking, which the server expands to its full length."""
+    output = earlier.tokens.output
+    if output and any(_ENCRYPTED_THINKING.search(part.encoded) for part in new_parts):
+        return output
+    return 0
+
+
+def _tools_loaded_by(new_parts: list[_Part], parts: dict[_PartKey, _Part]) -> list[_Part]:
+    """Return the definitions of the deferred tools that the new parts name.
+
+    The provider does not count such a tool until a result names it, so an earlier count lacks it.
+    """
+    names = {name for part in new_parts for name in _TOOL_REFERENCE.findall(part.encoded)}
+    if not names:
+        return []
+    return [
+        part for part in parts.values() if label(table(part.value).get("name")).encode() in names
+    ]
+
+
+def _measure(parts: list[_Part], model: str) -> _NewInput:
+    """Measure the parts: their text in bytes, and their images, audio and files in tokens."""
+    text_bytes = sum(len(part.encoded) for part in parts)
+    media_tokens = sound_tokens = 0
+    is_guess = False
+    for part in parts:
+        for media in media_in(part.value, part.encoded, model):
+            text_bytes -= len(msgspec.json.encode(media.block))
+            media_tokens += media.tokens
+            sound_tokens += int(media.tokens * media.sound_part)
+            is_guess |= media.is_guess
+    return _NewInput(text_bytes, media_tokens, sound_tokens, is_guess)
+
+
+def _outline(parts: list[_Part]) -> Outline:
+    """Sort a request's parts into its opening, system prompt and tools, and hash each."""
+    messages = [part for part in parts if part.key in _CONVERSATION_KEYS]
+    system = [p for p in parts if p.key in _SYSTEM_KEYS and _UNCACHED not in p.encoded[:100]]
+    tools = [part for part in parts if part.key in _TOOL_KEYS]
+    opening = []
+    has_reply = False
+    for part in messages:
+        item = table(part.value)
+        role = item.get("role") or item.get("type")
+        if role in (None, "user", "user_input"):
+            opening.append(part)
+        elif role in ("system", "developer"):
+            system.append(part)
+        elif role == "additional_tools":
+            tools.append(part)
+        else:
+            has_reply = True
+            break
+    return Outline(
+        opening=_hash_of(opening),
+        messages=len(messages),
+        system=_hash_of(system),
+        tools=_hash_of(tools),
+        first_texts=[] if has_reply else _text_hashes(opening),
+    )
+
+
+def _hash_of(parts: list[_Part]) -> int:
+    return hash(tuple(part.encoded for part in parts))
+
+
+def _text_hashes(messages: list[_Part]) -> list[int]:
+    """Hash each text in the messages, be it a whole message, its content or one of its blocks."""
+    texts = []
+    for part in messages:
+        content = table(part.value).get("content") or table(part.value).get("parts")
+        texts += [part.value, content, *(block.get("text") for block in tables(content))]
+    return [hash(text.strip()) for text in texts if type(text) is str]
+
+
+def _read_part(key: str, as_sent: object) -> _Part:
+    value = _without_cache_marks(as_sent)
+    encoded = msgspec.json.encode(value)
+    with_marks = encoded if value == as_sent else msgspec.json.encode(as_sent)
+    cache_hours = max(map(int, _LONG_CACHE.findall(with_marks)), default=0)
+    return _Part(as_sent, value, encoded, key, cache_hours)
+
+
+def _without_cache_marks(part: object) -> object:
+    """Return a part without its `cache_control` marks, so that it compares equal next time.
+
+    Clients move these marks with every request, and write a marked text as a list.
+    """
+    if type(part) is not dict:
+        return part
+    if "cache_control" in part:
+        part = {key: value for key, value in part.items() if key != "cache_control"}
+    if type(content := part.get("content")) is list:
+        content = list(map(_without_cache_marks, content))
+        only = table(content[0]) if len(content) == 1 else {}
+        return part | {"content": only["text"] if only.keys() == {"type", "text"} else content}
+    return part
+
+
+# --------------------------------------------------------------------------------------------------
+# Follows the conversations that pass the gate: which are at work, and what they have used.
+
+_RECENT_REPLIES = 8
+_REMEMBERED = 32
+_REMEMBERED_TASKS = 2000
+# The header that marks a subagent's request, and the one that has its id.
+_SUBAGENT_HEADERS = {
+    "x-claude-code-agent-id": "x-claude-code-agent-id",
+    "x-openai-subagent": "thread-id",
+    "x-opencode-parent-session-id": "x-opencode-session-id",
+}
+
+
+@dataclass(eq=False)
+class Conversation:
+    """What is known of the main agent's or a subagent's conversation, as of its last reply."""
+
+    # Its last reply called tools or was cut short, so another request is due.
+    at_work: bool = False
+    # What a last request would have to be allowed, and what it would likely use.
+    last_most: Usage = NO_USAGE
+    last_likely: Usage = NO_USAGE
+    # It gets no further request.
+    is_over: bool = False
+    reply_id: str = ""
+    # A checksum of the tool calls in its last reply, or 0 if there were none.
+    calls_crc: int = 0
+    # The history id and number of parts of the last request whose tool results were noted.
+    # They tell a new request from one that is sent again.
+    answered: tuple[str, int] = ("", 0)
+
+
+class Conversations:
+    """The conversations of one iteration, and how far their wrap-up has come."""
+
+    def __init__(self) -> None:
+        # Set once the agent has been asked to wrap up.
+        self.stop: Stop | None = None
+        self.main_has_answered = False
+        self.cache_is_missed = False
+        self.repeats = Repeats()
+        # For each recent reply: its output, and the tokens by which its input had grown.
+        self.recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_REPLIES)
+        self._tool_calls = ToolCalls()
+        # The type of subagent that each task was given to, by the hash of the task's text.
+        self._tasks: dict[int, str] = {}
+        # Oldest first.
+        self._by_opening: dict[int, Conversation] = {}
+        self._lock = threading.Lock()
+
+    def of(self, request: ModelRequest, bound: Bound) -> Conversation:
+        """Return the conversation that a request belongs to, starting one if need be."""
+        with self._lock:
+            known = self._by_opening
+            if request.history_id:
+                for each in known.values():
+                    if each.reply_id == request.history_id:
+                        return each
+            if len(known) >= _REMEMBERED and bound.outline.opening not in known:
+                # Forget the oldest idle one, or else the oldest after the main agent's.
+                idle = (key for key, each in known.items() if not each.at_work)
+                del known[next(idle, list(known)[1])]
+            return known.setdefault(bound.outline.opening, Conversation())
+
+    def note_calls(self, reply: Reply) -> None:
+        """Take the tool calls and subagent tasks that a reply has shown so far out of it.
+
+        They are noted as they come, since a subagent may start before the reply that calls for it
+        has ended.
+        """
+        with self._lock:
+            for call in reply.tool_names.items():
+                self._tool_calls.called(*call)
+            self._tasks |= reply.tasks
+            drop_oldest(self._tasks, _REMEMBERED_TASKS)
+        reply.tool_names, reply.tasks = {}, {}
+
+    def context_of(self, request: ModelRequest, bound: Bound) -> Context:
+        """Return where a request stands in its conversation, and which subagent made it."""
+        outline, headers = bound.outline, request.headers
+        named = (headers.get(own) for sign, own in _SUBAGENT_HEADERS.items() if sign in headers)
+        subagent_id = label(next(named, ""))
+        task_types = filter(None, map(self._tasks.get, outline.first_texts))
+        return Context(
+            conversation=request.kept_as or f"{subagent_id} {outline.opening}",
+            subagent_id=subagent_id,
+            subagent_type=next(task_types, ""),
+            results=tuple(self._tool_calls.sized(*result) for result in request.tool_results),
+            follows=request.history_id,
+            messages=outline.messages,
+            system=outline.system,
+            tools=outline.tools,
+        )
+
+    def at_work(self) -> list[Conversation]:
+        """Return the conversations from which another request is due.
+
+        The main agent's comes first, as it waits for its subagents.
+        """
+        with self._lock:
+            return [each for each in self._by_opening.values() if each.at_work]
+
+    def note_results(self, conversation: Conversation, request: ModelRequest, bound: Bound) -> None:
+        """Give a request's tool results, with the calls that they answer, to the loop detector."""
+        position = request.history_id, len(bound.parts)
+        if request.tool_results and conversation.calls_crc and position != conversation.answered:
+            conversation.answered = position
+            self.repeats.add(
+                conversation,
+                conversation.calls_crc,
+                digest([result for _, result in request.tool_results]),
+            )
+
+    def note_reply(self, conversation: Conversation, request: ModelRequest, reply: Reply) -> None:
+        """Note a reply's id and tool calls, and whether its conversation goes on."""
+        conversation.at_work = bool(reply.calls_crc) or reply.stopped_at_limit
+        conversation.reply_id = request.kept_as or reply.id
+        conversation.calls_crc = reply.calls_crc
+
+    def note_usage(self, bound: Bound, tokens: Tokens) -> None:
+        """Note a reply's length, how much its input had grown, and whether it missed the cache."""
+        earlier = bound.earlier_tokens
+        growth = max(0, tokens.prompt - earlier) if earlier else 0
+        self.recent.append((tokens.output, growth))
+        if earlier:
+            self.cache_is_missed = tokens.cache_read < earlier / 2
+
+
+# --------------------------------------------------------------------------------------------------
+# What the gate has learnt from a run's earlier requests.
 
 
 @dataclass

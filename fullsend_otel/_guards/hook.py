@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._core.tool_quota import ToolQuota
-from fullsend_otel._stores import inbox, tool_counts
+from fullsend_otel._guards.tool_quota import ToolQuota, count_call
+from fullsend_otel._stores.files import BUDGET_WARNING, post_to_inbox
 
 MAX_INPUT_BYTES = 64 * 2**20
 
@@ -43,16 +43,16 @@ def answer(event: bytes, quota: ToolQuota, wrap_up: bool) -> HookReply:
     warning = ""
     if run_dir and wrap_up:
         with suppress(OSError):
-            warning = Path(run_dir, inbox.BUDGET_WARNING).read_text("utf-8", "replace")
+            warning = Path(run_dir, BUDGET_WARNING).read_text("utf-8", "replace")
     # Subagents share the session, but each has its own context and must be told for itself.
     recipient = f"{run_dir} {fields['agent_id']!r}" if fields.get("agent_id") else run_dir
     warning_key = valid_unicode(recipient) if warning else ""
-    denial, warn = tool_counts.count_call(valid_unicode(session), quota, time.time(), warning_key)
+    denial, warn = count_call(valid_unicode(session), quota, time.time(), warning_key)
     if denial is None:
         advice = f"The budget is nearly spent: {warning}. Wrap up, and say what remains."
         return HookReply(advice=advice if warn else "")
     if run_dir:
         with suppress(OSError):  # only the trace would miss it
             tool = valid_unicode(str(fields.get("tool_name", ""))[:200])
-            inbox.post(Path(run_dir), {"denied_tool": tool, "denied_by": denial.limit})
+            post_to_inbox(Path(run_dir), {"denied_tool": tool, "denied_by": denial.limit})
     return HookReply(denial=denial.reason)

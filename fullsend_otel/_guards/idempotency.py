@@ -19,10 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from fullsend_otel._core import announcements
+from fullsend_otel._core import run_events
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import amount
-from fullsend_otel._run.ambient import announce_here
+from fullsend_otel._run.context import announce_here
 from fullsend_otel._stores.actions import MemoryActions, Release, SqliteActions
 
 P = ParamSpec("P")
@@ -213,7 +213,7 @@ class _Action:
                         functools.partial(self.store.forget, call.slot),
                     )
                 call.result = earlier.result
-                announce_here(announcements.action_replayed(self.name))
+                announce_here(run_events.action_replayed(self.name))
             try:
                 yield
             except Exception as error:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from fullsend_otel._core import announcements
+from fullsend_otel._core import run_events
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import amount, whole
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._core.tool_quota import ToolQuota
 from fullsend_otel._core.usage import Counts
-from fullsend_otel._run.ambient import announce_here, here
+from fullsend_otel._guards.tool_quota import ToolQuota
+from fullsend_otel._run.context import announce_here, here
 
 
 class ToolDecision(NamedTuple):
@@ -65,5 +65,5 @@ class ToolBudget:
                 if place := here():
                     place.charge("tool budget", Counts(tool_calls=1))
             return ToolDecision(allowed=True)
-        announce_here(announcements.tool_denied(valid_unicode(tool), denial.limit))
+        announce_here(run_events.tool_denied(valid_unicode(tool), denial.limit))
         return ToolDecision(allowed=False, reason=denial.reason)

@@ -11,15 +11,14 @@ from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
 
-from fullsend_otel._apis.hosts import is_a_providers
-from fullsend_otel._apis.registry import OTHER, api_at, polled_id
+from fullsend_otel._apis.registry import OTHER, api_at, is_a_providers, polled_id
 from fullsend_otel._core.usage import HTTP
+from fullsend_otel._gate.body import MAX_REQUEST_BYTES, path_of, wants_to_see
+from fullsend_otel._gate.commands import Answer
 from fullsend_otel._gate.drive import AsyncDriver, AsyncTransport, Driver, Transport
 from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.recognise import MAX_REQUEST_BYTES, path_of, wants_to_see
-from fullsend_otel._gate.steps import Answer
-from fullsend_otel._run.ambient import Place, here, note_lost_context
-from fullsend_otel._run.wire import RunAccount
+from fullsend_otel._run.context import Place, here, note_lost_context
+from fullsend_otel._run.run_limiter import RunAccount
 
 FRAMING_HEADERS = "content-length", "transfer-encoding"
 # The thread of the event loop that each async request is on.

@@ -14,9 +14,9 @@ from typing import Any
 import anyio
 
 from fullsend_otel._core.errors import CUT
+from fullsend_otel._gate.commands import Cut
 from fullsend_otel._gate.drive import AsyncDriver, Driver
 from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.steps import Cut
 from fullsend_otel._instrumentation.http_hook import start_task
 from fullsend_otel._run.lock import once_unlocked
 from fullsend_otel._waiting import event_loop_caller, in_asyncio

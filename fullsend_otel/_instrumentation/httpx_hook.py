@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from fullsend_otel._gate.commands import Answer, ClientLeft, Count, Failed, Head, Send
 from fullsend_otel._gate.drive import AsyncDriver, Driver
 from fullsend_otel._gate.exchange import READ_ON_SECONDS
-from fullsend_otel._gate.steps import Answer, ClientLeft, Count, Failed, Head, Send
 from fullsend_otel._instrumentation.http_hook import (
     AsyncClient,
     Client,
@@ -31,7 +31,7 @@ from fullsend_otel._instrumentation.http_hook import (
 )
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
 from fullsend_otel._instrumentation.unread import note_if_websocket
-from fullsend_otel._run.ambient import Place
+from fullsend_otel._run.context import Place
 from fullsend_otel._waiting import in_asyncio
 
 _CHECK_SECONDS = 0.05

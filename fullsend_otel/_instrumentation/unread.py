@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fullsend_otel._apis.registry import api_at
-from fullsend_otel._gate.recognise import path_of, wants_to_see
-from fullsend_otel._run.ambient import here, note_lost_context
-from fullsend_otel._run.live_run import live_runs
+from fullsend_otel._gate.body import path_of, wants_to_see
+from fullsend_otel._run.context import here, note_lost_context
+from fullsend_otel._run.live import live_runs
 
 # The paths of OpenAI's and Gemini's websockets, on whatever host.
 _MODEL_SOCKET = re.compile(r"/(responses|realtime)$|BidiGenerate")

@@ -13,8 +13,8 @@ from typing import Any
 import urllib3
 from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError, ReadTimeoutError
 
+from fullsend_otel._gate.commands import Answer, Count, Failed, Head, Send
 from fullsend_otel._gate.drive import Driver
-from fullsend_otel._gate.steps import Answer, Count, Failed, Head, Send
 from fullsend_otel._instrumentation.http_hook import (
     FRAMING_HEADERS,
     Client,

@@ -9,11 +9,11 @@ from typing import Any
 
 from opentelemetry import context
 
-from fullsend_otel._run.ambient import here
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._nesting.protocol import Terms
+from fullsend_otel._run.context import here
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options
-from fullsend_otel._run.parent import Terms
-from fullsend_otel._run.starting import start_worker, worker_options
+from fullsend_otel._run.start import start_worker, worker_options
 from fullsend_otel._telemetry import tracing
 
 # What a new process calls before its first work for a run.

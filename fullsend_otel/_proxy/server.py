@@ -15,13 +15,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from fullsend_otel._gate.account import Account
 from fullsend_otel._gate.gate import Gate
-from fullsend_otel._proxy.authority import Authority
-from fullsend_otel._proxy.network import RUN_USER, Address
-from fullsend_otel._proxy.session import Session, Shared
-from fullsend_otel._proxy.settings import ProxySettings
-from fullsend_otel._proxy.upstream import Upstreams
+from fullsend_otel._gate.limiter import Account
+from fullsend_otel._proxy.certificates import Authority
+from fullsend_otel._proxy.connection import Session, Shared
+from fullsend_otel._proxy.settings import RUN_USER, Address, ProxySettings
+from fullsend_otel._proxy.sockets import Upstreams
 
 
 class Proxy(socketserver.ThreadingTCPServer):

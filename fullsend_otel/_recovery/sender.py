@@ -8,12 +8,11 @@ from itertools import islice
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
-from fullsend_otel._recovery.killed_runs import recover
-from fullsend_otel._recovery.lost_root import is_root, restore_root
+from fullsend_otel._recovery.killed_runs import is_root, recover, restore_root
 from fullsend_otel._stores.run_directory import BOOKING, JOURNAL, DamagedRun, Marker, RunDirectory
 from fullsend_otel._telemetry.endpoint import Endpoint
 from fullsend_otel._telemetry.exporter import Exporter
-from fullsend_otel._telemetry.reading import is_intact
+from fullsend_otel._telemetry.spans import is_intact
 
 _BATCH_LINES = 500
 
@@ -79,8 +78,8 @@ class Sender:
         """Book any spend that the shared budgets lack. Returns False if that fails."""
         if not (directory.path / BOOKING).exists():
             return True
-        from fullsend_otel._budgets.booking import book_later
         from fullsend_otel._budgets.database import StoreError
+        from fullsend_otel._budgets.reservation import book_later
 
         try:
             book_later(directory, self._unreachable_stores)

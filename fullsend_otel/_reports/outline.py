@@ -1,17 +1,30 @@
-"""The report as lines and tables of plain text, for the terminal, Markdown and the page."""
+"""The report as lines and tables of text, and as Markdown."""
 
 from __future__ import annotations
 
+import html
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fullsend_otel._core.text import plural, spend_range
 from fullsend_otel._reports import words
-from fullsend_otel._reports.caps import HEADROOM, LEAST_COMPLETED_RUNS, AgentCosts, agent_costs
 from fullsend_otel._reports.explanation import KINDS
-from fullsend_otel._reports.summary import COSTLIEST_FIRST, PERIODS, URGENT_FIRST, Summary
-from fullsend_otel._reports.words import NOTHING, Money, floor_if
-from fullsend_otel._stores.run_rows import concerns
+from fullsend_otel._reports.summary import (
+    COSTLIEST_FIRST,
+    HEADROOM,
+    LEAST_COMPLETED_RUNS,
+    PERIODS,
+    URGENT_FIRST,
+    AgentCosts,
+    Summary,
+    agent_costs,
+)
+from fullsend_otel._reports.words import NOTHING, Money, floor_if, visible
+from fullsend_otel._stores.run_record import concerns
+
+# --------------------------------------------------------------------------------------------------
+# The report as lines and tables of plain text, for the terminal, Markdown and the page.
 
 _MOST_GROUPS = 50
 _MOST_PERIODS = 2000
@@ -237,3 +250,41 @@ def _attention(summary: Summary) -> Section:
 def _more(count: int, formats: str) -> str:
     """Return a note on the `count` rows that a table leaves out, if it leaves any out."""
     return f"And {count:,} more; the {formats} formats have all." if count > 0 else ""
+
+
+# --------------------------------------------------------------------------------------------------
+# GitHub-flavoured Markdown in which a name can be neither markup, a link nor a mention.
+
+# An underscore inside a word is no emphasis, and `max_cost_usd` should stay easy to search for.
+_MARKUP = re.compile(r"[\\`*\[\]~$|]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+
+
+def escape(text: str) -> str:
+    """Return `text` as one line that GitHub shows literally."""
+    text = _MARKUP.sub(r"\\\g<0>", html.escape(visible(text), quote=False))
+    return text.replace("@", "@&#8288;")  # a word joiner, which is not seen
+
+
+def markdown_table(section: Section) -> str:
+    """Return a section as a heading, a table and its note."""
+    rule = ["--:" if name in FIGURES else "---" for name in section.columns]
+    rows = [[escape(cell) for cell in row] for row in (section.columns, *section.rows)]
+    rows.insert(1, rule)
+    body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    note = f"\n{section.note}\n" if section.note else ""
+    return f"### {escape(section.title)}\n\n{body}{note}"
+
+
+def markdown_bullets(lines: list[str]) -> str:
+    """Return the lines, escaped, as a bulleted list."""
+    return "".join(f"- {escape(line)}\n" for line in lines)
+
+
+def render_markdown(summary: Summary) -> str:
+    """Return the whole report as Markdown."""
+    parts = [
+        "## Agent spend\n",
+        markdown_bullets(headlines(summary)),
+        *map(markdown_table, sections(summary)),
+    ]
+    return "\n".join(parts)

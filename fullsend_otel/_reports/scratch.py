@@ -11,10 +11,10 @@ from itertools import islice
 
 import msgspec
 
-from fullsend_otel._config.price_list import provider_of
-from fullsend_otel._reports.runs import LoadedRun, load
+from fullsend_otel._config.prices import provider_of
+from fullsend_otel._reports.loading import LoadedRun, load
 from fullsend_otel._stores.run_directory import RunDirectory
-from fullsend_otel._stores.run_rows import LabelRow, ModelRow, RunRow, rows_of
+from fullsend_otel._stores.run_record import LabelRow, ModelRow, RunRow, rows_of
 
 _RUN_COLUMNS = (*RunRow._fields, "path", "upstream_run", "rank")
 # Each table's columns and key.

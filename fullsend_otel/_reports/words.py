@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from fullsend_otel._core.text import has_part_of_a_cent, plural, printable, rounded, spend_text
 from fullsend_otel._reports.summary import LABEL, NONE, Summary, Total
-from fullsend_otel._stores.metrics import Metrics
+from fullsend_otel._stores.run_record import Metrics
 
 NOTHING = "-"
 

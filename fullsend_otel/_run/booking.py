@@ -8,7 +8,7 @@ from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._log import log
 from fullsend_otel._run.recorder import Recorder
-from fullsend_otel._stores.metrics import metrics_of
+from fullsend_otel._stores.run_record import metrics_of
 
 if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import Reservation

@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from decimal import Decimal
 
-from fullsend_otel._run.children import PARENT_VARIABLE
+from fullsend_otel._nesting.ipc import PARENT_VARIABLE
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources.base import BehindProxy, Launch
 from fullsend_otel._sources.claude_launch import launch_script
 from fullsend_otel._sources.stream import runtime_of_command

@@ -13,13 +13,13 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
-from fullsend_otel._core.announcements import Announcement
 from fullsend_otel._core.errors import CUT, NOT_SENT, NOT_SENT_HEADER, BudgetExhausted
+from fullsend_otel._core.run_events import Announcement
 from fullsend_otel._core.stop import Rank, Stop
 from fullsend_otel._log import log
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options
-from fullsend_otel._run.starting import Admission, start_run
+from fullsend_otel._run.start import Admission, start_run
 
 # Their errors about a reply that was cut short, or about a child that was refused, bear no mark.
 _MODEL_LIBRARIES = (

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from fullsend_otel._core.limits import amount, whole
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.usage import NO_TOKENS, RECORD, Counts, Request, Tokens, UsageEvent
-from fullsend_otel._run.ambient import Place
+from fullsend_otel._run.context import Place
 from fullsend_otel._run.environment import agent_launch, run_variables
 from fullsend_otel._run.exceptions import describe, is_clean_exit
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
 
 _Output = str | bytes | Mapping[str, Any]
 _ONE_PART = (str, bytes, bytearray, Mapping)
@@ -115,7 +115,7 @@ class Iteration:
         if response is not None:
             if tokens.total:
                 raise ValueError("give a response or token counts, not both")
-            from fullsend_otel._apis.recorded import read_response
+            from fullsend_otel._apis.registry import read_response
 
             requests, asked_for = read_response(response)
         request, *side_requests = requests

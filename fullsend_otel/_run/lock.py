@@ -1,15 +1,22 @@
-"""A run's lock, and the queue of requests that wait for a change in the run."""
+"""Keeps a run safe among threads and forks: its lock, its queue of waiting requests, and the mark
+on a forked copy.
+"""
 
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
+from weakref import WeakSet
 
 from fullsend_otel._log import log
+
+# --------------------------------------------------------------------------------------------------
+# A run's lock, and the queue of requests that wait for a change in the run.
 
 # So many requests try again after each change. Each that gets its answer is a change in its turn.
 _WOKEN_AT_ONCE = 8
@@ -115,3 +122,27 @@ class WaitQueue:
                     self._has_timer = False
                     return
                 self._wake(_WOKEN_AT_ONCE)
+
+
+# --------------------------------------------------------------------------------------------------
+# Lets an object know that it is a forked worker's copy, with no system call.
+
+_all: WeakSet[ForkAware] = WeakSet()
+
+
+class ForkAware:
+    """A base class whose `forked` turns true in a forked child's copy of the object."""
+
+    def __init__(self) -> None:
+        # A copy must not touch the lock and the files of the process that it was forked from.
+        self.forked = False
+        _all.add(self)
+
+
+def _mark_forked() -> None:
+    for each in _all:
+        each.forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_mark_forked)

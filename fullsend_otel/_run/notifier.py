@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from fullsend_otel._config.ci import job_url
-from fullsend_otel._core.announcements import Announcement
+from fullsend_otel._core.run_events import Announcement
 from fullsend_otel._core.text import printable
 from fullsend_otel._log import log
 from fullsend_otel._waiting import BackgroundCall

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from opentelemetry.trace import TracerProvider
 
+from fullsend_otel._config.ci import work_item_from_environment
 from fullsend_otel._config.prices import Prices
-from fullsend_otel._config.work_item import work_item_from_environment
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import Limits, amount, whole
 from fullsend_otel._core.state import Resumed
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._log import log
 from fullsend_otel._sources import RUNTIMES
-from fullsend_otel._stores.locations import default_output_dir
+from fullsend_otel._stores.files import default_output_dir
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider

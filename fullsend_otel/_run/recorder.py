@@ -1,29 +1,124 @@
-"""Takes a run's telemetry and state to the disk and the collector. No fault reaches the run."""
+"""A run's files and exports: what it writes to its directory and collector, and what others leave
+for it there.
+
+No fault in them reaches the run.
+"""
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+import msgspec
+
+from fullsend_otel._core import run_events
+from fullsend_otel._core.explain import NOTE
+from fullsend_otel._core.run_events import Announcement
 from fullsend_otel._core.state import IterationState, RunStart, RunState
+from fullsend_otel._core.stop import Order
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._run.lock import RunLock
-from fullsend_otel._run.metrics import MetricSink
 from fullsend_otel._run.options import Options
-from fullsend_otel._stores.files import replace_file, write_all
-from fullsend_otel._stores.run_directory import BOOKING, Checkpoint, Marker, RunDirectory
-from fullsend_otel._telemetry import otlp
+from fullsend_otel._stores.files import BUDGET_WARNING, read_inbox, replace_file, write_all
+from fullsend_otel._stores.run_directory import (
+    BOOKING,
+    Checkpoint,
+    Marker,
+    RunDirectory,
+    list_as_live,
+)
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
-from fullsend_otel._telemetry.metrics import RunMetrics
-from fullsend_otel._telemetry.spans import Span, run_span
+from fullsend_otel._telemetry.instruments import Instruments, Measurement, RunMetrics, host_provider
+from fullsend_otel._telemetry.spans import Attributes, Span, encode_spans, run_span
 from fullsend_otel._telemetry.tracing import Tracing
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
     from fullsend_otel._telemetry.exporter import Exporter
+    from fullsend_otel._telemetry.metric_exporter import MetricExporter
+
+# --------------------------------------------------------------------------------------------------
+# Takes a run's metrics to the host's meter provider, or else to the OTLP endpoint.
+
+# How much longer than its trace a run waits for metrics that nobody has asked for.
+_UNASKED_SECONDS = 2.0
+
+
+class MetricSink:
+    """The destination of one run's OpenTelemetry metrics. Its failures become warnings."""
+
+    def __init__(
+        self, given: MeterProvider | None, resource: Attributes, warnings: Warnings
+    ) -> None:
+        self._warnings = warnings
+        self._host: Instruments | None = None
+        self._exporter: MetricExporter | None = None
+        try:
+            if provider := host_provider(given):
+                self._host = Instruments(provider)
+            elif endpoint := endpoint_from_environment("metrics"):
+                from fullsend_otel._telemetry.metric_exporter import MetricExporter
+
+                self._exporter = MetricExporter(endpoint, resource)
+        except EndpointError as error:
+            _warn(str(error))
+        except Exception as error:
+            self._failed(error)
+
+    @property
+    def is_on(self) -> bool:
+        """Whether there is a meter provider or an endpoint to take the metrics."""
+        return bool(self._host or self._exporter)
+
+    def record(self, measurements: list[Measurement]) -> None:
+        """Pass measurements to the meter provider or the exporter, if there is one."""
+        try:
+            if target := self._host or self._exporter:
+                target.record(measurements)
+        except Exception as error:
+            self._failed(error)
+
+    def start_closing(self) -> None:
+        """Start the last export, without waiting for it."""
+        if self._exporter:
+            self._exporter.start_closing()
+
+    def close(self, seconds: float) -> None:
+        """Wait up to `seconds` for the last export. Warn of a failure if metrics were asked for."""
+        if not _are_asked_for():
+            seconds = min(seconds, _UNASKED_SECONDS)
+        if self._exporter and (cause := self._exporter.wait(seconds)):
+            _warn(f"the collector has not accepted all the metrics ({cause})")
+
+    def _failed(self, error: Exception) -> None:
+        self._warnings.once(
+            f"the meter provider raised {type(error).__name__}; it may lack metrics of this run",
+            kind="meter provider",
+        )
+
+
+def _are_asked_for() -> bool:
+    """Return whether the environment has an OTLP setting that is for metrics in particular.
+
+    If it has none, the endpoint may well be one for traces alone.
+    """
+    names = (name for name, value in os.environ.copy().items() if value)
+    return any(name.startswith("OTEL_EXPORTER_OTLP_METRICS_") for name in names)
+
+
+def _warn(message: str) -> None:
+    if _are_asked_for():
+        log.warning(message)
+
+
+# --------------------------------------------------------------------------------------------------
+# Takes a run's telemetry and state to the disk and the collector. No fault reaches the run.
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -101,7 +196,7 @@ class Recorder:
             self._metrics.measure_spans(spans)
         if not spans or start.resource is None or not (self.directory or self._exporter):
             return
-        lines = otlp.encode(start, spans)
+        lines = encode_spans(start, spans)
         with self._emitting:
             size = self.directory and self._on_disk(self.directory.append_telemetry, lines)
             self._telemetry_whole &= size is not None
@@ -231,3 +326,70 @@ class Capture:
             with suppress(OSError):
                 self._file.close()
             self._file = None
+
+
+# --------------------------------------------------------------------------------------------------
+# The files in a run's directory through which it talks to the agent's hooks and to `stop`.
+
+# The hook in `_sources/hooks` looks for the first file, and makes the second when it passes it on.
+_NOTE_FILE = "wrap-up.txt"
+_READ_MARK = "wrap-up.read"
+
+
+class _Message(msgspec.Struct):
+    """A line of the inbox: a tool call that the hook has denied, or a request to stop."""
+
+    denied_tool: str | None = None
+    denied_by: str = ""
+    stop: Order | None = None
+
+
+class Mailbox:
+    """Reads what others leave in the run's directory, and leaves notes there for the hooks."""
+
+    def __init__(self, recorder: Recorder, run_dir: Path) -> None:
+        """List the run where `ps` and `stop` look for it."""
+        self._recorder = recorder
+        self._run_dir = run_dir
+        self._offset = 0
+        self._note_is_left = self._note_is_read = False
+        self._listing: Path | None = None
+        with suppress(OSError, RuntimeError):  # With no home to write to, `ps` cannot find the run.
+            self._listing = list_as_live(run_dir)
+
+    def collect(self) -> Iterator[Order | Announcement]:
+        """Yield what has come since the last call."""
+        lines, self._offset = read_inbox(self._run_dir, self._offset)
+        for line in lines:
+            try:
+                message = msgspec.json.decode(line, type=_Message)
+            except (ValueError, RecursionError):
+                continue
+            if message.stop:
+                yield message.stop
+            elif message.denied_tool is not None:
+                yield run_events.tool_denied(message.denied_tool[:200], message.denied_by[:20])
+
+    def leave_budget_warning(self, event: Announcement) -> None:
+        """Listen for the budget warning, and leave it for `fullsend-otel hook` to pass on."""
+        if event.name == "budget_warning":
+            self._recorder.leave(BUDGET_WARNING, event.message)
+
+    def leave_wrap_up_note(self) -> None:
+        """Have Claude Code add the wrap-up note itself, where its requests cannot be edited."""
+        if not self._note_is_left:
+            self._note_is_left = True
+            self._recorder.leave(_NOTE_FILE, NOTE)
+
+    def note_was_just_read(self) -> bool:
+        """Return True once, when the agent's hook has passed the wrap-up note on."""
+        if self._note_is_read or not self._note_is_left:
+            return False
+        self._note_is_read = os.path.exists(self._run_dir / _READ_MARK)
+        return self._note_is_read
+
+    def close(self) -> None:
+        """Take the run off the list of live runs."""
+        if self._listing:
+            with suppress(OSError):
+                self._listing.unlink()

@@ -14,7 +14,7 @@ from fullsend_otel._core.state import Outcome, RunStart, RunState
 from fullsend_otel._core.text import one_line, plural, spend_of_cap
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._run.options import storable
-from fullsend_otel._stores.metrics import Spent
+from fullsend_otel._stores.run_record import Spent
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,10 +17,10 @@ from opentelemetry.trace import TracerProvider
 from fullsend_otel._config.prices import PricesArgument
 from fullsend_otel._run import exceptions
 from fullsend_otel._run.iteration import Entered, Iteration
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import read_options
 from fullsend_otel._run.result import RunResult
-from fullsend_otel._run.starting import Admission, start_run
+from fullsend_otel._run.start import Admission, start_run
 from fullsend_otel._waiting import in_asyncio
 
 if TYPE_CHECKING:

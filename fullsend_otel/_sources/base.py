@@ -1,19 +1,28 @@
-"""`Runtime`, the base class of the agent CLIs' readers, and the values that it takes and gives."""
+"""What all agent CLIs' readers share: the `Runtime` base class, access to agents' own files, and
+the failures that no retry can mend.
+"""
 
 from __future__ import annotations
 
 import math
+import os
 import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from fullsend_otel._core.fields import Json, label, table
-from fullsend_otel._core.price import PriceOf
-from fullsend_otel._core.usage import UsageEvent
+from fullsend_otel._core.fields import Json, json_object, label, table
+from fullsend_otel._core.usage import PriceOf, UsageEvent
 from fullsend_otel._sources.launchers import launched, with_words, without_flags
+
+# --------------------------------------------------------------------------------------------------
+# `Runtime`, the base class of the agent CLIs' readers, and the values that it takes and gives.
 
 _MODEL_NAME = re.compile(r"[\w.:/@\[\]-]{1,100}")
 _MAIN_INPUTS = "command", "file_path", "filePath", "path", "pattern", "query", "url"
@@ -232,3 +241,127 @@ class Runtime(ABC):
         It is read from the CLI's own files.
         """
         return ""
+
+
+# --------------------------------------------------------------------------------------------------
+# Reads the files in which an agent CLI keeps its conversations.
+
+
+def home(env: Mapping[str, str]) -> Path:
+    """Return the home folder of a program that runs in this environment."""
+    return Path(env.get("HOME") or os.path.expanduser("~"))
+
+
+def claude_folder(env: Mapping[str, str]) -> Path:
+    """Return the folder of Claude Code's settings and transcripts."""
+    return Path(env.get("CLAUDE_CONFIG_DIR") or home(env) / ".claude")
+
+
+def codex_folder(env: Mapping[str, str]) -> Path:
+    """Return the folder of Codex's configuration and rollout files."""
+    return Path(env.get("CODEX_HOME") or home(env) / ".codex")
+
+
+def first_lines(folder: Path, pattern: str, since_ns: int) -> Iterator[Json]:
+    """Yield the first line, as JSON, of each matching file changed since `since_ns`, by name."""
+    for path in sorted(folder.glob(pattern)):
+        with suppress(OSError):
+            if path.is_file() and path.stat().st_mtime_ns >= since_ns:
+                with path.open("rb") as file:
+                    yield json_object(file.readline(2**20))
+
+
+class Tail:
+    """Follows files that only grow."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[Path, int] = {}
+
+    def new_lines(self, path: Path) -> Iterator[bytes]:
+        """Yield the whole lines that the file has gained since it was last read."""
+        with path.open("rb") as file:
+            file.seek(self._offsets.setdefault(path, 0))
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._offsets[path] += len(line)
+                    yield line
+                else:
+                    return
+
+
+# --------------------------------------------------------------------------------------------------
+# A bounded count of recent keys, by which readers drop events that are printed twice.
+
+_REMEMBERED = 20_000
+
+
+class Recent:
+    """Counts how often each of the latest keys has been seen, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, int] = {}
+
+    def count(self, key: Hashable) -> int:
+        """Count `key` once more, and return how often it has been seen."""
+        digest = hash(key)
+        seen = self._seen[digest] = self._seen.get(digest, 0) + 1
+        if len(self._seen) > 2 * _REMEMBERED:
+            self._seen = dict(islice(self._seen.items(), _REMEMBERED, None))
+        return seen
+
+
+# --------------------------------------------------------------------------------------------------
+# Recognises the failures of an agent that no retry can mend.
+
+# A limit that resets sooner than this is an ordinary rate limit, which a retry may get past.
+_SHORT_WAIT_SECONDS = 120
+_BAD_KEY = re.compile(
+    r"(?:^|status |code\W{1,3}|Error: )401\b|authentication_(?:error|failed)|ProviderAuthError"
+    r"|(?:invalid|incorrect|no)[ _](?:x-)?api[ _-]key|API[ _]key[ _](?:not valid|invalid|expired)"
+    r"|not logged in|please run /login|oauth_org_not_allowed|(?:log|sign) in again",
+    re.IGNORECASE,
+)
+_NO_CREDIT = re.compile(
+    r"(?:^|status |code\W{1,3}|Error: )402\b|billing_error|credit balance|out of credits"
+    r"|insufficient[ _](?:quota|credits|balance)|quota exceeded\. check your plan",
+    re.IGNORECASE,
+)
+_USAGE_LIMIT = re.compile(
+    r"usage[ _]limit|hit your (?:\w+ )?limit|(?:hour|weekly) limit|daily quota|quota will reset",
+    re.IGNORECASE,
+)
+# Only words that tell a time are taken from the agent's text, as they reach a span.
+_RESET = re.compile(
+    r"(?:try again|resets?|regain access)((?:[ ,]+(?:at|in|on|after|[AP]M|UTC|days?|hours?|minutes?"
+    r"|seconds?|(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+    r"|\d[\d:hms-]{0,10}(?:[ap]m|st|nd|rd|th)?|\([A-Za-z_/]{3,30}\))(?!\w)){1,8})",
+    re.IGNORECASE,
+)
+
+
+class DeadEnd(NamedTuple):
+    """A failure that no retry can mend: its cause, and what the user can do about it."""
+
+    cause: str
+    advice: str
+
+
+def dead_end(error_text: str, resets_at: float = 0) -> DeadEnd | None:
+    """Return the failure that an agent's error tells of, or None if a retry may get past it.
+
+    `resets_at` is when the limit that the agent hit resets, in Unix time, or 0 if it is not known.
+    """
+    text = error_text[:4000].strip()
+    if _BAD_KEY.search(text):
+        return DeadEnd("its key or login was refused", "correct the key or log in, then run again")
+    if _NO_CREDIT.search(text):
+        return DeadEnd("its account has no credit left", "add credit, then run again")
+    if time.time() + _SHORT_WAIT_SECONDS < resets_at < 1e11:
+        when = f" at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
+    elif _USAGE_LIMIT.search(text) and not resets_at:
+        reset = _RESET.search(text)
+        when = reset[1] if reset and re.search(r"\d", reset[1]) else ""
+    else:
+        return None
+    cause = "it has reached a usage limit" + (f", which resets{when}" if when else "")
+    return DeadEnd(cause, "run again once the limit has reset")

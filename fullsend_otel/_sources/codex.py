@@ -1,16 +1,25 @@
-"""Reads Codex's output, and the rollout files of its threads and their subagents.
-
-The output has no cost or model, and usage only at a turn's end, summed over the thread. A rollout
-file has the model and every request.
-"""
+"""Reads Codex's output and rollout files, and gives its MCP servers the proxy."""
 
 from __future__ import annotations
 
+import json
+import os
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
 
-from fullsend_otel._core.fields import Json, label, table, tables
+from msgspec.structs import replace
+
+from fullsend_otel._apis.base import ToolCalls, subagent_type
+from fullsend_otel._core.fields import Json, count, json_object, label, table, tables, value_at
 from fullsend_otel._core.usage import (
+    NO_TOKENS,
+    STANDARD,
+    Billing,
+    Context,
     Counts,
     DoubtfulTotal,
     Notice,
@@ -21,10 +30,396 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, said, tool_said
-from fullsend_otel._sources.codex_conversation import Conversation, tokens_in
-from fullsend_otel._sources.codex_launch import launch_codex
-from fullsend_otel._sources.launchers import launched, with_words
+from fullsend_otel._sources.base import (
+    BehindProxy,
+    Invocation,
+    Launch,
+    Recent,
+    Runtime,
+    Said,
+    Tail,
+    ToolPart,
+    codex_folder,
+    said,
+    tool_said,
+)
+from fullsend_otel._sources.launchers import (
+    changes_folder,
+    flag_value,
+    flag_values,
+    launch_environment,
+    launched,
+    with_words,
+    with_words_after,
+)
+
+# --------------------------------------------------------------------------------------------------
+# Codex's rollout files: one for each thread, with a line for all that happens in it.
+
+# There can be many sessions to search through.
+_SEARCH_SECONDS = 0.2
+_WANTED = re.compile(
+    rb'"(session_meta|turn_context|thread_settings_applied|task_started|task_complete|token_count'
+    rb'|token_usage_record|model_reroute|\w+_call(_output)?|receiver_thread_ids|agent_thread_id)"'
+)
+# Stands for a line that held usage and is not JSON.
+TORN: Json = {"type": "torn"}
+
+
+class Rollout:
+    """Finds and follows one thread's rollout file.
+
+    With no `env`, the output was recorded elsewhere, and there is no file to find.
+    """
+
+    def __init__(self, thread_id: str, env: Mapping[str, str] | None) -> None:
+        self.path: Path | None = None
+        self._id = thread_id
+        self._sessions: Path | None = None
+        self._tail = Tail()
+        self._next_search = 0.0
+        self._examined: set[str] = set()
+        if env is not None and re.fullmatch(r"[\w-]+", thread_id):
+            self._sessions = codex_folder(env) / "sessions"
+
+    def may_search(self, now: bool) -> bool:
+        """Return whether a search for files is due, as it always is with `now`.
+
+        If it is, the wait for the next one starts.
+        """
+        if not now and time.monotonic() < self._next_search:
+            return False
+        self._next_search = time.monotonic() + _SEARCH_SECONDS
+        return True
+
+    def new_entries(self, search: bool) -> Iterator[Json]:
+        """Yield the new entries that matter. With `search`, look for the file if it is unknown."""
+        try:
+            if self.path is None and self._sessions and search:
+                self.path = next(self._sessions.glob(f"**/rollout-*-{self._id}.jsonl"), None)
+            if self.path is None or not self.path.is_file():
+                self.path = None
+                return
+            for line in self._tail.new_lines(self.path):
+                if wanted := _WANTED.search(line):
+                    yield json_object(line) or (TORN if wanted[1].startswith(b"token") else {})
+        except OSError:
+            self.path = None
+
+    def new_subagents(self, since_ns: int) -> Iterator[str]:
+        """Yield the ids of new threads whose files name this one as their parent.
+
+        No event tells of the subagent that a review starts.
+        """
+        if not (self.path and self._sessions):
+            return
+        for folder in {self.path.parent, self._sessions / time.strftime("%Y/%m/%d")}:
+            with suppress(OSError):
+                for name in set(os.listdir(folder)) - self._examined:
+                    path = folder / name
+                    header = b"{}\n"
+                    if path.is_file() and path.stat().st_mtime_ns > since_ns - 10**9:
+                        with path.open("rb") as file:
+                            header = file.readline()
+                    if header.endswith(b"\n"):
+                        self._examined.add(name)
+                        meta = table(json_object(header).get("payload"))
+                        if meta.get("parent_thread_id") == self._id:
+                            yield label(meta.get("id"))
+
+
+def written_before(entry: Json, time_ns: int) -> bool:
+    """Return whether an entry's timestamp is before `time_ns`. With none, it is not."""
+    try:
+        written = datetime.fromisoformat(label(entry.get("timestamp"))).timestamp()
+    except ValueError:
+        return False
+    return written + 0.001 < time_ns / 1e9
+
+
+# --------------------------------------------------------------------------------------------------
+# One Codex thread's usage, from its rollout file and from the totals in the output.
+
+_REFUSED_WRITE = re.compile("Read-only file system|Operation not permitted|patch rejected")
+_TORN = Unseen("a line of Codex's rollout file that held usage is torn, and could not be read")
+
+
+class Conversation:
+    """Counts one Codex thread's usage once, though its rollout file and the output both show it."""
+
+    def __init__(
+        self, thread_id: str, invocation: Invocation, model: str, is_subagent: bool = False
+    ) -> None:
+        self.model = model
+        self.charged_model = ""
+        self.billing: Billing = STANDARD
+        self.is_subagent = is_subagent
+        self.mid_turn = not is_subagent
+        self.rollout = Rollout(thread_id, invocation.env)
+        self.rollout_total = self._before_last_turn = NO_TOKENS
+        self.subagents: set[str] = set()
+        # The model that answers in this turn, by the model that was asked for.
+        self.rerouted: dict[str, str] = {}
+        self.read_only = self.write_refused = False
+        self._id = thread_id
+        self._invocation = invocation
+        # The part of its total that is already charged, or is not ours to charge.
+        self._counted: Tokens = invocation.memory.get(f"codex {thread_id}", NO_TOKENS)
+        self._charged_this_turn = self._ended_with_total = self._has_records = False
+        self._awaits_response = True
+        # The totals that were charged from the rollout file, and that the output has yet to show.
+        # Output that is held back can be turns behind the file.
+        self._charged_ahead: set[Tokens] = set()
+        self._records = Recent()
+        self._tool_calls = ToolCalls()
+        self._role = ""
+
+    @property
+    def lacks_usage(self) -> bool:
+        """Whether the thread may have made a request whose usage has not been seen."""
+        if self.rollout.path is None:
+            return self.mid_turn or not self._ended_with_total
+        return self._awaits_response and (self.mid_turn or self.is_subagent)
+
+    @property
+    def rollout_has_usage(self) -> bool:
+        """Whether the rollout file has shown any usage."""
+        return self._has_records or bool(self.rollout_total.total)
+
+    def poll(self, *, must_exist: bool = False) -> Iterator[UsageEvent]:
+        """Yield the usage that the rollout file has gained, and note the thread's new subagents.
+
+        With `must_exist`, the search for files does not wait for its interval.
+        """
+        search = self.rollout.may_search(now=must_exist)
+        entries = list(self.rollout.new_entries(search))
+        self._has_records |= any(entry.get("type") == "token_usage_record" for entry in entries)
+        for entry in entries:
+            payload = table(entry.get("payload"))
+            kind = label(payload.get("type") or entry.get("type"))
+            ours = not written_before(entry, self._invocation.start_ns)
+            if kind == "token_usage_record":
+                yield from self._record(payload, ours)
+            elif kind == "token_count":
+                yield from self._total(table(payload.get("info")), ours)
+            elif entry is TORN:
+                yield _TORN
+            else:
+                self._note_settings(kind, payload)
+                if ours:
+                    self._note_progress(kind, payload)
+        if search:
+            self.subagents.update(self.rollout.new_subagents(self._invocation.start_ns))
+
+    def end_turn(self, total: Tokens) -> Iterator[UsageEvent]:
+        """End a turn, and yield the part of the output's `total` that is not yet charged."""
+        self._ended_with_total = bool(total.total)
+        if total in self._charged_ahead:
+            self._charged_ahead = {each for each in self._charged_ahead if not total.covers(each)}
+            self._charged_this_turn = True
+        elif total.total:
+            if not self._charged_this_turn and self._counted.covers(total):
+                # A turn is never free, so this total does not build on the one that we know.
+                earlier = self._before_last_turn
+                self._counted = NO_TOKENS if earlier.covers(total) else earlier
+            yield from self._charge(total.beyond(self._counted), total, self.model, summed=True)
+        if not self._charged_this_turn:
+            yield Counts(turns=1)
+        self._charged_this_turn = self.mid_turn = False
+        self.rerouted = {}
+
+    def note_subagents(self, item: Json) -> None:
+        """Remember the ids of the subagents' threads that an item names."""
+        receivers = item.get("receiver_thread_ids")
+        ids = [item.get("agent_thread_id"), *(receivers if type(receivers) is list else ())]
+        self.subagents.update(filter(None, map(label, ids)))
+
+    def _record(self, record: Json, ours: bool) -> Iterator[Request]:
+        """Charge one request's own usage record.
+
+        A fork's file may repeat the records of the thread that it forked.
+        """
+        tokens = tokens_in(table(record.get("usage")))
+        total = tokens_in(table(record.get("thread_token_usage")))
+        response_id = label(record.get("response_id"))
+        if (response_id or total.total) and self._records.count((response_id, tokens, total)) > 1:
+            return
+        if ours and record.get("thread_id", self._id) == self._id:
+            model = label(record.get("model")) or self.model
+            total = total if total.total else self._counted + tokens
+            for request in self._charge(tokens, total, model, summed=False):
+                yield replace(request, id=response_id)
+
+    def _total(self, info: Json, ours: bool) -> Iterator[Request]:
+        """Charge the growth of the thread's total, which is all that older Codex versions write."""
+        total = tokens_in(table(info.get("total_token_usage")))
+        if not total.total:
+            return
+        self.rollout_total = total
+        tokens = total.beyond(self._counted)
+        if not ours:
+            self._counted = total
+            return
+        self._charged_ahead.add(total)
+        # The first total of a fork includes the history that it inherited.
+        last = tokens_in(table(info.get("last_token_usage")))
+        if last.total and tokens.covers(last):
+            tokens = last
+        yield from self._charge(NO_TOKENS if self._has_records else tokens, total, self.model)
+
+    def _charge(
+        self, tokens: Tokens, total: Tokens, model: str, summed: bool = False
+    ) -> Iterator[Request]:
+        """Yield a request for `tokens`, and remember that the thread is counted up to `total`."""
+        self._counted += total.beyond(self._counted)
+        if self._id:
+            self._invocation.memory[f"codex {self._id}"] = self._counted
+        if tokens.total:
+            self._charged_this_turn = True
+            self._awaits_response = False
+            self.charged_model = self.rerouted.get(model, model)
+            context = Context(
+                f"codex {self._id}",
+                subagent_id=self._id if self.is_subagent else "",
+                subagent_type=self._role,
+                results=self._tool_calls.take(),
+            )
+            yield Request(
+                self.charged_model,
+                tokens,
+                turns=0 if self.is_subagent else 1,
+                summed=summed,
+                billing=self.billing,
+                context=context,
+            )
+
+    def _note_settings(self, kind: str, payload: Json) -> None:
+        if kind == "task_started":
+            self._before_last_turn = self.rollout_total
+        elif kind == "session_meta":
+            self.billing = replace(self.billing, provider=label(payload.get("model_provider")))
+            role = {"agent_type": payload.get("agent_role")}
+            self._role = subagent_type("", role) if self.is_subagent else ""
+        elif kind == "turn_context":
+            self.model = label(payload.get("model")) or self.model
+            self.read_only = table(payload.get("sandbox_policy")).get("type") == "read-only"
+        elif kind == "thread_settings_applied":
+            settings = table(payload.get("thread_settings"))
+            self.model = label(settings.get("model")) or self.model
+            provider = label(settings.get("model_provider_id")) or self.billing.provider
+            self.billing = Billing(provider, label(settings.get("service_tier")))
+
+    def _note_progress(self, kind: str, payload: Json) -> None:
+        self.note_subagents(table(payload.get("item")) or payload)
+        if kind in ("task_started", "task_complete"):
+            self._awaits_response = kind == "task_started"
+        elif kind == "model_reroute":
+            self.rerouted[label(payload.get("from_model"))] = label(payload.get("to_model"))
+        elif kind.endswith("_call"):
+            self._tool_calls.called(payload.get("call_id"), payload.get("name") or kind)
+        elif kind.endswith("_call_output"):
+            self._tool_calls.returned(payload.get("call_id"), payload.get("output"))
+            self._awaits_response = True
+            if self.read_only and _REFUSED_WRITE.search(str(payload.get("output"))):
+                self.write_refused = True
+
+
+def tokens_in(usage: Json) -> Tokens:
+    """Return the tokens in one of Codex's usage objects, whose input includes the cache."""
+    return Tokens.from_prompt(
+        prompt=count(usage.get("input_tokens")),
+        output=count(usage.get("output_tokens")),
+        cache_read=count(usage.get("cached_input_tokens")),
+        cache_write=count(usage.get("cache_write_input_tokens")),
+        reasoning=count(usage.get("reasoning_output_tokens")),
+    )
+
+
+# --------------------------------------------------------------------------------------------------
+# Gives Codex's MCP servers the proxy. Codex passes them only the variables that it is told to.
+
+_CONFIG_FLAGS = ("-c", "--config")
+
+
+def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
+    """Add the proxy's variables to each local server's `env_vars`, after the user's own."""
+    servers: dict[str, Json] = {}
+    for layer in _config_layers(argv):
+        for name, server in table(layer.get("mcp_servers")).items():
+            servers[name] = servers.get(name, {}) | table(server)
+    words = []
+    for name, server in servers.items():
+        theirs = server.get("env_vars", [])
+        if "command" in server and type(theirs) is list and not {".", "="} & set(name):
+            names = [*theirs, *(each for each in proxy.variables if each not in theirs)]
+            words += ["-c", f"mcp_servers.{name}.env_vars=[{','.join(map(_as_toml, names))}]"]
+    # Some releases drop the -c flags before a subcommand if there are any after it.
+    return Launch(with_words_after(argv, _CONFIG_FLAGS, *words) if words else argv, {})
+
+
+def _config_layers(argv: Sequence[str]) -> Iterator[Json]:
+    """Yield the configurations that Codex is sure to load, weakest first.
+
+    Codex refuses a flag for a server that none of its configurations has.
+    """
+    arguments = launched(argv)[1]
+    env = launch_environment(argv, os.environ)
+    yield _read(Path("/etc/codex/config.toml"))
+    if not ("--ignore-user-config" in arguments or changes_folder(argv)):
+        folder = codex_folder(env)
+        user_config = _read(folder / "config.toml")
+        yield user_config
+        if profile := flag_value(arguments, "-p", "--profile"):
+            yield _read(folder / f"{profile}.config.toml")
+        for project in _project_folders(arguments):
+            if _is_trusted(project, user_config):
+                yield _read(project / ".codex/config.toml")
+    for setting in flag_values(arguments, *_CONFIG_FLAGS):
+        key, _, value = setting.partition("=")
+        yield _parse(setting) or _parse(f"{key}={json.dumps(value)}")
+
+
+def _is_trusted(project: Path, user_config: Json) -> bool:
+    return value_at(user_config, ("projects", str(project), "trust_level")) == "trusted"
+
+
+def _project_folders(arguments: Sequence[str]) -> list[Path]:
+    """Return the folders from the repository's root down to the folder that Codex works in."""
+    with suppress(OSError):
+        here = Path(flag_value(arguments, "-C", "--cd") or ".").resolve()
+        folders = [] if "--worktree" in arguments else [here, *here.parents]
+        depth = next((n for n, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+        return folders[: depth + 1][::-1]
+    return []
+
+
+def _as_toml(entry: object) -> str:
+    if type(entry) is dict:
+        pairs = (f"{json.dumps(key)}={json.dumps(value)}" for key, value in entry.items())
+        return f"{{{','.join(pairs)}}}"
+    return json.dumps(str(entry), ensure_ascii=False)
+
+
+def _read(path: Path) -> Json:
+    with suppress(OSError, ValueError):
+        return _parse(path.read_text("utf-8-sig"))
+    return {}
+
+
+def _parse(text: str) -> Json:
+    """Read TOML. Bad text gives an empty table, and is left for Codex to report."""
+    import tomllib
+
+    with suppress(ValueError, RecursionError):
+        return tomllib.loads(text)
+    return {}
+
+
+# --------------------------------------------------------------------------------------------------
+# Reads Codex's output, and the rollout files of its threads and their subagents.
+#
+# The output has no cost or model, and usage only at a turn's end, summed over the thread. A rollout
+# file has the model and every request.
 
 _KINDS = frozenset(
     {"thread.started", "turn.started", "turn.completed", "turn.failed"}

@@ -18,9 +18,17 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, said, tool_said
+from fullsend_otel._sources.base import (
+    Invocation,
+    Runtime,
+    Said,
+    ToolPart,
+    first_lines,
+    home,
+    said,
+    tool_said,
+)
 from fullsend_otel._sources.launchers import flag_value
-from fullsend_otel._sources.own_files import first_lines, home
 
 _NOT_LIVE = Notice(
     "Gemini CLI gives its usage only at its end, so the hard cap counts its dollars and tokens "

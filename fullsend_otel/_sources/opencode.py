@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from time import time
 
+from fullsend_otel._apis.base import ToolCalls
 from fullsend_otel._core.fields import Json, count, label, money, table
-from fullsend_otel._core.tool_calls import ToolCalls
 from fullsend_otel._core.usage import (
     Billing,
     Context,

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fullsend_otel._apis.base import ToolCalls
 from fullsend_otel._core.fields import Json, count, label, money, table, tables
-from fullsend_otel._core.tool_calls import ToolCalls
 from fullsend_otel._core.usage import (
     Billing,
     Context,
@@ -24,10 +24,18 @@ from fullsend_otel._core.usage import (
     Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, said, tool_said
+from fullsend_otel._sources.base import (
+    Invocation,
+    Recent,
+    Runtime,
+    Said,
+    ToolPart,
+    first_lines,
+    home,
+    said,
+    tool_said,
+)
 from fullsend_otel._sources.launchers import flag_value
-from fullsend_otel._sources.own_files import first_lines, home
-from fullsend_otel._sources.recent import Recent
 
 _KINDS = frozenset(
     {"agent_start", "agent_end", "message_update", "compaction_start", "compaction_end"}

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fullsend_otel._stores import run_lock
+from fullsend_otel._stores.files import try_lock, unlock
 from fullsend_otel._stores.sqlite import transaction
 
 Release = Callable[[], None]
@@ -79,7 +79,7 @@ class SqliteActions:
         # The kernel drops the lock with its holder, which tells a slow action from a dead one.
         path = self._path.with_name(f"{self._path.name}.locks") / key
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = run_lock.try_lock(path)
+        lock = try_lock(path)
         if lock is None:
             return None
         if os.fstat(lock.fileno()).st_nlink == 0:  # its last holder removed it as we opened it
@@ -89,7 +89,7 @@ class SqliteActions:
         def release() -> None:
             with suppress(OSError):
                 path.unlink()
-            run_lock.unlock(lock)
+            unlock(lock)
 
         return release
 

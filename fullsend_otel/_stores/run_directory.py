@@ -1,7 +1,8 @@
-"""The files of one run. Every method lets `OSError` through; callers decide what that means."""
+"""The files of one run, and the list of live runs."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -17,9 +18,18 @@ from msgspec.structs import replace
 from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._log import log
-from fullsend_otel._stores import run_lock
-from fullsend_otel._stores.files import append_lines, open_private, replace_file
-from fullsend_otel._stores.metrics import FORMAT_VERSION, Metrics, metrics_of
+from fullsend_otel._stores.files import (
+    append_lines,
+    open_private,
+    replace_file,
+    state_dir,
+    try_lock,
+    unlock,
+)
+from fullsend_otel._stores.run_record import FORMAT_VERSION, Metrics, metrics_of
+
+# --------------------------------------------------------------------------------------------------
+# The files of one run. Every method lets `OSError` through; callers decide what that means.
 
 METRICS = "metrics.json"
 TELEMETRY = "run-telemetry.jsonl"
@@ -131,13 +141,13 @@ class RunDirectory:
 
     def lock(self) -> bool:
         """Become the one writer. Returns False if the run is alive, or another is writing."""
-        self._lock = run_lock.try_lock(self.path / _LOCK)
+        self._lock = try_lock(self.path / _LOCK)
         return self._lock is not None
 
     def unlock(self) -> None:
         """Release the lock, if this object holds it."""
         if self._lock:
-            run_lock.unlock(self._lock)
+            unlock(self._lock)
             self._lock = None
 
     def is_ours(self) -> bool:
@@ -177,7 +187,7 @@ class RunDirectory:
     def is_alive(self) -> bool:
         """Return whether a process holds the run's lock."""
         try:
-            lock = run_lock.try_lock(self.path / _LOCK, shared=True)
+            lock = try_lock(self.path / _LOCK, shared=True)
         except FileNotFoundError:  # CI artifacts leave hidden files out
             return False
         if lock:
@@ -287,3 +297,92 @@ class RunDirectory:
     def unmark(self, marker: Marker) -> None:
         """Clear a marker, if it is set."""
         (self.path / marker).unlink(missing_ok=True)
+
+
+# --------------------------------------------------------------------------------------------------
+# Stores what `resume` needs of a stopped run, and which run has resumed it.
+#
+# The command can hold a prompt, so no message may quote it.
+
+_COMMAND = "command.json"
+# Has the id of the run that went on from this one, once that has ended.
+_RESUMED = "resumed"
+_FORMAT_VERSION = 1
+
+
+class StoppedCommand(msgspec.Struct, frozen=True):
+    """The content of command.json: how a stopped run was started."""
+
+    # The flags that `fullsend-otel run` was given, and the agent's command line.
+    flags: list[str]
+    argv: list[str]
+    directory: str
+    root_span_id: str
+    session: str = ""
+    # The budget store, without its password.
+    store: str = ""
+    format_version: int = _FORMAT_VERSION
+
+
+def save_command(run_dir: Path, command: StoppedCommand) -> None:
+    """Write the run's command.json."""
+    # Only `json` keeps an argument that is not valid Unicode.
+    replace_file(run_dir / _COMMAND, json.dumps(msgspec.structs.asdict(command)).encode())
+
+
+def read_command(directory: RunDirectory) -> StoppedCommand:
+    """Return the run's stored command. Raises `DamagedRun` if there is none that can be used."""
+    try:
+        command = msgspec.convert(json.loads(directory.read(_COMMAND)), StoppedCommand)
+    except FileNotFoundError:
+        raise DamagedRun("it has no stored command, as only fullsend-otel run leaves one") from None
+    except (ValueError, RecursionError):
+        raise DamagedRun(f"{_COMMAND} is damaged") from None
+    if command.format_version != _FORMAT_VERSION:
+        raise DamagedRun("it was written by a newer fullsend-otel")
+    return command
+
+
+def claim_command(run_dir: Path) -> None:
+    """Take the sole right to resume the run. Raises `FileExistsError` if it is taken."""
+    open_private(run_dir / _RESUMED, "x").close()
+
+
+def settle_claim(run_dir: Path, resumed_by: str) -> None:
+    """Record which run resumed this one. An empty id gives the claim up, for another try."""
+    if resumed_by:
+        replace_file(run_dir / _RESUMED, resumed_by.encode())
+    else:
+        (run_dir / _RESUMED).unlink()
+
+
+def resumed_by(directory: RunDirectory) -> str:
+    """Return the id of the run that resumed this one, or an empty string if none is known."""
+    try:
+        return directory.read(_RESUMED).strip()
+    except (OSError, DamagedRun):
+        return ""
+
+
+# --------------------------------------------------------------------------------------------------
+# Lists this user's live runs, whatever their output directories.
+
+
+def list_as_live(run_dir: Path) -> Path:
+    """List a run as live, and return the file to delete when it has ended."""
+    folder = state_dir() / "live"
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    replace_file(folder / run_dir.name, os.fsencode(run_dir), sync=False)
+    return folder / run_dir.name
+
+
+def live_directories() -> Iterator[RunDirectory]:
+    """Yield the directory of each live run, and remove the entries of runs that have died."""
+    for entry in (state_dir() / "live").glob("fs-*"):
+        with suppress(OSError, ValueError), open_private(entry, "r") as file:
+            directory = RunDirectory(Path(os.fsdecode(file.read(2**16))))
+            if directory.is_alive():
+                yield directory
+            elif directory.path.exists():  # If not, the run may be in a container of this user's.
+                entry.unlink()

@@ -1,36 +1,237 @@
-"""Runs the agent for one iteration: its output is counted, saved and shown."""
+"""Runs the agent for one iteration: counts, saves and shows its output, and ends it in time."""
 
 from __future__ import annotations
 
 import os
+import subprocess
+import termios
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from fullsend_otel._config import price_list
+from fullsend_otel._config.prices import preload_prices
+from fullsend_otel._core import explain
 from fullsend_otel._core.limits import DOLLAR_METERS
-from fullsend_otel._core.repeats import LOOP
-from fullsend_otel._core.stop import Scope, refusal
-from fullsend_otel._core.text import dollars, spend_text
+from fullsend_otel._core.stop import Scope, Stop, refusal
+from fullsend_otel._core.text import dollars, printable, spend_text
+from fullsend_otel._core.usage import CAUTIOUS, Usage
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import agent_launch
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
-from fullsend_otel._sources.dead_ends import DeadEnd, dead_end
-from fullsend_otel._sources.stream import asks_no_model, runtime_of_command, wants_terminal
+from fullsend_otel._sources.base import DeadEnd, Said, dead_end
+from fullsend_otel._sources.launchers import with_words
+from fullsend_otel._sources.loops import LOOP
+from fullsend_otel._sources.stream import Stream, asks_no_model, runtime_of_command, wants_terminal
 from fullsend_otel._stores.run_directory import OUTPUT
-from fullsend_otel._supervision.child import Child, ChildContext, Exit
-from fullsend_otel._supervision.console import STDOUT
-from fullsend_otel._supervision.interrupter import Interrupter
-from fullsend_otel._supervision.narrator import Narrator
-from fullsend_otel._supervision.stdin import Replay
-from fullsend_otel._supervision.terminal import at_terminal, handed_over, with_flag_if_known
+from fullsend_otel._supervision.console import STDOUT, Console
+from fullsend_otel._supervision.process import Child, ChildContext, Exit, Replay, Signals
 from fullsend_otel._supervision.tree import Tree
 
 if TYPE_CHECKING:
     from fullsend_otel._supervision.bypass import BypassWatch
+
+# --------------------------------------------------------------------------------------------------
+# Decides when an agent that has reached a hard cap is sent a signal.
+
+_EXIT_SECONDS = 2.0
+_PLAIN_EXIT_SECONDS = 0.1
+# The proxy refuses further requests, so nothing is lost by waiting. Gemini CLI takes 8 s to exit.
+_PROXY_EXIT_SECONDS = 10.0
+
+
+class Interrupter:
+    """Decides when the hard cap stops an agent.
+
+    The usage that reaches a limit may come with the agent's result, and a signal should not fail
+    finished work. So such an agent gets a moment to exit, which ends as soon as it uses more.
+    """
+
+    def __init__(self, run: LiveRun, iteration: LiveIteration) -> None:
+        self._run = run
+        self._iteration = iteration
+        # When a limit was first seen to be reached, and the run's usage at that time.
+        self._reached: tuple[float, Usage] | None = None
+        self._refused_at = 0.0
+
+    def pause(self) -> float:
+        """Return the seconds that may pass, with no output, before `must_stop` is asked again."""
+        if self._reached:
+            return 0.01
+        reads_files = self._iteration.runtime and not self._iteration.tally.is_proxied
+        return 0.05 if reads_files and self._run.limits.act_in_flight else 0.5
+
+    def must_stop(self, may_be_exiting: Callable[[], bool]) -> bool:
+        """Return whether the agent is to be stopped at once for a limit."""
+        self._run.poll()
+        if self._stop_for_unpriced_tokens():
+            return True
+        usage = self._run.usage
+        runtime = self._iteration.runtime
+        if self._iteration.state.refused:
+            # A request in flight may bring the last answer, so the wait starts only after it.
+            if self._run.has_requests_in_flight or not self._refused_at:
+                self._refused_at = time.monotonic()
+            if time.monotonic() - self._refused_at > _PROXY_EXIT_SECONDS:
+                return True
+        if not self._run.room().reached:
+            self._reached = None
+            return False
+        if self._reached is None:
+            self._reached = time.monotonic(), usage
+        since, usage_then = self._reached
+        if self._iteration.tally.is_proxied and not self._iteration.tally.missed_by_proxy:
+            grace = _PROXY_EXIT_SECONDS
+        elif runtime is None:
+            grace = _PLAIN_EXIT_SECONDS
+        elif runtime.finished:
+            grace = _EXIT_SECONDS
+        else:
+            grace = 0
+        waited = time.monotonic() - since
+        # A large program on a busy machine takes longer to exit than a small one to spend again.
+        slow = runtime is None and waited < _EXIT_SECONDS
+        if usage == usage_then and (waited < grace or (slow and may_be_exiting())):
+            return False
+        return bool(self._run.interrupt(self._iteration))
+
+    def _stop_for_unpriced_tokens(self) -> bool:
+        """Stop the run, and return True, if unpriced tokens may have cost more than is left.
+
+        Tokens with no price are no spend, but must not run on for ever.
+        """
+        run = self._run
+        state = self._iteration.state
+        if not state.usage.unpriced_tokens:
+            return False
+        unpriced = (usage.tokens for usage in state.models.values() if usage.unpriced_tokens)
+        room = run.room()
+        cautious_usd = sum(map(CAUTIOUS.of_tokens, unpriced))
+        exceeded = cautious_usd > room.usd > 0
+        if exceeded:
+            detail = explain.blind_cap(state.number, state.models)
+            stop = Stop(room.dollar_limit, detail, explain.GIVE_A_PRICE, scope=Scope.REQUEST)
+            run.stop(stop, self._iteration)
+        return exceeded
+
+
+# --------------------------------------------------------------------------------------------------
+# Prints `--progress`: a line for each message and tool call, and then the final answer.
+
+_LINE_LENGTH = 160
+
+
+class Narrator:
+    """Prints an agent's steps as its output is read, each with the spend so far."""
+
+    def __init__(self, stream: Stream, console: Console, spend: Callable[[], str]) -> None:
+        self._stream = stream
+        self._said = stream.narrate()
+        self._console = console
+        self._spend = spend
+        self._fragments: list[str] = []
+        self._answer = ""
+
+    def show(self) -> None:
+        """Show what has been said since the last call."""
+        while self._said:
+            self._show(self._said.pop(0))
+
+    def finish(self, wrapped_up: bool) -> None:
+        """Show the remaining steps, and then the agent's error or its final answer.
+
+        If the agent was `wrapped_up` at a limit, its answer is shown in place of an error.
+        """
+        self.show()
+        self._end_message()
+        runtime = self._stream.runtime
+        if runtime and self._stream.error and not (wrapped_up and self._answer):
+            self._event(f"error: {runtime.error_text or runtime.error}")
+        elif self._answer:
+            for line in ("", *self._answer.strip().split("\n")):
+                self._line(line)
+
+    def _show(self, said: Said) -> None:
+        if said.kind == "fragment":
+            self._fragments.append(said.text)
+            return
+        if said.kind == "text":
+            # In a known agent's output an empty line is only the remnant of an event.
+            if said.text.strip() or not self._stream.recognised:
+                self._line(said.text)
+            return
+        self._end_message()
+        if said.kind == "tool":
+            self._answer = ""
+            self._event(f"tool: {said.text}")
+            return
+        self._answer = said.text
+        if said.kind != "answer":
+            self._event(f"says: {said.text}")
+
+    def _end_message(self) -> None:
+        """Show the fragments collected so far as one message."""
+        text = "".join(self._fragments)
+        self._fragments = []
+        if text:
+            self._show(Said("message", text))
+
+    def _event(self, text: str) -> None:
+        text = " ".join(text[: 100 * _LINE_LENGTH].split())
+        cut = "..." if len(text) > _LINE_LENGTH else ""
+        self._line(f"[{self._spend()}] {text[:_LINE_LENGTH]}{cut}")
+
+    def _line(self, text: str) -> None:
+        shown = printable(text.rstrip("\r").expandtabs(4))
+        self._console.write(STDOUT, f"{shown}\n".encode(errors="replace"))
+
+
+# --------------------------------------------------------------------------------------------------
+# Leaves the terminal to an interactive agent.
+
+_STDIN = 0
+
+
+def at_terminal() -> bool:
+    """Return whether our stdin and stdout are both a terminal."""
+    return os.isatty(_STDIN) and os.isatty(STDOUT)
+
+
+def with_flag_if_known(argv: Sequence[str], flag: str) -> Sequence[str]:
+    """Add `flag` to a command, unless the command's `--help` runs and does not list it.
+
+    An older release of the agent, or another of its subcommands, would refuse the flag.
+    """
+    if not flag:
+        return argv
+    with suppress(OSError, subprocess.TimeoutExpired):
+        help_run = subprocess.run(
+            with_words(argv, "--help"), input=b"", capture_output=True, timeout=20
+        )
+        if flag.encode() not in help_run.stdout:
+            return argv
+    return with_words(argv, flag)
+
+
+@contextmanager
+def handed_over(console: Console, signals: Signals) -> Iterator[None]:
+    """Give the terminal to the agent for the block, and restore its modes afterwards.
+
+    Ctrl-C is the agent's alone, and our own lines wait, as they would garble its screen.
+    """
+    with console.deferring_lines(), signals.ignoring_interrupts():
+        modes = termios.tcgetattr(_STDIN)
+        try:
+            yield
+        finally:
+            with suppress(termios.error):  # An agent that is killed leaves the terminal raw.
+                termios.tcsetattr(_STDIN, termios.TCSANOW, modes)
+
+
+# --------------------------------------------------------------------------------------------------
+# Runs the agent for one iteration: its output is counted, saved and shown.
 
 # What goes to our stdout: the agent's own bytes, a line for each of its steps, or nothing.
 Display = Literal["raw", "progress", "quiet"]
@@ -71,7 +272,7 @@ class AgentProcess:
                     argv = with_budget
                     self._budget_usd = remaining
         if run.limits.act_in_flight and self._direct and not run.start.proxy:
-            price_list.preload()  # or the agent would spend on while its first cost is priced
+            preload_prices()  # or the agent would spend on while its first cost is priced
         self._run = run
         self._iteration = iteration
         self._context = context

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.stop import Scope, Stop
-from fullsend_otel._proxy.network import Address, UserProxy, split_entry, user_proxy
+from fullsend_otel._proxy.settings import Address, UserProxy, split_entry, user_proxy
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._run.live_run import LiveRun
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._supervision.tree import Tree
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from fullsend_otel._log import log
 from fullsend_otel._telemetry.endpoint import Endpoint
-from fullsend_otel._telemetry.reading import read_trace
+from fullsend_otel._telemetry.spans import read_trace
 from fullsend_otel._waiting import BackgroundCall
 
 _BATCH_BYTES = 2**20

@@ -15,7 +15,7 @@ from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMet
 from opentelemetry.sdk.resources import Resource
 
 from fullsend_otel._telemetry.endpoint import Endpoint
-from fullsend_otel._telemetry.metrics import Instruments, Measurement
+from fullsend_otel._telemetry.instruments import Instruments, Measurement
 from fullsend_otel._telemetry.spans import Attributes
 from fullsend_otel._waiting import BackgroundCall
 

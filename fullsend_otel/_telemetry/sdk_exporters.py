@@ -30,10 +30,16 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from fullsend_otel._core.text import plural
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._log import Warnings
-from fullsend_otel._telemetry import otlp
 from fullsend_otel._telemetry.endpoint import Endpoint
-from fullsend_otel._telemetry.reading import Trace
-from fullsend_otel._telemetry.spans import CONSUMER, SCOPE, event_attributes, event_name
+from fullsend_otel._telemetry.spans import (
+    CONSUMER,
+    SCOPE,
+    Trace,
+    event_attributes,
+    event_name,
+    key_values,
+    otlp_request,
+)
 from fullsend_otel._telemetry.tracing import api_kind
 
 _GRPC_RETRYABLE = "CANCELLED DEADLINE_EXCEEDED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS"
@@ -92,8 +98,8 @@ def _export(exporter: Any, data: Any) -> None:
 
 def _as_json(data: Any) -> bytes:
     if isinstance(data, Trace):
-        resource = otlp.key_values(data.resource)
-        return msgspec.json.encode(otlp.request(data.trace_id, resource, data.spans.values()))
+        resource = key_values(data.resource)
+        return msgspec.json.encode(otlp_request(data.trace_id, resource, data.spans.values()))
     from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 
     return json_format.MessageToJson(encode_metrics(data), use_integers_for_enums=True).encode()

@@ -1,16 +1,22 @@
-"""Describes a run as spans. Live, recovered and imported runs all come through here."""
+"""A run's spans: makes them, writes them as OTLP JSON lines, and reads them back."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct, field
+from msgspec.structs import astuple
 
-from fullsend_otel._core.calls import Call, Tool
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, Scalar
-from fullsend_otel._core.usage import Tokens
+from fullsend_otel._core.usage import Call, Tokens, Tool
+from fullsend_otel._core.version import VERSION
+
+# --------------------------------------------------------------------------------------------------
+# Describes a run as spans. Live, recovered and imported runs all come through here.
 
 Attributes = dict[str, Scalar]
 SCOPE = "fullsend_otel"
@@ -367,3 +373,239 @@ def _mlflow_cost(usd: float) -> Attributes:
 def _cents(usd: float) -> float:
     """Round to cents, with halves away from zero as upstream does. `round` takes them to even."""
     return math.floor(usd * 100 + 0.5) / 100 if usd < 1e15 else usd
+
+
+# --------------------------------------------------------------------------------------------------
+# Writes spans as the OTLP JSON lines of `run-telemetry.jsonl`.
+
+# A span's status, by OTLP's numbers.
+_OK, ERROR = 1, 2
+
+
+def encode_spans(start: RunStart, spans: Iterable[Span]) -> bytes:
+    """Return the spans as OTLP JSON, a line for each, so that a torn line loses only one."""
+    resource = key_values(start.resource or {})
+    return msgspec.json.Encoder().encode_lines(
+        otlp_request(start.trace_id, resource, [span]) for span in spans
+    )
+
+
+def otlp_request(trace_id: str, resource: list[dict[str, Any]], spans: Iterable[Span]) -> object:
+    """Return the body of an OTLP export request for these spans, ready to encode as JSON."""
+    scope = {"name": SCOPE, "version": VERSION}
+    scopes = [{"scope": scope, "spans": [_span(trace_id, span) for span in spans]}]
+    return {"resourceSpans": [{"resource": {"attributes": resource}, "scopeSpans": scopes}]}
+
+
+def key_values(attributes: Mapping[str, Scalar]) -> list[dict[str, Any]]:
+    """Return attributes as OTLP's list of keys and typed values."""
+    return [{"key": key, "value": _any_value(value)} for key, value in attributes.items()]
+
+
+def _any_value(value: Scalar) -> dict[str, Scalar]:
+    if isinstance(value, str):
+        return {"stringValue": value}
+    if isinstance(value, bool):
+        return {"boolValue": value}
+    if isinstance(value, int):
+        return {"intValue": str(min(value, 2**63 - 1))}
+    return {"doubleValue": value}
+
+
+def _span(trace_id: str, span: Span) -> dict[str, Any]:
+    encoded = {
+        "traceId": trace_id,
+        "spanId": span.span_id,
+        "name": span.name,
+        "kind": span.kind,
+        "startTimeUnixNano": str(span.start_ns),
+        "endTimeUnixNano": str(span.end_ns),
+        "attributes": key_values(span.attributes),
+        "status": {"code": ERROR, "message": span.error} if span.error else {"code": _OK},
+    }
+    if span.parent_id:
+        encoded["parentSpanId"] = span.parent_id
+    if span.links:
+        encoded["links"] = [{"traceId": trace, "spanId": linked} for trace, linked in span.links]
+    if span.events:
+        encoded["events"] = [
+            {
+                "name": event_name(event),
+                "timeUnixNano": str(event.time_ns),
+                "attributes": key_values(event_attributes(event)),
+            }
+            for event in span.events
+        ]
+    return encoded
+
+
+# --------------------------------------------------------------------------------------------------
+# The one reader of OTLP JSON lines, ours or upstream fullsend's.
+
+_Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_SPEND = {"fullsend.spend_usd", "fullsend.iteration.spend_usd", "fullsend.request.spend_usd"}
+
+
+class _Value(Struct, rename="camel"):
+    """OTLP's AnyValue, of which only the scalar kinds are read."""
+
+    string_value: str | None = None
+    bool_value: bool | None = None
+    int_value: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    double_value: float | None = None
+
+
+class _Pair(Struct):
+    """OTLP's KeyValue: one attribute."""
+
+    key: str
+    value: _Value = field(default_factory=_Value)
+
+
+class _Event(Struct, rename="camel"):
+    """OTLP's Span.Event."""
+
+    name: str = ""
+    time_unix_nano: _Nanoseconds = 0
+    attributes: list[_Pair] = []
+
+
+class _Status(Struct):
+    """OTLP's Status of a span."""
+
+    code: int = 0
+    message: str = ""
+
+
+class _Ids(Struct, rename="camel"):
+    """The ids that name a span, which are all that is read of a link."""
+
+    trace_id: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{32}\Z")]
+    span_id: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{16}\Z")]
+
+
+class _Span(_Ids, rename="camel"):
+    """OTLP's Span."""
+
+    start_time_unix_nano: _Nanoseconds
+    end_time_unix_nano: _Nanoseconds
+    parent_span_id: Annotated[str, Meta(pattern=r"^([0-9a-fA-F]{16})?\Z")] = ""
+    name: str = ""
+    kind: int = 0
+    attributes: list[_Pair] = []
+    events: list[_Event] = []
+    links: list[_Ids] = []
+    status: _Status = field(default_factory=_Status)
+
+
+class _Scope(Struct):
+    """OTLP's ScopeSpans: the spans of one instrumentation."""
+
+    spans: list[_Span] = []
+
+
+class _Resource(Struct):
+    """OTLP's Resource: what made the spans."""
+
+    attributes: list[_Pair] = []
+
+
+class _ResourceSpans(Struct, rename="camel"):
+    """OTLP's ResourceSpans: the spans of one resource."""
+
+    resource: _Resource = field(default_factory=_Resource)
+    scope_spans: list[_Scope] = []
+
+
+class _Request(Struct, rename="camel"):
+    """OTLP's ExportTraceServiceRequest: one line of a trace file."""
+
+    resource_spans: list[_ResourceSpans]
+
+
+_decode = msgspec.json.Decoder(_Request, strict=False).decode
+
+
+class Trace(Struct):
+    """The spans that were read from a trace file, and how many lines could not be read."""
+
+    trace_id: str = ""
+    resource: Attributes = {}
+    # By id, so that a span which was written twice counts once.
+    spans: dict[str, Span] = {}
+    damaged_lines: int = 0
+
+    def named(self, name: str) -> list[Span]:
+        """Return the spans of this name, in the order in which they started."""
+        found = (span for span in self.spans.values() if span.name == name)
+        return sorted(found, key=lambda span: span.start_ns)
+
+
+def read_trace(lines: Iterable[bytes]) -> Trace:
+    """Parse OTLP JSON lines. A line that cannot be parsed is counted and skipped."""
+    trace = Trace()
+    for line in lines:
+        decoded = line.decode("utf-8-sig", "replace")
+        try:
+            request = _decode(decoded)
+        except (ValueError, RecursionError):
+            if decoded.strip():
+                trace.damaged_lines += 1
+            continue
+        for group in request.resource_spans:
+            trace.resource = trace.resource or _attributes(group.resource.attributes)
+            for span in (span for scope in group.scope_spans for span in scope.spans):
+                trace.trace_id = span.trace_id.lower()
+                trace.spans[span.span_id.lower()] = _decoded_span(span)
+    return trace
+
+
+def is_intact(line: bytes) -> bool:
+    """Return whether a line is fit to send: it has spans, and none has an absurd spend.
+
+    Such a spend would spoil a backend's totals for good.
+    """
+    spans = read_trace([line]).spans.values()
+    return bool(spans) and all(
+        value == number_attribute(span.attributes, key)
+        for span in spans
+        for key, value in span.attributes.items()
+        if key in _SPEND
+    )
+
+
+def _decoded_span(span: _Span) -> Span:
+    return Span(
+        name=span.name,
+        span_id=span.span_id.lower(),
+        parent_id=span.parent_span_id.lower(),
+        start_ns=span.start_time_unix_nano,
+        end_ns=max(span.start_time_unix_nano, span.end_time_unix_nano),
+        attributes=_attributes(span.attributes),
+        events=[_event(each) for each in span.events],
+        error=(span.status.message or "failed") if span.status.code == ERROR else "",
+        kind=span.kind if span.kind in (CLIENT, CONSUMER) else INTERNAL,
+        links=[(link.trace_id, link.span_id) for link in span.links],
+    )
+
+
+def _event(event: _Event) -> Event:
+    details = _attributes(event.attributes).items()
+    name = event.name.removeprefix("fullsend.")
+    return Event(name, event.time_unix_nano, {k.removeprefix("fullsend."): v for k, v in details})
+
+
+def _attributes(pairs: list[_Pair]) -> Attributes:
+    return {pair.key: value for pair in pairs for value in astuple(pair.value) if value is not None}
+
+
+def number_attribute(attributes: Attributes, key: str) -> float:
+    """Return an attribute as an amount or a count, or 0 if it is absent or cannot be one."""
+    value = attributes.get(key)
+    return value if isinstance(value, int | float) and 0 < value < 1e15 else 0
+
+
+def text_attribute(attributes: Attributes, *keys: str) -> str:
+    """Return the first of these attributes that holds text, cut to 200 characters, or ""."""
+    values = map(attributes.get, keys)
+    return next((value[:200] for value in values if value and isinstance(value, str)), "")

@@ -5,7 +5,7 @@ import re
 import pytest
 from genai_prices.data import providers
 
-from fullsend_otel._apis.hosts import PROVIDERS, is_a_providers
+from fullsend_otel._apis.registry import PROVIDERS, is_a_providers
 
 from support.gate import Host, ask, capped, spend
 

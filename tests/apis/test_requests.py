@@ -8,7 +8,7 @@ import httpx
 import pytest
 from pypdf import PdfWriter
 
-from fullsend_otel._run.ambient import here
+from fullsend_otel._run.context import here
 
 from support.gate import SONNET, Host, admitted, ask, capped, not_sent, opened
 

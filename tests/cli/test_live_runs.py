@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from fullsend_otel import BudgetExhausted, Run, instrument_http
-from fullsend_otel._run import ticker
+from fullsend_otel._run import progress
 
 from support import COMMAND, cli, costing, metrics, root_span, run_dir, run_dirs, spans, wait_for
 from support.budgets import running, started
@@ -45,8 +45,8 @@ def test_ps_lists_a_run_in_any_output_directory_until_it_dies():
 
 
 def test_the_rate_leaves_out_what_was_spent_over_a_minute_ago(monkeypatch):
-    monkeypatch.setattr(ticker, "_RATE_SECONDS", 0.01)
-    monkeypatch.setattr(ticker, "_HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(progress, "_RATE_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_HEARTBEAT_SECONDS", 0)
     with Run() as run, run.iteration() as iteration:
         iteration.record(cost_usd=2)
         wait_for(

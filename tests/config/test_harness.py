@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from fullsend_otel import ConfigError, Run
-from fullsend_otel._config import remote_base
+from fullsend_otel._config import harness
 from fullsend_otel._config.harness import load_harness
 
 from support import ROOT, cli, costing, metrics, run_dirs
@@ -258,7 +258,7 @@ def test_upstreams_cache_comes_first_and_is_checked(origin):
 )
 def test_a_remote_base_is_refused(origin, path, pin, cause, requests, monkeypatch):
     if "slow" in path:
-        monkeypatch.setattr(remote_base, "FETCH_SECONDS", 2)
+        monkeypatch.setattr(harness, "FETCH_SECONDS", 2)
     with pytest.raises(ConfigError, match=cause):
         load(f"base: {origin[0]}{path}#sha256={pin}")
     assert len(origin[1]) == requests

@@ -4,10 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fullsend_otel._core.holds import Room
-from fullsend_otel._core.limits import Limits
+from fullsend_otel._core.counter import Meter
+from fullsend_otel._core.limits import Limits, Room
 from fullsend_otel._core.loop import Loop
-from fullsend_otel._core.meter import Meter
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.stop import Order, Rank, Scope, Stop, refusal
 from fullsend_otel._core.usage import RECORD, Request, Usage

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fullsend_otel._fullsend.command import fullsend_run
-from fullsend_otel._fullsend.launch import find_launch
+from fullsend_otel._fullsend.command import find_launch, fullsend_run
 
 from support import COMMAND, cli, events, fullsend, metrics, run_dirs, spans, wait_for
 from support.fullsend import PUBLISHED, SANDBOX, install, requests_served

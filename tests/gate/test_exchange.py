@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from fullsend_otel import instrument_http
-from fullsend_otel._gate.steps import (
+from fullsend_otel._gate.commands import (
     Answer,
     ClientLeft,
     Count,
@@ -21,8 +21,8 @@ from fullsend_otel._gate.steps import (
     StartReply,
     Wait,
 )
-from fullsend_otel._run.ambient import here
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._run.context import here
+from fullsend_otel._run.live import LiveRun
 
 from support import mock_model_server as mock
 from support import wait_for

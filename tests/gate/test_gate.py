@@ -11,9 +11,9 @@ import brotli
 import pytest
 
 from fullsend_otel import Run
-from fullsend_otel._gate.json_edit import with_values
-from fullsend_otel._gate.steps import Answer, Cut, Head, Send, Wait
-from fullsend_otel._run.ambient import here
+from fullsend_otel._gate.body import with_values
+from fullsend_otel._gate.commands import Answer, Cut, Head, Send, Wait
+from fullsend_otel._run.context import here
 
 from support import mock_model_server as mock
 from support.gate import (

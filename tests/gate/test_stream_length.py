@@ -1,6 +1,6 @@
 """How much a stream is taken to have written."""
 
-from fullsend_otel._gate.stream_length import StreamLength
+from fullsend_otel._gate.exchange import StreamLength
 
 
 def test_a_steady_stream_has_written_only_what_it_shows():

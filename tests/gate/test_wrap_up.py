@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from fullsend_otel import Run
-from fullsend_otel._core.wrap_up import NOTE
+from fullsend_otel._core.explain import NOTE
 
 from support import events, metrics, mock_model_server
 from support.gate import SONNET, Host, capped, counts

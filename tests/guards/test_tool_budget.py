@@ -10,8 +10,7 @@ from contextlib import closing
 import pytest
 
 from fullsend_otel import ConfigError, Run, ToolBudget
-from fullsend_otel._core.tool_quota import ToolQuota
-from fullsend_otel._stores.tool_counts import count_call, store_path
+from fullsend_otel._guards.tool_quota import ToolQuota, count_call, store_path
 
 from support import COMMAND, cli, events, python, spans
 

@@ -12,7 +12,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from fullsend_otel import Run, ToolBudget, idempotent, instrument_http
-from fullsend_otel._run import ticker
+from fullsend_otel._run import progress
 
 from support import COMMAND, RECORDINGS, ROOT, cli, costing, metrics, run_dirs, spans, wait_for
 from support.conversation import Conversation
@@ -44,7 +44,7 @@ def paths(value, path=""):
 def runs(monkeypatch):
     """Between them, these do everything that leaves a mark."""
     monkeypatch.setenv("CI_JOB_URL", "https://ci.test/1")
-    monkeypatch.setattr(ticker, "_IDLE_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(progress, "_IDLE_PROGRESS_SECONDS", 0)
     Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 9, warn_at: 0.1}]")
     limits = {"max_cost_usd": 1, "hard_cap": True, "budgets": "budgets.yaml"}
     with Run(steps=["a", "b", "c", "d"], labels=LABELS, **limits) as run:

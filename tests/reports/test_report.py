@@ -13,7 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fullsend_otel import Run
-from fullsend_otel._cli import progress
+from fullsend_otel._cli import messages
 
 from support import COMMAND, cli, metrics, python, run_dir, run_dirs, wait_for
 
@@ -414,10 +414,10 @@ def test_bad_arguments_are_named(args):
 
 
 def test_long_work_shows_progress(monkeypatch, caplog):
-    monkeypatch.setattr(progress, "_SECONDS", 0.01)
-    monkeypatch.setattr(progress.log, "propagate", True)
+    monkeypatch.setattr(messages, "_SECONDS", 0.01)
+    monkeypatch.setattr(messages.log, "propagate", True)
     caplog.set_level(logging.INFO, "fullsend_otel")
-    for number in progress.with_progress(range(2), "reading", 2):
+    for number in messages.with_progress(range(2), "reading", 2):
         wait_for(lambda number=number: f"reading: {number} of 2" in caplog.messages)
 
 

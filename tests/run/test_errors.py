@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from fullsend_otel import Run, instrument_http
-from fullsend_otel._stores import inbox
+from fullsend_otel._run import recorder
 
 from support import python, wait_for
 
@@ -127,7 +127,7 @@ def test_an_error_in_the_background_is_logged_and_does_not_end_the_checks(monkey
 
     checks = []
     with Run(), monkeypatch.context() as patch:
-        patch.setattr(inbox, "collect", collect)
+        patch.setattr(recorder, "read_inbox", collect)
         wait_for(lambda: len(checks) > 1)
     (warning,) = (each.message for each in caplog.records if each.levelno == logging.WARNING)
     assert "raised SaveFailed" in warning and "secret" not in warning

@@ -33,13 +33,13 @@ def serve(address):
     import signal
 
     import fullsend_otel
-    from fullsend_otel._config import price_list
+    from fullsend_otel._config import prices
 
     ours = [each.name for each in pkgutil.walk_packages(fullsend_otel.__path__, "fullsend_otel.")]
     for name in (*_LIBRARIES, *ours):
         if not name.endswith("__main__"):
             importlib.import_module(name)
-    price_list.preload()
+    prices.preload_prices()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.create_server(address, family=socket.AF_UNIX) as listener:

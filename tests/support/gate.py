@@ -8,9 +8,9 @@ import httpx
 
 from fullsend_otel import Run, instrument_http
 from fullsend_otel._core.usage import HTTP, RECORD, Request
-from fullsend_otel._gate.steps import Count, Failed, Head, Read, Relay
-from fullsend_otel._run.ambient import here
-from fullsend_otel._run.wire import RunAccount
+from fullsend_otel._gate.commands import Count, Failed, Head, Read, Relay
+from fullsend_otel._run.context import here
+from fullsend_otel._run.run_limiter import RunAccount
 
 from support import mock_model_server as mock
 

@@ -10,7 +10,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from fullsend_otel import Run
-from fullsend_otel._run import ticker
+from fullsend_otel._run import progress
 
 from support import COMMAND, RECORDINGS, cli, costing, metrics, python, spans, wait_for
 from support.budgets import running, started
@@ -159,7 +159,7 @@ def test_a_provider_that_raises_does_not_break_the_run(caplog):
 
 def test_a_long_iteration_sends_its_running_total_and_no_tokens(collector, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"])
-    monkeypatch.setattr(ticker, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(progress, "_PROGRESS_SECONDS", 0)
     with Run("fix", labels={"team": "web"}) as run, run.iteration() as iteration:
         for number in (1, 2):
             iteration.record(cost_usd=2, output_tokens=10)

@@ -11,9 +11,8 @@ from typing import NoReturn
 import click
 
 from fullsend_otel._core.text import printable
-from fullsend_otel._core.tool_quota import ToolQuota
 from fullsend_otel._guards import hook
-from fullsend_otel._stores.tool_counts import store_path
+from fullsend_otel._guards.tool_quota import ToolQuota, store_path
 
 _BLOCK = 2
 

@@ -7,19 +7,17 @@ from pathlib import Path
 import click
 
 from fullsend_otel._cli import flags
-from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
-from fullsend_otel._cli.progress import with_progress
+from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, with_progress
 from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._fullsend.convert import ImportSettings
-from fullsend_otel._fullsend.importer import Importer
+from fullsend_otel._fullsend.importer import Importer, ImportSettings
 from fullsend_otel._fullsend.upstream_run import find_upstream_runs
 from fullsend_otel._log import log
 from fullsend_otel._recovery.sender import Sender
 from fullsend_otel._run import options
-from fullsend_otel._stores.locations import default_output_dir
+from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import RunDirectory
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
 

@@ -13,7 +13,7 @@ from fullsend_otel._cli.messages import log_to
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import log
 from fullsend_otel._reports import words
-from fullsend_otel._stores.metrics import Metrics, timestamp
+from fullsend_otel._stores.run_record import Metrics, timestamp
 
 _COPIED_FIELDS = (
     "run_id",

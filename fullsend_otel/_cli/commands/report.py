@@ -15,15 +15,14 @@ from tempfile import SpooledTemporaryFile
 import click
 
 from fullsend_otel._cli import flags
-from fullsend_otel._cli.messages import log_to
-from fullsend_otel._cli.output import deliver
-from fullsend_otel._cli.progress import with_progress
+from fullsend_otel._cli.messages import deliver, log_to, with_progress
 from fullsend_otel._core.text import plural, valid_unicode
 from fullsend_otel._log import log
-from fullsend_otel._reports import data, markdown, outline
+from fullsend_otel._reports import json_csv, outline
+from fullsend_otel._reports.outline import render_markdown
 from fullsend_otel._reports.scratch import Scratch
 from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Selection, Summary
-from fullsend_otel._stores.locations import default_output_dir
+from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
 
 _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
@@ -207,5 +206,5 @@ def _render(summary: Summary, form: str, to_terminal: bool) -> Iterable[str]:
         width = shutil.get_terminal_size()[0] if to_terminal else None
         return [terminal.render(outline.headlines(summary), outline.sections(summary), width)]
     if form == "markdown":
-        return [markdown.render(summary)]
-    return data.render_json(summary) if form == "json" else data.render_csv(summary)
+        return [render_markdown(summary)]
+    return json_csv.render_json(summary) if form == "json" else json_csv.render_csv(summary)

@@ -14,10 +14,15 @@ from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, requ
 from fullsend_otel._cli.resuming import Resumption
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.state import Resumed
-from fullsend_otel._reports.lookup import look_up_anywhere, outermost
-from fullsend_otel._reports.runs import LoadedRun
-from fullsend_otel._stores import stopped_command
-from fullsend_otel._stores.run_directory import DamagedRun
+from fullsend_otel._reports.loading import LoadedRun, look_up_anywhere, outermost
+from fullsend_otel._stores.run_directory import (
+    DamagedRun,
+    StoppedCommand,
+    claim_command,
+    read_command,
+    resumed_by,
+    settle_claim,
+)
 
 
 @click.command("resume")
@@ -62,10 +67,10 @@ def command(run: str, usd: float, output_dir: Path | None) -> None:
         if new and (new.spend_usd or new.outcome != "failed"):
             resumed_as = new.run_id
         with suppress(OSError):
-            stopped_command.settle_claim(run_dir, resumed_as)
+            settle_claim(run_dir, resumed_as)
 
 
-def _claim(run: LoadedRun) -> stopped_command.StoppedCommand:
+def _claim(run: LoadedRun) -> StoppedCommand:
     """Claim the right to resume `run`, change to its working directory, and return its command.
 
     Raises `ConfigError` if it cannot be resumed, or has been already.
@@ -77,10 +82,10 @@ def _claim(run: LoadedRun) -> stopped_command.StoppedCommand:
             raise DamagedRun("it is still running")
         if summary.outcome != "degraded":
             raise DamagedRun(f"no limit stopped it; its outcome is {summary.outcome}")
-        stored = stopped_command.read(run.directory)
-        later = stopped_command.resumed_by(run.directory)
+        stored = read_command(run.directory)
+        later = resumed_by(run.directory)
         os.chdir(stored.directory)
-        stopped_command.claim(run_dir)
+        claim_command(run_dir)
     except FileExistsError:
         cause = f"it has been resumed as {later}" if later else "it has been resumed"
     except OSError as error:

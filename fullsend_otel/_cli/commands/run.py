@@ -19,16 +19,15 @@ from fullsend_otel._cli.resuming import Resumption, leave_resumable
 from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
-from fullsend_otel._run.children import inherited_terms
-from fullsend_otel._run.live_run import LiveRun
+from fullsend_otel._nesting.ipc import inherited_terms
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options, read_options
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.stream import asks_no_model
 from fullsend_otel._stores.run_directory import TELEMETRY
 from fullsend_otel._supervision.agent import Display
 from fullsend_otel._supervision.console import Console
-from fullsend_otel._supervision.loop import Agent, StuckLimit, Supervisor, Validation
-from fullsend_otel._supervision.runner import Runner
+from fullsend_otel._supervision.supervisor import Agent, Runner, StuckLimit, Supervisor, Validation
 
 if TYPE_CHECKING:
     from fullsend_otel._cli.github import GitHubStep

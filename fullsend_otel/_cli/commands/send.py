@@ -11,7 +11,7 @@ from fullsend_otel._cli.messages import log_to
 from fullsend_otel._core.text import plural
 from fullsend_otel._log import log
 from fullsend_otel._recovery.sender import Sender
-from fullsend_otel._stores.locations import default_output_dir
+from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
 from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
 

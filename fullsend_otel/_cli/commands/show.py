@@ -8,11 +8,10 @@ from pathlib import Path
 import click
 
 from fullsend_otel._cli import flags
-from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
-from fullsend_otel._cli.output import deliver
+from fullsend_otel._cli.messages import deliver, log_to, refusing_bad_configuration
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._reports import tree
-from fullsend_otel._reports.lookup import look_up_anywhere, outermost
+from fullsend_otel._reports import show
+from fullsend_otel._reports.loading import look_up_anywhere, outermost
 
 
 @click.command("show")
@@ -37,4 +36,4 @@ def command(run: str, output_dir: Path | None, form: str) -> None:
     if not run:
         with suppress(ConfigError):  # The outer run may be in another folder.
             chosen = outermost(chosen)
-    deliver(tree.render_json(chosen) if form == "json" else tree.render(chosen))
+    deliver(show.render_json(chosen) if form == "json" else show.render(chosen))

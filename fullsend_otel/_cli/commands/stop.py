@@ -16,8 +16,8 @@ from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.stop import Order
 from fullsend_otel._core.text import spend_text
 from fullsend_otel._log import log
-from fullsend_otel._stores import inbox
-from fullsend_otel._stores.metrics import Metrics
+from fullsend_otel._stores.files import post_to_inbox
+from fullsend_otel._stores.run_record import Metrics
 
 _ANSWER_TIMEOUT_SECONDS = 15
 
@@ -94,7 +94,7 @@ def _has_labels(run: Metrics, labels: Mapping[str, str]) -> bool:
 def _post(run_dir: Path, order: Order) -> None:
     """Leave the stop request in the inbox of a run on this machine."""
     try:
-        inbox.post(run_dir, {"stop": msgspec.to_builtins(order)})
+        post_to_inbox(run_dir, {"stop": msgspec.to_builtins(order)})
     except OSError as error:
         log.warning(f"cannot write to {run_dir}: {error.strerror}")
 

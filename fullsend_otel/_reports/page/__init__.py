@@ -13,18 +13,16 @@ from importlib.resources import files
 import jinja2
 import msgspec
 
-from fullsend_otel._config.price_list import provider_of
-from fullsend_otel._core.call_facts import CallFacts
+from fullsend_otel._breakdown import CallFacts
+from fullsend_otel._config.prices import provider_of
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._reports import outline, words
-from fullsend_otel._reports.explanation import Explanation, kinds
-from fullsend_otel._reports.runs import trace_of
+from fullsend_otel._reports.explanation import Explanation, Step, kinds, steps_of
+from fullsend_otel._reports.loading import trace_of
 from fullsend_otel._reports.summary import ListedRun, Summary
-from fullsend_otel._reports.timeline import Step, steps_of
-from fullsend_otel._stores.metrics import RUNNING, Metrics
 from fullsend_otel._stores.run_directory import RunDirectory
-from fullsend_otel._stores.run_rows import concerns, model_rows
-from fullsend_otel._telemetry.reading import Trace
+from fullsend_otel._stores.run_record import RUNNING, Metrics, concerns, model_rows
+from fullsend_otel._telemetry.spans import Trace
 
 _MOST_STEPS, _MOST_CONTEXT_BARS = 500, 200
 # Reading traces is the slow part. Runs get their calls until the page has about 100,000 steps, or

@@ -1,0 +1,132 @@
+"""What an inner run and the run around it say to each other, whether by call or by socket."""
+
+from __future__ import annotations
+
+import math
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from fullsend_otel._core.counter import Allowance, Claim, Hold, Meter
+from fullsend_otel._core.limits import Limits, Room
+from fullsend_otel._core.stop import Stop, refusal
+from fullsend_otel._core.usage import NO_USAGE, InnerUsage, Usage
+
+
+class Terms(Struct, frozen=True):
+    """What a run tells the runs inside it. It holds no password."""
+
+    run_id: str
+    # Its booking.json, if it is under shared budgets.
+    booking: str = ""
+    # The store that its children's environment would have named.
+    store: str = ""
+    # It has a proxy, or a run around it has.
+    proxied: bool = False
+    # It has a hard limit on dollars or tokens, or a run around it has.
+    has_hard_limit: bool = False
+    # Where other processes reach it.
+    address: str = ""
+    # Those of the run around it.
+    outer: Terms | None = None
+    format_version: int = 1
+
+
+class InnerTotal(Struct, frozen=True):
+    """All that an inner run has used so far."""
+
+    # What belongs to no model, such as tool calls, is under "".
+    models: dict[str, Usage] = {}
+    kept: Usage = NO_USAGE
+    held: Usage = NO_USAGE
+    tickets: list[str] = []
+    # What an earlier parent has kept for its requests in flight, which it now counts itself.
+    taken_over: Usage = NO_USAGE
+    iterations: int = 0
+    # The inner run has missed some spend.
+    is_floor: bool = False
+    # It would have missed some if it died now, as its open iteration has shown no cost yet.
+    is_floor_if_lost: bool = False
+    # It reads its own requests on the wire.
+    metered: bool = False
+    # The processes that do so, its own and those of runs inside it.
+    metering_pids: list[int] = []
+    # What is known of the usage that is new in this total. The parent fills in the amounts.
+    latest: InnerUsage = InnerUsage()
+    # A limit of the parent's, or of a run further out, has stopped one of its requests.
+    stop: Stop | None = None
+
+    def beyond(self, known: InnerTotal) -> InnerTotal:
+        """Leave out what an earlier parent has counted. An estimate of its is not taken back."""
+        if not (known.models or known.kept.spend_usd or known.held.spend_usd):
+            return self
+        rest = {name: use - known.models.get(name, NO_USAGE) for name, use in self.models.items()}
+        models = {name: use for name, use in rest.items() if is_sound(use)}
+        return replace(self, models=models, kept=self.kept - known.kept, taken_over=known.held)
+
+    @property
+    def counted(self) -> Usage:
+        """What a limit counts of it: the usage, and what is unconfirmed."""
+        return sum(self.models.values(), self.kept)
+
+
+def is_sound(usage: Usage) -> bool:
+    """Check that no amount is below zero or absurd, as an agent can pose as an inner run."""
+    amounts = *astuple(usage.tokens), usage.reported_usd, usage.spend_usd
+    return all(-1e-9 < amount < 1e300 for amount in amounts)
+
+
+class ParentGone(Exception):
+    """The outer run has ended or died, and has not counted what it was just told."""
+
+
+class ParentSilent(Exception):
+    """The outer run has not answered in time, as when it is paused. It may yet do so."""
+
+
+class Parent(Protocol):
+    """The run around an inner run, in this process or in another."""
+
+    def report(self, total: InnerTotal) -> Room:
+        """Tell the parent the total, and return what it has left.
+
+        On return the total is acknowledged: it is in the parent's journal.
+        """
+
+    def allow(self, claim: Claim) -> Allowance | Stop | None:
+        """Ask as `Meter.allow` does. The parent holds what it allows, until the next report."""
+
+    def before_begin(self) -> None:
+        """Have the parent make sure of its reservation, as an iteration is to start."""
+
+    def leave(self) -> None:
+        """Tell the parent that the inner run has ended or died."""
+
+
+class LastRoom:
+    """Stands in for a parent that is silent or gone, with the room that it last gave."""
+
+    def __init__(self, room: Room, counted: Usage) -> None:
+        """Keep to `room`, which was given when the inner run had used `counted`."""
+        self._room, self._counted_then = room, counted
+        limits = Limits(
+            # A limit of 0 would be none.
+            max_cost_usd=max(room.usd, 1e-12) if room.dollar_limit else 0.0,
+            max_tokens=max(int(room.tokens), 1) if room.tokens < math.inf else 0,
+            hard_cap=True,
+        )
+        self._meter = Meter(lambda model, billing: None, limits)
+
+    def report(self, total: InnerTotal) -> Room:
+        """Return what is left of the room, now that the inner run has used this much."""
+        self._meter.kept = total.counted - self._counted_then
+        self._meter.holds = {Hold(total.held)}
+        left = self._meter.room()
+        return replace(left, reached=self._room.reached or left.reached)
+
+    def allow(self, claim: Claim) -> Allowance | Stop | None:
+        """Answer as the parent would, from the room that it last gave."""
+        if limit := self._room.reached:
+            return refusal(limit, f"the next request was not sent, as {limit} was reached")
+        return self._meter.allow(claim)
