@@ -16,7 +16,7 @@ from fullsend_otel import Run
 from fullsend_otel._budgets import migrations, schema
 from fullsend_otel._budgets.database import Database
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
-from fullsend_otel._stores.run_record import Metrics, rows_of, timestamp
+from fullsend_otel._stores.run_record import RunRecord, rows_of, timestamp
 
 from measure import COMMAND, interleaved, peak_megabytes, process, python, row
 from support.postgres import Postgres
@@ -141,7 +141,7 @@ def fill(database, runs):
         db.execute(
             schema.accounts.insert(), names | {"spent_nanos": 0, "runs": 0, "unknown_cost_runs": 0}
         )
-        while batch := [rows_of(convert(metrics, Metrics)) for _, metrics in islice(runs, 1000)]:
+        while batch := [rows_of(convert(metrics, RunRecord)) for _, metrics in islice(runs, 1000)]:
             ended = [run._asdict() | {"lease_until": 0} for run, _, _ in batch]
             booked = {"account_id": account.id, "granted_nanos": NANO, "booked_nanos": NANO}
             db.execute(schema.run_summaries.insert(), ended)

@@ -417,7 +417,7 @@ class _Carried:
             )
 
 
-class Why:
+class CostBreakdown:
     """A run's cost by cause, added up from the facts of its calls."""
 
     def __init__(self) -> None:

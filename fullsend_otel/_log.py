@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fullsend_otel._core.text import one_line
 
 if TYPE_CHECKING:
-    from fullsend_otel._core.run_events import Announcement
+    from fullsend_otel._core.run_events import RunEvent
 
 
 def _disarm(record: logging.LogRecord) -> bool:
@@ -21,12 +21,12 @@ log = logging.getLogger("fullsend_otel")
 log.addFilter(_disarm)
 
 
-def log_announcement(announcement: Announcement) -> None:
+def log_announcement(event: RunEvent) -> None:
     """Log a run's event, if it has any words."""
-    if announcement.text:
-        level = logging.WARNING if announcement.is_warning else logging.INFO
-        extra = {"fullsend_event": announcement.name, "without_cause": announcement.message}
-        log.log(level, announcement.text, extra=extra)
+    if event.text:
+        level = logging.WARNING if event.is_warning else logging.INFO
+        extra = {"fullsend_event": event.name, "without_cause": event.message}
+        log.log(level, event.text, extra=extra)
 
 
 class Warnings:

@@ -17,7 +17,7 @@ from fullsend_otel._apis.base import (
     since_last_reply,
 )
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, value_at
 from fullsend_otel._core.usage import Request, Tokens
 
 _COUNT_KEYS = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
@@ -56,24 +56,24 @@ class Messages(ModelApi):
         request.counting = Counting(f"{request.url.path.rstrip('/')}/count_tokens", _COUNT_KEYS)
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        kind, delta = event.get("type"), table(event.get("delta"))
+        kind, delta = event.get("type"), as_dict(event.get("delta"))
         if kind == "content_block_delta":
             reply.called(delta.get("partial_json"))
             reply.wrote(delta)
             return
-        body = table(event.get("message")) if kind == "message_start" else event
-        for block in [*tables(body.get("content")), table(event.get("content_block"))]:
-            if label(block.get("type")).endswith("tool_use"):
+        body = as_dict(event.get("message")) if kind == "message_start" else event
+        for block in [*as_dicts(body.get("content")), as_dict(event.get("content_block"))]:
+            if as_str(block.get("type")).endswith("tool_use"):
                 reply.tool_calls += 1
             reply.called(block.get("input"), block.get("name"), block.get("id"))
         if value_at(event, ("content_block", "type")) == "fallback":
-            reply.model = label(value_at(event, ("content_block", "to", "model")))
+            reply.model = as_str(value_at(event, ("content_block", "to", "model")))
         reply.stop(body.get("stop_reason") or delta.get("stop_reason") or kind == "message_delta")
         reply.take(body)
-        if attempts := tables(reply.usage.get("iterations")):
+        if attempts := as_dicts(reply.usage.get("iterations")):
             answered = [each for each in attempts if each.get("type") == "fallback_message"]
             if answered:
-                reply.model = label(answered[-1].get("model")) or reply.model
+                reply.model = as_str(answered[-1].get("model")) or reply.model
             reply.side_requests = list(_side_requests(attempts, reply))
 
     def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
@@ -94,38 +94,38 @@ class MessagesOnVertex(Messages):
 def read_messages_request(request: ModelRequest) -> None:
     """Fill in `request` from a body in the Messages format, whichever host it goes to."""
     body = request.json
-    fallbacks = tables(body.get("fallbacks"))
+    fallbacks = as_dicts(body.get("fallbacks"))
     places = [(), *(("fallbacks", number) for number in range(len(fallbacks)))]
     request.read_limits(*((*place, "max_tokens") for place in places))
     request.read_thinking(*((*place, *_THINKING) for place in places))
     if body.get("max_tokens") == 0:  # it only fills the cache
         request.default_limit = 0
-    request.fallbacks = [label(each.get("model")) for each in fallbacks]
+    request.fallbacks = [as_str(each.get("model")) for each in fallbacks]
     if body.get("fallbacks") == "default":
         request.fallbacks = [request.model]
-    request.speed = next(filter(None, (label(e.get("speed")) for e in (body, *fallbacks))), "")
-    request.history_id = label(value_at(body, ("thread", "previous_message_id")))
-    for edit in tables(value_at(body, ("context_management", "edits"))):
-        if label(edit.get("type")).startswith("compact"):
-            trigger = count(value_at(edit, ("trigger", "value")))
+    request.speed = next(filter(None, (as_str(e.get("speed")) for e in (body, *fallbacks))), "")
+    request.history_id = as_str(value_at(body, ("thread", "previous_message_id")))
+    for edit in as_dicts(value_at(body, ("context_management", "edits"))):
+        if as_str(edit.get("type")).startswith("compact"):
+            trigger = as_count(value_at(edit, ("trigger", "value")))
             request.compacts_from = trigger or _DEFAULT_COMPACTION_TRIGGER
 
     first = value_at(body, ("system", 0, "text")) or body.get("system")
     if type(first) is str and re.match(_CLAUDE_CODE_CHECKSUM, first):
-        request.sealed = True
+        request.read_only = True
     if body.keys() & {"tools", "mcp_servers", "output_config", "output_format", "compaction"}:
         request.added_input = TOOL_PROMPT_TOKENS
-    for number, tool in enumerate(tables(body.get("tools"))):
-        kind = label(tool.get("type"))
+    for number, tool in enumerate(as_dicts(body.get("tools"))):
+        kind = as_str(tool.get("type"))
         if kind in ("", "custom"):
             continue
         request.added_input += _BUILT_IN_TOOL_TOKENS
         for known in (each for name, each in _SERVER_TOOLS.items() if kind.startswith(name)):
             server_tool = known._replace(
-                uses=count(tool.get("max_uses")) or known.uses,
+                uses=as_count(tool.get("max_uses")) or known.uses,
                 limit_key=("tools", number, *known.limit_key) if known.limit_key else (),
-                output=count(tool.get("max_tokens")) or known.output,
-                model=label(tool.get("model")),
+                output=as_count(tool.get("max_tokens")) or known.output,
+                model=as_str(tool.get("model")),
             )
             request.tools.append(server_tool)
     if body.get("mcp_servers"):
@@ -137,16 +137,18 @@ def read_messages_request(request: ModelRequest) -> None:
 def _read_conversation(request: ModelRequest) -> None:
     """Note whether the model may call client tools, the new tool results, and the note's place."""
     body = request.json
-    kinds = [label(tool.get("type")) for tool in tables(body.get("tools"))]
+    kinds = [as_str(tool.get("type")) for tool in as_dicts(body.get("tools"))]
     chosen = value_at(body, ("tool_choice", "type")) in ("none", "tool")
     request.offers_tools = not chosen and not all(k.startswith((*_SERVER_TOOLS,)) for k in kinds)
     added = since_last_reply(body.get("messages"), lambda m: m.get("role") == "assistant")
     if not added:
         return
-    blocks = [block for message in added for block in tables(message.get("content"))]
+    blocks = [block for message in added for block in as_dicts(message.get("content"))]
     for block in (each for each in blocks if each.get("type") == "tool_result"):
         # Clients write a text as a list when they mark it for the cache.
-        content = [b.get("text", b) for b in tables(block.get("content"))] or [block.get("content")]
+        content = [b.get("text", b) for b in as_dicts(block.get("content"))] or [
+            block.get("content")
+        ]
         request.tool_results.append((block.get("tool_use_id"), content))
     _place_note(request, [message.get("role") for message in added])
 
@@ -173,12 +175,12 @@ def anthropic_tokens(usage: Json) -> Tokens:
     It does not use genai-prices, which is too slow for every line of Claude Code's output.
     """
     return Tokens(
-        count(usage.get("input_tokens")),
-        count(usage.get("output_tokens")),
-        count(usage.get("cache_read_input_tokens")),
-        count(usage.get("cache_creation_input_tokens")),
-        count(table(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
-        count(table(usage.get("output_tokens_details")).get("thinking_tokens")),
+        as_count(usage.get("input_tokens")),
+        as_count(usage.get("output_tokens")),
+        as_count(usage.get("cache_read_input_tokens")),
+        as_count(usage.get("cache_creation_input_tokens")),
+        as_count(as_dict(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+        as_count(as_dict(usage.get("output_tokens_details")).get("thinking_tokens")),
     )
 
 
@@ -186,7 +188,7 @@ def _side_requests(attempts: list[Json], reply: Reply) -> Iterator[Request]:
     """Yield the calls that the top-level counts omit: compaction, advisors and declined tries."""
     fell_back = any(each.get("type") == "fallback_message" for each in attempts)
     for number, part in enumerate(attempts):
-        model = label(part.get("model")) or reply.model
+        model = as_str(part.get("model")) or reply.model
         tokens = anthropic_tokens(part)
         declined = part.get("type") == "message" and (fell_back or model != reply.model)
         if (declined and tokens.output) or part.get("type") not in ("message", "fallback_message"):

@@ -23,13 +23,13 @@ from fullsend_otel._core.fields import (
     LENIENT,
     Json,
     KeyPath,
-    count,
+    as_count,
+    as_dict,
+    as_dicts,
+    as_str,
+    as_usd,
     drop_oldest,
-    label,
-    money,
     read_json,
-    table,
-    tables,
     value_at,
 )
 from fullsend_otel._core.usage import Request
@@ -46,7 +46,7 @@ def subagent_type(tool: str, arguments: object) -> str:
 
     A model writes the type, so anything like a sentence is left out.
     """
-    names = (*(label(table(arguments).get(key)) for key in _TYPE_KEYS), tool)
+    names = (*(as_str(as_dict(arguments).get(key)) for key in _TYPE_KEYS), tool)
     return next((name for name in names if re.fullmatch(r"[\w.:-]{1,60}", name)), "")
 
 
@@ -75,12 +75,12 @@ class ToolCalls:
 
     def called(self, call_id: object, name: object) -> None:
         """Remember the tool's name, for when the call's result comes."""
-        self._names[label(call_id)] = label(name)
+        self._names[as_str(call_id)] = as_str(name)
         drop_oldest(self._names, _REMEMBERED_CALLS)
 
     def sized(self, call_id: object, content: object) -> tuple[str, int]:
         """Return the tool's name and the bytes of a call's result."""
-        return self._names.get(label(call_id)) or "a tool", _text_bytes(content)
+        return self._names.get(as_str(call_id)) or "a tool", _text_bytes(content)
 
     def returned(self, call_id: object, content: object, conversation: str = "") -> None:
         """Keep a result's tool name and size for the conversation's next request."""
@@ -167,7 +167,7 @@ class ModelRequest:
     base_url: str
     streams: bool = False
     # No byte may change, as in a request that is signed or compressed.
-    sealed: bool = False
+    read_only: bool = False
 
     # The input. Where the API wraps the request, `wrapper` is the key that holds it.
     wrapper: str = ""
@@ -231,13 +231,13 @@ class ModelRequest:
         If it sets none, a limit may be added at the first key, unless `may_add` is false.
         """
         values = {key: value_at(self.json, key) for key in keys}
-        self.limits |= {key: count(value) for key, value in values.items() if count(value)}
+        self.limits |= {key: as_count(value) for key, value in values.items() if as_count(value)}
         # Hosts differ on what 0 means, so it is left as it is.
         self.new_limit_key = keys[0] if may_add and 0 not in values.values() else ()
 
     def read_thinking(self, *keys: KeyPath) -> None:
         """Note the thinking budgets at these keys, which raise the least useful output limit."""
-        self.thinking |= {key: n for key in keys if (n := count(value_at(self.json, key)))}
+        self.thinking |= {key: n for key in keys if (n := as_count(value_at(self.json, key)))}
         self.least_output = _LEAST_OUTPUT
         if self.thinking:
             self.least_output += LEAST_THINKING
@@ -250,7 +250,7 @@ class ModelRequest:
 
     def own_limit(self, key: KeyPath, otherwise: int) -> int:
         """Return the positive number that the body has at `key`, or else `otherwise`."""
-        return count(value_at(self.json, key)) or otherwise
+        return as_count(value_at(self.json, key)) or otherwise
 
     @property
     def known_max_output(self) -> int | None:
@@ -274,7 +274,7 @@ class ModelRequest:
 
 def since_last_reply(items: object, is_the_models: Callable[[Json], object]) -> list[Json]:
     """Return the items that the client has added to a conversation since the model's last one."""
-    added = takewhile(lambda item: not is_the_models(item), reversed(tables(items)))
+    added = takewhile(lambda item: not is_the_models(item), reversed(as_dicts(items)))
     return list(added)[::-1]
 
 
@@ -324,15 +324,15 @@ def media_in(part: object, encoded: bytes, model: str) -> Iterator[Media]:
 
     `encoded` is that part as JSON. It shows quickly that most parts have none.
     """
-    if table(part).keys() - {"type", "status"} == {"id"}:  # the server puts its own item there
-        yield Media(table(part), STORED_ITEM_TOKENS, is_guess=True)
+    if as_dict(part).keys() - {"type", "status"} == {"id"}:  # the server puts its own item there
+        yield Media(as_dict(part), STORED_ITEM_TOKENS, is_guess=True)
     elif any(word in encoded for word in _WORDS):
         yield from _search(part, model)
 
 
 def _search(value: object, model: str) -> Iterator[Media]:
-    block = table(value)
-    kinds = [label(block.get("type")), *(key for key in block if type(block[key]) is dict)]
+    block = as_dict(value)
+    kinds = [as_str(block.get("type")), *(key for key in block if type(block[key]) is dict)]
     kind = next(filter(_KIND.fullmatch, kinds), "")
     texts = dict(_texts(block)) if kind else {}
     if sources := [text for key, text in texts.items() if _SOURCE_KEYS.fullmatch(key)]:
@@ -354,7 +354,7 @@ def _texts(block: Json) -> Iterator[tuple[str, str]]:
         if type(value) is str:
             yield key, value
         else:
-            yield from _texts(table(value))
+            yield from _texts(as_dict(value))
 
 
 def _sized(block: Json, about: str, data: str, model: str) -> Media:
@@ -444,11 +444,11 @@ class Reply:
 
         Call `stop` first, as usage is final only after a stop. `usage` stands in for the body's.
         """
-        self.id = label(body.get("id")) or self.id
-        self.model = label(body.get("model")) or self.model
-        self.tier = label(body.get("service_tier")) or self.tier
+        self.id = as_str(body.get("id")) or self.id
+        self.model = as_str(body.get("model")) or self.model
+        self.tier = as_str(body.get("service_tier")) or self.tier
         self.failed |= bool(body.get("error"))
-        if usage := table(usage or body.get("usage")):
+        if usage := as_dict(usage or body.get("usage")):
             self.usage = usage | self.usage | {key: n for key, n in usage.items() if n}
             # Many streams give a running count, so only one from the end is final.
             self.complete |= self.has_stopped
@@ -464,15 +464,15 @@ class Reply:
             text = piece if type(piece) is str else repr(piece)
             self.calls_crc = zlib.crc32(text.encode(errors="replace"), self.calls_crc)
         if name:
-            self._tool = label(name)
+            self._tool = as_str(name)
             self._arguments = ""
-            self.tool_names[label(call_id or name)] = self._tool
+            self.tool_names[as_str(call_id or name)] = self._tool
         if type(arguments) is str and len(self._arguments) < _LONGEST_TASK:
             self._arguments += arguments
             if arguments.rstrip().endswith("}"):  # they may be whole
                 with suppress(ValueError, RecursionError):
                     arguments = msgspec.json.decode(self._arguments)
-        if texts := [each for each in table(arguments).values() if type(each) is str]:
+        if texts := [each for each in as_dict(arguments).values() if type(each) is str]:
             kind = subagent_type(self._tool, arguments)
             self.tasks |= dict.fromkeys((hash(text.strip()) for text in texts), kind)
 
@@ -485,7 +485,7 @@ def _written(value: object) -> int:
     if type(value) is list:
         return sum(map(_written, value))
     size = 0
-    for key, item in table(value).items():
+    for key, item in as_dict(value).items():
         if type(item) is not str:
             size += _written(item)
         elif key in _WRITTEN:
@@ -495,7 +495,7 @@ def _written(value: object) -> int:
 
 def tier_name(tier: object) -> str:
     """Return a service tier's name in lower case, without Google's prefixes; "" if unspecified."""
-    name = label(getattr(tier, "value", tier)).lower()
+    name = as_str(getattr(tier, "value", tier)).lower()
     name = name.removeprefix("service_tier_").removeprefix("on_demand_")
     return "" if "unspecified" in name else name
 
@@ -562,7 +562,7 @@ def extract(usage: Json, provider: str, *flavors: str) -> UnitCounts:
                 found = extract_usage(body, provider_api_url=provider, api_flavor=flavor)
             else:
                 found = extract_usage(body, provider_id=provider, api_flavor=flavor)
-            return {unit: count(amount) for unit, amount in vars(found.usage).items()}
+            return {unit: as_count(amount) for unit, amount in vars(found.usage).items()}
     return {}
 
 
@@ -572,18 +572,18 @@ def openai_counts(usage: Json, base_url: str, flavor: str, prompt: str, output: 
     Many providers and gateways use these shapes, each with additions of its own. `prompt` and
     `output` are the shape's keys for the input and output tokens.
     """
-    whole, written, total = (count(usage.get(key)) for key in (prompt, output, "total_tokens"))
+    whole, written, total = (as_count(usage.get(key)) for key in (prompt, output, "total_tokens"))
     counts = extract(usage | {output: written}, "openai", flavor)
     if not counts:
         return counts
-    named = usage | {key: n for key, n in table(usage.get(f"{prompt}_details")).items() if n}
-    lifetimes = table(named.get("cache_creation_token_details") or named.get("cache_creation"))
+    named = usage | {key: n for key, n in as_dict(usage.get(f"{prompt}_details")).items() if n}
+    lifetimes = as_dict(named.get("cache_creation_token_details") or named.get("cache_creation"))
     by_gateways = {
-        "cache_read_tokens": max(count(named.get(name)) for name in _CACHE_READS),
-        "cache_write_tokens": max(count(named.get(name)) for name in _CACHE_WRITES),
-        "cache_write_1h_tokens": count(lifetimes.get("ephemeral_1h_input_tokens")),
-        "cache_write_12h_tokens": count(
-            table(named.get("cache_write_tokens_details")).get("ttl_12h_tokens")
+        "cache_read_tokens": max(as_count(named.get(name)) for name in _CACHE_READS),
+        "cache_write_tokens": max(as_count(named.get(name)) for name in _CACHE_WRITES),
+        "cache_write_1h_tokens": as_count(lifetimes.get("ephemeral_1h_input_tokens")),
+        "cache_write_12h_tokens": as_count(
+            as_dict(named.get("cache_write_tokens_details")).get("ttl_12h_tokens")
         ),
     }
     by_provider = extract(usage, base_url, flavor, "default") if base_url else {}
@@ -651,12 +651,12 @@ class ReplyReader:
         """Read what is left, and return the reply. `body_ended` is false if it was cut off."""
         self._read_pending()
         reply = self.reply
-        served = (label(self._headers.get(name)) for name in _SERVED_MODEL_HEADERS)
+        served = (as_str(self._headers.get(name)) for name in _SERVED_MODEL_HEADERS)
         reply.model = next(filter(None, served), reply.model)
         if not self.is_stream and (body_ended or not self._is_damaged):
             reply.complete = bool(reply.usage) and not reply.unfinished
             with suppress(ValueError):  # a stream's headers are sent before its cost is known
-                reply.cost_usd = money(float(self._headers.get(_COST_HEADER, ""))) or None
+                reply.cost_usd = as_usd(float(self._headers.get(_COST_HEADER, ""))) or None
         return reply
 
     def _read_pending(self) -> None:
@@ -680,9 +680,9 @@ class ReplyReader:
         """Give a document's events to the API. If it is damaged, look only for its last usage."""
         try:
             value = read_json(document)
-            if self._framing == "frames" and "bytes" in table(value):  # InvokeModel's envelope
-                value = read_json(base64.b64decode(table(value)["bytes"]))
-            for event in tables(value) or [table(value)]:
+            if self._framing == "frames" and "bytes" in as_dict(value):  # InvokeModel's envelope
+                value = read_json(base64.b64decode(as_dict(value)["bytes"]))
+            for event in as_dicts(value) or [as_dict(value)]:
                 self._api.read_event(event, self.reply)
         except (ValueError, TypeError, RecursionError):
             self._is_damaged = True

@@ -17,7 +17,7 @@ from fullsend_otel._apis.base import (
 )
 from fullsend_otel._apis.openai import ChatCompletions
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, value_at
 
 _TIER_HEADER = "x-amzn-bedrock-service-tier"
 _SYSTEM_TOOL = ServerTool(tokens=8000, uses=3)
@@ -57,16 +57,16 @@ class Converse(ModelApi):
         _read_tools_and_tier(request)
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        blocks = tables(value_at(event, ("output", "message", "content")))
-        reply.tool_calls += sum("toolUse" in b for b in (*blocks, table(event.get("start"))))
-        for block in (*blocks, table(event.get("start")), table(event.get("delta"))):
-            call = table(block.get("toolUse"))
+        blocks = as_dicts(value_at(event, ("output", "message", "content")))
+        reply.tool_calls += sum("toolUse" in b for b in (*blocks, as_dict(event.get("start"))))
+        for block in (*blocks, as_dict(event.get("start")), as_dict(event.get("delta"))):
+            call = as_dict(block.get("toolUse"))
             reply.called(call.get("input"), call.get("name"), call.get("toolUseId"))
         if "type" not in event:
             reply.wrote(event.get("delta"))
-        reply.tier = label(value_at(event, ("serviceTier", "type"))) or reply.tier
+        reply.tier = as_str(value_at(event, ("serviceTier", "type"))) or reply.tier
         routed_to = value_at(event, ("trace", "promptRouter", "invokedModelId"))
-        reply.model = label(routed_to) or reply.model
+        reply.model = as_str(routed_to) or reply.model
         reply.stop(event.get("stopReason"))
         reply.take(event)
 
@@ -95,36 +95,38 @@ class InvokeModel(ModelApi):
         for key, name in _COUNT_HEADERS.items():
             text = headers.get(f"x-amzn-bedrock-{name}-token-count", "")
             if text.isdecimal():
-                reply.usage = {"outputTokens": 0} | reply.usage | {key: count(int(text[:15]))}
-        reply.tier = label(headers.get(_TIER_HEADER))
+                reply.usage = {"outputTokens": 0} | reply.usage | {key: as_count(int(text[:15]))}
+        reply.tier = as_str(headers.get(_TIER_HEADER))
 
     def read_event(self, event: Json, reply: Reply) -> None:
         # Nova wraps each of Converse's events in its name.
         for name in event.keys() & {"contentBlockStart", "contentBlockDelta", "messageStop"}:
-            event = table(event[name])
+            event = as_dict(event[name])
         for api in self._formats:
             api.read_event(event, reply)
-        reply.written_bytes += len(label(event.get("generation") or event.get("outputText")))
-        totals = table(event.get("amazon-bedrock-invocationMetrics"))
+        reply.written_bytes += len(as_str(event.get("generation") or event.get("outputText")))
+        totals = as_dict(event.get("amazon-bedrock-invocationMetrics"))
         reply.stop(bool(totals))
         counts = _renamed(totals or event)
         if "inputTokens" in counts:
-            written = sum(count(each.get("tokenCount")) for each in tables(event.get("results")))
+            written = sum(
+                as_count(each.get("tokenCount")) for each in as_dicts(event.get("results"))
+            )
             reply.take({}, {"outputTokens": written} | counts)
 
 
 def _read_tools_and_tier(request: ModelRequest) -> None:
     body = request.json
     tier = value_at(body, ("serviceTier", "type")) or request.headers.get(_TIER_HEADER)
-    request.tier = label(tier) or request.tier
+    request.tier = as_str(tier) or request.tier
     if body.keys() & {"toolConfig", "outputConfig", "tools"}:
         request.added_input = max(request.added_input, TOOL_PROMPT_TOKENS)
-    tools = tables(value_at(body, ("toolConfig", "tools")))
+    tools = as_dicts(value_at(body, ("toolConfig", "tools")))
     request.tools += [_SYSTEM_TOOL for tool in tools if "systemTool" in tool]
     added = since_last_reply(body.get("messages"), lambda each: each.get("role") == "assistant")
     if added and any("toolSpec" in tool for tool in tools):
         request.offers_tools = not value_at(body, ("toolConfig", "toolChoice", "tool"))
-        results = (table(block.get("toolResult")) for block in tables(added[-1].get("content")))
+        results = (as_dict(block.get("toolResult")) for block in as_dicts(added[-1].get("content")))
         request.tool_results = [(r.get("toolUseId"), r.get("content")) for r in results if r]
         request.add_note_to(("messages", len(body["messages"]) - 1, "content"), {"text": NOTE})
 
@@ -132,7 +134,7 @@ def _read_tools_and_tier(request: ModelRequest) -> None:
 def _renamed(counts: Json) -> Json:
     """Return the token counts of an InvokeModel reply under Converse's names."""
     return {
-        key: count(counts[name])
+        key: as_count(counts[name])
         for key, names in _COUNTS.items()
         for name in names
         if counts.get(name) is not None

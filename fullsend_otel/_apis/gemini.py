@@ -18,7 +18,7 @@ from fullsend_otel._apis.base import (
     tier_name,
 )
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, KeyPath, count, label, table, tables, value_at
+from fullsend_otel._core.fields import Json, KeyPath, as_count, as_dict, as_dicts, as_str, value_at
 
 # --------------------------------------------------------------------------------------------------
 # Gemini's generateContent, embeddings and caches, also on Vertex AI and with a Google login.
@@ -45,21 +45,21 @@ class GenerateContent(ModelApi):
 
         request.read_limits(key("generationConfig", "maxOutputTokens"))
         request.needs_whole_reply = "GeminiCLI" in request.headers.get("user-agent", "")
-        request.answers = count(field("generationConfig", "candidateCount")) or 1
+        request.answers = as_count(field("generationConfig", "candidateCount")) or 1
         request.tier = tier_name(field("serviceTier") or request.headers.get(_TIER_HEADER))
         # The limit of a continued answer is for all of its requests together.
-        request.sealed |= bool(field("continuationToken"))
-        request.history_id = label(field("cachedContent") or field("continuationToken"))
-        tools = tables(field("tools")) or [table(field("tools"))]
+        request.read_only |= bool(field("continuationToken"))
+        request.history_id = as_str(field("cachedContent") or field("continuationToken"))
+        tools = as_dicts(field("tools")) or [as_dict(field("tools"))]
         read_tools(request, [name for tool in tools for name in tool if tool[name] is not None])
         if field("toolConfig", "functionCallingConfig", "mode") == "NONE":
             request.offers_tools = False
         added = since_last_reply(field("contents"), lambda turn: turn.get("role") == "model")
         results = (
-            _field(p, "functionResponse") for turn in added for p in tables(turn.get("parts"))
+            _field(p, "functionResponse") for turn in added for p in as_dicts(turn.get("parts"))
         )
         request.tool_results = [
-            (each.get("name"), each.get("response")) for each in tables([*results])
+            (each.get("name"), each.get("response")) for each in as_dicts([*results])
         ]
         if added:
             request.add_note_to(key("contents"), {"role": "user", "parts": [{"text": NOTE}]})
@@ -68,28 +68,28 @@ class GenerateContent(ModelApi):
             request.counting = Counting(path, ("contents",), "totalTokens")
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        body = table(event.get("response")) or event
-        candidates = tables(body.get("candidates"))
+        body = as_dict(event.get("response")) or event
+        candidates = as_dicts(body.get("candidates"))
         reply.wrote(candidates)
-        reply.model = label(_field(body, "modelVersion")) or reply.model
-        reply.id = label(_field(body, "responseId")) or reply.id
-        reply.stop(_field(table(_field(body, "promptFeedback")), "blockReason"))
+        reply.model = as_str(_field(body, "modelVersion")) or reply.model
+        reply.id = as_str(_field(body, "responseId")) or reply.id
+        reply.stop(_field(as_dict(_field(body, "promptFeedback")), "blockReason"))
         for candidate in candidates:
-            parts = tables(table(candidate.get("content")).get("parts"))
+            parts = as_dicts(as_dict(candidate.get("content")).get("parts"))
             for call in filter(None, (_field(part, "functionCall") for part in parts)):
                 reply.tool_calls += 1
-                reply.called(table(call).get("args"), table(call).get("name"))
+                reply.called(as_dict(call).get("args"), as_dict(call).get("name"))
             reply.stop(_field(candidate, "finishReason"))
-            grounding = table(_field(candidate, "groundingMetadata"))
+            grounding = as_dict(_field(candidate, "groundingMetadata"))
             queries = _field(grounding, "webSearchQueries")
             if type(queries) is list:
-                searches = len({query for query in map(label, queries) if query})
+                searches = len({query for query in map(as_str, queries) if query})
                 # Before Gemini 3 the fee is for the request, and not for each search.
                 once = re.search(r"gemini-[12]\b", reply.model)
                 reply.fees["web_searches"] = min(1, searches) if once else searches
-            if any(chunk.get("maps") for chunk in tables(_field(grounding, "groundingChunks"))):
+            if any(chunk.get("maps") for chunk in as_dicts(_field(grounding, "groundingChunks"))):
                 reply.fees["map_searches"] = 1
-        usage = _in_camel_case(table(_field(body, "usageMetadata")))
+        usage = _in_camel_case(as_dict(_field(body, "usageMetadata")))
         reply.tier = tier_name(usage.get("serviceTier") or usage.get("trafficType")) or reply.tier
         reply.take(body, usage)
 
@@ -128,7 +128,7 @@ class CachedContents(GenerateContent):
         request.fees = {"cache_storage": 1}
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        total = count(value_at(event, ("usageMetadata", "totalTokenCount")))
+        total = as_count(value_at(event, ("usageMetadata", "totalTokenCount")))
         reply.take({"id": event.get("name")}, {"promptTokenCount": total} if total else None)
 
 
@@ -151,9 +151,9 @@ def _spelled(body: object, names: tuple[str, ...]) -> KeyPath:
     """
     path = []
     for name in names:
-        key = next((k for k in table(body) if _camel_case(k) == name), name)
+        key = next((k for k in as_dict(body) if _camel_case(k) == name), name)
         path.append(key)
-        body = table(body).get(key)
+        body = as_dict(body).get(key)
     return tuple(path)
 
 
@@ -187,9 +187,9 @@ class Interactions(ModelApi):
         body = request.json
         # An agent, such as the one for research, takes no limit.
         request.read_limits(("generation_config", "max_output_tokens"), may_add="agent" not in body)
-        request.history_id = label(body.get("previous_interaction_id"))
+        request.history_id = as_str(body.get("previous_interaction_id"))
         request.runs_on = bool(body.get("background"))
-        read_tools(request, [label(tool.get("type")) for tool in tables(body.get("tools"))])
+        read_tools(request, [as_str(tool.get("type")) for tool in as_dicts(body.get("tools"))])
         added = since_last_reply(body.get("input"), lambda s: s.get("type") == "function_call")
         request.tool_results = [(s.get("call_id"), s["result"]) for s in added if "result" in s]
         if added and added[-1].get("type") in ("function_result", "user_input"):
@@ -200,16 +200,16 @@ class Interactions(ModelApi):
         if "event_type" not in event and event.get("object") != "interaction":
             reply.take(event)
             return
-        body = table(event.get("interaction")) or event
+        body = as_dict(event.get("interaction")) or event
         reply.wrote(event.get("delta"))
-        reply.called(table(event.get("delta")).get("arguments"))
-        for step in (*tables(body.get("steps")), table(event.get("step"))):
-            if label(step.get("type")).endswith("_call"):
+        reply.called(as_dict(event.get("delta")).get("arguments"))
+        for step in (*as_dicts(body.get("steps")), as_dict(event.get("step"))):
+            if as_str(step.get("type")).endswith("_call"):
                 reply.tool_calls += 1
             reply.called(step.get("arguments"), step.get("name"), step.get("id"))
             if step.get("type") == "google_search_call":
                 reply.fees["web_searches"] = reply.fees.get("web_searches", 0) + 1
-        if status := label(body.get("status")):
+        if status := as_str(body.get("status")):
             reply.unfinished = status in ("queued", "in_progress")
             reply.stop("max_tokens" if status == "incomplete" else not reply.unfinished)
         reply.take(body)
@@ -220,12 +220,12 @@ class Interactions(ModelApi):
             return None
 
         def total(*kinds: str) -> int:
-            return sum(count(usage.get(f"total_{kind}_tokens")) for kind in kinds)
+            return sum(as_count(usage.get(f"total_{kind}_tokens")) for kind in kinds)
 
         by_modality = {
-            f"{side}_{part['modality']}_tokens": count(part.get("tokens"))
+            f"{side}_{part['modality']}_tokens": as_count(part.get("tokens"))
             for side in ("input", "output")
-            for part in tables(usage.get(f"{side}_tokens_by_modality"))
+            for part in as_dicts(usage.get(f"{side}_tokens_by_modality"))
             if part.get("modality") in _MODALITIES
         }
         return by_modality | {

@@ -18,7 +18,7 @@ from fullsend_otel._apis.base import (
     since_last_reply,
 )
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, count, label, table, tables, value_at
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, value_at
 
 # --------------------------------------------------------------------------------------------------
 # What OpenRouter, and xAI's models on any host, add to OpenAI's two APIs.
@@ -34,28 +34,28 @@ def read_routing(request: ModelRequest) -> None:
     body = request.json
     models = body.get("models")
     if type(models) is list:
-        request.alternatives = [label(model) for model in models]
+        request.alternatives = [as_str(model) for model in models]
     if any("grok" in model for model in (request.model, *request.alternatives)):
         request.added_input += TOOL_PROMPT_TOKENS
         request.unlimited_output = _GROK_REASONING_TOKENS
-    for number, tool in enumerate(tables(body.get("tools"))):
-        if label(tool.get("type")).startswith("openrouter:"):
-            settings = table(tool.get("parameters"))
+    for number, tool in enumerate(as_dicts(body.get("tools"))):
+        if as_str(tool.get("type")).startswith("openrouter:"):
+            settings = as_dict(tool.get("parameters"))
             key = ("tools", number, "parameters")
             known = _OPENROUTER_SEARCH._replace(
-                uses=count(settings.get("max_uses")) or _OPENROUTER_SEARCH.uses
+                uses=as_count(settings.get("max_uses")) or _OPENROUTER_SEARCH.uses
             )
             if "advisor" in tool["type"]:
                 known = ServerTool(
                     tokens=1000,
                     uses=known.uses,
                     rereads=True,
-                    output=count(settings.get("max_completion_tokens")) or _ADVICE_TOKENS,
-                    model=label(settings.get("model")) or "an advisor",
+                    output=as_count(settings.get("max_completion_tokens")) or _ADVICE_TOKENS,
+                    model=as_str(settings.get("model")) or "an advisor",
                 )
             limit_key = (*key, "max_uses") if "web_search" in tool["type"] else ()
             request.tools.append(known._replace(limit_key=limit_key))
-    plugins = [plugin.get("id") for plugin in tables(body.get("plugins"))]
+    plugins = [plugin.get("id") for plugin in as_dicts(body.get("plugins"))]
     if "web" in plugins or request.model.endswith(":online"):
         request.tools.append(_OPENROUTER_SEARCH._replace(uses=1))
     if (request.url.hostname or "").endswith("openrouter.ai"):
@@ -101,7 +101,7 @@ class ChatCompletions(ModelApi):
             request.new_limit_key = ()
         request.read_thinking(("thinking", "budget_tokens"), ("reasoning", "max_tokens"))
         prompts = body["prompt"] if type(body.get("prompt")) is list else []
-        request.answers = max(count(body.get("n")), count(body.get("best_of")), 1)
+        request.answers = max(as_count(body.get("n")), as_count(body.get("best_of")), 1)
         request.answers *= sum(type(each) is not int for each in prompts) or 1
 
         # Mistral rejects the key, and gives the usage unasked. So may Hugging Face's providers.
@@ -128,20 +128,20 @@ class ChatCompletions(ModelApi):
             request.add_note_to(("messages",), {"role": "user", "content": NOTE})
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        choices = tables(event.get("choices"))
+        choices = as_dicts(event.get("choices"))
         reply.wrote(choices)
         for choice in choices:
-            message, delta = table(choice.get("message")), table(choice.get("delta"))
-            reply.tool_calls += len(tables(message.get("tool_calls")))
-            reply.tool_calls += sum(bool(c.get("id")) for c in tables(delta.get("tool_calls")))
-            for call in tables((message or delta).get("tool_calls")):
-                function = table(call.get("function"))
+            message, delta = as_dict(choice.get("message")), as_dict(choice.get("delta"))
+            reply.tool_calls += len(as_dicts(message.get("tool_calls")))
+            reply.tool_calls += sum(bool(c.get("id")) for c in as_dicts(delta.get("tool_calls")))
+            for call in as_dicts((message or delta).get("tool_calls")):
+                function = as_dict(call.get("function"))
                 reply.called(function.get("arguments"), function.get("name"), call.get("id"))
             if (message or delta).get("executed_tools"):  # Groq's own
                 reply.fees["hosted_tools"] = 1
             reply.stop(choice.get("finish_reason"))
         usage = event.get("usage") or value_at(event, ("x_groq", "usage"))
-        reply.stop("prompt_tokens" in table(usage) and not choices)
+        reply.stop("prompt_tokens" in as_dict(usage) and not choices)
         reply.take(event, usage)
 
     def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
@@ -149,14 +149,14 @@ class ChatCompletions(ModelApi):
             return None
         counts = openai_counts(usage, base_url, "chat", "prompt_tokens", "completion_tokens")
         if counts:
-            counts["search_sources"] = count(usage.get("num_sources_used"))
+            counts["search_sources"] = as_count(usage.get("num_sources_used"))
         return counts
 
 
 def lets_model_choose(body: Json) -> bool:
     """Return whether the request's `tool_choice` leaves it to the model which tool to call."""
     choice = body.get("tool_choice")
-    return choice != "none" and table(choice).get("type", "allowed_tools") == "allowed_tools"
+    return choice != "none" and as_dict(choice).get("type", "allowed_tools") == "allowed_tools"
 
 
 class Embeddings(ModelApi):
@@ -169,8 +169,8 @@ class Embeddings(ModelApi):
         request.default_limit = 0
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        usage = table(event.get("usage"))
-        if label(event.get("object")) == "list" and "total_tokens" in usage:
+        usage = as_dict(event.get("usage"))
+        if as_str(event.get("object")) == "list" and "total_tokens" in usage:
             usage = {"prompt_tokens": usage["total_tokens"]} | usage  # Voyage gives only the total
         reply.take(event, usage)
 
@@ -217,17 +217,17 @@ class Responses(ModelApi):
         _read_input(request)
         # The backend of a ChatGPT login rejects both limits, and counts nothing.
         is_login = request.url.hostname == "chatgpt.com"
-        request.sealed |= is_login
+        request.read_only |= is_login
         request.read_limits(("max_output_tokens",))
         request.needs_whole_reply = is_from_codex(request.headers)
         path = f"{request.url.path.rstrip('/')}/input_tokens"
         request.counting = None if is_login else Counting(path, _COUNT_KEYS, covers_history=True)
         request.runs_on = bool(body.get("background"))
-        for entry in tables(body.get("context_management")):
-            threshold = count(entry.get("compact_threshold"))
+        for entry in as_dicts(body.get("context_management")):
+            threshold = as_count(entry.get("compact_threshold"))
             request.compacts_from = threshold or _DEFAULT_COMPACTION_THRESHOLD
 
-        kinds = [label(tool.get("type")) for tool in tables(body.get("tools"))]
+        kinds = [as_str(tool.get("type")) for tool in as_dicts(body.get("tools"))]
         hosted = [use for name, use in _SERVER_TOOLS.items() for k in kinds if k.startswith(name)]
         if hosted:  # one limit covers them all, so each use is held as the dearest
             tokens, fees = zip(*hosted, strict=True)
@@ -241,20 +241,20 @@ class Responses(ModelApi):
         _read_conversation(request, has_client_tools=len(kinds) > len(hosted))
 
     def read_event(self, event: Json, reply: Reply) -> None:
-        kind, delta = label(event.get("type")), event.get("delta")
+        kind, delta = as_str(event.get("type")), event.get("delta")
         if type(delta) is str:
             reply.written_bytes += len(delta.encode())
             return
         if kind == "response.output_item.added":
-            item_type = label(table(event.get("item")).get("type"))
+            item_type = as_str(as_dict(event.get("item")).get("type"))
             if item_type.endswith("_call"):
                 reply.tool_calls += 1
-        body = table(event.get("response")) or event
+        body = as_dict(event.get("response")) or event
         done = [event.get("item")] if kind == "response.output_item.done" else event.get("output")
-        for item in (each for each in tables(done) if "call_id" in each):
+        for item in (each for each in as_dicts(done) if "call_id" in each):
             given = filter(None, map(item.get, ("arguments", "input", "action", "operation")))
             reply.called(next(given, None), item.get("name") or item.get("type"), item["call_id"])
-        calls = [i for i in tables(body.get("output")) if label(i.get("type")).endswith("_call")]
+        calls = [i for i in as_dicts(body.get("output")) if as_str(i.get("type")).endswith("_call")]
         reply.tool_calls = max(reply.tool_calls, len(calls))
         if calls:
             reply.fees |= _fees(calls, body)
@@ -284,8 +284,8 @@ class Compaction(Responses):
 def _read_input(request: ModelRequest) -> None:
     body = request.json
     conversation = body.get("conversation")
-    request.kept_as = label(table(conversation).get("id") or conversation)
-    request.history_id = label(body.get("previous_response_id")) or request.kept_as
+    request.kept_as = as_str(as_dict(conversation).get("id") or conversation)
+    request.history_id = as_str(body.get("previous_response_id")) or request.kept_as
     request.added_input = 0
     if body.get("tools") or value_at(body, ("text", "format")):
         request.added_input += TOOL_PROMPT_TOKENS
@@ -297,9 +297,9 @@ def _read_input(request: ModelRequest) -> None:
 
 def _read_conversation(request: ModelRequest, has_client_tools: bool) -> None:
     items = request.json.get("input")
-    has_client_tools |= any(item.get("type") == "additional_tools" for item in tables(items))
+    has_client_tools |= any(item.get("type") == "additional_tools" for item in as_dicts(items))
     request.offers_tools = has_client_tools and lets_model_choose(request.json)
-    added = since_last_reply(items, lambda item: label(item.get("type")).endswith("_call"))
+    added = since_last_reply(items, lambda item: as_str(item.get("type")).endswith("_call"))
     request.tool_results = [(i["call_id"], i.get("output")) for i in added if "call_id" in i]
     note = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": NOTE}]}
     request.add_note_to(("input",), note)
@@ -316,6 +316,6 @@ def _fees(calls: list[Json], body: Json) -> dict[str, int]:
         if fee and value_at(call, ("action", "type")) in (None, "search"):
             fees[fee] += 1
     fees["code_executions"] = min(1, fees["code_executions"])  # the fee is for the container
-    if stated := count(value_at(body, ("tool_usage", "web_search", "num_requests"))):
+    if stated := as_count(value_at(body, ("tool_usage", "web_search", "num_requests"))):
         fees["web_searches"] = stated
     return fees

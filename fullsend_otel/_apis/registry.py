@@ -19,7 +19,7 @@ from fullsend_otel._apis.base import (
 )
 from fullsend_otel._apis.gemini import Interactions
 from fullsend_otel._apis.openai import ChatCompletions, Compaction, Embeddings, Responses
-from fullsend_otel._core.fields import Json, count, label, money, table, tables
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, as_usd
 from fullsend_otel._core.usage import STANDARD, Billing, Request, Tokens
 
 # --------------------------------------------------------------------------------------------------
@@ -91,7 +91,7 @@ _FREE_WITHOUT_A_MODEL = (
 )
 
 
-def is_a_providers(host: str) -> bool:
+def is_provider_host(host: str) -> bool:
     """Return whether `host` belongs to a known model provider or gateway."""
     return host in PROVIDERS or any(
         host.endswith(f".{domain}") and re.fullmatch(pattern, host.removesuffix(f".{domain}"))
@@ -135,20 +135,20 @@ class OtherEndpoint(ModelApi):
         self._formats = formats
 
     def read_request(self, request: ModelRequest) -> None:
-        request.unknown = request.sealed = True
+        request.unknown = request.read_only = True
         request.read_limits(("max_tokens",), ("max_output_tokens",), may_add=False)
         request.added_input = TOOL_PROMPT_TOKENS if request.json.get("tools") else 0
 
     def read_event(self, event: Json, reply: Reply) -> None:
         for api in self._formats:
             api.read_event(event, reply)
-        delta = table(event.get("delta"))
+        delta = as_dict(event.get("delta"))
         reply.stop(delta.get("finish_reason") or event.get("done"))
-        usage = table(event.get("meta") or delta.get("usage"))
+        usage = as_dict(event.get("meta") or delta.get("usage"))
         if "billed_units" in usage:  # Cohere
             reply.take(event, usage)
         elif "eval_count" in event:  # Ollama
-            prompt, output = count(event.get("prompt_eval_count")), count(event["eval_count"])
+            prompt, output = as_count(event.get("prompt_eval_count")), as_count(event["eval_count"])
             reply.take(event, {"prompt_tokens": prompt, "completion_tokens": output})
 
     def read_usage(self, usage: Json, base_url: str) -> UnitCounts | None:
@@ -156,7 +156,7 @@ class OtherEndpoint(ModelApi):
             return extract(usage, "cohere", "default", "embeddings")
         if "input_token_details" in usage:  # OpenAI's audio
             return extract(usage, "openai", "realtime")
-        details = table(usage.get("input_tokens_details"))
+        details = as_dict(usage.get("input_tokens_details"))
         if "image_tokens" in details and "cached_tokens" not in details:
             return extract(usage, "openai", "images") or None
         return None
@@ -240,7 +240,7 @@ def requests_of(reply: Reply, base_url: str = "") -> list[Request]:
 def billing_of(tier: str, usage: Json) -> Billing:
     """Return the service tier and speed at which a reply's usage is priced."""
     tier = tier_name(tier or usage.get("service_tier"))
-    billing = Billing(service_tier=tier, speed=label(usage.get("speed")))
+    billing = Billing(service_tier=tier, speed=as_str(usage.get("speed")))
     return STANDARD if billing == STANDARD else billing
 
 
@@ -249,12 +249,12 @@ def stated_cost(usage: Json) -> float | None:
 
     With the user's own key, OpenRouter's `cost` is only its fee, so the provider's cost is added.
     """
-    cost = money(table(usage.get("cost")).get("total_cost", usage.get("cost")))
-    if ticks := count(usage.get("cost_in_usd_ticks")):
+    cost = as_usd(as_dict(usage.get("cost")).get("total_cost", usage.get("cost")))
+    if ticks := as_count(usage.get("cost_in_usd_ticks")):
         return ticks / 1e10
     if not usage.get("is_byok"):
         return cost
-    upstream = money(table(usage.get("cost_details")).get("upstream_inference_cost"))
+    upstream = as_usd(as_dict(usage.get("cost_details")).get("upstream_inference_cost"))
     return upstream + (cost or 0.0) if upstream else None
 
 
@@ -279,8 +279,8 @@ def read_response(response: object) -> tuple[list[Request], int]:
     body = dict(response)
     reply = Reply()
     OTHER.read_event(body, reply)
-    if "input_tokens" in table(body.get("usage_metadata")):
-        return [_langchain_request(body)], len(tables(body.get("tool_calls"))) or reply.tool_calls
+    if "input_tokens" in as_dict(body.get("usage_metadata")):
+        return [_langchain_request(body)], len(as_dicts(body.get("tool_calls"))) or reply.tool_calls
     if requests := requests_of(reply):
         return requests, reply.tool_calls
     raise ValueError(
@@ -290,22 +290,24 @@ def read_response(response: object) -> tuple[list[Request], int]:
 
 
 def _langchain_request(message: Json) -> Request:
-    usage, about = table(message.get("usage_metadata")), table(message.get("response_metadata"))
-    read, written = (table(usage.get(f"{side}_token_details")) for side in ("input", "output"))
+    usage, about = as_dict(message.get("usage_metadata")), as_dict(message.get("response_metadata"))
+    read, written = (as_dict(usage.get(f"{side}_token_details")) for side in ("input", "output"))
 
     def summed(details: Json, *endings: str) -> int:
         # A service tier's name can come first, as in priority_cache_read.
-        return sum(count(value) for key, value in details.items() if key.endswith(endings))
+        return sum(as_count(value) for key, value in details.items() if key.endswith(endings))
 
-    prompt = count(usage.get("input_tokens"))
+    prompt = as_count(usage.get("input_tokens"))
     tokens = Tokens.from_prompt(
         prompt=prompt,
-        output=max(count(usage.get("output_tokens")), count(usage.get("total_tokens")) - prompt),
+        output=max(
+            as_count(usage.get("output_tokens")), as_count(usage.get("total_tokens")) - prompt
+        ),
         cache_read=summed(read, "cache_read"),
         cache_write=max(summed(read, "cache_creation"), summed(read, "5m_input_tokens", _ONE_HOUR)),
         reasoning=summed(written, "reasoning"),
     )
-    raw = table(about.get("usage") or about.get("token_usage"))
+    raw = as_dict(about.get("usage") or about.get("token_usage"))
     # LangChain keeps the provider's own usage, and the items of a Responses reply as its content.
     reply = Reply()
     OTHER.read_event({"usage": raw, "output": message.get("content")}, reply)
@@ -314,10 +316,10 @@ def _langchain_request(message: Json) -> Request:
     details |= reply.fees | {"input_audio_tokens": summed(read, "audio")}
     details |= {"output_audio_tokens": summed(written, "audio")}
     return Request(
-        label(about.get("model_name") or about.get("model")),
+        as_str(about.get("model_name") or about.get("model")),
         replace(tokens, cache_write_1h=summed(read, _ONE_HOUR)),
         cost_usd=stated_cost(raw),
-        id=label(about.get("id") or message.get("id")),
-        billing=billing_of(label(about.get("service_tier")), raw),
+        id=as_str(about.get("id") or message.get("id")),
+        billing=billing_of(as_str(about.get("service_tier")), raw),
         details={unit: n for unit, n in details.items() if n},
     )

@@ -35,45 +35,51 @@ from fullsend_otel._core.shared_budget import (
     digest,
     least_left,
 )
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 
 # --------------------------------------------------------------------------------------------------
 # Keeps stop requests and freezes in the store. Every function is safe to repeat.
 
 
-def add_order(
-    db: sa.Connection, targets: Sequence[str], scope: Mapping[str, str], order: Order
+def add_stop_request(
+    db: sa.Connection, targets: Sequence[str], scope: Mapping[str, str], stop_request: StopRequest
 ) -> None:
     """Store a stop request or a freeze for each target, which is a run's id or a budget's.
 
     An empty `scope` freezes the whole budget.
     """
-    given_at = milliseconds(order.given_at.timestamp())
+    given_at = milliseconds(stop_request.given_at.timestamp())
     row = insert(db, orders).values(
         scope=json.dumps(scope, sort_keys=True),
-        frozen=order.frozen,
-        person=order.person,
+        frozen=stop_request.frozen,
+        person=stop_request.person,
         given_at=given_at,
-        reason=order.reason,
+        reason=stop_request.reason,
     )
     for target in targets:
-        key = digest([target, scope, order.person, given_at])
+        key = digest([target, scope, stop_request.person, given_at])
         db.execute(row.values(id=key, target=target).on_conflict_do_nothing())
 
 
-def lift_freeze(db: sa.Connection, target: str, scope: Mapping[str, str], order: Order) -> bool:
+def lift_freeze(
+    db: sa.Connection, target: str, scope: Mapping[str, str], stop_request: StopRequest
+) -> bool:
     """Lift the freeze that has exactly this scope, and return whether there was one."""
-    now = milliseconds(order.given_at.timestamp())
+    now = milliseconds(stop_request.given_at.timestamp())
     frozen = orders.update().where(
         orders.c.target == target,
         orders.c.scope == json.dumps(scope, sort_keys=True),
         sa.func.coalesce(orders.c.lifted_at, now) == now,
     )
-    lifting = frozen.values(lifted_by=order.person, lifted_at=now, lifted_reason=order.reason)
+    lifting = frozen.values(
+        lifted_by=stop_request.person, lifted_at=now, lifted_reason=stop_request.reason
+    )
     return bool(db.execute(lifting).rowcount)
 
 
-def order_for_run(db: sa.Connection, run_id: str, accounts: Sequence[Account]) -> Order | None:
+def stop_request_for_run(
+    db: sa.Connection, run_id: str, accounts: Sequence[Account]
+) -> StopRequest | None:
     """Return the request to stop this run, or else a freeze of one of its accounts, if any.
 
     It takes one short query, as every live run asks every few seconds.
@@ -84,7 +90,7 @@ def order_for_run(db: sa.Connection, run_id: str, accounts: Sequence[Account]) -
     return found[0] if found else None
 
 
-def freezes_of(db: sa.Connection, accounts: Sequence[Account]) -> list[Order | None]:
+def freezes_of(db: sa.Connection, accounts: Sequence[Account]) -> list[StopRequest | None]:
     """Return, for each account in turn, the freeze that covers it or None."""
     rows = _in_force(db, list({account.budget.id for account in accounts}))
     return [_freeze_of(account, rows) for account in accounts]
@@ -100,7 +106,7 @@ def _in_force(db: sa.Connection, targets: list[str]) -> Sequence[sa.Row[Any]]:
     return db.execute(query.order_by(orders.c.given_at)).all()
 
 
-def _freeze_of(account: Account, rows: Sequence[sa.Row[Any]]) -> Order | None:
+def _freeze_of(account: Account, rows: Sequence[sa.Row[Any]]) -> StopRequest | None:
     for row in rows:
         scope = json.loads(row.scope)
         if row.target == account.budget.id and scope.items() <= account.scope.items():
@@ -108,9 +114,9 @@ def _freeze_of(account: Account, rows: Sequence[sa.Row[Any]]) -> Order | None:
     return None
 
 
-def _order(row: sa.Row[Any]) -> Order:
+def _order(row: sa.Row[Any]) -> StopRequest:
     given_at = datetime.fromtimestamp(row.given_at / 1000, UTC)
-    return Order(person=row.person, given_at=given_at, reason=row.reason, frozen=row.frozen)
+    return StopRequest(person=row.person, given_at=given_at, reason=row.reason, frozen=row.frozen)
 
 
 # --------------------------------------------------------------------------------------------------

@@ -17,13 +17,13 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from fullsend_otel._budgets.database import Database, StoreError, UncertainCommit
-from fullsend_otel._budgets.ledger import RunAccounts, order_for_run
+from fullsend_otel._budgets.ledger import RunAccounts, stop_request_for_run
 from fullsend_otel._budgets.schema import LAPSED, RELEASED, milliseconds
 from fullsend_otel._budgets.shared import SharedBudgets, save_summary
 from fullsend_otel._config import ci
 from fullsend_otel._config.budgets import BudgetsFile
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.shared_budget import (
     NANO,
     Account,
@@ -35,11 +35,11 @@ from fullsend_otel._core.shared_budget import (
     nanos,
 )
 from fullsend_otel._core.state import Scalar
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
-from fullsend_otel._stores.run_record import Metrics, checked
+from fullsend_otel._stores.run_record import RunRecord, checked
 from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
 
 # --------------------------------------------------------------------------------------------------
@@ -118,7 +118,7 @@ class Booking(msgspec.Struct):
     lease_seconds: float = 120
     format_version: int = 1
 
-    def part_of(self, run: Metrics) -> Metrics:
+    def part_of(self, run: RunRecord) -> RunRecord:
         """Return the part of the run that is booked here, and not by an outer run."""
         return run.own_part() if self.took_over else replace(run, after_outer_run=None)
 
@@ -128,7 +128,7 @@ def read_booking(text: str) -> Booking:
     return msgspec.json.decode(text, type=Booking)
 
 
-def spend_of(run: Metrics) -> Spend:
+def spend_of(run: RunRecord) -> Spend:
     """Return what the run has spent and left unconfirmed, in the ledger's nanodollars."""
     return Spend(
         nanos=nanos(run.spend_usd),
@@ -243,7 +243,7 @@ class Reservation:
         # The budget that refused the run, or that has the least left for it.
         self.budget_name = ""
         # A request to stop the run, or a freeze of one of its accounts, once the store has one.
-        self.order: Order | None = None
+        self.stop_request: StopRequest | None = None
         self._file = file
         self._database = database
         self._scopes = scopes
@@ -258,7 +258,7 @@ class Reservation:
         # An admission may have been committed, though the store's answer did not come.
         self._uncertain = False
         # Events for the run to announce, by a key that keeps each from being given twice.
-        self._events: dict[str, Announcement] = {}
+        self._events: dict[str, RunEvent] = {}
         self._announced: set[str] = set()
         self._tried = threading.Event()
         self._ended = threading.Event()
@@ -400,13 +400,13 @@ class Reservation:
         booking = replace(self._booking(), accounts=accounts)
         return msgspec.json.encode(booking).decode() if accounts else ""
 
-    def start_booking(self, metrics: Callable[[], Metrics]) -> None:
+    def start_booking(self, metrics: Callable[[], RunRecord]) -> None:
         """Start the thread that books the run's spend and renews its lease, unless it was refused.
 
         `metrics` gives the run's metrics.json as it stands, and is called from any thread.
         """
         booking = self._booking()
-        self._metrics: Callable[[], Metrics] = lambda: booking.part_of(metrics())
+        self._metrics: Callable[[], RunRecord] = lambda: booking.part_of(metrics())
         self._tried_at = 0 if self.took_over else time.time()
         if self.refusal:
             return
@@ -419,7 +419,7 @@ class Reservation:
         if not self.refusal and time.time() - self._tried_at > self._file.lease_seconds:
             self._try_to_renew()
 
-    def take_news(self) -> list[Announcement]:
+    def take_events(self) -> list[RunEvent]:
         """Return the events that the run has yet to announce, each only once."""
         events = self._events.copy()  # The booking thread may be adding to them.
         fresh = {key: event for key, event in events.items() if key not in self._announced}
@@ -571,7 +571,9 @@ class Reservation:
 
     def _ask_for_orders(self, db: sa.Connection) -> None:
         self._asked_for_orders_at = time.monotonic()
-        self.order = self.order or order_for_run(db, self._run_id, self._accounts)
+        self.stop_request = self.stop_request or stop_request_for_run(
+            db, self._run_id, self._accounts
+        )
 
     def _try_to_renew(self) -> None:
         started = time.time()
@@ -619,7 +621,7 @@ class Reservation:
             self._granted = granted
             tightest = least_left(balances)
             self._advise(tightest)
-            self._events[f"{granted}"] = Announcement(
+            self._events[f"{granted}"] = RunEvent(
                 "shared_budget_reduced",
                 f"this run's reservation had lapsed, so it is now held to "
                 f"{dollars(granted / NANO)} by shared budget {tightest.account}: {tightest}",
@@ -633,13 +635,13 @@ class Reservation:
         self._balances = balances
         for balance in balances:
             if balance.warned_by == self._id and not self.refusal:
-                self._events[balance.account.id] = Announcement(
+                self._events[balance.account.id] = RunEvent(
                     "shared_budget_warning",
                     f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
                     account_attributes(balance, self._id),
                 )
 
-    def _figures(self) -> tuple[Spend, Metrics | None]:
+    def _figures(self) -> tuple[Spend, RunRecord | None]:
         run = self._metrics()
         try:
             return spend_of(run), checked(run)

@@ -14,18 +14,18 @@ import sqlalchemy as sa
 
 from fullsend_otel._budgets import ledger, migrations, schema
 from fullsend_otel._budgets.database import Database
-from fullsend_otel._budgets.ledger import add_order, lift_freeze
+from fullsend_otel._budgets.ledger import add_stop_request, lift_freeze
 from fullsend_otel._budgets.schema import RELEASED, run_summaries
 from fullsend_otel._config.budgets import BudgetsFile, load_budgets
 from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant
-from fullsend_otel._core.stop import Order
-from fullsend_otel._stores.run_record import RUNNING, Metrics, rows_of
+from fullsend_otel._core.stop import StopRequest
+from fullsend_otel._stores.run_record import RUNNING, RunRecord, rows_of
 
 # --------------------------------------------------------------------------------------------------
 # Keeps each run's summary in the store, so that any machine can report on the whole fleet.
 
 
-def save_summary(db: sa.Connection, run: Metrics, lease_until: int) -> None:
+def save_summary(db: sa.Connection, run: RunRecord, lease_until: int) -> None:
     """Insert or replace the run's summary, unless the store has its final one."""
     row, models, labels = rows_of(run)
     values = _storable(row) | {"lease_until": lease_until}
@@ -40,11 +40,11 @@ def save_summary(db: sa.Connection, run: Metrics, lease_until: int) -> None:
                 db.execute(table.insert(), list(map(_storable, rows)))
 
 
-def live_summaries(db: sa.Connection, now: float) -> list[Metrics]:
+def live_summaries(db: sa.Connection, now: float) -> list[RunRecord]:
     """Return the summaries of the runs that are still going and whose leases have not lapsed."""
     leased = run_summaries.c.lease_until > schema.milliseconds(now)
     query = sa.select(run_summaries.c.summary).where(leased, run_summaries.c.outcome == RUNNING)
-    return [msgspec.json.decode(summary, type=Metrics) for summary in db.scalars(query)]
+    return [msgspec.json.decode(summary, type=RunRecord) for summary in db.scalars(query)]
 
 
 def _storable(row: Any) -> dict[str, Any]:
@@ -87,21 +87,21 @@ class SharedBudgets:
         grant_id = uuid.uuid4().hex
         return self.database.transact(lambda db: ledger.add_grant(db, grant_id, account, grant))
 
-    def live_runs(self) -> list[Metrics]:
+    def live_runs(self) -> list[RunRecord]:
         """Return the latest summary of each run that is still going, on any machine."""
         return self._migrated(lambda db: live_summaries(db, time.time()))
 
-    def stop(self, run_ids: Sequence[str], order: Order) -> None:
+    def stop(self, run_ids: Sequence[str], stop_request: StopRequest) -> None:
         """Ask these runs to stop. Each finds the request when it next calls the store."""
-        self._migrated(lambda db: add_order(db, run_ids, {}, order))
+        self._migrated(lambda db: add_stop_request(db, run_ids, {}, stop_request))
 
-    def freeze(self, budget: Budget, scope: Mapping[str, str], order: Order) -> None:
+    def freeze(self, budget: Budget, scope: Mapping[str, str], stop_request: StopRequest) -> None:
         """Stop and refuse the runs of each account that matches `scope`. Empty matches all."""
-        self._migrated(lambda db: add_order(db, [budget.id], scope, order))
+        self._migrated(lambda db: add_stop_request(db, [budget.id], scope, stop_request))
 
-    def lift(self, budget: Budget, scope: Mapping[str, str], order: Order) -> bool:
+    def lift(self, budget: Budget, scope: Mapping[str, str], stop_request: StopRequest) -> bool:
         """Lift the freeze that has exactly this scope, and return whether there was one."""
-        return self._migrated(lambda db: lift_freeze(db, budget.id, scope, order))
+        return self._migrated(lambda db: lift_freeze(db, budget.id, scope, stop_request))
 
     def _migrated(self, work: Callable[[sa.Connection], T]) -> T:
         def migrate_first(db: sa.Connection) -> T:

@@ -18,7 +18,7 @@ from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._config import ci
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.shared_budget import Budget
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import printable, valid_unicode
 from fullsend_otel._log import log
 
@@ -39,11 +39,11 @@ def budgets_file(required: bool = True) -> Callable[[Any], Any]:
     )
 
 
-def _signed(ctx: click.Context, param: click.Parameter, reason: str) -> Order:
+def _signed(ctx: click.Context, param: click.Parameter, reason: str) -> StopRequest:
     """Return the `--reason` together with who gave it, and when."""
     if not reason.strip():
         raise click.BadParameter("it is empty.")
-    return Order(ci.person(), datetime.now(UTC), valid_unicode(reason))
+    return StopRequest(ci.person(), datetime.now(UTC), valid_unicode(reason))
 
 
 signed_reason = click.option(

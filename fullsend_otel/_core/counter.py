@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.limits import DOLLAR_METERS, Limits, Room, reached
+from fullsend_otel._core.limits import DOLLAR_LIMITS, Limits, Remaining, reached
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.tally import RequestIndex, Tally
 from fullsend_otel._core.usage import NO_USAGE, PriceOf, Tokens, Usage, UsageEvent
@@ -21,7 +21,7 @@ from fullsend_otel._core.usage import NO_USAGE, PriceOf, Tokens, Usage, UsageEve
 ALLOWANCE_TOKENS = 4096
 
 
-class Claim(Struct, frozen=True):
+class CostEstimate(Struct, frozen=True):
     """A request's worst case. The output counts are of tokens in each of its answers."""
 
     # What it can use whatever its output limit is.
@@ -41,7 +41,7 @@ class Claim(Struct, frozen=True):
     # The part of `input` that is for tools on the server. It does not come out of a share.
     tools_usd: float = 0.0
     # The reserve for the last requests, which must be left beside it but is not held.
-    keep_back: Usage = NO_USAGE
+    wrap_up_reserve: Usage = NO_USAGE
 
     def usage(self, output: int) -> Usage:
         """Return the most that the request can use if it is allowed this much output."""
@@ -70,7 +70,7 @@ class Hold:
     def __init__(self, most: Usage = NO_USAGE) -> None:
         self.most = most
         # The part that stays unconfirmed, if it has ended without its final usage.
-        self.kept = NO_USAGE
+        self.unconfirmed = NO_USAGE
         # Called when another request waits for it. It must not block.
         self.hurry: Callable[[], object] = lambda: None
         # Its client has left, and the reply is being read all the same.
@@ -86,7 +86,7 @@ class Hold:
 _SHARE_OF_FREE, _SHARE_OF_LEFT = 1 / 2, 1 / 10
 
 
-class Meter:
+class UsageCounter:
     """Adds up a run's usage and holds, and says what fits. The caller brings clock and lock."""
 
     def __init__(self, price_of: PriceOf, limits: Limits) -> None:
@@ -94,9 +94,9 @@ class Meter:
         self.price_of = price_of
         self.holds: set[Hold] = set()
         # The most that requests whose end was not seen can have used, less what was booked.
-        self.kept = NO_USAGE
+        self.unconfirmed = NO_USAGE
         # What the run's parent last said that it has left.
-        self.outer_room = Room()
+        self.outer_remaining = Remaining()
         self._used_tickets: set[str] = set()
         self._index = RequestIndex()
         self._tallies = 0
@@ -114,10 +114,10 @@ class Meter:
     @property
     def counted(self) -> Usage:
         """What the limits count: the usage, and what is unconfirmed."""
-        if self.kept is NO_USAGE:
+        if self.unconfirmed is NO_USAGE:
             return self.usage
-        dollars_only = Usage(estimated_usd=self.kept.spend_usd)
-        return self.usage + (self.kept if self.limits.hard_cap else dollars_only)
+        dollars_only = Usage(estimated_usd=self.unconfirmed.spend_usd)
+        return self.usage + (self.unconfirmed if self.limits.hard_cap else dollars_only)
 
     @property
     def held(self) -> Usage:
@@ -127,7 +127,7 @@ class Meter:
     @property
     def counts_estimates(self) -> str:
         """The dollar limit, if any, that tokens with no price would slip past."""
-        return self.limits.counts_estimates or self.outer_room.dollar_limit
+        return self.limits.counts_estimates or self.outer_remaining.dollar_limit
 
     def open(self, model: str, start_ns: int) -> Tally:
         """Start counting an iteration, or usage that came after its iteration had ended."""
@@ -154,59 +154,61 @@ class Meter:
         """Return the dollars that are left, or None if there is no dollar limit."""
         abandoned = sum(hold.most.spend_usd for hold in self.holds if hold.abandoned)
         own = self.limits.remaining_usd(self.counted + Usage(estimated_usd=abandoned))
-        least = min(math.inf if own is None else own, self.outer_room.usd)
+        least = min(math.inf if own is None else own, self.outer_remaining.usd)
         return None if least == math.inf else least
 
-    def room(self) -> Room:
+    def remaining(self) -> Remaining:
         """Return what this run's own limits leave."""
         held = self.limits.held(self.counted)
         left = {name: 0.0 if reached(used, limit) else limit - used for name, used, limit in held}
-        tightest = min(filter(left.__contains__, DOLLAR_METERS), key=left.__getitem__, default="")
+        tightest = min(filter(left.__contains__, DOLLAR_LIMITS), key=left.__getitem__, default="")
         gone = next((name for name, amount in left.items() if not amount), "")
-        return Room(
+        return Remaining(
             usd=left.get(tightest, math.inf),
             tokens=left.get("max_tokens", math.inf),
             dollar_limit=tightest,
             reached=gone,
         )
 
-    def allow(self, claim: Claim) -> Allowance | Stop | None:
+    def allow(self, estimate: CostEstimate) -> Allowance | Stop | None:
         """Say how much output a request may have. Take its hold before letting go of the lock.
 
         Only spend refuses. None means that holds are in the way: ask again when one has ended.
         """
-        claim = replace(claim, input=claim.input + claim.keep_back)
-        counted, held, room = self.counted, self.held, self.room()
-        by_usd, by_tokens = claim.output_within(room.usd, room.tokens)
-        least = min(claim.most, claim.least)
-        if limit := self.limits.passed_by(counted, claim.usage(least)):
-            detail = explain.refusal(limit, claim.usage(least), room, self.kept.spend_usd)
+        estimate = replace(estimate, input=estimate.input + estimate.wrap_up_reserve)
+        counted, held, remaining = self.counted, self.held, self.remaining()
+        by_usd, by_tokens = estimate.output_within(remaining.usd, remaining.tokens)
+        least = min(estimate.most, estimate.least)
+        if limit := self.limits.passed_by(counted, estimate.usage(least)):
+            detail = explain.refusal(
+                limit, estimate.usage(least), remaining, self.unconfirmed.spend_usd
+            )
             return refusal(limit, detail)
-        output = fits = int(min(claim.most, max(least, min(by_usd, by_tokens))))
+        output = fits = int(min(estimate.most, max(least, min(by_usd, by_tokens))))
         # An abandoned request may never end, so nobody waits for it who can do with less.
-        if claim.least_share and (claim.open_ended or any(h.abandoned for h in self.holds)):
-            output = int(min(fits, self._share(claim, room, held)))
+        if estimate.least_share and (estimate.open_ended or any(h.abandoned for h in self.holds)):
+            output = int(min(fits, self._share(estimate, remaining, held)))
         # A limit that is lower than it need be is worse than a hold that is larger than a share.
-        if (highest := max(least, claim.highest_limit)) < output < claim.most:
-            needs_none = not self.limits.passed_by(counted + held, claim.usage(claim.most))
-            output = claim.most if needs_none else highest
-        if self.limits.passed_by(counted + held, claim.usage(output)):
+        if (highest := max(least, estimate.highest_limit)) < output < estimate.most:
+            needs_none = not self.limits.passed_by(counted + held, estimate.usage(estimate.most))
+            output = estimate.most if needs_none else highest
+        if self.limits.passed_by(counted + held, estimate.usage(output)):
             return None
-        if output < fits or output == claim.most:
+        if output < fits or output == estimate.most:
             return Allowance(output)
-        limit = "max_tokens" if by_tokens < by_usd else room.dollar_limit
-        return Allowance(output, refusal(limit, explain.cut(limit, self.kept.spend_usd)))
+        limit = "max_tokens" if by_tokens < by_usd else remaining.dollar_limit
+        return Allowance(output, refusal(limit, explain.cut(limit, self.unconfirmed.spend_usd)))
 
-    def keep(self, most: Usage) -> None:
+    def add_unconfirmed(self, most: Usage) -> None:
         """Add to what is unconfirmed. A negative amount takes some back."""
-        self.kept += replace(most, turns=0)
-        if self.kept.spend_usd < 1e-12 and not self.kept.tokens.total:
-            self.kept = NO_USAGE
+        self.unconfirmed += replace(most, turns=0)
+        if self.unconfirmed.spend_usd < 1e-12 and not self.unconfirmed.tokens.total:
+            self.unconfirmed = NO_USAGE
 
-    def keep_open_holds(self) -> None:
+    def leave_holds_unconfirmed(self) -> None:
         """Make every hold unconfirmed, as the run ends before those requests do."""
         if self.holds:
-            self.keep(self.held)
+            self.add_unconfirmed(self.held)
         self.holds.clear()
 
     def set_hold(self, hold: Hold, most: Usage, tickets: list[str]) -> None:
@@ -235,12 +237,14 @@ class Meter:
                     return True
         return False
 
-    def _share(self, claim: Claim, room: Room, held: Usage) -> float:
+    def _share(self, estimate: CostEstimate, remaining: Remaining, held: Usage) -> float:
         def within(part: float, usd: float, tokens: float) -> float:
-            return min(claim.output_within(usd * part + claim.tools_usd, tokens * part))
+            return min(estimate.output_within(usd * part + estimate.tools_usd, tokens * part))
 
         return max(
-            claim.least_share,
-            within(_SHARE_OF_FREE, room.usd - held.spend_usd, room.tokens - held.tokens.total),
-            within(_SHARE_OF_LEFT, room.usd, room.tokens),
+            estimate.least_share,
+            within(
+                _SHARE_OF_FREE, remaining.usd - held.spend_usd, remaining.tokens - held.tokens.total
+            ),
+            within(_SHARE_OF_LEFT, remaining.usd, remaining.tokens),
         )

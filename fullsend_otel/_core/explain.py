@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fullsend_otel._core.limits import DOLLAR_METERS, Limits, Room
+from fullsend_otel._core.limits import DOLLAR_LIMITS, Limits, Remaining
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._core.usage import CAUTIOUS, Usage
@@ -49,10 +49,10 @@ def limits_reached(limits: Limits, usage: Usage, unconfirmed_usd: float) -> str:
     """
     hit = limits.hit(usage)
     reached = []
-    for name, used, limit in limits.meters(usage):
+    for name, used, limit in limits.usage_by_limit(usage):
         if name not in hit:
             continue
-        if name in DOLLAR_METERS:
+        if name in DOLLAR_LIMITS:
             reached.append(f"{name} reached ({dollars(used)} of {dollars(limit)})")
         else:
             reached.append(f"{name} reached ({used:,} of {limit:,})")
@@ -61,12 +61,12 @@ def limits_reached(limits: Limits, usage: Usage, unconfirmed_usd: float) -> str:
     return ", ".join(reached) + _set_aside(unconfirmed_usd)
 
 
-def refusal(limit: str, most: Usage, room: Room, unconfirmed_usd: float) -> str:
+def refusal(limit: str, most: Usage, remaining: Remaining, unconfirmed_usd: float) -> str:
     """Say why a request was not sent: the `most` that it could use, and what was left."""
     if limit == "max_tokens":
-        need = f"could use {most.tokens.total:,} tokens, and {room.tokens:,.0f} were"
-    elif limit in DOLLAR_METERS:
-        need = f"could cost {dollars(most.spend_usd)}, and {dollars(room.usd)} was"
+        need = f"could use {most.tokens.total:,} tokens, and {remaining.tokens:,.0f} were"
+    elif limit in DOLLAR_LIMITS:
+        need = f"could cost {dollars(most.spend_usd)}, and {dollars(remaining.usd)} was"
     else:
         return f"the next request was not sent, as {limit} was reached"
     return f"the next request was not sent: it {need} left of {limit}{_set_aside(unconfirmed_usd)}"
@@ -102,7 +102,7 @@ def unpriced_units(model: str, units: list[str]) -> str:
     return f"no price is known for the {names} of {model or 'the model'}"
 
 
-def blind_cap(number: int, models: Mapping[str, Usage]) -> str:
+def uncountable_iteration(number: int, models: Mapping[str, Usage]) -> str:
     """Say that the cap cannot count iteration `number`, as a model has no price."""
     return f"the cap cannot count iteration {number}: {unpriced(models)}"
 
@@ -116,7 +116,7 @@ def cautious_rate(model: str) -> str:
     )
 
 
-def floor(cause: str) -> str:
+def lower_bound(cause: str) -> str:
     """Say that the cost shown is a lower bound, and why."""
     return f"the real cost may be higher than the one shown: {cause}"
 

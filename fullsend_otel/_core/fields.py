@@ -36,34 +36,34 @@ def read_json(document: bytes) -> object:
 def json_object(document: bytes) -> Json:
     """Parse a JSON object. Return an empty one if the document is damaged, or is no object."""
     try:
-        return table(read_json(document))
+        return as_dict(read_json(document))
     except (ValueError, RecursionError):
         return {}
 
 
-def table(value: object) -> Json:
+def as_dict(value: object) -> Json:
     """Return `value` if it is a JSON object, or else a shared empty one. Do not change that."""
     return value if type(value) is dict else _EMPTY
 
 
-def tables(value: object) -> list[Json]:
+def as_dicts(value: object) -> list[Json]:
     """Return the objects in `value` if it is a list, or else none."""
     return [each for each in value if type(each) is dict] if type(value) is list else []
 
 
-def count(value: object) -> int:
+def as_count(value: object) -> int:
     """Return `value` as an int if it is a number above 0 and below 1e15, or else 0."""
     return int(value) if (type(value) is int or type(value) is float) and 0 < value < 1e15 else 0
 
 
-def money(value: object) -> float | None:
+def as_usd(value: object) -> float | None:
     """Return `value` as a float if it is a finite number that is not negative, or else None."""
     if (type(value) is int or type(value) is float) and 0 <= value < 1e300:
         return math.fabs(value)
     return None
 
 
-def label(value: object) -> str:
+def as_str(value: object) -> str:
     """Return `value` as valid Unicode of at most 200 characters if it is a string, or else ""."""
     if type(value) is not str:
         return ""
@@ -74,7 +74,7 @@ def value_at(value: object, path: KeyPath) -> object:
     """Follow a path of keys and list indexes into `value`. Return None if it leads nowhere."""
     for key in path:
         if type(key) is str:
-            value = table(value).get(key)
+            value = as_dict(value).get(key)
         elif type(value) is list and int(key) < len(value):
             value = value[int(key)]
         else:

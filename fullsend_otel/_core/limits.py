@@ -85,41 +85,45 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     @property
     def act_in_flight(self) -> bool:
         """Whether any limit on usage acts during an iteration, and not only between two."""
-        return self.hard_cap and bool(self.meters(Usage()))
+        return self.hard_cap and bool(self.usage_by_limit(Usage()))
 
-    def meters(self, usage: Usage) -> list[tuple[str, float, float]]:
+    def usage_by_limit(self, usage: Usage) -> list[tuple[str, float, float]]:
         """Return the name, the amount used and the size of each limit on usage that is set."""
-        meters: list[tuple[str, float, float]] = []
+        limits: list[tuple[str, float, float]] = []
         if self.max_cost_usd:
-            meters.append(("max_cost_usd", usage.spend_usd, self.max_cost_usd))
+            limits.append(("max_cost_usd", usage.spend_usd, self.max_cost_usd))
         if self.shared_budget is not None:
-            meters.append(("shared_budget", usage.spend_usd, self.shared_budget))
+            limits.append(("shared_budget", usage.spend_usd, self.shared_budget))
         if self.max_tokens:
-            meters.append(("max_tokens", usage.tokens.total, self.max_tokens))
+            limits.append(("max_tokens", usage.tokens.total, self.max_tokens))
         if self.max_turns:
-            meters.append(("max_turns", usage.turns, self.max_turns))
+            limits.append(("max_turns", usage.turns, self.max_turns))
         if self.max_tool_calls:
-            meters.append(("max_tool_calls", usage.tool_calls, self.max_tool_calls))
-        return meters
+            limits.append(("max_tool_calls", usage.tool_calls, self.max_tool_calls))
+        return limits
 
     def hit(self, usage: Usage) -> list[str]:
         """Return the names of the limits that `usage` has reached, dollar limits first."""
         names = [
             name
-            for name, used, limit in self.meters(usage)
-            if (reached(used, limit) if name in DOLLAR_METERS else used >= limit)
+            for name, used, limit in self.usage_by_limit(usage)
+            if (reached(used, limit) if name in DOLLAR_LIMITS else used >= limit)
         ]
         # A run that was granted its whole cap is stopped by that cap.
-        if names[:2] == [*DOLLAR_METERS] and reached(self.shared_budget or 0, self.max_cost_usd):
+        if names[:2] == [*DOLLAR_LIMITS] and reached(self.shared_budget or 0, self.max_cost_usd):
             del names[1]
         return names
 
     def held(self, usage: Usage) -> list[tuple[str, float, float]]:
-        """Return those of `meters` that are checked before each request on the wire.
+        """Return those of `limits` that are checked before each request on the wire.
 
         With a hard cap that is all of them. Otherwise it is only the shared budget.
         """
-        return [each for each in self.meters(usage) if self.hard_cap or each[0] == "shared_budget"]
+        return [
+            each
+            for each in self.usage_by_limit(usage)
+            if self.hard_cap or each[0] == "shared_budget"
+        ]
 
     def passed_by(self, usage: Usage, more: Usage) -> str:
         """Return the first `held` limit that `usage` has reached or `more` would pass, or ""."""
@@ -135,8 +139,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return min(
             (
                 0.0 if reached(used, limit) else limit - used
-                for name, used, limit in self.meters(usage)
-                if name in DOLLAR_METERS
+                for name, used, limit in self.usage_by_limit(usage)
+                if name in DOLLAR_LIMITS
             ),
             default=None,
         )
@@ -147,11 +151,11 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return bool(cap) and reached(usage.spend_usd, cap * self.warn_at)
 
 
-DOLLAR_METERS = ("max_cost_usd", "shared_budget")
-METERS = (*DOLLAR_METERS, "max_tokens", "max_turns", "max_tool_calls")
+DOLLAR_LIMITS = ("max_cost_usd", "shared_budget")
+LIMITS = (*DOLLAR_LIMITS, "max_tokens", "max_turns", "max_tool_calls")
 
 
-class Room(Struct, frozen=True):
+class Remaining(Struct, frozen=True):
     """What is left under the limits that are checked before a request. Holds are not taken off."""
 
     usd: float = math.inf
@@ -166,11 +170,11 @@ class Room(Struct, frozen=True):
         """The name of a limit on dollars or tokens, if there is one."""
         return self.dollar_limit or ("max_tokens" if self.tokens < math.inf else "")
 
-    def within(self, other: Room) -> Room:
+    def within(self, other: Remaining) -> Remaining:
         """Return what is left under both these limits and the `other` ones."""
         tighter = self if self.usd <= other.usd else other
         tokens = min(self.tokens, other.tokens)
-        return Room(
+        return Remaining(
             usd=tighter.usd,
             tokens=tokens,
             dollar_limit=tighter.dollar_limit,

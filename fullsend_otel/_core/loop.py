@@ -5,9 +5,9 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain, run_events
-from fullsend_otel._core.counter import Meter
-from fullsend_otel._core.limits import DOLLAR_METERS, METERS, Room, reached
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.counter import UsageCounter
+from fullsend_otel._core.limits import DOLLAR_LIMITS, LIMITS, Remaining, reached
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
 from fullsend_otel._core.stop import STOPPED, Rank, Scope, Stop, by_outer_run, refusal
 
@@ -20,23 +20,23 @@ _VERIFIED = Stop("verified", rank=Rank.VERIFIED)
 class Loop:
     """Makes a run's decisions, and is the one owner of its stop.
 
-    It has no I/O. The caller brings the clock and the lock, and passes on what it finds in `news`.
+    It has no I/O. The caller brings the clock and the lock, and passes on the new `events`.
     The state's stored flags, such as `refused_by`, are views of the stop, and are set only here.
     """
 
-    def __init__(self, start: RunStart, state: RunState, meter: Meter) -> None:
+    def __init__(self, start: RunStart, state: RunState, counter: UsageCounter) -> None:
         self.start = start
         self.state = state
         self.current: IterationState | None = None
         self.last: IterationState | None = None
-        self.news: list[Announcement] = []
+        self.events: list[RunEvent] = []
         # A `for` loop and the command set this to 1 if the caller gave none.
         self.max_iterations = start.limits.max_iterations
         # The stop with the widest scope, which says what must end now.
         self.widest_stop: Stop | None = None
         # The stop with the highest rank, which says why the run ends.
         self._stop: Stop | None = None
-        self._meter = meter
+        self._counter = counter
         # The words for two endings that have better ones than the usual.
         self._success = _VERIFIED
         self._shared_budget_words = Stop("shared_budget")
@@ -61,12 +61,12 @@ class Loop:
         stop = self.widest_stop
         return stop if stop and stop.scope >= scope else None
 
-    def room(self) -> Room:
+    def remaining(self) -> Remaining:
         """Return what the run's own limits leave. A stop of all requests counts as one reached."""
-        room = self._meter.room()
+        remaining = self._counter.remaining()
         if stop := self.stop_reaching(Scope.ALL_REQUESTS):
-            return replace(room, reached=stop.reason)
-        return room
+            return replace(remaining, reached=stop.reason)
+        return remaining
 
     # Iterations
 
@@ -118,19 +118,19 @@ class Loop:
 
         That ends only this iteration, as an estimate may yet be lowered. `begin` looks again.
         """
-        meter = self._meter
-        hit = meter.limits.hit(meter.counted)
-        if not hit and meter.outer_room.reached:
-            self.stop(refusal(meter.outer_room.reached, levels_up=1), iteration, now_ns)
-            return meter.outer_room.reached
+        counter = self._counter
+        hit = counter.limits.hit(counter.counted)
+        if not hit and counter.outer_remaining.reached:
+            self.stop(refusal(counter.outer_remaining.reached, levels_up=1), iteration, now_ns)
+            return counter.outer_remaining.reached
         if not hit:
-            return self.room().reached
+            return self.remaining().reached
         if not iteration.stopped_by and iteration is self.current:
             self.warn_if_near_cap(now_ns, hit[0])
             iteration.stopped_by = hit[0]
             self.state.interrupted = True
-            event = Announcement("interrupting", f"interrupting iteration {iteration.number}")
-            self.news.append(self._with_cause(event, hit[0], self._limits_reached()))
+            event = RunEvent("interrupting", f"interrupting iteration {iteration.number}")
+            self.events.append(self._with_cause(event, hit[0], self._limits_reached()))
         return hit[0]
 
     def end(self, iteration: IterationState, timed_out: bool, now_ns: int) -> None:
@@ -176,8 +176,8 @@ class Loop:
     def finish(self, limit: str, now_ns: int) -> None:
         """End the run. `limit` is the one that threw the caller out of its loop, if any."""
         state, limits = self.state, self.start.limits
-        self._meter.keep_open_holds()
-        state.unconfirmed_usd = self._meter.kept.spend_usd
+        self._counter.leave_holds_unconfirmed()
+        state.unconfirmed_usd = self._counter.unconfirmed.spend_usd
         self._announce_cap(now_ns)
         if limit and not (self.verified or self.barred):
             # The loop has ended, and with it any iteration that was still due.
@@ -186,18 +186,16 @@ class Loop:
         state.end_ns = max(now_ns, self.last.end_ns if self.last else 0)
         if state.outcome == "degraded" and not state.over_budget:
             cause = f"the run stops: {explain.reason(self.start, state)}"
-            self.news.append(
-                self._with_cause(Announcement("stopped", ""), state.stop_reason, cause)
-            )
+            self.events.append(self._with_cause(RunEvent("stopped", ""), state.stop_reason, cause))
         elif self._cap_announced and "max_cost_usd" not in self._explained:
-            self.news.append(run_events.ended_at_cap(limits, state.usage))
+            self.events.append(run_events.ended_at_cap(limits, state.usage))
         granted = limits.shared_budget
         if granted is not None and not reached(granted, state.usage.spend_usd):
-            self.news.append(run_events.overdrawn(limits, state.usage))
+            self.events.append(run_events.overdrawn(limits, state.usage))
 
     def snapshot(self, now_ns: int, stop: Stop | None = None) -> RunState:
         """Copy the state, with the open iteration counted. It ends with `stop`, if given."""
-        state = snapshot(self.state, self.current, self._meter.held.spend_usd, now_ns)
+        state = snapshot(self.state, self.current, self._counter.held.spend_usd, now_ns)
         if stop:
             _end_with(state, stop)
         return state
@@ -212,8 +210,8 @@ class Loop:
             self.warn_if_near_cap(now_ns, stop.reason if is_used_up else "")
             state.refused_by = stop.reason
             state.interrupted = True
-            event = Announcement("interrupting", "")
-            self.news.append(self._with_cause(event, stop.reason, stop.detail))
+            event = RunEvent("interrupting", "")
+            self.events.append(self._with_cause(event, stop.reason, stop.detail))
         if iteration and iteration is self.current:
             iteration.stopped_by = iteration.stopped_by or stop.reason
             if stop.scope == Scope.WRAP_UP:
@@ -242,31 +240,31 @@ class Loop:
 
     def _stop_before_iteration(self) -> tuple[Stop | None, bool]:
         """Return the stop, if any, and `over_budget`: the cap suppresses a due iteration."""
-        meter, last, pending = self._meter, self.last, self._stop
+        counter, last, pending = self._counter, self.last, self._stop
         if last and last.stopped_by == "timeout" and not last.verified:
             return Stop("timeout"), False
-        if pending and pending.reason not in METERS:
+        if pending and pending.reason not in LIMITS:
             return pending, False
         if last and 0 < self.max_iterations <= self._tries_on_step:
             reason = last.stopped_by or "max_iterations"
             return pending if pending and pending.reason == reason else Stop(reason), False
 
         # From here on, the iteration is otherwise due.
-        if hit := meter.limits.hit(meter.counted):
+        if hit := counter.limits.hit(counter.counted):
             return Stop(hit[0]), "max_cost_usd" in hit
-        if not pending and last and self.state.usage.unpriced_tokens and meter.counts_estimates:
-            detail = explain.blind_cap(last.number, self.state.models)
-            pending = Stop(meter.counts_estimates, detail, explain.GIVE_A_PRICE)
-        if not pending and meter.outer_room.reached:
-            pending = by_outer_run(Stop(meter.outer_room.reached))
+        if not pending and last and self.state.usage.unpriced_tokens and counter.counts_estimates:
+            detail = explain.uncountable_iteration(last.number, self.state.models)
+            pending = Stop(counter.counts_estimates, detail, explain.GIVE_A_PRICE)
+        if not pending and counter.outer_remaining.reached:
+            pending = by_outer_run(Stop(counter.outer_remaining.reached))
         return pending, bool(pending and pending.reason == "max_cost_usd")
 
     # Limits and events
 
     def hold_to(self, usd: float | None, budget: str, words: Stop) -> None:
         """Change what the shared budgets allow the run in all, and the words for using that up."""
-        self._meter.limits = replace(self.start.limits, shared_budget=usd)
-        self.start = replace(self.start, limits=self._meter.limits)
+        self._counter.limits = replace(self.start.limits, shared_budget=usd)
+        self.start = replace(self.start, limits=self._counter.limits)
         self.state.shared_budget = budget
         self._shared_budget_words = words
 
@@ -275,21 +273,21 @@ class Loop:
 
         It comes early if the run is `stopping_at` a dollar limit, as a large request can make it.
         """
-        limits, usage = self.start.limits, self._meter.usage
-        is_near = limits.near_cap(usage) or (stopping_at in DOLLAR_METERS and limits.dollar_cap)
+        limits, usage = self.start.limits, self._counter.usage
+        is_near = limits.near_cap(usage) or (stopping_at in DOLLAR_LIMITS and limits.dollar_cap)
         if is_near and not self.state.near_cap:
             self.state.near_cap = True
             self.announce(run_events.budget_warning(limits, usage), now_ns)
 
-    def announce(self, announcement: Announcement, now_ns: int) -> None:
+    def announce(self, event: RunEvent, now_ns: int) -> None:
         """Queue an event for the user. It goes on the open iteration's span, or else the run's."""
         events = (self.current or self.state).events
-        has_room = len(events) < _MAX_EVENTS or announcement.name not in _REPEATING
-        if announcement.details is not None and has_room:
-            events.append(announcement.event(now_ns))
-        self.news.append(announcement)
+        has_room = len(events) < _MAX_EVENTS or event.name not in _REPEATING
+        if event.details is not None and has_room:
+            events.append(event.event(now_ns))
+        self.events.append(event)
 
-    def _with_cause(self, event: Announcement, reason: str, cause: str) -> Announcement:
+    def _with_cause(self, event: RunEvent, reason: str, cause: str) -> RunEvent:
         """Add the cause to an event, unless an earlier event has given it."""
         if reason in self._explained:
             return event
@@ -297,11 +295,13 @@ class Loop:
         return event._replace(cause=cause)
 
     def _limits_reached(self) -> str:
-        meter = self._meter
-        return explain.limits_reached(meter.limits, meter.counted, meter.kept.spend_usd)
+        counter = self._counter
+        return explain.limits_reached(
+            counter.limits, counter.counted, counter.unconfirmed.spend_usd
+        )
 
     def _announce_cap(self, now_ns: int) -> None:
-        limits, usage = self.start.limits, self._meter.usage
+        limits, usage = self.start.limits, self._counter.usage
         cap = limits.max_cost_usd
         if cap and not self._cap_announced and reached(usage.spend_usd, cap):
             self._cap_announced = True

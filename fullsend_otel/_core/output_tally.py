@@ -15,9 +15,9 @@ from fullsend_otel._core.usage import (
     STANDARD,
     Call,
     PriceOf,
-    Report,
     Request,
     RunningTotal,
+    SessionTotals,
     Tokens,
     Usage,
     add_usage,
@@ -96,7 +96,7 @@ class OutputTally:
         if len(self._revisable) > _REVISABLE:
             self._stop_revising(next(iter(self._revisable)))
 
-    def add_report(self, report: Report, default_model: str) -> None:
+    def add_report(self, report: SessionTotals, default_model: str) -> None:
         """Replace the provisional requests of the report's batches with the agent's own totals."""
         for key in [key for key in self._revisable if key[0] in report.batches]:
             self._stop_revising(key)
@@ -153,7 +153,9 @@ class OutputTally:
         if usage.reported_usd:
             self._corrections_usd += usage.estimated_usd
 
-    def _share(self, report: Report, model: str, tokens: Tokens, cost: float, seen: Usage) -> Usage:
+    def _share(
+        self, report: SessionTotals, model: str, tokens: Tokens, cost: float, seen: Usage
+    ) -> Usage:
         """Return one model's part of a report. `seen` is what its requests have shown."""
         if not tokens.covers(seen.tokens):
             seen = NO_USAGE

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from fullsend_otel._core import explain
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import Event, IterationState, Scalar
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import Usage
 
 
-class Announcement(NamedTuple):
+class RunEvent(NamedTuple):
     """Something that has happened in a run, for the log, the listeners and the span."""
 
     name: str
@@ -33,32 +33,32 @@ class Announcement(NamedTuple):
         return Event(self.name, time_ns, self.details or {})
 
 
-def budget_warning(limits: Limits, usage: Usage) -> Announcement:
+def budget_warning(limits: Limits, usage: Usage) -> RunEvent:
     """Say that the spend is near the cap."""
     cap = limits.dollar_cap
     how_near = f"past {limits.warn_at:.0%}" if limits.near_cap(usage) else "which leaves too little"
-    return Announcement(
+    return RunEvent(
         "budget_warning",
         f"spend is {dollars(usage.spend_usd)}, {how_near} of the {dollars(cap)} cap",
         {"spend_usd": usage.spend_usd, "max_cost_usd": cap},
     )
 
 
-def cap_reached(limits: Limits, usage: Usage) -> Announcement:
+def cap_reached(limits: Limits, usage: Usage) -> RunEvent:
     """Mark on the span, with no log line, that the spend has reached the cap."""
     details: dict[str, Scalar] = {"spend_usd": usage.spend_usd, "max_cost_usd": limits.max_cost_usd}
-    return Announcement("cap_reached", "", details)
+    return RunEvent("cap_reached", "", details)
 
 
-def ended_at_cap(limits: Limits, usage: Usage) -> Announcement:
+def ended_at_cap(limits: Limits, usage: Usage) -> RunEvent:
     """Say that a run which the cap did not stop has reached it all the same."""
     spent, cap = dollars(usage.spend_usd), dollars(limits.max_cost_usd)
-    return Announcement("ended_at_cap", f"{spent} has reached the {cap} cap")
+    return RunEvent("ended_at_cap", f"{spent} has reached the {cap} cap")
 
 
-def retry_suppressed(number: int) -> Announcement:
+def retry_suppressed(number: int) -> RunEvent:
     """Say that the cap keeps this iteration from starting."""
-    return Announcement(
+    return RunEvent(
         "retry_suppressed",
         f"over budget: iteration {number} was due and is not started",
         {"suppressed_iteration": number},
@@ -67,10 +67,10 @@ def retry_suppressed(number: int) -> Announcement:
 
 def cost_mismatch(
     state: IterationState, reported: float, priced: float, report_counts: bool
-) -> Announcement:
+) -> RunEvent:
     """Say that an iteration's reported cost is far from the price of its tokens."""
     counted = "the reported figure counts" if report_counts else "its requests count at list prices"
-    return Announcement(
+    return RunEvent(
         "cost_mismatch",
         f"iteration {state.number} reported {dollars(reported)}, but its tokens price at "
         f"{dollars(priced)}. Check the bill: {counted}, unless you give the model's rates with "
@@ -79,27 +79,30 @@ def cost_mismatch(
     )
 
 
-def tool_denied(tool: str, limit: str) -> Announcement:
+def tool_denied(tool: str, limit: str) -> RunEvent:
     """Say that the tool budget has denied a call."""
     message = f"a call to {tool or 'a tool'} was denied by the tool budget ({limit})"
-    return Announcement("tool_denied", message, {"tool": tool, "limit": limit})
+    return RunEvent("tool_denied", message, {"tool": tool, "limit": limit})
 
 
-def stop_ordered(order: Order) -> Announcement:
+def stop_requested(stop_request: StopRequest) -> RunEvent:
     """Mark on the span who asked the run to stop, and why."""
-    details: dict[str, Scalar] = {"stopped_by": order.person[:200], "reason": order.reason[:500]}
-    return Announcement("stop_ordered", "", details)
+    details: dict[str, Scalar] = {
+        "stopped_by": stop_request.person[:200],
+        "reason": stop_request.reason[:500],
+    }
+    return RunEvent("stop_ordered", "", details)
 
 
-def action_replayed(action: str) -> Announcement:
+def action_replayed(action: str) -> RunEvent:
     """Say that an idempotent action was not run again."""
     message = f"{action} has acted before, so its stored result is returned"
-    return Announcement("action_replayed", message, {"action": action}, is_warning=False)
+    return RunEvent("action_replayed", message, {"action": action}, is_warning=False)
 
 
-def overdrawn(limits: Limits, usage: Usage) -> Announcement:
+def overdrawn(limits: Limits, usage: Usage) -> RunEvent:
     """Say that the run has spent more than it had reserved of the shared budgets."""
-    return Announcement(
+    return RunEvent(
         "overdrawn",
         f"this run spent {dollars(usage.spend_usd)}, but had reserved only "
         f"{dollars(limits.shared_budget or 0)} of the shared budgets"

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core.limits import reached
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import dollars, plural, spend_text
 
 WINDOWS = ("hour", "day", "week", "month")
@@ -174,7 +174,7 @@ class Balance(Struct):
     grants: list[Grant] = []
     # The run that gives this window's early warning, once there is one.
     warned_by: str = ""
-    frozen: Order | None = None
+    frozen: StopRequest | None = None
 
     @property
     def max_nanos(self) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fullsend_otel._core.limits import METERS, Limits
+from fullsend_otel._core.limits import LIMITS, Limits
 from fullsend_otel._core.usage import NO_USAGE, CostSource, Usage, add_models
 
 Outcome = Literal["complete", "degraded", "failed"]
@@ -200,15 +200,15 @@ class RunState(Struct, omit_defaults=True):
     def limits_hit(self, limits: Limits) -> list[str]:
         """Return the names of the limits reached, or else of the one that refused a request."""
         hit = limits.hit(self.counted)
-        return [self.refused_by] if self.refused_by in METERS and not hit else hit
+        return [self.refused_by] if self.refused_by in LIMITS and not hit else hit
 
-    def add_late(self, late: IterationState, is_floor: bool = False) -> None:
+    def add_late(self, late: IterationState, is_lower_bound: bool = False) -> None:
         """Count usage that came after its iteration had ended."""
         self.usage += late.usage
         add_models(self.models, late.models)
         if late.providers:
             self.providers = self.providers | late.providers
-        if is_floor and not self.unknown_cost_iterations:
+        if is_lower_bound and not self.unknown_cost_iterations:
             self.unknown_cost_iterations = 1
 
     def add(self, iteration: IterationState) -> None:

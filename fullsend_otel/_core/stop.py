@@ -12,7 +12,7 @@ from enum import IntEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fullsend_otel._core.limits import METERS
+from fullsend_otel._core.limits import LIMITS
 
 # The reason of a stop that a person has asked for.
 STOPPED = "stopped"
@@ -72,7 +72,7 @@ class Stop(Struct, frozen=True):
 
 def refusal(reason: str, detail: str = "", *, levels_up: int = 0) -> Stop:
     """Make the stop that refuses a request. Only a limit leaves room for a smaller one."""
-    if reason in METERS:
+    if reason in LIMITS:
         scope = Scope.REQUEST
     elif reason == STOPPED:
         scope = Scope.RUN
@@ -83,7 +83,7 @@ def refusal(reason: str, detail: str = "", *, levels_up: int = 0) -> Stop:
 
 def by_outer_run(stop: Stop) -> Stop:
     """Give a stop the words for a cause that lies in the run around this one."""
-    if stop.reason not in METERS:
+    if stop.reason not in LIMITS:
         advice = "see why the outer run was stopped"
         return replace(stop, detail="the outer run was stopped", advice=advice)
     raised = "max_cost_usd" if stop.reason == "shared_budget" else stop.reason
@@ -94,7 +94,7 @@ def by_outer_run(stop: Stop) -> Stop:
     )
 
 
-class Order(Struct, frozen=True):
+class StopRequest(Struct, frozen=True):
     """A person's request to stop a run, or to freeze a shared budget, as it is stored."""
 
     person: str

@@ -28,20 +28,20 @@ from fullsend_otel._core.usage import (
     Call,
     CostSource,
     Counts,
+    DedupKey,
     DoubtfulTotal,
     Failure,
     InnerUsage,
-    Mark,
     Metered,
+    MissingUsage,
     Notice,
     PriceOf,
-    Report,
     Request,
     RunningTotal,
+    SessionTotals,
     Tool,
     ToolEnd,
     ToolStart,
-    Unseen,
     Usage,
     UsageEvent,
     add_models,
@@ -195,7 +195,7 @@ class InnerTally:
 
 
 # --------------------------------------------------------------------------------------------------
-# One iteration's part of the meter: the only place where its sources of usage meet.
+# One iteration's part of the usage counter: the only place where its sources of usage meet.
 
 _REPEATED = (
     "record() was given the same response twice, and counts it once; if these were two requests, "
@@ -229,7 +229,7 @@ class Tally:
         self.models: dict[str, Usage] = {}
         self.cost_source: CostSource = "unknown"
         # The sign that some spend was missed, if there is one.
-        self.unseen = ""
+        self.missing_usage = ""
         # The sources on the wire that have seen a request, even one that cost nothing.
         self.metered_by: set[str] = set()
         # The models that were charged the cautious rate.
@@ -297,7 +297,7 @@ class Tally:
         elif isinstance(event, ToolEnd):
             if (tool := self.tools.get(event.id)) and not tool.end_ns:
                 tool.end_ns, tool.failed = now_ns, event.failed
-        elif isinstance(event, Report):
+        elif isinstance(event, SessionTotals):
             self._cost_stated |= event.cost_usd is not None
             self.billing |= dict.fromkeys(event.models, event.billing)
             self._output_tally().add_report(event, self.model)
@@ -320,11 +320,11 @@ class Tally:
         elif isinstance(event, InnerUsage):
             self._cost_stated = True
             self._add_inner(event, now_ns)
-        elif isinstance(event, Unseen):
+        elif isinstance(event, MissingUsage):
             self._unseen.setdefault(source, event.cause)
             if event.after_totals and self._output:
                 self._output.total_covers = False
-        elif isinstance(event, Mark):
+        elif isinstance(event, DedupKey):
             if len(self._marks) < MAX_KEYS:
                 self._marks.add(event.id)
             return ""
@@ -356,8 +356,8 @@ class Tally:
         if self._turns or tool_calls:
             usage += Usage(turns=self._turns, tool_calls=tool_calls)
         self.usage, self.models = usage, models
-        self.unseen = self._first_unseen() if self._unseen else ""
-        if usage.unpriced_tokens or self.unseen:
+        self.missing_usage = self._first_unseen() if self._unseen else ""
+        if usage.unpriced_tokens or self.missing_usage:
             self.cost_source = "unknown"
         elif usage.is_estimated or (usage.tokens.total and not usage.reported_usd):
             self.cost_source = "estimated"

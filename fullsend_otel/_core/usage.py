@@ -252,7 +252,7 @@ class Failure(Struct, frozen=True):
     request: Request
 
 
-class Report(Struct, frozen=True):
+class SessionTotals(Struct, frozen=True):
     """An agent's own totals, which replace the provisional requests in `batches`.
 
     They also include any requests that its output did not show.
@@ -278,7 +278,7 @@ class RunningTotal(Struct, frozen=True):
     covers_all: bool = False
 
 
-class Mark(Struct, frozen=True):
+class DedupKey(Struct, frozen=True):
     """A session's id or a printed total, by which two runs know that they read the same output."""
 
     id: str
@@ -329,7 +329,7 @@ class Counts(Struct, frozen=True):
     tool_calls: int = 0
 
 
-class Unseen(Struct, frozen=True):
+class MissingUsage(Struct, frozen=True):
     """A sign that some spend was missed. It makes the cost a lower bound, and gives a warning."""
 
     cause: str = "a start of the agent ended before it gave its usage"
@@ -350,9 +350,9 @@ class DoubtfulTotal(Struct, frozen=True):
     warning: str
 
 
-UsageEvent = (Request | Failure | Report | RunningTotal | InnerUsage | Metered | Mark) | (
-    ToolStart | ToolEnd | Counts | Unseen | Notice | DoubtfulTotal
-)
+UsageEvent = (
+    Request | Failure | SessionTotals | RunningTotal | InnerUsage | Metered | DedupKey
+) | (ToolStart | ToolEnd | Counts | MissingUsage | Notice | DoubtfulTotal)
 
 
 # --------------------------------------------------------------------------------------------------

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from fullsend_otel._core.errors import BudgetExhausted
-from fullsend_otel._core.limits import DOLLAR_METERS
+from fullsend_otel._core.limits import DOLLAR_LIMITS
 from fullsend_otel._core.state import IterationState
 from fullsend_otel._core.stop import Scope
 from fullsend_otel._core.text import spend_text
@@ -277,7 +277,7 @@ class Follower:
         hit = limits.hit(usage) if limits.hard_cap else []
         if not hit or (iteration.runtime and iteration.runtime.finished):
             return False
-        if self._stops_itself and set(hit) <= set(DOLLAR_METERS):
+        if self._stops_itself and set(hit) <= set(DOLLAR_LIMITS):
             # An agent that stops itself keeps its work and exact cost, so allow one more request.
             self._requests_at_cap = self._requests_at_cap or usage.requests
             if usage.requests == self._requests_at_cap:

@@ -41,7 +41,7 @@ from fullsend_otel._run.live_iteration import CallSpans, zero_cost
 from fullsend_otel._sources.base import Invocation
 from fullsend_otel._stores.files import write_all
 from fullsend_otel._stores.run_directory import OUTPUT, DamagedRun, RunDirectory, run_id_for
-from fullsend_otel._stores.run_record import Metrics, metrics_of
+from fullsend_otel._stores.run_record import RunRecord, record_of
 from fullsend_otel._telemetry import spans, tracing
 from fullsend_otel._telemetry.spans import encode_spans
 
@@ -213,8 +213,8 @@ def _count(run: Converted, imported: ImportedIteration, calls: CallSpans) -> Non
         iteration.events.append(zero_cost(imported).event(iteration.end_ns))
     if mismatch := imported.tally.mismatch():
         reported, priced = mismatch
-        announcement = run_events.cost_mismatch(iteration, reported, priced, report_counts=True)
-        iteration.events.append(announcement.event(iteration.end_ns))
+        event = run_events.cost_mismatch(iteration, reported, priced, report_counts=True)
+        iteration.events.append(event.event(iteration.end_ns))
     iteration.is_retry = iteration.number > 1
     run.state.add(iteration)
     # Recorded output does not say when each request was made, so each model has one span.
@@ -286,7 +286,7 @@ class Importer:
         existed = directory.path.exists()
         with suppress(DamagedRun):
             old = directory.read_metrics()
-            new = metrics_of(run.start, run.state)
+            new = record_of(run.start, run.state)
             same_report = old.total_cost_usd == new.total_cost_usd
             repriced = self._settings.reprices and same_report and old.spend_usd != new.spend_usd
             stored, offered = _completeness(old), _completeness(new)
@@ -313,7 +313,7 @@ class Importer:
                 return "already imported"  # by another process, just now
         return "updated" if existed else "imported"
 
-    def _describe(self, name: str, run: Metrics, verdict: str, state: RunState) -> None:
+    def _describe(self, name: str, run: RunRecord, verdict: str, state: RunState) -> None:
         """Log what became of one run, and count it if it passed the cap."""
         cap = self._settings.limits.max_cost_usd
         unknown = run.cost_source == "unknown"
@@ -331,7 +331,7 @@ class Importer:
             log.warning(f"{name} cannot be checked against the cap: it spent {spend}")
 
 
-def _completeness(run: Metrics) -> tuple[object, ...]:
+def _completeness(run: RunRecord) -> tuple[object, ...]:
     """Return a key to compare two imports of one run.
 
     A later copy, or one with a price that was missing, has the higher key.

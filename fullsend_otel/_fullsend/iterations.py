@@ -15,19 +15,19 @@ from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import anthropic_tokens
 from fullsend_otel._config.prices import Prices
-from fullsend_otel._core.counter import Meter
-from fullsend_otel._core.fields import Json, label, table
+from fullsend_otel._core.counter import UsageCounter
+from fullsend_otel._core.fields import Json, as_dict, as_str
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import IterationState, RunState
 from fullsend_otel._core.usage import (
     NO_TOKENS,
     Counts,
-    Mark,
-    Report,
+    DedupKey,
+    MissingUsage,
     Request,
     RunningTotal,
+    SessionTotals,
     Tokens,
-    Unseen,
     Usage,
     UsageEvent,
     split,
@@ -41,7 +41,7 @@ from fullsend_otel._fullsend.upstream_run import (
 )
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources.base import Invocation
-from fullsend_otel._sources.stream import Documents, Stream
+from fullsend_otel._sources.stream import JsonScanner, Stream
 from fullsend_otel._telemetry.spans import Span
 
 # --------------------------------------------------------------------------------------------------
@@ -75,40 +75,40 @@ class OutputAndTranscripts(Stream):
         confirmed = set()
         # Each content block repeats its message, and each iteration the earlier ones' files.
         for entry in chain.from_iterable(_objects(chunks(path)) for path in self._transcripts()):
-            message = table(entry.get("message"))
-            key = label(message.get("id"))
-            tokens = anthropic_tokens(table(message.get("usage")))
+            message = as_dict(entry.get("message"))
+            key = as_str(message.get("id"))
+            tokens = anthropic_tokens(as_dict(message.get("usage")))
             if entry.get("sessionId") == self.session and tokens.output > 1:  # 1 is a placeholder
                 turns = 0 if entry.get("isSidechain") else 1
-                new = Request(label(message.get("model")), turns=turns)
+                new = Request(as_str(message.get("model")), turns=turns)
                 known = requests.get(key, new)
                 requests[key] = replace(known, tokens=known.tokens + tokens.beyond(known.tokens))
                 confirmed.add(key)
         if not confirmed:
             return events
         if confirmed == requests.keys():
-            events = [event for event in events if not isinstance(event, Unseen)]
+            events = [event for event in events if not isinstance(event, MissingUsage)]
         return [*events, _totals_of(list(requests.values()))]
 
     def _remember(self, events: list[UsageEvent]) -> list[UsageEvent]:
         """Keep the requests among `events`, note whether a result came, and return `events`."""
         for event in events:
-            if isinstance(event, Mark) and not event.is_total:  # The agent was started again.
+            if isinstance(event, DedupKey) and not event.is_total:  # The agent was started again.
                 self._requests = {}
                 self._reported = False
             elif isinstance(event, Request) and event.id:
                 self._requests[event.id] = event
-            elif isinstance(event, Report):
+            elif isinstance(event, SessionTotals):
                 self._reported = True
         return events
 
 
-def _totals_of(requests: list[Request]) -> Report:
+def _totals_of(requests: list[Request]) -> SessionTotals:
     """Return totals that replace `requests`, as the agent's result would, but with no cost."""
     tokens: dict[str, Tokens] = {}
     for request in requests:
         tokens[request.model] = tokens.get(request.model, Tokens()) + request.tokens
-    return Report(
+    return SessionTotals(
         cost_usd=None,
         models={model: (used, 0.0) for model, used in tokens.items()},
         turns=sum(request.turns for request in requests),
@@ -124,7 +124,7 @@ def times_in_output(upstream: UpstreamRun, number: int) -> tuple[int, int] | Non
     """
     seconds = []
     for event in _objects(upstream.output(number)):
-        at = event.get("timestamp") or table(event.get("message")).get("timestamp")
+        at = event.get("timestamp") or as_dict(event.get("message")).get("timestamp")
         with suppress(ValueError, OverflowError):
             if type(at) is int:  # pi gives milliseconds
                 seconds.append(at / 1e3)
@@ -136,7 +136,7 @@ def times_in_output(upstream: UpstreamRun, number: int) -> tuple[int, int] | Non
 
 def _objects(content: Iterable[bytes]) -> Iterator[Json]:
     """Yield each JSON object in a file's chunks."""
-    found = chain.from_iterable(map(Documents().from_chunk, chain(content, [b"\n"])))
+    found = chain.from_iterable(map(JsonScanner().from_chunk, chain(content, [b"\n"])))
     return (each for each in found if isinstance(each, dict))
 
 
@@ -210,7 +210,7 @@ class ImportedIteration(LiveIteration):
         warn: Callable[[str], None],
     ) -> None:
         recorded = recorded_in(span)
-        super().__init__(state, Meter(prices.find, Limits()), recorded.model or model, warn)
+        super().__init__(state, UsageCounter(prices.find, Limits()), recorded.model or model, warn)
         self.span = span
         self.span_cost = recorded.cost_usd
 

@@ -14,7 +14,7 @@ import msgspec
 
 from fullsend_otel._core.explain import UNCHECKED
 from fullsend_otel._core.stop import Rank, Scope, Stop, by_outer_run
-from fullsend_otel._core.usage import Unseen
+from fullsend_otel._core.usage import MissingUsage
 from fullsend_otel._fullsend.command import Command
 from fullsend_otel._fullsend.follower import Follower, Steps
 from fullsend_otel._fullsend.iterations import unshown
@@ -72,7 +72,7 @@ class Wrapper(Runner):
             self._sandbox = Sandbox(folder)
             self._follower = Follower(run, self._command, self._sandbox)
             self._steps = Steps(run, self._follower)
-            if limit := run.room().reached:
+            if limit := run.remaining().reached:
                 run.stop(by_outer_run(Stop(limit, rank=Rank.BARRED)))
             barred = run.barred or self._context.signals.received
             status = 124 if barred else self._run_fullsend(folder)
@@ -169,7 +169,7 @@ class Wrapper(Runner):
                 run.charge(None, missed)
         elif not (upstream or last or run.state.skipped) and (status == 0 or self._sandbox.name):
             follower.warn_of_missing_directory()
-            run.charge(None, [Unseen("fullsend's iterations were not found")])
+            run.charge(None, [MissingUsage("fullsend's iterations were not found")])
         run.note(skipped=bool(upstream and upstream.trace.skipped))
         watched = Watched(exit_status=status, verdict=verdict, timed_out=self._steps.timed_out)
         reason, detail = ending(upstream, last, watched)

@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from fullsend_otel._apis.base import ModelApi, ModelRequest
 from fullsend_otel._apis.registry import OTHER, api_at, is_free, is_free_without_a_model, polled_id
-from fullsend_otel._core.fields import LENIENT, Json, KeyPath, label, read_json
+from fullsend_otel._core.fields import LENIENT, Json, KeyPath, as_str, read_json
 
 # --------------------------------------------------------------------------------------------------
 # Decodes a copy of a compressed body.
@@ -139,7 +139,7 @@ def recognise(
         field = _FORM_MODEL.search(body)
         plain = body
         document = {"model": field[1].decode()} if field else {}
-    model = label(model_in_path or document.get("model"))
+    model = as_str(model_in_path or document.get("model"))
     if api is OTHER:
         if not (model or document.keys() & _AGENT_KEYS) and is_free_without_a_model(path):
             return None
@@ -160,10 +160,10 @@ def recognise(
         url=address, headers=headers, body=plain, json=document, model=model, base_url=base_url
     )
     request.streams = document.get("stream") is True or bool(_STREAM_PATH.search(path))
-    request.tier = label(document.get("service_tier"))
+    request.tier = as_str(document.get("service_tier"))
     api.read_request(request)
     if plain != body or _is_signed(address, headers):  # its headers would not fit another body
-        request.sealed = True
+        request.read_only = True
         request.counting = None
     return api, request
 

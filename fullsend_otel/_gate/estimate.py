@@ -7,12 +7,12 @@ import math
 import msgspec
 
 from fullsend_otel._apis.base import LEAST_THINKING, ModelRequest, ServerTool
-from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Claim
-from fullsend_otel._core.fields import KeyPath, count, json_object
-from fullsend_otel._core.limits import Room
+from fullsend_otel._core.counter import ALLOWANCE_TOKENS, CostEstimate
+from fullsend_otel._core.fields import KeyPath, as_count, json_object
+from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.usage import CAUTIOUS, NO_USAGE, Billing, Price, Tokens, Usage
 from fullsend_otel._gate.commands import Count
-from fullsend_otel._gate.limiter import Account
+from fullsend_otel._gate.limiter import Limiter
 from fullsend_otel._gate.memory import Memory
 
 # --------------------------------------------------------------------------------------------------
@@ -22,7 +22,7 @@ from fullsend_otel._gate.memory import Memory
 _ASSUMED_MAX_OUTPUT = 128_000
 _ASSUMED_CONTEXT_WINDOW = 1_000_000
 # For a request to an unknown endpoint that names no model.
-_UNKNOWN = Claim(
+_UNKNOWN = CostEstimate(
     input=Usage(estimated_usd=0.01),
     usd_per_output_token=0.0,
     answers=1,
@@ -42,14 +42,14 @@ _COUNT_MARGIN = 1.05
 class WorstCase:
     """Prices one request at its worst: its input, its output and the server's tools."""
 
-    def __init__(self, account: Account, memory: Memory, request: ModelRequest) -> None:
-        self._account = account
+    def __init__(self, limiter: Limiter, memory: Memory, request: ModelRequest) -> None:
+        self._limiter = limiter
         self._memory = memory
         self._request = request
         self.billing = Billing(request.base_url, request.tier, request.speed)
         answered_by = memory.answered_by.get(request.model, request.model)
         # A name with no price, such as a deployment's, stands for the model that last answered.
-        asked = request.model if account.price(request.model, self.billing) else answered_by
+        asked = request.model if limiter.price(request.model, self.billing) else answered_by
         self._price = self._highest_price(asked, answered_by, *request.alternatives)
         self._markup = max(request.markup, memory.markups.get(request.model, 1.0))
         self._uses_cache = bool(request.tools) and b'"cache_control"' in request.body
@@ -59,10 +59,10 @@ class WorstCase:
         self._input_tokens = min(self.bound.most_tokens, self._window)
         known = request.known_max_output
         self.most_output = _ASSUMED_MAX_OUTPUT if known is None else known
-        # How often each tool on the server may be used, as of the last claim.
+        # How often each tool on the server may be used, as of the last estimate.
         self.uses = 0
 
-    def counting(self, room: Room) -> Count | None:
+    def counting(self, remaining: Remaining) -> Count | None:
         """Return a request for the provider's token count, if that could change what is allowed."""
         request, bound = self._request, self.bound
         if not (counting := request.counting):
@@ -70,7 +70,7 @@ class WorstCase:
         tokens = self._window if bound.is_guess else self._input_tokens
         uncounted = tokens - bound.likely.cache_read
         usd = self._input_usd(self._price, tokens)
-        takes_over_half = usd > room.usd / 2 or tokens > room.tokens / 2
+        takes_over_half = usd > remaining.usd / 2 or tokens > remaining.tokens / 2
         if not takes_over_half or uncounted <= _WORTH_COUNTING_TOKENS:
             return None
         body = {key: request.json[key] for key in counting.keys if key in request.json}
@@ -82,7 +82,7 @@ class WorstCase:
         request, counting = self._request, self._request.counting
         if not counting:
             return
-        tokens = count(json_object(answer).get(counting.result_key))
+        tokens = as_count(json_object(answer).get(counting.result_key))
         if not tokens:
             return
         # What was not sent to be counted is taken at a token for each byte.
@@ -94,18 +94,18 @@ class WorstCase:
         # A guess may have been too low. A true bound can only be tightened.
         self._input_tokens = most if self.bound.is_guess else min(most, self._input_tokens)
 
-    def claim(self, room: Room, can_lower: bool) -> Claim:
-        """Return the worst case, with as many uses of server tools as `room` affords.
+    def estimate(self, remaining: Remaining, can_lower: bool) -> CostEstimate:
+        """Return the worst case, with as many uses of server tools as `remaining` affords.
 
         That number is left in `uses`. `can_lower` is whether the output limit can be edited.
         """
-        without_tools = self.claim_for(0, can_lower)
+        without_tools = self.estimate_for(0, can_lower)
         if not self._request.tools:
             return without_tools
-        self.uses = self._affordable_uses(room, without_tools.input)
-        return self.claim_for(self.uses, can_lower)
+        self.uses = self._affordable_uses(remaining, without_tools.input)
+        return self.estimate_for(self.uses, can_lower)
 
-    def claim_for(self, uses: int, can_lower: bool) -> Claim:
+    def estimate_for(self, uses: int, can_lower: bool) -> CostEstimate:
         """Return the worst case if each tool on the server is used at most `uses` times."""
         request = self._request
         if request.unknown and not request.model:
@@ -129,7 +129,7 @@ class WorstCase:
             highest_limit = self.most_output
             least_share = 0
             open_ended = False
-        return Claim(
+        return CostEstimate(
             input=self._fixed_usage(readers, usd_per_token) + tools,
             usd_per_output_token=usd_per_token / len(writers),
             answers=request.answers * len(writers),
@@ -150,7 +150,7 @@ class WorstCase:
         """Return the worst case of a request like this one, but with that much input and output."""
         more_tokens = input_tokens - self._input_tokens
         more_usd = self._input_usd(self._price, more_tokens, fees=False)
-        as_it_is = self.claim_for(uses=1, can_lower=True).usage(output)
+        as_it_is = self.estimate_for(uses=1, can_lower=True).usage(output)
         return as_it_is + Usage(Tokens(input=more_tokens), estimated_usd=more_usd)
 
     def likely_with(self, input_tokens: int, cached: int, output: int) -> Usage:
@@ -188,13 +188,13 @@ class WorstCase:
             turns=1,
         )
 
-    def _affordable_uses(self, room: Room, fixed: Usage) -> int:
+    def _affordable_uses(self, remaining: Remaining, fixed: Usage) -> int:
         """Return how many uses of each server tool fit in the tools' share of what is left.
 
         The first use is allowed whether or not it fits.
         """
-        usd = (room.usd - fixed.spend_usd) * _SHARE_FOR_TOOLS
-        tokens = (room.tokens - fixed.tokens.total) * _SHARE_FOR_TOOLS
+        usd = (remaining.usd - fixed.spend_usd) * _SHARE_FOR_TOOLS
+        tokens = (remaining.tokens - fixed.tokens.total) * _SHARE_FOR_TOOLS
         uses = max(tool.uses for tool in self._request.tools)
         while uses > 1:
             needed = self._tools(uses)
@@ -207,7 +207,7 @@ class WorstCase:
         """Return the highest price of these models, or the cautious rate for one that has none."""
         # A cheaper tier may not be granted.
         tiers = {self.billing, Billing(self.billing.provider)}
-        listed = (self._account.price(name, tier) for name in {*models} for tier in tiers)
+        listed = (self._limiter.price(name, tier) for name in {*models} for tier in tiers)
         prices = [price or CAUTIOUS for price in listed]
         return max(prices, key=lambda price: price.base.output + price.base.input)
 
@@ -335,7 +335,7 @@ class Editor:
 
     def _may_set(self, key: KeyPath) -> bool:
         is_rejected = key in self._dropped or self._entry(key) in self._rejected
-        return bool(key) and not (self._request.sealed or is_rejected)
+        return bool(key) and not (self._request.read_only or is_rejected)
 
     def _entry(self, key: KeyPath) -> tuple[str, str, KeyPath]:
         """Return what a rejection of this key is remembered by: its host, model and key."""

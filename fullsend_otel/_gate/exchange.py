@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from fullsend_otel._apis.base import ModelApi, ModelRequest, Reply, ReplyReader
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Allowance, Hold
-from fullsend_otel._core.limits import METERS
+from fullsend_otel._core.limits import LIMITS
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.usage import (
     CAUTIOUS,
@@ -26,11 +26,11 @@ from fullsend_otel._core.usage import (
     Context,
     Counts,
     Failure,
+    MissingUsage,
     Notice,
     Price,
     Request,
     Sent,
-    Unseen,
     Usage,
     UsageEvent,
 )
@@ -50,7 +50,7 @@ from fullsend_otel._gate.commands import (
     Wait,
 )
 from fullsend_otel._gate.estimate import Editor, Edits, WorstCase
-from fullsend_otel._gate.limiter import Account, Admitted
+from fullsend_otel._gate.limiter import Admitted, Limiter
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.wrap_up import LastRequest
 from fullsend_otel._sources.loops import LOOP
@@ -99,8 +99,8 @@ class StreamLength:
 # --------------------------------------------------------------------------------------------------
 # Turns what a reply has told into usage events.
 
-NO_USAGE_CAME = Unseen("a model's reply ended before it gave its usage")
-_UNREAD = Unseen("a request to a model host got a reply with no usage that can be priced")
+NO_USAGE_CAME = MissingUsage("a model's reply ended before it gave its usage")
+_UNREAD = MissingUsage("a request to a model host got a reply with no usage that can be priced")
 # Many bytes to a token, as the figure is a lower bound.
 _BYTES_TO_BOOK = 5
 _MAX_MARKUP = 10.0
@@ -121,13 +121,13 @@ class Settler:
 
     def __init__(
         self,
-        account: Account,
+        limiter: Limiter,
         memory: Memory,
         api: ModelApi,
         request: ModelRequest,
         worst: WorstCase,
     ) -> None:
-        self._account = account
+        self._limiter = limiter
         self._memory = memory
         self._api = api
         self._request = request
@@ -168,7 +168,7 @@ class Settler:
         names = [first.model or request.model, request.model]
         if self._api.priced_as_asked:
             names.reverse()
-        model = next((name for name in names if self._account.price(name, billing)), None)
+        model = next((name for name in names if self._limiter.price(name, billing)), None)
         if not request.fallbacks:
             memory.answered_by[request.model] = model or request.model
         details = {**request.fees, **first.details}
@@ -181,7 +181,7 @@ class Settler:
             context=self._context(),
         )
         calls = [replace(each, billing=billing, start_ns=start_ns) for each in (first, *others)]
-        prices = [self._account.price(call.model, call.billing) or CAUTIOUS for call in calls]
+        prices = [self._limiter.price(call.model, call.billing) or CAUTIOUS for call in calls]
         listed_usd = sum(price.of(call) for price, call in zip(prices, calls, strict=True))
         self._learn_markup(calls[0], listed_usd)
         with_fees = _with_unpriced_fees(calls[0], prices[0], listed_usd)
@@ -245,7 +245,7 @@ _USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:
 _SPENT = "too little of the budget is left, so it could pass the run's {}"
 _ENDED = "its run has ended"
 _HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"
-_TOO_LONG = Unseen("a model's reply was too long to be searched for the fees of its tools")
+_TOO_LONG = MissingUsage("a model's reply was too long to be searched for the fees of its tools")
 _CUT_AT_SHARE = Notice(
     "a reply was cut short at its share of what was left, and the run goes on; a request that sets "
     "an output limit of its own may use all that is left"
@@ -264,7 +264,7 @@ class Exchange:
 
     def __init__(
         self,
-        account: Account,
+        limiter: Limiter,
         memory: Memory,
         api: ModelApi,
         request: ModelRequest,
@@ -276,13 +276,13 @@ class Exchange:
         # The id by which the server knows a request that it is still at work on.
         self.unfinished_id = ""
         self._body = body
-        self._account = account
+        self._limiter = limiter
         self._on_close = on_close
         self._conversations = memory.conversations
-        self._worst = WorstCase(account, memory, request)
+        self._worst = WorstCase(limiter, memory, request)
         self._editor = Editor(memory, request)
-        self._settler = Settler(account, memory, api, request, self._worst)
-        self._last = LastRequest(account, memory.conversations, request, self._worst)
+        self._settler = Settler(limiter, memory, api, request, self._worst)
+        self._last = LastRequest(limiter, memory.conversations, request, self._worst)
 
         self._lock = threading.RLock()
         self._generator: _Steps[Answer | Relay | None] | None = self._steps()
@@ -383,24 +383,24 @@ class Exchange:
     def poll(self, body: bytes, on_usage: Callable[[Reply], None]) -> Exchange:
         """Make the exchange for a request that fetches this one's reply."""
         request = dataclasses.replace(self.request, body=b"", json={}, streams=True, counting=None)
-        return _Poll(self._account, self.api, request, body, on_usage)
+        return _Poll(self._limiter, self.api, request, body, on_usage)
 
     def settle_later(self, reply: Reply | None) -> None:
         """Settle a background request by its fetched reply, or by none at the run's end."""
         if reply and not reply.complete:  # it has failed
-            self._account.end(self._hold, [])
+            self._limiter.end(self._hold, [])
         elif reply:
             settled = self._settler.settle(reply, self._start_ns)
-            self._account.end(self._hold, settled.events, settled.with_fees)
+            self._limiter.end(self._hold, settled.events, settled.with_fees)
         else:
-            self._account.end(None, [NO_USAGE_CAME])
+            self._limiter.end(None, [NO_USAGE_CAME])
 
     # The steps
 
     def _steps(self) -> _Steps[Answer | Relay | None]:
         """Admit the request, send it, and relay its reply. The last command is returned."""
         self._stop_if_looping()
-        if count := self._worst.counting(self._account.room()):
+        if count := self._worst.counting(self._limiter.remaining()):
             self._worst.counted((yield count))
         try:
             while True:
@@ -421,7 +421,7 @@ class Exchange:
 
     def _admit(self) -> _Steps[Send | Answer]:
         """Get a hold, waiting while other requests' holds are in the way."""
-        deadline_ns = self._account.now_ns() + _MAX_WAIT_SECONDS * 10**9
+        deadline_ns = self._limiter.now_ns() + _MAX_WAIT_SECONDS * 10**9
         can_wait = True
         while not self._closed:
             held = self._try_to_hold()
@@ -429,11 +429,11 @@ class Exchange:
                 return self._edited_request(held)
             if isinstance(held, Stop):
                 return self._refuse(held)
-            seconds = (deadline_ns - self._account.now_ns()) / 1e9
+            seconds = (deadline_ns - self._limiter.now_ns()) / 1e9
             if not can_wait or seconds <= 0:
-                limit = self._account.room().dollar_limit or "max_tokens"
+                limit = self._limiter.remaining().dollar_limit or "max_tokens"
                 return self._refuse(refusal(limit, _HELD_BY_OTHERS))
-            can_wait = yield Wait(seconds, self._account.on_change)
+            can_wait = yield Wait(seconds, self._limiter.on_change)
         return Answer(self.api.refusal_status, _ENDED)
 
     def _relay(self, head: Head) -> _Steps[Relay]:
@@ -465,8 +465,8 @@ class Exchange:
         if not (self._hold and will_finish) or self._status >= 300 or reply.complete:
             return
         self._hold.abandoned = True
-        deadline_ns = self._account.now_ns() + READ_ON_SECONDS * 10**9
-        while not self._closed and self._account.now_ns() < deadline_ns:
+        deadline_ns = self._limiter.now_ns() + READ_ON_SECONDS * 10**9
+        while not self._closed and self._limiter.now_ns() < deadline_ns:
             event = yield _READ
             if isinstance(event, Head):
                 self._start_reply(event)
@@ -478,31 +478,31 @@ class Exchange:
     # The request
 
     def _stop_if_looping(self) -> None:
-        if self._account.stops_loops:
+        if self._limiter.stops_loops:
             conversations = self._conversations
             conversations.note_results(self._last.conversation, self.request, self._worst.bound)
-            if conversations.repeats.is_looping:
-                self._account.stop(LOOP)
+            if conversations.loop_detector.is_looping:
+                self._limiter.stop(LOOP)
 
     def _try_to_hold(self) -> Admitted | Stop | None:
         self._is_limited = self._editor.can_lower_limit
-        claim = self._worst.claim(self._account.room(), self._is_limited)
-        return self._last.hold(claim, self._editor.can_add_note)
+        estimate = self._worst.estimate(self._limiter.remaining(), self._is_limited)
+        return self._last.hold(estimate, self._editor.can_add_note)
 
     def _edited_request(self, admitted: Admitted) -> Send:
         """Take the hold, and edit the request so that it cannot use more."""
         self._hold, self._allowance = admitted
-        self._start_ns = self._account.now_ns()
+        self._start_ns = self._limiter.now_ns()
         output = self._allowance.output
         limit = output if output < self._worst.most_output else None
         self._edits = self._editor.edits(limit, self._worst.uses, self._last.is_last)
         body = with_values(self._body, self._edits) if self._edits else self._body
-        self._account.sending(admitted.hold, body)
+        self._limiter.sending(admitted.hold, body)
         return Send(body, self.request.streams)
 
     def _refuse(self, stop: Stop) -> Answer:
-        self._account.stop(stop)
-        why = _SPENT.format(stop.reason) if stop.reason in METERS else _ENDED
+        self._limiter.stop(stop)
+        why = _SPENT.format(stop.reason) if stop.reason in LIMITS else _ENDED
         return Answer(self.api.refusal_status, why, by_a_limit=True)
 
     def _drop_some_edits(self, error: bytes) -> None:
@@ -511,7 +511,7 @@ class Exchange:
         hold, self._hold = self._hold, None
         self._status, self._sent, self._edits = 0, False, {}
         if not self._closed:
-            self._account.end(hold, [])
+            self._limiter.end(hold, [])
 
     # The reply
 
@@ -522,7 +522,7 @@ class Exchange:
         encoding = head.headers.get("content-encoding", "").strip().lower()
         self._reader = ReplyReader(self.api, head.headers)
         self._decode = decoder(encoding, MAX_REQUEST_BYTES)
-        self._length = StreamLength(self._account.now_ns() / 1e9)
+        self._length = StreamLength(self._limiter.now_ns() / 1e9)
         self._editor.remember_rejection()
         we_asked_for_usage = self.request.usage_key in self._edits and self.request.hides_usage
         self._hides_usage = we_asked_for_usage and encoding in UNAMBIGUOUS
@@ -559,12 +559,12 @@ class Exchange:
         stop, reader = self._allowance.if_cut, self._reader
         if not (stop and reader) or self._is_limited or reader.reply.complete:
             return
-        self._length.advance(reader.reply.written_bytes, self._account.now_ns() / 1e9)
+        self._length.advance(reader.reply.written_bytes, self._limiter.now_ns() / 1e9)
         written = self._length.shown_tokens
         if self._stops_with_its_reader and not reader.reply.has_stopped:
             written += self._length.unseen_tokens
         if written >= self._allowance.output:
-            self._account.stop(stop)
+            self._limiter.stop(stop)
             raise Cut
 
     @property
@@ -580,7 +580,7 @@ class Exchange:
         if not (hold := self._hold):
             return
         if error := self._free_failure(reply):
-            self._account.end(hold, [self._settler.failure(error, self._start_ns)])
+            self._limiter.end(hold, [self._settler.failure(error, self._start_ns)])
             return
         # If the reply cannot be made sense of, the whole hold is unconfirmed.
         events: list[UsageEvent] = [NO_USAGE_CAME]
@@ -601,7 +601,7 @@ class Exchange:
                 most = self._most_so_far(reply)
                 events.append(self._settler.failure("no_reply", self._start_ns))
         finally:
-            self._account.end(hold, events, most)
+            self._limiter.end(hold, events, most)
 
     def _free_failure(self, reply: Reply) -> str:
         """Name the error of a request that is known to have cost nothing, if this is one."""
@@ -630,11 +630,11 @@ class Exchange:
         if request.unknown and self._body_ended:  # it may be no model's reply at all
             output = min(output, reply.written_bytes)
         elif self._stops_with_its_reader or self._body_ended:
-            seconds = max(0, self._account.now_ns() - self._start_ns) / 1e9
+            seconds = max(0, self._limiter.now_ns() - self._start_ns) / 1e9
             unseen = ALLOWANCE_TOKENS + math.ceil(seconds * _TOP_TOKENS_PER_SECOND)
             output = min(output, reply.written_bytes + unseen)
             uses = min(uses, reply.tool_calls) if request.streams else uses
-        return self._worst.claim_for(uses, self._is_limited).usage(output)
+        return self._worst.estimate_for(uses, self._is_limited).usage(output)
 
 
 class _Poll(Exchange):
@@ -642,13 +642,13 @@ class _Poll(Exchange):
 
     def __init__(
         self,
-        account: Account,
+        limiter: Limiter,
         api: ModelApi,
         request: ModelRequest,
         body: bytes,
         on_usage: Callable[[Reply], None],
     ) -> None:
-        super().__init__(account, Memory(), api, request, body, lambda _: None)
+        super().__init__(limiter, Memory(), api, request, body, lambda _: None)
         self._on_usage = on_usage
 
     def _admit(self) -> _Steps[Send | Answer]:

@@ -10,11 +10,11 @@ from functools import cached_property, partial
 from urllib.parse import urlsplit
 
 from fullsend_otel._apis.base import Reply
-from fullsend_otel._apis.registry import BASE_URL_VARIABLE, is_a_providers, polled_id
+from fullsend_otel._apis.registry import BASE_URL_VARIABLE, is_provider_host, polled_id
 from fullsend_otel._gate.body import path_of, recognise
 from fullsend_otel._gate.commands import Answer
 from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.limiter import Account
+from fullsend_otel._gate.limiter import Limiter
 from fullsend_otel._gate.memory import Conversations, Memory
 
 # An agent that has exited has closed its connections, but the proxy may not have seen that yet.
@@ -32,34 +32,34 @@ class Gate:
         self._changed = threading.Condition()
 
     def open_for_hook(
-        self, account: Account, url: str, headers: Mapping[str, str], body: bytes
+        self, limiter: Limiter, url: str, headers: Mapping[str, str], body: bytes
     ) -> Exchange | Answer | None:
         """Open the exchange of a request that this process is to send. None means it is free."""
-        opened = self._open_exchange(account, url, headers, body, self.is_model_host(url))
+        opened = self._open_exchange(limiter, url, headers, body, self.is_model_host(url))
         if opened:
-            account.mark_metered()
+            limiter.mark_metered()
         return opened
 
     def open_for_proxy(
-        self, account: Account, url: str, headers: Mapping[str, str], body: bytes
+        self, limiter: Limiter, url: str, headers: Mapping[str, str], body: bytes
     ) -> Exchange | Answer | None:
         """Open the exchange of a request to a model host. None means to send it as it is."""
-        account.note_session(headers)
-        if account.use_ticket(body):
-            account.mark_metered()
+        limiter.note_session(headers)
+        if limiter.use_ticket(body):
+            limiter.mark_metered()
             return None
-        opened = self._open_exchange(account, url, headers, body, model_host=True)
+        opened = self._open_exchange(limiter, url, headers, body, model_host=True)
         if opened:
-            account.mark_metered()
-        if isinstance(opened, Answer) and not account.room().spend_limit:
-            account.note_uncounted(f"a request was sent unread: {opened.message}")
+            limiter.mark_metered()
+        if isinstance(opened, Answer) and not limiter.remaining().spend_limit:
+            limiter.note_uncounted(f"a request was sent unread: {opened.message}")
             return None
         return opened
 
     def is_model_host(self, url: str) -> bool:
         """Return whether a URL's host is a provider's, or one that the environment names."""
         address = urlsplit(url)
-        return is_a_providers(address.hostname or "") or address.netloc in self._named_hosts
+        return is_provider_host(address.hostname or "") or address.netloc in self._named_hosts
 
     def end_iteration(self, has_proxy: bool) -> None:
         """Let the proxy's requests end, briefly, and forget the iteration's conversations."""
@@ -83,7 +83,7 @@ class Gate:
         return {url.strip().partition("://")[2].partition("/")[0].lower() for url in named}
 
     def _open_exchange(
-        self, account: Account, url: str, headers: Mapping[str, str], body: bytes, model_host: bool
+        self, limiter: Limiter, url: str, headers: Mapping[str, str], body: bytes, model_host: bool
     ) -> Exchange | Answer | None:
         if reply_id := polled_id(path_of(url)):
             earlier = self._unfinished.get(reply_id)
@@ -92,7 +92,7 @@ class Gate:
             if not (found := recognise(url, headers, body, model_host)):
                 return None
             api, request = found
-            exchange = Exchange(account, self._memory, api, request, body, self._forget)
+            exchange = Exchange(limiter, self._memory, api, request, body, self._forget)
         except (ValueError, RecursionError) as error:
             cause = error if isinstance(error, ValueError) else "it is nested too deeply"
             return Answer(400, f"{cause}, so it cannot be metered")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from fullsend_otel._core.counter import Allowance, Claim, Hold
-from fullsend_otel._core.limits import Room
+from fullsend_otel._core.counter import Allowance, CostEstimate, Hold
+from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import Billing, Price, Usage, UsageEvent
 
@@ -18,7 +18,7 @@ class Admitted(NamedTuple):
     allowance: Allowance
 
 
-class Account(Protocol):
+class Limiter(Protocol):
     """A run and its limits, as one request sees them."""
 
     # The run wants a last answer before a limit stops it, and wants a loop of tool calls stopped.
@@ -28,14 +28,14 @@ class Account(Protocol):
     def price(self, model: str, billing: Billing) -> Price | None:
         """Look up a model's price, the user's own first."""
 
-    def room(self) -> Room:
+    def remaining(self) -> Remaining:
         """Return what the limits leave."""
 
     def now_ns(self) -> int:
         """Return the time, by the clock that the run's other sources are timed with."""
 
-    def hold(self, claim: Claim) -> Admitted | Stop | None:
-        """Read the room and take the hold, in one step. None means that holds are in the way."""
+    def hold(self, estimate: CostEstimate) -> Admitted | Stop | None:
+        """See what is left and take the hold, in one step. None means that holds are in the way."""
 
     def on_change(self, wake: Callable[[], object]) -> Callable[[], object]:
         """Have `wake` called once, when it is worth asking for the hold again.
@@ -70,7 +70,7 @@ class Account(Protocol):
         """Learn the id of the agent's conversation from its first request, for `resume`."""
 
     def note_uncounted(self, cause: str) -> None:
-        """Make the cost a floor, as model traffic passes unread."""
+        """Make the cost a lower bound, as model traffic passes unread."""
 
     def warn(self, message: str) -> None:
         """Warn the user, once."""

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import msgspec
 
 from fullsend_otel._apis.base import ModelRequest, Reply, ToolCalls, media_in
-from fullsend_otel._core.fields import Json, KeyPath, drop_oldest, label, table, tables
+from fullsend_otel._core.fields import Json, KeyPath, as_dict, as_dicts, as_str, drop_oldest
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import NO_TOKENS, NO_USAGE, Context, Request, Tokens, Usage
-from fullsend_otel._sources.loops import Repeats, digest
+from fullsend_otel._sources.loops import LoopDetector, digest
 
 # --------------------------------------------------------------------------------------------------
 # Finds an upper bound on the tokens of a request's input, without a tokenizer.
@@ -135,7 +135,7 @@ class InputBounds:
 
     def of(self, request: ModelRequest) -> Bound:
         """Return the bound on a request's input: what was counted earlier, plus what is new."""
-        body = table(request.json.get(request.wrapper, request.json))
+        body = as_dict(request.json.get(request.wrapper, request.json))
         parts = _by_key(self._parts(body))
         keys = frozenset(parts)
         size = sum(len(part.encoded) for part in parts.values())
@@ -268,7 +268,7 @@ def _tools_loaded_by(new_parts: list[_Part], parts: dict[_PartKey, _Part]) -> li
     if not names:
         return []
     return [
-        part for part in parts.values() if label(table(part.value).get("name")).encode() in names
+        part for part in parts.values() if as_str(as_dict(part.value).get("name")).encode() in names
     ]
 
 
@@ -294,7 +294,7 @@ def _outline(parts: list[_Part]) -> Outline:
     opening = []
     has_reply = False
     for part in messages:
-        item = table(part.value)
+        item = as_dict(part.value)
         role = item.get("role") or item.get("type")
         if role in (None, "user", "user_input"):
             opening.append(part)
@@ -322,8 +322,8 @@ def _text_hashes(messages: list[_Part]) -> list[int]:
     """Hash each text in the messages, be it a whole message, its content or one of its blocks."""
     texts = []
     for part in messages:
-        content = table(part.value).get("content") or table(part.value).get("parts")
-        texts += [part.value, content, *(block.get("text") for block in tables(content))]
+        content = as_dict(part.value).get("content") or as_dict(part.value).get("parts")
+        texts += [part.value, content, *(block.get("text") for block in as_dicts(content))]
     return [hash(text.strip()) for text in texts if type(text) is str]
 
 
@@ -346,7 +346,7 @@ def _without_cache_marks(part: object) -> object:
         part = {key: value for key, value in part.items() if key != "cache_control"}
     if type(content := part.get("content")) is list:
         content = list(map(_without_cache_marks, content))
-        only = table(content[0]) if len(content) == 1 else {}
+        only = as_dict(content[0]) if len(content) == 1 else {}
         return part | {"content": only["text"] if only.keys() == {"type", "text"} else content}
     return part
 
@@ -392,7 +392,7 @@ class Conversations:
         self.stop: Stop | None = None
         self.main_has_answered = False
         self.cache_is_missed = False
-        self.repeats = Repeats()
+        self.loop_detector = LoopDetector()
         # For each recent reply: its output, and the tokens by which its input had grown.
         self.recent: deque[tuple[int, int]] = deque(maxlen=_RECENT_REPLIES)
         self._tool_calls = ToolCalls()
@@ -433,7 +433,7 @@ class Conversations:
         """Return where a request stands in its conversation, and which subagent made it."""
         outline, headers = bound.outline, request.headers
         named = (headers.get(own) for sign, own in _SUBAGENT_HEADERS.items() if sign in headers)
-        subagent_id = label(next(named, ""))
+        subagent_id = as_str(next(named, ""))
         task_types = filter(None, map(self._tasks.get, outline.first_texts))
         return Context(
             conversation=request.kept_as or f"{subagent_id} {outline.opening}",
@@ -459,7 +459,7 @@ class Conversations:
         position = request.history_id, len(bound.parts)
         if request.tool_results and conversation.calls_crc and position != conversation.answered:
             conversation.answered = position
-            self.repeats.add(
+            self.loop_detector.add(
                 conversation,
                 conversation.calls_crc,
                 digest([result for _, result in request.tool_results]),

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from fullsend_otel._apis.base import ModelRequest, Reply
 from fullsend_otel._core import explain
-from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Claim
+from fullsend_otel._core.counter import ALLOWANCE_TOKENS, CostEstimate
 from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
 from fullsend_otel._gate.estimate import WorstCase
-from fullsend_otel._gate.limiter import Account, Admitted
+from fullsend_otel._gate.limiter import Admitted, Limiter
 from fullsend_otel._gate.memory import Conversations
 
 _SHORT_ANSWER_TOKENS = 1000
@@ -26,12 +26,12 @@ class LastRequest:
 
     def __init__(
         self,
-        account: Account,
+        limiter: Limiter,
         conversations: Conversations,
         request: ModelRequest,
         worst: WorstCase,
     ) -> None:
-        self._account = account
+        self._limiter = limiter
         self._all = conversations
         self._request = request
         self._worst = worst
@@ -44,12 +44,12 @@ class LastRequest:
         # Its hold left a reserve for the last requests.
         self._leaves_reserve = False
 
-    def hold(self, claim: Claim, can_add_note: bool) -> Admitted | Stop | None:
+    def hold(self, estimate: CostEstimate, can_add_note: bool) -> Admitted | Stop | None:
         """Ask for the request's hold, and set `is_last` if it is to be its conversation's last.
 
         A `Stop` is a refusal. None means that other requests' holds are in the way.
         """
-        held = self._hold(claim, can_add_note)
+        held = self._hold(estimate, can_add_note)
         return self._with_restart(held) if isinstance(held, Stop) else held
 
     def cut(self, stop: Stop) -> None:
@@ -59,7 +59,7 @@ class LastRequest:
         """
         if self._leaves_reserve:
             self._all.stop = stop = replace(stop, scope=Scope.WRAP_UP)
-        self._account.stop(self._with_restart(stop))
+        self._limiter.stop(self._with_restart(stop))
 
     def answered(self, reply: Reply, tokens: Tokens) -> None:
         """Update the conversation with the request's reply and its final usage."""
@@ -75,26 +75,26 @@ class LastRequest:
             own.at_work = False
             self._all.main_has_answered |= was_main
 
-    def _hold(self, claim: Claim, can_add_note: bool) -> Admitted | Stop | None:
+    def _hold(self, estimate: CostEstimate, can_add_note: bool) -> Admitted | Stop | None:
         """Hold the request with a reserve beside it or, if that does not fit, as the last one."""
-        account, stop = self._account, self._all.stop
+        limiter, stop = self._limiter, self._all.stop
         self.is_last = self._leaves_reserve = False
-        if not (account.wraps_up and (self._is_agent_step or self._all.at_work())):
-            return account.hold(claim)
+        if not (limiter.wraps_up and (self._is_agent_step or self._all.at_work())):
+            return limiter.hold(estimate)
         if not can_add_note and self._is_agent_step:
-            self._ask_ahead(claim)
-            return account.hold(claim)
+            self._ask_ahead(estimate)
+            return limiter.hold(estimate)
         if not stop:
-            held = account.hold(self._with_reserve(claim))
+            held = limiter.hold(self._with_reserve(estimate))
             if not (isinstance(held, Stop) and held.reason in _WRAPPING_LIMITS):
                 self._leaves_reserve = True
                 return held
             stop = replace(held, detail=explain.wrapped_up(held.reason), scope=Scope.WRAP_UP)
         if not (self._is_agent_step and self._all.recent):  # There is no work to sum up yet.
-            return account.hold(claim)
-        return self._hold_as_last(claim, stop)
+            return limiter.hold(estimate)
+        return self._hold_as_last(estimate, stop)
 
-    def _hold_as_last(self, claim: Claim, stop: Stop) -> Admitted | Stop | None:
+    def _hold_as_last(self, estimate: CostEstimate, stop: Stop) -> Admitted | Stop | None:
         """Hold the request as its conversation's last, or refuse it if that has been sent."""
         own = self.conversation
         if self._all.main_has_answered or own.is_over:
@@ -102,12 +102,12 @@ class LastRequest:
         is_main = self._is_main()
         if not is_main:  # Leave enough for the main agent's last request.
             needed = self._likely(0) + self._all.at_work()[0].last_most
-            claim = replace(claim, keep_back=_beyond(needed, claim.input))
-        held = self._account.hold(claim)
+            estimate = replace(estimate, wrap_up_reserve=_beyond(needed, estimate.input))
+        held = self._limiter.hold(estimate)
         if isinstance(held, Admitted):
             self.is_last = True
             self._all.stop = stop
-            self._account.stop(self._with_restart(stop))
+            self._limiter.stop(self._with_restart(stop))
         elif held and not is_main:  # The subagent fails, and the main agent has the last word.
             own.is_over = True
             own.at_work = False
@@ -115,28 +115,30 @@ class LastRequest:
             return stop
         return held
 
-    def _with_reserve(self, claim: Claim) -> Claim:
-        """Return the claim with a reserve for the last requests.
+    def _with_reserve(self, estimate: CostEstimate) -> CostEstimate:
+        """Return the estimate with a reserve for the last requests.
 
         It fits only if a reply as long as the recent ones leaves enough for those requests.
         """
         usual = self._usual_output() if self._is_agent_step else 0
         needed = self._likely(0) + self._for_last_requests()
-        least = max(claim.least, usual)
-        return replace(claim, least=least, keep_back=_beyond(needed, claim.input))
+        least = max(estimate.least, usual)
+        return replace(estimate, least=least, wrap_up_reserve=_beyond(needed, estimate.input))
 
-    def _ask_ahead(self, claim: Claim) -> None:
+    def _ask_ahead(self, estimate: CostEstimate) -> None:
         """Have the agent add the wrap-up note itself, if two more steps would not fit.
 
         This is for a request that the gate cannot add the note to. The agent can add it no sooner
         than to the request after this one.
         """
-        room = self._account.room()
+        remaining = self._limiter.remaining()
         step = self._likely(self._usual_output())
         needed = step + step + self._for_last_requests()
-        needed += claim.usage(min(claim.least, claim.most)) - claim.input
-        if self._all.recent and (needed.spend_usd > room.usd or needed.tokens.total > room.tokens):
-            self._account.leave_note()
+        needed += estimate.usage(min(estimate.least, estimate.most)) - estimate.input
+        if self._all.recent and (
+            needed.spend_usd > remaining.usd or needed.tokens.total > remaining.tokens
+        ):
+            self._limiter.leave_note()
 
     def _for_last_requests(self) -> Usage:
         """Return what the last requests of all the conversations at work need together.

@@ -62,8 +62,8 @@ class ToolBudget:
                 self._recent.append(now)
         if denial is None:
             with suppress(RuntimeError, OSError):  # its run has ended, or is out of reach
-                if place := here():
-                    place.charge("tool budget", Counts(tool_calls=1))
+                if inside := here():
+                    inside.charge("tool budget", Counts(tool_calls=1))
             return ToolDecision(allowed=True)
         announce_here(run_events.tool_denied(valid_unicode(tool), denial.limit))
         return ToolDecision(allowed=False, reason=denial.reason)

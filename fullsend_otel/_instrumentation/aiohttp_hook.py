@@ -17,7 +17,7 @@ from fullsend_otel._gate.drive import AsyncDriver
 from fullsend_otel._instrumentation.http_hook import (
     FRAMING_HEADERS,
     AsyncClient,
-    place_of,
+    context_of,
     response_head,
     start_task,
     through_gate_async,
@@ -38,14 +38,14 @@ async def _gate(decodes: bool, request: Any, handler: Any) -> Any:
     payload, url = request.body, str(request.url)
     note_if_websocket(url, request.headers)
     known = await payload.as_bytes() if isinstance(payload, aiohttp.BytesPayload) else None
-    if not (place := place_of(request.method, url, known, payload.size if payload else 0)):
+    if not (inside := context_of(request.method, url, known, payload.size if payload else 0)):
         return await handler(request)
     content = known or (await payload.as_bytes() if payload else b"")
     headers = {name.lower(): value for name, value in request.headers.items()}
     if request.compress:  # That happens only as it is sent.
         headers.pop("content-encoding", None)
     client = _Request(request, handler, headers, content, decodes)
-    return await through_gate_async(place, url, headers, content, client)
+    return await through_gate_async(inside, url, headers, content, client)
 
 
 class _Request(AsyncClient):

@@ -39,7 +39,7 @@ def instrument_http() -> HttpInstrumentation:
 
     It covers httpx, httpx2, urllib3 (so requests and boto3) and aiohttp, and the threads and pools
     that a run gives work to. A request that could pass a hard cap or a shared budget is not sent.
-    A model request through http.client or a websocket cannot be read, and makes the cost a floor.
+    A model request through http.client or a websocket is not read, so the cost is a lower bound.
     Other requests pass untouched. Calling this twice is harmless.
     """
     with _lock:

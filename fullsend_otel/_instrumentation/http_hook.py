@@ -11,14 +11,14 @@ from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
 
-from fullsend_otel._apis.registry import OTHER, api_at, is_a_providers, polled_id
+from fullsend_otel._apis.registry import OTHER, api_at, is_provider_host, polled_id
 from fullsend_otel._core.usage import HTTP
 from fullsend_otel._gate.body import MAX_REQUEST_BYTES, path_of, wants_to_see
 from fullsend_otel._gate.commands import Answer
 from fullsend_otel._gate.drive import AsyncDriver, AsyncTransport, Driver, Transport
 from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._run.context import Place, here, note_lost_context
-from fullsend_otel._run.run_limiter import RunAccount
+from fullsend_otel._run.context import RunContext, here, note_lost_context
+from fullsend_otel._run.run_limiter import RunLimiter
 
 FRAMING_HEADERS = "content-length", "transfer-encoding"
 # The thread of the event loop that each async request is on.
@@ -84,35 +84,35 @@ def start_task(work: Awaitable[None]) -> asyncio.Future[None]:
     return task
 
 
-def place_of(method: str, url: str, body: bytes | None, size: int | None) -> Place | None:
+def context_of(method: str, url: str, body: bytes | None, size: int | None) -> RunContext | None:
     """Find the run whose gate must see this request, if any. `body` is None if it is a stream."""
     if _at_the_gate.get() or not wants_to_see(method, url):
         return None
     around = here()
-    place = around.in_this_process() if around else None
+    inside = around.in_this_process() if around else None
     path = path_of(url)
     api, match = api_at(path)
     # The body of any other service's request may be a long stream, and is left alone.
     names_a_model = "/model" in path or b'"model"' in (body or b"")
-    if place and not place.run.ended.is_set():
-        may_cost = names_a_model or place.run.gate.is_model_host(url)
+    if inside and not inside.run.ended.is_set():
+        may_cost = names_a_model or inside.run.gate.is_model_host(url)
         is_short = size is not None and size <= MAX_REQUEST_BYTES
         is_known = match and (api is not OTHER or is_short)
-        return place if may_cost or is_known or polled_id(path) else None
-    may_be_for_a_model = names_a_model or is_a_providers(urlsplit(url).hostname or "")
+        return inside if may_cost or is_known or polled_id(path) else None
+    may_be_for_a_model = names_a_model or is_provider_host(urlsplit(url).hostname or "")
     if may_be_for_a_model and match:
         note_lost_context("a model request")
     return None
 
 
 def through_gate(
-    place: Place, url: str, headers: Mapping[str, str], body: bytes, client: Client
+    inside: RunContext, url: str, headers: Mapping[str, str], body: bytes, client: Client
 ) -> Any:
     """Send a request, and return the client's own kind of response.
 
     `headers` has lower-case names.
     """
-    exchange = _open(place, url, headers, body)
+    exchange = _open(inside, url, headers, body)
     if exchange is None:
         return client.send_untouched()
     if isinstance(exchange, Answer):
@@ -133,10 +133,10 @@ def through_gate(
 
 
 async def through_gate_async(
-    place: Place, url: str, headers: Mapping[str, str], body: bytes, client: AsyncClient
+    inside: RunContext, url: str, headers: Mapping[str, str], body: bytes, client: AsyncClient
 ) -> Any:
     """Send a request as `through_gate` does, for an async client."""
-    exchange = _open(place, url, headers, body)
+    exchange = _open(inside, url, headers, body)
     if exchange is None:
         return await client.send_untouched()
     if isinstance(exchange, Answer):
@@ -158,10 +158,10 @@ async def through_gate_async(
 
 
 def _open(
-    place: Place, url: str, headers: Mapping[str, str], body: bytes
+    inside: RunContext, url: str, headers: Mapping[str, str], body: bytes
 ) -> Exchange | Answer | None:
-    account = RunAccount(place.run, place.iteration, HTTP)
-    return place.run.gate.open_for_hook(account, url, headers, body)
+    limiter = RunLimiter(inside.run, inside.iteration, HTTP)
+    return inside.run.gate.open_for_hook(limiter, url, headers, body)
 
 
 def _close_unless_abandoned(exchange: Exchange) -> None:

@@ -24,14 +24,14 @@ from fullsend_otel._gate.exchange import READ_ON_SECONDS
 from fullsend_otel._instrumentation.http_hook import (
     AsyncClient,
     Client,
-    place_of,
+    context_of,
     start_task,
     through_gate,
     through_gate_async,
 )
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
 from fullsend_otel._instrumentation.unread import note_if_websocket
-from fullsend_otel._run.context import Place
+from fullsend_otel._run.context import RunContext
 from fullsend_otel._waiting import in_asyncio
 
 _CHECK_SECONDS = 0.05
@@ -51,18 +51,18 @@ class Hook:
 
     def send(self, original: Callable[[Any], Any], request: Any) -> Any:
         """Send a blocking client's request, through the gate if it may be a model's."""
-        if not (place := _place_of(request)):
+        if not (inside := _context_of(request)):
             return original(request)
         client = _SyncRequest(self, original, request)
-        return through_gate(place, str(request.url), dict(request.headers), request.read(), client)
+        return through_gate(inside, str(request.url), dict(request.headers), request.read(), client)
 
     async def send_async(self, original: Callable[[Any], Any], request: Any) -> Any:
         """Send an async client's request, through the gate if it may be a model's."""
-        if not (place := _place_of(request)):
+        if not (inside := _context_of(request)):
             return await original(request)
         client = _AsyncRequest(self, original, request)
         url, headers, body = str(request.url), dict(request.headers), await request.aread()
-        return await through_gate_async(place, url, headers, body, client)
+        return await through_gate_async(inside, url, headers, body, client)
 
 
 class _Progress:
@@ -355,12 +355,12 @@ async def aclose_after_reading(close: Any, *args: Any, **named: Any) -> Any:
     return None
 
 
-def _place_of(request: Any) -> Place | None:
+def _context_of(request: Any) -> RunContext | None:
     note_if_websocket(request.url, request.headers)
     body, size = None, request.headers.get("content-length")
     with suppress(RuntimeError):
         body = request.content
-    return place_of(request.method, str(request.url), body, int(size) if size else None)
+    return context_of(request.method, str(request.url), body, int(size) if size else None)
 
 
 def _busy_readers(client: object) -> list[Any]:

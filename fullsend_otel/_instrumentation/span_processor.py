@@ -15,10 +15,10 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from fullsend_otel._apis.base import Reply
 from fullsend_otel._apis.registry import requests_of
-from fullsend_otel._core.fields import count, label, table
+from fullsend_otel._core.fields import as_count, as_dict, as_str
 from fullsend_otel._core.usage import Billing, Counts, Request, Tokens, UsageEvent
 from fullsend_otel._log import log
-from fullsend_otel._run.context import Place, here, note_lost_context
+from fullsend_otel._run.context import RunContext, here, note_lost_context
 from fullsend_otel._telemetry.spans import SCOPE
 
 # --------------------------------------------------------------------------------------------------
@@ -94,11 +94,11 @@ def request_of(span: ReadableSpan) -> Request | None:
     scope = scope_of(span)
 
     def text(*names: str) -> str:
-        return next(filter(None, (label(attributes.get(name)) for name in names)), "")
+        return next(filter(None, (as_str(attributes.get(name)) for name in names)), "")
 
     def tokens(kind: str) -> int:
         keys = (prefix + name for prefix in _PREFIXES for name in _NAMES[kind])
-        return next(filter(None, (count(attributes.get(key)) for key in keys)), 0)
+        return next(filter(None, (as_count(attributes.get(key)) for key in keys)), 0)
 
     is_model_call = _MODEL_OPERATIONS.fullmatch(text("gen_ai.operation.name"))
     if not is_model_call or attributes.get("openinference.span.kind") not in _MODEL_KINDS:
@@ -129,7 +129,7 @@ def request_of(span: ReadableSpan) -> Request | None:
     if _THINKING_APART.match(scope) or reasoning > output:
         output += reasoning
     output = max(output, total - prompt)  # Gemini's thinking is often in the total only
-    one_hour = count(attributes.get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
+    one_hour = as_count(attributes.get("anthropic.usage.cache_creation.ephemeral_1h_input_tokens"))
     used = Tokens.from_prompt(
         prompt, output, cache_read=read, cache_write=write, reasoning=reasoning
     )
@@ -149,7 +149,7 @@ def _litellm_tokens(attributes: Mapping[str, object]) -> Tokens | None:
     if not isinstance(usage := attributes.get("metadata.usage_object"), str):
         return None
     try:
-        return requests_of(Reply(usage=table(ast.literal_eval(usage))))[0].tokens
+        return requests_of(Reply(usage=as_dict(ast.literal_eval(usage))))[0].tokens
     except (ValueError, SyntaxError, IndexError):  # such as one that a length limit has cut
         return None
 
@@ -163,7 +163,7 @@ class _OpenSpan:
     """A span that has started inside a run and has not ended yet."""
 
     span: Span
-    place: Place
+    inside: RunContext
     parent: _OpenSpan | None
     # A span inside it was charged, so its own usage would be the same tokens again.
     covered: bool = False
@@ -188,13 +188,13 @@ class UsageSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         """Remember the run and the iteration that a span starts in, or else its parent span's."""
         ids = span.get_span_context()
-        place = here(parent_context)
+        inside = here(parent_context)
         with _lock:
             parent = _open.get((ids.trace_id, span.parent.span_id)) if span.parent else None
-            if not place and parent:
-                place = parent.place
-            if place:
-                _open[ids.trace_id, ids.span_id] = _OpenSpan(span, place, parent)
+            if not inside and parent:
+                inside = parent.inside
+            if inside:
+                _open[ids.trace_id, ids.span_id] = _OpenSpan(span, inside, parent)
 
     def on_end(self, span: ReadableSpan) -> None:
         """Charge a span's tokens, unless a span inside it was charged, or count its tool call."""
@@ -211,13 +211,13 @@ class UsageSpanProcessor(SpanProcessor):
                 # Where requests are read, the span may be a late record of one that was counted.
                 note_lost_context("a model span", unless_metered=True)
         elif request and not ended.covered:
-            _charge(ended.place, span, request)
+            _charge(ended.inside, span, request)
         elif is_tool_call(span):
-            _charge(ended.place, span, Counts(tool_calls=1))
+            _charge(ended.inside, span, Counts(tool_calls=1))
 
 
-def _charge(place: Place, span: ReadableSpan, event: UsageEvent) -> None:
+def _charge(inside: RunContext, span: ReadableSpan, event: UsageEvent) -> None:
     try:
-        place.charge(f"spans of {scope_of(span)}", event)
+        inside.charge(f"spans of {scope_of(span)}", event)
     except (RuntimeError, OSError) as error:
         log.warning(f"the usage in a span is not counted: {error}")

@@ -1,4 +1,4 @@
-"""Notices model traffic that the HTTP hook cannot read, and makes the run's cost a floor."""
+"""Notices model traffic that the HTTP hook cannot read, and makes the run's cost a lower bound."""
 
 from __future__ import annotations
 
@@ -97,14 +97,14 @@ def _url(host: str, port: int | None, target: str) -> str:
 
 
 def _note(url: str, looks_paid: bool, what: str) -> None:
-    """Make the cost a floor if the request `looks_paid`, or is to a known model host."""
+    """Make the cost a lower bound if the request `looks_paid`, or is to a known model host."""
     around = here()
-    place = around.in_this_process() if around else None
-    runs = [place.run] if place else [run for run in live_runs() if not run.forked]
+    inside = around.in_this_process() if around else None
+    runs = [inside.run] if inside else [run for run in live_runs() if not run.forked]
     if not runs or not (looks_paid or runs[0].gate.is_model_host(url)):
         return
-    if place:
+    if inside:
         cause = f"{what} to {urlsplit(url).hostname} is not counted or capped"
-        place.run.note_uncounted(place.iteration, cause)
+        inside.run.note_uncounted(inside.iteration, cause)
     else:
         note_lost_context("a model request")

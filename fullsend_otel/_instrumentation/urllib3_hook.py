@@ -18,7 +18,7 @@ from fullsend_otel._gate.drive import Driver
 from fullsend_otel._instrumentation.http_hook import (
     FRAMING_HEADERS,
     Client,
-    place_of,
+    context_of,
     response_head,
     through_gate,
 )
@@ -57,7 +57,7 @@ def urlopen(
     address = f"{pool.scheme}://{host}{port}{url}" if url.startswith("/") else url
     known = _as_bytes(body) if isinstance(body, str | bytes | bytearray | None) else None
     size = lowered.get("content-length") if known is None else len(known)
-    if not (place := place_of(method, address, known, None if size is None else int(size))):
+    if not (inside := context_of(method, address, known, None if size is None else int(size))):
         return original(method, url, body, headers, *more, **named)
 
     content = _as_bytes(body) if known is None else known
@@ -65,7 +65,7 @@ def urlopen(
     options["chunked"] = False
     client = _Request(original, method, url, given, content, options)
     try:
-        return through_gate(place, address, lowered, content, client)
+        return through_gate(inside, address, lowered, content, client)
     except _Again as again:
         method, url, options["retries"] = again.method, again.url, again.retries
     return urlopen(original, method, url, content if method == "POST" else None, given, **options)

@@ -9,7 +9,7 @@ from typing import Any
 
 from opentelemetry import context
 
-from fullsend_otel._nesting.protocol import Terms
+from fullsend_otel._nesting.protocol import ParentInfo
 from fullsend_otel._run.context import here
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options
@@ -40,19 +40,19 @@ def submit_to_thread(original: Any, work: Callable[..., Any], /, *args: Any, **n
 
 def submit(set_up: SetUp, original: Any, /, *args: Any, **named: Any) -> Any:
     """Wrap a process pool's method that takes work, so that the work is inside the caller's run."""
-    if (place := here()) and args:
-        args = (_Work(args[0], place.run, set_up), *args[1:])
-    elif place and "func" in named:
-        named["func"] = _Work(named["func"], place.run, set_up)
+    if (inside := here()) and args:
+        args = (_Work(args[0], inside.run, set_up), *args[1:])
+    elif inside and "func" in named:
+        named["func"] = _Work(named["func"], inside.run, set_up)
     return original(*args, **named)
 
 
 def start(set_up: SetUp, original: Any) -> None:
     """Wrap `Process.start`, so that the process is inside the caller's run."""
-    process, place = original.__self__, here()
-    if not place or "run" in vars(process):
+    process, inside = original.__self__, here()
+    if not inside or "run" in vars(process):
         return original()  # type: ignore[no-any-return]
-    process.run = _Work(process.run, place.run, set_up)
+    process.run = _Work(process.run, inside.run, set_up)
     try:
         return original()  # type: ignore[no-any-return]
     finally:
@@ -71,25 +71,25 @@ class _Work:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._run.listen_for_children()
-        options, terms = worker_options(self._run), self._run.terms_for_children
-        return _WorkElsewhere, (self._work, self._set_up, options, terms)
+        options, info = worker_options(self._run), self._run.info_for_children
+        return _WorkElsewhere, (self._work, self._set_up, options, info)
 
 
 class _WorkElsewhere:
     """Work that has come to another process, where it first joins its run."""
 
     def __init__(
-        self, work: Callable[..., Any], set_up: SetUp, options: Options, terms: Terms
+        self, work: Callable[..., Any], set_up: SetUp, options: Options, info: ParentInfo
     ) -> None:
-        self._work, self._set_up, self._options, self._terms = work, set_up, options, terms
+        self._work, self._set_up, self._options, self._info = work, set_up, options, info
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         worker = _workers.get(os.getpid())
-        if not worker or worker.terms.address != self._terms.address:
+        if not worker or worker.info.address != self._info.address:
             if worker and not worker.ended.is_set():
                 worker.finish()
             self._set_up()
-            worker = _workers[os.getpid()] = start_worker(self._options, self._terms)
+            worker = _workers[os.getpid()] = start_worker(self._options, self._info)
         return _call(tracing.context_inside(worker), self._work, *args, **named)
 
 

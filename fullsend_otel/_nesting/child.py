@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.counter import Allowance, Claim, Hold
-from fullsend_otel._core.limits import METERS, Room
+from fullsend_otel._core.counter import Allowance, CostEstimate, Hold
+from fullsend_otel._core.limits import LIMITS, Remaining
 from fullsend_otel._core.stop import Scope, Stop
-from fullsend_otel._core.usage import INNER_RUN, NO_USAGE, OUTPUT, InnerUsage, Unseen, Usage
+from fullsend_otel._core.usage import INNER_RUN, NO_USAGE, OUTPUT, InnerUsage, MissingUsage, Usage
 from fullsend_otel._nesting.protocol import InnerTotal, ParentGone, is_sound
 
 # These are in our words and not the sender's, since an agent can pose as an inner run.
-_FLOOR = Unseen("a run or process inside this one did not learn all of its cost")
+_LOWER_BOUND = MissingUsage("a run or process inside this one did not learn all of its cost")
 _REFUSED = "a request inside this run was not sent, or was cut short, for what was left of {}"
 
 
@@ -28,32 +28,38 @@ class ChildUpdate(NamedTuple):
     held: Usage
     tickets: list[str]
     # How much more is unconfirmed. It may be negative.
-    kept: Usage
+    unconfirmed: Usage
     metering_pids: list[int]
     # Each event with its source.
-    events: list[tuple[InnerUsage | Unseen, str]]
+    events: list[tuple[InnerUsage | MissingUsage, str]]
     stop: Stop | None
 
 
 class OuterRun(Protocol):
-    """What an inner run's handler needs of the run around it. `LiveRun` describes each method."""
+    """What an inner run's handler needs of the run around it."""
 
     ended: threading.Event
 
-    def hold(self, claim: Claim, hold: Hold) -> Allowance | Stop | None: ...
+    def hold(self, estimate: CostEstimate, hold: Hold) -> Allowance | Stop | None:
+        """Admit a request, and add what it may use to `hold`."""
 
-    def take_child_update(self, update: ChildUpdate, iteration: Any) -> bool: ...
+    def take_child_update(self, update: ChildUpdate, iteration: Any) -> bool:
+        """Count a change in the inner run. Return False if the outer run has ended."""
 
-    def take_back_unconfirmed(self, usage: Usage) -> bool: ...
+    def take_back_unconfirmed(self, usage: Usage) -> bool:
+        """Lower what is unconfirmed by `usage`, and return whether that was done."""
 
-    def confirm_reservation(self) -> None: ...
+    def confirm_reservation(self) -> None:
+        """Make sure that a pause has not cost the run its reservation."""
 
-    def poll(self) -> None: ...
+    def poll(self) -> None:
+        """Take in what has happened outside the run."""
 
-    def room(self) -> Room: ...
+    def remaining(self) -> Remaining:
+        """Return what the limits leave."""
 
 
-class InnerRun:
+class ChildHandler:
     """The `Parent` of one inner run: turns its reports into changes of the outer run."""
 
     def __init__(self, run: OuterRun, iteration: Any = None) -> None:
@@ -64,7 +70,7 @@ class InnerRun:
         self._total = InnerTotal()
         self._has_taken_over = False
 
-    def report(self, total: InnerTotal) -> Room:
+    def report(self, total: InnerTotal) -> Remaining:
         """Count the inner run's new total, and return what is left.
 
         Raises `ValueError` for a total that would win back what others have spent.
@@ -82,11 +88,11 @@ class InnerRun:
             # An earlier parent held this for requests that the inner run now counts itself.
             self._has_taken_over = run.take_back_unconfirmed(total.taken_over)
         run.poll()
-        return run.room()
+        return run.remaining()
 
-    def allow(self, claim: Claim) -> Allowance | Stop | None:
+    def allow(self, estimate: CostEstimate) -> Allowance | Stop | None:
         """Admit one of the inner run's requests, and hold what it is allowed."""
-        allowed = self._run.hold(claim, self._hold)
+        allowed = self._run.hold(estimate, self._hold)
         if not isinstance(allowed, Allowance):
             self._require_open()
         return allowed
@@ -101,10 +107,12 @@ class InnerRun:
         total, held = self._total, self._hold.most
         last = replace(
             total,
-            kept=total.kept + replace(held, turns=0),
+            unconfirmed=total.unconfirmed + replace(held, turns=0),
             held=NO_USAGE,
             tickets=[],
-            is_floor=total.is_floor or total.is_floor_if_lost or bool(held.spend_usd),
+            is_lower_bound=total.is_lower_bound
+            or total.is_lower_bound_if_lost
+            or bool(held.spend_usd),
         )
         with suppress(ParentGone):
             self.report(last)
@@ -115,22 +123,24 @@ class InnerRun:
             for model in total.models.keys() | before.models.keys()
             if total.models.get(model) != before.models.get(model)
         }
-        events: list[tuple[InnerUsage | Unseen, str]] = []
+        events: list[tuple[InnerUsage | MissingUsage, str]] = []
         # A cost of nothing is known too, and a mark may come after the usage that it names.
-        ended_one = total.iterations > before.iterations and not total.is_floor
+        ended_one = total.iterations > before.iterations and not total.is_lower_bound
         if growth or ended_one or total.latest.marks not in ([], before.latest.marks):
             events.append((replace(total.latest, models=growth), INNER_RUN))
-        if total.is_floor and not before.is_floor:
+        if total.is_lower_bound and not before.is_lower_bound:
             # Our proxy makes up for what an inner run's agent did not print, as for our own.
-            events.append((_FLOOR, INNER_RUN if total.metered else OUTPUT))
+            events.append((_LOWER_BOUND, INNER_RUN if total.metered else OUTPUT))
         stop = None
-        if total.stop and total.stop != before.stop and total.stop.reason in METERS:
+        if total.stop and total.stop != before.stop and total.stop.reason in LIMITS:
             stop = _in_our_words(total.stop)
         return ChildUpdate(
             hold=self._hold,
             held=NO_USAGE if total.held == NO_USAGE else total.held,
             tickets=total.tickets,
-            kept=NO_USAGE if total.kept == before.kept else total.kept - before.kept,
+            unconfirmed=NO_USAGE
+            if total.unconfirmed == before.unconfirmed
+            else total.unconfirmed - before.unconfirmed,
             metering_pids=total.metering_pids,
             events=events,
             stop=stop,
@@ -155,5 +165,5 @@ def _in_our_words(stop: Stop) -> Stop:
 def _is_sound(total: InnerTotal) -> bool:
     used = sum(total.models.values(), NO_USAGE)
     counts = used.unpriced_tokens, used.requests, used.turns, used.tool_calls
-    amounts = total.kept, total.held, total.taken_over, *total.models.values()
+    amounts = total.unconfirmed, total.held, total.taken_over, *total.models.values()
     return all(map(is_sound, amounts)) and min(counts) >= 0

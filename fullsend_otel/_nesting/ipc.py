@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from fullsend_otel._core.counter import Allowance, Claim
-from fullsend_otel._core.limits import Room
+from fullsend_otel._core.counter import Allowance, CostEstimate
+from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._log import log
-from fullsend_otel._nesting.child import InnerRun, OuterRun
+from fullsend_otel._nesting.child import ChildHandler, OuterRun
 from fullsend_otel._nesting.protocol import InnerTotal, ParentGone, ParentSilent
 from fullsend_otel._stores.files import closed_in_forks, socket_folder
 from fullsend_otel._waiting import wait
@@ -30,7 +30,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._nesting.protocol import Terms
+from fullsend_otel._nesting.protocol import ParentInfo
 from fullsend_otel._stores.files import open_private, replace_file
 
 # --------------------------------------------------------------------------------------------------
@@ -44,16 +44,16 @@ _MAX_MESSAGE_BYTES = 2**24
 
 
 class _Question(msgspec.Struct):
-    """An inner run's message. With neither a total nor a claim, it is for `before_begin`."""
+    """An inner run's message. With neither a total nor an estimate, it is for `before_begin`."""
 
     total: InnerTotal | None = None
-    claim: Claim | None = None
+    estimate: CostEstimate | None = None
 
 
 class _Answer(msgspec.Struct):
     """A parent's message."""
 
-    room: Room = Room()
+    remaining: Remaining = Remaining()
     allowance: Allowance | None = None
     refusal: Stop | None = None
     # The number of the question that it answers.
@@ -83,7 +83,7 @@ class RemoteParent:
         threading.Thread(target=self._read_answers, name="fullsend-parent", daemon=True).start()
 
     def first_report(self) -> None:
-        """Wait for the parent's first answer, however long: until then no room is known."""
+        """Wait for the parent's first answer, however long: until then no limit is known."""
         while True:
             try:
                 self.report(InnerTotal())
@@ -91,18 +91,18 @@ class RemoteParent:
             except ParentSilent:
                 time.sleep(0.1)
 
-    def report(self, total: InnerTotal) -> Room:
+    def report(self, total: InnerTotal) -> Remaining:
         """Send the total, and return what the parent has left."""
         is_new = total != self._last_total
         self._last_total = total
         if self._is_silent and is_new and self._unread < _MOST_UNREAD:
             self._unread += 1
             self._send(_Question(total))  # It is read once the parent goes on, even after our end.
-        return self._ask(_Question(total)).room
+        return self._ask(_Question(total)).remaining
 
-    def allow(self, claim: Claim) -> Allowance | Stop | None:
+    def allow(self, estimate: CostEstimate) -> Allowance | Stop | None:
         """Ask the parent to admit a request."""
-        answer = self._ask(_Question(claim=claim))
+        answer = self._ask(_Question(estimate=estimate))
         return answer.allowance or answer.refusal
 
     def before_begin(self) -> None:
@@ -202,7 +202,7 @@ class Server:
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: Connection) -> None:
-        inner = InnerRun(self._run)
+        inner = ChildHandler(self._run)
         try:
             with suppress(ParentGone, OSError, EOFError, ValueError):
                 while message := connection.recv_bytes(_MAX_MESSAGE_BYTES):
@@ -216,13 +216,13 @@ class Server:
             connection.close()
 
 
-def _answer(inner: InnerRun, question: _Question) -> _Answer:
+def _answer(inner: ChildHandler, question: _Question) -> _Answer:
     if question.total:
         return _Answer(inner.report(question.total))
-    if not question.claim:
+    if not question.estimate:
         inner.before_begin()
         return _Answer()
-    allowed = inner.allow(question.claim)
+    allowed = inner.allow(question.estimate)
     return _Answer(refusal=allowed) if isinstance(allowed, Stop) else _Answer(allowance=allowed)
 
 
@@ -230,15 +230,15 @@ def _answer(inner: InnerRun, question: _Question) -> _Answer:
 # Tells a run's children how to reach it, and finds the run that this process is a child of.
 
 PARENT_VARIABLE = "FULLSEND_OTEL_PARENT"
-_TERMS = ".parent.json"
+_INFO_FILE = ".parent.json"
 
 
-class Children:
+class ChildListener:
     """The socket and the file by which other processes reach a run, made on first need."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, info: ParentInfo) -> None:
         # They get the socket's address once the run listens.
-        self.terms = terms
+        self.info = info
         self._server: Server | None = None
         self._file = ""
 
@@ -247,14 +247,14 @@ class Children:
         """Whether a new child can find the run. An agent may have deleted the file."""
         return os.path.exists(self._file)
 
-    def listen(self, run: OuterRun, outer: Terms | None, run_dir: Path | None) -> None:
+    def listen(self, run: OuterRun, outer: ParentInfo | None, run_dir: Path | None) -> None:
         """Open the socket, and write the file that names it. Raises `OSError` if that fails."""
         self._server = server = self._server or Server(run)
-        store = _store_name() or self.terms.store
-        self.terms = replace(self.terms, address=server.address, store=store, outer=outer)
-        # The terms outlast the run, so that a child which starts late has its budgets.
-        path = (run_dir if run_dir and run_dir.is_dir() else server.folder) / _TERMS
-        replace_file(path, msgspec.json.encode(self.terms), sync=False)
+        store = _store_name() or self.info.store
+        self.info = replace(self.info, address=server.address, store=store, outer=outer)
+        # The file outlasts the run, so that a child which starts late has its budgets.
+        path = (run_dir if run_dir and run_dir.is_dir() else server.folder) / _INFO_FILE
+        replace_file(path, msgspec.json.encode(self.info), sync=False)
         self._file = str(path)
 
     def environment(self) -> dict[str, str]:
@@ -270,16 +270,16 @@ class Children:
         """Close the socket. The file stays if a late child would need the budgets in it."""
         if self._server:
             self._server.close()
-            if not (self.terms.booking and Path(self._file).parent == self._server.folder):
+            if not (self.info.booking and Path(self._file).parent == self._server.folder):
                 shutil.rmtree(self._server.folder, ignore_errors=True)
 
 
-def inherited_terms() -> Terms | None:
-    """Read the terms of the run that started this process, which may have ended since."""
+def inherited_info() -> ParentInfo | None:
+    """Read the info of the run that started this process, which may have ended since."""
     run_dir = os.environ.get("FULLSEND_RUN_DIR")
-    if path := os.environ.get(PARENT_VARIABLE) or (run_dir and os.path.join(run_dir, _TERMS)):
+    if path := os.environ.get(PARENT_VARIABLE) or (run_dir and os.path.join(run_dir, _INFO_FILE)):
         with suppress(OSError, ValueError), open_private(Path(path), "r") as file:
-            return msgspec.json.decode(file.read(2**24), type=Terms)
+            return msgspec.json.decode(file.read(2**24), type=ParentInfo)
     return None
 
 

@@ -1,4 +1,4 @@
-"""A run as the child of another: it asks that one for room, and reports all that it uses."""
+"""A run as the child of another: it asks that one before each request, and reports its usage."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fullsend_otel._core.counter import Allowance, Claim
-from fullsend_otel._core.limits import Room
+from fullsend_otel._core.counter import Allowance, CostEstimate
+from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import (
     NO_USAGE,
     OUTPUT,
     PROXY,
+    DedupKey,
     InnerUsage,
-    Mark,
     Request,
     Usage,
     UsageEvent,
@@ -25,11 +25,11 @@ from fullsend_otel._core.usage import (
 )
 from fullsend_otel._nesting.protocol import (
     InnerTotal,
-    LastRoom,
     Parent,
     ParentGone,
+    ParentInfo,
     ParentSilent,
-    Terms,
+    StandInParent,
 )
 
 
@@ -41,7 +41,7 @@ class Snapshot(NamedTuple):
     state: RunState
     # The open iteration's cost source, or empty if none is open.
     open_iteration: str
-    kept: Usage
+    unconfirmed: Usage
     held: Usage
     tickets: list[str]
     metering_pids: Collection[int]
@@ -51,7 +51,7 @@ class Snapshot(NamedTuple):
     stop: Stop | None
 
 
-class Nesting:
+class ParentClient:
     """A run's link to its parent. Its owner calls it with the run's lock held.
 
     If the parent goes, the next run further out takes its place, until none is left.
@@ -59,20 +59,20 @@ class Nesting:
 
     def __init__(
         self,
-        parent: tuple[Parent, Terms],
-        further_out: Iterator[tuple[Parent, Terms]],
+        parent: tuple[Parent, ParentInfo],
+        further_out: Iterator[tuple[Parent, ParentInfo]],
         *,
         prints: bool = False,
         is_worker: bool = False,
     ) -> None:
         """Link to `parent`. A run that `prints` has a stdout which its parent may read."""
         self._parent: Parent | None = parent[0]
-        # Those of the parent, or of the last one that the run had.
-        self.terms = parent[1]
+        # That of the parent, or of the last one that the run had.
+        self.info = parent[1]
         # It stands for a run in one of that run's worker processes, and is no run of its own.
         self.is_worker = is_worker
         # What the parent has left.
-        self.room = Room()
+        self.remaining = Remaining()
         # No run is left around this one.
         self.is_alone = False
         # The last total that a parent has counted.
@@ -82,7 +82,7 @@ class Nesting:
         self._further_out = further_out
         self._prints = prints
         # It limits the run while the parent is silent, and once no parent or budget is left.
-        self._last_room: LastRoom | None = None
+        self._stand_in: StandInParent | None = None
         self._output_name = ""
         self._marks: dict[type, str] = {}
 
@@ -92,28 +92,28 @@ class Nesting:
             self._total = self._total_of(run)
         while self._parent:
             try:
-                self.room = self._parent.report(self._total.beyond(self._passed_on))
+                self.remaining = self._parent.report(self._total.beyond(self._passed_on))
                 self.acknowledged = self._total
-                self._last_room = None
+                self._stand_in = None
                 return
             except ParentSilent:
-                self._keep_to_last_room()
+                self._use_stand_in()
                 break
             except ParentGone:
                 self._replace_parent()
-        if self._last_room:
-            self.room = self._last_room.report(self._total)
+        if self._stand_in:
+            self.remaining = self._stand_in.report(self._total)
 
-    def allow(self, claim: Claim, allowance: Allowance) -> Allowance | Stop | None:
+    def allow(self, estimate: CostEstimate, allowance: Allowance) -> Allowance | Stop | None:
         """Ask the parent for what the run's own limits have allowed. None means to wait."""
-        above = self._parent or self._last_room
+        above = self._parent or self._stand_in
         if not above:
             return allowance
         try:
-            outer = above.allow(replace(claim, most=allowance.output))
+            outer = above.allow(replace(estimate, most=allowance.output))
         except ParentSilent:
-            # Other runs inside it may be drawing on the same room, so under a limit it must answer.
-            return None if self.room.spend_limit else allowance
+            # Other runs inside it may be spending too, so under a limit it must answer.
+            return None if self.remaining.spend_limit else allowance
         except ParentGone:
             self._replace_parent()
             return None
@@ -135,10 +135,10 @@ class Nesting:
         except ParentGone:
             self._replace_parent()
 
-    def forget_room(self) -> None:
-        """Stop keeping to the last parent's room, as the run has a reservation of its own."""
-        self._last_room = None
-        self.room = Room()
+    def forget_remaining(self) -> None:
+        """Stop keeping to what the last parent left, as the run has a reservation of its own."""
+        self._stand_in = None
+        self.remaining = Remaining()
 
     def leave(self) -> None:
         """Tell the parent that the run has ended."""
@@ -167,12 +167,12 @@ class Nesting:
         own_pid = [os.getpid()] if state.metered else []
         return InnerTotal(
             models,
-            kept=run.kept,
+            unconfirmed=run.unconfirmed,
             held=run.held,
             tickets=run.tickets,
             iterations=ended,
-            is_floor=ended_unknown > 0,
-            is_floor_if_lost=state.unknown_cost_iterations > 0,
+            is_lower_bound=ended_unknown > 0,
+            is_lower_bound_if_lost=state.unknown_cost_iterations > 0,
             metered=state.metered,
             metering_pids=[*own_pid, *run.metering_pids],
             latest=self._latest(run),
@@ -188,8 +188,12 @@ class Nesting:
             self._output_name, self._marks = name, {}
         for event in run.events if run.source == OUTPUT else ():
             # Another program may print the same total, but not the same id.
-            is_total = isinstance(event, Mark) and event.is_total
-            if isinstance(event, Request | Mark) and event.id and (self._prints or not is_total):
+            is_total = isinstance(event, DedupKey) and event.is_total
+            if (
+                isinstance(event, Request | DedupKey)
+                and event.id
+                and (self._prints or not is_total)
+            ):
                 self._marks.setdefault(type(event), event.id)
         of_agent = run.source in (OUTPUT, PROXY)
         return InnerUsage(
@@ -202,18 +206,18 @@ class Nesting:
             traced=inner.traced and not self.is_worker,
         )
 
-    def _keep_to_last_room(self) -> None:
-        self._last_room = self._last_room or LastRoom(self.room, self.acknowledged.counted)
+    def _use_stand_in(self) -> None:
+        self._stand_in = self._stand_in or StandInParent(self.remaining, self.acknowledged.counted)
 
     def _replace_parent(self) -> None:
         """Link to the nearest run that is still around this one, if that has the same budgets."""
-        self._keep_to_last_room()
+        self._use_stand_in()
         self._parent = None
-        for parent, terms in self._further_out:
-            if terms.booking != self.terms.booking:
+        for parent, info in self._further_out:
+            if info.booking != self.info.booking:
                 parent.leave()
                 break
-            self._parent, self.terms = parent, terms
+            self._parent, self.info = parent, info
             # The parent that has gone has passed on all that it acknowledged, holds included.
             self._passed_on = self.acknowledged
             return

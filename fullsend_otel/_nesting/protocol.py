@@ -8,13 +8,13 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from fullsend_otel._core.counter import Allowance, Claim, Hold, Meter
-from fullsend_otel._core.limits import Limits, Room
+from fullsend_otel._core.counter import Allowance, CostEstimate, Hold, UsageCounter
+from fullsend_otel._core.limits import Limits, Remaining
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.usage import NO_USAGE, InnerUsage, Usage
 
 
-class Terms(Struct, frozen=True):
+class ParentInfo(Struct, frozen=True):
     """What a run tells the runs inside it. It holds no password."""
 
     run_id: str
@@ -29,7 +29,7 @@ class Terms(Struct, frozen=True):
     # Where other processes reach it.
     address: str = ""
     # Those of the run around it.
-    outer: Terms | None = None
+    outer: ParentInfo | None = None
     format_version: int = 1
 
 
@@ -38,16 +38,16 @@ class InnerTotal(Struct, frozen=True):
 
     # What belongs to no model, such as tool calls, is under "".
     models: dict[str, Usage] = {}
-    kept: Usage = NO_USAGE
+    unconfirmed: Usage = NO_USAGE
     held: Usage = NO_USAGE
     tickets: list[str] = []
-    # What an earlier parent has kept for its requests in flight, which it now counts itself.
+    # What an earlier parent left unconfirmed for requests that the inner run now counts itself.
     taken_over: Usage = NO_USAGE
     iterations: int = 0
     # The inner run has missed some spend.
-    is_floor: bool = False
+    is_lower_bound: bool = False
     # It would have missed some if it died now, as its open iteration has shown no cost yet.
-    is_floor_if_lost: bool = False
+    is_lower_bound_if_lost: bool = False
     # It reads its own requests on the wire.
     metered: bool = False
     # The processes that do so, its own and those of runs inside it.
@@ -59,16 +59,21 @@ class InnerTotal(Struct, frozen=True):
 
     def beyond(self, known: InnerTotal) -> InnerTotal:
         """Leave out what an earlier parent has counted. An estimate of its is not taken back."""
-        if not (known.models or known.kept.spend_usd or known.held.spend_usd):
+        if not (known.models or known.unconfirmed.spend_usd or known.held.spend_usd):
             return self
         rest = {name: use - known.models.get(name, NO_USAGE) for name, use in self.models.items()}
         models = {name: use for name, use in rest.items() if is_sound(use)}
-        return replace(self, models=models, kept=self.kept - known.kept, taken_over=known.held)
+        return replace(
+            self,
+            models=models,
+            unconfirmed=self.unconfirmed - known.unconfirmed,
+            taken_over=known.held,
+        )
 
     @property
     def counted(self) -> Usage:
         """What a limit counts of it: the usage, and what is unconfirmed."""
-        return sum(self.models.values(), self.kept)
+        return sum(self.models.values(), self.unconfirmed)
 
 
 def is_sound(usage: Usage) -> bool:
@@ -88,14 +93,14 @@ class ParentSilent(Exception):
 class Parent(Protocol):
     """The run around an inner run, in this process or in another."""
 
-    def report(self, total: InnerTotal) -> Room:
+    def report(self, total: InnerTotal) -> Remaining:
         """Tell the parent the total, and return what it has left.
 
         On return the total is acknowledged: it is in the parent's journal.
         """
 
-    def allow(self, claim: Claim) -> Allowance | Stop | None:
-        """Ask as `Meter.allow` does. The parent holds what it allows, until the next report."""
+    def allow(self, estimate: CostEstimate) -> Allowance | Stop | None:
+        """Ask as `UsageCounter.allow` does. What is allowed is held until the next report."""
 
     def before_begin(self) -> None:
         """Have the parent make sure of its reservation, as an iteration is to start."""
@@ -104,29 +109,29 @@ class Parent(Protocol):
         """Tell the parent that the inner run has ended or died."""
 
 
-class LastRoom:
-    """Stands in for a parent that is silent or gone, with the room that it last gave."""
+class StandInParent:
+    """Stands in for a parent that is silent or gone, with what it last had left."""
 
-    def __init__(self, room: Room, counted: Usage) -> None:
-        """Keep to `room`, which was given when the inner run had used `counted`."""
-        self._room, self._counted_then = room, counted
+    def __init__(self, remaining: Remaining, counted: Usage) -> None:
+        """Keep to `remaining`, which was given when the inner run had used `counted`."""
+        self._remaining, self._counted_then = remaining, counted
         limits = Limits(
             # A limit of 0 would be none.
-            max_cost_usd=max(room.usd, 1e-12) if room.dollar_limit else 0.0,
-            max_tokens=max(int(room.tokens), 1) if room.tokens < math.inf else 0,
+            max_cost_usd=max(remaining.usd, 1e-12) if remaining.dollar_limit else 0.0,
+            max_tokens=max(int(remaining.tokens), 1) if remaining.tokens < math.inf else 0,
             hard_cap=True,
         )
-        self._meter = Meter(lambda model, billing: None, limits)
+        self._counter = UsageCounter(lambda model, billing: None, limits)
 
-    def report(self, total: InnerTotal) -> Room:
-        """Return what is left of the room, now that the inner run has used this much."""
-        self._meter.kept = total.counted - self._counted_then
-        self._meter.holds = {Hold(total.held)}
-        left = self._meter.room()
-        return replace(left, reached=self._room.reached or left.reached)
+    def report(self, total: InnerTotal) -> Remaining:
+        """Return what is left, now that the inner run has used this much."""
+        self._counter.unconfirmed = total.counted - self._counted_then
+        self._counter.holds = {Hold(total.held)}
+        left = self._counter.remaining()
+        return replace(left, reached=self._remaining.reached or left.reached)
 
-    def allow(self, claim: Claim) -> Allowance | Stop | None:
-        """Answer as the parent would, from the room that it last gave."""
-        if limit := self._room.reached:
+    def allow(self, estimate: CostEstimate) -> Allowance | Stop | None:
+        """Answer as the parent would, from what it last had left."""
+        if limit := self._remaining.reached:
             return refusal(limit, f"the next request was not sent, as {limit} was reached")
-        return self._meter.allow(claim)
+        return self._counter.allow(estimate)

@@ -19,7 +19,7 @@ _EVERY_ADDRESS = [x509.IPAddress(ipaddress.ip_network(net)) for net in ("0.0.0.0
 _PEM = serialization.Encoding.PEM
 
 
-class Authority:
+class CertificateAuthority:
     """Signs the certificates that the proxy shows to clients, and is valid only for `domains`."""
 
     def __init__(self, domains: Iterable[str]) -> None:

@@ -20,8 +20,8 @@ from fullsend_otel._gate.commands import Answer, ClientLeft, Count, Cut, Failed,
 from fullsend_otel._gate.drive import Driver, Transport
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.gate import Gate
-from fullsend_otel._gate.limiter import Account
-from fullsend_otel._proxy.certificates import Authority
+from fullsend_otel._gate.limiter import Limiter
+from fullsend_otel._proxy.certificates import CertificateAuthority
 from fullsend_otel._proxy.settings import Address, ProxySettings, address_of
 from fullsend_otel._proxy.sockets import (
     TLS_HANDSHAKE,
@@ -57,17 +57,17 @@ class Shared:
     """What all the connections of one proxy use."""
 
     settings: ProxySettings
-    authority: Authority
+    authority: CertificateAuthority
     authorization: bytes
     gate: Gate
     # Makes a view of the run as it is now.
-    account: Callable[[], Account]
+    limiter: Callable[[], Limiter]
     # The model hosts that a request has gone to, and those whose client refused our certificate.
     used_hosts: set[Address] = field(default_factory=set)
     distrusted_hosts: set[Address] = field(default_factory=set)
 
 
-class Session:
+class Connection:
     """One connection of a client's, and the connection to the host that it is for."""
 
     def __init__(self, shared: Shared, upstreams: Upstreams, sock: socket.socket) -> None:
@@ -125,13 +125,13 @@ class Session:
         if (body := self._client.whole_body(MAX_REQUEST_BYTES)) is None:
             return self._answer(Answer(413, f"it is over {MAX_REQUEST_BYTES >> 20} MiB"))
         self._shared.used_hosts.add(address)
-        opened = self._shared.gate.open_for_proxy(self._shared.account(), url_text, headers, body)
+        opened = self._shared.gate.open_for_proxy(self._shared.limiter(), url_text, headers, body)
         if isinstance(opened, Answer):
             return self._answer(opened)
         if opened is None:
             return self._pass_on(request, target, body)
         with closing(opened):
-            return self._meter(request, target, opened)
+            return self._drive(request, target, opened)
 
     def _use_host(self, scheme: str, address: Address) -> None:
         if (scheme, address) != (self._host.scheme, self._host.address):
@@ -140,7 +140,7 @@ class Session:
 
     @property
     def _has_hard_limit(self) -> bool:
-        return bool(self._shared.account().room().spend_limit)
+        return bool(self._shared.limiter().remaining().spend_limit)
 
     def _admits_websocket(self, url: str, headers: dict[str, str]) -> bool:
         # If it is refused, Codex uses HTTP at once, which is counted.
@@ -150,21 +150,21 @@ class Session:
         if not self._has_hard_limit:
             cause = f"a client uses a websocket to {host}, which is not read"
             return self._admits_unread(host, cause)
-        account = self._shared.account()
-        account.warn(
+        limiter = self._shared.limiter()
+        limiter.warn(
             f"a websocket to {host} was refused, as a limit cannot hold on it; have its client "
             "use HTTP, or give --soft-cap to let it through uncounted"
         )
-        account.mark_metered()
+        limiter.mark_metered()
         return False
 
     def _admits_unread(self, host: str, cause: str) -> bool:
-        """Decide whether a connection to a model host may go unread. If so, the cost is a floor."""
-        account = self._shared.account()
-        if limit := account.room().reached:
-            account.stop(refusal(limit, f"a connection to {host} was refused at {limit}"))
+        """Let a connection to a model host go unread, unless a limit is reached, and say which."""
+        limiter = self._shared.limiter()
+        if limit := limiter.remaining().reached:
+            limiter.stop(refusal(limit, f"a connection to {host} was refused at {limit}"))
             return False
-        account.note_uncounted(cause)
+        limiter.note_uncounted(cause)
         return True
 
     def _connect(self, address: Address) -> None:
@@ -200,7 +200,7 @@ class Session:
             except ssl.SSLError as error:
                 if "ALERT" in (error.reason or ""):
                     self._shared.distrusted_hosts.add(address)
-                    self._shared.account().warn(
+                    self._shared.limiter().warn(
                         f"a client does not trust the proxy's certificate for {address.host}, so "
                         "its requests fail; have it use the CA bundle in $SSL_CERT_FILE"
                     )
@@ -224,7 +224,7 @@ class Session:
             return f"requests to {address.host} are not read, as its certificate is not trusted"
         return ""
 
-    def _meter(self, request: h11.Request, target: str, exchange: Exchange) -> None:
+    def _drive(self, request: h11.Request, target: str, exchange: Exchange) -> None:
         """Drive a model request's exchange, and give the client what comes of it."""
         transport = _ProxyTransport(self._host, self._client, request, target)
         driver = Driver(exchange, transport)
@@ -237,7 +237,7 @@ class Session:
                     self._client.send(h11.Data(data))
                 self._client.send(h11.EndOfMessage())
         except _NoReply as failure:
-            self._shared.account().warn(f"the model host {failure}")
+            self._shared.limiter().warn(f"the model host {failure}")
             self._fail(failure, is_admitted=False)
         except (ClientGone, OSError):
             transport.client = None

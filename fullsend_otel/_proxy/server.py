@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from fullsend_otel._gate.gate import Gate
-from fullsend_otel._gate.limiter import Account
-from fullsend_otel._proxy.certificates import Authority
-from fullsend_otel._proxy.connection import Session, Shared
+from fullsend_otel._gate.limiter import Limiter
+from fullsend_otel._proxy.certificates import CertificateAuthority
+from fullsend_otel._proxy.connection import Connection, Shared
 from fullsend_otel._proxy.settings import RUN_USER, Address, ProxySettings
 from fullsend_otel._proxy.sockets import Upstreams
 
@@ -33,7 +33,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         """Take a port and write the certificates. Raises `OSError` if that cannot be done."""
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
         self.settings = settings
-        self._authority = Authority(settings.domains)
+        self._authority = CertificateAuthority(settings.domains)
         self._login = f"{RUN_USER}:{secrets.token_hex(16)}"
         self._upstreams = Upstreams(settings.network)
         self._claude_upstreams: Upstreams | None = None
@@ -54,15 +54,15 @@ class Proxy(socketserver.ThreadingTCPServer):
             self._write_certificates()
             on_failure.pop_all()
 
-    def serve(self, gate: Gate, account: Callable[[], Account]) -> None:
-        """Start to take connections, in a thread. `account` makes one for each request."""
+    def serve(self, gate: Gate, limiter: Callable[[], Limiter]) -> None:
+        """Start to take connections, in a thread. `limiter` makes one for each request."""
         authorization = b"Basic " + base64.b64encode(self._login.encode())
         self._shared = Shared(
             settings=self.settings,
             authority=self._authority,
             authorization=authorization,
             gate=gate,
-            account=account,
+            limiter=limiter,
         )
         threading.Thread(target=self._accept, name="fullsend-proxy", daemon=True).start()
 
@@ -88,7 +88,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         try:
             if not self._closed:
                 # The session gets a duplicate, as TLS takes over the socket that it is given.
-                Session(self._shared, self._choose_upstreams(), request.dup()).serve()
+                Connection(self._shared, self._choose_upstreams(), request.dup()).serve()
         finally:
             self._connections.discard(request)
 
@@ -100,7 +100,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         """Warn that a connection was dropped after an unexpected exception."""
         # Only the type is told, as a traceback can quote a request.
         cause = type(sys.exception()).__name__
-        self._shared.account().warn(f"the proxy dropped a connection after {cause}")
+        self._shared.limiter().warn(f"the proxy dropped a connection after {cause}")
 
     def _write_certificates(self) -> None:
         """Write each CA bundle with this run's CA added, and point its variable at the file."""

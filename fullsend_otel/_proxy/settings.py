@@ -20,7 +20,7 @@ from fullsend_otel._apis.registry import (
     FAMILIES,
     PROVIDERS,
     hosts_with_a_key,
-    is_a_providers,
+    is_provider_host,
 )
 from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._sources import RUNTIMES
@@ -321,7 +321,7 @@ class ProxySettings:
         """Return whether an address is a provider's, or one that the run names as a model host."""
         if address in self._named or Address(address.host, 0) in self._named:
             return True
-        return address.port == 443 and is_a_providers(address.host)
+        return address.port == 443 and is_provider_host(address.host)
 
     def no_proxy(self) -> str:
         """Return the children's NO_PROXY: the user's list and loopback.

@@ -21,7 +21,7 @@ from fullsend_otel._stores.run_directory import (
     Marker,
     RunDirectory,
 )
-from fullsend_otel._stores.run_record import Metrics
+from fullsend_otel._stores.run_record import RunRecord
 from fullsend_otel._telemetry import spans, tracing
 from fullsend_otel._telemetry.spans import (
     Span,
@@ -151,7 +151,7 @@ def root_line(directory: RunDirectory, trace: Trace) -> bytes:
     raise DamagedRun(f"its root span is lost, and {METRICS} is damaged too")
 
 
-def _root_span(run: Metrics, trace: Trace) -> tuple[RunStart, Span]:
+def _root_span(run: RunRecord, trace: Trace) -> tuple[RunStart, Span]:
     last = next(reversed(trace.named("agent")), None)
     used = run.token_usage
     usage = Usage(

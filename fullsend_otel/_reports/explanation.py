@@ -8,9 +8,16 @@ from typing import Any
 
 from msgspec import Struct
 
-from fullsend_otel._breakdown import MISS_CAUSES, TOKEN_KINDS, TOOL_RESULT, CallFacts, Why, facts_of
+from fullsend_otel._breakdown import (
+    MISS_CAUSES,
+    TOKEN_KINDS,
+    TOOL_RESULT,
+    CallFacts,
+    CostBreakdown,
+    facts_of,
+)
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._stores.run_record import Metrics, beyond
+from fullsend_otel._stores.run_record import RunRecord, beyond
 from fullsend_otel._telemetry.spans import Span, Trace, is_call, number_attribute, text_attribute
 
 # --------------------------------------------------------------------------------------------------
@@ -25,9 +32,9 @@ _LEAST_SHARE = 0.01
 class Explanation:
     """Breaks one run's spend down by kind of token and by cause, from its trace."""
 
-    def __init__(self, run: Metrics, trace: Trace) -> None:
+    def __init__(self, run: RunRecord, trace: Trace) -> None:
         self._run = run
-        self._why = Why()
+        self._why = CostBreakdown()
         # In the order in which they were written, which is the order in which they were read.
         self.calls: list[CallFacts] = [facts_of(s) for s in trace.spans.values() if is_call(s)]
         for call in self.calls:

@@ -20,7 +20,7 @@ from fullsend_otel._reports.summary import (
     agent_costs,
 )
 from fullsend_otel._reports.words import visible
-from fullsend_otel._stores.run_record import Metrics, concerns, model_rows, timestamp
+from fullsend_otel._stores.run_record import RunRecord, concerns, model_rows, timestamp
 
 _GROUP_COLUMNS = (
     *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
@@ -130,7 +130,7 @@ def _group_rows(
             yield [_text(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
-def _run_row(run: Metrics) -> tuple[object, ...]:
+def _run_row(run: RunRecord) -> tuple[object, ...]:
     """Return a run's cells, in the order of `_RUN_COLUMNS`."""
     known = run.spend_usd or run.cost_source != "unknown"
     tokens = cached = written = output = 0.0

@@ -24,7 +24,7 @@ from fullsend_otel._stores.run_directory import (
     find_runs,
     resumed_by,
 )
-from fullsend_otel._stores.run_record import Metrics, checked, metrics_of
+from fullsend_otel._stores.run_record import RunRecord, checked, record_of
 from fullsend_otel._telemetry.spans import Trace, read_trace
 
 # --------------------------------------------------------------------------------------------------
@@ -38,7 +38,7 @@ _Unfinished = tuple[RunStart, RunState, IterationState | None]
 class LoadedRun(Struct, gc=False):
     """A run's figures and directory, and its journal's state if it has not been finished."""
 
-    summary: Metrics
+    summary: RunRecord
     directory: RunDirectory
     unfinished: _Unfinished | None
 
@@ -95,7 +95,7 @@ def _load(directory: RunDirectory) -> LoadedRun:
     unfinished = _unfinished(directory)
     if unfinished:
         start, state, _ = unfinished
-        run = checked(metrics_of(start, state))
+        run = checked(record_of(start, state))
     else:
         run = directory.read_metrics()
     return LoadedRun(run, directory, unfinished)

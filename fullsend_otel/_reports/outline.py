@@ -20,7 +20,7 @@ from fullsend_otel._reports.summary import (
     Summary,
     agent_costs,
 )
-from fullsend_otel._reports.words import NOTHING, Money, floor_if, visible
+from fullsend_otel._reports.words import NOTHING, Money, lower_bound_if, visible
 from fullsend_otel._stores.run_record import concerns
 
 # --------------------------------------------------------------------------------------------------
@@ -75,7 +75,7 @@ def total_spend(summary: Summary) -> str:
     money = Money.of_report(summary)
     if total.unconfirmed_usd:
         return spend_range(money(total.spend_usd), money(total.unconfirmed_usd))
-    return money(total.spend_usd, floor_if(total.unknown_cost_runs))
+    return money(total.spend_usd, lower_bound_if(total.unknown_cost_runs))
 
 
 def sections(summary: Summary) -> list[Section]:
@@ -99,7 +99,7 @@ def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
         row = [
             *names,
             f"{total.runs:,}",
-            money(total.spend_usd, floor_if(total.unknown_cost_runs)),
+            money(total.spend_usd, lower_bound_if(total.unknown_cost_runs)),
             money.part(total.reported_usd),
             money.part(total.estimated_usd),
             plural(total.unknown_cost_runs, "run") if total.unknown_cost_runs else NOTHING,
@@ -132,10 +132,10 @@ def _run_costs(agents: list[AgentCosts], money: Money, note: str) -> Section:
             row.append(f"{each.unchecked_runs:,}")
         row += [money(each.median_usd), money(each.p95_usd)]
         if each.verified_runs:
-            row.append(money(each.usd_per_verified_run, floor_if(each.unknown_cost_runs)))
+            row.append(money(each.usd_per_verified_run, lower_bound_if(each.unknown_cost_runs)))
         else:
             row.append(NOTHING)
-        row.append(money(each.incomplete_usd, floor_if(each.incomplete_unknown_cost_runs)))
+        row.append(money(each.incomplete_usd, lower_bound_if(each.incomplete_unknown_cost_runs)))
         rows.append(row)
     return Section("What a run costs", columns, rows, note)
 

@@ -11,7 +11,7 @@ from fullsend_otel._reports import words
 from fullsend_otel._reports.explanation import Explanation, Step, steps_of
 from fullsend_otel._reports.loading import LoadedRun, last_of_job, trace_of
 from fullsend_otel._reports.summary import Total
-from fullsend_otel._stores.run_record import Metrics, concerns
+from fullsend_otel._stores.run_record import RunRecord, concerns
 
 
 def render(run: LoadedRun) -> str:
@@ -37,7 +37,7 @@ def render_json(run: LoadedRun) -> str:
     return json.dumps(fields, indent=2) + "\n"
 
 
-def _facts(run: Metrics, last: Metrics, why: Explanation) -> dict[str, str | list[str]]:
+def _facts(run: RunRecord, last: RunRecord, why: Explanation) -> dict[str, str | list[str]]:
     """Return the text under each heading. `last` is the last run of the job that `run` is in."""
     spend = spend_of_cap(run.spend_usd, run.cost_source, run.unconfirmed_usd, run.max_cost_usd)
     if run.reported_usd and run.estimated_usd:

@@ -20,7 +20,7 @@ import msgspec
 from fullsend_otel._breakdown import TOKEN_KINDS
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._reports.explanation import with_the_rest
-from fullsend_otel._stores.run_record import RUNNING, SKIPPED, Metrics, timestamp
+from fullsend_otel._stores.run_record import RUNNING, SKIPPED, RunRecord, timestamp
 
 # --------------------------------------------------------------------------------------------------
 # Adds runs up, in SQL that both SQLite and PostgreSQL take.
@@ -60,12 +60,12 @@ URGENT_FIRST = f"r.over_budget DESC, r.needs_attention DESC, {COSTLIEST_FIRST}"
 
 
 class _ResumeLink(msgspec.Struct, gc=False):
-    """The one field of `Metrics` that names the resumed run. Decoding it alone is much quicker."""
+    """The one field of `RunRecord` that names the resumed run. It alone is quick to decode."""
 
     resumes: str = ""
 
 
-_decode = msgspec.json.Decoder(Metrics).decode
+_decode = msgspec.json.Decoder(RunRecord).decode
 _decode_link = msgspec.json.Decoder(_ResumeLink).decode
 
 
@@ -86,7 +86,7 @@ class Total:
     stopped_by_budget_runs: int = 0
 
     @classmethod
-    def of(cls, run: Metrics) -> Total:
+    def of(cls, run: RunRecord) -> Total:
         """Return one run's spend as a total, without its tokens."""
         return cls(
             runs=1,
@@ -120,7 +120,7 @@ class Total:
 class ListedRun(NamedTuple):
     """One run as a report lists it."""
 
-    summary: Metrics
+    summary: RunRecord
     # The JSON that `summary` was read from, which can have more keys.
     metrics: str
     # Its directory, or None if the run came from the budget store.
@@ -216,7 +216,7 @@ class Summary:
         ]
 
     @cached_property
-    def resumed_jobs(self) -> list[Metrics]:
+    def resumed_jobs(self) -> list[RunRecord]:
         """The last run of each job that took several, costliest first."""
         superseded = {run.resumes for run in self._resuming}
         last = (run for run in self._resuming if run.run_id not in superseded)
@@ -243,7 +243,7 @@ class Summary:
         yield from (row[1:] for row in self._select(columns, ended) if row[0] not in parts)
 
     @cached_property
-    def _resuming(self) -> list[Metrics]:
+    def _resuming(self) -> list[RunRecord]:
         """The runs that resume another. No column tells, so that field of each summary is read."""
         rows = self._select("r.summary")
         return [_decode(summary) for (summary,) in rows if _decode_link(summary).resumes]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from fullsend_otel._core.text import has_part_of_a_cent, plural, printable, rounded, spend_text
 from fullsend_otel._reports.summary import LABEL, NONE, Summary, Total
-from fullsend_otel._stores.run_record import Metrics
+from fullsend_otel._stores.run_record import RunRecord
 
 NOTHING = "-"
 
@@ -27,9 +27,9 @@ def spend(spend_usd: float, cost_source: str, unconfirmed_usd: float) -> str:
     return "unknown" if unknown else spend_text(spend_usd, cost_source, unconfirmed_usd)
 
 
-def job_spend(run: Metrics) -> str:
+def job_spend(run: RunRecord) -> str:
     """Return in words the spend of `run` together with the runs that it resumes."""
-    return spend(run.job_spend_usd, floor_if(run.job_spend_is_floor), 0)
+    return spend(run.job_spend_usd, lower_bound_if(run.job_spend_is_floor), 0)
 
 
 class Money:
@@ -69,7 +69,7 @@ class Money:
         return self(usd) if usd else NOTHING
 
 
-def floor_if(unknown_cost_runs: int) -> str:
+def lower_bound_if(unknown_cost_runs: int) -> str:
     """Return the cost source to show a sum with: a lower bound if any run's cost is unknown.
 
     A sum does not say that a part of it is estimated.
@@ -95,13 +95,13 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
-def ending(run: Metrics) -> str:
+def ending(run: RunRecord) -> str:
     """Return a run's outcome, with its stop reason in brackets if that says more."""
     said_already = run.skipped or run.stop_reason in ("", "verified")
     return run.reported_outcome if said_already else f"{run.outcome} ({run.stop_reason})"
 
 
-def work_item(run: Metrics) -> str:
+def work_item(run: RunRecord) -> str:
     """Return the id of a run's work item, or `(none)`."""
     return NONE if run.work_item_id == "unknown" else run.work_item_id
 

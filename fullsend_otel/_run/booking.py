@@ -8,7 +8,7 @@ from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._log import log
 from fullsend_otel._run.recorder import Recorder
-from fullsend_otel._stores.run_record import metrics_of
+from fullsend_otel._stores.run_record import record_of
 
 if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import Reservation
@@ -44,7 +44,7 @@ class Bookkeeper:
         if not self.reservation.refusal:
             self._recorder.leave_booking(self.reservation.booking())
         self.follow(start, state)
-        self.reservation.start_booking(lambda: metrics_of(*self._latest))
+        self.reservation.start_booking(lambda: record_of(*self._latest))
 
     def follow(self, start: RunStart, state: RunState) -> None:
         """Take in the run's figures. `state` must be a copy, as another thread reads it."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opentelemetry.context import Context
 
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.usage import UsageEvent
 from fullsend_otel._log import log_announcement
 from fullsend_otel._run.live import LiveRun, live_runs
@@ -19,22 +19,22 @@ from fullsend_otel._telemetry import tracing
 _workers: dict[tuple[int, LiveRun], LiveRun] = {}
 
 
-class Place(NamedTuple):
+class RunContext(NamedTuple):
     """The run and the iteration that some code is inside."""
 
     run: LiveRun
     # None between two iterations.
     iteration: LiveIteration | None
 
-    def in_this_process(self) -> Place:
+    def in_this_process(self) -> RunContext:
         """Return this context or, in a forked process, that of the worker which stands for it."""
         if not self.run.forked:
             return self
         key = os.getpid(), self.run
         if key not in _workers:
-            worker = start_worker(worker_options(self.run), self.run.terms_for_children)
+            worker = start_worker(worker_options(self.run), self.run.info_for_children)
             _workers.setdefault(key, worker)
-        return Place(_workers[key], None)
+        return RunContext(_workers[key], None)
 
     def charge(self, source: str, *events: UsageEvent) -> None:
         """Count usage toward the run, from its own process or from a forked one."""
@@ -44,16 +44,16 @@ class Place(NamedTuple):
             raise RuntimeError("the run has ended, so this worker's usage is not counted")
 
 
-def here(within: Context | None = None) -> Place | None:
+def here(within: Context | None = None) -> RunContext | None:
     """Find the nearest live run around the caller, or around the code with that context."""
     run, iteration = tracing.current_run(within)
     while run and run.ended.is_set() and run.enclosing[0]:  # A task may outlive the nearest run.
         run, iteration = run.enclosing
-    return Place(run, iteration) if run else None
+    return RunContext(run, iteration) if run else None
 
 
 def note_lost_context(what: str, unless_metered: bool = False) -> None:
-    """Make every run in this process show its cost as a floor, as the call may belong to any."""
+    """Make the cost of every run in this process a lower bound, as the call may belong to any."""
     for run in live_runs():
         if not (run.forked or (unless_metered and run.state.metered)):
             run.note_uncounted(
@@ -63,10 +63,10 @@ def note_lost_context(what: str, unless_metered: bool = False) -> None:
             )
 
 
-def announce_here(announcement: Announcement) -> None:
+def announce_here(event: RunEvent) -> None:
     """Tell the run that the caller is inside or, outside any, the host's current span."""
-    if place := here():
-        place.run.announce(announcement)
+    if inside := here():
+        inside.run.announce(event)
     else:
-        log_announcement(announcement)
-        tracing.add_to_current_span(announcement.event(0))
+        log_announcement(event)
+        tracing.add_to_current_span(event.event(0))

@@ -52,13 +52,13 @@ def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
         owner = owner.enclosing[0]
     if not owner or run.forked:
         return Launch(argv, {})
-    proxy, room, used = owner.proxy, run.room(), run.usage
+    proxy, remaining, used = owner.proxy, run.remaining(), run.usage
     assert proxy
     behind = BehindProxy(
         proxy.env,
         proxy.folder,
-        usd=room.usd + used.spend_usd,
-        tokens=room.tokens + used.tokens.total,
+        usd=remaining.usd + used.spend_usd,
+        tokens=remaining.tokens + used.tokens.total,
         price_of=run.options.prices.find,
         wraps_up=run.options.wrap_up and bool(run.directory),
     )

@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakSet
 
 from fullsend_otel._core.errors import CUT, NOT_SENT, NOT_SENT_HEADER, BudgetExhausted
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.stop import Rank, Stop
 from fullsend_otel._log import log
 from fullsend_otel._run.live import LiveRun
@@ -40,7 +40,7 @@ class LaterCommands:
         self._has_children = has_children
         self._is_watching = False
 
-    def start_at_refusal(self, event: Announcement) -> None:
+    def start_at_refusal(self, event: RunEvent) -> None:
         """Listen to the run's events, and start to remember calls when one is a refusal."""
         if event.name == "interrupting" and self._has_children():
             self._is_watching = True

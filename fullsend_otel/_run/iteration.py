@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fullsend_otel._core.limits import amount, whole
 from fullsend_otel._core.text import valid_unicode
 from fullsend_otel._core.usage import NO_TOKENS, RECORD, Counts, Request, Tokens, UsageEvent
-from fullsend_otel._run.context import Place
+from fullsend_otel._run.context import RunContext
 from fullsend_otel._run.environment import agent_launch, run_variables
 from fullsend_otel._run.exceptions import describe, is_clean_exit
 from fullsend_otel._run.live import LiveRun
@@ -139,8 +139,8 @@ class Iteration:
         if tool_calls:
             events.append(Counts(tool_calls=tool_calls))
         if self._run.forked:
-            Place(self._run, self._live).charge(RECORD, *events)
-        else:  # What `Place` would do, but every iteration takes this path.
+            RunContext(self._run, self._live).charge(RECORD, *events)
+        else:  # What `RunContext` would do, but every iteration takes this path.
             self._run.charge(self._live, events, RECORD)
 
     def feed(self, lines: _Output | Iterable[_Output]) -> None:

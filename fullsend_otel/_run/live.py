@@ -15,19 +15,19 @@ from msgspec.structs import replace
 
 from fullsend_otel._config.prices import preload_prices
 from fullsend_otel._core import explain, run_events
-from fullsend_otel._core.counter import Allowance, Claim, Hold, Meter
+from fullsend_otel._core.counter import Allowance, CostEstimate, Hold, UsageCounter
 from fullsend_otel._core.errors import BudgetExhausted, ConfigError
-from fullsend_otel._core.limits import Limits, Room
+from fullsend_otel._core.limits import Limits, Remaining
 from fullsend_otel._core.loop import Loop
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import Acknowledged, IterationState, RunStart, RunState
-from fullsend_otel._core.stop import STOPPED, Order, Rank, Scope, Stop, refusal
-from fullsend_otel._core.usage import NO_USAGE, OUTPUT, UNCOUNTED, Unseen, Usage, UsageEvent
+from fullsend_otel._core.stop import STOPPED, Rank, Scope, Stop, StopRequest, refusal
+from fullsend_otel._core.usage import NO_USAGE, OUTPUT, UNCOUNTED, MissingUsage, Usage, UsageEvent
 from fullsend_otel._log import Warnings, log, log_announcement
 from fullsend_otel._nesting.child import ChildUpdate
-from fullsend_otel._nesting.ipc import Children
-from fullsend_otel._nesting.parent import Nesting, Snapshot
-from fullsend_otel._nesting.protocol import Terms
+from fullsend_otel._nesting.ipc import ChildListener
+from fullsend_otel._nesting.parent import ParentClient, Snapshot
+from fullsend_otel._nesting.protocol import ParentInfo
 from fullsend_otel._run.booking import Bookkeeper
 from fullsend_otel._run.live_iteration import CallSpans, LiveIteration, iteration_findings
 from fullsend_otel._run.lock import ForkAware, RunLock, WaitQueue, once_unlocked
@@ -58,7 +58,7 @@ def live_runs() -> list[LiveRun]:
 
 
 class LiveRun(ForkAware):
-    """Joins the loop and the meter to a lock, a clock, a journal, and all that is around a run.
+    """Joins the loop and the counter to a lock, a clock, a journal, and all that is around a run.
 
     Its methods may be called from any thread. A charge is on disk before the caller goes on.
     It calls the parts that it owns, and acts on their answers. They never call it.
@@ -70,9 +70,9 @@ class LiveRun(ForkAware):
         start: RunStart,
         tracing: Tracing,
         warnings: Warnings,
-        terms: Terms,
+        info: ParentInfo,
         *,
-        parent: Nesting | None = None,
+        parent: ParentClient | None = None,
         proxy: Proxy | None = None,
     ) -> None:
         """Make the run and its directory. Then call `open`, and at its end `finish` and `close`."""
@@ -80,7 +80,7 @@ class LiveRun(ForkAware):
         self.options = options
         self.tracing = tracing
         self.warnings = warnings
-        self.terms = terms
+        self.info = info
         self.proxy = proxy
         self.state = RunState(metered=start.proxy)  # Others only read it.
         self.current: LiveIteration | None = None
@@ -93,18 +93,18 @@ class LiveRun(ForkAware):
         self.waiting = WaitQueue(_PARENT_RECHECK_SECONDS if parent else TICK_SECONDS)
 
         self._lock = RunLock()
-        self._meter = Meter(options.prices.find, start.limits)
-        self._loop = Loop(start, self.state, self._meter)
+        self._counter = UsageCounter(options.prices.find, start.limits)
+        self._loop = Loop(start, self.state, self._counter)
         self._recorder = Recorder(start, options, tracing, warnings)
         self._calls = CallSpans(start, options.prices.find)
         self._progress = Progress(time.monotonic())
         self._parent = parent
-        self._children = Children(terms)
+        self._children = ChildListener(info)
         self._gate: Gate | None = None
         self._bookkeeper: Bookkeeper | None = None
         self._mailbox: Mailbox | None = None
         self._notifier: Notifier | None = None
-        self._listeners: list[Callable[[Announcement], object]] = []
+        self._listeners: list[Callable[[RunEvent], object]] = []
         # What the readers of the agent's output remember from one iteration to the next.
         self._memory: dict[str, Any] = {}
 
@@ -118,7 +118,7 @@ class LiveRun(ForkAware):
     @property
     def limits(self) -> Limits:
         """The run's limits, with what the shared budgets now allow it."""
-        return self._meter.limits
+        return self._counter.limits
 
     @property
     def directory(self) -> Path | None:
@@ -129,23 +129,23 @@ class LiveRun(ForkAware):
     def usage(self) -> Usage:
         """The run's total, the open iteration included."""
         with self._lock:
-            return self._meter.usage
+            return self._counter.usage
 
     @property
     def held(self) -> Usage:
         """The most that the requests in flight can use."""
         with self._lock:
-            return self._meter.held
+            return self._counter.held
 
     @property
     def has_requests_in_flight(self) -> bool:
         """Whether any request has a hold."""
-        return bool(self._meter.holds)
+        return bool(self._counter.holds)
 
     @property
     def counts_estimates(self) -> str:
         """The dollar limit, if any, that tokens with no price would slip past."""
-        return self._meter.counts_estimates
+        return self._counter.counts_estimates
 
     @property
     def verified(self) -> bool:
@@ -172,12 +172,12 @@ class LiveRun(ForkAware):
         """Return the dollars that are left right now, or None if there is no dollar limit."""
         self.poll()
         with nullcontext() if self.forked else self._lock:
-            return self._meter.remaining_usd()
+            return self._counter.remaining_usd()
 
-    def room(self) -> Room:
+    def remaining(self) -> Remaining:
         """Return what the run's limits and its parent's leave."""
         with self._lock:
-            return self._loop.room().within(self._meter.outer_room)
+            return self._loop.remaining().within(self._counter.outer_remaining)
 
     # The start and the end
 
@@ -319,7 +319,7 @@ class LiveRun(ForkAware):
                     self.announce(finding)
             late = exit_code is None and not state.verified and iteration.is_late(limits)
             self._loop.end(state, timed_out or late, time.time_ns())
-            self._meter.close(iteration.tally)
+            self._counter.close(iteration.tally)
             self.current = None
             self._publish(just_ended=state)
             own_span = spans.agent_span(self.start, self.state, state)
@@ -333,7 +333,7 @@ class LiveRun(ForkAware):
             self.state.over_budget |= over
 
     def _iteration(self, state: IterationState) -> LiveIteration:
-        return LiveIteration(state, self._meter, self.options.model, self.warnings.once)
+        return LiveIteration(state, self._counter, self.options.model, self.warnings.once)
 
     # Stopping
 
@@ -371,10 +371,10 @@ class LiveRun(ForkAware):
                 self._publish()
             return limit
 
-    def _obey(self, order: Order) -> None:
+    def _request_stop(self, stop_request: StopRequest) -> None:
         if not (self.state.stopped_by or self.ended.is_set()):
-            self._loop.announce(run_events.stop_ordered(order), time.time_ns())
-            self.stop(order.stop, self.current)
+            self._loop.announce(run_events.stop_requested(stop_request), time.time_ns())
+            self.stop(stop_request.stop, self.current)
 
     def _exhausted(self, stop: Stop) -> BudgetExhausted:
         reason = explain.reason(self.start, self.so_far(stop))
@@ -415,19 +415,19 @@ class LiveRun(ForkAware):
             late = self._iteration(IterationState(0, span_id, time.time_ns()))
             events = late.add(events, source)
             late.stop_clock()
-            self._meter.close(late.tally)
-            self.state.add_late(late.state, is_floor=bool(late.tally.unseen))
-            if late.tally.unseen:
-                self.warnings.once(explain.floor(late.tally.unseen))
+            self._counter.close(late.tally)
+            self.state.add_late(late.state, is_lower_bound=bool(late.tally.missing_usage))
+            if late.tally.missing_usage:
+                self.warnings.once(explain.lower_bound(late.tally.missing_usage))
             self._charged(late, events, source)
             self.emit(*self._calls.at_end(late))
 
     def note_uncounted(self, iteration: LiveIteration | None, cause: str) -> None:
-        """Make the cost a floor, with a warning, as model traffic has passed that was not read."""
+        """Make the cost a lower bound, with a warning, as model traffic has passed unread."""
         with self._lock:
             if not self.ended.is_set():
-                self.warnings.once(explain.floor(cause))
-                self.charge(iteration, [Unseen(cause)], UNCOUNTED)
+                self.warnings.once(explain.lower_bound(cause))
+                self.charge(iteration, [MissingUsage(cause)], UNCOUNTED)
 
     def _charged(self, iteration: LiveIteration, events: Sequence[UsageEvent], source: str) -> None:
         if not events:
@@ -436,7 +436,7 @@ class LiveRun(ForkAware):
         self._loop.warn_if_near_cap(time.time_ns())
         self._publish(source, events)
         if state.usage.unpriced_tokens and limits.watch_dollars and iteration is self.current:
-            blind = explain.blind_cap(state.number, state.models)
+            blind = explain.uncountable_iteration(state.number, state.models)
             self.warnings.once(f"in flight, {blind}", kind="unpriced")
         if iteration.tally.due_calls:
             self.emit(*self._calls.due(iteration))
@@ -453,7 +453,7 @@ class LiveRun(ForkAware):
                 self._gate = self._gate or Gate()
         return self._gate
 
-    def hold(self, claim: Claim, hold: Hold) -> Allowance | Stop | None:
+    def hold(self, estimate: CostEstimate, hold: Hold) -> Allowance | Stop | None:
         """Admit a request under the run's limits, its budgets and its parent, in one step.
 
         What it may use is added to `hold`. None means to wait in `waiting`, and ask again.
@@ -462,18 +462,18 @@ class LiveRun(ForkAware):
             if self.ended.is_set():
                 return refusal("ended")
             self._poll()
-            allowed = self._loop.stop_reaching(Scope.ALL_REQUESTS) or self._meter.allow(claim)
+            allowed = self._loop.stop_reaching(Scope.ALL_REQUESTS) or self._counter.allow(estimate)
             if isinstance(allowed, Allowance) and self._bookkeeper:
                 allowed = self._ask_budgets(self._bookkeeper, allowed)
             if isinstance(allowed, Allowance) and self._parent:  # Last, as it holds what it allows.
-                allowed = self._parent.allow(claim, allowed)
+                allowed = self._parent.allow(estimate, allowed)
                 self._follow_parent(self._parent)
             if isinstance(allowed, Allowance):
-                hold.most += claim.usage(allowed.output)
-                self._meter.holds.add(hold)
+                hold.most += estimate.usage(allowed.output)
+                self._counter.holds.add(hold)
                 self._publish()
             elif allowed is None:
-                for other in list(self._meter.holds):
+                for other in list(self._counter.holds):
                     other.hurry()
             return allowed
 
@@ -489,38 +489,40 @@ class LiveRun(ForkAware):
 
         A hold may be settled once more, which takes the place of what was unconfirmed.
         """
-        meter = self._meter
+        counter = self._counter
         with self._lock:
             if self.ended.is_set():
                 return
             self.state.metered = True
-            before = meter.usage
-            if hold and hold.kept is not NO_USAGE:
-                meter.keep(NO_USAGE - hold.kept)
+            before = counter.usage
+            if hold and hold.unconfirmed is not NO_USAGE:
+                counter.add_unconfirmed(NO_USAGE - hold.unconfirmed)
             if hold and not most:
-                meter.holds.discard(hold)
-            # A hold that is kept stands until its amount is known, should the run die in between.
+                counter.holds.discard(hold)
+            # The hold stands until the unconfirmed part is known, should the run die in between.
             self.charge(iteration, events, source)
             if hold and most:
-                booked = meter.usage - before
+                booked = counter.usage - before
                 unconfirmed_usd = max(0.0, most.spend_usd - max(0.0, booked.spend_usd))
-                meter.holds.discard(hold)
-                hold.kept = Usage(most.tokens.beyond(booked.tokens), estimated_usd=unconfirmed_usd)
-                meter.keep(hold.kept)
+                counter.holds.discard(hold)
+                hold.unconfirmed = Usage(
+                    most.tokens.beyond(booked.tokens), estimated_usd=unconfirmed_usd
+                )
+                counter.add_unconfirmed(hold.unconfirmed)
             if hold and (most or not events):
                 self._publish()
 
     def give_ticket(self, hold: Hold, ticket: str, is_used: bool) -> None:
         """Name a hold's request, so that a proxy on its way does not count it again."""
         with self._lock:
-            self._meter.give_ticket(hold, ticket, is_used)
+            self._counter.give_ticket(hold, ticket, is_used)
             if not self.ended.is_set():
                 self._publish()
 
     def use_ticket(self, digest: Callable[[], str]) -> bool:
         """Return, once, whether the HTTP hook or an inner run has admitted this body."""
         with self._lock:
-            return self._meter.use_ticket(digest)
+            return self._counter.use_ticket(digest)
 
     def leave_wrap_up_note(self) -> None:
         """Have the agent add the wrap-up note itself, if it can."""
@@ -530,18 +532,18 @@ class LiveRun(ForkAware):
     # Runs inside this one
 
     @property
-    def terms_for_children(self) -> Terms:
-        """The run's terms, with the address at which it listens, if it does."""
-        return self._children.terms
+    def info_for_children(self) -> ParentInfo:
+        """What its children are told, with the address at which it listens, if it does."""
+        return self._children.info
 
     def listen_for_children(self) -> dict[str, str]:
         """Let other processes reach the run, and return the variable that leads them to it."""
         with nullcontext() if self.forked else self._lock:
             if not (self.forked or self.ended.is_set() or self._children.is_listening):
-                outer, enclosing = self.terms.outer, self.enclosing[0]
+                outer, enclosing = self.info.outer, self.enclosing[0]
                 if enclosing and not enclosing.forked:  # Our children may outlive us.
                     enclosing.listen_for_children()
-                    outer = enclosing.terms_for_children
+                    outer = enclosing.info_for_children
                 try:
                     self._children.listen(self, outer, self.directory)
                 except OSError as error:
@@ -555,8 +557,8 @@ class LiveRun(ForkAware):
                 return False
             iteration = iteration or self.current
             self.metering_pids.update(update.metering_pids)
-            self._meter.set_hold(update.hold, update.held, update.tickets)
-            self._meter.keep(update.kept)
+            self._counter.set_hold(update.hold, update.held, update.tickets)
+            self._counter.add_unconfirmed(update.unconfirmed)
             for event, source in update.events:
                 self.charge(iteration, [event], source)
             if not update.events:
@@ -568,9 +570,9 @@ class LiveRun(ForkAware):
     def take_back_unconfirmed(self, usage: Usage) -> bool:
         """Lower what is unconfirmed by `usage`, and return True, if that much is unconfirmed."""
         with self._lock:
-            if self.ended.is_set() or self._meter.kept.spend_usd <= usage.spend_usd - 1e-9:
+            if self.ended.is_set() or self._counter.unconfirmed.spend_usd <= usage.spend_usd - 1e-9:
                 return False
-            self._meter.keep(NO_USAGE - usage)
+            self._counter.add_unconfirmed(NO_USAGE - usage)
             self._publish()
             return True
 
@@ -585,43 +587,43 @@ class LiveRun(ForkAware):
                 self._parent.before_begin()
                 self._follow_parent(self._parent)
 
-    def _follow_parent(self, parent: Nesting) -> None:
+    def _follow_parent(self, parent: ParentClient) -> None:
         """Act on what the last call of the parent has found out."""
         if parent.is_alone and not (self.state.acknowledged or self.ended.is_set()):
             self._go_on_alone(parent)
-        self._meter.outer_room = parent.room
+        self._counter.outer_remaining = parent.remaining
 
-    def _go_on_alone(self, parent: Nesting) -> None:
+    def _go_on_alone(self, parent: ParentClient) -> None:
         """Book and report the rest of the run's spend itself, as no outer run is left."""
         if parent.is_worker:
             log.warning("the run has ended, so this worker's usage is no longer counted")
             self._mark_ended()
             return
         total = parent.acknowledged
-        self.state.acknowledged = Acknowledged(total.models, total.kept.spend_usd)
+        self.state.acknowledged = Acknowledged(total.models, total.unconfirmed.spend_usd)
         log.info("the outer run has ended, so this run goes on as one of its own")
-        if parent.terms.booking:
+        if parent.info.booking:
             self._take_over_booking(parent)
         self._publish()
 
-    def _take_over_booking(self, parent: Nesting) -> None:
+    def _take_over_booking(self, parent: ParentClient) -> None:
         from fullsend_otel._budgets.reservation import Reservation
 
         try:
-            reservation = Reservation.inherited(self.terms.booking)
+            reservation = Reservation.inherited(self.info.booking)
         except ConfigError as error:
             detail = f"the outer run has ended, and this one cannot book its own spend: {error}"
             log.warning(detail)
             self.stop(Stop("shared_budget", detail, rank=Rank.BARRED))
             return
-        parent.forget_room()
+        parent.forget_remaining()
         if self._bookkeeper:  # It has the budgets that the outer run lacked.
             self._bookkeeper.hand_over()
         total, cap = parent.acknowledged, self.limits.max_cost_usd
         spent_usd = sum(usage.spend_usd for usage in total.models.values())
         left = max(cap - spent_usd, 1e-9) if cap else 0.0
-        reservation.take_over(self.start.run_id, left, parent.terms.booking, total.held.spend_usd)
-        self._start_booking(reservation, spent_usd + total.kept.spend_usd)
+        reservation.take_over(self.start.run_id, left, parent.info.booking, total.held.spend_usd)
+        self._start_booking(reservation, spent_usd + total.unconfirmed.spend_usd)
 
     def _start_booking(self, reservation: Reservation, acknowledged_usd: float = 0.0) -> None:
         self._bookkeeper = bookkeeper = Bookkeeper(reservation, self._recorder, acknowledged_usd)
@@ -646,9 +648,9 @@ class LiveRun(ForkAware):
         return None if lapsed or has_changed else allowed
 
     def _poll_budgets(self, bookkeeper: Bookkeeper) -> None:
-        if order := bookkeeper.reservation.order:
-            self._obey(order)
-        for event in bookkeeper.reservation.take_news():
+        if stop_request := bookkeeper.reservation.stop_request:
+            self._request_stop(stop_request)
+        for event in bookkeeper.reservation.take_events():
             self.announce(event)
             if self.ended.is_set():
                 continue
@@ -677,7 +679,7 @@ class LiveRun(ForkAware):
         if parent := self._parent:
             parent.report()
             self._follow_parent(parent)
-            if parent.room.reached == STOPPED and not self.must_end(Scope.RUN):
+            if parent.remaining.reached == STOPPED and not self.must_end(Scope.RUN):
                 self.stop(refusal(STOPPED, levels_up=1), self.current)
         if self._mailbox:
             self._poll_mailbox(self._mailbox)
@@ -686,13 +688,16 @@ class LiveRun(ForkAware):
 
     def _poll_mailbox(self, mailbox: Mailbox) -> None:
         for message in mailbox.collect():
-            if isinstance(message, Order):
-                self._obey(message)
+            if isinstance(message, StopRequest):
+                self._request_stop(message)
             else:
                 self.announce(message)
         if self.current and mailbox.note_was_just_read():
-            room = self.room()
-            limit, levels_up = room.spend_limit, 0 if room == self._loop.room() else 1
+            remaining = self.remaining()
+            limit, levels_up = (
+                remaining.spend_limit,
+                0 if remaining == self._loop.remaining() else 1,
+            )
             stop = Stop(limit, explain.wrapped_up(limit), scope=Scope.WRAP_UP, levels_up=levels_up)
             self.stop(stop, self.current)
 
@@ -727,15 +732,15 @@ class LiveRun(ForkAware):
 
     # What goes out
 
-    def listen(self, listener: Callable[[Announcement], object]) -> None:
+    def listen(self, listener: Callable[[RunEvent], object]) -> None:
         """Have a function told of each of the run's events. It must not block."""
         self._listeners.append(listener)
 
-    def announce(self, announcement: Announcement) -> None:
+    def announce(self, event: RunEvent) -> None:
         """Tell the user of an event: in the log, on the span and through the listeners."""
         if not self.forked:
             with self._lock:
-                self._loop.announce(announcement, time.time_ns())
+                self._loop.announce(event, time.time_ns())
                 self._pass_on_events()
 
     def emit(self, *ended: spans.Span) -> None:
@@ -754,12 +759,12 @@ class LiveRun(ForkAware):
         just_ended: IterationState | None = None,
     ) -> None:
         """Pass a change on to the journal, the budgets, the parent and the requests that wait."""
-        if self._loop.news:
+        if self._loop.events:
             self._pass_on_events()
-        meter, current = self._meter, self._loop.current
-        self.state.unconfirmed_usd = meter.kept.spend_usd
+        counter, current = self._counter, self._loop.current
+        self.state.unconfirmed_usd = counter.unconfirmed.spend_usd
         if self._recorder.directory:
-            held_usd = meter.held.spend_usd
+            held_usd = counter.held.spend_usd
             self._recorder.checkpoint(self.start, self.state, just_ended or current, held_usd)
         if self._bookkeeper:
             self._bookkeeper.follow(self.start, self.so_far())
@@ -768,9 +773,9 @@ class LiveRun(ForkAware):
                 start=self.start,
                 state=self.so_far(),
                 open_iteration=current.cost_source if current else "",
-                kept=meter.kept,
-                held=meter.held,
-                tickets=[ticket for hold in meter.holds for ticket in hold.tickets],
+                unconfirmed=counter.unconfirmed,
+                held=counter.held,
+                tickets=[ticket for hold in counter.holds for ticket in hold.tickets],
                 metering_pids=self.metering_pids,
                 source=source,
                 events=events,
@@ -781,7 +786,7 @@ class LiveRun(ForkAware):
         self.waiting.changed()
 
     def _pass_on_events(self) -> None:
-        events, self._loop.news = self._loop.news, []
+        events, self._loop.events = self._loop.events, []
         for event in events:
             log_announcement(event)
             if event.name == "budget_warning" and self.current:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from fullsend_otel._breakdown import CallReader, Why, add_facts
+from fullsend_otel._breakdown import CallReader, CostBreakdown, add_facts
 from fullsend_otel._config.prices import look_up, provider_of
 from fullsend_otel._core import explain, run_events
-from fullsend_otel._core.counter import Meter
+from fullsend_otel._core.counter import UsageCounter
 from fullsend_otel._core.limits import Limits
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import OUTPUT, STANDARD, Call, PriceOf, UsageEvent
@@ -28,11 +28,11 @@ class LiveIteration:
     """Counts one iteration's usage as it comes, and keeps its stored state up to date."""
 
     def __init__(
-        self, state: IterationState, meter: Meter, model: str, warn: Callable[[str], None]
+        self, state: IterationState, counter: UsageCounter, model: str, warn: Callable[[str], None]
     ) -> None:
         self.state = state
         state.model = model
-        self.tally = meter.open(model, state.start_ns)
+        self.tally = counter.open(model, state.start_ns)
         self.stream: Stream | None = None
         # The agent never started, so its cost is known to be nothing.
         self.never_started = False
@@ -41,7 +41,7 @@ class LiveIteration:
         # The id that the agent's first request gave its conversation.
         self.session_on_the_wire = ""
         self.subagent_spans: dict[str, spans.Span] = {}
-        self._meter = meter
+        self._counter = counter
         self._warn = warn
         self._runtime: Runtime | None = None
         self._started = time.monotonic_ns()
@@ -70,7 +70,7 @@ class LiveIteration:
             if (runtime := self.runtime) and runtime is not self._runtime:
                 self.tally.model = self._default_model(runtime)
                 self._runtime = runtime
-            for warning in self._meter.add(self.tally, source, listed, self.now_ns()):
+            for warning in self._counter.add(self.tally, source, listed, self.now_ns()):
                 self._warn(warning)
             self.update_state()
         return listed
@@ -109,7 +109,7 @@ class LiveIteration:
             return given
         # Behind a script, an -m may be anybody's: a module's name, or a memory limit.
         is_doubtful = bool(given) and runtime.invocation.arguments_of(runtime.name) is None
-        if is_doubtful and self._meter.price_of(from_command, STANDARD) is None:
+        if is_doubtful and self._counter.price_of(from_command, STANDARD) is None:
             return given
         return from_command
 
@@ -124,7 +124,7 @@ _ROUNDING_USD = 0.01
 
 def iteration_findings(
     iteration: LiveIteration, start: RunStart, warnings: Warnings
-) -> Iterator[Announcement]:
+) -> Iterator[RunEvent]:
     """Yield the span events about an iteration's cost. Findings with no event go to `warnings`."""
     state, usage, limits = iteration.state, iteration.state.usage, start.limits
     tally = iteration.tally
@@ -143,9 +143,9 @@ def iteration_findings(
             event = event._replace(message="")  # It goes on the span, and is not logged.
         yield event
     elif usage.unpriced_tokens and (limits.dollar_cap or tally.metered_by):
-        warnings.once(explain.floor(explain.unpriced(state.models)))
-    elif tally.unseen:
-        warnings.once(explain.floor(tally.unseen))
+        warnings.once(explain.lower_bound(explain.unpriced(state.models)))
+    elif tally.missing_usage:
+        warnings.once(explain.lower_bound(tally.missing_usage))
     if mismatch := tally.mismatch():
         yield run_events.cost_mismatch(state, *mismatch, report_counts=not tally.is_proxied)
     if limits.max_tokens or limits.max_turns or limits.max_tool_calls:
@@ -153,7 +153,7 @@ def iteration_findings(
             warnings.once(f"{limit} cannot count an iteration that does not report it")
 
 
-def zero_cost(iteration: LiveIteration) -> Announcement:
+def zero_cost(iteration: LiveIteration) -> RunEvent:
     """Return the event for an iteration that reported no cost, with what the cap counts of it."""
     state, usage = iteration.state, iteration.state.usage
     is_warning = True
@@ -163,11 +163,11 @@ def zero_cost(iteration: LiveIteration) -> Announcement:
     elif not usage.tokens.total:
         advice = f"The cap cannot count it. {_how_to_report(iteration)}"
     elif state.cost_source == "unknown":
-        advice = f"The cap cannot count all of it: {iteration.tally.unseen}"
+        advice = f"The cap cannot count all of it: {iteration.tally.missing_usage}"
     else:
         advice = f"Its tokens price at {dollars(usage.estimated_usd)}, which the cap counts"
         is_warning = False
-    return Announcement(
+    return RunEvent(
         "zero_cost",
         f"iteration {state.number} reported no cost. {advice}",
         {"estimated_usd": usage.estimated_usd} if state.cost_source == "estimated" else {},
@@ -206,7 +206,7 @@ def _unreported_limits(iteration: LiveIteration, limits: Limits) -> list[str]:
         "max_turns": usage.turns,
         "max_tool_calls": usage.tool_calls or saw_requests,
     }
-    return [name for name, _, _ in limits.meters(usage) if not seen.get(name, True)]
+    return [name for name, _, _ in limits.usage_by_limit(usage) if not seen.get(name, True)]
 
 
 def _how_to_report(iteration: LiveIteration) -> str:
@@ -234,7 +234,7 @@ class CallSpans:
     def __init__(self, start: RunStart, price_of: PriceOf) -> None:
         self._start = start
         self._reader = CallReader(price_of)
-        self._why = Why()
+        self._breakdown = CostBreakdown()
 
     def due(self, iteration: LiveIteration) -> list[spans.Span]:
         """Return the spans of the requests that the proxy has newly read, or that have failed."""
@@ -261,7 +261,7 @@ class CallSpans:
         subagents = iteration.subagent_spans
         for call in calls:
             facts = self._reader.read(call)
-            self._why.add(facts)
+            self._breakdown.add(facts)
             if _traces_itself(iteration):
                 continue
             is_named = call.request.sent or not iteration.runtime
@@ -277,12 +277,14 @@ class CallSpans:
 
     def explain(self, state: RunState) -> None:
         """Write the breakdown of the run's cost, and its largest cause, into `state`."""
-        why = self._why
-        state.usd_by_token_kind = dict(why.by_kind + self._reader.unread_by_kind(state.models))
-        state.cache_misses = why.cache_misses
-        state.cache_miss_usd = why.cache_miss_usd
+        breakdown = self._breakdown
+        state.usd_by_token_kind = dict(
+            breakdown.by_kind + self._reader.unread_by_kind(state.models)
+        )
+        state.cache_misses = breakdown.cache_misses
+        state.cache_miss_usd = breakdown.cache_miss_usd
         spend_usd = state.usage.spend_usd
-        state.largest_cause = why.largest(state.usd_by_token_kind, state.retry_usd, spend_usd)
+        state.largest_cause = breakdown.largest(state.usd_by_token_kind, state.retry_usd, spend_usd)
 
 
 def _traces_itself(iteration: LiveIteration) -> bool:

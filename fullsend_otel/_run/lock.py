@@ -16,7 +16,7 @@ from weakref import WeakSet
 from fullsend_otel._log import log
 
 # --------------------------------------------------------------------------------------------------
-# A run's lock, and the queue of requests that wait for a change in the run.
+# The lock, and the queue of requests that wait for a change in the run.
 
 # So many requests try again after each change. Each that gets its answer is a change in its turn.
 _WOKEN_AT_ONCE = 8

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from fullsend_otel._config.ci import job_url
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.text import printable
 from fullsend_otel._log import log
 from fullsend_otel._waiting import BackgroundCall
@@ -41,15 +41,15 @@ class Notifier:
         self._sent: list[tuple[str, list[BackgroundCall[bool] | None]]] = []
         self._deadline = 0.0
 
-    def notify(self, announcement: Announcement) -> None:
+    def notify(self, event: RunEvent) -> None:
         """Listen to a run's events, and start to send those that a person should hear of."""
-        subject = _SUBJECTS.get(announcement.name)
+        subject = _SUBJECTS.get(event.name)
         if not subject or (
             subject == _STOP and _STOP in dict(self._sent)
         ):  # A run stops only once.
             return
         title = _as_text(f"fullsend-otel {subject}: {self._about}")
-        body = "\n".join(filter(None, [_as_text(announcement.text), job_url()]))
+        body = "\n".join(filter(None, [_as_text(event.text), job_url()]))
         self._deadline = time.monotonic() + _WAIT_SECONDS
         calls: list[BackgroundCall[bool] | None] = [None] * len(self._urls)
         for index, url in enumerate(self._urls):

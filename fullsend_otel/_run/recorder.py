@@ -18,9 +18,9 @@ import msgspec
 
 from fullsend_otel._core import run_events
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.run_events import Announcement
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import IterationState, RunStart, RunState
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._run.lock import RunLock
 from fullsend_otel._run.options import Options
@@ -341,7 +341,7 @@ class _Message(msgspec.Struct):
 
     denied_tool: str | None = None
     denied_by: str = ""
-    stop: Order | None = None
+    stop: StopRequest | None = None
 
 
 class Mailbox:
@@ -357,7 +357,7 @@ class Mailbox:
         with suppress(OSError, RuntimeError):  # With no home to write to, `ps` cannot find the run.
             self._listing = list_as_live(run_dir)
 
-    def collect(self) -> Iterator[Order | Announcement]:
+    def collect(self) -> Iterator[StopRequest | RunEvent]:
         """Yield what has come since the last call."""
         lines, self._offset = read_inbox(self._run_dir, self._offset)
         for line in lines:
@@ -370,7 +370,7 @@ class Mailbox:
             elif message.denied_tool is not None:
                 yield run_events.tool_denied(message.denied_tool[:200], message.denied_by[:20])
 
-    def leave_budget_warning(self, event: Announcement) -> None:
+    def leave_budget_warning(self, event: RunEvent) -> None:
         """Listen for the budget warning, and leave it for `fullsend-otel hook` to pass on."""
         if event.name == "budget_warning":
             self._recorder.leave(BUDGET_WARNING, event.message)

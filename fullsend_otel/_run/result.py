@@ -45,12 +45,12 @@ class RunResult:
     def __str__(self) -> str:
         cap = self.max_cost_usd or 0
         money = spend_of_cap(self.spend_usd, self.cost_source, self.unconfirmed_usd, cap)
-        meters = [
-            plural(int(self.spent[meter]), meter.replace("_", " ").removesuffix("s"))
-            for meter in ("iterations", "tokens", "turns", "tool_calls")
-            if self.spent[meter]
+        counts = [
+            plural(int(self.spent[name]), name.replace("_", " ").removesuffix("s"))
+            for name in ("iterations", "tokens", "turns", "tool_calls")
+            if self.spent[name]
         ]
-        lines = [f"{self.outcome}: {self.reason}", f"spent: {', '.join([money, *meters])}"]
+        lines = [f"{self.outcome}: {self.reason}", f"spent: {', '.join([money, *counts])}"]
         if self.done or self.remaining:
             lines += [_steps("done", self.done), _steps("remaining", self.remaining)]
         if self.next_step:

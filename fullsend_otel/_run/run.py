@@ -182,7 +182,7 @@ class _Loops:
     def __init__(self, run: LiveRun) -> None:
         self.run = run
         self.open: Entered | None = None
-        self.later_commands = exceptions.LaterCommands(lambda: bool(run.terms_for_children.address))
+        self.later_commands = exceptions.LaterCommands(lambda: bool(run.info_for_children.address))
         run.listen(self.later_commands.start_at_refusal)
 
     def end_open_iteration(self) -> None:

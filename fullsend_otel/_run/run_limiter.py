@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from fullsend_otel._core.counter import Allowance, Claim, Hold
-from fullsend_otel._core.limits import Room
+from fullsend_otel._core.counter import Allowance, CostEstimate, Hold
+from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import PROXY, Billing, Metered, Price, Usage, UsageEvent
-from fullsend_otel._gate.limiter import Account, Admitted
+from fullsend_otel._gate.limiter import Admitted, Limiter
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources import RUNTIMES
@@ -20,7 +20,7 @@ from fullsend_otel._sources import RUNTIMES
 _SESSION_HEADERS = [each.session_header for each in RUNTIMES.values() if each.session_header]
 
 
-class RunAccount(Account):
+class RunLimiter(Limiter):
     """A request's view of its run, with the iteration and the source that it counts toward."""
 
     def __init__(self, run: LiveRun, iteration: LiveIteration | None, source: str) -> None:
@@ -34,16 +34,16 @@ class RunAccount(Account):
     def price(self, model: str, billing: Billing) -> Price | None:
         return self._run.options.prices.find(model, billing)
 
-    def room(self) -> Room:
-        return self._run.room()
+    def remaining(self) -> Remaining:
+        return self._run.remaining()
 
     def now_ns(self) -> int:
         return self._iteration.now_ns() if self._iteration else time.time_ns()
 
-    def hold(self, claim: Claim) -> Admitted | Stop | None:
+    def hold(self, estimate: CostEstimate) -> Admitted | Stop | None:
         self._changes_seen = self._run.waiting.changes
         hold = Hold()
-        allowed = self._run.hold(claim, hold)
+        allowed = self._run.hold(estimate, hold)
         return Admitted(hold, allowed) if isinstance(allowed, Allowance) else allowed
 
     def on_change(self, wake: Callable[[], object]) -> Callable[[], object]:
@@ -52,7 +52,7 @@ class RunAccount(Account):
     def sending(self, hold: Hold, body: bytes) -> None:
         run, is_proxied = self._run, self._source == PROXY
         is_outermost = is_proxied and not run.start.outer_run_id
-        if run.terms.proxied and not is_outermost:
+        if run.info.proxied and not is_outermost:
             run.give_ticket(hold, _digest(body) + os.urandom(4).hex(), is_used=is_proxied)
 
     def use_ticket(self, body: bytes) -> bool:

@@ -18,10 +18,10 @@ from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
 from fullsend_otel._core.usage import PROXY
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._nesting.child import InnerRun
-from fullsend_otel._nesting.ipc import inherited_terms
-from fullsend_otel._nesting.parent import Nesting
-from fullsend_otel._nesting.protocol import Parent, ParentGone, Terms
+from fullsend_otel._nesting.child import ChildHandler
+from fullsend_otel._nesting.ipc import inherited_info
+from fullsend_otel._nesting.parent import ParentClient
+from fullsend_otel._nesting.protocol import Parent, ParentGone, ParentInfo
 from fullsend_otel._run.live import LiveRun, live_runs
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.options import Options, storable
@@ -53,22 +53,22 @@ class Admission:
     def __init__(self, options: Options) -> None:
         self.run_id = run_id_for(options.name, new_id(6))
         self.enclosing = run, iteration = tracing.current_run()
-        inherited = inherited_terms()
+        inherited = inherited_info()
         self.parents = _parents(run, iteration, inherited)
         self.parent = next(self.parents, None)
         # Of a run that has ended, its budgets still apply.
-        nearest = run.terms if run else inherited or Terms("")
-        self.terms = self.parent[1] if self.parent else Terms("", store=nearest.store)
+        nearest = run.info if run else inherited or ParentInfo("")
+        self.info = self.parent[1] if self.parent else ParentInfo("", store=nearest.store)
         if not (run or self.parent):
             _warn_if_out_of_reach(nearest)
 
         self.reservation = reservation = options.budgets
         if reservation and nearest.store and not os.environ.get("FULLSEND_OTEL_STORE"):
             reservation.use_store(nearest.store)
-        if reservation and self.terms.booking:
+        if reservation and self.info.booking:
             # The outer run books this one's spend with its own, out of its own reservation.
-            self.reservation = reservation.beyond(self.terms.booking)
-        elif nearest.booking and not (reservation or self.terms.booking):
+            self.reservation = reservation.beyond(self.info.booking)
+        elif nearest.booking and not (reservation or self.info.booking):
             from fullsend_otel._budgets.reservation import Reservation
 
             self.reservation = Reservation.inherited(nearest.booking)
@@ -90,7 +90,7 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
         raise
     warnings, start_ns = Warnings(), time.time_ns()
     trace = tracing.Tracing(options.tracer_provider, start_ns, warnings)
-    terms, reservation = admission.terms, admission.reservation
+    info, reservation = admission.info, admission.reservation
     enclosing = admission.enclosing[0]
     if enclosing and not options.prices.has_own:
         options.prices = enclosing.options.prices
@@ -107,32 +107,32 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
         labels=options.labels,
         limits=options.limits,
         steps=None if options.steps is None else [storable(step) for step in options.steps],
-        outer_run_id=terms.run_id,
+        outer_run_id=info.run_id,
         proxy=bool(proxy),
         resumes=options.resumes,
         host=ci.host(),
         job_url=ci.job_url(),
     )
-    own_terms = Terms(
+    own_info = ParentInfo(
         start.run_id,
-        booking=reservation.booking_for_children(terms.booking) if reservation else terms.booking,
-        store=terms.store,
-        proxied=start.proxy or terms.proxied,
-        has_hard_limit=options.has_hard_limit or terms.has_hard_limit,
-        outer=terms if admission.parent else None,
+        booking=reservation.booking_for_children(info.booking) if reservation else info.booking,
+        store=info.store,
+        proxied=start.proxy or info.proxied,
+        has_hard_limit=options.has_hard_limit or info.has_hard_limit,
+        outer=info if admission.parent else None,
     )
     parent = None
     if admission.parent:
         prints = options.prints and not enclosing
-        parent = Nesting(admission.parent, admission.parents, prints=prints)
-    run = LiveRun(options, start, trace, warnings, own_terms, parent=parent, proxy=proxy)
+        parent = ParentClient(admission.parent, admission.parents, prints=prints)
+    run = LiveRun(options, start, trace, warnings, own_info, parent=parent, proxy=proxy)
     run.enclosing = admission.enclosing
     run.open(reservation)
     trace.enter_run(run)
     if proxy:
-        from fullsend_otel._run.run_limiter import RunAccount
+        from fullsend_otel._run.run_limiter import RunLimiter
 
-        proxy.serve(run.gate, lambda: RunAccount(run, run.current, PROXY))
+        proxy.serve(run.gate, lambda: RunLimiter(run, run.current, PROXY))
     return run
 
 
@@ -163,42 +163,42 @@ def worker_options(run: LiveRun) -> Options:
     return dataclasses.replace(run.options, limits=Limits(), notify=[], **nothing)
 
 
-def start_worker(options: Options, terms: Terms) -> LiveRun:
+def start_worker(options: Options, info: ParentInfo) -> LiveRun:
     """Start what stands for a run in one of its worker processes. It has no files and no spans."""
     warnings = Warnings()
     trace = tracing.Tracing(NoOpTracerProvider(), 0, warnings)
-    parents = _parents(None, None, terms)
+    parents = _parents(None, None, info)
     nearest = next(parents, None)
-    parent = Nesting(nearest, parents, is_worker=True) if nearest else None
-    start = RunStart(terms.run_id, name="", start_ns=0)
-    worker = LiveRun(options, start, trace, warnings, terms, parent=parent)
+    parent = ParentClient(nearest, parents, is_worker=True) if nearest else None
+    start = RunStart(info.run_id, name="", start_ns=0)
+    worker = LiveRun(options, start, trace, warnings, info, parent=parent)
     if not parent:
         worker.ended.set()
     return worker
 
 
 def _parents(
-    run: LiveRun | None, iteration: LiveIteration | None, inherited: Terms | None
-) -> Iterator[tuple[Parent, Terms]]:
+    run: LiveRun | None, iteration: LiveIteration | None, inherited: ParentInfo | None
+) -> Iterator[tuple[Parent, ParentInfo]]:
     """Yield the live runs around the caller, nearest first: its blocks, then other processes."""
-    terms = inherited
+    info = inherited
     while run and not run.forked:
         if not run.ended.is_set():
-            yield InnerRun(run, iteration), run.terms
+            yield ChildHandler(run, iteration), run.info
         run, iteration = run.enclosing
     if run:
-        terms = run.terms_for_children
-    while terms:
+        info = run.info_for_children
+    while info:
         from fullsend_otel._nesting.ipc import RemoteParent
 
         with suppress(ParentGone):
             for _ in range(1 + _RECONNECTIONS):  # A connection can be lost while both runs live.
-                (parent := RemoteParent(terms.address)).first_report()
-                yield parent, terms
-        terms = terms.outer
+                (parent := RemoteParent(info.address)).first_report()
+                yield parent, info
+        info = info.outer
 
 
-def _warn_if_out_of_reach(terms: Terms) -> None:
+def _warn_if_out_of_reach(info: ParentInfo) -> None:
     with suppress(OSError, KeyError):
-        if terms.address and RunDirectory(Path(os.environ["FULLSEND_RUN_DIR"])).is_alive():
-            log.warning(f"the outer run is out of reach at {terms.address}, so this one runs apart")
+        if info.address and RunDirectory(Path(os.environ["FULLSEND_RUN_DIR"])).is_alive():
+            log.warning(f"the outer run is out of reach at {info.address}, so this one runs apart")

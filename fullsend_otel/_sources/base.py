@@ -17,7 +17,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from fullsend_otel._core.fields import Json, json_object, label, table
+from fullsend_otel._core.fields import Json, as_dict, as_str, json_object
 from fullsend_otel._core.usage import PriceOf, UsageEvent
 from fullsend_otel._sources.launchers import launched, with_words, without_flags
 
@@ -95,7 +95,7 @@ def is_on(env: Mapping[str, str], variable: str) -> bool:
     return env.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
-class Said(NamedTuple):
+class ProgressLine(NamedTuple):
     """Something to show a person who watches the agent. It never reaches a span."""
 
     # A "fragment" is a piece of a message, and "text" is a line of output that is no event.
@@ -103,15 +103,15 @@ class Said(NamedTuple):
     text: str
 
 
-def said(kind: Literal["message", "fragment", "answer"], text: object) -> list[Said]:
-    """Return a list of one `Said`, or an empty one if `text` is empty or is no string."""
-    return [Said(kind, text)] if type(text) is str and text else []
+def said(kind: Literal["message", "fragment", "answer"], text: object) -> list[ProgressLine]:
+    """Return a list of one `ProgressLine`, or an empty one if `text` is empty or is no string."""
+    return [ProgressLine(kind, text)] if type(text) is str and text else []
 
 
-def tool_said(name: object, inputs: object) -> Said:
+def tool_said(name: object, inputs: object) -> ProgressLine:
     """Describe a tool call by its name and its main input, such as a command or a path."""
-    subjects = (label(table(inputs).get(key)) for key in (*_MAIN_INPUTS, "description"))
-    return Said("tool", f"{label(name)} {next(filter(None, subjects), '')}")
+    subjects = (as_str(as_dict(inputs).get(key)) for key in (*_MAIN_INPUTS, "description"))
+    return ProgressLine("tool", f"{as_str(name)} {next(filter(None, subjects), '')}")
 
 
 class ToolPart(NamedTuple):
@@ -178,7 +178,7 @@ class Runtime(ABC):
         """Return a key that the event shares only with a second printing of itself, or None."""
         return None
 
-    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
+    def narrate(self, kind: str, event: Json) -> Iterable[ProgressLine]:
         """Return the messages and tool calls in an event. It is called before `read`."""
         return ()
 
@@ -339,23 +339,25 @@ _RESET = re.compile(
 )
 
 
-class DeadEnd(NamedTuple):
+class PermanentFailure(NamedTuple):
     """A failure that no retry can mend: its cause, and what the user can do about it."""
 
     cause: str
     advice: str
 
 
-def dead_end(error_text: str, resets_at: float = 0) -> DeadEnd | None:
+def permanent_failure(error_text: str, resets_at: float = 0) -> PermanentFailure | None:
     """Return the failure that an agent's error tells of, or None if a retry may get past it.
 
     `resets_at` is when the limit that the agent hit resets, in Unix time, or 0 if it is not known.
     """
     text = error_text[:4000].strip()
     if _BAD_KEY.search(text):
-        return DeadEnd("its key or login was refused", "correct the key or log in, then run again")
+        return PermanentFailure(
+            "its key or login was refused", "correct the key or log in, then run again"
+        )
     if _NO_CREDIT.search(text):
-        return DeadEnd("its account has no credit left", "add credit, then run again")
+        return PermanentFailure("its account has no credit left", "add credit, then run again")
     if time.time() + _SHORT_WAIT_SECONDS < resets_at < 1e11:
         when = f" at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
     elif _USAGE_LIMIT.search(text) and not resets_at:
@@ -364,4 +366,4 @@ def dead_end(error_text: str, resets_at: float = 0) -> DeadEnd | None:
     else:
         return None
     cause = "it has reached a usage limit" + (f", which resets{when}" if when else "")
-    return DeadEnd(cause, "run again once the limit has reset")
+    return PermanentFailure(cause, "run again once the limit has reset")

@@ -17,13 +17,13 @@ from fullsend_otel._apis.anthropic import anthropic_tokens
 from fullsend_otel._apis.base import ToolCalls, subagent_type
 from fullsend_otel._core.fields import (
     Json,
-    count,
+    as_count,
+    as_dict,
+    as_dicts,
+    as_str,
+    as_usd,
     drop_oldest,
     json_object,
-    label,
-    money,
-    table,
-    tables,
 )
 from fullsend_otel._core.usage import (
     NO_TOKENS,
@@ -31,19 +31,19 @@ from fullsend_otel._core.usage import (
     Context,
     DoubtfulTotal,
     Failure,
+    MissingUsage,
     Notice,
-    Report,
     Request,
+    SessionTotals,
     Tokens,
     ToolEnd,
     ToolStart,
-    Unseen,
     UsageEvent,
 )
 from fullsend_otel._sources.base import (
     Invocation,
+    ProgressLine,
     Runtime,
-    Said,
     Tail,
     ToolPart,
     claude_folder,
@@ -85,7 +85,7 @@ class Transcript:
                 paths = main, *main.with_suffix("").glob("subagents/*.jsonl")
                 for path in filter(Path.is_file, paths):
                     lines = (line for line in self._tail.new_lines(path) if b'"usage"' in line)
-                    yield from (table(json_object(line).get("message")) for line in lines)
+                    yield from (as_dict(json_object(line).get("message")) for line in lines)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -105,12 +105,12 @@ def conversation_of(event: Json) -> str:
 
     A subagent shares its parent's session, and is known by the tool call that started it.
     """
-    return f"{label(event.get('session_id'))} {label(event.get('parent_tool_use_id'))}"
+    return f"{as_str(event.get('session_id'))} {as_str(event.get('parent_tool_use_id'))}"
 
 
 def model_name(value: object) -> str:
     """Return a model's name without Claude Code's `[1m]` suffix for the long context."""
-    return label(value).removesuffix("[1m]")
+    return as_str(value).removesuffix("[1m]")
 
 
 @dataclass(slots=True)
@@ -182,10 +182,10 @@ class Requests:
         Each content block repeats its message's usage, which counts only if it has changed.
         `begins` is true for a `message_start` event.
         """
-        session, usage = label(event.get("session_id")), table(message.get("usage"))
+        session, usage = as_str(event.get("session_id")), as_dict(message.get("usage"))
         batches = self._batches.get(session)
         batch = batches[-1] if batches else self.begin(session)
-        message_id, request_id = label(message.get("id")), event.get("request_id")
+        message_id, request_id = as_str(message.get("id")), event.get("request_id")
         if begins:
             self._streaming_id = message_id
         known = None if begins else self._streamed.get((batch.name, message_id))
@@ -200,7 +200,7 @@ class Requests:
 
         tokens = anthropic_tokens(usage)
         model = model_name(message.get("model"))
-        subagent = label(event.get("parent_tool_use_id"))
+        subagent = as_str(event.get("parent_tool_use_id"))
         conversation = conversation_of(event)
         final = _is_final(message, tokens)
         kind = self.subagent_types.pop(subagent, "")
@@ -244,12 +244,12 @@ class Requests:
 
         The stream may have left that request out.
         """
-        usage = table(result.get("usage"))
+        usage = as_dict(result.get("usage"))
         last = self._last_of_subagent.pop(call_id, None)
         if not (prompt := anthropic_tokens(usage).prompt):
             return []
         if last and last.tokens.prompt == prompt:
-            return self.later_usage(usage, label(event.get("session_id")), last.id, final=True)
+            return self.later_usage(usage, as_str(event.get("session_id")), last.id, final=True)
         model = result.get("resolvedModel") or (last.model if last else "")
         if not model:
             return []
@@ -260,8 +260,8 @@ class Requests:
 
     def final_usage(self, usage: Json, event: Json) -> list[UsageEvent]:
         """Revise the request that a `message_delta` event ends, and return what has changed."""
-        message_id = label(event.get("api_message_id")) or self._streaming_id
-        return self.later_usage(usage, label(event.get("session_id")), message_id, final=True)
+        message_id = as_str(event.get("api_message_id")) or self._streaming_id
+        return self.later_usage(usage, as_str(event.get("session_id")), message_id, final=True)
 
     def later_usage(
         self, usage: Json, session: str, message_id: str, final: bool = False
@@ -281,7 +281,7 @@ class Requests:
         if not parts:
             return []
         events: list[UsageEvent] = []
-        for part in tables(parts):
+        for part in as_dicts(parts):
             tokens = anthropic_tokens(part)
             key = session, tokens
             if part.get("type") in (None, "message") or key in self._side_requests:
@@ -304,7 +304,7 @@ class Requests:
 
     def billing(self, usage: Json, provider: str = "") -> Billing:
         """Return the provider, service tier and speed at which this usage is priced."""
-        tier, speed = label(usage.get("service_tier")), label(usage.get("speed"))
+        tier, speed = as_str(usage.get("service_tier")), as_str(usage.get("speed"))
         return Billing(provider or self._provider, tier, speed)
 
     def close(self, session: str, reported_prompt_tokens: int) -> list[str]:
@@ -354,7 +354,7 @@ def _is_final(message: Json, tokens: Tokens) -> bool:
 
 def _web_searches(usage: Json) -> dict[str, int]:
     tools = usage.get("server_tool_use")
-    searches = count(table(tools).get("web_search_requests")) if tools else 0
+    searches = as_count(as_dict(tools).get("web_search_requests")) if tools else 0
     return {"web_searches": searches} if searches else {}
 
 
@@ -372,7 +372,7 @@ _PROVIDERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": 
 # After one of these, Claude Code waits for a time to come.
 _TIMER_TOOLS = ("ScheduleWakeup", "CronCreate")
 _SUBAGENT_TOOLS = ("Agent", "Task")
-_NO_RESULT = Unseen("Claude Code ended before its result, which has the output tokens")
+_NO_RESULT = MissingUsage("Claude Code ended before its result, which has the output tokens")
 _OVER_COUNT = DoubtfulTotal(
     "Claude Code's total may include spend from before this iteration, as in a resumed "
     "conversation, and all of it is counted; --output-format stream-json --verbose tells them apart"
@@ -428,7 +428,7 @@ class Claude(Runtime):
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
         if kind == "assistant":
-            return "usage" in table(event.get("message"))
+            return "usage" in as_dict(event.get("message"))
         if kind == "result":
             return "total_cost_usd" in event or "modelUsage" in event or "is_error" in event
         return kind in ("system", "user", "stream_event") and "session_id" in event
@@ -440,22 +440,22 @@ class Claude(Runtime):
     def identity(self, kind: str, event: Json) -> Hashable:
         if kind == "user" or "uuid" not in event:
             return None
-        subject = table(event.get("message")).get("id") or event.get("total_cost_usd")
+        subject = as_dict(event.get("message")).get("id") or event.get("total_cost_usd")
         return f"{event.get('session_id')} {event['uuid']} {subject}"
 
-    def narrate(self, kind: str, event: Json) -> Iterator[Said]:
+    def narrate(self, kind: str, event: Json) -> Iterator[ProgressLine]:
         if kind == "result" and not event.get("is_error"):
             yield from said("answer", event.get("result"))
         elif kind == "assistant" and not event.get("error"):
-            for block in tables(table(event.get("message")).get("content")):
+            for block in as_dicts(as_dict(event.get("message")).get("content")):
                 if block.get("type") == "tool_use":
                     yield tool_said(block.get("name"), block.get("input"))
                 elif block.get("type") == "text":
                     yield from said("message", block.get("text"))
 
     def tool_parts(self, kind: str, event: Json) -> Iterator[ToolPart]:
-        agent = label(event.get("parent_tool_use_id"))
-        for block in tables(table(event.get("message")).get("content")):
+        agent = as_str(event.get("parent_tool_use_id"))
+        for block in as_dicts(as_dict(event.get("message")).get("content")):
             if block.get("type") == "tool_use":
                 yield ToolPart(block.get("id"), [block.get("name"), block.get("input")])
             elif block.get("type") == "tool_result":
@@ -465,30 +465,30 @@ class Claude(Runtime):
     def poll(self, at_once: bool = False) -> Iterator[UsageEvent]:
         if (transcript := self._transcript) and self.usage_pending:
             for reply in transcript.new_replies(at_once):
-                usage, message_id = table(reply.get("usage")), label(reply.get("id"))
+                usage, message_id = as_dict(reply.get("usage")), as_str(reply.get("id"))
                 yield from self._requests.later_usage(usage, transcript.session, message_id)
 
     def read(self, kind: str, event: Json) -> Iterable[UsageEvent]:
         if kind == "assistant":
-            return self._message(table(event.get("message")), event)
+            return self._message(as_dict(event.get("message")), event)
         if kind == "user":
             return self._tool_results(event)
         if kind == "stream_event":
-            return self._partial(table(event.get("event")), event)
+            return self._partial(as_dict(event.get("event")), event)
         if kind == "result":
             self._note_outcome(event)
             return [*self.poll(at_once=True), *self._result(event)]
         if kind == "system" and event.get("subtype") == "api_retry":
-            self.error_text = f"{label(event.get('error'))} (status {event.get('error_status')})"
-            error = str(count(event.get("error_status")) or "no_reply")
+            self.error_text = f"{as_str(event.get('error'))} (status {event.get('error_status')})"
+            error = str(as_count(event.get("error_status")) or "no_reply")
             return [Failure(Request(self.model, turns=0, error=error))]
         if kind == "system":
-            self._system(label(event.get("subtype")), event)
+            self._system(as_str(event.get("subtype")), event)
         elif kind == "rate_limit_event":
-            limit = table(event.get("rate_limit_info"))
+            limit = as_dict(event.get("rate_limit_info"))
             # With paid extra usage, requests are served though the plan's window is full.
             is_blocked = limit.get("status") == "rejected" and not limit.get("isUsingOverage")
-            self.resets_at = count(limit.get("resetsAt")) if is_blocked else 0
+            self.resets_at = as_count(limit.get("resetsAt")) if is_blocked else 0
         return ()
 
     def close(self) -> list[UsageEvent]:
@@ -510,20 +510,20 @@ class Claude(Runtime):
             self.model = model_name(event.get("model")) or self.model
             self.finished = False
             self._last_counted = None
-            session = label(event.get("session_id"))
+            session = as_str(event.get("session_id"))
             self._requests.begin(session)
             if self.invocation.env is not None and not self.invocation.proxied:
                 self._transcript = Transcript(session, self.invocation.env)
         elif subtype == "task_started":
-            self._open_tasks.add(label(event.get("task_id")))
+            self._open_tasks.add(as_str(event.get("task_id")))
         elif subtype == "task_notification":
-            self._open_tasks.discard(label(event.get("task_id")))
+            self._open_tasks.discard(as_str(event.get("task_id")))
         elif subtype == "permission_denied":
-            self.denied.add(label(event.get("tool_name")))
+            self.denied.add(as_str(event.get("tool_name")))
 
     def _message(self, message: Json, event: Json, begins: bool = False) -> list[UsageEvent]:
         if message.get("model") == "<synthetic>":
-            self._error_code = label(event.get("error"))
+            self._error_code = as_str(event.get("error"))
             return []
         events = self._requests.message(message, event, begins)
         if events:
@@ -534,9 +534,9 @@ class Claude(Runtime):
             if self._may_warn and self.invocation.hard_cap and not begins:
                 events.append(_NO_LIVE_OUTPUT)
             self._may_warn = False
-        for block in tables(message.get("content")):
+        for block in as_dicts(message.get("content")):
             if block.get("type") == "tool_use":
-                start = ToolStart(label(block.get("id")), label(block.get("name")))
+                start = ToolStart(as_str(block.get("id")), as_str(block.get("name")))
                 events.append(start)
                 self._requests.tool_calls.called(start.id, start.name)
                 if start.name in _TIMER_TOOLS:
@@ -548,24 +548,24 @@ class Claude(Runtime):
 
     def _tool_results(self, event: Json) -> Iterator[UsageEvent]:
         conversation = conversation_of(event)
-        for block in tables(table(event.get("message")).get("content")):
+        for block in as_dicts(as_dict(event.get("message")).get("content")):
             if block.get("type") == "tool_result":
-                call_id = label(block.get("tool_use_id"))
+                call_id = as_str(block.get("tool_use_id"))
                 self._requests.tool_calls.returned(call_id, block.get("content"), conversation)
-                result = table(event.get("tool_use_result"))
+                result = as_dict(event.get("tool_use_result"))
                 if "agentId" in result:
                     yield from self._requests.subagent_ended(call_id, result, event)
                 yield ToolEnd(call_id, failed=block.get("is_error") is True)
 
     def _partial(self, inner: Json, event: Json) -> Iterable[UsageEvent]:
         if inner.get("type") == "message_start":
-            return self._message(table(inner.get("message")), event, begins=True)
+            return self._message(as_dict(inner.get("message")), event, begins=True)
         if inner.get("type") == "message_delta":
-            return self._requests.final_usage(table(inner.get("usage")), event)
+            return self._requests.final_usage(as_dict(inner.get("usage")), event)
         return ()
 
     def _note_outcome(self, event: Json) -> None:
-        subtype = label(event.get("subtype"))
+        subtype = as_str(event.get("subtype"))
         failed = event.get("is_error") is True or subtype.startswith("error")
         cause = subtype if subtype.startswith("error") and subtype.isidentifier() else "an error"
         self.error = f"claude reported {cause}" if failed else ""
@@ -576,16 +576,16 @@ class Claude(Runtime):
         self.error_text = f"{self._error_code} {words} {status}".strip()
         self.finished = True
         self.out_of_budget = subtype == "error_max_budget_usd"
-        denials = tables(event.get("permission_denials"))
-        self.denied.update(label(denial.get("tool_name")) for denial in denials)
+        denials = as_dicts(event.get("permission_denials"))
+        self.denied.update(as_str(denial.get("tool_name")) for denial in denials)
 
     def _result(self, event: Json) -> Iterator[UsageEvent]:
         """Yield what a `result` event adds to the totals that its session has already given."""
-        session = label(event.get("session_id"))
+        session = as_str(event.get("session_id"))
         streamed = self._requests.streamed
-        cost = money(event.get("total_cost_usd"))
+        cost = as_usd(event.get("total_cost_usd"))
         now = _Totals(cost or 0.0, _shares(event.get("modelUsage")))
-        own_tokens = anthropic_tokens(table(event.get("usage")))
+        own_tokens = anthropic_tokens(as_dict(event.get("usage")))
         figures = session, round(now.cost_usd / _ROUNDING_USD), _tokens(now.models), own_tokens
         if figures == self._last_counted:
             return  # the same result again
@@ -604,7 +604,7 @@ class Claude(Runtime):
             models = _since(now.models, before.models)
             if cost:
                 cost = max(0.0, cost - before.cost_usd)
-        if money(event.get("total_cost_usd")) is not None:
+        if as_usd(event.get("total_cost_usd")) is not None:
             self._totals[session] = now
             if session:
                 self.invocation.memory[f"claude {session}"] = now
@@ -612,22 +612,24 @@ class Claude(Runtime):
             models = {self.model: (own_tokens, 0.0)}
         if not self.model and models:
             self.model = max(models, key=lambda model: models[model][1])
-        turns = count(event["num_turns"]) if "num_turns" in event else None
-        yield from self._requests.side_requests(table(event.get("usage")), self.model, session)
+        turns = as_count(event["num_turns"]) if "num_turns" in event else None
+        yield from self._requests.side_requests(as_dict(event.get("usage")), self.model, session)
         batches = self._requests.close(session, _tokens(models).prompt)
-        report = Report(cost_usd=cost, models=models, turns=turns, batches=batches)
+        report = SessionTotals(cost_usd=cost, models=models, turns=turns, batches=batches)
         yield self._with_billing(report, event)
 
-    def _with_billing(self, report: Report, event: Json) -> Report:
+    def _with_billing(self, report: SessionTotals, event: Json) -> SessionTotals:
         """Add what the result says about how its tokens are priced."""
         shares = event.get("model_usage_since_last_result") or event.get("modelUsage")
-        entries = {model_name(name): table(entry) for name, entry in table(shares).items()}
-        providers = (_PROVIDERS.get(label(entry.get("provider"))) for entry in entries.values())
+        entries = {model_name(name): as_dict(entry) for name, entry in as_dict(shares).items()}
+        providers = (_PROVIDERS.get(as_str(entry.get("provider"))) for entry in entries.values())
         provider = next(filter(None, providers), "")
-        searches = {name: count(entry.get("webSearchRequests")) for name, entry in entries.items()}
+        searches = {
+            name: as_count(entry.get("webSearchRequests")) for name, entry in entries.items()
+        }
         return replace(
             report,
-            billing=self._requests.billing(table(event.get("usage")), provider),
+            billing=self._requests.billing(as_dict(event.get("usage")), provider),
             web_searches={} if self._requests.showed_searches else searches,
             guessed=[name for name, e in entries.items() if e.get("costBasis") == "unknown"],
         )
@@ -656,7 +658,9 @@ class Claude(Runtime):
         if (arguments := self.invocation.arguments_of(self.name)) is not None:
             return any(word.partition("=")[0] in _RESUME_FLAGS for word in arguments)
         # `usage` also leaves out subagents and a request that was cut off.
-        if streamed and (self.error or count(table(event.get("subagent_stats")).get("spawned"))):
+        if streamed and (
+            self.error or as_count(as_dict(event.get("subagent_stats")).get("spawned"))
+        ):
             return False
         return "usage" in event and any(t.total > own.total for t, _ in now.models.values())
 
@@ -689,18 +693,18 @@ class Claude(Runtime):
 def _shares(value: object) -> Shares:
     """Return the tokens and the cost of each model in a result's `modelUsage`."""
     shares: Shares = {}
-    for name, usage in table(value).items():
-        usage = table(usage)
+    for name, usage in as_dict(value).items():
+        usage = as_dict(usage)
         tokens, cost = shares.get(model_name(name), (NO_TOKENS, 0.0))
         tokens += Tokens(
-            input=count(usage.get("inputTokens")),
-            output=count(usage.get("outputTokens")),
-            cache_read=count(usage.get("cacheReadInputTokens")),
-            cache_write=count(usage.get("cacheCreationInputTokens")),
-            cache_write_1h=count(usage.get("cacheCreationEphemeral1hInputTokens")),
-            reasoning=count(usage.get("thinkingTokens")),
+            input=as_count(usage.get("inputTokens")),
+            output=as_count(usage.get("outputTokens")),
+            cache_read=as_count(usage.get("cacheReadInputTokens")),
+            cache_write=as_count(usage.get("cacheCreationInputTokens")),
+            cache_write_1h=as_count(usage.get("cacheCreationEphemeral1hInputTokens")),
+            reasoning=as_count(usage.get("thinkingTokens")),
         )
-        shares[model_name(name)] = tokens, cost + (money(usage.get("costUSD")) or 0.0)
+        shares[model_name(name)] = tokens, cost + (as_usd(usage.get("costUSD")) or 0.0)
     return shares
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS
-from fullsend_otel._core.fields import Json, json_object, label, table
+from fullsend_otel._core.fields import Json, as_dict, as_str, json_object
 from fullsend_otel._core.usage import CAUTIOUS, STANDARD
 from fullsend_otel._sources.base import BehindProxy, Launch, claude_folder, home, is_on
 from fullsend_otel._sources.launchers import (
@@ -78,11 +78,11 @@ class ClaudeSettings:
 
     def given_with(self, env: Mapping[str, str], hooks: Json) -> Json:
         """Return the user's own --settings, with these variables and hooks added."""
-        merged = dict(table(self._given.get("hooks")))
+        merged = dict(as_dict(self._given.get("hooks")))
         for event, ours in hooks.items():
             theirs = merged.get(event)
             merged[event] = [*theirs, *ours] if type(theirs) is list else ours
-        return self._given | {"env": {**table(self._given.get("env")), **env}, "hooks": merged}
+        return self._given | {"env": {**as_dict(self._given.get("env")), **env}, "hooks": merged}
 
 
 def managed_files() -> Iterator[Path]:
@@ -101,9 +101,9 @@ def _trusts_this_project(arguments: Sequence[str], state: Json) -> bool:
     if not os.isatty(0) or {"-p", "--print"} & set(arguments):
         return True
     with suppress(OSError):
-        projects = table(state.get("projects"))
+        projects = as_dict(state.get("projects"))
         here = Path.cwd()
-        entries = (table(projects.get(str(folder))) for folder in (here, *here.parents))
+        entries = (as_dict(projects.get(str(folder))) for folder in (here, *here.parents))
         return any(entry.get("hasTrustDialogAccepted") for entry in entries)
     return False
 
@@ -115,7 +115,9 @@ def _can_be_moved(settings: Json) -> bool:
 
 
 def _variables(layers: Iterable[Json]) -> dict[str, str]:
-    return {name: str(value) for layer in layers for name, value in table(layer.get("env")).items()}
+    return {
+        name: str(value) for layer in layers for name, value in as_dict(layer.get("env")).items()
+    }
 
 
 def _read(path: Path) -> Json:
@@ -192,9 +194,9 @@ def _limiting_variables(
     env = settings.whole_env
     variables = {_NO_BACKGROUND: "1"}
     model = flag_value(arguments, "--model") or env.get("ANTHROPIC_MODEL") or settings.model
-    limit = _output_limit(label(model), proxy) if _signs_its_requests(env) else math.inf
+    limit = _output_limit(as_str(model), proxy) if _signs_its_requests(env) else math.inf
     if limit < _HIGHEST_LIMIT:
-        own = _OLDER_LIMIT if re.search(r"(sonnet|haiku)-4", label(model)) else _HIGHEST_LIMIT
+        own = _OLDER_LIMIT if re.search(r"(sonnet|haiku)-4", as_str(model)) else _HIGHEST_LIMIT
         with suppress(KeyError, ValueError):
             own = max(1, int(env[_OUTPUT_LIMIT]))
         variables[_OUTPUT_LIMIT] = str(int(min(limit, own)))

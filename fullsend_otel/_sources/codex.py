@@ -14,7 +14,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fullsend_otel._apis.base import ToolCalls, subagent_type
-from fullsend_otel._core.fields import Json, count, json_object, label, table, tables, value_at
+from fullsend_otel._core.fields import (
+    Json,
+    as_count,
+    as_dict,
+    as_dicts,
+    as_str,
+    json_object,
+    value_at,
+)
 from fullsend_otel._core.usage import (
     NO_TOKENS,
     STANDARD,
@@ -22,21 +30,21 @@ from fullsend_otel._core.usage import (
     Context,
     Counts,
     DoubtfulTotal,
+    MissingUsage,
     Notice,
     Request,
     Tokens,
     ToolEnd,
     ToolStart,
-    Unseen,
     UsageEvent,
 )
 from fullsend_otel._sources.base import (
     BehindProxy,
     Invocation,
     Launch,
+    ProgressLine,
     Recent,
     Runtime,
-    Said,
     Tail,
     ToolPart,
     codex_folder,
@@ -123,15 +131,15 @@ class Rollout:
                             header = file.readline()
                     if header.endswith(b"\n"):
                         self._examined.add(name)
-                        meta = table(json_object(header).get("payload"))
+                        meta = as_dict(json_object(header).get("payload"))
                         if meta.get("parent_thread_id") == self._id:
-                            yield label(meta.get("id"))
+                            yield as_str(meta.get("id"))
 
 
 def written_before(entry: Json, time_ns: int) -> bool:
     """Return whether an entry's timestamp is before `time_ns`. With none, it is not."""
     try:
-        written = datetime.fromisoformat(label(entry.get("timestamp"))).timestamp()
+        written = datetime.fromisoformat(as_str(entry.get("timestamp"))).timestamp()
     except ValueError:
         return False
     return written + 0.001 < time_ns / 1e9
@@ -141,7 +149,9 @@ def written_before(entry: Json, time_ns: int) -> bool:
 # One Codex thread's usage, from its rollout file and from the totals in the output.
 
 _REFUSED_WRITE = re.compile("Read-only file system|Operation not permitted|patch rejected")
-_TORN = Unseen("a line of Codex's rollout file that held usage is torn, and could not be read")
+_TORN = MissingUsage(
+    "a line of Codex's rollout file that held usage is torn, and could not be read"
+)
 
 
 class Conversation:
@@ -195,13 +205,13 @@ class Conversation:
         entries = list(self.rollout.new_entries(search))
         self._has_records |= any(entry.get("type") == "token_usage_record" for entry in entries)
         for entry in entries:
-            payload = table(entry.get("payload"))
-            kind = label(payload.get("type") or entry.get("type"))
+            payload = as_dict(entry.get("payload"))
+            kind = as_str(payload.get("type") or entry.get("type"))
             ours = not written_before(entry, self._invocation.start_ns)
             if kind == "token_usage_record":
                 yield from self._record(payload, ours)
             elif kind == "token_count":
-                yield from self._total(table(payload.get("info")), ours)
+                yield from self._total(as_dict(payload.get("info")), ours)
             elif entry is TORN:
                 yield _TORN
             else:
@@ -232,27 +242,27 @@ class Conversation:
         """Remember the ids of the subagents' threads that an item names."""
         receivers = item.get("receiver_thread_ids")
         ids = [item.get("agent_thread_id"), *(receivers if type(receivers) is list else ())]
-        self.subagents.update(filter(None, map(label, ids)))
+        self.subagents.update(filter(None, map(as_str, ids)))
 
     def _record(self, record: Json, ours: bool) -> Iterator[Request]:
         """Charge one request's own usage record.
 
         A fork's file may repeat the records of the thread that it forked.
         """
-        tokens = tokens_in(table(record.get("usage")))
-        total = tokens_in(table(record.get("thread_token_usage")))
-        response_id = label(record.get("response_id"))
+        tokens = tokens_in(as_dict(record.get("usage")))
+        total = tokens_in(as_dict(record.get("thread_token_usage")))
+        response_id = as_str(record.get("response_id"))
         if (response_id or total.total) and self._records.count((response_id, tokens, total)) > 1:
             return
         if ours and record.get("thread_id", self._id) == self._id:
-            model = label(record.get("model")) or self.model
+            model = as_str(record.get("model")) or self.model
             total = total if total.total else self._counted + tokens
             for request in self._charge(tokens, total, model, summed=False):
                 yield replace(request, id=response_id)
 
     def _total(self, info: Json, ours: bool) -> Iterator[Request]:
         """Charge the growth of the thread's total, which is all that older Codex versions write."""
-        total = tokens_in(table(info.get("total_token_usage")))
+        total = tokens_in(as_dict(info.get("total_token_usage")))
         if not total.total:
             return
         self.rollout_total = total
@@ -262,7 +272,7 @@ class Conversation:
             return
         self._charged_ahead.add(total)
         # The first total of a fork includes the history that it inherited.
-        last = tokens_in(table(info.get("last_token_usage")))
+        last = tokens_in(as_dict(info.get("last_token_usage")))
         if last.total and tokens.covers(last):
             tokens = last
         yield from self._charge(NO_TOKENS if self._has_records else tokens, total, self.model)
@@ -297,24 +307,24 @@ class Conversation:
         if kind == "task_started":
             self._before_last_turn = self.rollout_total
         elif kind == "session_meta":
-            self.billing = replace(self.billing, provider=label(payload.get("model_provider")))
+            self.billing = replace(self.billing, provider=as_str(payload.get("model_provider")))
             role = {"agent_type": payload.get("agent_role")}
             self._role = subagent_type("", role) if self.is_subagent else ""
         elif kind == "turn_context":
-            self.model = label(payload.get("model")) or self.model
-            self.read_only = table(payload.get("sandbox_policy")).get("type") == "read-only"
+            self.model = as_str(payload.get("model")) or self.model
+            self.read_only = as_dict(payload.get("sandbox_policy")).get("type") == "read-only"
         elif kind == "thread_settings_applied":
-            settings = table(payload.get("thread_settings"))
-            self.model = label(settings.get("model")) or self.model
-            provider = label(settings.get("model_provider_id")) or self.billing.provider
-            self.billing = Billing(provider, label(settings.get("service_tier")))
+            settings = as_dict(payload.get("thread_settings"))
+            self.model = as_str(settings.get("model")) or self.model
+            provider = as_str(settings.get("model_provider_id")) or self.billing.provider
+            self.billing = Billing(provider, as_str(settings.get("service_tier")))
 
     def _note_progress(self, kind: str, payload: Json) -> None:
-        self.note_subagents(table(payload.get("item")) or payload)
+        self.note_subagents(as_dict(payload.get("item")) or payload)
         if kind in ("task_started", "task_complete"):
             self._awaits_response = kind == "task_started"
         elif kind == "model_reroute":
-            self.rerouted[label(payload.get("from_model"))] = label(payload.get("to_model"))
+            self.rerouted[as_str(payload.get("from_model"))] = as_str(payload.get("to_model"))
         elif kind.endswith("_call"):
             self._tool_calls.called(payload.get("call_id"), payload.get("name") or kind)
         elif kind.endswith("_call_output"):
@@ -327,11 +337,11 @@ class Conversation:
 def tokens_in(usage: Json) -> Tokens:
     """Return the tokens in one of Codex's usage objects, whose input includes the cache."""
     return Tokens.from_prompt(
-        prompt=count(usage.get("input_tokens")),
-        output=count(usage.get("output_tokens")),
-        cache_read=count(usage.get("cached_input_tokens")),
-        cache_write=count(usage.get("cache_write_input_tokens")),
-        reasoning=count(usage.get("reasoning_output_tokens")),
+        prompt=as_count(usage.get("input_tokens")),
+        output=as_count(usage.get("output_tokens")),
+        cache_read=as_count(usage.get("cached_input_tokens")),
+        cache_write=as_count(usage.get("cache_write_input_tokens")),
+        reasoning=as_count(usage.get("reasoning_output_tokens")),
     )
 
 
@@ -345,8 +355,8 @@ def launch_codex(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     """Add the proxy's variables to each local server's `env_vars`, after the user's own."""
     servers: dict[str, Json] = {}
     for layer in _config_layers(argv):
-        for name, server in table(layer.get("mcp_servers")).items():
-            servers[name] = servers.get(name, {}) | table(server)
+        for name, server in as_dict(layer.get("mcp_servers")).items():
+            servers[name] = servers.get(name, {}) | as_dict(server)
     words = []
     for name, server in servers.items():
         theirs = server.get("env_vars", [])
@@ -432,8 +442,10 @@ _NO_ROLLOUT = DoubtfulTotal(
     "Codex's rollout file is missing or unreadable, so usage is known only when a turn completes, "
     "and includes a resumed thread's turns from before this run; set CODEX_HOME as Codex has it"
 )
-_SUBAGENT = Unseen("Codex ran a subagent, whose rollout file is missing or stops in mid-request")
-_UNFINISHED = Unseen("a start of Codex ended before it gave its usage")
+_SUBAGENT = MissingUsage(
+    "Codex ran a subagent, whose rollout file is missing or stops in mid-request"
+)
+_UNFINISHED = MissingUsage("a start of Codex ended before it gave its usage")
 _REROUTED = re.compile(r"model rerouted: ([\w.:/-]+) -> ([\w.:/-]+)")
 
 
@@ -486,25 +498,25 @@ class Codex(Runtime):
 
     def identity(self, kind: str, event: Json) -> Hashable:
         # Ids start again in each turn, and agents that run at once use the same ones.
-        if kind == "turn.completed" or "id" in table(event.get("item")):
+        if kind == "turn.completed" or "id" in as_dict(event.get("item")):
             return (self._turns, repr(event)) if len(self._mid_turn()) < 2 else None
         return None
 
-    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
-        item = table(event.get("item"))
-        tool = label(item.get("type"))
+    def narrate(self, kind: str, event: Json) -> Iterable[ProgressLine]:
+        item = as_dict(event.get("item"))
+        tool = as_str(item.get("type"))
         if tool in ("web_search", "file_change") and kind == "item.completed":
-            paths = " ".join(label(change.get("path")) for change in tables(item.get("changes")))
+            paths = " ".join(as_str(change.get("path")) for change in as_dicts(item.get("changes")))
             return [tool_said(tool, {"path": paths, **item})]
         if tool in _TOOLS - {"web_search", "file_change"}:
-            begins = label(item.get("id")) not in self._running
+            begins = as_str(item.get("id")) not in self._running
             return [tool_said(item.get("tool") or "shell", item)] if begins else ()
         answers = tool == "agent_message" and kind == "item.completed"
         return said("message", item.get("text")) if answers else ()
 
     def tool_parts(self, kind: str, event: Json) -> Iterator[ToolPart]:
-        item = table(event.get("item"))
-        if kind == "item.completed" and label(item.get("type")) in _TOOLS:
+        item = as_dict(event.get("item"))
+        if kind == "item.completed" and as_str(item.get("type")) in _TOOLS:
             # Only these show both the call and its result. The others keep their ids, so that no
             # two of them look like a repeat.
             is_whole = item["type"] in ("command_execution", "mcp_tool_call")
@@ -513,7 +525,7 @@ class Codex(Runtime):
 
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         if kind == "thread.started" or not self._threads:
-            thread_id = label(event.get("thread_id"))
+            thread_id = as_str(event.get("thread_id"))
             self._answered = False
             known = self._threads.pop(thread_id, None)
             self._threads[thread_id] = known or Conversation(thread_id, self.invocation, self.model)
@@ -523,12 +535,12 @@ class Codex(Runtime):
             latest.mid_turn = True
             self._turns += 1
         elif kind in ("item.started", "item.completed"):
-            yield from self._item(kind, table(event.get("item")), latest)
+            yield from self._item(kind, as_dict(event.get("item")), latest)
         elif kind in ("turn.completed", "turn.failed"):
             self.error = "codex reported a failed turn" if kind == "turn.failed" else ""
-            self.error_text = str(table(event.get("error")).get("message") or "")
+            self.error_text = str(as_dict(event.get("error")).get("message") or "")
             yield from self._turn_end(
-                self._mid_turn() or [latest], tokens_in(table(event.get("usage")))
+                self._mid_turn() or [latest], tokens_in(as_dict(event.get("usage")))
             )
             self.finished = True
 
@@ -551,8 +563,8 @@ class Codex(Runtime):
             yield _SUBAGENT
 
     def _item(self, kind: str, item: Json, thread: Conversation) -> Iterator[UsageEvent]:
-        tool, item_id = label(item.get("type")), label(item.get("id"))
-        if tool == "error" and (route := _REROUTED.match(label(item.get("message")))):
+        tool, item_id = as_str(item.get("type")), as_str(item.get("id"))
+        if tool == "error" and (route := _REROUTED.match(as_str(item.get("message")))):
             thread.rerouted[route[1]] = route[2]
             thread.model = thread.model or route[1]
             yield Notice(f"Codex was rerouted from {route[1]} to {route[2]}, whose price counts")
@@ -564,15 +576,18 @@ class Codex(Runtime):
         thread.note_subagents(item)
         if item_id not in self._running:
             self._running.add(item_id)
-            yield ToolStart(item_id, label(item.get("tool")) or tool)
+            yield ToolStart(item_id, as_str(item.get("tool")) or tool)
         if kind == "item.completed":
             self._running.discard(item_id)
             yield ToolEnd(item_id, failed=item.get("status") in ("failed", "declined"))
-            yield Counts(tool_calls=max(0, len(tables(item.get("changes"))) - 1))
+            yield Counts(tool_calls=max(0, len(as_dicts(item.get("changes"))) - 1))
             if item.get("status") == "declined":
                 self.denied.add(tool)
             # Opening a page that was found has no fee.
-            if tool == "web_search" and table(item.get("action")).get("type", "search") == "search":
+            if (
+                tool == "web_search"
+                and as_dict(item.get("action")).get("type", "search") == "search"
+            ):
                 search = {"web_searches": 1}
                 yield Request(thread.model, turns=0, billing=thread.billing, details=search)
 

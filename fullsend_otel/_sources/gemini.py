@@ -7,21 +7,21 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fullsend_otel._core.fields import Json, count, label, table
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_str
 from fullsend_otel._core.usage import (
     Counts,
+    MissingUsage,
     Notice,
     Request,
     Tokens,
     ToolEnd,
     ToolStart,
-    Unseen,
     UsageEvent,
 )
 from fullsend_otel._sources.base import (
     Invocation,
+    ProgressLine,
     Runtime,
-    Said,
     ToolPart,
     first_lines,
     home,
@@ -35,7 +35,7 @@ _NOT_LIVE = Notice(
     "only between iterations; --max-turns and --max-tool-calls do hold while it runs"
 )
 
-_NO_RESULT = Unseen("Gemini CLI ended before it gave its usage")
+_NO_RESULT = MissingUsage("Gemini CLI ended before it gave its usage")
 # Where it cannot ask for permission, Gemini CLI takes these tools away.
 _NEED_PERMISSION = ("write_file", "replace", "run_shell_command")
 
@@ -63,7 +63,7 @@ class Gemini(Runtime):
         if kind == "result":
             return "stats" in event and "status" in event
         return not kind and (
-            "models" in table(event.get("stats")) or ("session_id" in event and "error" in event)
+            "models" in as_dict(event.get("stats")) or ("session_id" in event and "error" in event)
         )
 
     @staticmethod
@@ -76,16 +76,16 @@ class Gemini(Runtime):
         project = hashlib.sha256(os.fsencode(os.getcwd())).hexdigest()
         headers = first_lines(folder, "*/chats/session-*.jsonl", since_ns)
         return next(
-            (label(h.get("sessionId")) for h in headers if h.get("projectHash") == project), ""
+            (as_str(h.get("sessionId")) for h in headers if h.get("projectHash") == project), ""
         )
 
     def identity(self, kind: str, event: Json) -> Hashable:
         if kind == "init" and self._at_work and self._awaited_results > 0:
             return None  # the start before this one was cut off
-        stamp = label(event.get("timestamp") or event.get("session_id"))
+        stamp = as_str(event.get("timestamp") or event.get("session_id"))
         return repr(event) if stamp and kind != "message" else None
 
-    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
+    def narrate(self, kind: str, event: Json) -> Iterable[ProgressLine]:
         if kind == "tool_use":
             return [tool_said(event.get("tool_name"), event.get("parameters"))]
         if kind == "message" and event.get("role") == "assistant":
@@ -104,22 +104,22 @@ class Gemini(Runtime):
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
         self._at_work = kind in ("message", "tool_use", "tool_result")
         if kind == "init":
-            self.model = label(event.get("model"))
+            self.model = as_str(event.get("model"))
             self.finished = False
             self._awaited_results += 1
             if self.invocation.hard_cap:
                 yield _NOT_LIVE
         elif kind == "tool_result":
             self._answering = False
-            yield ToolEnd(label(event.get("tool_id")), failed=event.get("status") == "error")
-            self._note_denial(table(event.get("error")))
+            yield ToolEnd(as_str(event.get("tool_id")), failed=event.get("status") == "error")
+            self._note_denial(as_dict(event.get("error")))
         elif kind == "tool_use" or (kind == "message" and event.get("role") == "assistant"):
             printed_again = self.finished and self._awaited_results <= 0
             if not (self._answering or printed_again):
                 self._answering = True
                 yield Counts(turns=1)
             if kind == "tool_use":
-                yield ToolStart(label(event.get("tool_id")), label(event.get("tool_name")))
+                yield ToolStart(as_str(event.get("tool_id")), as_str(event.get("tool_name")))
         elif kind == "result" or (not kind and self.recognises(kind, event)):
             self.finished = True
             self._answering = False
@@ -128,7 +128,7 @@ class Gemini(Runtime):
             failed = event.get("status") == "error" or event.get("error")
             self.error = "gemini reported an error" if failed else ""
             self.error_text = str(event.get("error"))
-            yield from self._statistics(table(event.get("stats")))
+            yield from self._statistics(as_dict(event.get("stats")))
 
     def close(self) -> list[UsageEvent]:
         super().close()
@@ -136,25 +136,27 @@ class Gemini(Runtime):
 
     def _note_denial(self, error: Json) -> None:
         if error.get("type") in ("tool_not_registered", "policy_violation"):
-            message = label(error.get("message")).partition("Did you mean")[0]
+            message = as_str(error.get("message")).partition("Did you mean")[0]
             self.denied.update(tool for tool in _NEED_PERMISSION if f'"{tool}"' in message)
 
     def _statistics(self, stats: Json) -> Iterator[UsageEvent]:
-        for model, usage in (table(stats.get("models")) or {self.model: stats}).items():
-            usage = table(usage)
+        for model, usage in (as_dict(stats.get("models")) or {self.model: stats}).items():
+            usage = as_dict(usage)
             # --output-format json nests and renames what stream-json prints.
-            tokens = table(usage.get("tokens"))
-            prompt = count(tokens.get("prompt") or usage.get("input_tokens"))
-            prompt += count(tokens.get("tool"))
-            answer = count(tokens.get("candidates") or usage.get("output_tokens"))
+            tokens = as_dict(usage.get("tokens"))
+            prompt = as_count(tokens.get("prompt") or usage.get("input_tokens"))
+            prompt += as_count(tokens.get("tool"))
+            answer = as_count(tokens.get("candidates") or usage.get("output_tokens"))
             # Only the total includes thinking.
-            output = max(answer, count(tokens.get("total") or usage.get("total_tokens")) - prompt)
-            cached = count(tokens.get("cached") or usage.get("cached"))
-            requests = count(table(usage.get("api")).get("totalRequests"))
+            output = max(
+                answer, as_count(tokens.get("total") or usage.get("total_tokens")) - prompt
+            )
+            cached = as_count(tokens.get("cached") or usage.get("cached"))
+            requests = as_count(as_dict(usage.get("api")).get("totalRequests"))
             yield Request(
-                label(model),
+                as_str(model),
                 Tokens.from_prompt(prompt, output, cache_read=cached, reasoning=output - answer),
                 turns=requests,
                 summed=requests != 1,
             )
-        yield Counts(tool_calls=count(table(stats.get("tools")).get("totalCalls")))
+        yield Counts(tool_calls=as_count(as_dict(stats.get("tools")).get("totalCalls")))

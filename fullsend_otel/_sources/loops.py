@@ -25,7 +25,7 @@ def digest(value: object) -> int:
     return hash(_VOLATILE.sub("", json.dumps(value, sort_keys=True)))
 
 
-class Repeats:
+class LoopDetector:
     """Detects a loop of identical tool calls in any conversation. It keeps only hashes."""
 
     def __init__(self) -> None:

@@ -7,23 +7,23 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from time import time
 
 from fullsend_otel._apis.base import ToolCalls
-from fullsend_otel._core.fields import Json, count, label, money, table
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_str, as_usd
 from fullsend_otel._core.usage import (
     Billing,
     Context,
+    MissingUsage,
     Request,
     Tokens,
     ToolEnd,
     ToolStart,
-    Unseen,
     UsageEvent,
 )
-from fullsend_otel._sources.base import Invocation, Runtime, Said, ToolPart, said, tool_said
+from fullsend_otel._sources.base import Invocation, ProgressLine, Runtime, ToolPart, said, tool_said
 from fullsend_otel._sources.launchers import flag_value
 
 _FAILED = "opencode reported an error"
-_SUBAGENT = Unseen("opencode ran a subagent, whose spend is not in its output")
-_UNFINISHED = Unseen("opencode began a step, and ended before it gave that step's usage")
+_SUBAGENT = MissingUsage("opencode ran a subagent, whose spend is not in its output")
+_UNFINISHED = MissingUsage("opencode began a step, and ended before it gave that step's usage")
 
 
 class Opencode(Runtime):
@@ -65,24 +65,24 @@ class Opencode(Runtime):
         return flag_value(arguments, "--format") == "json"
 
     def identity(self, kind: str, event: Json) -> Hashable:
-        part_id = label(table(event.get("part")).get("id"))
-        return (kind, label(event.get("sessionID")), part_id) if part_id else None
+        part_id = as_str(as_dict(event.get("part")).get("id"))
+        return (kind, as_str(event.get("sessionID")), part_id) if part_id else None
 
-    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
-        part = table(event.get("part"))
+    def narrate(self, kind: str, event: Json) -> Iterable[ProgressLine]:
+        part = as_dict(event.get("part"))
         if kind == "tool_use":
-            return [tool_said(part.get("tool"), table(part.get("state")).get("input"))]
+            return [tool_said(part.get("tool"), as_dict(part.get("state")).get("input"))]
         return said("message", part.get("text")) if kind == "text" else ()
 
     def tool_parts(self, kind: str, event: Json) -> Iterator[ToolPart]:
         if kind == "tool_use":
-            part = table(event.get("part"))
-            state = table(part.get("state"))
+            part = as_dict(event.get("part"))
+            state = as_dict(part.get("state"))
             yield ToolPart("", [part.get("tool"), state.get("input")])
             yield ToolPart("", [state.get("output"), state.get("error")], is_result=True)
 
     def read(self, kind: str, event: Json) -> Iterator[UsageEvent]:
-        part, session = table(event.get("part")), label(event.get("sessionID"))
+        part, session = as_dict(event.get("part")), as_str(event.get("sessionID"))
         if kind == "step_start":
             self.finished = False
             self._open_steps[session] += 1
@@ -94,45 +94,45 @@ class Opencode(Runtime):
             elif self.finished and session != self._failed_session:
                 self.error = ""  # a script has started opencode again
             self._open_steps[session] = max(0, self._open_steps[session] - 1)
-            tokens, cost = _tokens(table(part.get("tokens"))), money(part.get("cost"))
+            tokens, cost = _tokens(as_dict(part.get("tokens"))), as_usd(part.get("cost"))
             context = self._step_context
             if context.conversation != session:
                 context = Context(session)
             yield Request(self.model, tokens, cost, billing=Billing(self.provider), context=context)
         elif kind == "tool_use":
-            call_id, tool = label(part.get("callID")), label(part.get("tool"))
-            state = table(part.get("state"))
+            call_id, tool = as_str(part.get("callID")), as_str(part.get("tool"))
+            state = as_dict(part.get("state"))
             self._tool_calls.called(call_id, tool)
             self._tool_calls.returned(call_id, state.get("output"), session)
             yield ToolStart(call_id, tool)
             yield ToolEnd(call_id, failed=state.get("status") == "error")
-            if "rejected permission" in label(state.get("error")):
+            if "rejected permission" in as_str(state.get("error")):
                 self.denied.add(tool)
             elif tool == "task":
                 yield _SUBAGENT
         elif kind == "error":
             self.error, self._failed_session = _FAILED, session
-            self._note_cause(table(event.get("error")))
+            self._note_cause(as_dict(event.get("error")))
 
     def close(self) -> list[UsageEvent]:
         # opencode has no closing event whose absence would tell of a failure.
         return [_UNFINISHED] if self._open_steps.total() else []
 
     def _note_cause(self, error: Json) -> None:
-        data = table(error.get("data"))
+        data = as_dict(error.get("data"))
         words = data.get("responseBody") or data.get("message") or ""
         self.error_text = f"{error.get('name')} (status {data.get('statusCode')}): {words}"
-        wait = label(table(data.get("responseHeaders")).get("retry-after"))
+        wait = as_str(as_dict(data.get("responseHeaders")).get("retry-after"))
         self.resets_at = time() + int(wait) if wait.isdecimal() else 0.0
 
 
 def _tokens(tokens: Json) -> Tokens:
-    cache = table(tokens.get("cache"))
-    reasoning = count(tokens.get("reasoning"))
+    cache = as_dict(tokens.get("cache"))
+    reasoning = as_count(tokens.get("reasoning"))
     return Tokens(
-        input=count(tokens.get("input")),
-        output=count(tokens.get("output")) + reasoning,
-        cache_read=count(cache.get("read")),
-        cache_write=count(cache.get("write")),
+        input=as_count(tokens.get("input")),
+        output=as_count(tokens.get("output")) + reasoning,
+        cache_read=as_count(cache.get("read")),
+        cache_write=as_count(cache.get("write")),
         reasoning=reasoning,
     )

@@ -12,23 +12,23 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fullsend_otel._apis.base import ToolCalls
-from fullsend_otel._core.fields import Json, count, label, money, table, tables
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, as_usd
 from fullsend_otel._core.usage import (
     Billing,
     Context,
     Failure,
+    MissingUsage,
     Request,
     Tokens,
     ToolEnd,
     ToolStart,
-    Unseen,
     UsageEvent,
 )
 from fullsend_otel._sources.base import (
     Invocation,
+    ProgressLine,
     Recent,
     Runtime,
-    Said,
     ToolPart,
     first_lines,
     home,
@@ -43,8 +43,8 @@ _KINDS = frozenset(
 )
 # The usual names of extensions' tools that start another pi.
 _SUBAGENT_TOOLS = ("subagent", "agent", "task")
-_SUBAGENT = Unseen("pi ran a subagent, whose spend is not in its output")
-_UNFINISHED = Unseen("pi began a request, and ended before it gave that request's usage")
+_SUBAGENT = MissingUsage("pi ran a subagent, whose spend is not in its output")
+_UNFINISHED = MissingUsage("pi began a request, and ended before it gave that request's usage")
 
 
 class Pi(Runtime):
@@ -73,7 +73,7 @@ class Pi(Runtime):
     @staticmethod
     def recognises(kind: str, event: Json) -> bool:
         if kind in ("message_start", "message_end"):
-            message = table(event.get("message"))
+            message = as_dict(event.get("message"))
             return "timestamp" in message or "stopReason" in message
         return kind in _KINDS or (kind == "session" and "version" in event and "cwd" in event)
 
@@ -85,28 +85,28 @@ class Pi(Runtime):
     def session_in_files(env: Mapping[str, str], since_ns: int) -> str:
         folder = Path(env.get("PI_CODING_AGENT_DIR") or home(env) / ".pi/agent", "sessions")
         headers = first_lines(folder, "*/*.jsonl", since_ns)
-        return next((label(h.get("id")) for h in headers if h.get("cwd") == os.getcwd()), "")
+        return next((as_str(h.get("id")) for h in headers if h.get("cwd") == os.getcwd()), "")
 
     def tool_parts(self, kind: str, event: Json) -> Iterator[ToolPart]:
         if kind == "tool_execution_start":
             yield ToolPart(event.get("toolCallId"), [event.get("toolName"), event.get("args")])
         elif kind == "tool_execution_end":
-            content = table(event.get("result")).get("content")
+            content = as_dict(event.get("result")).get("content")
             yield ToolPart(event.get("toolCallId"), content, is_result=True)
 
-    def narrate(self, kind: str, event: Json) -> Iterable[Said]:
-        message = table(event.get("message"))
+    def narrate(self, kind: str, event: Json) -> Iterable[ProgressLine]:
+        message = as_dict(event.get("message"))
         if kind == "tool_execution_start":
             return [tool_said(event.get("toolName"), event.get("args"))]
         if kind == "message_end" and message.get("role") == "assistant":
-            texts = (block.get("text") for block in tables(message.get("content")))
+            texts = (block.get("text") for block in as_dicts(message.get("content")))
             return said("message", "".join(text for text in texts if type(text) is str))
         return ()
 
     def read(self, kind: str, event: Json) -> Iterable[UsageEvent]:
         self._is_pi |= kind in ("session", "message_start", "message_end")
         if kind == "message_update":
-            return self._in_flight(table(event.get("usage")))
+            return self._in_flight(as_dict(event.get("usage")))
         if kind == "agent_start":
             self.finished = self._ended = False
         elif kind == "agent_end":
@@ -116,7 +116,7 @@ class Pi(Runtime):
         elif kind == "session":
             # pi's events name no session. Agents that print the same header may agree in all else.
             self._copies = max(self._copies, self._seen.count(repr(event)))
-            self._conversation = label(event.get("id")) or self._conversation
+            self._conversation = as_str(event.get("id")) or self._conversation
         elif self.recognises(kind, event) and not self._is_repeat(kind, event):
             return self._read_new_event(kind, event)
         return ()
@@ -137,7 +137,7 @@ class Pi(Runtime):
 
     def _is_repeat(self, kind: str, event: Json) -> bool:
         """Return whether an event is a second printing, and not another agent's identical one."""
-        inner = table(event.get("message") or event.get("entry") or event.get("result"))
+        inner = as_dict(event.get("message") or event.get("entry") or event.get("result"))
         stamp = inner.get("timestamp") or inner.get("firstKeptEntryId") or event.get("toolCallId")
         if not stamp or self._seen.count(repr(event)) <= self._copies:
             return False
@@ -149,24 +149,24 @@ class Pi(Runtime):
 
     def _read_new_event(self, kind: str, event: Json) -> Iterable[UsageEvent]:
         if kind == "tool_execution_start":
-            if label(event.get("toolName")).lower() in _SUBAGENT_TOOLS:
+            if as_str(event.get("toolName")).lower() in _SUBAGENT_TOOLS:
                 self._subagents += 1
             self._tool_calls.called(event.get("toolCallId"), event.get("toolName"))
-            return [ToolStart(label(event.get("toolCallId")), label(event.get("toolName")))]
+            return [ToolStart(as_str(event.get("toolCallId")), as_str(event.get("toolName")))]
         if kind == "tool_execution_end":
-            content = table(event.get("result")).get("content")
+            content = as_dict(event.get("result")).get("content")
             self._tool_calls.returned(event.get("toolCallId"), content)
-            return [ToolEnd(label(event.get("toolCallId")), failed=event.get("isError") is True)]
+            return [ToolEnd(as_str(event.get("toolCallId")), failed=event.get("isError") is True)]
         if kind == "compaction_end":
             self._compacting -= 1
-            return self._side_request(table(event.get("result")))
+            return self._side_request(as_dict(event.get("result")))
         if kind == "entry_appended":
-            return self._side_request(table(event.get("entry")))
-        message = table(event.get("message"))
+            return self._side_request(as_dict(event.get("entry")))
+        message = as_dict(event.get("message"))
         if message.get("role") == "assistant":
             return self._start(message) if kind == "message_start" else self._end(message)
         if kind == "message_end" and message.get("role") == "toolResult" and message.get("usage"):
-            if label(message.get("toolName")).lower() in _SUBAGENT_TOOLS:
+            if as_str(message.get("toolName")).lower() in _SUBAGENT_TOOLS:
                 self._subagents -= 1
             return self._side_request(message)
         return ()
@@ -174,7 +174,7 @@ class Pi(Runtime):
     def _start(self, message: Json) -> Iterable[UsageEvent]:
         self.finished = False
         self._open.append((message.get("timestamp"), self._new_request(message)))
-        return self._in_flight(table(message.get("usage")), new=True)
+        return self._in_flight(as_dict(message.get("usage")), new=True)
 
     def _in_flight(self, usage: Json, new: bool = False) -> Iterable[UsageEvent]:
         """Return a provisional request for an open request's input, once that is known.
@@ -195,7 +195,7 @@ class Pi(Runtime):
         return [replace(request, turns=0, provisional=True)]
 
     def _end(self, message: Json) -> Iterable[UsageEvent]:
-        stop, usage = label(message.get("stopReason")), table(message.get("usage"))
+        stop, usage = as_str(message.get("stopReason")), as_dict(message.get("usage"))
         self.error = f"pi stopped with {stop}" if stop in ("error", "aborted") else ""
         self.error_text = str(message.get("errorMessage") or "")
         self.finished = stop == "stop"
@@ -211,8 +211,8 @@ class Pi(Runtime):
         return [request]
 
     def _new_request(self, message: Json) -> Request:
-        self.model = label(message.get("responseModel") or message.get("model")) or self.model
-        self.provider = label(message.get("provider")) or self.provider
+        self.model = as_str(message.get("responseModel") or message.get("model")) or self.model
+        self.provider = as_str(message.get("provider")) or self.provider
         self._requests += 1
         return Request(
             self.model,
@@ -224,10 +224,10 @@ class Pi(Runtime):
 
     def _side_request(self, holder: Json) -> Iterable[UsageEvent]:
         """Return usage that is no turn: a compaction, a tool's model calls, or cache warming."""
-        if not (usage := table(holder.get("usage"))):
+        if not (usage := as_dict(holder.get("usage"))):
             return ()
-        model = label(holder.get("model")) or self.model
-        billing = Billing(label(holder.get("provider")) or self.provider)
+        model = as_str(holder.get("model")) or self.model
+        billing = Billing(as_str(holder.get("provider")) or self.provider)
         summed = "toolCallId" in holder
         return [
             Request(model, _tokens(usage), _cost(usage), turns=0, summed=summed, billing=billing)
@@ -235,15 +235,15 @@ class Pi(Runtime):
 
 
 def _cost(usage: Json) -> float | None:
-    return money(table(usage.get("cost")).get("total"))
+    return as_usd(as_dict(usage.get("cost")).get("total"))
 
 
 def _tokens(usage: Json) -> Tokens:
     return Tokens(
-        input=count(usage.get("input")),
-        output=count(usage.get("output")),
-        cache_read=count(usage.get("cacheRead")),
-        cache_write=count(usage.get("cacheWrite")),
-        cache_write_1h=count(usage.get("cacheWrite1h")),
-        reasoning=count(usage.get("reasoning")),
+        input=as_count(usage.get("input")),
+        output=as_count(usage.get("output")),
+        cache_read=as_count(usage.get("cacheRead")),
+        cache_write=as_count(usage.get("cacheWrite")),
+        cache_write_1h=as_count(usage.get("cacheWrite1h")),
+        reasoning=as_count(usage.get("reasoning")),
     )

@@ -14,12 +14,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from fullsend_otel._core.fields import LENIENT, Json, label, money, tables
-from fullsend_otel._core.usage import Mark, Notice, Request, RunningTotal, Unseen, UsageEvent
+from fullsend_otel._core.fields import LENIENT, Json, as_dicts, as_str, as_usd
+from fullsend_otel._core.usage import (
+    DedupKey,
+    MissingUsage,
+    Notice,
+    Request,
+    RunningTotal,
+    UsageEvent,
+)
 from fullsend_otel._sources import RUNTIMES
-from fullsend_otel._sources.base import Invocation, Recent, Runtime, Said, ToolPart
+from fullsend_otel._sources.base import Invocation, ProgressLine, Recent, Runtime, ToolPart
 from fullsend_otel._sources.launchers import flag_value, launched, possible_subcommands
-from fullsend_otel._sources.loops import Repeats, digest
+from fullsend_otel._sources.loops import LoopDetector, digest
 
 # --------------------------------------------------------------------------------------------------
 # Finds the JSON in a program's output: on a line, behind other text, or over indented lines.
@@ -59,10 +66,10 @@ class Torn(NamedTuple):
 
 
 # A `str` is a line of plain text.
-Found = Json | Inline | Torn | Notice | Unseen | str
+Found = Json | Inline | Torn | Notice | MissingUsage | str
 
 
-class Documents:
+class JsonScanner:
     """Finds the JSON objects in a stream of output, and drops those in a Markdown code fence."""
 
     def __init__(self) -> None:
@@ -212,11 +219,11 @@ def _whole(text: str) -> list[Found]:
         value = LENIENT.decode(text)
     except (ValueError, RecursionError):
         return []
-    return [value] if type(value) is dict else [*tables(value)]
+    return [value] if type(value) is dict else [*as_dicts(value)]
 
 
 def _too_long(line: bytes) -> Found:
-    return Unseen(_TOO_LONG) if line[:1] in (b"{", b"[") else Notice(_TOO_LONG)
+    return MissingUsage(_TOO_LONG) if line[:1] in (b"{", b"[") else Notice(_TOO_LONG)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -228,7 +235,7 @@ _FIELDS_OF_A_TOTAL = frozenset(
     {_TOTAL, "type", "model", "usage", "num_turns", "session_id", "duration_ms", "timestamp"}
     | {"subtype", "is_error", "result", "modelUsage"}
 )
-_TORN = Unseen(
+_TORN = MissingUsage(
     "a line of the agent's output that held usage is torn, and could not be read", after_totals=True
 )
 _QUOTED = Notice(
@@ -312,7 +319,7 @@ class Stream:
     def __init__(
         self, invocation: Invocation, forced: str | None = None, seeks_loops: bool = False
     ) -> None:
-        self.repeats = Repeats() if seeks_loops else None
+        self.loop_detector = LoopDetector() if seeks_loops else None
         # The id of the last conversation that the output has named.
         self.session = ""
         self._calls: dict[str, int] = {}
@@ -322,9 +329,9 @@ class Stream:
         self._candidates = [] if forced else list(RUNTIMES.values())
         # A script may run several agents in turn.
         self._readers = {self.runtime.name: self.runtime} if self.runtime else {}
-        self._documents = Documents()
+        self._documents = JsonScanner()
         self._seen = Recent()
-        self._said: list[Said] | None = None
+        self._said: list[ProgressLine] | None = None
         self._model_answered = False
         self._session: object = None
         self._earlier_totals = self._running_total = 0.0
@@ -334,7 +341,7 @@ class Stream:
         """The error of the recognised agent, in words that are safe for a span, or ""."""
         return self.runtime.error if self.runtime and self.recognised else ""
 
-    def narrate(self) -> list[Said]:
+    def narrate(self) -> list[ProgressLine]:
         """Start to collect what the output says, and return the list for the caller to empty."""
         self._said = []
         self._documents.keep_text = True
@@ -360,7 +367,7 @@ class Stream:
                 events += runtime.close()
         only_errors = errors and all(text and not _BROKEN_OFF.search(text) for text in errors)
         if only_errors and not (self._model_answered or any(map(_has_tokens, events))):
-            known = [event for event in events if not isinstance(event, Unseen)]
+            known = [event for event in events if not isinstance(event, MissingUsage)]
             return [*known, Request(cost_usd=0.0, turns=0)]  # An error costs nothing.
         return events
 
@@ -377,7 +384,7 @@ class Stream:
             elif not isinstance(each, str):
                 events.append(each)
             elif self._said is not None:
-                self._said.append(Said("text", each))
+                self._said.append(ProgressLine("text", each))
         return events
 
     def _event(self, event: Json, inline: Inline | None = None) -> Iterable[UsageEvent]:
@@ -388,16 +395,16 @@ class Stream:
             return [_QUOTED] if _TOTAL in event else []
         # Only Claude Code's `result` means something else by this key.
         if _TOTAL in event and kind != "result":
-            return self._plain_total(money(event[_TOTAL]))
+            return self._plain_total(as_usd(event[_TOTAL]))
         runtime = self.runtime
         known = runtime is not None and runtime.recognises(kind, event)
         if not known and (other := self._reader_of(kind, event)):
             runtime, known = other, True
         if not known and _TOTAL in event:
-            return self._plain_total(money(event[_TOTAL]))
+            return self._plain_total(as_usd(event[_TOTAL]))
         if runtime is None:
             if self._said is not None:
-                self._said.append(Said("text", json.dumps(event)))
+                self._said.append(ProgressLine("text", json.dumps(event)))
             return ()
         identity = runtime.identity(kind, event)
         if identity is not None and self._seen.count(identity) > 1:
@@ -407,10 +414,10 @@ class Stream:
             self.recognised = True
         if self._said is not None:
             self._said += runtime.narrate(kind, event)
-        if self.repeats:
-            self._seek_loop(self.repeats, runtime.tool_parts(kind, event))
+        if self.loop_detector:
+            self._seek_loop(self.loop_detector, runtime.tool_parts(kind, event))
         if kind == "session":  # pi's header
-            self.session = label(event.get("id"))
+            self.session = as_str(event.get("id"))
         session = event.get("session_id") or event.get("thread_id") or event.get("sessionID")
         is_new = session and session != self._session
         if self._model_answered and not is_new:
@@ -419,15 +426,15 @@ class Stream:
         events = list(runtime.read(kind, event))
         self._model_answered |= spoke or any(map(_has_tokens, events))
         self._session = session or self._session
-        self.session = label(session) or self.session
-        return [Mark(label(session)), *events] if is_new else events
+        self.session = as_str(session) or self.session
+        return [DedupKey(as_str(session)), *events] if is_new else events
 
-    def _seek_loop(self, repeats: Repeats, parts: Iterable[ToolPart]) -> None:
+    def _seek_loop(self, loop_detector: LoopDetector, parts: Iterable[ToolPart]) -> None:
         for part in parts:
             if not part.is_result:
-                self._calls[label(part.call_id)] = digest(part.content)
-            elif (call := self._calls.pop(label(part.call_id), None)) is not None:
-                repeats.add(part.agent, call, digest(part.content))
+                self._calls[as_str(part.call_id)] = digest(part.content)
+            elif (call := self._calls.pop(as_str(part.call_id), None)) is not None:
+                loop_detector.add(part.agent, call, digest(part.content))
 
     def _is_quoted(self, kind: str, event: Json, inline: Inline | None) -> bool:
         """Return whether an object is data quoted in an answer, and not an event to count.
@@ -465,7 +472,7 @@ class Stream:
             self._earlier_totals += before
             notices.append(_RESTARTED)
         self._running_total = total
-        mark = Mark(repr(total), is_total=True)
+        mark = DedupKey(repr(total), is_total=True)
         return [*notices, mark, RunningTotal(self._earlier_totals + total)]
 
 

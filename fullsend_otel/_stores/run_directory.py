@@ -26,7 +26,7 @@ from fullsend_otel._stores.files import (
     try_lock,
     unlock,
 )
-from fullsend_otel._stores.run_record import FORMAT_VERSION, Metrics, metrics_of
+from fullsend_otel._stores.run_record import FORMAT_VERSION, RunRecord, record_of
 
 # --------------------------------------------------------------------------------------------------
 # The files of one run. Every method lets `OSError` through; callers decide what that means.
@@ -164,12 +164,12 @@ class RunDirectory:
                 raise DamagedRun(f"{name} is over {_READ_BYTES >> 20} MiB")
             return file.readall().decode("utf-8-sig", "replace")
 
-    def read_metrics(self) -> Metrics:
+    def read_metrics(self) -> RunRecord:
         """Return a finished run's record. Raises `DamagedRun` if it has no usable one."""
         if "format_version" not in (document := self._metrics_document()):
             raise DamagedRun("it is not a run of ours; see fullsend-otel import")
         try:
-            return msgspec.convert(document, Metrics)
+            return msgspec.convert(document, RunRecord)
         except (msgspec.ValidationError, OverflowError) as error:
             raise DamagedRun(f"{METRICS} is damaged: {error}") from None
 
@@ -252,7 +252,7 @@ class RunDirectory:
 
         Nothing else writes metrics.json.
         """
-        content = msgspec.json.format(metrics_of(start, state).as_json()) + b"\n"
+        content = msgspec.json.format(record_of(start, state).as_json()) + b"\n"
         replace_file(self.path / METRICS, content)
         (self.path / JOURNAL).unlink(missing_ok=True)
 

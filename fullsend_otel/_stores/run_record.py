@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.limits import METERS, reached
+from fullsend_otel._core.limits import LIMITS, reached
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._core.usage import CostSource, Usage
@@ -103,7 +103,7 @@ class TokenUsage(Struct, frozen=True, gc=False):
 
 
 class Share(Struct, frozen=True, gc=False):
-    """A part of a run's spend, in fields that are named as those of `Metrics`."""
+    """A part of a run's spend, in fields that are named as those of `RunRecord`."""
 
     total_cost_usd: _Amount
     spend_usd: _Amount
@@ -111,7 +111,7 @@ class Share(Struct, frozen=True, gc=False):
     per_model_usage: dict[_Name, ModelUsage]
 
 
-class Metrics(Struct, kw_only=True, gc=False):
+class RunRecord(Struct, kw_only=True, gc=False):
     """A run's result and figures, as metrics.json holds them.
 
     It has upstream fullsend's keys, and ours. They are stored, so fields may only be added.
@@ -201,14 +201,14 @@ class Metrics(Struct, kw_only=True, gc=False):
     @property
     def stopped_by_budget(self) -> bool:
         """Whether the cap, a shared budget or a limit on usage stopped the run."""
-        return self.over_budget or self.stop_reason in METERS
+        return self.over_budget or self.stop_reason in LIMITS
 
     @property
     def reported_outcome(self) -> str:
         """The outcome that reports show, which is `skipped` for a run that had nothing to do."""
         return SKIPPED if self.skipped else self.outcome
 
-    def own_part(self) -> Metrics:
+    def own_part(self) -> RunRecord:
         """Return the run as reports count it.
 
         If it outlived its outer run, that is a run of its own with only the spend that the outer
@@ -236,7 +236,7 @@ class Metrics(Struct, kw_only=True, gc=False):
         return msgspec.json.encode(fields)
 
 
-def metrics_of(start: RunStart, state: RunState) -> Metrics:
+def record_of(start: RunStart, state: RunState) -> RunRecord:
     """Return a run's record. If `state` has no `stop_reason`, the outcome is `running`."""
     usage, tokens = state.usage, state.usage.tokens
     ended = bool(state.stop_reason)
@@ -244,7 +244,7 @@ def metrics_of(start: RunStart, state: RunState) -> Metrics:
     earlier = start.resumes
     is_lower_bound = state.cost_source == "unknown"
     after_outer_run = state.after_outer_run()
-    return Metrics(
+    return RunRecord(
         run_id=start.run_id,
         trace_id=start.trace_id,
         agent=start.name,
@@ -330,12 +330,12 @@ def _share(state: RunState) -> Share:
     )
 
 
-def checked(run: Metrics) -> Metrics:
+def checked(run: RunRecord) -> RunRecord:
     """Return a validated copy of `run`.
 
     Raises `msgspec.ValidationError` if it holds a figure that no reader would take.
     """
-    return msgspec.convert(msgspec.to_builtins(run), Metrics)
+    return msgspec.convert(msgspec.to_builtins(run), RunRecord)
 
 
 def timestamp(moment: datetime) -> str:
@@ -376,7 +376,7 @@ class RunRow(NamedTuple):
     # Cached tokens are included.
     input_tokens: float
     cache_read_tokens: float
-    # Its `Metrics` as JSON, without the steps, which are the user's text.
+    # Its `RunRecord` as JSON, without the steps, which are the user's text.
     summary: str
     unconfirmed_usd: float
     output_tokens: float
@@ -420,7 +420,7 @@ class LabelRow(NamedTuple):
     value: str
 
 
-def rows_of(run: Metrics) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
+def rows_of(run: RunRecord) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
     """Return a run's rows for the three tables: of runs, of models and of labels."""
     models = model_rows(run)
     usd_by_kind = run.usd_by_token_kind
@@ -459,7 +459,7 @@ def rows_of(run: Metrics) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
     return row, models, labels
 
 
-def model_rows(run: Metrics) -> list[ModelRow]:
+def model_rows(run: RunRecord) -> list[ModelRow]:
     """Return a row for each model that the run used, and one for any spend beyond theirs."""
     rows = []
     reported = estimated = 0.0
@@ -506,7 +506,7 @@ def model_rows(run: Metrics) -> list[ModelRow]:
     return rows
 
 
-def concerns(run: Metrics) -> dict[str, str]:
+def concerns(run: RunRecord) -> dict[str, str]:
     """Return what needs attention in a run, as a phrase for each kind of concern."""
     found = {}
     if run.over_budget:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 
 from fullsend_otel._config.prices import preload_prices
 from fullsend_otel._core import explain
-from fullsend_otel._core.limits import DOLLAR_METERS
+from fullsend_otel._core.limits import DOLLAR_LIMITS
 from fullsend_otel._core.stop import Scope, Stop, refusal
 from fullsend_otel._core.text import dollars, printable, spend_text
 from fullsend_otel._core.usage import CAUTIOUS, Usage
@@ -21,14 +21,14 @@ from fullsend_otel._log import log
 from fullsend_otel._run.environment import agent_launch
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._sources.base import DeadEnd, Said, dead_end
+from fullsend_otel._sources.base import PermanentFailure, ProgressLine, permanent_failure
 from fullsend_otel._sources.launchers import with_words
 from fullsend_otel._sources.loops import LOOP
 from fullsend_otel._sources.stream import Stream, asks_no_model, runtime_of_command, wants_terminal
 from fullsend_otel._stores.run_directory import OUTPUT
 from fullsend_otel._supervision.console import STDOUT, Console
 from fullsend_otel._supervision.process import Child, ChildContext, Exit, Replay, Signals
-from fullsend_otel._supervision.tree import Tree
+from fullsend_otel._supervision.tree import ProcessTree
 
 if TYPE_CHECKING:
     from fullsend_otel._supervision.bypass import BypassWatch
@@ -76,7 +76,7 @@ class Interrupter:
                 self._refused_at = time.monotonic()
             if time.monotonic() - self._refused_at > _PROXY_EXIT_SECONDS:
                 return True
-        if not self._run.room().reached:
+        if not self._run.remaining().reached:
             self._reached = None
             return False
         if self._reached is None:
@@ -107,12 +107,12 @@ class Interrupter:
         if not state.usage.unpriced_tokens:
             return False
         unpriced = (usage.tokens for usage in state.models.values() if usage.unpriced_tokens)
-        room = run.room()
+        remaining = run.remaining()
         cautious_usd = sum(map(CAUTIOUS.of_tokens, unpriced))
-        exceeded = cautious_usd > room.usd > 0
+        exceeded = cautious_usd > remaining.usd > 0
         if exceeded:
-            detail = explain.blind_cap(state.number, state.models)
-            stop = Stop(room.dollar_limit, detail, explain.GIVE_A_PRICE, scope=Scope.REQUEST)
+            detail = explain.uncountable_iteration(state.number, state.models)
+            stop = Stop(remaining.dollar_limit, detail, explain.GIVE_A_PRICE, scope=Scope.REQUEST)
             run.stop(stop, self._iteration)
         return exceeded
 
@@ -153,7 +153,7 @@ class Narrator:
             for line in ("", *self._answer.strip().split("\n")):
                 self._line(line)
 
-    def _show(self, said: Said) -> None:
+    def _show(self, said: ProgressLine) -> None:
         if said.kind == "fragment":
             self._fragments.append(said.text)
             return
@@ -176,7 +176,7 @@ class Narrator:
         text = "".join(self._fragments)
         self._fragments = []
         if text:
-            self._show(Said("message", text))
+            self._show(ProgressLine("message", text))
 
     def _event(self, text: str) -> None:
         text = " ".join(text[: 100 * _LINE_LENGTH].split())
@@ -312,7 +312,9 @@ class AgentProcess:
             if run.start.proxy:
                 from fullsend_otel._supervision.bypass import BypassWatch
 
-                self._bypass = BypassWatch(run, iteration, Tree(child.pid, self._context.mark))
+                self._bypass = BypassWatch(
+                    run, iteration, ProcessTree(child.pid, self._context.mark)
+                )
             try:
                 seconds = limits.timeout_minutes * 60
                 if self.interactive:  # At a limit its requests are refused, and a person decides.
@@ -330,7 +332,7 @@ class AgentProcess:
                 self._context.console.status("")
         run.feed(iteration, b"\n")  # the last line may have no end
         if self._stopped_at_our_budget(ended) and not run.interrupt(iteration):
-            limit = run.room().dollar_limit
+            limit = run.remaining().dollar_limit
             detail = f"the agent stopped itself at the {dollars(self._budget_usd)} left of {limit}"
             run.stop(refusal(limit, detail), iteration)
         if ended.stopped == "idle" and (runtime := self._stream.runtime):
@@ -375,14 +377,14 @@ class AgentProcess:
             ended == Exit(status=0, stopped="limit") and finished
         )
 
-    def dead_end(self, ended: Exit) -> DeadEnd | None:
+    def permanent_failure(self, ended: Exit) -> PermanentFailure | None:
         """Return the cause of the agent's failure, if it is one that a retry cannot mend."""
         if self._iteration.state.refused:
             return None  # the error is the proxy's refusal
         if (runtime := self._stream.runtime) and self._stream.error:
-            return dead_end(runtime.error_text, runtime.resets_at)
+            return permanent_failure(runtime.error_text, runtime.resets_at)
         if self._direct and not self._stream.recognised and ended.status and not ended.stopped:
-            return dead_end(self._output_tail.decode(errors="replace"))
+            return permanent_failure(self._output_tail.decode(errors="replace"))
         return None
 
     def _stopped_at_our_budget(self, ended: Exit) -> bool:
@@ -405,8 +407,12 @@ class AgentProcess:
             self._run.feed(self._iteration, data)
         if self._display == "raw":
             self._context.console.write(STDOUT, data)
-        repeats = self._stream.repeats
-        if repeats and repeats.is_looping and not self._run.must_end(Scope.ALL_REQUESTS):
+        loop_detector = self._stream.loop_detector
+        if (
+            loop_detector
+            and loop_detector.is_looping
+            and not self._run.must_end(Scope.ALL_REQUESTS)
+        ):
             self._run.stop(LOOP, self._iteration)
 
     def _tick(self, child: Child) -> str:
@@ -415,7 +421,9 @@ class AgentProcess:
         runtime = self._stream.runtime
         if console.live:
             console.status(self._status_line())
-        stops_itself = self.keeps_to_dollar_limits and self._run.room().reached in DOLLAR_METERS
+        stops_itself = (
+            self.keeps_to_dollar_limits and self._run.remaining().reached in DOLLAR_LIMITS
+        )
         if self._run.must_end(Scope.ALL_REQUESTS) or (
             self._run.limits.hard_cap
             and not stops_itself

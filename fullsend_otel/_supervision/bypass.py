@@ -16,7 +16,7 @@ from fullsend_otel._proxy.settings import Address, UserProxy, split_entry, user_
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources import RUNTIMES
-from fullsend_otel._supervision.tree import Tree
+from fullsend_otel._supervision.tree import ProcessTree
 
 if TYPE_CHECKING:
     import psutil
@@ -39,7 +39,7 @@ _ADVICE = (
 class BypassWatch:
     """Watches the connections of one iteration's processes, in a thread, until it is closed."""
 
-    def __init__(self, run: LiveRun, iteration: LiveIteration, tree: Tree) -> None:
+    def __init__(self, run: LiveRun, iteration: LiveIteration, tree: ProcessTree) -> None:
         proxy = run.proxy
         assert proxy
         self._run = run
@@ -145,7 +145,7 @@ class BypassWatch:
         advice = _ADVICE.format(program)
         cause = f"{program} connected straight to {host}, past the proxy"
         run.note_uncounted(self._iteration, f"{cause}; {advice}")
-        if limit := run.room().spend_limit:
+        if limit := run.remaining().spend_limit:
             detail = f"{limit} cannot hold, as {cause}"
             run.stop(Stop(limit, detail, advice, scope=Scope.AGENT), self._iteration)
 

@@ -27,7 +27,7 @@ from fullsend_otel._log import Warnings, log
 from fullsend_otel._run.environment import child_environment
 from fullsend_otel._supervision import tree
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
-from fullsend_otel._supervision.tree import MARK, Tree
+from fullsend_otel._supervision.tree import MARK, ProcessTree
 
 # --------------------------------------------------------------------------------------------------
 # Catches the signals that cancel a run, and wakes the loop that waits for a child.
@@ -82,7 +82,7 @@ class Signals:
 _SCRIPT = 'while read -r line; do child=$line; done; [ -z "$child" ] || exec "$0" -P "$1" $child'
 
 
-class Guard:
+class Watchdog:
     """A process that outlives a SIGKILL of ours, to end the child that was running."""
 
     def __init__(self) -> None:
@@ -245,7 +245,7 @@ class ChildContext:
 
     console: Console
     signals: Signals
-    guard: Guard
+    watchdog: Watchdog
     # Goes into each child's environment, to tell this run's processes from others.
     mark: str = field(default_factory=lambda: os.urandom(8).hex())
 
@@ -304,7 +304,7 @@ class Child:
         # A shell gives the terminal, Ctrl-Z and `fg` to our process group only.
         self._shares_group = _has_terminal()
         mark = context.mark
-        context.guard.watch(mark)
+        context.watchdog.watch(mark)
         read_end, write_end = _large_pipe()
         self._stdout = open(read_end, "rb", buffering=0)  # noqa: SIM115
         stderr: int | None = None
@@ -329,8 +329,8 @@ class Child:
             raise
         finally:
             os.close(write_end)
-        context.guard.watch(mark, self._process.pid)
-        self._tree = Tree(self._process.pid, mark)
+        context.watchdog.watch(mark, self._process.pid)
+        self._tree = ProcessTree(self._process.pid, mark)
         self._stopped = ""
         self._due_signals: list[tuple[float, signal.Signals]] = []
 
@@ -370,7 +370,7 @@ class Child:
         finally:
             if self._stopped or process.poll() is None:
                 self._end_tree()
-            self._context.guard.watch()
+            self._context.watchdog.watch()
             if self._stdin:
                 self._stdin.close()
             self._release(pipes)

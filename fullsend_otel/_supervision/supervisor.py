@@ -33,10 +33,10 @@ from fullsend_otel._supervision.process import (
     Child,
     ChildContext,
     Exit,
-    Guard,
     Recording,
     Replay,
     Signals,
+    Watchdog,
     report_failed_start,
 )
 from fullsend_otel._supervision.work_tree import WorkTree
@@ -53,7 +53,7 @@ class Runner(ABC):
 
     def __init__(self, options: Options, console: Console) -> None:
         self._options = options
-        self._context = ChildContext(console, Signals(), Guard())
+        self._context = ChildContext(console, Signals(), Watchdog())
         # The exit status for a command that is refused or cannot be started, or else 0.
         self._cannot_start = 0
         self._timed_out = False
@@ -65,7 +65,7 @@ class Runner(ABC):
 
     def run(self) -> int:
         """Carry out the run, and return the command's exit status."""
-        with closing(self._context.guard), started(self._options) as self.live_run:
+        with closing(self._context.watchdog), started(self._options) as self.live_run:
             status = self._work()
         state = self.live_run.state
         signal = self._context.signals.received
@@ -337,9 +337,9 @@ class Supervisor(Runner):
         if succeeded:
             did = "gave its result" if ended.stopped == "idle" else "exited 0"
             run.judge(iteration, True, unchecked_how="" if validation else f"the agent {did}")
-        elif dead_end := agent.dead_end(ended):
-            detail = f"a retry cannot help the agent: {dead_end.cause}"
-            run.stop(Stop("error", detail, dead_end.advice))
+        elif permanent_failure := agent.permanent_failure(ended):
+            detail = f"a retry cannot help the agent: {permanent_failure.cause}"
+            run.stop(Stop("error", detail, permanent_failure.advice))
         else:
             stop_if_usage_was_hidden(run, iteration, argv)
             self._stop_if_stuck(unchanged and ended.stopped != "limit")

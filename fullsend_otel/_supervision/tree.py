@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MARK = "FULLSEND_OTEL_TREE"
 
 
-class Tree:
+class ProcessTree:
     """A child and all its descendants, known by parent, process group or an inherited mark.
 
     A `pid` of 0 means that the child's id is not known.
@@ -118,7 +118,7 @@ class Tree:
 
 
 def _end_orphans(mark: str, pid: str = "0") -> None:
-    tree = Tree(int(pid), mark)
+    tree = ProcessTree(int(pid), mark)
     if int(pid):
         tree.remember_descendants()
     tree.end(grace_seconds=1)

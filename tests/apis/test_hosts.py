@@ -1,11 +1,11 @@
-"""Which requests are read, which are free, and which make the cost a floor."""
+"""Which requests are read, which are free, and which make the cost a lower bound."""
 
 import re
 
 import pytest
 from genai_prices.data import providers
 
-from fullsend_otel._apis.registry import PROVIDERS, is_a_providers
+from fullsend_otel._apis.registry import PROVIDERS, is_provider_host
 
 from support.gate import Host, ask, capped, spend
 
@@ -48,7 +48,7 @@ def names(cases):
 
 
 @pytest.mark.parametrize(("url", "body"), PAID, ids=names(PAID))
-def test_a_request_that_cannot_be_priced_is_a_floor_and_is_not_sent_past_the_cap(url, body):
+def test_a_request_that_cannot_be_priced_is_a_lower_bound_and_is_not_sent_past_the_cap(url, body):
     host = Host({"id": "job_1", "usage": {"input_tokens": 0}})
     with capped() as run:
         assert [host.send(url, body).status_code for _ in range(20)] == [200] * 20
@@ -94,4 +94,4 @@ def test_each_provider_in_the_price_list_has_a_host_that_is_read():
     ],
 )
 def test_a_providers_regional_hosts_are_read_and_its_other_services_are_not(host, is_read):
-    assert is_a_providers(host) == is_read
+    assert is_provider_host(host) == is_read

@@ -115,7 +115,7 @@ def test_the_users_own_rates_keep_the_listed_fees():
         ),
     ],
 )
-def test_a_rate_that_the_list_lacks_makes_the_cost_a_floor(reply, lacking, caplog):
+def test_a_rate_that_the_list_lacks_makes_the_cost_a_lower_bound(reply, lacking, caplog):
     reply = json.loads(json.dumps(reply))
     assert recorded(reply).cost_source == "unknown"
     assert f"no price is known for the {lacking}" in caplog.text

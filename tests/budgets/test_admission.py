@@ -108,7 +108,7 @@ def test_a_live_run_renews_its_lease_and_a_killed_one_loses_it(store):
     assert has(spent_usd=1, runs=1)
 
 
-def test_spend_of_unknown_cost_is_shown_as_a_floor(store):
+def test_spend_of_unknown_cost_is_shown_as_a_lower_bound(store):
     define("{name: all, max_cost_usd: 10}")
     spend(1, max_cost_usd=1)
     cli("run", "true")

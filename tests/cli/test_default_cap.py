@@ -149,7 +149,7 @@ def test_what_may_ask_a_model_is_not_passed_through(arguments):
         "opencode --pure attach u",
     ],
 )
-def test_work_for_a_background_service_is_refused_under_a_cap_and_a_floor_without(agent):
+def test_work_for_a_background_service_is_refused_under_a_cap_and_a_lower_bound_without(agent):
     name, *arguments = agent.split()
     argv = "--", stand_in(name, SHOW_PROXY), *arguments
     refused = cli("run", *CAP.split(), *argv)

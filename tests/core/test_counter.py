@@ -6,7 +6,7 @@ import pytest
 
 from fullsend_otel import Run
 from fullsend_otel._config.prices import Prices
-from fullsend_otel._core.counter import Allowance, Claim, Hold, Meter
+from fullsend_otel._core.counter import Allowance, CostEstimate, Hold, UsageCounter
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.usage import (
     HTTP,
@@ -16,14 +16,14 @@ from fullsend_otel._core.usage import (
     Counts,
     DoubtfulTotal,
     Metered,
+    MissingUsage,
     Price,
     Rates,
-    Report,
     Request,
     RunningTotal,
     Sent,
+    SessionTotals,
     Tokens,
-    Unseen,
     Usage,
 )
 
@@ -34,8 +34,8 @@ SPANS, OTHER_SPANS = "spans of a", "spans of b"
 PRICE = Price(Rates(*[1000.0] * 5))
 
 
-def new_meter(**limits):
-    return Meter(lambda model, billing: PRICE if model == "m" else None, Limits(**limits))
+def new_counter(**limits):
+    return UsageCounter(lambda model, billing: PRICE if model == "m" else None, Limits(**limits))
 
 
 def request(usd, id="", **more):
@@ -44,13 +44,13 @@ def request(usd, id="", **more):
 
 def counted(*iterations):
     """Each iteration is a list of (source, event). Returns the meter and the last tally."""
-    meter = new_meter()
+    counter = new_counter()
     for told in iterations:
-        tally = meter.open("m", 0)
+        tally = counter.open("m", 0)
         for source, event in told:
-            meter.add(tally, source, [event], 0)
-        meter.close(tally)
-    return meter, tally
+            counter.add(tally, source, [event], 0)
+        counter.close(tally)
+    return counter, tally
 
 
 def spend(*iterations):
@@ -64,14 +64,16 @@ def test_a_total_covers_only_its_own_sources_events():
 
 
 def test_a_total_too_small_to_include_the_agent_adds_to_it():
-    agent = (OUTPUT, Report(0.5))
+    agent = (OUTPUT, SessionTotals(0.5))
     assert spend([agent, (OUTPUT, RunningTotal(0.1)), (OUTPUT, RunningTotal(0.7))]) == 1.2
     assert spend([agent, (OUTPUT, RunningTotal(0.5))]) == 0.5
 
 
 def test_a_total_that_may_or_may_not_include_the_agent_gives_a_warning():
-    meter = new_meter()
-    (warning,) = meter.add(meter.open("m", 0), OUTPUT, [Report(0.5), RunningTotal(0.9)], 0)
+    counter = new_counter()
+    (warning,) = counter.add(
+        counter.open("m", 0), OUTPUT, [SessionTotals(0.5), RunningTotal(0.9)], 0
+    )
     assert "taken to include" in warning
 
 
@@ -103,7 +105,9 @@ def test_a_call_without_an_id_is_known_on_the_wire_by_its_size():
 
 def test_the_wire_is_the_account_and_the_output_gives_the_reported_cost():
     for reported in (1.5, 9):
-        _, tally = counted([(PROXY, request(2)), (OUTPUT, Report(reported)), (OUTPUT, Unseen())])
+        _, tally = counted(
+            [(PROXY, request(2)), (OUTPUT, SessionTotals(reported)), (OUTPUT, MissingUsage())]
+        )
         assert (tally.usage.spend_usd, tally.usage.reported_usd) == (2, reported)
         assert tally.cost_source == "estimated"
     assert spend([(PROXY, request(2)), (OUTPUT, RunningTotal(9))]) == 2
@@ -124,13 +128,16 @@ def test_a_request_whose_id_the_wire_lacks_is_added_though_the_wire_has_more_tok
 
 
 def test_another_name_for_the_model_adds_nothing():
-    report = Report(9, {"alias": (Tokens(output=2000), 9)})
-    meter, _ = counted([(PROXY, request(2)), (OUTPUT, report)])
-    assert meter.usage.spend_usd == 2
+    report = SessionTotals(9, {"alias": (Tokens(output=2000), 9)})
+    counter, _ = counted([(PROXY, request(2)), (OUTPUT, report)])
+    assert counter.usage.spend_usd == 2
 
 
 def test_the_total_of_an_earlier_conversation_adds_only_where_the_output_is_the_account():
-    total = [(OUTPUT, DoubtfulTotal("")), (OUTPUT, Report(9, {"m": (Tokens(output=9000), 9)}))]
+    total = [
+        (OUTPUT, DoubtfulTotal("")),
+        (OUTPUT, SessionTotals(9, {"m": (Tokens(output=9000), 9)})),
+    ]
     assert spend([(PROXY, request(2)), *total]) == 2
     assert spend([(PROXY, Metered()), *total]) == 0
     assert spend(total) == 9
@@ -150,21 +157,21 @@ def test_a_total_that_grows_while_the_wire_is_idle_counts_up_to_that_total():
 
 @pytest.mark.parametrize(("asked", "total"), [("claude-haiku-4-5", 0.9), ("claude-opus-4-6", 0.15)])
 def test_another_models_tokens_hide_nothing_unless_it_answered_in_its_place(asked, total):
-    meter, tokens = Meter(Prices().find, Limits()), Tokens(output=30_000)
+    counter, tokens = UsageCounter(Prices().find, Limits()), Tokens(output=30_000)
     sent = Sent("chat", "model.test", 443, asked)
-    meter.add(
-        tally := meter.open("", 0), PROXY, [Request("claude-haiku-4-5", tokens, sent=sent)], 0
+    counter.add(
+        tally := counter.open("", 0), PROXY, [Request("claude-haiku-4-5", tokens, sent=sent)], 0
     )
-    meter.add(tally, OUTPUT, [Report(0.75, {"claude-opus-4-6": (tokens, 0.75)})], 0)
-    assert meter.usage.spend_usd == pytest.approx(total)
+    counter.add(tally, OUTPUT, [SessionTotals(0.75, {"claude-opus-4-6": (tokens, 0.75)})], 0)
+    assert counter.usage.spend_usd == pytest.approx(total)
 
 
 def test_a_request_in_flight_is_not_taken_for_one_that_the_wire_missed():
-    meter = new_meter()
-    meter.add(tally := meter.open("m", 0), PROXY, [Metered()], 0)
-    meter.holds.add(Hold())
-    meter.add(tally, OUTPUT, [request(2, "a", provisional=True)], 0)
-    assert meter.usage.spend_usd == 0 and not tally.missed_by_proxy
+    counter = new_counter()
+    counter.add(tally := counter.open("m", 0), PROXY, [Metered()], 0)
+    counter.holds.add(Hold())
+    counter.add(tally, OUTPUT, [request(2, "a", provisional=True)], 0)
+    assert counter.usage.spend_usd == 0 and not tally.missed_by_proxy
 
 
 def test_with_no_dollar_limit_no_price_is_made_up():
@@ -175,10 +182,10 @@ def test_with_no_dollar_limit_no_price_is_made_up():
     assert (tally.usage.spend_usd, tally.cost_source) == (0.01, "reported")
 
 
-def test_unseen_spend_makes_a_floor():
-    _, tally = counted([(PROXY, request(2)), (PROXY, Unseen("it was dropped"))])
+def test_unseen_spend_makes_a_lower_bound():
+    _, tally = counted([(PROXY, request(2)), (PROXY, MissingUsage("it was dropped"))])
     assert tally.cost_source == "unknown"
-    assert tally.unseen == "it was dropped"
+    assert tally.missing_usage == "it was dropped"
 
 
 def test_sources_that_only_watch_tool_calls_do_not_add_up():
@@ -186,57 +193,60 @@ def test_sources_that_only_watch_tool_calls_do_not_add_up():
     assert counted(told)[0].usage.tool_calls == 4
 
 
-def claim(least, most=0, **more):
+def estimate(least, most=0, **more):
     """For a request with no input, whose output costs a dollar for a thousand tokens."""
-    return Claim(Usage(), 0.001, 1, least, most or least, most or least, **more)
+    return CostEstimate(Usage(), 0.001, 1, least, most or least, most or least, **more)
 
 
-def take(meter, claim):
-    output = meter.allow(claim).output
-    meter.holds.add(Hold(claim.usage(output)))
+def take(counter, estimate):
+    output = counter.allow(estimate).output
+    counter.holds.add(Hold(estimate.usage(output)))
     return output
 
 
 def test_holds_wait_for_each_other_and_are_refused_only_by_spend():
-    meter = new_meter(max_cost_usd=1, hard_cap=True)
-    take(meter, claim(600))
-    assert meter.allow(claim(600)) is None
-    meter.holds.clear()
-    meter.add(meter.open("m", 0), PROXY, [request(0.5)], 0)
-    assert meter.room().usd == 0.5
-    assert meter.allow(claim(600)).reason == "max_cost_usd"
-    assert meter.allow(claim(500)) == Allowance(500)
-    assert meter.allow(claim(100, 900)).if_cut.reason == "max_cost_usd"
+    counter = new_counter(max_cost_usd=1, hard_cap=True)
+    take(counter, estimate(600))
+    assert counter.allow(estimate(600)) is None
+    counter.holds.clear()
+    counter.add(counter.open("m", 0), PROXY, [request(0.5)], 0)
+    assert counter.remaining().usd == 0.5
+    assert counter.allow(estimate(600)).reason == "max_cost_usd"
+    assert counter.allow(estimate(500)) == Allowance(500)
+    assert counter.allow(estimate(100, 900)).if_cut.reason == "max_cost_usd"
 
 
 def test_only_a_hard_cap_or_a_shared_budget_refuses_a_request():
-    assert new_meter(max_cost_usd=1, max_tokens=9).allow(claim(5000)) == Allowance(5000)
-    assert new_meter(shared_budget=1).allow(claim(5000)).reason == "shared_budget"
-    assert new_meter(max_tokens=9, hard_cap=True).allow(claim(5000)).reason == "max_tokens"
+    assert new_counter(max_cost_usd=1, max_tokens=9).allow(estimate(5000)) == Allowance(5000)
+    assert new_counter(shared_budget=1).allow(estimate(5000)).reason == "shared_budget"
+    assert new_counter(max_tokens=9, hard_cap=True).allow(estimate(5000)).reason == "max_tokens"
 
 
 def test_requests_with_no_limit_get_shares_and_then_wait():
-    meter = new_meter(max_cost_usd=100, hard_cap=True)
-    open_ended = claim(100, 128_000, least_share=4096, open_ended=True)
-    assert meter.allow(open_ended).if_cut is None
-    assert [take(meter, open_ended) for _ in range(4)] == [50_000, 25_000, 12_500, 10_000]
-    assert meter.allow(open_ended) is None
+    counter = new_counter(max_cost_usd=100, hard_cap=True)
+    open_ended = estimate(100, 128_000, least_share=4096, open_ended=True)
+    assert counter.allow(open_ended).if_cut is None
+    assert [take(counter, open_ended) for _ in range(4)] == [50_000, 25_000, 12_500, 10_000]
+    assert counter.allow(open_ended) is None
 
 
 def test_nobody_waits_for_an_abandoned_request_who_can_do_with_less():
-    meter, greedy = new_meter(max_cost_usd=100, hard_cap=True), claim(100, 60_000, least_share=4096)
-    take(meter, greedy)
-    assert meter.allow(greedy) is None and meter.remaining_usd() == 100
-    next(iter(meter.holds)).abandoned = True
-    assert meter.allow(greedy) == Allowance(20_000) and meter.remaining_usd() == 40
+    counter, greedy = (
+        new_counter(max_cost_usd=100, hard_cap=True),
+        estimate(100, 60_000, least_share=4096),
+    )
+    take(counter, greedy)
+    assert counter.allow(greedy) is None and counter.remaining_usd() == 100
+    next(iter(counter.holds)).abandoned = True
+    assert counter.allow(greedy) == Allowance(20_000) and counter.remaining_usd() == 40
 
 
 def test_what_is_kept_counts_against_the_limits_but_is_no_spend():
-    meter = new_meter(max_cost_usd=1, hard_cap=True)
-    take(meter, claim(750))
-    meter.keep_open_holds()
-    assert meter.usage.spend_usd == 0 and meter.remaining_usd() == 0.25
-    assert "$0.75 is set aside" in meter.allow(claim(300)).detail
+    counter = new_counter(max_cost_usd=1, hard_cap=True)
+    take(counter, estimate(750))
+    counter.leave_holds_unconfirmed()
+    assert counter.usage.spend_usd == 0 and counter.remaining_usd() == 0.25
+    assert "$0.75 is set aside" in counter.allow(estimate(300)).detail
 
 
 def random_sources(rng):
@@ -252,7 +262,9 @@ def random_sources(rng):
                 event = request(usd, f"r{number}", cost_usd=cost, provisional=provisional)
                 sources[name].append(event)
         if rng.random() < 0.2:
-            sources[OUTPUT].append(rng.choice([Report(usd, batches=[""]), RunningTotal(usd)]))
+            sources[OUTPUT].append(
+                rng.choice([SessionTotals(usd, batches=[""]), RunningTotal(usd)])
+            )
         if rng.random() < 0.2:
             sources[RECORD].append(Request(cost_usd=usd))
     return sources
@@ -282,12 +294,12 @@ def test_no_source_lowers_what_another_counted(seed):
     for _ in range(100):
         told = interleaved(rng, random_sources(rng))
         so_far = told[: rng.randint(0, len(told))]
-        meter, tally = counted(so_far)
+        counter, tally = counted(so_far)
         assert sum(share.spend_usd for share in tally.models.values()) == spend(so_far)
         # Beside the wire, a higher price in the output adds nothing.
         for source in {name for name, _ in so_far} - ({OUTPUT} if tally.is_proxied else set()):
             alone = counted([pair for pair in so_far if pair[0] == source])[0]
-            assert meter.usage.spend_usd >= alone.usage.spend_usd - 1e-9
+            assert counter.usage.spend_usd >= alone.usage.spend_usd - 1e-9
 
 
 @pytest.mark.parametrize(

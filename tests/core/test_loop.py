@@ -4,32 +4,32 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fullsend_otel._core.counter import Meter
-from fullsend_otel._core.limits import Limits, Room
+from fullsend_otel._core.counter import UsageCounter
+from fullsend_otel._core.limits import Limits, Remaining
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.state import RunStart, RunState
-from fullsend_otel._core.stop import Order, Rank, Scope, Stop, refusal
+from fullsend_otel._core.stop import Rank, Scope, Stop, StopRequest, refusal
 from fullsend_otel._core.usage import RECORD, Request, Usage
 
-BY_ANN = Order("ann", datetime.now(UTC), "a typo in the task").stop
+BY_ANN = StopRequest("ann", datetime.now(UTC), "a typo in the task").stop
 
 
 class Driver:
     def __init__(self, **limits):
         start = RunStart("run", "test", 0, limits=Limits(**limits))
-        self.meter = Meter(lambda model, billing: None, start.limits)
-        self.loop = Loop(start, RunState(), self.meter)
+        self.counter = UsageCounter(lambda model, billing: None, start.limits)
+        self.loop = Loop(start, RunState(), self.counter)
 
     def begin(self, usd=0):
-        self.iteration, self.tally = self.loop.begin("span", 1), self.meter.open("", 1)
-        self.meter.add(self.tally, RECORD, [Request(cost_usd=usd)], 1)
+        self.iteration, self.tally = self.loop.begin("span", 1), self.counter.open("", 1)
+        self.counter.add(self.tally, RECORD, [Request(cost_usd=usd)], 1)
         self.iteration.usage, self.iteration.cost_source = self.tally.usage, "reported"
         return self
 
     def end(self, verified=False, timed_out=False):
         self.loop.judge(self.iteration, verified)
         self.loop.end(self.iteration, timed_out, 2)
-        self.meter.close(self.tally)
+        self.counter.close(self.tally)
         return self.loop
 
     def finish(self, limit=""):
@@ -69,7 +69,7 @@ def test_over_budget_needs_an_iteration_that_was_due(tries, timed_out, reason, o
     loop = Driver(max_cost_usd=1, max_iterations=tries).begin(1).end(timed_out=timed_out)
     assert loop.begin("span", 2).reason == reason and loop.barred
     assert loop.state.over_budget == over_budget
-    assert ("retry_suppressed" in [each.name for each in loop.news]) == over_budget
+    assert ("retry_suppressed" in [each.name for each in loop.events]) == over_budget
 
 
 def test_a_refused_iteration_cannot_be_verified_while_it_is_open():
@@ -82,15 +82,15 @@ def test_a_refused_iteration_cannot_be_verified_while_it_is_open():
 
 def test_unconfirmed_money_bars_an_iteration_and_is_named():
     loop = (run := Driver(max_cost_usd=1, hard_cap=True)).begin(0.25).end()
-    run.meter.keep(Usage(estimated_usd=0.75))
+    run.counter.add_unconfirmed(Usage(estimated_usd=0.75))
     assert loop.begin("span", 2).reason == "max_cost_usd"
-    assert "$0.75 is set aside" in loop.news[-1].text
+    assert "$0.75 is set aside" in loop.events[-1].text
     assert run.finish().unconfirmed_usd == 0.75
 
 
 def test_an_outer_run_with_nothing_left_bars_an_iteration():
     run = Driver()
-    run.meter.outer_room = Room(reached="max_turns")
+    run.counter.outer_remaining = Remaining(reached="max_turns")
     assert run.loop.begin("span", 1).detail == "the outer run has nothing left of max_turns"
 
 
@@ -115,7 +115,7 @@ def test_the_stored_flags_follow_from_a_stops_scope(scope, flags, refuses_all):
     run = Driver(max_cost_usd=1, hard_cap=True).begin()
     run.loop.stop(Stop("max_cost_usd", scope=scope), run.iteration)
     assert (run.iteration.wrapped_up, run.iteration.refused, run.loop.state.refused_by) == flags
-    assert bool(run.loop.room().reached) == refuses_all
+    assert bool(run.loop.remaining().reached) == refuses_all
     assert run.end().begin("span", 2).reason == "max_cost_usd"
 
 

@@ -168,7 +168,7 @@ def test_a_chat_stream_is_asked_for_usage_that_its_client_never_sees():
     assert run.result.spend_usd == pytest.approx(0.008)
 
 
-def test_a_dropped_stream_is_a_floor_and_an_error_is_free():
+def test_a_dropped_stream_is_a_lower_bound_and_an_error_is_free():
     with capped() as run:
         admitted(failed := opened(ask()))
         answer(failed, [], {}, status=529)
@@ -191,7 +191,7 @@ def test_a_long_compressed_reply_is_read_by_its_end(encoding):
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "unheard-of"])
-def test_a_reply_that_cannot_be_decompressed_is_relayed_and_is_a_floor(encoding):
+def test_a_reply_that_cannot_be_decompressed_is_relayed_and_is_a_lower_bound(encoding):
     with capped() as run:
         admitted(exchange := opened(ask("x" * 50_000)))
         assert answer(exchange, [b"not ", b"gzip"], {"content-encoding": encoding}) == b"not gzip"

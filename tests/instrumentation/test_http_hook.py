@@ -192,7 +192,7 @@ def test_an_async_stream_that_is_not_read_yet_does_not_block_either(url):
     assert asyncio.run(work()).spend_usd == pytest.approx(billed())
 
 
-def test_a_stream_that_is_dropped_makes_the_cost_a_floor(url):
+def test_a_stream_that_is_dropped_makes_the_cost_a_lower_bound(url):
     with Run("test", **CAP) as run, run.iteration(), httpx.Client() as client:
         client.send(client.build_request("POST", url, json=STREAM), stream=True)
         gc.collect()

@@ -1,4 +1,4 @@
-"""Model traffic that the HTTP hook cannot count makes the run's cost a floor."""
+"""Model traffic that the HTTP hook cannot count makes the run's cost a lower bound."""
 
 import asyncio
 import http.client

@@ -65,7 +65,7 @@ def test_all_that_an_inner_run_uses_counts(nested):
 
 
 @pytest.mark.parametrize("body", ["pass", "iteration.record(model='acme-1', input_tokens=9)"])
-def test_a_floor_inside_is_a_floor_outside(nested, body):
+def test_a_lower_bound_inside_is_a_floor_outside(nested, body):
     with Run("outer") as outer, outer.iteration() as iteration:
         iteration.record(cost_usd=1)
         nested(iteration, body)
@@ -187,7 +187,7 @@ def test_a_total_that_the_agent_prints_includes_its_inner_run_if_it_can(printed,
     assert ("taken to include" in done.stderr) == (printed == 3)
 
 
-def test_an_inner_process_that_dies_in_silence_makes_a_floor():
+def test_an_inner_process_that_dies_in_silence_makes_a_lower_bound():
     with Run("outer") as outer, outer.iteration() as iteration:
         iteration.record(cost_usd=1)
         subprocess.run(program("os._exit(1)"), env=os.environ | iteration.env)
@@ -336,11 +336,11 @@ def test_a_signal_handler_that_raises_does_not_free_the_inner_run():
 def test_nobody_can_win_back_what_others_spent():
     agent = python("""
         from fullsend_otel._core.usage import Usage
-        from fullsend_otel._nesting.ipc import inherited_terms
+        from fullsend_otel._nesting.ipc import inherited_info
         from fullsend_otel._nesting.protocol import InnerTotal
         from fullsend_otel._nesting.ipc import RemoteParent
         cost(1)
-        RemoteParent(inherited_terms().address).report(InnerTotal({"m": Usage(reported_usd=-1.0)}))
+        RemoteParent(inherited_info().address).report(InnerTotal({"m": Usage(reported_usd=-1.0)}))
     """)
     assert "ParentGone" in cli("run", "--", *agent).stderr
     assert metrics()["spend_usd"] == 1

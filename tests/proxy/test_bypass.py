@@ -53,7 +53,7 @@ def test_a_tool_that_has_left_the_agents_session_is_seen_and_stopped():
 
 
 @pytest.mark.parametrize("flags", [(), (*CAP, "--soft-cap")])
-def test_with_no_hard_limit_it_goes_on_as_a_floor(flags):
+def test_with_no_hard_limit_it_goes_on_as_a_lower_bound(flags):
     done = run(*flags, "--", *python(DIRECT + "proxied(); direct(5)"))
     assert done.returncode == 0
     assert billed() == pytest.approx(0.6, abs=0.001)

@@ -175,7 +175,7 @@ def test_a_long_new_prompt_is_counted_by_the_provider(model):
     assert [entry["kind"] for entry in server_log()] == ["count", "model"]
 
 
-def test_bytes_are_relayed_as_they_come_and_a_hang_up_is_a_floor(model):
+def test_bytes_are_relayed_as_they_come_and_a_hang_up_is_a_lower_bound(model):
     with model({**DIME, "cut": "hang"}) as url, proxied(max_cost_usd=1) as (run, session):
         with session.post(f"{url}/v1/messages", json=ASK | {"stream": True}, stream=True) as reply:
             assert b"message_start" in next(reply.iter_content(None))
@@ -262,7 +262,9 @@ def test_under_a_cap_a_websocket_reaches_other_hosts_but_no_model_host(caplog):
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_cost_usd": 1, "hard_cap": False}])
-def test_with_no_hard_limit_a_websocket_passes_as_a_floor_unless_it_can_fall_back(limits, caplog):
+def test_with_no_hard_limit_a_websocket_passes_as_a_lower_bound_unless_it_can_fall_back(
+    limits, caplog
+):
     with (
         websocket_server() as port,
         proxied(proxy_hosts=[f"model.test:{port}"], **limits) as (run, session),
@@ -276,7 +278,7 @@ def test_with_no_hard_limit_a_websocket_passes_as_a_floor_unless_it_can_fall_bac
     assert run.result.cost_source == "unknown"
 
 
-def test_with_no_hard_limit_a_client_that_refuses_our_ca_gets_through_as_a_floor(model):
+def test_with_no_hard_limit_a_client_that_refuses_our_ca_gets_through_as_a_lower_bound(model):
     with model() as url, proxied() as (run, session):
 
         def gets_through():
@@ -287,7 +289,7 @@ def test_with_no_hard_limit_a_client_that_refuses_our_ca_gets_through_as_a_floor
     assert run.result.cost_source == "unknown"
 
 
-def test_with_no_hard_limit_a_request_that_cannot_be_read_is_sent_as_a_floor():
+def test_with_no_hard_limit_a_request_that_cannot_be_read_is_sent_as_a_lower_bound():
     with echo_server() as port, proxied(proxy_hosts=[f"model.test:{port}"]) as (run, session):
         assert session.post(f"http://model.test:{port}/v1/messages", data="{").json()["body"] == "{"
     assert run.result.cost_source == "unknown"
@@ -338,7 +340,7 @@ def test_the_upstreams_certificate_is_verified(model, monkeypatch, caplog):
     assert not server_log()
 
 
-def test_with_no_hard_limit_a_host_that_only_its_client_trusts_is_a_floor(model, monkeypatch):
+def test_with_no_hard_limit_a_host_that_only_its_client_trusts_is_a_lower_bound(model, monkeypatch):
     with model() as url:
         monkeypatch.delenv("SSL_CERT_FILE")
         with proxied() as (run, session):
@@ -374,7 +376,7 @@ def test_a_closed_port_is_a_connection_error(url, monkeypatch):
 
 
 @pytest.mark.parametrize("secure", [True, False], ids=["tls", "plain"])
-def test_grpc_is_tunnelled_unread_and_makes_the_cost_a_floor(secure):
+def test_grpc_is_tunnelled_unread_and_makes_the_cost_a_lower_bound(secure):
     authority = trustme.CA()
     authority.cert_pem.write_to_path("ca.pem")
     issued = authority.issue_cert("model.test")

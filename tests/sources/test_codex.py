@@ -173,7 +173,7 @@ def test_subagents_and_their_subagents_are_followed():
     ],
     ids=["a subagent with no file", "a request in flight"],
 )
-def test_a_sign_of_missed_spend_makes_a_floor(entries, printed, items, caplog):
+def test_a_sign_of_missed_spend_makes_a_lower_bound(entries, printed, items, caplog):
     result = turn({"thread-1": entries}, printed, *items)
     assert result.spend_usd == 0.5
     assert result.cost_source == "unknown"

@@ -171,7 +171,7 @@ def test_fields_of_any_type_break_nothing():
         ("gemini/success.jsonl", "gemini/success.jsonl", "estimated"),
     ],
 )
-def test_a_start_that_gave_no_usage_makes_the_cost_a_floor(first, second, source, caplog):
+def test_a_start_that_gave_no_usage_makes_the_cost_a_lower_bound(first, second, source, caplog):
     outputs = ((RECORDINGS / file).read_text() for file in (first, second))
     result = read(*outputs, model="gpt-5.5", max_cost_usd=9)
     assert result.cost_source == source
@@ -266,7 +266,7 @@ def test_two_pi_agents_may_share_one_output(other, seed):
 
 
 @pytest.mark.parametrize(("usage", "source"), [(None, "unknown"), (pi_usage(0.3), "reported")])
-def test_a_subagent_of_pi_makes_a_floor_unless_its_tool_gives_its_usage(usage, source):
+def test_a_subagent_of_pi_makes_a_lower_bound_unless_its_tool_gives_its_usage(usage, source):
     call = {"toolCallId": "1", "toolName": "subagent"}
     answer = {"role": "toolResult", "timestamp": 1, "usage": usage, **call}
     events = [{"type": "tool_execution_start", **call}, {"type": "message_end", "message": answer}]
@@ -301,7 +301,7 @@ def test_an_error_of_opencode_stands_until_another_session_succeeds(after, sessi
         ("pi/sigkill.jsonl", None),
     ],
 )
-def test_a_timeout_with_a_sign_of_missed_spend_shows_a_floor_and_one_warning(file, lines):
+def test_a_timeout_with_a_sign_of_missed_spend_shows_a_lower_bound_and_one_warning(file, lines):
     Path("output").write_text("\n".join(recorded(file)[:lines]) + "\n")
     done = cli("run", "-q", "--timeout-minutes", 0.03, "sh", "-c", "cat output; exec sleep 100")
     assert metrics()["cost_source"] == "unknown"

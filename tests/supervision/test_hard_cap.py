@@ -110,7 +110,7 @@ def test_a_soft_cap_counts_estimates_too():
     assert (found["iterations"], found["total_cost_usd"], found["over_budget"]) == (1, 0, True)
 
 
-def test_tokens_with_no_price_that_go_round_the_proxy_are_a_floor_and_named():
+def test_tokens_with_no_price_that_go_round_the_proxy_are_a_lower_bound_and_named():
     done = cli("run", "--max-cost-usd", 1, "cat", RECORDINGS / "pi/unpriced_model.jsonl")
     assert "my-local-model has no known price" in done.stderr
     assert metrics()["cost_source"] == "unknown"

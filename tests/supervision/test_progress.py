@@ -33,7 +33,7 @@ def test_each_line_has_the_spend_so_far():
     assert lines[-3] == "[$0.0539] says: It is a tiny demo repo."
 
 
-def test_spend_that_lacks_output_tokens_is_shown_as_a_floor():
+def test_spend_that_lacks_output_tokens_is_shown_as_a_lower_bound():
     *steps, ending = progress(RECORDINGS / "claude/budget_exceeded.jsonl")
     assert steps and all(step.startswith("[at least $") for step in steps)
     assert re.fullmatch(r"\[\$[\d.]+\] error: Reached maximum budget \(\$[\d.]+\)", ending)

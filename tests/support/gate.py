@@ -10,7 +10,7 @@ from fullsend_otel import Run, instrument_http
 from fullsend_otel._core.usage import HTTP, RECORD, Request
 from fullsend_otel._gate.commands import Count, Failed, Head, Read, Relay
 from fullsend_otel._run.context import here
-from fullsend_otel._run.run_limiter import RunAccount
+from fullsend_otel._run.run_limiter import RunLimiter
 
 from support import mock_model_server as mock
 
@@ -32,9 +32,9 @@ def spend(usd):
 
 
 def opened(body, url=MESSAGES, headers=()):
-    place, raw = here(), body if isinstance(body, bytes) else json.dumps(body).encode()
-    account = RunAccount(place.run, place.iteration, HTTP)
-    return place.run.gate.open_for_hook(account, url, dict(headers), raw)
+    inside, raw = here(), body if isinstance(body, bytes) else json.dumps(body).encode()
+    limiter = RunLimiter(inside.run, inside.iteration, HTTP)
+    return inside.run.gate.open_for_hook(limiter, url, dict(headers), raw)
 
 
 def admitted(exchange):

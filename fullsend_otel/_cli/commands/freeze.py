@@ -11,7 +11,7 @@ from fullsend_otel._cli import budget_store
 from fullsend_otel._cli.messages import require_a_person
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.shared_budget import Account
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._log import log
 
 
@@ -21,7 +21,9 @@ from fullsend_otel._log import log
 @click.option("--lift", is_flag=True, help="End the freeze.")
 @budget_store.signed_reason
 @budget_store.budgets_file()
-def command(name: str, pairs: tuple[str, ...], lift: bool, order: Order, path: Path) -> None:
+def command(
+    name: str, pairs: tuple[str, ...], lift: bool, stop_request: StopRequest, path: Path
+) -> None:
     """Stop the runs of a shared budget, and refuse new ones until --lift.
 
     For one account, give a KEY=VALUE for each key in the budget's `per`, as in
@@ -35,14 +37,14 @@ def command(name: str, pairs: tuple[str, ...], lift: bool, order: Order, path: P
     with budget_store.open_budgets(path) as shared:
         require_a_person("freeze")
         budget = budget_store.named_budget(shared, name)
-        now = order.given_at.timestamp()
+        now = stop_request.given_at.timestamp()
         scope = budget_store.scope_of(budget, pairs) if pairs else {}
         frozen = str(Account.of(budget, scope, now))
         had_freeze = False
         if lift:
-            had_freeze = shared.lift(budget, scope, order)
+            had_freeze = shared.lift(budget, scope, stop_request)
         else:
-            shared.freeze(budget, scope, replace(order, frozen=frozen))
+            shared.freeze(budget, scope, replace(stop_request, frozen=frozen))
         balances = [
             each
             for each in shared.balances(now)

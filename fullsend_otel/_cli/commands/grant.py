@@ -10,7 +10,7 @@ from fullsend_otel._cli import budget_store, flags
 from fullsend_otel._cli.messages import require_a_person
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.shared_budget import MAX_USD, Account, Grant, nanos
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._log import log
 
 
@@ -22,7 +22,12 @@ from fullsend_otel._log import log
 @budget_store.signed_reason
 @budget_store.budgets_file()
 def command(
-    name: str, pairs: tuple[str, ...], usd: float | None, runs: int | None, order: Order, path: Path
+    name: str,
+    pairs: tuple[str, ...],
+    usd: float | None,
+    runs: int | None,
+    order: StopRequest,
+    path: Path,
 ) -> None:
     """Raise one account of a shared budget until its window ends.
 

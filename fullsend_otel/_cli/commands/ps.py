@@ -13,7 +13,7 @@ from fullsend_otel._cli.messages import log_to
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import log
 from fullsend_otel._reports import words
-from fullsend_otel._stores.run_record import Metrics, timestamp
+from fullsend_otel._stores.run_record import RunRecord, timestamp
 
 _COPIED_FIELDS = (
     "run_id",
@@ -58,17 +58,17 @@ def command(path: Path | None, form: str) -> None:
         log.info("no run is going on" + ("" if path else " here; --budgets shows the whole fleet"))
 
 
-def _cap(run: Metrics) -> float | None:
+def _cap(run: RunRecord) -> float | None:
     """Return the lower of the run's own cap and its reservation, or None if it has neither."""
     return min(filter(None, (run.max_cost_usd, run.reserved_usd)), default=None)
 
 
-def _fields(run: Metrics) -> dict[str, Any]:
+def _fields(run: RunRecord) -> dict[str, Any]:
     fields = {name: getattr(run, name) for name in _COPIED_FIELDS}
     return fields | {"max_cost_usd": _cap(run), "started_at": timestamp(run.started_at)}
 
 
-def _cells(run: Metrics) -> list[str]:
+def _cells(run: RunRecord) -> list[str]:
     agent = run.agent
     if run.outer_run_id:
         agent += f" (inside {run.outer_run_id})"

@@ -19,7 +19,7 @@ from fullsend_otel._cli.resuming import Resumption, leave_resumable
 from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
-from fullsend_otel._nesting.ipc import inherited_terms
+from fullsend_otel._nesting.ipc import inherited_info
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options, read_options
 from fullsend_otel._sources import RUNTIMES
@@ -251,7 +251,7 @@ def _choose_proxy(
     options: Options, agent: Agent, wants_proxy: bool | None, hosts: Sequence[str]
 ) -> None:
     """Give the run a proxy, unless its spend is to be counted from the agent's output alone."""
-    outer_run = inherited_terms()
+    outer_run = inherited_info()
     is_limited_outside = bool(outer_run and outer_run.has_hard_limit)
     if mode := agent.background_mode:
         if options.limits_spend or is_limited_outside:

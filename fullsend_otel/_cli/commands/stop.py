@@ -13,11 +13,11 @@ import msgspec
 from fullsend_otel._cli import budget_store, flags, live
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, require_a_person
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.stop import Order
+from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import spend_text
 from fullsend_otel._log import log
 from fullsend_otel._stores.files import post_to_inbox
-from fullsend_otel._stores.run_record import Metrics
+from fullsend_otel._stores.run_record import RunRecord
 
 _ANSWER_TIMEOUT_SECONDS = 15
 
@@ -28,7 +28,7 @@ _ANSWER_TIMEOUT_SECONDS = 15
 @budget_store.signed_reason
 @budget_store.budgets_file(required=False)
 def command(
-    names: tuple[str, ...], labels: dict[str, str], order: Order, path: Path | None
+    names: tuple[str, ...], labels: dict[str, str], stop_request: StopRequest, path: Path | None
 ) -> None:
     """Stop the runs that are named, and those that have all the labels.
 
@@ -46,15 +46,15 @@ def command(
             raise ConfigError("give a run's id or --label; fullsend-otel ps lists the runs")
     with budget_store.open_budgets(path) if path else nullcontext() as shared:
 
-        def running() -> list[Metrics]:
+        def running() -> list[RunRecord]:
             return live.with_those_here(shared.live_runs() if shared else [])
 
         chosen, missed = _choose(running(), names, labels)
         for run, run_dir in live.on_this_machine():
             if run.run_id in chosen:
-                _post(run_dir, order)
+                _post(run_dir, stop_request)
         if shared and chosen:
-            shared.stop(list(chosen), order)
+            shared.stop(list(chosen), stop_request)
         silent = _wait_for_answers(set(chosen), running)
     for run in chosen.values():
         if run.run_id in silent:
@@ -68,8 +68,8 @@ def command(
 
 
 def _choose(
-    runs: Sequence[Metrics], names: Sequence[str], labels: Mapping[str, str]
-) -> tuple[dict[str, Metrics], list[str]]:
+    runs: Sequence[RunRecord], names: Sequence[str], labels: Mapping[str, str]
+) -> tuple[dict[str, RunRecord], list[str]]:
     """Return the chosen runs by id, and a message for each selector that chose no run."""
     chosen, missed = [], []
     for name in names:
@@ -86,20 +86,20 @@ def _choose(
     return {run.run_id: run for run in chosen}, missed
 
 
-def _has_labels(run: Metrics, labels: Mapping[str, str]) -> bool:
+def _has_labels(run: RunRecord, labels: Mapping[str, str]) -> bool:
     own = {"agent": run.agent, "work_item": run.work_item_id} | run.labels
     return labels.items() <= own.items()
 
 
-def _post(run_dir: Path, order: Order) -> None:
+def _post(run_dir: Path, stop_request: StopRequest) -> None:
     """Leave the stop request in the inbox of a run on this machine."""
     try:
-        post_to_inbox(run_dir, {"stop": msgspec.to_builtins(order)})
+        post_to_inbox(run_dir, {"stop": msgspec.to_builtins(stop_request)})
     except OSError as error:
         log.warning(f"cannot write to {run_dir}: {error.strerror}")
 
 
-def _wait_for_answers(run_ids: set[str], running: Callable[[], list[Metrics]]) -> set[str]:
+def _wait_for_answers(run_ids: set[str], running: Callable[[], list[RunRecord]]) -> set[str]:
     """Wait for the runs to end or to say that they are stopping, and return those that do not."""
     deadline = time.monotonic() + _ANSWER_TIMEOUT_SECONDS
     while run_ids and time.monotonic() < deadline:

@@ -21,7 +21,7 @@ from fullsend_otel._reports.explanation import Explanation, Step, kinds, steps_o
 from fullsend_otel._reports.loading import trace_of
 from fullsend_otel._reports.summary import ListedRun, Summary
 from fullsend_otel._stores.run_directory import RunDirectory
-from fullsend_otel._stores.run_record import RUNNING, Metrics, concerns, model_rows
+from fullsend_otel._stores.run_record import RUNNING, RunRecord, concerns, model_rows
 from fullsend_otel._telemetry.spans import Trace
 
 _MOST_STEPS, _MOST_CONTEXT_BARS = 500, 200
@@ -72,7 +72,7 @@ def _runs_as_json(runs: Iterable[ListedRun], steps_with_calls: int) -> Iterator[
         separator = ",\n"
 
 
-def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
+def _row(run: RunRecord, steps: list[Step], all_steps: int) -> tuple[object, ...]:
     """Return a run's data for the page, in the order in which `readRun` in runs.js names it."""
     ended = run.ended_at
     if not ended and run.outcome == RUNNING:
@@ -98,7 +98,7 @@ def _row(run: Metrics, steps: list[Step], all_steps: int) -> tuple[object, ...]:
     )
 
 
-def _why(run: Metrics, trace: Trace, is_whole: bool) -> tuple[object, ...]:
+def _why(run: RunRecord, trace: Trace, is_whole: bool) -> tuple[object, ...]:
     """Return a run's causes, its kinds of token, what was not shown, and its context's bars."""
     if not trace.spans:
         return (), kinds(run.usd_by_token_kind, run.spend_usd), (), ()
