@@ -48,7 +48,7 @@ def _signed(ctx: click.Context, param: click.Parameter, reason: str) -> StopRequ
 
 signed_reason = click.option(
     "--reason",
-    "order",
+    "signed",
     metavar="TEXT",
     required=True,
     callback=_signed,

@@ -103,6 +103,7 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
     # The spend beyond what was reported. It is negative where a price overrules a higher cost.
     estimated_usd: float = 0.0
     unpriced_tokens: int = 0
+    # Only those that used tokens.
     requests: int = 0
     turns: int = 0
     tool_calls: int = 0

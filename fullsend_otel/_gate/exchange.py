@@ -116,7 +116,7 @@ class Settlement(NamedTuple):
     with_fees: Usage | None = None
 
 
-class Settler:
+class UsageReader:
     """Turns one request's reply, or its failure, into usage events."""
 
     def __init__(
@@ -133,7 +133,7 @@ class Settler:
         self._request = request
         self._worst = worst
 
-    def settle(self, reply: Reply, start_ns: int) -> Settlement:
+    def of_reply(self, reply: Reply, start_ns: int) -> Settlement:
         """Return what to book for a reply, and remember what it teaches about later requests.
 
         A reply that gave no final usage is booked at a lower bound.
@@ -256,7 +256,7 @@ _Steps = Generator[Command, Any, _Result]
 
 
 class Exchange:
-    """Says what to do with one request, a command at a time. `_steps` is the whole story.
+    """Says what to do with one request, a command at a time. `_steps` has them all.
 
     A driver calls `advance` with the result of each command. The usage is booked when the commands
     end, or sooner by `close`. Its methods may be called from any thread.
@@ -281,7 +281,7 @@ class Exchange:
         self._conversations = memory.conversations
         self._worst = WorstCase(limiter, memory, request)
         self._editor = Editor(memory, request)
-        self._settler = Settler(limiter, memory, api, request, self._worst)
+        self._usage = UsageReader(limiter, memory, api, request, self._worst)
         self._last = LastRequest(limiter, memory.conversations, request, self._worst)
 
         self._lock = threading.RLock()
@@ -388,12 +388,12 @@ class Exchange:
     def settle_later(self, reply: Reply | None) -> None:
         """Settle a background request by its fetched reply, or by none at the run's end."""
         if reply and not reply.complete:  # it has failed
-            self._limiter.end(self._hold, [])
+            self._limiter.settle(self._hold, [])
         elif reply:
-            settled = self._settler.settle(reply, self._start_ns)
-            self._limiter.end(self._hold, settled.events, settled.with_fees)
+            settled = self._usage.of_reply(reply, self._start_ns)
+            self._limiter.settle(self._hold, settled.events, settled.with_fees)
         else:
-            self._limiter.end(None, [NO_USAGE_CAME])
+            self._limiter.settle(None, [NO_USAGE_CAME])
 
     # The steps
 
@@ -511,7 +511,7 @@ class Exchange:
         hold, self._hold = self._hold, None
         self._status, self._sent, self._edits = 0, False, {}
         if not self._closed:
-            self._limiter.end(hold, [])
+            self._limiter.settle(hold, [])
 
     # The reply
 
@@ -580,7 +580,7 @@ class Exchange:
         if not (hold := self._hold):
             return
         if error := self._free_failure(reply):
-            self._limiter.end(hold, [self._settler.failure(error, self._start_ns)])
+            self._limiter.settle(hold, [self._usage.failure(error, self._start_ns)])
             return
         # If the reply cannot be made sense of, the whole hold is unconfirmed.
         events: list[UsageEvent] = [NO_USAGE_CAME]
@@ -589,7 +589,7 @@ class Exchange:
             if reply.unfinished and reply.id and self.request.json.get("background"):
                 self.unfinished_id, events = reply.id, []
             elif self._reader:
-                events, is_final, with_fees = self._settler.settle(reply, self._start_ns)
+                events, is_final, with_fees = self._usage.of_reply(reply, self._start_ns)
                 if is_final and isinstance(first := events[0], Request):
                     self._last.answered(reply, first.tokens)
                 most = with_fees if is_final else self._most_so_far(reply)
@@ -599,9 +599,9 @@ class Exchange:
                     events += self._after_a_cut()
             else:
                 most = self._most_so_far(reply)
-                events.append(self._settler.failure("no_reply", self._start_ns))
+                events.append(self._usage.failure("no_reply", self._start_ns))
         finally:
-            self._limiter.end(hold, events, most)
+            self._limiter.settle(hold, events, most)
 
     def _free_failure(self, reply: Reply) -> str:
         """Name the error of a request that is known to have cost nothing, if this is one."""

@@ -49,12 +49,12 @@ class Limiter(Protocol):
     def use_ticket(self, body: bytes) -> bool:
         """Return whether the HTTP hook or an inner run has admitted this body. It passes once."""
 
-    def end(
+    def settle(
         self, hold: Hold | None, events: Sequence[UsageEvent], most: Usage | None = None
     ) -> None:
         """Settle a hold, or with no usage release it. What `most` has beyond that is unconfirmed.
 
-        Such a hold may be ended once more, which takes the place of what was unconfirmed.
+        Such a hold may be settled once more, which takes the place of what was unconfirmed.
         """
 
     def stop(self, stop: Stop) -> None:

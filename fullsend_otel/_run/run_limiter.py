@@ -31,6 +31,11 @@ class RunLimiter(Limiter):
         self._source = source
         self._changes_seen = 0
 
+    @classmethod
+    def for_proxy(cls, run: LiveRun) -> RunLimiter:
+        """Make the view for a request through the proxy, which counts toward the open iteration."""
+        return cls(run, run.current, PROXY)
+
     def price(self, model: str, billing: Billing) -> Price | None:
         return self._run.options.prices.find(model, billing)
 
@@ -58,7 +63,7 @@ class RunLimiter(Limiter):
     def use_ticket(self, body: bytes) -> bool:
         return self._run.use_ticket(partial(_digest, body))
 
-    def end(
+    def settle(
         self, hold: Hold | None, events: Sequence[UsageEvent], most: Usage | None = None
     ) -> None:
         self._run.settle(hold, self._iteration, events, self._source, most)
@@ -71,7 +76,7 @@ class RunLimiter(Limiter):
 
     def mark_metered(self) -> None:
         if not (self._iteration and self._source in self._iteration.tally.metered_by):
-            self.end(None, [Metered()])
+            self.settle(None, [Metered()])
 
     def note_session(self, headers: Mapping[str, str]) -> None:
         if self._iteration and not self._iteration.session_on_the_wire:

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,6 @@ from fullsend_otel._config import ci
 from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
-from fullsend_otel._core.usage import PROXY
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._nesting.child import ChildHandler
 from fullsend_otel._nesting.ipc import inherited_info
@@ -132,7 +132,7 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
     if proxy:
         from fullsend_otel._run.run_limiter import RunLimiter
 
-        proxy.serve(run.gate, lambda: RunLimiter(run, run.current, PROXY))
+        proxy.serve(run.gate, partial(RunLimiter.for_proxy, run))
     return run
 
 

@@ -21,7 +21,7 @@ from fullsend_otel._cli import main
 from fullsend_otel._sources import RUNTIMES
 
 from support import RECORDINGS, ROOT, cli, costing, forked_command, run_dirs
-from support.gate import admitted, capped, opened
+from support.gate import admitted, answer, capped, opened
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SUBCOMMANDS = main.list_commands(click.Context(main))
@@ -110,13 +110,17 @@ def test_the_example_runtime_is_recognised_and_priced(monkeypatch):
     assert run.result.spend_usd == 3
 
 
-def test_the_example_model_api_has_its_limit_lowered(monkeypatch):
+def test_the_example_model_api_has_its_limit_lowered_and_its_usage_read(monkeypatch):
     _, source = (code for kind, code in blocks(ROOT / "docs/architecture.md") if kind == "python")
     exec(source, names := {})
     monkeypatch.setattr(registry, "APIS", (names["AcmeChat"](), *registry.APIS))
     ask = {"model": "m", "prompt": "Hello", "options": {"max_new_tokens": 50_000}}
-    with capped(prices={"m": {"input": 0, "output": 100}}):
-        sent = admitted(opened(ask, "https://model.test/acme/chat"))
+    monkeypatch.setattr(registry, "_FORMATS", registry.APIS)
+    reply = {"delta": "Hi", "end_reason": "done", "consumed": {"read": 5, "written": 1000}}
+    with capped(prices={"m": {"input": 0, "output": 100}}) as run:
+        sent = admitted(exchange := opened(ask, "https://model.test/acme/chat"))
+        answer(exchange, [json.dumps(reply).encode()], {})
+    assert (run.result.spend_usd, run.result.cost_source) == (0.1, "estimated")
     assert json.loads(sent.body)["options"] == {"max_new_tokens": 10_000}
 
 

@@ -21,9 +21,7 @@ from fullsend_otel._log import log
 @click.option("--lift", is_flag=True, help="End the freeze.")
 @budget_store.signed_reason
 @budget_store.budgets_file()
-def command(
-    name: str, pairs: tuple[str, ...], lift: bool, stop_request: StopRequest, path: Path
-) -> None:
+def command(name: str, pairs: tuple[str, ...], lift: bool, signed: StopRequest, path: Path) -> None:
     """Stop the runs of a shared budget, and refuse new ones until --lift.
 
     For one account, give a KEY=VALUE for each key in the budget's `per`, as in
@@ -37,14 +35,14 @@ def command(
     with budget_store.open_budgets(path) as shared:
         require_a_person("freeze")
         budget = budget_store.named_budget(shared, name)
-        now = stop_request.given_at.timestamp()
+        now = signed.given_at.timestamp()
         scope = budget_store.scope_of(budget, pairs) if pairs else {}
         frozen = str(Account.of(budget, scope, now))
         had_freeze = False
         if lift:
-            had_freeze = shared.lift(budget, scope, stop_request)
+            had_freeze = shared.lift(budget, scope, signed)
         else:
-            shared.freeze(budget, scope, replace(stop_request, frozen=frozen))
+            shared.freeze(budget, scope, replace(signed, frozen=frozen))
         balances = [
             each
             for each in shared.balances(now)

@@ -26,7 +26,7 @@ def command(
     pairs: tuple[str, ...],
     usd: float | None,
     runs: int | None,
-    order: StopRequest,
+    signed: StopRequest,
     path: Path,
 ) -> None:
     """Raise one account of a shared budget until its window ends.
@@ -41,7 +41,7 @@ def command(
     with budget_store.open_budgets(path) as shared:
         require_a_person("grant")
         budget = budget_store.named_budget(shared, name)
-        now = order.given_at
+        now = signed.given_at
         account = Account.of(budget, budget_store.scope_of(budget, pairs), now.timestamp())
         if not (usd or runs):
             raise ConfigError("give --usd, --runs or both")
@@ -54,9 +54,9 @@ def command(
         grant = Grant(
             nanos=nanos(usd or 0),
             runs=runs or 0,
-            granted_by=order.person,
+            granted_by=signed.person,
             granted_at=now,
-            reason=order.reason,
+            reason=signed.reason,
         )
         balance = shared.grant(account, grant)
     if account.scope and not balance.runs:

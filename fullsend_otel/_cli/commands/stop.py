@@ -28,7 +28,7 @@ _ANSWER_TIMEOUT_SECONDS = 15
 @budget_store.signed_reason
 @budget_store.budgets_file(required=False)
 def command(
-    names: tuple[str, ...], labels: dict[str, str], stop_request: StopRequest, path: Path | None
+    names: tuple[str, ...], labels: dict[str, str], signed: StopRequest, path: Path | None
 ) -> None:
     """Stop the runs that are named, and those that have all the labels.
 
@@ -52,9 +52,9 @@ def command(
         chosen, missed = _choose(running(), names, labels)
         for run, run_dir in live.on_this_machine():
             if run.run_id in chosen:
-                _post(run_dir, stop_request)
+                _post(run_dir, signed)
         if shared and chosen:
-            shared.stop(list(chosen), stop_request)
+            shared.stop(list(chosen), signed)
         silent = _wait_for_answers(set(chosen), running)
     for run in chosen.values():
         if run.run_id in silent:
@@ -91,10 +91,10 @@ def _has_labels(run: RunRecord, labels: Mapping[str, str]) -> bool:
     return labels.items() <= own.items()
 
 
-def _post(run_dir: Path, stop_request: StopRequest) -> None:
+def _post(run_dir: Path, signed: StopRequest) -> None:
     """Leave the stop request in the inbox of a run on this machine."""
     try:
-        post_to_inbox(run_dir, {"stop": msgspec.to_builtins(stop_request)})
+        post_to_inbox(run_dir, {"stop": msgspec.to_builtins(signed)})
     except OSError as error:
         log.warning(f"cannot write to {run_dir}: {error.strerror}")
 
