@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fullsend_otel._log import log
-from fullsend_otel._run.environment import child_environment
+from fullsend_otel._supervision.process import start_cleanup_script
 
 # For the calls that matter, the script asks us what to run. If we have been killed it gets no
 # answer, so no agent starts and no work leaves the sandbox.
@@ -141,15 +141,7 @@ class Sandbox:
 
     def _start_deleter(self) -> subprocess.Popen[bytes]:
         """Start a process that, once its input closes, deletes the sandbox last named there."""
-        return subprocess.Popen(
-            ["/bin/sh", "-c", _DELETE, self._real],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            env=child_environment(),
-            start_new_session=True,
-        )
+        return start_cleanup_script(_DELETE, self._real)
 
 
 def _send_name(deleter: subprocess.Popen[bytes], name: str, last: bool = False) -> None:

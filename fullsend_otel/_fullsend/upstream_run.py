@@ -29,6 +29,7 @@ from fullsend_otel._stores.run_directory import (
     run_id_for,
     walk,
 )
+from fullsend_otel._stores.run_record import TokenUsage
 from fullsend_otel._telemetry.spans import (
     Attributes,
     Span,
@@ -182,8 +183,8 @@ def read_stop(file: BinaryIO) -> StopNote:
     return note
 
 
-class _TokenUsage(Struct, frozen=True):
-    """The run's tokens, by fullsend's names."""
+class _TokenUsage(TokenUsage, frozen=True):
+    """The run's tokens, with the tighter bounds for a file that we did not write."""
 
     input: _Count = 0
     output: _Count = 0
@@ -242,13 +243,7 @@ def read_upstream_metrics(file: BinaryIO) -> Recorded:
     used = metrics.token_usage or _TokenUsage()
     return Recorded(
         cost_usd=metrics.total_cost_usd or 0.0,
-        tokens=Tokens(
-            input=used.input,
-            output=used.output,
-            cache_read=used.cache_read,
-            cache_write=used.cache_creation,
-            reasoning=used.reasoning,
-        ),
+        tokens=used.tokens,
         turns=metrics.num_turns,
         tool_calls=metrics.tool_calls,
         iterations=metrics.iterations,

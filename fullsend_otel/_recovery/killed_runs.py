@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, snapshot
 from fullsend_otel._core.text import spend_text
-from fullsend_otel._core.usage import Tokens, Usage, reconcile
+from fullsend_otel._core.usage import Usage, reconcile
 from fullsend_otel._log import log
 from fullsend_otel._stores.run_directory import (
     JOURNAL,
@@ -153,15 +153,8 @@ def root_line(directory: RunDirectory, trace: Trace) -> bytes:
 
 def _root_span(run: RunRecord, trace: Trace) -> tuple[RunStart, Span]:
     last = next(reversed(trace.named("agent")), None)
-    used = run.token_usage
     usage = Usage(
-        tokens=Tokens(
-            input=used.input,
-            output=used.output,
-            cache_read=used.cache_read,
-            cache_write=used.cache_creation,
-            reasoning=used.reasoning,
-        ),
+        tokens=run.token_usage.tokens,
         reported_usd=run.total_cost_usd,
         estimated_usd=run.spend_usd - run.total_cost_usd,
         # Any unpriced token makes the span's cost source "unknown", as the record's is.

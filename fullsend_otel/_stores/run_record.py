@@ -13,7 +13,7 @@ from fullsend_otel._core import explain
 from fullsend_otel._core.limits import LIMITS, reached
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._core.usage import CostSource, Usage
+from fullsend_otel._core.usage import CostSource, Tokens, Usage
 
 # --------------------------------------------------------------------------------------------------
 # The one record of a run's figures: `metrics.json`, and what reports and the store read.
@@ -100,6 +100,17 @@ class TokenUsage(Struct, frozen=True, gc=False):
     reasoning: _Count = 0
     cache_creation: _Count = 0
     cache_read: _Count = 0
+
+    @property
+    def tokens(self) -> Tokens:
+        """The same counts as `Tokens`."""
+        return Tokens(
+            input=self.input,
+            output=self.output,
+            cache_read=self.cache_read,
+            cache_write=self.cache_creation,
+            reasoning=self.reasoning,
+        )
 
 
 class Share(Struct, frozen=True, gc=False):

@@ -82,21 +82,26 @@ class Signals:
 _SCRIPT = 'while read -r line; do child=$line; done; [ -z "$child" ] || exec "$0" -P "$1" $child'
 
 
+def start_cleanup_script(script: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """Start a shell script that outlives this process, and whose stdin closes when this ends."""
+    return subprocess.Popen(
+        ["/bin/sh", "-c", script, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        env=child_environment(),
+        start_new_session=True,
+    )
+
+
 class Watchdog:
     """A process that outlives a SIGKILL of ours, to end the child that was running."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         try:
-            self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _SCRIPT, sys.executable, tree.__file__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                env=child_environment(),
-                start_new_session=True,
-            )
+            self._process = start_cleanup_script(_SCRIPT, sys.executable, tree.__file__)
         except OSError as error:
             log.warning(
                 f"if this process is killed, the agent will go on: /bin/sh: {error.strerror}"
