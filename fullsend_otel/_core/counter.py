@@ -214,7 +214,7 @@ class UsageCounter:
     def set_hold(self, hold: Hold, most: Usage, tickets: list[str]) -> None:
         """Change the hold that stands for all of an inner run's requests in flight."""
         hold.most, hold.tickets = most, tickets
-        if most is NO_USAGE:
+        if most == NO_USAGE:
             self.holds.discard(hold)
         else:
             self.holds.add(hold)

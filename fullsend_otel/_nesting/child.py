@@ -136,11 +136,9 @@ class ChildHandler:
             stop = _in_our_words(total.stop)
         return ChildUpdate(
             hold=self._hold,
-            held=NO_USAGE if total.held == NO_USAGE else total.held,
+            held=total.held,
             tickets=total.tickets,
-            unconfirmed=NO_USAGE
-            if total.unconfirmed == before.unconfirmed
-            else total.unconfirmed - before.unconfirmed,
+            unconfirmed=total.unconfirmed - before.unconfirmed,
             metering_pids=total.metering_pids,
             events=events,
             stop=stop,

@@ -694,10 +694,8 @@ class LiveRun(ForkAware):
                 self.announce(message)
         if self.current and mailbox.note_was_just_read():
             remaining = self.remaining()
-            limit, levels_up = (
-                remaining.spend_limit,
-                0 if remaining == self._loop.remaining() else 1,
-            )
+            limit = remaining.spend_limit
+            levels_up = 0 if remaining == self._loop.remaining() else 1
             stop = Stop(limit, explain.wrapped_up(limit), scope=Scope.WRAP_UP, levels_up=levels_up)
             self.stop(stop, self.current)
 
