@@ -115,7 +115,7 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return names
 
     def held(self, usage: Usage) -> list[tuple[str, float, float]]:
-        """Return those of `limits` that are checked before each request on the wire.
+        """Return the limits of `usage_by_limit` that are checked before each request on the wire.
 
         With a hard cap that is all of them. Otherwise it is only the shared budget.
         """

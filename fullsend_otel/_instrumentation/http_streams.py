@@ -38,8 +38,8 @@ class _Body:
         self._ready: deque[bytes | Exception] = deque()
         self._ended = self._is_hurried = False
         self._last_used = time.monotonic()
-        # A stream that is dropped unread must not keep its hold. The collector can run inside the
-        # run's own lock, so the booking is left to a thread.
+        # A stream that is dropped unread must not keep its hold. Garbage collection can happen
+        # inside the run's own lock, so the booking is left to a thread.
         self._on_drop = weakref.finalize(self, _close_in_thread, exchange)
         self._on_drop.atexit = False
         exchange.on_wait(partial(_hurry, weakref.ref(self)))
@@ -91,7 +91,7 @@ class SyncStream(_Body):
 
     def close(self) -> None:
         """Close the connection, once the usage of a reply that is about to end has come."""
-        # The collector may call this under the run's lock, which the exchange may be waiting for.
+        # Garbage collection may call this under the run's lock, which the exchange may wait for.
         once_unlocked(self._close)
 
     def _close(self) -> None:
