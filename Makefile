@@ -83,7 +83,7 @@ test-lowest:
 	$(PYTHON) -m venv --clear .tools/lowest
 	sed -nE 's/.*"([a-z0-9-]+)(\[binary\])?>=([0-9.]+)".*/\1==\3/p' pyproject.toml > .tools/lowest/floors
 	.tools/lowest/bin/pip install --quiet --constraint .tools/lowest/floors -e '.[notify,postgres]' \
-		aiohttp grafana-foundation-sdk==0.0.21 hatchling httpx httpx2 inline-snapshot playwright pytest pytest-timeout pytest-xdist trustme
+		aiohttp boto3 grafana-foundation-sdk==0.0.21 hatchling httpx httpx2 inline-snapshot playwright pytest pytest-timeout pytest-xdist trio trustme
 	.tools/lowest/bin/pytest -q -n 3 --ignore tests/instrumentation/test_python_agents.py
 
 test-kills: .venv/.test

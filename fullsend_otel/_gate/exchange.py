@@ -241,7 +241,9 @@ _READ = Read(seconds=1.0)
 _TOP_TOKENS_PER_SECOND = 1000
 _REJECTIONS = (400, 422)
 _MAX_ERROR_BYTES = _MAX_LINE_BYTES = 2**20
-_USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n', re.M)
+_USAGE_CHUNK = re.compile(
+    rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n(\r?\n)?', re.M
+)
 _SPENT = "too little of the budget is left, so it could pass the run's {}"
 _ENDED = "its run has ended"
 _HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"

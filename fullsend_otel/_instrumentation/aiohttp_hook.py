@@ -12,17 +12,22 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 
 from fullsend_otel._core.errors import CUT
-from fullsend_otel._gate.commands import Answer, Count, Cut, Failed, Head, Send
+from fullsend_otel._gate.commands import Answer, Count, Cut, Head, Send
 from fullsend_otel._gate.drive import AsyncDriver
 from fullsend_otel._instrumentation.http_hook import (
-    FRAMING_HEADERS,
     AsyncClient,
+    LeftConnection,
     context_of,
+    request_being_sent,
     response_head,
     start_task,
     through_gate_async,
 )
 from fullsend_otel._instrumentation.unread import note_if_websocket
+
+# A caller that looks only at the status would leave before the usage. So a whole reply is handed
+# over once its body has come, or after this long.
+_WHOLE_REPLY_SECONDS = 0.5
 
 
 async def request(original: Any, *args: Any, **named: Any) -> Any:
@@ -34,74 +39,103 @@ async def request(original: Any, *args: Any, **named: Any) -> Any:
     return await original(*args, **named | {"middlewares": middlewares})
 
 
+async def start(original: Any, connection: Any) -> Any:
+    """Wrap a response's wait for its head, to keep the connection if that wait is given up."""
+    try:
+        return await original(connection)
+    except (TimeoutError, asyncio.CancelledError):
+        sending, protocol = request_being_sent(), connection.protocol
+        if isinstance(sending, _Request) and sending.awaits_whole_reply and protocol.transport:
+            # The pool closes a protocol with no transport, and frees the place.
+            transport, protocol.transport = protocol.transport, None
+            sending.left_connection = _taken_over(transport)
+        raise
+
+
+def _taken_over(transport: asyncio.Transport) -> LeftConnection:
+    reader = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport.set_protocol(protocol)
+    protocol.connection_made(transport)
+
+    async def close() -> None:
+        transport.abort()
+
+    return LeftConnection(partial(reader.read, 2**16), close)
+
+
 async def _gate(decodes: bool, request: Any, handler: Any) -> Any:
     payload, url = request.body, str(request.url)
     note_if_websocket(url, request.headers)
-    known = await payload.as_bytes() if isinstance(payload, aiohttp.BytesPayload) else None
-    if not (inside := context_of(request.method, url, known, payload.size if payload else 0)):
+    known = None
+    if not payload or isinstance(payload, aiohttp.BytesPayload):
+        known = await payload.as_bytes() if payload else b""
+    size = payload.size if payload else 0
+    if not (inside := context_of(request.method, url, request.headers, known, size)):
         return await handler(request)
     content = known or (await payload.as_bytes() if payload else b"")
     headers = {name.lower(): value for name, value in request.headers.items()}
     if request.compress:  # That happens only as it is sent.
         headers.pop("content-encoding", None)
-    client = _Request(request, handler, headers, content, decodes)
+    client = _Request(request, handler, content, decodes)
     return await through_gate_async(inside, url, headers, content, client)
 
 
 class _Request(AsyncClient):
     """One request of a session. If that `decodes`, a reply's body comes decompressed."""
 
-    # The host's last reply, its own body, and whether the request asked for a stream.
+    # The host's last reply, and its own body.
     _response: Any
     _source: Any
-    _streams: bool
 
-    def __init__(
-        self, request: Any, handler: Any, headers: dict[str, str], body: bytes, decodes: bool
-    ) -> None:
+    def __init__(self, request: Any, handler: Any, body: bytes, decodes: bool) -> None:
+        # The request itself is on its way, and asks for no stream.
+        self.awaits_whole_reply = False
         self._request = request
         self._handler = handler
-        self._headers = headers
         self._body = body
         self._decodes = decodes
+        self._streams = self._chunk_has_ended = False
 
     async def send_untouched(self) -> Any:
         return await self._handler(self._request)
 
     async def count(self, command: Count) -> bytes:
-        request = self._request
-        headers = {
-            name: text for name, text in self._headers.items() if name not in FRAMING_HEADERS
-        }
-        with suppress(aiohttp.ClientError, TimeoutError):
-            response = await request.session.post(
-                f"{request.url.origin()}{command.target}",
-                data=command.body,
-                headers=headers,
-                proxy=request.proxy,
-                ssl=request.ssl,
-            )
-            return bytes(await response.read())
+        # The same request is sent, so that it has the same auth, proxy and certificates.
+        request, url = self._request, self._request.url
+        await self._set_body(command.body)
+        request.url = type(url)(f"{url.origin()}{command.target}", encoded=True)
+        try:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                return bytes(await (await self._handler(request)).read())
+        finally:
+            request.url = url
         return b""
 
     async def send(self, command: Send) -> Head:
-        if command.body != self._body:
-            await self._request.update_body(command.body)
-            self._body = command.body
-        self._response = response = await self._handler(self._request)
-        self._source = response.content
+        await self._set_body(command.body)
         self._streams = command.streams
+        self.awaits_whole_reply = not command.streams
+        try:
+            self._response = response = await self._handler(self._request)
+        finally:
+            self.awaits_whole_reply = False
+        self._source = response.content
         headers = {name.lower(): value for name, value in response.headers.items()}
         if self._decodes:
             headers["content-encoding"] = ""
         return Head(response.status, headers)
 
     async def read(self, seconds: float) -> bytes:
-        return bytes(await self._source.readany())
+        while True:
+            data, ends_a_chunk = await self._source.readchunk()
+            if data or not ends_a_chunk:
+                self._chunk_has_ended |= ends_a_chunk and bool(data)
+                return bytes(data)
 
-    def outcome(self, error: BaseException) -> Failed:
+    def was_sent(self, error: BaseException) -> bool:
         unsent = aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-        return Failed(sent=not isinstance(error, unsent))
+        return not isinstance(error, unsent)
 
     async def answer(self, answer: Answer) -> Any:
         async with aiohttp.ClientSession(connector=_AnswerConnector(answer)) as session:
@@ -111,22 +145,32 @@ class _Request(AsyncClient):
         response = self._response
         if stale_headers:
             _drop_headers(response, stale_headers)
-        response.content = body = _RelayedBody()
-        relaying = self._relay(driver, body)
-        if self._streams:
-            task = start_task(relaying)
-            # It may be cancelled before it starts.
-            task.add_done_callback(lambda _: driver.exchange.close())
-            body.on_error = task.cancel
-        else:  # A caller that looks only at the status would leave before the usage.
-            await relaying
+        if self._source is aiohttp.streams.EMPTY_PAYLOAD:
+            await driver.read()
+            return response
+        response.content = body = _RelayedBody(limit=self._source.get_read_buffer_limits()[0])
+        task = start_task(self._relay(driver, body))
+        task.add_done_callback(lambda _: driver.exchange.close())  # It may never start.
+        body.on_error = task.cancel
+        if not self._streams and response.content_type == "application/json":
+            await asyncio.wait([task], timeout=_WHOLE_REPLY_SECONDS)
         return response
+
+    async def _set_body(self, body: bytes) -> None:
+        if body != self._body:
+            await self._request.update_body(body)
+            self._body = body
 
     async def _relay(self, driver: AsyncDriver, body: _RelayedBody) -> None:
         """Read ahead of the caller, so that no request waits for the hold of an unread stream."""
         try:
+            if self._response.headers.get("transfer-encoding", "").lower() == "chunked":
+                body.begin_http_chunk_receiving()
             while data := await driver.read():
                 body.feed_data(data)
+                if self._chunk_has_ended:
+                    self._chunk_has_ended = False
+                    body.end_http_chunk_receiving()
             body.feed_eof()
         except Cut:
             body.set_exception(aiohttp.ClientPayloadError(CUT))
@@ -148,9 +192,9 @@ def _drop_headers(response: Any, names: tuple[str, ...]) -> None:
 class _RelayedBody(aiohttp.StreamReader):
     """The body that the caller reads. aiohttp gives it an error when the caller leaves it."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
         connection: Any = _NoConnection()
-        super().__init__(connection, 2**16, loop=asyncio.get_running_loop())
+        super().__init__(connection, limit, loop=asyncio.get_running_loop())
         self.on_error: Callable[[], object] = lambda: None
 
     def set_exception(self, *error: Any, **named: Any) -> None:

@@ -48,6 +48,8 @@ def instrument_http() -> HttpInstrumentation:
                 {
                     "httpx": _hook_httpx,
                     "httpx2": _hook_httpx,
+                    "httpcore": _hook_httpcore,
+                    "httpcore2": _hook_httpcore,
                     "urllib3": _hook_urllib3,
                     "aiohttp": _hook_aiohttp,
                     "http.client": _hook_http_client,
@@ -81,33 +83,39 @@ def _hook_httpx(httpx: ModuleType) -> None:
             f"requests that this release of {httpx.__name__} sends are not counted or capped"
         )
         return
-    from fullsend_otel._instrumentation.httpx_hook import (
-        Hook,
-        aclose_after_reading,
-        close_after_reading,
-    )
+    from fullsend_otel._instrumentation.httpx_hook import Hook
 
     hook = Hook(httpx)
     _wrap(httpx.Client, last_step, hook.send)
     _wrap(httpx.AsyncClient, last_step, hook.send_async)
-    for name, async_name in (("close", "aclose"), ("__exit__", "__aexit__")):
-        _wrap(httpx.Client, name, close_after_reading)
-        _wrap(httpx.AsyncClient, async_name, aclose_after_reading)
+
+
+def _hook_httpcore(httpcore: ModuleType) -> None:
+    from fullsend_otel._instrumentation.httpx_hook import receive_head, receive_head_async
+
+    # Without this method, a reply that is given up on stays unconfirmed.
+    if hasattr(httpcore.HTTP11Connection, wait := "_receive_response_headers"):
+        _wrap(httpcore.HTTP11Connection, wait, receive_head)
+        _wrap(httpcore.AsyncHTTP11Connection, wait, receive_head_async)
 
 
 def _hook_urllib3(urllib3: ModuleType) -> None:
-    from fullsend_otel._instrumentation.urllib3_hook import urlopen
+    from http.client import HTTPConnection
+
+    from fullsend_otel._instrumentation.urllib3_hook import getresponse, urlopen
 
     _wrap(urllib3.HTTPConnectionPool, "urlopen", urlopen)
+    _wrap(HTTPConnection, "getresponse", getresponse)
 
 
 def _hook_aiohttp(aiohttp: ModuleType) -> None:
     if not hasattr(aiohttp.ClientRequest, "update_body"):
         log.warning("requests that aiohttp sends are not counted or capped; upgrade it to 3.12.1")
         return
-    from fullsend_otel._instrumentation.aiohttp_hook import request
+    from fullsend_otel._instrumentation.aiohttp_hook import request, start
 
     _wrap(aiohttp.ClientSession, "_request", request)
+    _wrap(aiohttp.ClientResponse, "start", start)
 
 
 def _hook_http_client(module: ModuleType) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,9 @@ from fullsend_otel._core.errors import CUT
 from fullsend_otel._gate.commands import Cut
 from fullsend_otel._gate.drive import AsyncDriver, Driver
 from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._instrumentation.http_hook import start_task
+from fullsend_otel._instrumentation.http_hook import spawn
 from fullsend_otel._run.lock import once_unlocked
-from fullsend_otel._waiting import event_loop_caller, in_asyncio
+from fullsend_otel._waiting import event_loop_caller
 
 # A caller may open a stream, and send another request before it reads it. If that request has to
 # wait for the stream's hold, the stream is read ahead, as nobody else would read it.
@@ -156,18 +155,11 @@ class AsyncStream(_Body):
                     raise
 
     def _start_reading_ahead(self) -> None:
-        self._call_soon(partial(_spawn, self._read_to_end))
+        self._call_soon(partial(spawn, self._read_to_end))
 
     async def _read_to_end(self) -> None:
         while not self._ended:
             await self._read()
-
-
-def _spawn(work: Callable[[], Any]) -> None:
-    if in_asyncio():
-        start_task(work())
-    else:
-        sys.modules["trio"].lowlevel.spawn_system_task(work)
 
 
 def _hurry(stream: weakref.ref[_Body]) -> None:

@@ -1,44 +1,32 @@
-"""The hook in httpx and httpx2, which most model SDKs use.
-
-httpx closes the connection at a time-out or a cancellation, though the provider finishes a reply
-that is not streamed. So such a request is sent from another thread or task, which gets more time
-and reads on for the usage, and it is we who time the caller out.
-"""
+"""The hook in httpx and httpx2, which most model SDKs use."""
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
-import threading
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import closing, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
-from fullsend_otel._gate.commands import Answer, ClientLeft, Count, Failed, Head, Send
+from fullsend_otel._gate.commands import Answer, Count, Head, Send
 from fullsend_otel._gate.drive import AsyncDriver, Driver
 from fullsend_otel._gate.exchange import READ_ON_SECONDS
 from fullsend_otel._instrumentation.http_hook import (
     AsyncClient,
     Client,
+    LeftConnection,
     context_of,
-    start_task,
+    request_being_sent,
     through_gate,
     through_gate_async,
 )
 from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
 from fullsend_otel._instrumentation.unread import note_if_websocket
 from fullsend_otel._run.context import RunContext
-from fullsend_otel._waiting import in_asyncio
 
-_CHECK_SECONDS = 0.05
 # The clients whose transport is known to say how far a request has come.
 _tracing_clients: WeakSet[object] = WeakSet()
-# For each client, the threads or tasks that read replies which were given up on.
-_readers: WeakKeyDictionary[object, list[Any]] = WeakKeyDictionary()
 
 
 class Hook:
@@ -65,6 +53,51 @@ class Hook:
         return await through_gate_async(inside, url, headers, body, client)
 
 
+def receive_head(original: Any, *args: Any, **named: Any) -> Any:
+    """Wrap an HTTP/1.1 connection's wait for a reply, to keep the socket if that is given up."""
+    try:
+        return original(*args, **named)
+    except BaseException as error:
+        _keep_connection(original.__self__, error)
+        raise
+
+
+async def receive_head_async(original: Any, *args: Any, **named: Any) -> Any:
+    """Wrap an async connection's wait in the same way."""
+    try:
+        return await original(*args, **named)
+    except BaseException as error:
+        _keep_connection(original.__self__, error)
+        raise
+
+
+def _keep_connection(connection: Any, error: BaseException) -> None:
+    """Take a connection's socket, so that its pool closes a stand-in and frees the place."""
+    request = request_being_sent()
+    was_given_up = type(error).__name__ == "ReadTimeout" or not isinstance(error, Exception)
+    if not (isinstance(request, _Request) and request.awaits_whole_reply and was_given_up):
+        return
+    if request.left_connection is None:  # A transport may try again by itself.
+        stream, connection._network_stream = connection._network_stream, _NoStream()  # noqa: SLF001
+        close = stream.aclose if isinstance(request, _AsyncRequest) else stream.close
+        request.left_connection = LeftConnection(
+            partial(stream.read, 2**16, READ_ON_SECONDS), close
+        )
+
+
+class _NoStream:
+    """Stands in for a socket that has been taken from its connection."""
+
+    def close(self) -> None:
+        """Do nothing."""
+
+    async def aclose(self) -> None:
+        """Do nothing."""
+
+    def get_extra_info(self, name: str) -> None:
+        """Know nothing."""
+
+
 class _Progress:
     """Learns how far one try of a request has come, from the `trace` extension of httpx.
 
@@ -73,38 +106,20 @@ class _Progress:
     """
 
     def __init__(self, client: object, request: Any) -> None:
-        self.timeouts = dict(request.extensions.get("timeout") or {})
-        self.read_seconds = self.timeouts.get("read")
-        # The wait for the reply is to go on after the caller's time-out.
-        self.outlasts_caller = False
-        # When that wait began, for as long as it lasts.
-        self.waiting_since = 0.0
-        self._has_left = False
+        # The request itself has started to go out, and not only a proxy's CONNECT.
+        self.has_left = False
         self._client = client
         self._callers_trace = request.extensions.get("trace")
 
     @property
     def is_queued(self) -> bool:
         """Whether the request is known not to have left the client."""
-        return self._client in _tracing_clients and not self._has_left
-
-    @property
-    def is_overdue(self) -> bool:
-        """Whether the caller's time-out for the reply has passed."""
-        since = self.waiting_since
-        return bool(self.read_seconds and since and time.monotonic() - since > self.read_seconds)
+        return self._client in _tracing_clients and not self.has_left
 
     def trace(self, event: str, info: dict[str, Any]) -> Any:
-        """Take in a step of the request. A transport that never calls this keeps its time-out."""
+        """Take in a step of the request."""
         _tracing_clients.add(self._client)
-        # A step of our request, and not of a proxy's CONNECT.
-        method = getattr(info.get("request"), "method", b"")
-        is_ours = event.endswith(".started") and method == b"POST"
-        self._has_left |= is_ours
-        if "receive_response_headers" in event and self.outlasts_caller:
-            self.waiting_since = time.monotonic() if is_ours else 0.0
-            if self.read_seconds:
-                self.timeouts["read"] = self.read_seconds + (READ_ON_SECONDS if is_ours else 0)
+        self.has_left |= getattr(info.get("request"), "method", b"") == b"POST"
         return self._callers_trace(event, info) if self._callers_trace else None
 
     async def trace_async(self, event: str, info: dict[str, Any]) -> None:
@@ -116,17 +131,30 @@ class _Progress:
 class _Request:
     """What a blocking and an async request share."""
 
+    left_connection: LeftConnection | None
+
     def __init__(self, hook: Hook, original: Any, request: Any) -> None:
         self._hook = hook
         self._httpx = hook.httpx
         self._original = original
-        self._client = original.__self__
         self._request = request
-        self._progress = _Progress(self._client, request)
+        # Set while the request itself is being sent, if it asks for no stream.
+        self._whole: _Progress | None = None
+        self._progress = _Progress(original.__self__, request)
         # The host's last response, until the caller has it.
         self._response: Any = None
-        # The future of a response that another thread or task is waiting for.
-        self._pending: Any = None
+
+    @property
+    def awaits_whole_reply(self) -> bool:
+        """Whether the request has left, and its reply will come whether or not anybody waits."""
+        return bool(self._whole and self._whole.has_left)
+
+    def was_sent(self, error: BaseException) -> bool:
+        """Return whether the request may have reached its host before this error."""
+        httpx = self._httpx
+        in_reading = httpx.ReadTimeout | httpx.ReadError | httpx.RemoteProtocolError
+        may_be_sent = isinstance(error, in_reading) or not isinstance(error, Exception)
+        return may_be_sent and not self._progress.is_queued
 
     def _with_body(self, body: bytes, target: str = "", **extensions: Any) -> Any:
         """Copy the request, with another body and perhaps another path and query."""
@@ -137,31 +165,40 @@ class _Request:
             headers["content-length"] = str(len(body))
         url = request.url.copy_with(raw_path=target.encode()) if target else request.url
         extensions = {**request.extensions, **extensions}
-        return self._httpx.Request(
-            request.method, url, headers=headers, content=body, extensions=extensions
+        # Given as a stream, the body adds no header of its own.
+        stream = self._httpx.ByteStream(body)
+        copy = self._httpx.Request(
+            request.method, url, headers=headers, stream=stream, extensions=extensions
         )
+        copy.read()
+        return copy
 
-    def _traced(self, body: bytes, is_async: bool) -> Any:
-        self._progress = progress = _Progress(self._client, self._request)
-        trace = progress.trace_async if is_async else progress.trace
-        return self._with_body(body, timeout=progress.timeouts, trace=trace)
-
-    def _time_out_if_due(self, request: Any) -> None:
-        if self._progress.is_overdue:
-            raise self._httpx.ReadTimeout("timed out", request=request)
+    @contextmanager
+    def _copy_to_send(self, command: Send, is_async: bool) -> Iterator[Any]:
+        """Give the request to send. An error in the block gets the caller's own."""
+        self._progress = progress = _Progress(self._original.__self__, self._request)
+        self._whole = None if command.streams else progress
+        try:
+            yield self._with_body(
+                command.body, trace=progress.trace_async if is_async else progress.trace
+            )
+        except self._httpx.RequestError as error:
+            error.request = self._request
+            raise
+        finally:
+            self._whole = None
 
     def _head(self, response: Any) -> Head:
         self._response = response
+        response.request = self._request
         headers = dict(response.headers)
         if response.is_stream_consumed:  # Some transports read and decode the body themselves.
             headers["content-encoding"] = ""
         return Head(response.status_code, headers)
 
-    def _failure(self, error: BaseException) -> Failed:
-        httpx = self._httpx
-        in_reading = httpx.ReadTimeout | httpx.ReadError | httpx.RemoteProtocolError
-        may_be_sent = isinstance(error, in_reading) or not isinstance(error, Exception)
-        return Failed(sent=may_be_sent and not self._progress.is_queued)
+    def _body_of(self, response: Any) -> Any:
+        is_read = response.is_stream_consumed
+        return self._httpx.ByteStream(response.content) if is_read else response.stream
 
     def _own_response(self, answer: Answer) -> Any:
         return self._httpx.Response(
@@ -169,15 +206,11 @@ class _Request:
         )
 
     def _with_stream(self, kind: type, driver: object, stale_headers: tuple[str, ...]) -> Any:
-        response = self._response
+        response, self._response = self._response, None
         for name in stale_headers:
             response.headers.pop(name, None)
         response.stream = kind(response.stream, driver, self._httpx.ReadError)
-        self._response = None
         return response
-
-    def _note_reader(self, reader: object) -> None:
-        _readers[self._client] = [*_busy_readers(self._client), reader]
 
 
 class _SyncRequest(_Request, Client):
@@ -194,33 +227,16 @@ class _SyncRequest(_Request, Client):
         return b""
 
     def send(self, command: Send) -> Head:
-        request = self._traced(command.body, is_async=False)
-        if command.streams or not self._progress.read_seconds:
-            return self._start_reading(self._original(request))
-        self._progress.outlasts_caller = True
-        self._pending = pending = Future[Any]()
+        with self._copy_to_send(command, is_async=False) as request:
+            response = self._original(request)
+        self._chunks = filter(None, self._body_of(response))
+        return self._head(response)
 
-        def work() -> None:
-            try:
-                pending.set_result(self._original(request))
-            except BaseException as error:
-                pending.set_exception(error)
-
-        _start_thread(work)
-        while not wait([pending], _CHECK_SECONDS).done:
-            self._time_out_if_due(request)
-        return self._take_pending()
-
-    def read(self, seconds: float) -> bytes | Head:
-        if self._pending:
-            return self._take_pending()
+    def read(self, seconds: float) -> bytes:
         chunk = next(self._chunks, b"")
         if not chunk and self._response:  # No caller has this response, so none closes it.
             self._response.close()
         return chunk
-
-    def outcome(self, error: BaseException) -> ClientLeft | Failed:
-        return ClientLeft() if self._pending else self._failure(error)
 
     def answer(self, answer: Answer) -> Any:
         return self._own_response(answer)
@@ -231,25 +247,6 @@ class _SyncRequest(_Request, Client):
         while driver.read():
             pass
         return self._response
-
-    def read_on(self, driver: Driver) -> None:
-        def work() -> None:
-            with closing(driver.exchange), suppress(Exception):
-                driver.read()
-            with suppress(Exception):
-                pending.result().close()
-
-        if pending := self._pending:
-            self._note_reader(_start_thread(work))
-
-    def _take_pending(self) -> Head:
-        pending, self._pending = self._pending, None
-        return self._start_reading(pending.result())
-
-    def _start_reading(self, response: Any) -> Head:
-        parts = [response.content] if response.is_stream_consumed else response.stream
-        self._chunks = filter(None, parts)
-        return self._head(response)
 
 
 class _AsyncRequest(_Request, AsyncClient):
@@ -267,29 +264,18 @@ class _AsyncRequest(_Request, AsyncClient):
         return b""
 
     async def send(self, command: Send) -> Head:
-        request = self._traced(command.body, is_async=True)
-        if command.streams or not in_asyncio():
-            return self._start_reading(await self._original(request))
-        self._progress.outlasts_caller = True
-        self._pending = pending = asyncio.ensure_future(self._original(request))
-        while not (await asyncio.wait([pending], timeout=_CHECK_SECONDS))[0]:
-            self._time_out_if_due(request)
-        return await self._take_pending()
+        with self._copy_to_send(command, is_async=True) as request:
+            response = await self._original(request)
+        self._chunks = aiter(self._body_of(response))
+        return self._head(response)
 
-    async def read(self, seconds: float) -> bytes | Head:
-        if self._pending:
-            return await self._take_pending()
+    async def read(self, seconds: float) -> bytes:
         async for chunk in self._chunks:
             if chunk:
                 return chunk
         if self._response:  # No caller has this response, so none closes it.
             await self._response.aclose()
         return b""
-
-    def outcome(self, error: BaseException) -> ClientLeft | Failed:
-        if self._pending and (self._progress.waiting_since or self._pending.done()):
-            return ClientLeft()
-        return self._failure(error)
 
     async def answer(self, answer: Answer) -> Any:
         return self._own_response(answer)
@@ -301,78 +287,11 @@ class _AsyncRequest(_Request, AsyncClient):
             pass
         return self._response
 
-    def read_on(self, driver: AsyncDriver) -> None:
-        async def work() -> None:
-            with closing(driver.exchange), suppress(Exception):
-                async with asyncio.timeout(READ_ON_SECONDS):
-                    await driver.read()
-            if self._response:
-                await self._response.aclose()
-
-        if driver.exchange.abandoned:
-            self._note_reader(start_task(work()))
-        elif self._pending:
-            self._pending.cancel()
-
-    async def _take_pending(self) -> Head:
-        pending, self._pending = self._pending, None
-        return self._start_reading(await pending)
-
-    def _start_reading(self, response: Any) -> Head:
-        is_read = response.is_stream_consumed
-        self._chunks = aiter(
-            self._httpx.ByteStream(response.content) if is_read else response.stream
-        )
-        return self._head(response)
-
-
-def close_after_reading(close: Any, *args: Any, **named: Any) -> Any:
-    """Wrap a client's `close`, and put it off until the replies that are read on have ended."""
-
-    def later() -> None:
-        for reader in readers:
-            reader.join()
-        close(*args, **named)
-
-    if not (readers := _busy_readers(close.__self__)):
-        return close(*args, **named)
-    _start_thread(later)
-    return None
-
-
-async def aclose_after_reading(close: Any, *args: Any, **named: Any) -> Any:
-    """Wrap an async client's `aclose` in the same way."""
-
-    async def later() -> None:
-        try:
-            await asyncio.wait(readers)
-        finally:
-            await close(*args, **named)
-
-    if not (readers := _busy_readers(close.__self__)):
-        return await close(*args, **named)
-    start_task(later())
-    return None
-
 
 def _context_of(request: Any) -> RunContext | None:
-    note_if_websocket(request.url, request.headers)
-    body, size = None, request.headers.get("content-length")
+    headers = request.headers
+    note_if_websocket(request.url, headers)
+    body, size = None, headers.get("content-length")
     with suppress(RuntimeError):
         body = request.content
-    return context_of(request.method, str(request.url), body, int(size) if size else None)
-
-
-def _busy_readers(client: object) -> list[Any]:
-    return [
-        reader
-        for reader in _readers.get(client, ())
-        if (reader.is_alive() if isinstance(reader, threading.Thread) else not reader.done())
-    ]
-
-
-def _start_thread(work: Callable[[], object]) -> threading.Thread:
-    run = contextvars.copy_context().run
-    thread = threading.Thread(target=run, args=(work,), name="fullsend-http", daemon=True)
-    thread.start()
-    return thread
+    return context_of(request.method, str(request.url), headers, body, int(size) if size else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -35,6 +36,13 @@ def submit_to_thread(original: Any, work: Callable[..., Any], /, *args: Any, **n
 
     That is done outside a run too, as the pool's thread may have been started inside one.
     """
+    interpreters = sys.modules.get("concurrent.futures.interpreter")
+    if interpreters and isinstance(original.__self__, interpreters.InterpreterPoolExecutor):
+        if inside := here():  # Its workers share no object with us, and cannot load this package.
+            inside.run.warnings.once(
+                "model requests in an InterpreterPoolExecutor are not counted or capped"
+            )
+        return original(work, *args, **named)
     return original(partial(_call, context.get_current(), work), *args, **named)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from functools import cache
 from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from fullsend_otel._core.errors import CUT, NOT_SENT, NOT_SENT_HEADER, BudgetExhausted
 from fullsend_otel._core.run_events import RunEvent
@@ -21,12 +22,17 @@ from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options
 from fullsend_otel._run.start import Admission, start_run
 
-# Their errors about a reply that was cut short, or about a child that was refused, bear no mark.
-_MODEL_LIBRARIES = (
-    *("agents.", "anthropic.", "claude_agent_sdk.", "google.genai.", "langchain", "langgraph."),
-    *("litellm.", "openai.", "pydantic_ai.", "strands."),
-)
 _MAX_CAUSES = 20
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+# For each run, the modules that were at work when its last HTTP request was sent, if that was a
+# model request. Each is given by its globals.
+_last_senders: WeakKeyDictionary[LiveRun, list[dict[str, Any]]] = WeakKeyDictionary()
+
+
+def note_request(run: LiveRun, is_for_a_model: bool) -> None:
+    """Take in that the calling code sends an HTTP request inside this run."""
+    frames = walk_stack(inspect.currentframe()) if is_for_a_model else ()
+    _last_senders[run] = [frame.f_globals for frame, _ in frames]
 
 
 class LaterCommands:
@@ -139,17 +145,41 @@ def _limit_in(run: LiveRun, error: BaseException, later: LaterCommands | None) -
     for _ in range(_MAX_CAUSES if run.state.refused_by else 0):
         if not isinstance(cause, Exception):
             break
-        if _comes_of_a_refusal(cause, later):
+        if _carries_a_refusal(cause) or _came_with_a_refusal(run, cause, later, error):
             return run.state.refused_by
         cause = cause.__cause__
     return ""
 
 
-def _comes_of_a_refusal(error: Exception, later: LaterCommands | None) -> bool:
-    if f"{type(error).__module__}.".startswith(_MODEL_LIBRARIES):
-        return True
+def _came_with_a_refusal(
+    run: LiveRun, error: Exception, later: LaterCommands | None, outermost: BaseException
+) -> bool:
+    """Return whether an error that bears no mark came at a time that ties it to the refusal.
+
+    That is the failure of a child that was running then. Or it is an SDK's complaint about a reply
+    that was cut short: an installed library's own error, which it raised after it had sent the
+    run's last request.
+    """
     if isinstance(error, subprocess.CalledProcessError):
         return later is not None and later.was_running_at_refusal(error)
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if not (frames and outermost.__traceback__):
+        return False
+    senders = {
+        _package(module)
+        for module in _last_senders.get(run, ())
+        if _INSTALLED.search(module.get("__file__") or "")
+    }
+    # The program that has the `with` block may be an installed one too.
+    libraries = senders - {_package(outermost.__traceback__.tb_frame.f_globals)}
+    return {type(error).__module__.partition(".")[0], _package(frames[-1].f_globals)} <= libraries
+
+
+def _package(module_globals: dict[str, Any]) -> str:
+    return str(module_globals.get("__name__")).partition(".")[0]
+
+
+def _carries_a_refusal(error: Exception) -> bool:
     with suppress(Exception):  # The error's class is somebody else's.
         if NOT_SENT in str(error) or CUT in str(error):
             return True

@@ -78,6 +78,8 @@ class Tracing:
     ) -> None:
         self._warnings = warnings
         self._outside = context.get_current()
+        # A worker, which stands for a run in another process, is never entered.
+        self._run: object = None
         self._open: dict[str, trace.Span] = {}
         self._tracer: trace.Tracer | None = None
         self.provider = provider
@@ -141,7 +143,7 @@ class Tracing:
 
     def leave(self) -> None:
         """Undo `enter_run`, if the caller is still inside the run."""
-        if current_run()[0] is self._run:
+        if self._run and current_run()[0] is self._run:
             context.attach(self._outside)
 
     def end(self, span: Span) -> None:

@@ -5,13 +5,17 @@ import gzip
 import io
 import json
 import multiprocessing
+import sys
 import threading
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import aiohttp
+import httpx
 import pytest
 import requests
 import urllib3
@@ -20,7 +24,7 @@ from aiohttp import test_utils, web
 from fullsend_otel import Run, instrument_http
 
 from support import mock_model_server as mock
-from support import spans
+from support import spans, wait_for
 from support.gate import stream
 from support.model_api import ASK, STREAM, TEN_CENTS, billed, model_api, server_log
 
@@ -138,8 +142,9 @@ def test_each_of_urllib3s_own_retries_has_its_own_hold():
     with model_api(steps, sized=True) as origin, Run(max_cost_usd=1) as run, run.iteration():
         pool = urllib3.PoolManager(retries=retries, timeout=0.5)
         assert pool.request("POST", f"{origin}/v1/messages", body=json.dumps(ASK)).status == 200
-    assert run.result.spend_usd == pytest.approx(0.1, abs=0.001)
-    assert run.result.unconfirmed_usd == pytest.approx(0.12, abs=0.01)
+        wait_for(lambda: run.result.spend_usd > 0.15)  # The try that timed out is read on.
+    assert run.result.spend_usd == pytest.approx(0.2, abs=0.001)
+    assert run.result.unconfirmed_usd == 0
 
 
 def test_a_stream_that_is_left_gives_up_its_hold():
@@ -193,6 +198,65 @@ def test_a_pool_from_before_the_run_is_counted_and_capped(url, kind):
         with Run(max_cost_usd=0.5) as run, run.iteration():
             list(pool.map(partial(requests.post, json=ASK), [url] * 10))
     assert_capped(run.result)
+
+
+@pytest.mark.parametrize("kind", ["spawn", "forkserver", "fork"])
+def test_a_pool_serves_one_run_after_another(url, kind):
+    with POOLS[kind]() as pool:
+        for _ in range(3):
+            with Run(max_cost_usd=5) as run, run.iteration():
+                list(pool.map(partial(requests.post, json=ASK), [url] * 4))
+            assert run.result.spend_usd == pytest.approx(0.4, abs=0.01)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
+def test_a_pool_of_interpreters_works_and_a_run_warns_that_it_is_not_counted(caplog):
+    from concurrent.futures import InterpreterPoolExecutor
+
+    with InterpreterPoolExecutor(1) as pool:
+        assert pool.submit(pow, 2, 3).result() == 8
+        with Run(max_cost_usd=5):
+            assert pool.submit(pow, 2, 3).result() == 8
+    assert "InterpreterPoolExecutor are not counted" in caplog.text
+
+
+def upload_by_aiohttp(url, file, headers):
+    async def post():
+        async with aiohttp.ClientSession() as session:
+            await session.post(url, data=file, headers=headers)
+
+    asyncio.run(post())
+
+
+@pytest.mark.parametrize(
+    "upload",
+    [
+        lambda url, file, headers: requests.post(url, data=file, headers=headers),
+        lambda url, file, headers: httpx.post(url, content=file, headers=headers),
+        upload_by_aiohttp,
+    ],
+    ids=["requests", "httpx", "aiohttp"],
+)
+@pytest.mark.parametrize(
+    ("path", "headers"),
+    [("/models/7/weights", {}), ("/messages", {}), ("/messages", {"content-type": "video/mp4"})],
+)
+def test_an_upload_is_not_read_into_memory(upload, path, headers):
+    class Sink(BaseHTTPRequestHandler):
+        def do_POST(self):
+            for _ in range(512):
+                self.rfile.read(2**16)
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+
+    with HTTPServer(("127.0.0.1", 0), Sink) as server, open("upload", "w+b") as file:
+        threading.Thread(target=server.handle_request).start()
+        file.truncate(512 * 2**16)
+        with Run(max_cost_usd=1) as run, run.iteration():
+            tracemalloc.start()
+            upload(f"http://127.0.0.1:{server.server_port}{path}", file, headers)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+    assert peak < 16 * 2**20
 
 
 def test_a_spawned_process_is_counted(url):

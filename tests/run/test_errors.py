@@ -2,9 +2,11 @@
 
 import logging
 import os
+import runpy
 import subprocess
 import urllib.request
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -92,6 +94,47 @@ def test_a_refused_childs_failure_becomes_the_result_but_not_a_later_childs():
         with suppress(subprocess.CalledProcessError):
             subprocess.run(agent, env=os.environ | it.env, check=True)
         subprocess.run(["false"], check=True)
+
+
+SDK = """
+import httpx
+
+class Incomplete(Exception):
+    pass
+
+def send(client, url, body):
+    return client.post(url, json=body)
+
+def complain():
+    raise Incomplete("the reply is not whole")
+"""
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "sends", "then_saves", "is_raised"),
+    [
+        pytest.param("site-packages", "acme", True, False, False, id="an SDK that sent it"),
+        pytest.param("site-packages", "acme", True, True, True, id="after another request"),
+        pytest.param("site-packages", "strands", False, False, True, id="an SDK that did not"),
+        pytest.param("project", "agents", True, False, True, id="the user's own module"),
+    ],
+)
+def test_an_error_with_no_mark_is_known_by_when_it_came_and_not_by_its_modules_name(
+    folder, name, sends, then_saves, is_raised
+):
+    (path := Path(folder, f"{name}.py").absolute()).parent.mkdir()
+    path.write_text(SDK)
+    sdk = runpy.run_path(str(path), run_name=name)
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
+
+    def work():
+        assert (sdk["send"](client, URL, ASK) if sends else refused()).status_code == 402
+        if then_saves:
+            client.put("http://other.test/results")
+        sdk["complain"]()
+
+    with pytest.raises(sdk["Incomplete"]) if is_raised else nullcontext():
+        assert run_until(work).stop_reason == "max_cost_usd"
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
