@@ -161,7 +161,7 @@ def test_a_stream_that_is_left_gives_up_its_hold():
         run.iteration(),
     ):
         with requests.post(f"{origin}/v1/messages", json=STREAM, stream=True) as response:
-            next(response.iter_content(None))
+            next(response.iter_content(64))
         assert asyncio.run(leave(f"{origin}/v1/messages")) == 200
     assert 0.15 < run.result.unconfirmed_usd <= 0.3
 
