@@ -100,10 +100,12 @@ test-kills: .venv/.test
 	$(@D)/bin/pip install --quiet 'litellm[proxy]'
 	@touch $@
 
-.tools/traefik/bin/traefik:
-	micromamba create --quiet --yes --prefix $(abspath .tools/traefik) --channel conda-forge traefik
+.tools/tensorzero/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet tensorzero==2026.6.0
+	@touch $@
 
-bench: .tools/bench/.installed .tools/litellm/.installed .tools/traefik/bin/traefik .tools/agents/.installed
+bench: .tools/bench/.installed .tools/litellm/.installed .tools/tensorzero/.installed .tools/agents/.installed
 	.tools/bench/bin/python benchmarks/wrapper.py $(ONLY)
 	$(OFFLINE) env PYTHONPATH=$(CURDIR)/tests $(CURDIR)/.tools/bench/bin/python benchmarks/wire.py $(ONLY)
 	PYTHONPATH=tests .tools/bench/bin/python benchmarks/reports.py $(ONLY)

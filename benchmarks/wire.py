@@ -7,6 +7,7 @@ import contextvars
 import itertools
 import json
 import logging
+import operator
 import os
 import shutil
 import socket
@@ -92,32 +93,58 @@ def litellm_proxy(upstream, budget_usd, fail_closed=False, model=SONNET):
     return listening(4000, ROOT / ".tools/litellm/bin/litellm", *flags, env=env)
 
 
-def traefik(upstream):
-    """It reads no body, so it is the least that a proxy can add."""
-    router = {"rule": "PathPrefix(`/`)", "service": "model"}
-    service = {"loadBalancer": {"servers": [{"url": upstream}]}}
-    routes = {"http": {"routers": {"all": router}, "services": {"model": service}}}
-    Path("routes.yaml").write_text(json.dumps(routes))
-    flags = ["--entrypoints.web.address=127.0.0.1:4001", "--providers.file.filename=routes.yaml"]
-    quiet = ["--global.checknewversion=false", "--global.sendanonymoususage=false"]
-    return listening(4001, ROOT / ".tools/traefik/bin/traefik", *flags, *quiet)
+@contextmanager
+def tensorzero(upstream):
+    """The Rust gateway in TensorZero's package. It reads each body, as we must."""
+    Path("tensorzero.toml").write_text(f"""
+        [gateway]
+        observability.enabled = false
+        disable_pseudonymous_usage_analytics = true
+        [models.{SONNET}]
+        routing = ["mock"]
+        [models.{SONNET}.providers.mock]
+        type = "openai"
+        model_name = "{SONNET}"
+        api_base = "{upstream}/v1/"
+        api_key_location = "none"
+    """)
+    start = """if True:
+        import signal, tensorzero
+        urls = dict.fromkeys(["clickhouse_url", "postgres_url", "valkey_url"])
+        gateway = tensorzero._start_http_gateway(
+            config_file="tensorzero.toml", async_setup=False, **urls
+        )
+        print("at", gateway.base_url, flush=True)
+        signal.pause()
+    """
+    env = os.environ | {"TENSORZERO_DISABLE_PSEUDONYMOUS_USAGE_ANALYTICS": "1", "RUST_LOG": "error"}
+    with running(ROOT / ".tools/tensorzero/bin/python", "-c", start, env=env) as process:
+        yield next(line for line in process.stdout if line.startswith("at ")).split()[1]
 
 
-def conversation(kilobytes):
-    """Request bodies of this size. As in an agent's loop, each ends with a new message."""
+def conversation(kilobytes, grows=False):
+    """Request bodies of this size. As in an agent's loop, each ends with a new message.
+
+    One that `grows` starts at this size, and keeps 4 kB more each time.
+    """
     code = Path(json.decoder.__file__).read_text()[:1850]
     roles = itertools.cycle(["user", "assistant"])
-    history = [{"role": next(roles), "content": f"{n} {code}"} for n in range(kilobytes // 4 * 2)]
+    turns = ({"role": next(roles), "content": f"{n} {code}"} for n in itertools.count())
+    history = list(itertools.islice(turns, kilobytes // 4 * 2))
     for number in itertools.count():
         messages = [*history, {"role": "user", "content": f"Go on, {number}"}]
         ask = {"model": SONNET, "max_tokens": 32_000, "stream": True, "messages": messages}
         yield json.dumps(ask).encode()
+        if grows:
+            history += itertools.islice(turns, 2)
 
 
 def seconds_to_first_byte(client, url, body):
     headers = {"x-api-key": KEY, "content-type": "application/json"}
+    if "/openai/" in url:  # TensorZero's way to name a model
+        body = body.replace(b'"model": "', b'"model": "tensorzero::model_name::', 1)
     started = time.perf_counter()
-    with client.stream("POST", f"{url}/v1/messages", content=body, headers=headers) as response:
+    with client.stream("POST", url, content=body, headers=headers) as response:
         chunks = response.raise_for_status().iter_raw()
         next(chunks)
         seconds = time.perf_counter() - started
@@ -129,22 +156,33 @@ def megabytes(process):
     return sum(each.memory_info().rss for each in (process, *process.children())) / 1e6
 
 
-def added_to_first_byte(upstream, via, other_url):
-    """The seconds that our proxy and the other one add to a request of 379 kB."""
-    routes = [(None, upstream), (via, upstream), (None, other_url)]
+def added_to_first_byte(url, via, other_url, bodies, pause):
+    """The seconds that our proxy and the other one add to a request, by the median."""
+    routes = [(None, url), (via, url), (None, other_url)]
     clients = {(httpx.Client(timeout=60, proxy=proxy), url): [] for proxy, url in routes}
-    for body in itertools.islice(conversation(380), 101):
+    for body in itertools.islice(bodies, 101):
         for route, times in clients.items():
             times.append(seconds_to_first_byte(*route, body))
-            time.sleep(0.1)  # LiteLLM does its accounts after the reply
-    direct, *proxied = (statistics.median(times[1:]) for times in clients.values())
-    return [seconds - direct for seconds in proxied]
+            time.sleep(pause)  # A proxy may do its accounts after the reply.
+    direct, *proxied = (times[1:] for times in clients.values())
+    return [statistics.median(map(operator.sub, times, direct)) for times in proxied]
 
 
 def first_byte():
-    with model_server() as upstream, our_proxy(upstream) as (_, via), traefik(upstream) as (_, url):
-        time.sleep(1)  # Traefik listens before it has read its routes.
-        row("added to the first byte / Traefik", *added_to_first_byte(upstream, via, url), 2.5)
+    jobs = {
+        "380 kB": conversation(380),
+        "4 kB": conversation(4),
+        "growing to 400 kB": conversation(0, grows=True),
+    }
+    with (
+        model_server() as upstream,
+        our_proxy(upstream) as (_, via),
+        tensorzero(upstream) as theirs,
+    ):
+        urls = f"{upstream}/v1/chat/completions", via, f"{theirs.rstrip('/')}/chat/completions"
+        for name, bodies in jobs.items():
+            added = added_to_first_byte(*urls, bodies, pause=0.02)
+            row(f"added to the first byte / TensorZero, {name}", *added, 0.5)
 
 
 def idle():
@@ -168,7 +206,8 @@ def proxy():
                 with server:
                     starts[name].append(time.perf_counter() - started)
         with our_proxy(upstream) as (ours, via), litellm_proxy(upstream, 10**6) as (theirs, url):
-            added = added_to_first_byte(upstream, via, url)
+            urls = f"{upstream}/v1/messages", via, f"{url}/v1/messages"
+            added = added_to_first_byte(*urls, conversation(380), pause=0.1)
             memory = megabytes(ours), megabytes(theirs)
     row("added to the first byte / LiteLLM", *added, 0.2)
     row("  start-up", *(statistics.median(taken[1:]) for taken in starts.values()), 0.1)
