@@ -57,6 +57,8 @@ class WorstCase:
         # A beta or a list of texts to embed can go past the listed window.
         self._window = max(self._price.context_window or _ASSUMED_CONTEXT_WINDOW, len(request.body))
         self._input_tokens = min(self.bound.most_tokens, self._window)
+        # The provider gives no count, and the bound still takes each new byte for a token.
+        self._lacks_count = not request.counting
         known = request.known_max_output
         self.most_output = _ASSUMED_MAX_OUTPUT if known is None else known
         # How often each tool on the server may be used, as of the last estimate.
@@ -69,9 +71,7 @@ class WorstCase:
             return None
         tokens = self._window if bound.is_guess else self._input_tokens
         uncounted = tokens - bound.likely.cache_read
-        usd = self._input_usd(self._price, tokens)
-        takes_over_half = usd > remaining.usd / 2 or tokens > remaining.tokens / 2
-        if not takes_over_half or uncounted <= _WORTH_COUNTING_TOKENS:
+        if uncounted <= _WORTH_COUNTING_TOKENS or not self._takes_over_half(tokens, remaining):
             return None
         body = {key: request.json[key] for key in counting.keys if key in request.json}
         query = "&".join(part for part in request.url.query.split("&") if part != "alt=sse")
@@ -84,6 +84,7 @@ class WorstCase:
             return
         tokens = as_count(json_object(answer).get(counting.result_key))
         if not tokens:
+            self._lacks_count = True
             return
         # What was not sent to be counted is taken at a token for each byte.
         rest = [value for key, value in request.json.items() if key not in counting.keys]
@@ -99,6 +100,9 @@ class WorstCase:
 
         That number is left in `uses`. `can_lower` is whether the output limit can be edited.
         """
+        if self._lacks_count and self._takes_over_half(self._input_tokens, remaining):
+            self._lacks_count = False
+            self._input_tokens = min(self._input_tokens, self.bound.by_words(self._request.model))
         without_tools = self.estimate_for(0, can_lower)
         if not self._request.tools:
             return without_tools
@@ -165,6 +169,11 @@ class WorstCase:
     def _may_compact(self) -> bool:
         """Whether the input may be long enough for the server to have it summarised first."""
         return 0 < self._request.compacts_from <= self._input_tokens
+
+    def _takes_over_half(self, input_tokens: int, remaining: Remaining) -> bool:
+        """Return whether this much input could use more than half of what is left."""
+        usd = self._input_usd(self._price, input_tokens)
+        return usd > remaining.usd / 2 or input_tokens > remaining.tokens / 2
 
     def _usd_per_token_of_limit(self, writers: list[Price]) -> float:
         """Return what one more token of output limit can cost, over answers at these prices.
@@ -253,8 +262,7 @@ class WorstCase:
             reread_tokens = 0
         written_tokens = uses * tool.output
 
-        usd = result_tokens * self._input_usd(price, 1, fees=False)
-        usd += uses * max(map(price.allowed_for, tool.fees), default=0.0)
+        usd = uses * max(map(price.allowed_for, tool.fees), default=0.0)
         rates = price.rates(self._input_tokens)
         reread_rate = rates.cache_read if self._uses_cache else rates.input
         usd += reread_tokens * reread_rate / 1e6
@@ -264,6 +272,8 @@ class WorstCase:
             usd += (reread_tokens + result_tokens) * tool_rates.input / 1e6
             output_rate = tool_rates.output
         usd += written_tokens * output_rate / 1e6
+        usd *= self._markup
+        usd += result_tokens * self._input_usd(price, 1, fees=False)  # This has the markup already.
         tokens = Tokens(input=result_tokens + reread_tokens, output=written_tokens)
         return Usage(tokens, estimated_usd=usd)
 

@@ -4,10 +4,12 @@ and what their hosts rejected.
 
 from __future__ import annotations
 
+import math
 import re
+import string
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import NamedTuple
@@ -24,7 +26,7 @@ from fullsend_otel._sources.loops import LoopDetector, digest
 # Finds an upper bound on the tokens of a request's input, without a tokenizer.
 #
 # The parts that an earlier request had are at most what the provider counted for that request.
-# Every other byte is taken for a whole token.
+# Every other byte is taken for a whole token, unless `Bound.by_words` is asked.
 
 # The allowance for a history that the server keeps, and that this run has not seen.
 HISTORY_TOKENS = 80_000
@@ -36,6 +38,12 @@ _NEGLIGIBLE_TOKENS = 100
 _REMEMBERED_HISTORIES = 10_000
 # Many bytes to a token, as the likely figure is a lower bound.
 _LIKELY_BYTES_TO_A_TOKEN = 5
+# The bytes of ordinary words in any script. Digits, capitals and punctuation are not among them,
+# as data such as base64 is made of those and comes near a token for each byte.
+_WORD_BYTES = f"{string.ascii_lowercase} ".encode() + bytes(range(128, 256))
+_WORD_BYTES_TO_A_TOKEN = 2
+# A short text is more often dense, so this many of them are still a token each.
+_DENSE_WORD_BYTES = 2000
 _ENCRYPTED_THINKING = re.compile(
     rb'"(?:signature|encrypted_content|thought_?[sS]ignature|redacted_thinking)"'
 )
@@ -80,11 +88,22 @@ class Bound(NamedTuple):
     # The longest that the request asks to be cached for, if that is an hour or more.
     cache_hours: int
     outline: Outline
+    # The parts that no earlier count covers.
+    new_parts: list[_Part]
+    # The allowance for all the encrypted thinking in it, counted earlier or not.
+    thinking_tokens: int
+    last_message: _PartKey
 
     @property
     def earlier_tokens(self) -> int:
         """The tokens that an earlier request had too, and that may be in the cache."""
         return self.history_tokens or self.likely.cache_read
+
+    def by_words(self, model: str) -> int:
+        """Return a lower figure than `most_tokens`, which holds for all but very dense text."""
+        word_bytes = _measure(self.new_parts, model, _word_bytes).text_bytes
+        discounted = max(0, word_bytes - _DENSE_WORD_BYTES)
+        return self.most_tokens - discounted + math.ceil(discounted / _WORD_BYTES_TO_A_TOKEN)
 
 
 class _Part(NamedTuple):
@@ -97,6 +116,7 @@ class _Part(NamedTuple):
     # The body's top-level key that it is under.
     key: str
     cache_hours: int
+    has_encrypted_thinking: bool
 
 
 class _CountedPrompt(NamedTuple):
@@ -104,6 +124,7 @@ class _CountedPrompt(NamedTuple):
 
     model: str = ""
     parts: frozenset[_PartKey] = frozenset()
+    # Its bytes, plus the allowance for its encrypted thinking.
     size: int = 0
     tokens: Tokens = NO_TOKENS
     sound_tokens: int = 0
@@ -131,6 +152,8 @@ class InputBounds:
         self._prompts: deque[_CountedPrompt] = deque(maxlen=_REMEMBERED_PROMPTS)
         # The tokens of each history that the server keeps, by its id.
         self._histories: OrderedDict[str, int] = OrderedDict()
+        # The most output of a reply, by the message that its request ended with.
+        self._outputs: OrderedDict[_PartKey, int] = OrderedDict()
         self._last_parts: dict[str, list[_Part]] = {}
 
     def of(self, request: ModelRequest) -> Bound:
@@ -139,6 +162,8 @@ class InputBounds:
         parts = _by_key(self._parts(body))
         keys = frozenset(parts)
         size = sum(len(part.encoded) for part in parts.values())
+        messages = [key for key, part in parts.items() if part.key in _CONVERSATION_KEYS]
+        thinking = self._thinking_in(messages, parts)
 
         if history_id := request.history_id:
             history_tokens = self._histories.get(history_id, HISTORY_TOKENS)
@@ -149,9 +174,14 @@ class InputBounds:
         else:
             history_tokens = 0
             history_is_guess = False
-            earlier = self._closest(request.model, parts, size)
-            new_parts = [parts[key] for key in keys - earlier.parts]
-            counted_tokens = earlier.tokens.prompt + _thinking_sent_back(new_parts, earlier)
+            earlier = self._closest(request.model, parts, size, thinking)
+            new_keys = keys - earlier.parts
+            new_parts = [parts[key] for key in new_keys]
+            new_thinking = sum(thinking.get(key, 0) for key in new_keys)
+            if any(part.has_encrypted_thinking for part in new_parts):
+                # The client may have changed the message that this thinking followed.
+                new_thinking = max(new_thinking, earlier.tokens.output)
+            counted_tokens = earlier.tokens.prompt + new_thinking
 
         if earlier is _NO_PROMPT:
             framing_tokens = _FRAMING_TOKENS
@@ -173,6 +203,9 @@ class InputBounds:
             is_guess=history_is_guess or new.is_guess,
             cache_hours=max((part.cache_hours for part in parts.values()), default=0),
             outline=_outline(list(parts.values())),
+            new_parts=new_parts,
+            thinking_tokens=sum(thinking.values()),
+            last_message=messages[-1] if messages else 0,
         )
 
     def remember(self, request: ModelRequest, bound: Bound, answer: Request) -> None:
@@ -181,7 +214,7 @@ class InputBounds:
             _CountedPrompt(
                 model=request.model,
                 parts=bound.parts,
-                size=bound.size,
+                size=bound.size + bound.thinking_tokens,
                 tokens=answer.tokens,
                 sound_tokens=answer.details.get("input_audio_tokens", 0),
                 reply_id=answer.id,
@@ -191,23 +224,47 @@ class InputBounds:
             self._histories[name] = answer.tokens.total
             if len(self._histories) > _REMEMBERED_HISTORIES:
                 self._histories.popitem(last=False)
+        longest = max(self._outputs.get(bound.last_message, 0), answer.tokens.output)
+        self._outputs[bound.last_message] = longest
+        if len(self._outputs) > _REMEMBERED_HISTORIES:
+            self._outputs.popitem(last=False)
+
+    def _thinking_in(
+        self, messages: list[_PartKey], parts: dict[_PartKey, _Part]
+    ) -> dict[_PartKey, int]:
+        """Return the allowance for each message's encrypted thinking: all the output of its reply.
+
+        The server expands such thinking to its full length, however few bytes stand for it.
+        """
+        allowances = {}
+        output = 0
+        for key in messages:
+            if output and parts[key].has_encrypted_thinking:
+                allowances[key] = output
+                output = 0
+            output = self._outputs.get(key, output)
+        return allowances
 
     def _answered_by(self, reply_id: str) -> _CountedPrompt:
         """Return the earlier prompt whose reply had this id, or `_NO_PROMPT`."""
         return next((each for each in list(self._prompts) if each.reply_id == reply_id), _NO_PROMPT)
 
-    def _closest(self, model: str, parts: dict[_PartKey, _Part], size: int) -> _CountedPrompt:
+    def _closest(
+        self, model: str, parts: dict[_PartKey, _Part], size: int, thinking: dict[_PartKey, int]
+    ) -> _CountedPrompt:
         """Return the earlier prompt that gives the lowest bound for `parts`, or `_NO_PROMPT`."""
         closest = _NO_PROMPT
+        size += sum(thinking.values())
         lowest_bound = size
         for earlier in reversed(list(self._prompts)):
             at_best = earlier.tokens.prompt + max(0, size - earlier.size)
             if earlier.model != model or at_best >= lowest_bound - _NEGLIGIBLE_TOKENS:
                 continue
-            new_bytes = sum(len(parts[key].encoded) for key in parts.keys() - earlier.parts)
-            if earlier.tokens.prompt + new_bytes < lowest_bound:
+            new_keys = parts.keys() - earlier.parts
+            new_tokens = sum(len(parts[key].encoded) + thinking.get(key, 0) for key in new_keys)
+            if earlier.tokens.prompt + new_tokens < lowest_bound:
                 closest = earlier
-                lowest_bound = earlier.tokens.prompt + new_bytes
+                lowest_bound = earlier.tokens.prompt + new_tokens
         return closest
 
     def _parts(self, body: Json) -> Iterator[_Part]:
@@ -251,14 +308,6 @@ def _beyond_history(parts: dict[_PartKey, _Part], earlier: _CountedPrompt) -> li
     ]
 
 
-def _thinking_sent_back(new_parts: list[_Part], earlier: _CountedPrompt) -> int:
-    """Return the allowance for encrypted thinking, which the server expands to its full length."""
-    output = earlier.tokens.output
-    if output and any(_ENCRYPTED_THINKING.search(part.encoded) for part in new_parts):
-        return output
-    return 0
-
-
 def _tools_loaded_by(new_parts: list[_Part], parts: dict[_PartKey, _Part]) -> list[_Part]:
     """Return the definitions of the deferred tools that the new parts name.
 
@@ -272,14 +321,18 @@ def _tools_loaded_by(new_parts: list[_Part], parts: dict[_PartKey, _Part]) -> li
     ]
 
 
-def _measure(parts: list[_Part], model: str) -> _NewInput:
-    """Measure the parts: their text in bytes, and their images, audio and files in tokens."""
-    text_bytes = sum(len(part.encoded) for part in parts)
+def _word_bytes(text: bytes) -> int:
+    return len(text) - len(text.translate(None, _WORD_BYTES))
+
+
+def _measure(parts: list[_Part], model: str, size_of: Callable[[bytes], int] = len) -> _NewInput:
+    """Measure the parts: their text by `size_of`, and their images, audio and files in tokens."""
+    text_bytes = sum(size_of(part.encoded) for part in parts)
     media_tokens = sound_tokens = 0
     is_guess = False
     for part in parts:
         for media in media_in(part.value, part.encoded, model):
-            text_bytes -= len(msgspec.json.encode(media.block))
+            text_bytes -= size_of(msgspec.json.encode(media.block))
             media_tokens += media.tokens
             sound_tokens += int(media.tokens * media.sound_part)
             is_guess |= media.is_guess
@@ -332,7 +385,9 @@ def _read_part(key: str, as_sent: object) -> _Part:
     encoded = msgspec.json.encode(value)
     with_marks = encoded if value == as_sent else msgspec.json.encode(as_sent)
     cache_hours = max(map(int, _LONG_CACHE.findall(with_marks)), default=0)
-    return _Part(as_sent, value, encoded, key, cache_hours)
+    may_be_a_reply = key in _CONVERSATION_KEYS and as_dict(value).get("role") != "user"
+    has_thinking = may_be_a_reply and bool(_ENCRYPTED_THINKING.search(encoded))
+    return _Part(as_sent, value, encoded, key, cache_hours, has_thinking)
 
 
 def _without_cache_marks(part: object) -> object:

@@ -114,7 +114,7 @@ def play(exchange, *events):
             MOST,
             id="a stream ends with its client",
         ),
-        pytest.param(ask("x" * 400_000), [b""], [Count, Answer], 0, 0, id="no count, so too dear"),
+        pytest.param(ask("x" * 600_000), [b""], [Count, Answer], 0, 0, id="no count, so too dear"),
         pytest.param(
             ask("x" * 400_000, max_tokens=2000),
             [b'{"input_tokens": 1000}', Failed(sent=False)],

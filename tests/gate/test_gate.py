@@ -133,7 +133,7 @@ def test_a_counted_prefix_is_not_bounded_by_its_bytes_again():
         admitted(first := opened(marked))
         answer(first, stream(cache_write=50_000))
         assert isinstance(admitted(opened(longer)), Send)
-        assert isinstance(admitted(opened(ask("else " * 40_000))), Answer)
+        assert isinstance(admitted(opened(ask("else " * 80_000))), Answer)
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,29 @@ def test_encrypted_thinking_is_held_at_the_whole_output_of_its_reply(key, thinki
         assert held(run, second) == 1200 + size(second) - size(first) + thinking + 1000
 
 
+@pytest.mark.parametrize("counts", [(1200, 8220), (1200, 9000), (6000, 13_020)])
+def test_encrypted_thinking_is_held_for_each_reply_whichever_earlier_count_is_used(counts):
+    first = asking("x" * 5000)
+    second = followed_by(first, [{"signature": "one"}])
+    third = followed_by(second, [{"signature": "two"}])
+    by_second = counts[1] + size(third) - size(second) + 7000
+    by_first = counts[0] + size(third) - size(first) + 2 * 7000
+    by_bytes = plain_input(third) + 2 * 7000
+    with cap() as run:
+        answered(first, input=counts[0], output=7000)
+        answered(second, input=counts[1], output=7000)
+        assert held(run, third) - 1000 == min(by_second, by_first, by_bytes)
+
+
+def test_encrypted_thinking_is_held_though_the_message_before_it_has_changed():
+    first = asking("x" * 5000)
+    second = followed_by(first, [{"signature": "one"}])
+    first["messages"].append({"role": "system", "content": "Mind the time."})
+    with cap() as run:
+        answered(first, input=1200, output=7000)
+        assert held(run, second) > 1200 + 7000 + 1000
+
+
 @pytest.mark.parametrize(("saved", "is_used"), [(100, False), (101, True)])
 def test_an_earlier_count_is_used_if_it_saves_more_than_100_tokens(saved, is_used):
     body = asking("x" * 5000)
@@ -231,6 +254,41 @@ def test_only_more_than_10_000_new_tokens_are_worth_counting(tokens, command):
 def test_input_is_counted_if_it_could_take_more_than_half_of_what_is_left(limit, left, command):
     with cap(left, limit):
         assert isinstance(opened(with_input(20_000)).advance(), command)
+
+
+# Where the provider gives no count
+
+
+@pytest.mark.parametrize("url", [CHAT, MESSAGES], ids=["no endpoint", "no answer"])
+@pytest.mark.parametrize(
+    ("letter", "saved"), [("x", 9000), (" ", 9000), ("é", 19_000), ("X", 0), ("7", 0), (";", 0)]
+)
+def test_with_no_count_the_bytes_of_words_beyond_2000_are_two_to_a_token(url, letter, saved):
+    text = letter * 20_000
+    in_keys = len("m" + "role" + "user" + "content")
+    with cap(plain_input(asking("")) + 30_000) as run:
+        tokens = held(run, asking(text), url) - plain_input(asking("")) - 1000
+    assert tokens == len(text.encode()) - (saved and saved + in_keys // 2)
+
+
+@either_limit
+@pytest.mark.parametrize(("left", "limit_is_above"), [(40_000, False), (39_999, True)])
+def test_words_are_spared_only_if_the_input_could_take_more_than_half(limit, left, limit_is_above):
+    with cap(left, limit):
+        output = sent(with_input(20_000, max_tokens=50_000), CHAT)["max_tokens"]
+    assert (output > 20_000) == limit_is_above
+
+
+def test_the_bytes_of_an_image_are_not_spared_as_words():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "a" * 20_000}}
+    with cap(20_000) as run:
+        assert held(run, asking([image]), CHAT) > 12_000 + 1000
+
+
+def test_a_long_prompt_that_costs_a_third_of_the_cap_is_sent_as_it_is():
+    body = ask("Some plain words. " * 3050, model="gpt-5.5", max_tokens=1000)
+    with capped(0.25):
+        assert sent(body, CHAT) == body
 
 
 # Media
@@ -375,6 +433,16 @@ def test_an_advisor_on_openrouter_is_held_as_a_second_reader():
     body = asking(tools=[{"type": "openrouter:advisor", "parameters": {"model": "m"}}])
     reread = rereading(plain_input(body) + 1000, uses=5, result=1000)
     assert allowance(body, CHAT) == 1000 + 2 * reread + 5 * 4096
+
+
+@pytest.mark.parametrize("tool", [{"type": "web_search"}, {"type": "advisor", "model": "m"}])
+def test_a_hosts_markup_applies_to_all_that_a_server_tool_costs(tool):
+    def held_after(stated_usd):
+        with cap() as run:
+            answered(asking(), input=900, output=100, step={"extra": {"cost": stated_usd}})
+            return held(run, asking(tools=[tool]))
+
+    assert held_after(0.003) == 3 * held_after(0.001)
 
 
 @either_limit
