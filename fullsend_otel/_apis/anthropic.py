@@ -14,6 +14,7 @@ from fullsend_otel._apis.base import (
     ServerTool,
     UnitCounts,
     extract,
+    renumbered,
     since_last_reply,
 )
 from fullsend_otel._core.explain import NOTE
@@ -23,6 +24,7 @@ from fullsend_otel._core.usage import Request, Tokens
 _COUNT_KEYS = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
 _CLAUDE_CODE_CHECKSUM = r"x-anthropic-billing-header.{0,500}cch=(?!0+\b)\w"
 _THINKING = ("thinking", "budget_tokens")
+_THINKING_BLOCKS = ("thinking", "redacted_thinking")
 _DEFAULT_COMPACTION_TRIGGER = 150_000
 # The provider's own prompt for each tool of its own, whichever side runs it.
 _BUILT_IN_TOOL_TOKENS = 2500
@@ -81,6 +83,12 @@ class Messages(ModelApi):
             return None
         return extract({"output_tokens": 0} | usage, "anthropic", "default")
 
+    def without_thinking(self, event: Json, hidden: set[int]) -> Json | None:
+        if blocks := as_dicts(event.get("content")):
+            return event | {"content": [b for b in blocks if b.get("type") not in _THINKING_BLOCKS]}
+        is_thinking = value_at(event, ("content_block", "type")) in _THINKING_BLOCKS
+        return renumbered(event, "index", is_thinking, hidden)
+
 
 class MessagesOnVertex(Messages):
     """The Messages API on Vertex AI, where the path names the model."""
@@ -89,6 +97,13 @@ class MessagesOnVertex(Messages):
 
     def read_request(self, request: ModelRequest) -> None:
         read_messages_request(request)
+
+
+def binds_thinking(model: str) -> bool:
+    """Return whether a model may tie its thinking to all that came before, as Claude 5 does."""
+    name = model.lower()
+    is_claude = re.search(r"claude|fable|mythos|opus|sonnet|haiku", name)
+    return bool(is_claude) and not re.search(r"(claude|opus|sonnet|haiku)-[34]", name)
 
 
 def read_messages_request(request: ModelRequest) -> None:
@@ -156,17 +171,23 @@ def _read_conversation(request: ModelRequest) -> None:
 def _place_note(request: ModelRequest, roles: list[object]) -> None:
     """Put the note in the user's last message. `roles` are those since the last reply.
 
-    Some hosts want the roles to alternate, and no user message may follow a system message.
+    Some hosts want the roles to alternate, and no user message may follow a system message. The
+    result of a tool that code has called goes to that code, and may have no text beside it.
     """
-    if "user" not in roles:
+    messages = request.json["messages"]
+    last_reply = messages[-1 - len(roles)] if len(messages) > len(roles) else {}
+    blocks = as_dicts(as_dict(last_reply).get("content"))
+    calls = (block for block in blocks if block.get("type") == "tool_use")
+    by_code = any(value_at(call, ("caller", "type")) not in (None, "direct") for call in calls)
+    if by_code or "user" not in roles:
         return
     messages_after = roles[::-1].index("user")
-    key = "messages", len(request.json["messages"]) - 1 - messages_after, "content"
+    key = "messages", len(messages) - 1 - messages_after, "content"
     note = {"type": "text", "text": NOTE}
     request.add_note_to(key, note)
     text = value_at(request.json, key)
     if type(text) is str:
-        request.note = {key: [{"type": "text", "text": text}, note]}
+        request.notes.append((key, [{"type": "text", "text": text}, note]))
 
 
 def anthropic_tokens(usage: Json) -> Tokens:

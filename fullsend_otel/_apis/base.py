@@ -8,7 +8,6 @@ import base64
 import io
 import logging
 import re
-import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -19,10 +18,12 @@ from urllib.parse import SplitResult
 
 import msgspec
 
+from fullsend_otel._core.explain import NOTE
 from fullsend_otel._core.fields import (
     LENIENT,
     Json,
     KeyPath,
+    MoreText,
     as_count,
     as_dict,
     as_dicts,
@@ -199,8 +200,8 @@ class ModelRequest:
     offers_tools: bool = False
     # What those tools have returned since the last reply, each after the id of its call.
     tool_results: list[tuple[object, object]] = field(default_factory=list)
-    # The edit that adds the wrap-up note after all that it has.
-    note: dict[KeyPath, object] = field(default_factory=dict)
+    # The edits that would each add the wrap-up note, the best first.
+    notes: list[tuple[KeyPath, object]] = field(default_factory=list)
 
     # The price.
     tier: str = ""
@@ -224,6 +225,8 @@ class ModelRequest:
     runs_on: bool = False
     # Nothing is known of this endpoint.
     unknown: bool = False
+    # Only its body is like a model request's: its host is not known to serve models.
+    is_doubtful: bool = False
 
     def read_limits(self, *keys: KeyPath, may_add: bool = True) -> None:
         """Note the output limits that the body sets at these keys.
@@ -246,7 +249,15 @@ class ModelRequest:
         """Plan the wrap-up note as `item` at the end of the list at `key`, if there is a list."""
         items = value_at(self.json, key)
         if type(items) is list:
-            self.note = {(*key, len(items)): item}
+            self.notes.append(((*key, len(items)), item))
+
+    def add_note_within(self, key: KeyPath) -> None:
+        """Plan the wrap-up note at the end of the text at `key`, or of the last block there."""
+        content = value_at(self.json, key)
+        if type(content) is list and content:
+            key = (*key, len(content) - 1, "text")
+        if type(value_at(self.json, key)) is str:
+            self.notes.append((key, MoreText(f"\n\n{NOTE}")))
 
     def own_limit(self, key: KeyPath, otherwise: int) -> int:
         """Return the positive number that the body has at `key`, or else `otherwise`."""
@@ -439,6 +450,12 @@ class Reply:
     # The size of the text, thinking and tool arguments so far.
     written_bytes: int = 0
 
+    @property
+    def is_a_models(self) -> bool:
+        """Whether it has shown usage, or anything else that only a model's reply has."""
+        has_written = self.written_bytes or self.tool_calls or self.has_stopped
+        return bool(self.usage or self.cost_usd or self.unfinished or has_written)
+
     def take(self, body: Json, usage: object = None) -> None:
         """Read the id, model, tier, error and usage, under the keys that most APIs share.
 
@@ -537,6 +554,28 @@ class ModelApi:
         """Return the counts in a reply's usage, or None if it does not have this API's shape."""
         return None
 
+    def without_thinking(self, event: Json, hidden: set[int]) -> Json | None:
+        """Return an event or a whole body without Claude's thinking, or None if that is all it has.
+
+        `hidden` is kept for the stream. It has the numbers of the blocks that were taken out.
+        """
+        return event
+
+
+def renumbered(event: Json, key: str, is_thinking: bool, hidden: set[int]) -> Json | None:
+    """Return a stream's event with its block's number at `key` lowered past the `hidden` blocks.
+
+    It is None if that block is hidden itself, as it is from the first event that `is_thinking`.
+    """
+    number = event.get(key)
+    if type(number) is not int:
+        return event
+    if is_thinking:
+        hidden.add(number)
+    if number in hidden:
+        return None
+    return event | {key: number - len([each for each in hidden if each < number])}
+
 
 # --------------------------------------------------------------------------------------------------
 # Reads a reply's usage with the readers that genai-prices ships.
@@ -618,27 +657,27 @@ class ReplyReader:
 
     def __init__(self, api: ModelApi, headers: Mapping[str, str]) -> None:
         self.reply = Reply()
-        self.skipped_a_part = self._is_damaged = False
+        self.skipped_a_part = self.is_damaged = False
         self._api, self._headers = api, headers
         # Not every host names a stream's type, so its first byte tells: see `_framing_of`.
-        self._framing = "lines" if "ndjson" in headers.get("content-type", "") else ""
+        self.framing = "lines" if "ndjson" in headers.get("content-type", "") else ""
         self._pending = bytearray()
         api.read_headers(headers, self.reply)
 
     @property
     def is_stream(self) -> bool | None:
         """Whether the body is a stream of events, or None until it has begun."""
-        return self._framing != "whole" if self._framing else None
+        return self.framing != "whole" if self.framing else None
 
     def feed(self, chunk: bytes) -> None:
         """Read the events that this chunk of the decoded body completes."""
-        self._framing = self._framing or _framing_of(chunk)
-        if self._framing == "frames":
+        self.framing = self.framing or _framing_of(chunk)
+        if self.framing == "frames":
             self._pending += chunk
-            for payload in self._frames():
-                self._read(payload)
+            for frame in whole_frames(self._pending):
+                self._read(frame[12 + int.from_bytes(frame[4:8]) : -4])
             return
-        *lines, rest = chunk.split(b"\n") if self._framing == "lines" else [chunk]
+        *lines, rest = chunk.split(b"\n") if self.framing == "lines" else [chunk]
         for line in lines:
             self._pending += line
             self._read_pending()
@@ -653,7 +692,7 @@ class ReplyReader:
         reply = self.reply
         served = (as_str(self._headers.get(name)) for name in _SERVED_MODEL_HEADERS)
         reply.model = next(filter(None, served), reply.model)
-        if not self.is_stream and (body_ended or not self._is_damaged):
+        if not self.is_stream and (body_ended or not self.is_damaged):
             reply.complete = bool(reply.usage) and not reply.unfinished
             with suppress(ValueError):  # a stream's headers are sent before its cost is known
                 reply.cost_usd = as_usd(float(self._headers.get(_COST_HEADER, ""))) or None
@@ -665,27 +704,16 @@ class ReplyReader:
         if b"{" in document:
             self._read(document)
 
-    def _frames(self) -> Iterator[bytes]:
-        """Yield the payloads of the whole frames that have come in an AWS event stream."""
-        while len(self._pending) >= 16:
-            size, header_size = struct.unpack_from(">II", self._pending)
-            if not 16 <= size <= _MAX_DOCUMENT_BYTES:
-                self._pending.clear()
-            if len(self._pending) < max(size, 16):
-                return
-            yield bytes(self._pending[12 + header_size : size - 4])
-            del self._pending[:size]
-
     def _read(self, document: bytes) -> None:
         """Give a document's events to the API. If it is damaged, look only for its last usage."""
         try:
             value = read_json(document)
-            if self._framing == "frames" and "bytes" in as_dict(value):  # InvokeModel's envelope
+            if self.framing == "frames" and "bytes" in as_dict(value):  # InvokeModel's envelope
                 value = read_json(base64.b64decode(as_dict(value)["bytes"]))
             for event in as_dicts(value) or [as_dict(value)]:
                 self._api.read_event(event, self.reply)
         except (ValueError, TypeError, RecursionError):
-            self._is_damaged = True
+            self.is_damaged = True
             text = document[-_TAIL_BYTES:].decode(errors="replace")
             if matches := list(_USAGE_KEY.finditer(text)):
                 with suppress(ValueError, RecursionError):
@@ -693,6 +721,18 @@ class ReplyReader:
                     self.reply.unfinished = False
                     usage, _ = LENIENT.raw_decode(text, matches[-1].end())
                     self.reply.take({}, usage)
+
+
+def whole_frames(pending: bytearray) -> Iterator[bytes]:
+    """Yield the whole frames that have come in an AWS event stream, and take them out of it."""
+    while len(pending) >= 16:
+        size = int.from_bytes(pending[:4])
+        if not 16 <= size <= _MAX_DOCUMENT_BYTES:
+            pending.clear()
+        if len(pending) < max(size, 16):
+            return
+        yield bytes(pending[:size])
+        del pending[:size]
 
 
 def _framing_of(start: bytes) -> str:

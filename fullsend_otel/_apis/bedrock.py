@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from fullsend_otel._apis.anthropic import Messages, read_messages_request
@@ -13,6 +14,7 @@ from fullsend_otel._apis.base import (
     ServerTool,
     UnitCounts,
     extract,
+    renumbered,
     since_last_reply,
 )
 from fullsend_otel._apis.openai import ChatCompletions
@@ -27,6 +29,8 @@ _LIMIT_KEYS = (
     *(("inferenceConfig", "maxTokens"), ("inferenceConfig", "max_new_tokens")),
     ("textGenerationConfig", "maxTokenCount"),
 )
+# Other models, such as Llama and Mistral, take no text in a turn that has a tool's result.
+_TAKES_TEXT_BESIDE_RESULTS = r"claude|nova"
 _EMBEDDING_KEYS = {"texts", "normalize", "dimensions", "taskType"}
 _COUNTS = {
     "inputTokens": ("inputTokenCount", "prompt_token_count", "inputTextTokenCount"),
@@ -75,6 +79,13 @@ class Converse(ModelApi):
             return None
         return extract(_renamed(usage) | usage, "aws", "default")
 
+    def without_thinking(self, event: Json, hidden: set[int]) -> Json | None:
+        if message := as_dict(value_at(event, ("output", "message"))):
+            shown = [b for b in as_dicts(message.get("content")) if "reasoningContent" not in b]
+            return event | {"output": {"message": message | {"content": shown}}}
+        is_thinking = "reasoningContent" in as_dict(event.get("delta"))
+        return renumbered(event, "contentBlockIndex", is_thinking, hidden)
+
 
 class InvokeModel(ModelApi):
     """Bedrock's InvokeModel API, whose body is in each model's format. Bedrock adds the counts."""
@@ -114,6 +125,9 @@ class InvokeModel(ModelApi):
             )
             reply.take({}, {"outputTokens": written} | counts)
 
+    def without_thinking(self, event: Json, hidden: set[int]) -> Json | None:
+        return Messages().without_thinking(event, hidden)
+
 
 def _read_tools_and_tier(request: ModelRequest) -> None:
     body = request.json
@@ -128,7 +142,17 @@ def _read_tools_and_tier(request: ModelRequest) -> None:
         request.offers_tools = not value_at(body, ("toolConfig", "toolChoice", "tool"))
         results = (as_dict(block.get("toolResult")) for block in as_dicts(added[-1].get("content")))
         request.tool_results = [(r.get("toolUseId"), r.get("content")) for r in results if r]
-        request.add_note_to(("messages", len(body["messages"]) - 1, "content"), {"text": NOTE})
+        _place_note(request)
+
+
+def _place_note(request: ModelRequest) -> None:
+    """Plan the note as a block of the last turn, or within its last result if that is rejected."""
+    key = "messages", len(request.json["messages"]) - 1, "content"
+    if not request.tool_results or re.search(_TAKES_TEXT_BESIDE_RESULTS, request.model):
+        request.add_note_to(key, {"text": NOTE})
+    blocks = enumerate(as_dicts(value_at(request.json, key)))
+    if results := [number for number, block in blocks if "toolResult" in block]:
+        request.add_note_within((*key, results[-1], "toolResult", "content"))
 
 
 def _renamed(counts: Json) -> Json:

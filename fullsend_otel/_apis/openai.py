@@ -75,6 +75,10 @@ _NEWER_AZURE = "2024-09"
 _SEARCH = ServerTool(tokens=10_000, uses=3, fees=("web_searches",))
 # Models that search unasked: OpenAI's, Perplexity's and Groq's.
 _SEARCHING_MODELS = r"search-(preview|api)|sonar|compound"
+# Mistral's models, whose hosts take no user message after a tool's.
+_STRICT_ROLES = r"mistral|mixtral|ministral|magistral|codestral|devstral|pixtral"
+# Where OpenRouter and LiteLLM put Claude's signed thinking.
+_THINKING_KEYS = ("reasoning_details", "thinking_blocks")
 
 
 class ChatCompletions(ModelApi):
@@ -125,7 +129,7 @@ class ChatCompletions(ModelApi):
             (m.get("tool_call_id"), m.get("content")) for m in added if m.get("role") == "tool"
         ]
         if added:
-            request.add_note_to(("messages",), {"role": "user", "content": NOTE})
+            _place_note(request, added)
 
     def read_event(self, event: Json, reply: Reply) -> None:
         choices = as_dicts(event.get("choices"))
@@ -151,6 +155,28 @@ class ChatCompletions(ModelApi):
         if counts:
             counts["search_sources"] = as_count(usage.get("num_sources_used"))
         return counts
+
+    def without_thinking(self, event: Json, hidden: set[int]) -> Json | None:
+        return as_dict(_without_thinking_keys(event))
+
+
+def _without_thinking_keys(value: object) -> object:
+    if type(value) is list:
+        return list(map(_without_thinking_keys, value))
+    if type(value) is dict:
+        kept = (key for key in value if key not in _THINKING_KEYS)
+        return {key: _without_thinking_keys(value[key]) for key in kept}
+    return value
+
+
+def _place_note(request: ModelRequest, added: list[Json]) -> None:
+    """Plan the note as a user message, or within the last message for a host that rejects that."""
+    if not re.search(_STRICT_ROLES, f"{request.url.hostname} {request.model}".lower()):
+        request.add_note_to(("messages",), {"role": "user", "content": NOTE})
+    roles = [message.get("role") for message in reversed(added)]
+    if after := [number for number, role in enumerate(roles) if role in ("user", "tool")]:
+        last = len(request.json["messages"]) - 1 - after[0]
+        request.add_note_within(("messages", last, "content"))
 
 
 def lets_model_choose(body: Json) -> bool:
@@ -301,10 +327,13 @@ def _read_conversation(request: ModelRequest, has_client_tools: bool) -> None:
     request.offers_tools = has_client_tools and lets_model_choose(request.json)
     added = since_last_reply(items, lambda item: as_str(item.get("type")).endswith("_call"))
     request.tool_results = [(i["call_id"], i.get("output")) for i in added if "call_id" in i]
+    if any(item.get("type") == "compaction_trigger" for item in added[-1:]):
+        request.offers_tools = False  # It asks for a summary, and nothing may follow it.
+        return
     note = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": NOTE}]}
     request.add_note_to(("input",), note)
     if type(items) is str:
-        request.note = {("input",): [{"role": "user", "content": items}, note]}
+        request.notes.append((("input",), [{"role": "user", "content": items}, note]))
 
 
 def _fees(calls: list[Json], body: Json) -> dict[str, int]:

@@ -78,9 +78,14 @@ def cut(limit: str, unconfirmed_usd: float) -> str:
     return text + _set_aside(unconfirmed_usd)
 
 
+def too_little_left(limit: str) -> str:
+    """Say that a limit leaves only enough for last answers."""
+    return f"too little was left of {limit} for more work"
+
+
 def wrapped_up(limit: str) -> str:
     """Say that the agent was asked to wrap up because of a limit."""
-    return f"too little was left of {limit} for more work, so the agent was asked to wrap up"
+    return f"{too_little_left(limit)}, so the agent was asked to wrap up"
 
 
 def _set_aside(usd: float) -> str:

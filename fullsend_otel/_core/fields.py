@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,6 +19,12 @@ _EMPTY: Json = {}
 # The fast decoder refuses NaN, and the half of a surrogate pair that JavaScript prints when it
 # cuts a string. This one takes both, so that the cost beside them still counts.
 LENIENT = json.JSONDecoder(strict=False)
+
+
+class MoreText(NamedTuple):
+    """An edit that adds to the end of a string, where any other value would replace it."""
+
+    text: str
 
 
 def read_json(document: bytes) -> object:

@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from fullsend_otel._apis.base import ModelApi, ModelRequest
 from fullsend_otel._apis.registry import OTHER, api_at, is_free, is_free_without_a_model, polled_id
-from fullsend_otel._core.fields import LENIENT, Json, KeyPath, as_str, read_json
+from fullsend_otel._core.fields import LENIENT, Json, KeyPath, MoreText, as_str, read_json
 
 # --------------------------------------------------------------------------------------------------
 # Decodes a copy of a compressed body.
@@ -160,6 +160,8 @@ def recognise(
         url=address, headers=headers, body=plain, json=document, model=model, base_url=base_url
     )
     request.streams = document.get("stream") is True or bool(_STREAM_PATH.search(path))
+    is_paid_path = (api is OTHER and match is not None) or "/messages/batches" in path
+    request.is_doubtful = not (url_shows_a_model or is_paid_path)
     request.tier = as_str(document.get("service_tier"))
     api.read_request(request)
     if plain != body or _is_signed(address, headers):  # its headers would not fit another body
@@ -213,7 +215,10 @@ def with_values(document: bytes, values: Mapping[KeyPath, object]) -> bytes:
 def _edited(text: str, values: Mapping[KeyPath, object]) -> str:
     """Return the text of one JSON value, with `values` set at their paths within it."""
     if () in values:
-        return json.dumps(values[()])
+        value = values[()]
+        if isinstance(value, MoreText):
+            return text[:-1] + json.dumps(value.text)[1:]
+        return json.dumps(value)
     below: dict[str | int, dict[KeyPath, object]] = {}
     for path, value in values.items():
         below.setdefault(path[0], {})[path[1:]] = value

@@ -282,8 +282,6 @@ class WorstCase:
 # Chooses the least that must change in a request, among the changes that its host takes.
 
 Edits = dict[KeyPath, object]
-# Stands for the note's own key, which moves as a conversation grows.
-_NOTE: KeyPath = ("the note",)
 
 
 class Editor:
@@ -304,7 +302,7 @@ class Editor:
     @property
     def can_add_note(self) -> bool:
         """Whether the note that asks the agent to wrap up can be added to the request."""
-        return bool(self._request.note) and self.can_lower_limit and self._may_set(_NOTE)
+        return self.can_lower_limit and self._note_place() is not None
 
     def edits(self, limit: int | None, uses: int, with_note: bool = False) -> Edits:
         """Return the values to set in the request's body, by their keys.
@@ -314,22 +312,25 @@ class Editor:
         """
         request = self._request
         edits: Edits = {request.usage_key: True}
-        if with_note:
-            edits |= request.note
         edits |= {tool.limit_key: uses for tool in request.tools if uses < tool.uses}
         if limit is not None and self.can_lower_limit:
             above = [key for key, asked in request.limits.items() if asked > limit]
             edits |= dict.fromkeys(above or [request.new_limit_key], limit)
             budget = max(LEAST_THINKING, limit * 3 // 4)
             edits |= {key: budget for key, asked in request.thinking.items() if asked >= limit}
-        return {key: value for key, value in edits.items() if self._may_set(key)}
+        edits = {key: value for key, value in edits.items() if self._may_set(key)}
+        if with_note and (place := self._note_place()) is not None:
+            key, note = request.notes[place]
+            edits[key] = note
+        return edits
 
     def drop_some(self, edits: Edits, error: bytes) -> None:
         """Give up a part of the `edits` that got this error: the note first, and the limit last."""
         limit = [key for key in edits if key in (*self._limit_keys, *self._request.thinking)]
         named = [key for key in edits if any(name.encode() in error for name in _names(key))]
-        if edits.keys() & self._request.note.keys():
-            dropped = [_NOTE]
+        place = self._note_place()
+        if place is not None and self._request.notes[place][0] in edits:
+            dropped = [self._note_name(place)]
         else:
             dropped = named or [key for key in edits if key not in limit] or limit
         self._dropped.update(dropped)
@@ -342,6 +343,16 @@ class Editor:
     @property
     def _limit_keys(self) -> list[KeyPath]:
         return list(self._request.limits) or [self._request.new_limit_key]
+
+    def _note_place(self) -> int | None:
+        """Return the number of the first of the request's notes that has not been rejected."""
+        places = range(len(self._request.notes))
+        return next((place for place in places if self._may_set(self._note_name(place))), None)
+
+    def _note_name(self, place: int) -> KeyPath:
+        """Return a note's key without its indexes, which move as a conversation grows."""
+        key, _ = self._request.notes[place]
+        return ("the note", *(part for part in key if isinstance(part, str)))
 
     def _may_set(self, key: KeyPath) -> bool:
         is_rejected = key in self._dropped or self._entry(key) in self._rejected

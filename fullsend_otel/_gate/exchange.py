@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from fullsend_otel._apis.anthropic import binds_thinking
 from fullsend_otel._apis.base import ModelApi, ModelRequest, Reply, ReplyReader
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Allowance, Hold
@@ -52,6 +52,7 @@ from fullsend_otel._gate.commands import (
 from fullsend_otel._gate.estimate import Editor, Edits, WorstCase
 from fullsend_otel._gate.limiter import Admitted, Limiter
 from fullsend_otel._gate.memory import Memory
+from fullsend_otel._gate.reply_edits import ReplyEditor
 from fullsend_otel._gate.wrap_up import LastRequest
 from fullsend_otel._sources.loops import LOOP
 
@@ -240,10 +241,7 @@ _READ = Read(seconds=1.0)
 # the allowance, plus this many unseen ones for each second that it ran.
 _TOP_TOKENS_PER_SECOND = 1000
 _REJECTIONS = (400, 422)
-_MAX_ERROR_BYTES = _MAX_LINE_BYTES = 2**20
-_USAGE_CHUNK = re.compile(
-    rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n(\r?\n)?', re.M
-)
+_MAX_ERROR_BYTES = 2**20
 _SPENT = "too little of the budget is left, so it could pass the run's {}"
 _ENDED = "its run has ended"
 _HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"
@@ -277,14 +275,17 @@ class Exchange:
         self.request = request
         # The id by which the server knows a request that it is still at work on.
         self.unfinished_id = ""
+        # It goes to a service that has proved to be no model's, so it gets no hold and no edit.
+        self.is_free = memory.endpoints.needs_no_hold(request)
         self._body = body
         self._limiter = limiter
         self._on_close = on_close
+        self._memory = memory
         self._conversations = memory.conversations
         self._worst = WorstCase(limiter, memory, request)
         self._editor = Editor(memory, request)
         self._usage = UsageReader(limiter, memory, api, request, self._worst)
-        self._last = LastRequest(limiter, memory.conversations, request, self._worst)
+        self._last = LastRequest(limiter, memory, request, self._worst)
 
         self._lock = threading.RLock()
         self._generator: _Steps[Answer | Relay | None] | None = self._steps()
@@ -303,14 +304,19 @@ class Exchange:
         self._reader: ReplyReader | None = None
         self._length = StreamLength(0.0)
         self._decode: Callable[[bytes], bytes] = bytes
-        self._hides_usage = self._body_ended = False
-        self._unfinished_line = b""
+        self._reply_editor: ReplyEditor | None = None
+        self._body_ended = False
 
     @property
     def is_over(self) -> bool:
         """Whether it has given its last command."""
         with self._lock:
             return self._generator is None
+
+    @property
+    def may_be_free(self) -> bool:
+        """Whether it is too soon to tell the run that a model request has come."""
+        return self.is_free or (self.request.is_doubtful and self.request.unknown)
 
     @property
     def in_flight(self) -> bool:
@@ -401,9 +407,10 @@ class Exchange:
 
     def _steps(self) -> _Steps[Answer | Relay | None]:
         """Admit the request, send it, and relay its reply. The last command is returned."""
-        self._stop_if_looping()
-        if count := self._worst.counting(self._limiter.remaining()):
-            self._worst.counted((yield count))
+        if not self.is_free:
+            self._stop_if_looping()
+            if count := self._worst.counting(self._limiter.remaining()):
+                self._worst.counted((yield count))
         try:
             while True:
                 admitted = yield from self._admit()
@@ -415,7 +422,7 @@ class Exchange:
                 if not (self._edits and head.status in _REJECTIONS):
                     break
                 self._drop_some_edits((yield from _read_error(head)))
-            yield StartReply(("content-encoding", "content-length") if self._hides_usage else ())
+            yield StartReply(("content-encoding", "content-length") if self._reply_editor else ())
             return (yield from self._relay(head))
         except ClientLeft:
             yield from self._read_on()
@@ -423,6 +430,9 @@ class Exchange:
 
     def _admit(self) -> _Steps[Send | Answer]:
         """Get a hold, waiting while other requests' holds are in the way."""
+        if self.is_free:
+            self._start_ns = self._limiter.now_ns()
+            return Send(self._body, self.request.streams)
         deadline_ns = self._limiter.now_ns() + _MAX_WAIT_SECONDS * 10**9
         can_wait = True
         while not self._closed:
@@ -503,6 +513,8 @@ class Exchange:
         return Send(body, self.request.streams)
 
     def _refuse(self, stop: Stop) -> Answer:
+        if self.may_be_free:
+            self._limiter.mark_metered()
         self._limiter.stop(stop)
         why = _SPENT.format(stop.reason) if stop.reason in LIMITS else _ENDED
         return Answer(self.api.refusal_status, why, by_a_limit=True)
@@ -526,35 +538,34 @@ class Exchange:
         self._decode = decoder(encoding, MAX_REQUEST_BYTES)
         self._length = StreamLength(self._limiter.now_ns() / 1e9)
         self._editor.remember_rejection()
-        we_asked_for_usage = self.request.usage_key in self._edits and self.request.hides_usage
-        self._hides_usage = we_asked_for_usage and encoding in UNAMBIGUOUS
+        hides_usage = self.request.usage_key in self._edits and self.request.hides_usage
+        hides_thinking = False
+        if self._last.is_last:
+            self._last.note_went_through()
+            behind_alias = self._memory.answered_by.get(self.request.model, "")
+            hides_thinking = binds_thinking(self.request.model) or binds_thinking(behind_alias)
+        if (hides_usage or hides_thinking) and encoding in UNAMBIGUOUS:
+            self._reply_editor = ReplyEditor(self.api, hides_usage, hides_thinking)
 
     def _read(self, chunk: bytes) -> bytes:
         """Read a part of the body, and return what the client is to get. Empty means the end."""
         if not (reader := self._reader):
             return chunk
         self._body_ended = not chunk
-        plain = b""
         try:
             plain = self._decode(chunk) if chunk else b""
             reader.feed(plain)
+            if self._reply_editor:
+                chunk = self._reply_editor.edit(plain, reader.framing, self._body_ended)
         except ValueError:
-            if self._hides_usage:  # the client was to get the decoded text
+            if self._reply_editor:  # the client was to get the decoded text
                 raise Cut from None
             self._decode = lambda _: b""
+            reader.is_damaged = True
         if reader.reply.tool_names or reader.reply.tasks:
             self._conversations.note_calls(reader.reply)
         self._cut_if_used_up()
-        return self._without_usage(plain) if self._hides_usage else chunk
-
-    def _without_usage(self, plain: bytes) -> bytes:
-        """Take out the usage that only we asked for: a client may fail on its empty `choices`."""
-        data = self._unfinished_line + plain
-        end = len(data)
-        if not self._body_ended and end < _MAX_LINE_BYTES:
-            end = data.rfind(b"\n") + 1
-        self._unfinished_line = data[end:]
-        return _USAGE_CHUNK.sub(b"", data[:end])
+        return chunk
 
     def _cut_if_used_up(self) -> None:
         """Raise `Cut` if a reply that has no lowered limit may have written all that is held."""
@@ -579,14 +590,21 @@ class Exchange:
     # The usage
 
     def _book(self, reply: Reply) -> None:
-        if not (hold := self._hold):
+        hold = self._hold
+        if self._was_for_no_model(reply):
+            if hold:
+                self._limiter.settle(hold, [])
             return
+        if not (hold or self.is_free):
+            return
+        if self.may_be_free:
+            self._limiter.mark_metered()
         if error := self._free_failure(reply):
             self._limiter.settle(hold, [self._usage.failure(error, self._start_ns)])
             return
         # If the reply cannot be made sense of, the whole hold is unconfirmed.
         events: list[UsageEvent] = [NO_USAGE_CAME]
-        most: Usage | None = hold.most
+        most = hold.most if hold else None
         try:
             if reply.unfinished and reply.id and self.request.json.get("background"):
                 self.unfinished_id, events = reply.id, []
@@ -604,6 +622,23 @@ class Exchange:
                 events.append(self._usage.failure("no_reply", self._start_ns))
         finally:
             self._limiter.settle(hold, events, most)
+
+    def _was_for_no_model(self, reply: Reply) -> bool:
+        """Return whether the request only looked like a model's, and remember what its reply shows.
+
+        Only a whole reply can show that, as usage comes last.
+        """
+        request, endpoints = self.request, self._memory.endpoints
+        if not request.is_doubtful:
+            return False
+        reader = self._reader
+        is_whole = reader and self._body_ended and not reader.is_damaged
+        # A model's stream may end before it has shown anything.
+        may_be_cut_off = reply.failed or (request.streams and not request.unknown)
+        if reply.is_a_models or (is_whole and not may_be_cut_off):
+            endpoints.note_reply(request, reply.is_a_models)
+            return endpoints.has_no_model(request)
+        return self.is_free
 
     def _free_failure(self, reply: Reply) -> str:
         """Name the error of a request that is known to have cost nothing, if this is one."""

@@ -36,7 +36,7 @@ class Gate:
     ) -> Exchange | Answer | None:
         """Open the exchange of a request that this process is to send. None means it is free."""
         opened = self._open_exchange(limiter, url, headers, body, self.is_model_host(url))
-        if opened:
+        if opened and not (isinstance(opened, Exchange) and opened.may_be_free):
             limiter.mark_metered()
         return opened
 

@@ -429,6 +429,8 @@ class Conversation:
     # What a last request would have to be allowed, and what it would likely use.
     last_most: Usage = NO_USAGE
     last_likely: Usage = NO_USAGE
+    # What its last request would have used with nothing in the cache.
+    step: Usage = NO_USAGE
     # It gets no further request.
     is_over: bool = False
     reply_id: str = ""
@@ -443,7 +445,7 @@ class Conversations:
     """The conversations of one iteration, and how far their wrap-up has come."""
 
     def __init__(self) -> None:
-        # Set once the agent has been asked to wrap up.
+        # Set once too little is left for more work.
         self.stop: Stop | None = None
         self.main_has_answered = False
         self.cache_is_missed = False
@@ -539,14 +541,54 @@ class Conversations:
 # What the gate has learnt from a run's earlier requests.
 
 
+_REMEMBERED_ENDPOINTS = 1000
+# A part of a path that has a digit and is no version.
+_ID_IN_PATH = re.compile(r"/(?!v\d)[^/\d]*\d[^/]*")
+_PROVIDERS_PATH = re.compile(
+    r"/(chat/completions|v1/(messages|responses|completions|embeddings))/?$"
+)
+
+
+class Endpoints:
+    """Learns from their replies which endpoints of unknown hosts serve a model."""
+
+    def __init__(self) -> None:
+        self._serves_a_model: dict[tuple[str, str], bool] = {}
+        self._lock = threading.Lock()
+
+    def has_no_model(self, request: ModelRequest) -> bool:
+        """Return whether the request's endpoint has answered, and never as a model does."""
+        return request.is_doubtful and self._serves_a_model.get(_endpoint(request)) is False
+
+    def needs_no_hold(self, request: ModelRequest) -> bool:
+        """Return whether the request may go unheld, as one to a provider's path never may."""
+        return self.has_no_model(request) and not _PROVIDERS_PATH.search(request.url.path)
+
+    def note_reply(self, request: ModelRequest, is_a_models: bool) -> None:
+        """Take in a reply. One that is a model's settles the matter for good."""
+        with self._lock:
+            earlier = self._serves_a_model.pop(_endpoint(request), False)
+            self._serves_a_model[_endpoint(request)] = earlier or is_a_models
+            drop_oldest(self._serves_a_model, _REMEMBERED_ENDPOINTS)
+
+
+def _endpoint(request: ModelRequest) -> tuple[str, str]:
+    return request.url.netloc, _ID_IN_PATH.sub("/*", request.url.path)
+
+
 @dataclass
 class Memory:
     """The sizes, prices and rejections seen so far, which all of a run's requests share."""
 
     bounds: InputBounds = field(default_factory=InputBounds)
     conversations: Conversations = field(default_factory=Conversations)
+    endpoints: Endpoints = field(default_factory=Endpoints)
     # In output tokens.
     longest_reply: int = 0
+    # The most dollars and tokens that were left at any request. They stand for the cap, whether
+    # that is the run's own, an outer run's or a shared budget's.
+    cap_usd: float = 0.0
+    cap_tokens: float = 0.0
     # By the name that was asked for: the model that last answered, and how far above the listed
     # price its stated cost has been.
     answered_by: dict[str, str] = field(default_factory=dict)

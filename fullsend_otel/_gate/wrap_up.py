@@ -11,7 +11,7 @@ from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
 from fullsend_otel._gate.estimate import WorstCase
 from fullsend_otel._gate.limiter import Admitted, Limiter
-from fullsend_otel._gate.memory import Conversations
+from fullsend_otel._gate.memory import Memory
 
 _SHORT_ANSWER_TOKENS = 1000
 # New input is bounded at a token for each byte, unless there is enough of it to have it counted.
@@ -19,6 +19,10 @@ _BYTES_TO_A_TOKEN = 4
 _UNCOUNTED_TOKENS = 10_000
 _LEAST_GROWTH_TOKENS = 2000
 _WRAPPING_LIMITS = ("max_cost_usd", "shared_budget", "max_tokens")
+# Parts of the cap. The first is the most that is kept back for all but the main conversation.
+_SHARE_FOR_OTHERS = 0.1
+# A job whose requests are this small is not wrapped up until it has spent that much.
+_SMALL_REQUEST, _EARLIEST_WRAP_UP = 0.1, 0.7
 
 
 class LastRequest:
@@ -27,12 +31,13 @@ class LastRequest:
     def __init__(
         self,
         limiter: Limiter,
-        conversations: Conversations,
+        memory: Memory,
         request: ModelRequest,
         worst: WorstCase,
     ) -> None:
         self._limiter = limiter
-        self._all = conversations
+        self._memory = memory
+        self._all = conversations = memory.conversations
         self._request = request
         self._worst = worst
         self.conversation = own = conversations.of(request, worst.bound)
@@ -49,8 +54,17 @@ class LastRequest:
 
         A `Stop` is a refusal. None means that other requests' holds are in the way.
         """
+        memory, remaining = self._memory, self._limiter.remaining()
+        memory.cap_usd = max(memory.cap_usd, remaining.usd)
+        memory.cap_tokens = max(memory.cap_tokens, remaining.tokens)
         held = self._hold(estimate, can_add_note)
         return self._with_restart(held) if isinstance(held, Stop) else held
+
+    def note_went_through(self) -> None:
+        """Stop the run, as the host has taken this last request with its note."""
+        if stop := self._all.stop:
+            asked = replace(stop, detail=explain.wrapped_up(stop.reason))
+            self._limiter.stop(self._with_restart(asked))
 
     def cut(self, stop: Stop) -> None:
         """Stop the run, as the request's reply has used all that it was allowed.
@@ -70,6 +84,7 @@ class LastRequest:
         if self._is_agent_step:
             self._all.note_usage(self._worst.bound, tokens)
             own.last_most, own.last_likely = self._last_after(tokens.prompt)
+            own.step = self._worst.likely_with(tokens.prompt, 0, tokens.output)
         if self.is_last:
             own.is_over = own.at_work
             own.at_work = False
@@ -89,7 +104,9 @@ class LastRequest:
             if not (isinstance(held, Stop) and held.reason in _WRAPPING_LIMITS):
                 self._leaves_reserve = True
                 return held
-            stop = replace(held, detail=explain.wrapped_up(held.reason), scope=Scope.WRAP_UP)
+            if self._is_too_early():
+                return limiter.hold(estimate)
+            stop = replace(held, detail=explain.too_little_left(held.reason), scope=Scope.WRAP_UP)
         if not (self._is_agent_step and self._all.recent):  # There is no work to sum up yet.
             return limiter.hold(estimate)
         return self._hold_as_last(estimate, stop)
@@ -107,12 +124,11 @@ class LastRequest:
         if isinstance(held, Admitted):
             self.is_last = True
             self._all.stop = stop
-            self._limiter.stop(self._with_restart(stop))
         elif held and not is_main:  # The subagent fails, and the main agent has the last word.
             own.is_over = True
             own.at_work = False
             self._all.stop = stop
-            return stop
+            return replace(stop, scope=Scope.REQUEST)
         return held
 
     def _with_reserve(self, estimate: CostEstimate) -> CostEstimate:
@@ -135,23 +151,39 @@ class LastRequest:
         step = self._likely(self._usual_output())
         needed = step + step + self._for_last_requests()
         needed += estimate.usage(min(estimate.least, estimate.most)) - estimate.input
-        if self._all.recent and (
-            needed.spend_usd > remaining.usd or needed.tokens.total > remaining.tokens
-        ):
+        is_short = needed.spend_usd > remaining.usd or needed.tokens.total > remaining.tokens
+        if is_short and self._all.recent and not self._is_too_early():
             self._limiter.leave_note()
 
-    def _for_last_requests(self) -> Usage:
-        """Return what the last requests of all the conversations at work need together.
+    def _is_too_early(self) -> bool:
+        """Return whether the requests are small, and enough is left to go on with no reserve."""
+        remaining, memory = self._limiter.remaining(), self._memory
+        left = 1 - _EARLIEST_WRAP_UP
+        if remaining.usd < left * memory.cap_usd or remaining.tokens < left * memory.cap_tokens:
+            return False
+        worst = self._worst
+        own = worst.likely_with(worst.likely_input_tokens, 0, self._usual_output())
+        main = [each.step for each in self._all.at_work()[:1]]
+        return all(
+            step.spend_usd <= _SMALL_REQUEST * memory.cap_usd
+            and step.tokens.total <= _SMALL_REQUEST * memory.cap_tokens
+            for step in (own, *main)
+        )
 
-        They are sent one by one, so only one at a time needs room for its worst case.
+    def _for_last_requests(self) -> Usage:
+        """Return what to keep back: all that the main conversation needs, and a share for others.
+
+        A conversation that was dropped after a tool call looks as if it were at work, and a batch
+        may have any number of those.
         """
-        others = (each for each in self._all.at_work() if each is not self.conversation)
-        lasts = [(each.last_most, each.last_likely) for each in others]
+        lasts = {each: (each.last_most, each.last_likely) for each in self._all.at_work()}
         if self._is_agent_step:
-            lasts.append(self._last_after(self._worst.likely_input_tokens))
-        margins = (_beyond(most, likely) for most, likely in lasts)
-        margin = max(margins, key=lambda each: each.spend_usd, default=NO_USAGE)
-        return sum((likely for _, likely in lasts), margin)
+            lasts[self.conversation] = self._last_after(self._worst.likely_input_tokens)
+        for_main = _one_by_one(list(lasts.values())[:1])
+        for_others = _beyond(_one_by_one(list(lasts.values())), for_main)
+        usd = min(for_others.spend_usd, _SHARE_FOR_OTHERS * self._memory.cap_usd)
+        tokens = min(for_others.tokens.total, _SHARE_FOR_OTHERS * self._memory.cap_tokens)
+        return for_main + Usage(Tokens(input=int(tokens)), estimated_usd=usd)
 
     def _last_after(self, input_tokens: int) -> tuple[Usage, Usage]:
         """Return the most and the likely usage of a last request that follows one of this size."""
@@ -188,6 +220,16 @@ class LastRequest:
         first = worst.most_with(max(worst.bound.size, worst.likely_input_tokens), output)
         needed = first + self._last_after(worst.likely_input_tokens)[0]
         return replace(stop, restart_usd=needed.spend_usd)
+
+
+def _one_by_one(lasts: list[tuple[Usage, Usage]]) -> Usage:
+    """Return what last requests need together, given the most and the likely usage of each.
+
+    They are sent one by one, so only one at a time needs room for its worst case.
+    """
+    margins = (_beyond(most, likely) for most, likely in lasts)
+    margin = max(margins, key=lambda each: each.spend_usd, default=NO_USAGE)
+    return sum((likely for _, likely in lasts), margin)
 
 
 def _beyond(usage: Usage, other: Usage) -> Usage:

@@ -2,6 +2,7 @@
 
 import re
 
+import httpx
 import pytest
 from genai_prices.data import providers
 
@@ -64,6 +65,68 @@ def test_a_free_request_leaves_no_mark_and_is_sent_even_at_the_cap(url, body):
         spend(1)
         assert Host({}, count=1).send(url, body).status_code == 200
     assert run.result.cost_source == "reported"
+
+
+SAVES = "https://other.test/api/transcripts"
+USAGE = {"input_tokens": 100_000, "output_tokens": 0}
+
+
+@pytest.mark.parametrize("url", [SAVES, SAVES + "/{}/versions", "https://other.test/api/messages"])
+@pytest.mark.parametrize("reply", [b'{"id": "a", "saved": true}', b"OK", b"", b"the request"])
+def test_a_service_that_only_saves_a_conversation_costs_nothing_and_is_then_left_alone(url, reply):
+    host = Host(
+        lambda asked: httpx.Response(201, content=reply.replace(b"the request", asked.content))
+    )
+    with capped() as run:
+        host.send(url.format(1), ask(max_tokens=100))
+        spend(1)
+        assert host.send(url.format(2), ask()).status_code == 201
+    assert host.bodies[1] == ask()
+    assert (run.result.unconfirmed_usd, run.result.cost_source) == (0, "reported")
+
+
+def test_a_saved_conversation_does_not_make_an_unseen_cost_look_known():
+    with capped() as run:
+        Host({"saved": True}).send(SAVES, ask())
+    assert run.result.cost_source == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("url", "reply"),
+    [
+        (SAVES, {"usage": USAGE}),
+        (SAVES, {"choices": [{"message": {"content": "Hi"}}]}),
+        (SAVES, httpx.Response(200, content=b'{"text": "Hi", "usa')),
+        (SAVES, httpx.Response(503)),
+        ("https://other.test/v1/chat/completions", {}),
+    ],
+    ids=["usage", "a model's text", "cut off", "an error", "a provider's path"],
+)
+def test_what_may_be_a_model_on_an_unknown_host_stays_capped(url, reply):
+    host = Host(reply)
+    with capped():
+        host.send(url, ask(max_tokens=100))
+        spend(1)
+        assert host.send(url, ask(max_tokens=100)).status_code == 402
+
+
+def test_a_model_beside_a_free_service_stays_capped():
+    host = Host({"saved": True})
+    with capped():
+        host.send(SAVES, ask())
+        spend(1)
+        assert host.send("https://other.test/api/generate", ask()).status_code == 402
+
+
+def test_a_service_that_seemed_free_is_counted_and_capped_once_it_shows_usage():
+    replies = iter([{}, {"usage": USAGE}, {}])
+    host = Host(lambda _: next(replies))
+    with capped() as run:
+        for _ in range(3):
+            host.send(SAVES, ask(max_tokens=100))
+        spend(1)
+        assert host.send(SAVES, ask(max_tokens=100)).status_code == 402
+    assert run.result.spend_usd == pytest.approx(1.3)
 
 
 def test_each_provider_in_the_price_list_has_a_host_that_is_read():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support import COMMAND, metrics, run_dirs, spans
-from support.agents import command, run_in_repo, tool_call, wrap
+from support.agents import command, default_command, run_in_repo, tool_call, wrap
 from support.model_api import billed, model_api, served
 
 pytestmark = pytest.mark.agents
@@ -49,6 +49,16 @@ def test_an_agent_ends_with_its_own_last_answer(name):
     before, last = served()[-2:]
     prompt = sum(before["usage"][kind] for kind in ("input", "cache_read", "cache_write"))
     assert last["usage"]["cache_read"] >= 0.98 * prompt
+
+
+def test_claude_codes_default_model_gives_a_last_answer_behind_a_base_url():
+    step = work("claude", repeat=True, thinking="Hm", usage={"output": 3000})
+    with model_api([LAST_ANSWER | {"thinking": "Hm"}, step], sized=True) as url:
+        done = wrap("claude", url, "--max-cost-usd", 1, "--", *default_command("claude"))
+    assert_wrapped_up(done)
+    assert {entry.get("status", 200) for entry in served()} == {200}
+    # Claude Code prints each block that it gets, and the last reply's thinking is not among them.
+    assert done.stdout.count('"type":"thinking"') == len(served()) - 1
 
 
 def test_subagents_wrap_up_and_the_main_agent_has_the_last_word():
