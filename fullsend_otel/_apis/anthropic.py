@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fullsend_otel._apis.base import (
     TOOL_PROMPT_TOKENS,
@@ -18,7 +18,15 @@ from fullsend_otel._apis.base import (
     since_last_reply,
 )
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, value_at
+from fullsend_otel._core.fields import (
+    Json,
+    as_count,
+    as_dict,
+    as_dicts,
+    as_str,
+    last_dicts,
+    value_at,
+)
 from fullsend_otel._core.usage import Request, Tokens
 
 _COUNT_KEYS = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
@@ -142,7 +150,7 @@ def read_messages_request(request: ModelRequest) -> None:
                 output=as_count(tool.get("max_tokens")) or known.output,
                 model=as_str(tool.get("model")),
             )
-            request.tools.append(server_tool)
+            request.add_server_tool(server_tool)
     if body.get("mcp_servers"):
         request.added_input += _BUILT_IN_TOOL_TOKENS
         request.tools.append(_MCP_SERVER)
@@ -152,16 +160,16 @@ def read_messages_request(request: ModelRequest) -> None:
 def _read_conversation(request: ModelRequest) -> None:
     """Note whether the model may call client tools, the new tool results, and the note's place."""
     body = request.json
-    kinds = [as_str(tool.get("type")) for tool in as_dicts(body.get("tools"))]
+    kinds = (as_str(tool.get("type")) for tool in as_dicts(body.get("tools")))
     chosen = value_at(body, ("tool_choice", "type")) in ("none", "tool")
     request.offers_tools = not chosen and not all(k.startswith((*_SERVER_TOOLS,)) for k in kinds)
     added = since_last_reply(body.get("messages"), lambda m: m.get("role") == "assistant")
     if not added:
         return
-    blocks = [block for message in added for block in as_dicts(message.get("content"))]
+    blocks = (block for message in added for block in last_dicts(message.get("content")))
     for block in (each for each in blocks if each.get("type") == "tool_result"):
         # Clients write a text as a list when they mark it for the cache.
-        content = [b.get("text", b) for b in as_dicts(block.get("content"))] or [
+        content = [b.get("text", b) for b in last_dicts(block.get("content"))] or [
             block.get("content")
         ]
         request.tool_results.append((block.get("tool_use_id"), content))
@@ -205,7 +213,7 @@ def anthropic_tokens(usage: Json) -> Tokens:
     )
 
 
-def _side_requests(attempts: list[Json], reply: Reply) -> Iterator[Request]:
+def _side_requests(attempts: Sequence[Json], reply: Reply) -> Iterator[Request]:
     """Yield the calls that the top-level counts omit: compaction, advisors and declined tries."""
     fell_back = any(each.get("type") == "fallback_message" for each in attempts)
     for number, part in enumerate(attempts):

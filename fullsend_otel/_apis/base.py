@@ -23,13 +23,16 @@ from fullsend_otel._core.fields import (
     LENIENT,
     Json,
     KeyPath,
+    LongList,
     MoreText,
     as_count,
     as_dict,
     as_dicts,
+    as_list,
     as_str,
     as_usd,
     drop_oldest,
+    last_dicts,
     read_json,
     value_at,
 )
@@ -62,6 +65,8 @@ def _text_bytes(content: object) -> int:
             values += value
         elif type(value) is dict:
             values += value.values()
+        elif type(value) is LongList:
+            size += len(value.text)
         else:
             size += 1
     return size
@@ -102,6 +107,8 @@ TOOL_PROMPT_TOKENS = 1000
 # A reply with less room than this is not worth its input.
 _LEAST_OUTPUT = 256
 LEAST_THINKING = 1024
+# The most models, or tools on the server, that a request may name. Providers take far fewer.
+MAX_CHOICES = 1000
 # The most that a model writes. A higher limit would be an error.
 _MAX_OUTPUT = {
     r"gpt-5.*-chat|gpt-4o(?!-2024-05)|chatgpt": 16_384,
@@ -248,16 +255,21 @@ class ModelRequest:
     def add_note_to(self, key: KeyPath, item: object) -> None:
         """Plan the wrap-up note as `item` at the end of the list at `key`, if there is a list."""
         items = value_at(self.json, key)
-        if type(items) is list:
-            self.notes.append(((*key, len(items)), item))
+        if type(items) in (list, LongList):
+            self.notes.append(((*key, len(as_list(items))), item))
 
     def add_note_within(self, key: KeyPath) -> None:
         """Plan the wrap-up note at the end of the text at `key`, or of the last block there."""
-        content = value_at(self.json, key)
-        if type(content) is list and content:
+        if content := as_list(value_at(self.json, key)):
             key = (*key, len(content) - 1, "text")
         if type(value_at(self.json, key)) is str:
             self.notes.append((key, MoreText(f"\n\n{NOTE}")))
+
+    def add_server_tool(self, tool: ServerTool) -> None:
+        """Note one of any number of tools on the server. Raises `ValueError` for too many."""
+        if len(self.tools) >= MAX_CHOICES:
+            raise ValueError("it has too many tools on the server")
+        self.tools.append(tool)
 
     def own_limit(self, key: KeyPath, otherwise: int) -> int:
         """Return the positive number that the body has at `key`, or else `otherwise`."""
@@ -285,7 +297,7 @@ class ModelRequest:
 
 def since_last_reply(items: object, is_the_models: Callable[[Json], object]) -> list[Json]:
     """Return the items that the client has added to a conversation since the model's last one."""
-    added = takewhile(lambda item: not is_the_models(item), reversed(as_dicts(items)))
+    added = takewhile(lambda item: not is_the_models(item), reversed(last_dicts(items)))
     return list(added)[::-1]
 
 
@@ -335,9 +347,11 @@ def media_in(part: object, encoded: bytes, model: str) -> Iterator[Media]:
 
     `encoded` is that part as JSON. It shows quickly that most parts have none.
     """
-    if as_dict(part).keys() - {"type", "status"} == {"id"}:  # the server puts its own item there
-        yield Media(as_dict(part), STORED_ITEM_TOKENS, is_guess=True)
-    elif any(word in encoded for word in _WORDS):
+    if b'"id"' in encoded:
+        for item in as_dicts(part) or [as_dict(part)]:
+            if item.keys() - {"type", "status"} == {"id"}:  # the server puts its own item there
+                yield Media(item, STORED_ITEM_TOKENS, is_guess=True)
+    if any(word in encoded for word in _WORDS):
         yield from _search(part, model)
 
 
@@ -354,9 +368,9 @@ def _search(value: object, model: str) -> Iterator[Media]:
         data = source.removeprefix(f"{header},") if is_inline or len(source) > 2000 else ""
         yield _sized(block, " ".join([kind, header, *named]).lower(), data, model)
         return
-    children = enumerate(value) if type(value) is list else block.items()
+    children = block.items() or enumerate(as_list(value))
     for key, item in children:
-        if key not in _TEXT_KEYS and type(item) in (dict, list):
+        if key not in _TEXT_KEYS and type(item) in (dict, list, LongList):
             yield from _search(item, model)
 
 

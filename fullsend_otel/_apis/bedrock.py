@@ -19,7 +19,15 @@ from fullsend_otel._apis.base import (
 )
 from fullsend_otel._apis.openai import ChatCompletions
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, value_at
+from fullsend_otel._core.fields import (
+    Json,
+    as_count,
+    as_dict,
+    as_dicts,
+    as_str,
+    last_dicts,
+    value_at,
+)
 
 _TIER_HEADER = "x-amzn-bedrock-service-tier"
 _SYSTEM_TOOL = ServerTool(tokens=8000, uses=3)
@@ -140,7 +148,9 @@ def _read_tools_and_tier(request: ModelRequest) -> None:
     added = since_last_reply(body.get("messages"), lambda each: each.get("role") == "assistant")
     if added and any("toolSpec" in tool for tool in tools):
         request.offers_tools = not value_at(body, ("toolConfig", "toolChoice", "tool"))
-        results = (as_dict(block.get("toolResult")) for block in as_dicts(added[-1].get("content")))
+        results = (
+            as_dict(block.get("toolResult")) for block in last_dicts(added[-1].get("content"))
+        )
         request.tool_results = [(r.get("toolUseId"), r.get("content")) for r in results if r]
         _place_note(request)
 

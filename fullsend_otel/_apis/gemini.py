@@ -18,7 +18,16 @@ from fullsend_otel._apis.base import (
     tier_name,
 )
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, KeyPath, as_count, as_dict, as_dicts, as_str, value_at
+from fullsend_otel._core.fields import (
+    Json,
+    KeyPath,
+    as_count,
+    as_dict,
+    as_dicts,
+    as_str,
+    last_dicts,
+    value_at,
+)
 
 # --------------------------------------------------------------------------------------------------
 # Gemini's generateContent, embeddings and caches, also on Vertex AI and with a Google login.
@@ -51,12 +60,12 @@ class GenerateContent(ModelApi):
         request.read_only |= bool(field("continuationToken"))
         request.history_id = as_str(field("cachedContent") or field("continuationToken"))
         tools = as_dicts(field("tools")) or [as_dict(field("tools"))]
-        read_tools(request, [name for tool in tools for name in tool if tool[name] is not None])
+        read_tools(request, {name for tool in tools for name in tool if tool[name] is not None})
         if field("toolConfig", "functionCallingConfig", "mode") == "NONE":
             request.offers_tools = False
         added = since_last_reply(field("contents"), lambda turn: turn.get("role") == "model")
         results = (
-            _field(p, "functionResponse") for turn in added for p in as_dicts(turn.get("parts"))
+            _field(p, "functionResponse") for turn in added for p in last_dicts(turn.get("parts"))
         )
         request.tool_results = [
             (each.get("name"), each.get("response")) for each in as_dicts([*results])
@@ -132,13 +141,13 @@ class CachedContents(GenerateContent):
         reply.take({"id": event.get("name")}, {"promptTokenCount": total} if total else None)
 
 
-def read_tools(request: ModelRequest, names: list[str]) -> None:
+def read_tools(request: ModelRequest, names: set[str]) -> None:
     """Fill in what the tools of these names add to a Gemini request, and what an image needs."""
     request.added_input = TOOL_PROMPT_TOKENS if names else 0
     request.offers_tools = any(_camel_case(name) in _CLIENT_TOOLS for name in names)
     for name in {_camel_case(name) for name in names}.difference(_CLIENT_TOOLS):
         has_fee = name.startswith(("google", "enterprise", "parallel", "exa"))
-        request.tools.append(_SEARCH if has_fee else _ANY_SERVER_TOOL)
+        request.add_server_tool(_SEARCH if has_fee else _ANY_SERVER_TOOL)
     if "image" in request.model:
         request.least_output = _IMAGE_OUTPUT_TOKENS
         request.output_kinds = ("output_image_tokens",)
@@ -189,7 +198,7 @@ class Interactions(ModelApi):
         request.read_limits(("generation_config", "max_output_tokens"), may_add="agent" not in body)
         request.history_id = as_str(body.get("previous_interaction_id"))
         request.runs_on = bool(body.get("background"))
-        read_tools(request, [as_str(tool.get("type")) for tool in as_dicts(body.get("tools"))])
+        read_tools(request, {as_str(tool.get("type")) for tool in as_dicts(body.get("tools"))})
         added = since_last_reply(body.get("input"), lambda s: s.get("type") == "function_call")
         request.tool_results = [(s.get("call_id"), s["result"]) for s in added if "result" in s]
         if added and added[-1].get("type") in ("function_result", "user_input"):

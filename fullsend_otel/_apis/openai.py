@@ -18,7 +18,7 @@ from fullsend_otel._apis.base import (
     since_last_reply,
 )
 from fullsend_otel._core.explain import NOTE
-from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_str, value_at
+from fullsend_otel._core.fields import Json, as_count, as_dict, as_dicts, as_list, as_str, value_at
 
 # --------------------------------------------------------------------------------------------------
 # What OpenRouter, and xAI's models on any host, add to OpenAI's two APIs.
@@ -32,9 +32,7 @@ _GROK_REASONING_TOKENS = 4096
 def read_routing(request: ModelRequest) -> None:
     """Fill in what OpenRouter's other models, tools and markup, or a Grok model, may cost."""
     body = request.json
-    models = body.get("models")
-    if type(models) is list:
-        request.alternatives = [as_str(model) for model in models]
+    request.alternatives = [as_str(model) for model in as_list(body.get("models"))]
     if any("grok" in model for model in (request.model, *request.alternatives)):
         request.added_input += TOOL_PROMPT_TOKENS
         request.unlimited_output = _GROK_REASONING_TOKENS
@@ -54,8 +52,8 @@ def read_routing(request: ModelRequest) -> None:
                     model=as_str(settings.get("model")) or "an advisor",
                 )
             limit_key = (*key, "max_uses") if "web_search" in tool["type"] else ()
-            request.tools.append(known._replace(limit_key=limit_key))
-    plugins = [plugin.get("id") for plugin in as_dicts(body.get("plugins"))]
+            request.add_server_tool(known._replace(limit_key=limit_key))
+    plugins = (plugin.get("id") for plugin in as_dicts(body.get("plugins")))
     if "web" in plugins or request.model.endswith(":online"):
         request.tools.append(_OPENROUTER_SEARCH._replace(uses=1))
     if (request.url.hostname or "").endswith("openrouter.ai"):
@@ -104,7 +102,7 @@ class ChatCompletions(ModelApi):
             request.default_limit = 16
             request.new_limit_key = ()
         request.read_thinking(("thinking", "budget_tokens"), ("reasoning", "max_tokens"))
-        prompts = body["prompt"] if type(body.get("prompt")) is list else []
+        prompts = as_list(body.get("prompt"))
         request.answers = max(as_count(body.get("n")), as_count(body.get("best_of")), 1)
         request.answers *= sum(type(each) is not int for each in prompts) or 1
 

@@ -11,9 +11,17 @@ from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from fullsend_otel._apis.base import ModelApi, ModelRequest
+from fullsend_otel._apis.base import MAX_CHOICES, ModelApi, ModelRequest
 from fullsend_otel._apis.registry import OTHER, api_at, is_free, is_free_without_a_model, polled_id
-from fullsend_otel._core.fields import LENIENT, Json, KeyPath, MoreText, as_str, read_json
+from fullsend_otel._core.fields import (
+    Json,
+    KeyPath,
+    MoreText,
+    as_list,
+    as_str,
+    members,
+    read_sparingly,
+)
 
 # --------------------------------------------------------------------------------------------------
 # Decodes a copy of a compressed body.
@@ -154,6 +162,9 @@ def recognise(
     if not (url_shows_a_model or looks_like_a_call):
         return None
 
+    if any(len(as_list(document.get(key))) > MAX_CHOICES for key in ("models", "fallbacks")):
+        raise ValueError("it names too many models")
+
     prefix = path[: match.start()] if match else ""
     base_url = f"{address.scheme}://{address.hostname}{prefix}/"
     request = ModelRequest(
@@ -176,7 +187,7 @@ def _read(headers: Mapping[str, str], body: bytes) -> tuple[bytes, Json]:
         raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
     plain = decoder(headers.get("content-encoding", ""), MAX_REQUEST_BYTES)(body)
     try:
-        document = read_json(plain)
+        document = read_sparingly(plain)
     except ValueError:
         document = None
     except RecursionError:
@@ -198,8 +209,6 @@ def _is_signed(address: SplitResult, headers: Mapping[str, str]) -> bool:
 # --------------------------------------------------------------------------------------------------
 # Sets values in a JSON document, leaving every other byte as it is.
 
-_SPACE = re.compile(r"[\s,:]*", re.ASCII)
-
 
 def with_values(document: bytes, values: Mapping[KeyPath, object]) -> bytes:
     """Return the document with each value set at its path.
@@ -208,61 +217,43 @@ def with_values(document: bytes, values: Mapping[KeyPath, object]) -> bytes:
     end of a list adds to it.
     """
     start = document.index(b"{")  # after any BOM
-    # In Latin-1 each byte is one character, and comes back as it was.
-    return document[:start] + _edited(document[start:].decode("latin-1"), values).encode("latin-1")
+    return b"".join([document[:start], *_edited(document, start, len(document), values)])
 
 
-def _edited(text: str, values: Mapping[KeyPath, object]) -> str:
-    """Return the text of one JSON value, with `values` set at their paths within it."""
+def _edited(
+    document: bytes, start: int, end: int, values: Mapping[KeyPath, object]
+) -> Iterator[bytes | memoryview]:
+    """Yield the text of the value between `start` and `end`, with `values` set within it."""
+    text = memoryview(document)
     if () in values:
         value = values[()]
         if isinstance(value, MoreText):
-            return text[:-1] + json.dumps(value.text)[1:]
-        return json.dumps(value)
+            yield text[start : end - 1]
+            yield json.dumps(value.text)[1:].encode()
+        else:
+            yield json.dumps(value).encode()
+        return
     below: dict[str | int, dict[KeyPath, object]] = {}
     for path, value in values.items():
         below.setdefault(path[0], {})[path[1:]] = value
-    opening = "[" if int in map(type, below) else "{"
-    if not text.startswith(opening):
-        text = "{}"
+    empty = b"[]" if int in map(type, below) else b"{}"
+    if not document.startswith(empty[:1], start):
+        yield from _edited(empty, 0, 2, values)
+        return
 
-    pieces = []
     missing = dict(below)
-    copied = 0  # The text before this is in `pieces`.
-    end = 1  # Where the last member ends, or the opening bracket if there is none.
-    for key, start, end in _members(text):
+    copied = start  # The text before this has been yielded.
+    last = start + 1  # Where the last member ends, or the opening bracket if there is none.
+    for key, first, last in members(document, start, is_whole=end == len(document)):
         if key in below:
-            pieces += [text[copied:start], _edited(text[start:end], below[key])]
-            copied = end
+            yield text[copied:first]
+            yield from _edited(document, first, last, below[key])
+            copied = last
             missing.pop(key, None)
-    added = ",".join(_new_member(key, rest) for key, rest in missing.items())
-    if added and end > 1:
-        added = "," + added
-    return "".join([*pieces, text[copied:end], added, text[end:]])
-
-
-def _new_member(key: str | int, values: Mapping[KeyPath, object]) -> str:
-    """Return the text of a member to add: a key and its value, or an item of a list."""
-    value = _edited("", values)
-    return f"{json.dumps(key)}:{value}" if type(key) is str else value
-
-
-def _members(text: str) -> Iterator[tuple[str | int, int, int]]:
-    """Yield each key or index of an object or list, and where its value starts and ends."""
-    position = _skip(text, 1)
-    index = 0
-    while text[position] not in "]}":
-        key: str | int = index
-        if text[0] == "{":
-            key, position = LENIENT.raw_decode(text, position)
-        start = _skip(text, position)
-        end = LENIENT.raw_decode(text, start)[1]
-        yield key, start, end
-        position = _skip(text, end)
-        index += 1
-
-
-def _skip(text: str, position: int) -> int:
-    """Return the first position from here on that is not white space, a comma or a colon."""
-    match = _SPACE.match(text, position)
-    return match.end() if match else position
+    yield text[copied:last]
+    comma = b"," if last > start + 1 else b""
+    for key, rest in missing.items():
+        yield comma + (json.dumps(key).encode() + b":" if type(key) is str else b"")
+        yield from _edited(b"", 0, 0, rest)
+        comma = b","
+    yield text[last:end]

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 
-import msgspec
-
 from fullsend_otel._apis.base import LEAST_THINKING, ModelRequest, ServerTool
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, CostEstimate
-from fullsend_otel._core.fields import KeyPath, as_count, json_object
+from fullsend_otel._core.fields import KeyPath, as_count, json_object, to_json
 from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.usage import CAUTIOUS, NO_USAGE, Billing, Price, Tokens, Usage
 from fullsend_otel._gate.commands import Count
@@ -75,7 +73,7 @@ class WorstCase:
             return None
         body = {key: request.json[key] for key in counting.keys if key in request.json}
         query = "&".join(part for part in request.url.query.split("&") if part != "alt=sse")
-        return Count(f"{counting.path}?{query}".rstrip("?"), msgspec.json.encode(body))
+        return Count(f"{counting.path}?{query}".rstrip("?"), to_json(body))
 
     def counted(self, answer: bytes) -> None:
         """Revise the bound on the input by the provider's answer to `counting`, if it has one."""
@@ -88,7 +86,7 @@ class WorstCase:
             return
         # What was not sent to be counted is taken at a token for each byte.
         rest = [value for key, value in request.json.items() if key not in counting.keys]
-        most = math.ceil(tokens * _COUNT_MARGIN) + len(msgspec.json.encode(rest))
+        most = math.ceil(tokens * _COUNT_MARGIN) + len(to_json(rest))
         most += request.added_input
         if not counting.covers_history:
             most += self.bound.history_tokens

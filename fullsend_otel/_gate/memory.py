@@ -9,15 +9,24 @@ import re
 import string
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, zip_longest
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
-import msgspec
-
 from fullsend_otel._apis.base import ModelRequest, Reply, ToolCalls, media_in
-from fullsend_otel._core.fields import Json, KeyPath, as_dict, as_dicts, as_str, drop_oldest
+from fullsend_otel._core.fields import (
+    Json,
+    KeyPath,
+    LongList,
+    as_dict,
+    as_dicts,
+    as_str,
+    drop_oldest,
+    last_dicts,
+    read_sparingly,
+    to_json,
+)
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import NO_TOKENS, NO_USAGE, Context, Request, Tokens, Usage
 from fullsend_otel._sources.loops import LoopDetector, digest
@@ -47,11 +56,19 @@ _DENSE_WORD_BYTES = 2000
 _ENCRYPTED_THINKING = re.compile(
     rb'"(?:signature|encrypted_content|thought_?[sS]ignature|redacted_thinking)"'
 )
-_TOOL_REFERENCE = re.compile(rb'"tool_name":"([^"]+)"')
-_LONG_CACHE = re.compile(rb'"ttl":"(1|12)h"')
+_TOOL_REFERENCE = re.compile(rb'"tool_name": ?"([^"]+)"')
+_LONG_CACHE = re.compile(rb'"ttl":\s*"(1|12)h"')
 _CONVERSATION_KEYS = ("messages", "input", "contents")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
 _TOOL_KEYS = ("tools", "toolConfig")
+# A part takes some 400 bytes of memory. So only this many items of a list are a part each, and the
+# rest are joined in groups of that many bytes.
+_SINGLE_ITEMS = dict.fromkeys((*_CONVERSATION_KEYS, *_SYSTEM_KEYS, *_TOOL_KEYS), 2000)
+_SINGLE_ITEMS_ELSEWHERE = 8
+_GROUP_BYTES = 2048
+_NOT_KEPT = object()
+# A subagent's task is among its first few messages.
+_SEARCHED_MESSAGES = 100
 # Claude Code's first system block may change with each request, and the cache ignores it.
 _UNCACHED = b"x-anthropic-billing-header"
 
@@ -107,16 +124,22 @@ class Bound(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One top-level value of a request's body, or one item of a list there, such as a message."""
+    """One top-level value of a request's body, or one or a few items of a list there."""
 
     as_sent: object
     # Without its cache marks, decoded and as JSON.
-    value: object
+    kept: object
     encoded: bytes
     # The body's top-level key that it is under.
     key: str
     cache_hours: int
     has_encrypted_thinking: bool
+    items: int = 1
+
+    @property
+    def value(self) -> object:
+        """The part without its cache marks. That of a group is a list."""
+        return read_sparingly(self.encoded) if self.kept is _NOT_KEPT else self.kept
 
 
 class _CountedPrompt(NamedTuple):
@@ -275,12 +298,17 @@ class InputBounds:
         last = self._last_parts
         found = {}
         for key, value in body.items():
-            items = value if type(value) is list else [value]
-            pairs = zip_longest(items, last.get(key, [])[: len(items)])
-            found[key] = [
-                part if part and part.as_sent == item else _read_part(key, item)
-                for item, part in pairs
-            ]
+            items = iter(value if type(value) in (list, LongList) else [value])
+            singles = islice(items, _SINGLE_ITEMS.get(key, _SINGLE_ITEMS_ELSEWHERE))
+            if type(value) is LongList:
+                found[key] = [_only_text(_read_part(key, item)) for item in singles]
+            else:
+                pairs = zip(singles, chain(last.get(key, []), repeat(None)), strict=False)
+                found[key] = [
+                    part if part and part.as_sent == item else _read_part(key, item)
+                    for item, part in pairs
+                ]
+            found[key] += _groups(key, items)
         self._last_parts = found
         return chain.from_iterable(found.values())
 
@@ -291,8 +319,8 @@ def _by_key(parts: Iterator[_Part]) -> dict[_PartKey, _Part]:
     repeats: dict[int, int] = {}
     for part in parts:
         digest = hash(part.encoded)
-        repeat = repeats[digest] = repeats.get(digest, 0) + 1
-        keyed[digest + repeat] = part
+        times = repeats[digest] = repeats.get(digest, 0) + 1
+        keyed[digest + times] = part
     return keyed
 
 
@@ -316,9 +344,12 @@ def _tools_loaded_by(new_parts: list[_Part], parts: dict[_PartKey, _Part]) -> li
     names = {name for part in new_parts for name in _TOOL_REFERENCE.findall(part.encoded)}
     if not names:
         return []
-    return [
-        part for part in parts.values() if as_str(as_dict(part.value).get("name")).encode() in names
-    ]
+    return [part for part in parts.values() if not names.isdisjoint(_names_in(part))]
+
+
+def _names_in(part: _Part) -> Iterator[bytes]:
+    value = part.value
+    return (as_str(each.get("name")).encode() for each in as_dicts(value) or [as_dict(value)])
 
 
 def _word_bytes(text: bytes) -> int:
@@ -332,7 +363,7 @@ def _measure(parts: list[_Part], model: str, size_of: Callable[[bytes], int] = l
     is_guess = False
     for part in parts:
         for media in media_in(part.value, part.encoded, model):
-            text_bytes -= size_of(msgspec.json.encode(media.block))
+            text_bytes -= size_of(to_json(media.block))
             media_tokens += media.tokens
             sound_tokens += int(media.tokens * media.sound_part)
             is_guess |= media.is_guess
@@ -360,7 +391,7 @@ def _outline(parts: list[_Part]) -> Outline:
             break
     return Outline(
         opening=_hash_of(opening),
-        messages=len(messages),
+        messages=sum(part.items for part in messages),
         system=_hash_of(system),
         tools=_hash_of(tools),
         first_texts=[] if has_reply else _text_hashes(opening),
@@ -373,17 +404,38 @@ def _hash_of(parts: list[_Part]) -> int:
 
 def _text_hashes(messages: list[_Part]) -> list[int]:
     """Hash each text in the messages, be it a whole message, its content or one of its blocks."""
-    texts = []
-    for part in messages:
-        content = as_dict(part.value).get("content") or as_dict(part.value).get("parts")
-        texts += [part.value, content, *(block.get("text") for block in as_dicts(content))]
-    return [hash(text.strip()) for text in texts if type(text) is str]
+    hashes = []
+    for part in messages[:_SEARCHED_MESSAGES]:
+        value = part.value
+        content = as_dict(value).get("content") or as_dict(value).get("parts")
+        texts = (value, content, *(block.get("text") for block in last_dicts(content)))
+        hashes += [hash(text.strip()) for text in texts if type(text) is str]
+    return hashes
+
+
+def _groups(key: str, items: Iterable[object]) -> Iterator[_Part]:
+    """Join a list's items in parts of `_GROUP_BYTES` or a little more."""
+    group: list[object] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += len(to_json(_without_cache_marks(item))) + 1
+        if size >= _GROUP_BYTES:
+            yield _only_text(_read_part(key, group), len(group))
+            group, size = [], 0
+    if group:
+        yield _only_text(_read_part(key, group), len(group))
+
+
+def _only_text(part: _Part, items: int = 1) -> _Part:
+    """Return a part without its decoded values, which may take many times the memory."""
+    return part._replace(as_sent=_NOT_KEPT, kept=_NOT_KEPT, items=items)
 
 
 def _read_part(key: str, as_sent: object) -> _Part:
     value = _without_cache_marks(as_sent)
-    encoded = msgspec.json.encode(value)
-    with_marks = encoded if value == as_sent else msgspec.json.encode(as_sent)
+    encoded = to_json(value)
+    with_marks = encoded if value == as_sent else to_json(as_sent)
     cache_hours = max(map(int, _LONG_CACHE.findall(with_marks)), default=0)
     may_be_a_reply = key in _CONVERSATION_KEYS and as_dict(value).get("role") != "user"
     has_thinking = may_be_a_reply and bool(_ENCRYPTED_THINKING.search(encoded))
@@ -395,6 +447,8 @@ def _without_cache_marks(part: object) -> object:
 
     Clients move these marks with every request, and write a marked text as a list.
     """
+    if type(part) is list:
+        return list(map(_without_cache_marks, part))
     if type(part) is not dict:
         return part
     if "cache_control" in part:
@@ -436,7 +490,7 @@ class Conversation:
     reply_id: str = ""
     # A checksum of the tool calls in its last reply, or 0 if there were none.
     calls_crc: int = 0
-    # The history id and number of parts of the last request whose tool results were noted.
+    # The history id and number of messages of the last request whose tool results were noted.
     # They tell a new request from one that is sent again.
     answered: tuple[str, int] = ("", 0)
 
@@ -513,13 +567,13 @@ class Conversations:
 
     def note_results(self, conversation: Conversation, request: ModelRequest, bound: Bound) -> None:
         """Give a request's tool results, with the calls that they answer, to the loop detector."""
-        position = request.history_id, len(bound.parts)
+        position = request.history_id, bound.outline.messages
         if request.tool_results and conversation.calls_crc and position != conversation.answered:
             conversation.answered = position
             self.loop_detector.add(
                 conversation,
                 conversation.calls_crc,
-                digest([result for _, result in request.tool_results]),
+                _digest_of_results(request),
             )
 
     def note_reply(self, conversation: Conversation, request: ModelRequest, reply: Reply) -> None:
@@ -535,6 +589,14 @@ class Conversations:
         self.recent.append((tokens.output, growth))
         if earlier:
             self.cache_is_missed = tokens.cache_read < earlier / 2
+
+
+def _digest_of_results(request: ModelRequest) -> int:
+    results = [result for _, result in request.tool_results]
+    try:
+        return digest(results)
+    except TypeError:  # Some of it was left as text.
+        return hash(to_json(results))
 
 
 # --------------------------------------------------------------------------------------------------

@@ -739,15 +739,15 @@ def test_an_agent_that_adds_the_note_itself_is_asked_two_steps_ahead(monkeypatch
     assert len(left) == notes
 
 
-@pytest.mark.parametrize(("others", "for_others"), [(1, 1267), (33, 33 * 1267), (34, 42_000)])
+@pytest.mark.parametrize(("others", "for_others"), [(1, 1267), (19, 19 * 1267), (20, 25_000)])
 def test_at_most_a_tenth_of_the_cap_is_kept_back_for_other_conversations(others, for_others):
     body, call = working(), {"tools": [{"name": "look", "input": {}}]}
-    with cap(420_000) as run:
+    with cap(250_000) as run:
         answered(body, input=10, step=call)
         for number in range(others):
             answered(working(f"Other {number}"), input=22, step=call)  # 1,267 for its last request
         alone = 2 * likely_input(body) + LAST
-        assert kept_back(run, body, 420_000) == alone + for_others
+        assert kept_back(run, body, 250_000) == alone + for_others
 
 
 @either_limit
@@ -758,6 +758,6 @@ def test_requests_of_a_tenth_of_the_cap_get_no_note_until_70_percent_is_spent(
     limit, output, spent, has_note
 ):
     with cap(10_000, limit):
-        answered(asking(), input=spent - output - 10)
+        answered(asking(), input=spent - output - 11, output=1)
         answered(working(), input=10, output=output)
         assert ("[fullsend-otel]" in json.dumps(sent(working()))) == has_note
