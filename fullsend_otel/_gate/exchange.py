@@ -636,7 +636,7 @@ class Exchange:
         # A model's stream may end before it has shown anything.
         may_be_cut_off = reply.failed or (request.streams and not request.unknown)
         if reply.is_a_models or (is_whole and not may_be_cut_off):
-            endpoints.note_reply(request, reply.is_a_models)
+            endpoints.note_reply(request, self._status, reply)
             return endpoints.has_no_model(request)
         return self.is_free
 

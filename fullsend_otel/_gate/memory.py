@@ -624,14 +624,20 @@ class Endpoints:
 
     def needs_no_hold(self, request: ModelRequest) -> bool:
         """Return whether the request may go unheld, as one to a provider's path never may."""
-        return self.has_no_model(request) and not _PROVIDERS_PATH.search(request.url.path)
+        return self.has_no_model(request) and not _has_providers_path(request)
 
-    def note_reply(self, request: ModelRequest, is_a_models: bool) -> None:
+    def note_reply(self, request: ModelRequest, status: int, reply: Reply) -> None:
         """Take in a reply. One that is a model's settles the matter for good."""
+        # On a provider's own path, a model API whose usage is missing is the likelier cause.
+        is_a_models = reply.is_a_models or (status == 200 and _has_providers_path(request))
         with self._lock:
             earlier = self._serves_a_model.pop(_endpoint(request), False)
             self._serves_a_model[_endpoint(request)] = earlier or is_a_models
             drop_oldest(self._serves_a_model, _REMEMBERED_ENDPOINTS)
+
+
+def _has_providers_path(request: ModelRequest) -> bool:
+    return bool(_PROVIDERS_PATH.search(request.url.path))
 
 
 def _endpoint(request: ModelRequest) -> tuple[str, str]:

@@ -110,6 +110,13 @@ def test_what_may_be_a_model_on_an_unknown_host_stays_capped(url, reply):
         assert host.send(url, ask(max_tokens=100)).status_code == 402
 
 
+@pytest.mark.parametrize(("status", "is_set_aside"), [(200, True), (201, False)])
+def test_on_a_providers_path_only_a_status_that_no_model_gives_is_free(status, is_set_aside):
+    with capped() as run:
+        Host(httpx.Response(status, json={})).send("https://other.test/v1/messages", ask())
+    assert bool(run.result.unconfirmed_usd) == is_set_aside
+
+
 def test_a_model_beside_a_free_service_stays_capped():
     host = Host({"saved": True})
     with capped():
