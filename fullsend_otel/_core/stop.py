@@ -66,6 +66,8 @@ class Stop(Struct, frozen=True):
     levels_up: int = 0
     # The least that a new run would need to go on with the conversation.
     restart_usd: float = 0.0
+    # The agent has got the note that asks for its last answer.
+    note_was_sent: bool = False
     # The work counts as done, though nothing has checked it.
     unchecked: bool = False
 

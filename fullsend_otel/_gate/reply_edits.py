@@ -14,7 +14,9 @@ from fullsend_otel._core.fields import as_str, json_object
 
 # A longer line or body goes to the client as it is.
 _MAX_PENDING_BYTES = 8 * 2**20
-_USAGE_CHUNK = re.compile(rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n', re.M)
+_USAGE_CHUNK = re.compile(
+    rb'^data:(?=.*"choices"\s*:\s*\[\s*\])(?=.*"usage"\s*:\s*\{).*\n(\r?\n)?', re.M
+)
 _EVENT = re.compile(rb"^(?P<start>(event:.*\n)?data: ?)(?P<json>[^\r\n]*)(?P<end>\r?\n)", re.M)
 
 

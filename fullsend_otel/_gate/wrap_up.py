@@ -63,7 +63,7 @@ class LastRequest:
     def note_went_through(self) -> None:
         """Stop the run, as the host has taken this last request with its note."""
         if stop := self._all.stop:
-            asked = replace(stop, detail=explain.wrapped_up(stop.reason))
+            asked = replace(stop, detail=explain.wrapped_up(stop.reason), note_was_sent=True)
             self._limiter.stop(self._with_restart(asked))
 
     def cut(self, stop: Stop) -> None:

@@ -205,6 +205,20 @@ class _Request:
             answer.status, headers=answer.headers, content=answer.body, request=self._request
         )
 
+    def _with_content(self, content: bytes, stale_headers: tuple[str, ...]) -> Any:
+        """Return a response that its transport has read, with the gate's edits if it made any."""
+        response = self._response
+        if not stale_headers:
+            return response
+        fresh = [pair for pair in response.headers.multi_items() if pair[0] not in stale_headers]
+        return self._httpx.Response(
+            response.status_code,
+            headers=fresh,
+            content=content,
+            request=self._request,
+            extensions=response.extensions,
+        )
+
     def _with_stream(self, kind: type, driver: object, stale_headers: tuple[str, ...]) -> Any:
         response, self._response = self._response, None
         for name in stale_headers:
@@ -244,9 +258,7 @@ class _SyncRequest(_Request, Client):
     def respond(self, driver: Driver, stale_headers: tuple[str, ...]) -> Any:
         if not self._response.is_stream_consumed:
             return self._with_stream(self._hook.sync_stream, driver, stale_headers)
-        while driver.read():
-            pass
-        return self._response
+        return self._with_content(b"".join(iter(driver.read, b"")), stale_headers)
 
 
 class _AsyncRequest(_Request, AsyncClient):
@@ -283,9 +295,10 @@ class _AsyncRequest(_Request, AsyncClient):
     async def respond(self, driver: AsyncDriver, stale_headers: tuple[str, ...]) -> Any:
         if not self._response.is_stream_consumed:
             return self._with_stream(self._hook.async_stream, driver, stale_headers)
-        while await driver.read():
-            pass
-        return self._response
+        chunks = []
+        while chunk := await driver.read():
+            chunks.append(chunk)
+        return self._with_content(b"".join(chunks), stale_headers)
 
 
 def _context_of(request: Any) -> RunContext | None:

@@ -151,12 +151,13 @@ class ChildHandler:
 
 def _in_our_words(stop: Stop) -> Stop:
     """Make the outer run's stop for a request that its limit has stopped in the inner run."""
-    if stop.scope == Scope.WRAP_UP:
-        scope, detail = Scope.WRAP_UP, explain.wrapped_up(stop.reason)
-    else:
-        scope, detail = Scope.REQUEST, _REFUSED.format(stop.reason)
     return Stop(
-        stop.reason, detail, scope=scope, levels_up=stop.levels_up, restart_usd=stop.restart_usd
+        stop.reason,
+        explain.wrapped_up(stop.reason) if stop.note_was_sent else _REFUSED.format(stop.reason),
+        scope=Scope.WRAP_UP if stop.scope == Scope.WRAP_UP else Scope.REQUEST,
+        levels_up=stop.levels_up,
+        restart_usd=stop.restart_usd,
+        note_was_sent=stop.note_was_sent,
     )
 
 

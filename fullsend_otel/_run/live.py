@@ -695,8 +695,13 @@ class LiveRun(ForkAware):
         if self.current and mailbox.note_was_just_read():
             remaining = self.remaining()
             limit = remaining.spend_limit
-            levels_up = 0 if remaining == self._loop.remaining() else 1
-            stop = Stop(limit, explain.wrapped_up(limit), scope=Scope.WRAP_UP, levels_up=levels_up)
+            stop = Stop(
+                limit,
+                explain.wrapped_up(limit),
+                scope=Scope.WRAP_UP,
+                levels_up=0 if remaining == self._loop.remaining() else 1,
+                note_was_sent=True,
+            )
             self.stop(stop, self.current)
 
     def _keep_ticking(self) -> None:

@@ -16,6 +16,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from fullsend_otel import Run, UsageSpanProcessor, instrument_http
 
 from support import metrics, root_span, spans, wait_for
+from support import mock_model_server as mock
+from support.gate import CHAT, stream
 from support.model_api import ASK, STREAM, TEN_CENTS, billed, model_api, server_log
 
 pytestmark = pytest.mark.proxy
@@ -190,6 +192,15 @@ def test_an_async_stream_that_is_not_read_yet_does_not_block_either(url):
         return run.result
 
     assert asyncio.run(work()).spend_usd == pytest.approx(billed())
+
+
+def test_a_body_that_a_transport_has_read_is_edited_too():
+    events = stream(mock.chat, "gpt-5.5", output=100)
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=b"".join(events)))
+    with Run("test", **CAP) as run, run.iteration():
+        reply = httpx.Client(transport=transport).post(CHAT, json=STREAM | {"model": "gpt-5.5"})
+    assert reply.content == b"".join(each for each in events if b"usage" not in each)
+    assert run.result.spend_usd == pytest.approx(0.003)
 
 
 def test_a_stream_that_is_dropped_makes_the_cost_a_lower_bound(url):
