@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import hmac
+import logging
 import socket
 import ssl
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from urllib.parse import urlsplit
 
 import h11
 
 from fullsend_otel._apis.openai import is_from_codex
+from fullsend_otel._apis.registry import api_at
 from fullsend_otel._core.stop import refusal
 from fullsend_otel._gate.body import MAX_REQUEST_BYTES, decoder, path_of, wants_to_see
 from fullsend_otel._gate.commands import Answer, ClientLeft, Count, Cut, Failed, Head, Send
@@ -21,14 +25,19 @@ from fullsend_otel._gate.drive import Driver, Transport
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.gate import Gate
 from fullsend_otel._gate.limiter import Limiter
+from fullsend_otel._log import log
 from fullsend_otel._proxy.certificates import CertificateAuthority
 from fullsend_otel._proxy.settings import Address, ProxySettings, address_of
 from fullsend_otel._proxy.sockets import (
     TLS_HANDSHAKE,
     ClientGone,
     Peer,
+    Response,
+    TunnelRefused,
     Upstreams,
     peek_opening,
+    relay_reply,
+    reset_on_close,
     speaks_only_http2,
     tunnel,
 )
@@ -37,11 +46,12 @@ _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 _FRAMING = (b"content-length", b"transfer-encoding")
 _MAX_COUNT_BYTES = 2**20
 _NETWORK_ERRORS = (OSError, h11.ProtocolError)
-_Response = h11.Response | h11.InformationalResponse
-
-
-class _Unreachable(Exception):
-    """The client's connection is reset, so that it sees the error which it would without us."""
+# A gateway's host may serve git too.
+_GIT_PATHS = ("/git-upload-pack", "/git-receive-pack", "/info/lfs/objects/batch")
+# How much of an upload the gate is shown.
+_UPLOAD_START_BYTES = 2**20
+# A crawler may meet thousands of hosts that are down.
+_MAX_FAILED_HOSTS = 10
 
 
 class _NoReply(Exception):
@@ -65,6 +75,8 @@ class Shared:
     # The model hosts that a request has gone to, and those whose client refused our certificate.
     used_hosts: set[Address] = field(default_factory=set)
     distrusted_hosts: set[Address] = field(default_factory=set)
+    # The hosts that could not be reached, other than for a model request.
+    failed_hosts: set[Address] = field(default_factory=set)
 
 
 class Connection:
@@ -76,6 +88,7 @@ class Connection:
         self._client = Peer(sock, h11.SERVER)
         self._host = _HostConnection(upstreams, "", Address("", 0))
         self._in_tunnel = False
+        self._aborted = False
 
     def serve(self) -> None:
         """Serve the client's requests until its connection ends."""
@@ -86,11 +99,15 @@ class Connection:
                     self._serve_request(request)
                     if client is self._client and not client.start_next():
                         return
-        except _Unreachable:
-            self._client.reset_on_close()
         finally:
             self._client.socket.close()
             self._host.close()
+
+    def abort(self) -> None:
+        """End the client's connection, from another thread."""
+        self._aborted = True
+        with suppress(OSError):  # A TLS socket's own method would turn its encryption off.
+            socket.socket.shutdown(self._client.socket, socket.SHUT_RDWR)
 
     def _serve_request(self, request: h11.Request) -> None:
         headers, target = _as_dict(request), request.target.decode("latin-1")
@@ -118,20 +135,40 @@ class Connection:
             if self._admits_websocket(url_text, headers):
                 return self._pass_on(request, target, self._client.body())
             return self._answer(Answer(426, "a websocket cannot be metered; use plain HTTP"))
-        if self._client.http.they_are_waiting_for_100_continue:
-            self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
-        if not (model_host and wants_to_see(request.method.decode(), url_text)):
+        is_git = path_of(url_text).endswith(_GIT_PATHS)
+        if is_git or not (model_host and wants_to_see(request.method.decode(), url_text)):
             return self._pass_on(request, target, self._client.body())
-        if (body := self._client.whole_body(MAX_REQUEST_BYTES)) is None:
+        return self._take_to_gate(request, target, url_text, headers)
+
+    def _take_to_gate(
+        self, request: h11.Request, target: str, url: str, headers: dict[str, str]
+    ) -> None:
+        """Serve a request that may cost money."""
+        if self._client.http.they_are_waiting_for_100_continue:
+            self._client.send(
+                h11.InformationalResponse(status_code=100, headers=[], reason="Continue")
+            )
+        is_model_path = bool(api_at(path_of(url))[1])
+        body, upload = _read_body(self._client, headers, is_model_path)
+        if upload and is_model_path:
             return self._answer(Answer(413, f"it is over {MAX_REQUEST_BYTES >> 20} MiB"))
-        self._shared.used_hosts.add(address)
-        opened = self._shared.gate.open_for_proxy(self._shared.limiter(), url_text, headers, body)
+        self._shared.used_hosts.add(self._host.address)
+        opened = self._shared.gate.open_for_proxy(self._shared.limiter(), url, headers, body)
         if isinstance(opened, Answer):
             return self._answer(opened)
         if opened is None:
-            return self._pass_on(request, target, body)
+            return self._pass_on(request, target, upload or body, may_be_admitted=True)
         with closing(opened):
-            return self._drive(request, target, opened)
+            self._say_if_a_file_names_the_host()
+            transport = _ProxyTransport(self._host, self._client, request, target, upload)
+            return self._drive(opened, transport)
+
+    def _say_if_a_file_names_the_host(self) -> None:
+        address = self._host.address
+        if file := self._shared.settings.files.pop(address, None):
+            # An agent's own settings name its real gateway. A .env may name the tests' fake one.
+            level = logging.WARNING if file.name == ".env" else logging.INFO
+            log.log(level, f"requests to {address} are charged, as {file} names it as a model host")
 
     def _use_host(self, scheme: str, address: Address) -> None:
         if (scheme, address) != (self._host.scheme, self._host.address):
@@ -175,8 +212,9 @@ class Connection:
         if not self._shared.settings.is_model_host(address):
             try:
                 upstream, early = self._upstreams.tunnel_to(address)
-            except _NETWORK_ERRORS:
-                raise _Unreachable from None
+            except _NETWORK_ERRORS as error:
+                self._refuse_tunnel(address, error)
+                return
             with upstream:
                 client.send(established)
                 client.socket.sendall(early)
@@ -195,19 +233,48 @@ class Connection:
             return
         if opening.startswith(TLS_HANDSHAKE):
             context, scheme = self._shared.authority.server_context(address.host), "https"
-            try:
-                sock = context.wrap_socket(sock, server_side=True)
-            except ssl.SSLError as error:
-                if "ALERT" in (error.reason or ""):
-                    self._shared.distrusted_hosts.add(address)
-                    self._shared.limiter().warn(
-                        f"a client does not trust the proxy's certificate for {address.host}, so "
-                        "its requests fail; have it use the CA bundle in $SSL_CERT_FILE"
-                    )
-                raise
-        self._use_host(scheme, address)
+            sock = context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         self._client = Peer(sock, h11.SERVER)
+        if self._aborted:  # `abort` may have missed the socket, as TLS took it over.
+            raise ClientGone
+        if isinstance(sock, ssl.SSLSocket):
+            self._shake_hands(sock, address)
+        self._use_host(scheme, address)
         self._in_tunnel = True
+
+    def _shake_hands(self, sock: ssl.SSLSocket, address: Address) -> None:
+        try:
+            sock.do_handshake()
+        except ssl.SSLError as error:
+            if "ALERT" in (error.reason or ""):
+                self._shared.distrusted_hosts.add(address)
+                advice = (
+                    "have it use the CA bundle in $SSL_CERT_FILE, as Python's requests and boto3 "
+                    'do with REQUESTS_CA_BUNDLE="$SSL_CERT_FILE"'
+                )
+                if sys.platform == "darwin":
+                    advice += ". A Go program must be built with Go 1.27 or later"
+                self._shared.limiter().warn(
+                    f"a client does not trust the proxy's certificate for {address.host}, so its "
+                    f"requests fail; {advice}"
+                )
+            raise
+
+    def _refuse_tunnel(self, address: Address, error: Exception) -> None:
+        """Answer a CONNECT as the user's own proxy did, or with 502 and the cause."""
+        status, reason = 502, _cause(error).encode("ascii", "replace")
+        if isinstance(error, TunnelRefused):
+            status, reason = error.response.status_code, error.response.reason
+        self._report_failure(address, _unreachable(address, error), logging.INFO)
+        headers = [("content-length", "0"), ("connection", "close")]
+        self._client.send(h11.Response(status_code=status, headers=headers, reason=reason))
+
+    def _report_failure(self, address: Address, problem: str, level: int) -> None:
+        """Say once why a host cannot be reached, as few clients show what a proxy says."""
+        failed = self._shared.failed_hosts
+        if address not in failed and len(failed) < _MAX_FAILED_HOSTS:
+            failed.add(address)
+            log.log(level, problem)
 
     def _why_unread(self, address: Address, opening: bytes) -> str:
         """Say why this connection to a model host is to be tunnelled, if it is."""
@@ -224,9 +291,8 @@ class Connection:
             return f"requests to {address.host} are not read, as its certificate is not trusted"
         return ""
 
-    def _drive(self, request: h11.Request, target: str, exchange: Exchange) -> None:
+    def _drive(self, exchange: Exchange, transport: _ProxyTransport) -> None:
         """Drive a model request's exchange, and give the client what comes of it."""
-        transport = _ProxyTransport(self._host, self._client, request, target)
         driver = Driver(exchange, transport)
         try:
             first = driver.start()
@@ -238,26 +304,39 @@ class Connection:
                 self._client.send(h11.EndOfMessage())
         except _NoReply as failure:
             self._shared.limiter().warn(f"the model host {failure}")
-            self._fail(failure, is_admitted=False)
+            self._fail(failure, may_be_admitted=False)
         except (ClientGone, OSError):
             transport.client = None
             if exchange.client_left():
                 driver.read()
             raise
 
-    def _pass_on(self, request: h11.Request, target: str, body: bytes | Iterable[bytes]) -> None:
+    def _pass_on(
+        self,
+        request: h11.Request,
+        target: str,
+        body: bytes | Iterable[bytes],
+        may_be_admitted: bool = False,
+    ) -> None:
         """Relay a request that this proxy does not count, and its reply."""
         try:
             response = self._host.ask(request, target, body, self._client)
         except _NoReply as failure:
-            self._fail(failure, is_admitted=isinstance(body, bytes))
+            if not failure.sent:
+                # Over TLS this is mostly an agent's own telemetry, which many networks block.
+                level = logging.INFO if self._host.scheme == "https" else logging.WARNING
+                self._report_failure(self._host.address, str(failure), level)
+            self._fail(failure, may_be_admitted)
             return
-        if self._start_reply(response):
+        # An HTTP/1.0 client cannot read the framing that the host may have chosen for us.
+        if request.http_version == b"1.1" and response.status_code != 101:
+            relay_reply(request.method, response, self._host.peer, self._client)
+        elif self._start_reply(response):
             for chunk in self._host.peer.body(self._client):
                 self._client.send(h11.Data(chunk))
             self._client.send(h11.EndOfMessage())
 
-    def _start_reply(self, response: _Response, stale: tuple[str, ...] = ()) -> bool:
+    def _start_reply(self, response: Response, stale: tuple[str, ...] = ()) -> bool:
         """Give the client a reply's head. Return False if a tunnel has followed, and no body."""
         status, fields = response.status_code, response.headers.raw_items()
         headers = [pair for pair in fields if pair[0].decode().lower() not in stale]
@@ -269,17 +348,23 @@ class Connection:
             tunnel(self._client.socket, self._host.peer.socket)
         return status != 101
 
-    def _fail(self, failure: _NoReply, is_admitted: bool) -> None:
-        """Tell the client that no reply came.
+    def _fail(self, failure: _NoReply, may_be_admitted: bool) -> None:
+        """Tell the client that no reply came, in the way that is nearest to what it would see.
 
-        A gate further in may have admitted the request, and would keep its hold after a reset.
+        Any answer of ours could pass for the host's, so most failures only end the connection. But
+        a gate further in may have admitted the request, and would keep its hold after that.
         """
-        if failure.sent or not (is_admitted or isinstance(failure.__cause__, ssl.SSLError)):
-            raise _Unreachable from None
-        self._answer(Answer(502, str(failure)))
+        cause = failure.__cause__
+        if isinstance(cause, TunnelRefused) and cause.response.status_code < 500:
+            self._answer(Answer(403, str(failure)))
+        elif not failure.sent and (may_be_admitted or isinstance(cause, ssl.SSLError)):
+            self._answer(Answer(502, str(failure)))
+        elif not (failure.sent and self._host.was_closed_in_order):
+            reset_on_close(self._client.socket)
 
     def _answer(self, answer: Answer, *more: tuple[str, str]) -> None:
-        if self._client.http.their_state is h11.SEND_BODY:
+        http = self._client.http
+        if http.their_state is h11.SEND_BODY and not http.they_are_waiting_for_100_continue:
             for _ in self._client.body():
                 pass  # a client that is still sending would miss the answer
         headers = [*answer.headers, *more, ("content-length", str(len(answer.body)))]
@@ -302,9 +387,14 @@ class _HostConnection:
         assert self._peer
         return self._peer
 
+    @property
+    def was_closed_in_order(self) -> bool:
+        """Whether the connection was opened, and the host has not reset it."""
+        return self._peer is not None and not self._peer.was_reset
+
     def ask(
         self, request: h11.Request, target: str, body: bytes | Iterable[bytes], client: Peer | None
-    ) -> _Response:
+    ) -> Response:
         """Send a request, and return the head of its reply. Raises `_NoReply` or `ClientGone`."""
         sent = False
         try:
@@ -312,21 +402,28 @@ class _HostConnection:
             chunks = [body] if isinstance(body, bytes) else body
             peer = self._ready_peer()
             peer.send(head)
-            with suppress(ConnectionError):  # a host may answer and close before it has read it all
+            waits = client is not None and client.http.they_are_waiting_for_100_continue
+            if client and waits and (early := _reply_before_body(peer, client)):
+                return early
+            with suppress(ConnectionError, ssl.SSLEOFError):  # a host may answer early and close
                 for chunk in chunks:
                     peer.send(h11.Data(chunk))
                 peer.send(h11.EndOfMessage())
                 sent = True
             for _ in chunks:
                 pass  # a client that is still sending would miss the answer
-            response: _Response
+            response: Response
             while not isinstance(response := peer.receive(client), h11.Response):
                 if not isinstance(response, h11.InformationalResponse):
                     raise ConnectionError(0, "it sent no reply")
                 if response.status_code == 101:
                     break
+                # A client whose body we have read whole has had its 100 from us.
+                is_repeated = response.status_code == 100 and isinstance(body, bytes)
+                if client and request.http_version == b"1.1" and not is_repeated:
+                    client.write_head(response)
         except _NETWORK_ERRORS as error:
-            raise _NoReply(f"{self.address} cannot be reached: {_cause(error)}", sent) from error
+            raise _NoReply(_unreachable(self.address, error), sent) from error
         return response
 
     def close(self) -> None:
@@ -345,10 +442,11 @@ class _HostConnection:
     def _request_head(
         self, request: h11.Request, target: str, body: bytes | Iterable[bytes]
     ) -> h11.Request:
-        dropped = _FOR_THE_PROXY + (_FRAMING if isinstance(body, bytes) else ())
-        headers = [pair for pair in request.headers.raw_items() if pair[0].lower() not in dropped]
-        if isinstance(body, bytes) and request.method != b"GET":
-            headers.append((b"Content-Length", b"%d" % len(body)))
+        headers = [
+            pair for pair in request.headers.raw_items() if pair[0].lower() not in _FOR_THE_PROXY
+        ]
+        if isinstance(body, bytes):
+            headers = _with_length(headers, len(body))
         if not any(name.lower() == b"host" for name, _ in headers):
             headers.append((b"Host", str(self.address).encode()))
         network = self._upstreams.network
@@ -362,16 +460,23 @@ class _ProxyTransport(Transport):
     """Does an exchange's I/O on the host's connection, and notices if the client hangs up."""
 
     # The head of the last reply.
-    response: _Response
+    response: Response
 
     def __init__(
-        self, host: _HostConnection, client: Peer, request: h11.Request, target: str
+        self,
+        host: _HostConnection,
+        client: Peer,
+        request: h11.Request,
+        target: str,
+        upload: Iterator[bytes] | None,
     ) -> None:
         # None once it has left.
         self.client: Peer | None = client
         self._host = host
         self._request = request
         self._target = target
+        # The whole body, if the exchange has only its start. Such a request is never edited.
+        self._upload = upload
 
     def count(self, command: Count) -> bytes:
         try:
@@ -388,7 +493,8 @@ class _ProxyTransport(Transport):
         return in_time
 
     def send(self, command: Send) -> Head:
-        self.response = self._host.ask(self._request, self._target, command.body, self.client)
+        body = self._upload or command.body
+        self.response = self._host.ask(self._request, self._target, body, self.client)
         return Head(self.response.status_code, _as_dict(self.response))
 
     def read(self, seconds: float) -> bytes | Head | None:
@@ -407,8 +513,69 @@ class _ProxyTransport(Transport):
         return Failed(error.sent if isinstance(error, _NoReply) else True)
 
 
-def _as_dict(message: h11.Request | _Response) -> dict[str, str]:
+def _read_body(
+    client: Peer, headers: dict[str, str], is_model_path: bool
+) -> tuple[bytes, Iterator[bytes] | None]:
+    """Return a request's whole body; or the start of an upload, and all its parts as they come.
+
+    An upload is too large for a model request, or is large, no JSON, and for no model's path.
+    """
+    parts = client.body()
+    chunks: list[bytes] = []
+    size = 0
+
+    def ends_within(max_bytes: int) -> bool:
+        nonlocal size
+        while size <= max_bytes and (chunk := next(parts, None)) is not None:
+            chunks.append(chunk)
+            size += len(chunk)
+        return size <= max_bytes
+
+    if ends_within(_UPLOAD_START_BYTES):
+        return b"".join(chunks), None
+    start = b"".join(chunks)[:_UPLOAD_START_BYTES]
+    may_be_json = "content-encoding" in headers or start.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"{"
+    may_fit = int(headers.get("content-length", 0)) <= MAX_REQUEST_BYTES
+    if (is_model_path or may_be_json) and may_fit and ends_within(MAX_REQUEST_BYTES):
+        return b"".join(chunks), None
+    return start, chain(chunks, parts)
+
+
+def _with_length(headers: list[tuple[bytes, bytes]], length: int) -> list[tuple[bytes, bytes]]:
+    """Return a request's headers with this length in the place of any framing that they have."""
+    kept = [pair for pair in headers if pair[0].lower() not in _FRAMING]
+    for place, (name, _) in enumerate(headers):
+        if name.lower() in _FRAMING:
+            spelling = name if name.lower() == b"content-length" else b"Content-Length"
+            kept.insert(place, (spelling, b"%d" % length))
+            break
+    return kept
+
+
+def _reply_before_body(host: Peer, client: Peer) -> h11.Response | None:
+    """Wait for the host's word to a client that has asked whether to send its body.
+
+    Return the reply if the host wants no body. Return None once it does, or the client sends it.
+    """
+    while not client.http.trailing_data[0]:
+        event = host.receive(seconds=0)
+        if isinstance(event, h11.Response):
+            return event
+        if isinstance(event, h11.InformationalResponse):
+            client.write_head(event)
+            if event.status_code == 100:
+                break
+        else:
+            host.wait(client, None)
+    return None
+
+
+def _as_dict(message: h11.Request | Response) -> dict[str, str]:
     return {name.decode(): value.decode("latin-1") for name, value in message.headers}
+
+
+def _unreachable(address: Address, error: Exception) -> str:
+    return f"{address} cannot be reached: {_cause(error)}"
 
 
 def _cause(error: Exception) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import errno
 import secrets
 import shutil
 import socket
@@ -10,6 +11,7 @@ import socketserver
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,17 +19,21 @@ from typing import Any
 
 from fullsend_otel._gate.gate import Gate
 from fullsend_otel._gate.limiter import Limiter
+from fullsend_otel._log import log
 from fullsend_otel._proxy.certificates import CertificateAuthority
 from fullsend_otel._proxy.connection import Connection, Shared
 from fullsend_otel._proxy.settings import RUN_USER, Address, ProxySettings
-from fullsend_otel._proxy.sockets import Upstreams
+from fullsend_otel._proxy.sockets import Upstreams, prepared
+
+# The agent's helpers, such as its MCP servers, take a moment to exit after it.
+_EXIT_SECONDS = 0.5
 
 
 class Proxy(socketserver.ThreadingTCPServer):
     """One run's proxy: its port, its certificates, and a thread for each connection."""
 
     daemon_threads = True
-    request_queue_size = 128
+    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, settings: ProxySettings) -> None:
         """Take a port and write the certificates. Raises `OSError` if that cannot be done."""
@@ -39,7 +45,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self._claude_upstreams: Upstreams | None = None
         if settings.claude_network:
             self._claude_upstreams = Upstreams(settings.claude_network)
-        self._connections: set[socket.socket] = set()
+        self._connections: set[Connection] = set()
         self._closed = False
 
         url = f"http://{self._login}@127.0.0.1:{self.server_address[1]}"
@@ -71,26 +77,53 @@ class Proxy(socketserver.ThreadingTCPServer):
         """The model hosts that the run has a key or an address for, or has used."""
         return self.settings.own_hosts | self._shared.used_hosts
 
+    def variables(self, for_known_agent: bool) -> dict[str, str]:
+        """Return a program's variables. A known agent gets none that outranks a tool's setting."""
+        left_out = self.settings.network.trust.outranking if for_known_agent else ()
+        return {name: value for name, value in self.env.items() if name not in left_out}
+
     def close(self) -> None:
         """Close every connection, so that a process which outlives the run cannot spend unseen."""
         self._closed = True
         with suppress(OSError):
             socket.create_connection(self.socket.getsockname(), 1).close()  # ends `_accept`
         for connection in list(self._connections):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-        shutil.rmtree(self.folder, ignore_errors=True)
+            connection.abort()
+        if not (survivors := self._survivors()):
+            shutil.rmtree(self.folder, ignore_errors=True)
+            return
+        log.warning(
+            f"still running after the run: {', '.join(survivors[:5])}. The proxy in their "
+            "variables has ended, so what they send through it fails; start them again outside "
+            f"the run. Their certificate files stay in {self.folder}"
+        )
+        with suppress(OSError):
+            for path in self.folder.iterdir():
+                if path.suffix != ".pem":
+                    path.unlink()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        """Accept a connection. socketserver tries again after an `OSError`."""
+        try:
+            sock, client_address = self.socket.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._shared.limiter().warn(
+                    "the proxy has run out of open files, so connections wait; raise `ulimit -Hn`"
+                )
+                time.sleep(0.05)
+            raise
+        return prepared(sock), client_address
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         """Serve one client's connection to its end. socketserver calls this in a new thread."""
-        request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connections.add(request)
+        connection = Connection(self._shared, self._choose_upstreams(), request)
+        self._connections.add(connection)
         try:
             if not self._closed:
-                # The session gets a duplicate, as TLS takes over the socket that it is given.
-                Connection(self._shared, self._choose_upstreams(), request.dup()).serve()
+                connection.serve()
         finally:
-            self._connections.discard(request)
+            self._connections.discard(connection)
 
     def shutdown_request(self, request: Any) -> None:
         """Close a connection, without the shutdown that socketserver would do first."""
@@ -104,12 +137,35 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def _write_certificates(self) -> None:
         """Write each CA bundle with this run's CA added, and point its variable at the file."""
-        files: dict[str, Path] = {}
-        for name, bundle in self.settings.network.bundles.items():
-            if bundle not in files:
-                files[bundle] = self.folder / f"{name.lower()}.pem"
-                files[bundle].write_text(bundle + self._authority.certificate, "latin-1")
-            self.env[name] = str(files[bundle])
+        trust = self.settings.network.trust
+        files = {trust.roots: self.folder / "roots.pem"}
+        for name, bundle in trust.bundles.items():
+            file = files.setdefault(bundle, self.folder / f"bundle-{len(files)}.pem")
+            self.env[name] = str(file)
+        for bundle, file in files.items():
+            file.write_text(bundle + self._authority.certificate, "latin-1")
+        self.env |= self.settings.tool_variables(files[trust.roots])
+
+    def _survivors(self) -> list[str]:
+        """Name the processes that still have this proxy in their environment, after a moment."""
+        import psutil
+
+        def uses_us(process: psutil.Process) -> bool:
+            with suppress(psutil.Error, OSError):
+                return any(self._login in value for value in process.environ().values())
+            return False
+
+        found = list(filter(uses_us, psutil.process_iter()))
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while found and time.monotonic() < deadline:
+            time.sleep(0.02)
+            # Every process is looked at again, as a daemon may be forking.
+            found = list(filter(uses_us, psutil.process_iter()))
+        names = []
+        for process in found:
+            with suppress(psutil.Error):
+                names.append(f"{process.name()} (pid {process.pid})")
+        return names
 
     def _choose_upstreams(self) -> Upstreams:
         """Use Claude Code's network settings while a script has it running, and else the run's."""

@@ -5,15 +5,13 @@ from __future__ import annotations
 import base64
 import ipaddress
 import re
-import ssl
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
-
-import certifi
 
 from fullsend_otel._apis.registry import (
     BASE_URL_VARIABLE,
@@ -23,6 +21,7 @@ from fullsend_otel._apis.registry import (
     is_provider_host,
 )
 from fullsend_otel._core.errors import ConfigError, ProxyError
+from fullsend_otel._proxy.trust import CA_VARIABLES, Trust
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.claude_launch import ClaudeSettings, managed_files
 from fullsend_otel._sources.launchers import (
@@ -37,13 +36,8 @@ from fullsend_otel._sources.launchers import (
 
 # The user name in the URL of a run's proxy.
 RUN_USER = "fullsend"
-# Node adds its file to its own roots. Each of the others replaces them.
-NODE_CA_VARIABLE = "NODE_EXTRA_CA_CERTS"
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 NETWORK_VARIABLE = re.compile(
-    "|".join(
-        ["(?i:(https?|all|no)_proxy)", *_CA_VARIABLES, NODE_CA_VARIABLE, "CLAUDE_CODE_CLIENT_CERT"]
-    )
+    "|".join(["(?i:(https?|all|no)_proxy)", *CA_VARIABLES, "CLAUDE_CODE_CLIENT_CERT"])
 )
 
 
@@ -77,14 +71,7 @@ class Network:
     def __init__(self, env: Mapping[str, str]) -> None:
         self.no_proxy = re.findall(r"[^,\s]+", env.get("no_proxy") or env.get("NO_PROXY") or "")
         self.proxies = {scheme: user_proxy(scheme, env) for scheme in ("http", "https")}
-
-        own = {name: _read_bundle(name, env) for name in (*_CA_VARIABLES, NODE_CA_VARIABLE)}
-        roots = own["SSL_CERT_FILE"] or _default_roots()
-        # The certificates that each variable is to name, beside this run's CA.
-        self.bundles = {name: own[name] or roots for name in _CA_VARIABLES}
-        self.bundles[NODE_CA_VARIABLE] = own[NODE_CA_VARIABLE]
-        if codex := _read_bundle("CODEX_CA_CERTIFICATE", env):
-            self.bundles["CODEX_CA_CERTIFICATE"] = codex
+        self.trust = Trust(env)
         # For a gateway that wants one: Claude Code's certificate, its key and that key's password.
         self.client_certificate = env.get("CLAUDE_CODE_CLIENT_CERT")
         self.client_key = env.get("CLAUDE_CODE_CLIENT_KEY") or None
@@ -156,26 +143,6 @@ def user_proxy(scheme: str, env: Mapping[str, str]) -> UserProxy | None:
     return UserProxy(address_of(url), headers, is_ours=url.username == RUN_USER)
 
 
-def _read_bundle(name: str, env: Mapping[str, str]) -> str:
-    """Return the certificates in the file that the variable `name` names, if it is set."""
-    try:
-        return _certificates(env[name]) if env.get(name) else ""
-    except OSError as error:
-        raise ProxyError(f"{name}: cannot read {env[name]}: {error.strerror}") from None
-
-
-def _default_roots() -> str:
-    system = ssl.get_default_verify_paths().cafile
-    return _certificates(*filter(None, (system, certifi.where())))
-
-
-def _certificates(*paths: str) -> str:
-    """Return only the certificates in these files, each once: a user's file may hold a key too."""
-    text = "".join(Path(path).read_text("latin-1") for path in paths)
-    found = re.findall(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text)
-    return "".join(f"{certificate}\n" for certificate in dict.fromkeys(found))
-
-
 # --------------------------------------------------------------------------------------------------
 # Finds the model gateways that only an agent's settings name.
 #
@@ -191,8 +158,10 @@ _IN_A_PROJECT = (".claude/settings*.json", ".gemini/.env", ".env")
 _OWN_KEYS_IN_A_PROJECT = (".codex/config.toml", "opencode.json*", ".opencode/opencode.json*")
 
 
-def configured_urls(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[str]:
-    """Yield the base URLs that a command line, the files it names and agents' settings give."""
+def configured_urls(
+    argv: Sequence[str], env: Mapping[str, str]
+) -> Iterator[tuple[str, Path | None]]:
+    """Yield the base URLs in a command line, and then those in files, each with its file."""
 
     def folder(variable: str, default: Path) -> Path:
         return Path(env.get(variable) or default)
@@ -219,10 +188,13 @@ def configured_urls(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[str
     ]
     # Codex takes any key as `-c KEY=VALUE`.
     flags = re.findall(r"(?:-c|--config)[ =]?\W?([\w.-]+=\S+)", " ".join(argv))
-    for text in (*argv, *map(_read, set(with_variables))):
-        yield from _values(BASE_URL_VARIABLE, text, env)
-    for text in (*flags, env.get("OPENCODE_CONFIG_CONTENT", ""), *map(_read, set(with_own_keys))):
-        yield from _values(_OWN_KEYS, text, env)
+    given = [*flags, env.get("OPENCODE_CONFIG_CONTENT", "")]
+    for keys, texts in ((BASE_URL_VARIABLE, argv), (_OWN_KEYS, given)):
+        for text in texts:
+            yield from ((url, None) for url in _values(keys, text, env))
+    for keys, paths in ((BASE_URL_VARIABLE, with_variables), (_OWN_KEYS, with_own_keys)):
+        for path in dict.fromkeys(paths):
+            yield from ((url, path) for url in _values(keys, _read(path), env))
 
 
 def _project_folders() -> list[Path]:
@@ -300,11 +272,18 @@ class ProxySettings:
         for name, value in env.items():
             if value and re.fullmatch(BASE_URL_VARIABLE, name):
                 self.own_hosts.add(address_of(parse_url(name, value, "https:")))
-        for found in configured_urls([*argv, *retry_argv], env):
+        # The hosts that only a file makes model hosts, each with that file.
+        self.files: dict[Address, Path] = {}
+        for found, file in configured_urls([*argv, *retry_argv], env):
             with suppress(ProxyError):  # The agent may never use it.
-                self.own_hosts.add(address_of(parse_url("", found, "https:")))
+                address = address_of(parse_url("", found, "https:"))
+                is_known = {address, Address(address.host, 0)} & self.own_hosts
+                if file and not (is_known or is_provider_host(address.host)):
+                    self.files[address] = file
+                self.own_hosts.add(address)
         self._named = self.own_hosts | {Address(host, 443) for host in PROVIDERS}
 
+        self._env = env
         self.network = Network(env)
         # The network of a Claude Code that the program may start, if its settings change it.
         self.claude_network: Network | None = None
@@ -322,6 +301,22 @@ class ProxySettings:
         if address in self._named or Address(address.host, 0) in self._named:
             return True
         return address.port == 443 and is_provider_host(address.host)
+
+    def tool_variables(self, bundle: Path) -> dict[str, str]:
+        """Return the variables that make git and Go, which may ignore the others, use `bundle`."""
+        # A gateway's host may serve git too. GIT_SSL_CAINFO would outrank git's settings for every
+        # host, and GIT_CONFIG_COUNT breaks git where variables with KEY in their name are removed.
+        gateways = sorted(each for each in self.own_hosts if not is_provider_host(each.host))
+        urls = (f"https://{Address(each.host, each.port or 443)}/" for each in gateways)
+        path = str(bundle).replace("'", r"'\''")
+        variables = {}
+        if settings := [f"'http.{url}.sslCAInfo={path}'" for url in urls]:
+            theirs = self._env.get("GIT_CONFIG_PARAMETERS", "")
+            variables["GIT_CONFIG_PARAMETERS"] = " ".join([theirs, *settings]).strip()
+        if sys.platform == "darwin":  # The last value counts, so the user's own does.
+            theirs = self._env.get("GODEBUG", "")
+            variables["GODEBUG"] = f"x509sslcertoverrideplatform=1,{theirs}".rstrip(",")
+        return variables
 
     def no_proxy(self) -> str:
         """Return the children's NO_PROXY: the user's list and loopback.

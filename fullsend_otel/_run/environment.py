@@ -20,17 +20,27 @@ _OF_AN_OUTER_RUN = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD", PARENT_VARIABL
 
 
 def child_environment(
-    run: LiveRun | None = None, iteration: LiveIteration | None = None, *, proxied: bool = True
+    run: LiveRun | None = None,
+    iteration: LiveIteration | None = None,
+    *,
+    proxied: bool = True,
+    argv: Sequence[str] = (),
 ) -> dict[str, str]:
     """Make the whole environment of a program that the command starts."""
-    env = dict(os.environ) | (run_variables(run, iteration, proxied=proxied) if run else {})
+    env = dict(os.environ)
+    if run:
+        env |= run_variables(run, iteration, proxied=proxied, argv=argv)
     for name in (*_SECRETS, *(name for name in _OF_AN_OUTER_RUN if not env.get(name))):
         env.pop(name, None)
     return env
 
 
 def run_variables(
-    run: LiveRun, iteration: LiveIteration | None, *, proxied: bool = True
+    run: LiveRun,
+    iteration: LiveIteration | None,
+    *,
+    proxied: bool = True,
+    argv: Sequence[str] = (),
 ) -> dict[str, str]:
     """Return the variables to lay over a child's environment. Those to hide are made empty."""
     env = {name: "" for name in (*_SHARED_BUDGETS, *_OF_AN_OUTER_RUN) if name in os.environ}
@@ -42,7 +52,8 @@ def run_variables(
         env["FULLSEND_ITERATION"] = str(iteration.state.number)
     if iteration and (remaining := run.remaining_usd()) is not None:
         env["FULLSEND_REMAINING_USD"] = f"{Decimal(f'{remaining:.12g}'):f}"
-    return env | (_addresses(run) if proxied else run.listen_for_children())
+    is_known_agent = bool(runtime_of_command(argv))
+    return env | (_addresses(run, is_known_agent) if proxied else run.listen_for_children())
 
 
 def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
@@ -54,24 +65,24 @@ def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
         return Launch(argv, {})
     proxy, remaining, used = owner.proxy, run.remaining(), run.usage
     assert proxy
+    runtime = runtime_of_command(argv)
     behind = BehindProxy(
-        proxy.env,
+        proxy.variables(for_known_agent=bool(runtime)),
         proxy.folder,
         usd=remaining.usd + used.spend_usd,
         tokens=remaining.tokens + used.tokens.total,
         price_of=run.options.prices.find,
         wraps_up=run.options.wrap_up and bool(run.directory),
     )
-    runtime = runtime_of_command(argv)
     return runtime.behind_proxy(argv, behind) if runtime else launch_script(argv, behind)
 
 
-def _addresses(run: LiveRun | None) -> dict[str, str]:
+def _addresses(run: LiveRun | None, for_known_agent: bool) -> dict[str, str]:
     """Return the variables that lead to the nearest live run, and to the nearest proxy."""
     if run is None:
         return {}
-    env = _addresses(run.enclosing[0])
+    env = _addresses(run.enclosing[0], for_known_agent)
     if not run.ended.is_set():
-        env |= run.proxy.env if run.proxy else {}
+        env |= run.proxy.variables(for_known_agent) if run.proxy else {}
         env |= run.listen_for_children()
     return env

@@ -24,6 +24,7 @@ from typing import IO, NamedTuple
 from fullsend_otel import _waiting
 from fullsend_otel._core.stop import Rank, Stop
 from fullsend_otel._log import Warnings, log
+from fullsend_otel._proxy import open_files_lock
 from fullsend_otel._run.environment import child_environment
 from fullsend_otel._supervision import tree
 from fullsend_otel._supervision.console import STDERR, STDOUT, Console
@@ -318,15 +319,16 @@ class Child:
         elif context.console.live and not interactive:
             stderr = subprocess.PIPE  # It goes through the console, which has a status line.
         try:
-            self._process = subprocess.Popen(
-                argv,
-                env={**env, MARK: f"{env.get(MARK, '')} {mark}".strip()},
-                bufsize=0,
-                stdin=stdin.open() if stdin else subprocess.DEVNULL,
-                stdout=None if interactive else write_end,
-                stderr=stderr,
-                process_group=None if self._shares_group else 0,
-            )
+            with open_files_lock:
+                self._process = subprocess.Popen(
+                    argv,
+                    env={**env, MARK: f"{env.get(MARK, '')} {mark}".strip()},
+                    bufsize=0,
+                    stdin=stdin.open() if stdin else subprocess.DEVNULL,
+                    stdout=None if interactive else write_end,
+                    stderr=stderr,
+                    process_group=None if self._shares_group else 0,
+                )
         except OSError:
             self._stdout.close()
             if stdin:
@@ -360,6 +362,7 @@ class Child:
         deadline = time.monotonic() + (timeout_seconds or math.inf)
         try:
             while process.poll() is None:
+                self._tree.keep_track()
                 self._stop_if_due(deadline, must_stop)
                 pause_seconds = pause()
                 longest_wait = 0.05 if self._stopped else deadline - time.monotonic()

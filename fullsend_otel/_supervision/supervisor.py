@@ -307,7 +307,7 @@ class Supervisor(Runner):
         self._feedback = b""
         tree_before = self._work_tree_fingerprint()
         try:
-            child = agent.start(self._env(iteration), stdin)
+            child = agent.start(self._env(iteration, argv), stdin)
         except OSError as error:
             iteration.never_started = True
             status = self._failed_to_start(argv[0], error)
@@ -372,7 +372,7 @@ class Supervisor(Runner):
         span_id = run.tracing.start("validation", start_ns)
         env = {
             # Tests that fake a service in their own process fail behind a proxy.
-            **self._env(iteration, proxied=False),
+            **self._env(iteration, validation.argv, proxied=False),
             **validation.env,
             "TRACEPARENT": run.tracing.traceparent(span_id),
         }
@@ -417,6 +417,8 @@ class Supervisor(Runner):
             )
         return problem
 
-    def _env(self, iteration: LiveIteration, proxied: bool = True) -> dict[str, str]:
-        env = child_environment(self.live_run, iteration, proxied=proxied)
+    def _env(
+        self, iteration: LiveIteration, argv: Sequence[str], proxied: bool = True
+    ) -> dict[str, str]:
+        env = child_environment(self.live_run, iteration, proxied=proxied, argv=argv)
         return {**env, FEEDBACK_FILE: self._feedback_file}

@@ -5,6 +5,7 @@ Run as a script, it is the guard that does so for a wrapper which has been kille
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import sys
@@ -17,10 +18,15 @@ if TYPE_CHECKING:
 
 # A variable that every descendant inherits, so that an orphan can still be traced to its run.
 MARK = "FULLSEND_OTEL_TREE"
+# macOS hides the environment of its own programs, such as its shells, and so their mark.
+_HIDES_MARKS = sys.platform == "darwin"
+_TRACKING_SECONDS = 0.25
 
 
 class ProcessTree:
     """A child and all its descendants, known by parent, process group or an inherited mark.
+
+    One whose environment is hidden or empty is also known by a session that it shares with them.
 
     A `pid` of 0 means that the child's id is not known.
     """
@@ -32,6 +38,16 @@ class ProcessTree:
         # For `follow`: every process that it has looked at, and the members among them.
         self._examined: set[int] = set()
         self._members: dict[int, psutil.Process] = {}
+        self._tracked_at = 0.0
+        # When the oldest member that has been seen was started.
+        self._started_at = math.inf
+
+    def keep_track(self) -> None:
+        """Record new members before their parents exit, on a system that may hide their marks."""
+        if _HIDES_MARKS and time.monotonic() - self._tracked_at >= _TRACKING_SECONDS:
+            self._tracked_at = time.monotonic()
+            self._remember(self.follow())
+            self._known = {each for each in self._known if each.pid in self._examined}
 
     def remember_descendants(self) -> None:
         """Record the child and its present descendants as members.
@@ -42,7 +58,7 @@ class ProcessTree:
 
         with suppress(psutil.Error):
             child = psutil.Process(self._pid)
-            self._known |= {child, *child.children(recursive=True)}
+            self._remember([child, *child.children(recursive=True)])
 
     def is_busy(self) -> bool:
         """Return whether a member is running or waiting for a disk, and so waits for no answer."""
@@ -67,6 +83,9 @@ class ProcessTree:
                     children.setdefault(process.ppid(), []).append(process)
                     if self._is_member(process):
                         found.append(process)
+        self._remember(found)
+        living = [each for some in children.values() for each in some]
+        found += self._unmarked_beside(found, living)
         for process in found:
             found += children.pop(process.pid, [])
         self._known.update(found)
@@ -107,6 +126,36 @@ class ProcessTree:
                 return
             self.send(signal.SIGKILL)
             time.sleep(0.01)
+
+    def _remember(self, members: list[psutil.Process]) -> None:
+        import psutil
+
+        self._known.update(members)
+        for member in members:
+            with suppress(psutil.Error):
+                self._started_at = min(self._started_at, member.create_time())
+
+    def _unmarked_beside(
+        self, members: list[psutil.Process], living: list[psutil.Process]
+    ) -> list[psutil.Process]:
+        """Return the processes that show no environment, in the sessions that members have begun.
+
+        A session with a process that is older than the tree, such as ours, is somebody else's.
+        """
+        import psutil
+
+        sessions: dict[int, list[psutil.Process]] = {}
+        for process in living if members else ():
+            with suppress(OSError):
+                sessions.setdefault(os.getsid(process.pid), []).append(process)
+        sessions.pop(os.getsid(0), None)
+        found = []
+        for session in sessions.values():
+            with suppress(psutil.Error, OSError):
+                has_a_member = not set(members).isdisjoint(session)
+                if has_a_member and all(it.create_time() >= self._started_at for it in session):
+                    found += [process for process in session if not process.environ()]
+        return found
 
     def _is_member(self, process: psutil.Process) -> bool:
         return (
