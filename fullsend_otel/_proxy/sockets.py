@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import selectors
 import socket
@@ -106,6 +105,8 @@ def speaks_only_http2(opening: bytes) -> bool:
 
 _CHUNK_BYTES = 2**18
 _DRAIN_SECONDS = 5
+_NOTHING_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_ENDED = (ConnectionError, ssl.SSLEOFError)
 # The default selector would take a descriptor for each wait.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 Response = h11.Response | h11.InformationalResponse
@@ -126,7 +127,7 @@ class Peer:
         """Send HTTP events, and block until all their bytes are written."""
         self.write(b"".join(self.http.send(event) or b"" for event in events))
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         """Send bytes that the parser is not to know of, and block until all are written."""
         self.socket.settimeout(None)
         self.socket.sendall(data)
@@ -162,19 +163,29 @@ class Peer:
 
         The result is None if nothing has come, and empty if the other end has closed.
         """
-        if (data := self.read_raw()) is not None:
-            self.http.receive_data(data)
-        return data
-
-    def read_raw(self) -> bytes | None:
-        """Do as `read_available` does, but leave the parser out."""
         self.socket.setblocking(False)
         try:
-            return self.socket.recv(_CHUNK_BYTES)
-        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            data = self.socket.recv(_CHUNK_BYTES)
+        except _NOTHING_YET:
             return None
-        except (ConnectionError, ssl.SSLEOFError):
-            return b""
+        except _ENDED:
+            data = b""
+        self.http.receive_data(data)
+        return data
+
+    def read_into(self, buffer: bytearray, client: Peer) -> int:
+        """Wait for bytes that the parser is not to see, and return their number, or 0 at the end.
+
+        Raises `ClientGone` if `client` hangs up in the meantime.
+        """
+        while True:
+            try:
+                self.socket.setblocking(False)
+                return self.socket.recv_into(buffer)
+            except _NOTHING_YET:
+                self.wait(client, None)
+            except _ENDED:
+                return 0
 
     def require_present(self) -> None:
         """Raise `ClientGone` if the other end has closed the connection."""
@@ -256,7 +267,8 @@ def tunnel(one: socket.socket, other: socket.socket) -> None:
 # --------------------------------------------------------------------------------------------------
 # Relays a reply that is not read, byte for byte. A parser would slow a download down.
 
-_PIPE_BYTES = 2**20
+# The buffer starts small, and grows while the host fills it.
+_LEAST_BUFFER_BYTES, _MOST_BUFFER_BYTES = 2**15, 2**20
 _CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]{1,16}")
 
 
@@ -270,30 +282,30 @@ class _BodyEnd:
         self._in_trailers = False
         self._line = b""
         # How many bytes are sure to come before the next line or the end.
-        self.ahead: float = 0
+        self._ahead: float = 0
         if not (is_empty or self._has_lines):
             length = headers.get(b"content-length")
-            self.ahead = int(length) if length else math.inf
+            self._ahead = int(length) if length else math.inf
 
     @property
     def is_reached(self) -> bool:
-        return not (self.ahead or self._has_lines)
+        return not (self._ahead or self._has_lines)
 
-    def take(self, data: bytes) -> int:
-        """Take in the next bytes of the connection, and return how many belong to the body."""
+    def take(self, data: bytes | bytearray, size: int) -> int:
+        """Take in the first `size` of these bytes, and return how many belong to the body."""
         position = 0
-        while self._has_lines and position + self.ahead < len(data):
-            position += int(self.ahead)
-            end = data.find(b"\n", position) + 1 or len(data)
+        while self._has_lines and position + self._ahead < size:
+            position += int(self._ahead)
+            end = data.find(b"\n", position, size) + 1 or size
             self._take_line(data[position:end])
             position = end
-        skipped = int(min(self.ahead, len(data) - position))
-        self.ahead -= skipped
+        skipped = int(min(self._ahead, size - position))
+        self._ahead -= skipped
         return position + skipped
 
-    def _take_line(self, part: bytes) -> None:
+    def _take_line(self, part: bytes | bytearray) -> None:
         line = self._line + part
-        self._line, self.ahead = b"", 0
+        self._line, self._ahead = b"", 0
         if len(line) > _CHUNK_BYTES:
             raise h11.RemoteProtocolError("a line is too long")
         if not line.endswith(b"\n"):
@@ -303,7 +315,7 @@ class _BodyEnd:
         elif not (digits := _CHUNK_SIZE.match(line)):
             raise h11.RemoteProtocolError("a chunk has no size")
         elif size := int(digits[0], 16):
-            self.ahead = size + len(b"\r\n")
+            self._ahead = size + len(b"\r\n")
         else:
             self._in_trailers = True
 
@@ -315,59 +327,23 @@ def relay_reply(method: bytes, response: Response, host: Peer, client: Peer) -> 
     """
     client.write_head(response)
     end = _BodyEnd(method, response)
-    can_splice = {type(host.socket), type(client.socket)} == {socket.socket}
-    data: bytes | None = host.http.trailing_data[0]
+    buffer = bytearray(host.http.trailing_data[0])
+    size = len(buffer)
     while True:
-        if data:
-            length = end.take(data)
-            client.write(data[:length])
-            data = data[length:]
-        if can_splice and end.ahead >= _PIPE_BYTES:
-            can_splice = _splice(host, client, end)
+        length = end.take(buffer, size)
+        client.write(memoryview(buffer)[:length])
         if end.is_reached:
             break
-        while (data := host.read_raw()) is None:
-            host.wait(client, None)
-        if not data:
+        if size == len(buffer) < _MOST_BUFFER_BYTES:
+            buffer = bytearray(min(max(2 * size, _LEAST_BUFFER_BYTES), _MOST_BUFFER_BYTES))
+        if not (size := host.read_into(buffer, client)):
             if host.was_reset:
                 reset_on_close(client.socket)
             return
     if host.http.our_state is h11.DONE and client.http.their_state is h11.DONE:
         client.restart(client.http.trailing_data[0])
-        if not data:
+        if length == size:  # A host that has sent more than its reply is not asked again.
             host.restart(b"")
-
-
-def _splice(host: Peer, client: Peer, end: _BodyEnd) -> bool:
-    """Have Linux move the bytes that lie ahead, with no copy, and return whether it moved all."""
-    if sys.platform != "linux":
-        return False
-    import fcntl
-
-    with ExitStack() as pipe:
-        try:
-            read_end, write_end = os.pipe()
-            pipe.callback(os.close, read_end)
-            pipe.callback(os.close, write_end)
-            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        except OSError:
-            return False
-        host.socket.setblocking(False)
-        while end.ahead:
-            try:
-                size = os.splice(host.socket.fileno(), write_end, int(min(end.ahead, _PIPE_BYTES)))
-            except BlockingIOError:
-                host.wait(client, None)
-                continue
-            except OSError:  # A plain read then finds the end, or goes on where it can.
-                return False
-            if not size:
-                return False
-            end.ahead -= size
-            client.socket.settimeout(None)
-            while size:
-                size -= os.splice(read_end, client.socket.fileno(), size)
-    return True
 
 
 # --------------------------------------------------------------------------------------------------

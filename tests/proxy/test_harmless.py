@@ -285,7 +285,7 @@ def test_the_end_of_a_chunked_reply_is_found_however_it_is_split():
         end, rest, taken = sockets._BodyEnd(b"GET", head), body + b"HTTP/1.1\r\n", 0
         while rest:
             size = rng.randint(1, 30)
-            taken += end.take(rest[:size])
+            taken += end.take(rest, min(size, len(rest)))
             rest = rest[size:]
             assert end.is_reached == (taken == len(body))
         assert taken == len(body)
