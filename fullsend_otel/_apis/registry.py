@@ -83,6 +83,7 @@ _FREE = (
     r"|moderations|policy|token|login|ingest|traces|logs|metrics|feedback|files|file_batches"
     r"|threads/\w+/messages|(assistants|agents)(/\w+_\w+)?|analytics-events/events)$"
     r"|^(/api|/v\d\w*)?/(oauth2?|event_logging|telemetry|uploads?|skills)(/|$)"
+    r"|/(git-(upload|receive)-pack|info/lfs/objects/batch)$"  # A gateway's host may serve git too.
 )
 # An agent's own services, and places that only store. They cost money if they name a model.
 _FREE_WITHOUT_A_MODEL = (

@@ -46,8 +46,6 @@ _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 _FRAMING = (b"content-length", b"transfer-encoding")
 _MAX_COUNT_BYTES = 2**20
 _NETWORK_ERRORS = (OSError, h11.ProtocolError)
-# A gateway's host may serve git too.
-_GIT_PATHS = ("/git-upload-pack", "/git-receive-pack", "/info/lfs/objects/batch")
 # How much of an upload the gate is shown.
 _UPLOAD_START_BYTES = 2**20
 # A crawler may meet thousands of hosts that are down.
@@ -135,8 +133,7 @@ class Connection:
             if self._admits_websocket(url_text, headers):
                 return self._pass_on(request, target, self._client.body())
             return self._answer(Answer(426, "a websocket cannot be metered; use plain HTTP"))
-        is_git = path_of(url_text).endswith(_GIT_PATHS)
-        if is_git or not (model_host and wants_to_see(request.method.decode(), url_text)):
+        if not (model_host and wants_to_see(request.method.decode(), url_text)):
             return self._pass_on(request, target, self._client.body())
         return self._take_to_gate(request, target, url_text, headers)
 
