@@ -127,11 +127,12 @@ class _Request(AsyncClient):
         return Head(response.status, headers)
 
     async def read(self, seconds: float) -> bytes:
-        while True:
+        while not self._source.at_eof():  # aiohttp's one empty body gives empty chunks for ever.
             data, ends_a_chunk = await self._source.readchunk()
             if data or not ends_a_chunk:
                 self._chunk_has_ended |= ends_a_chunk and bool(data)
                 return bytes(data)
+        return b""
 
     def was_sent(self, error: BaseException) -> bool:
         unsent = aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError

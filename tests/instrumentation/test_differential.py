@@ -66,6 +66,7 @@ class Case(NamedTuple):
 CASES = {
     **{name: Case(name) for name in ("whole", "cookies", "empty", "error", "gzip", "retry")},
     **{name: Case(name) for name in ("redirect_307", "redirect_303", "no_reply", "reset")},
+    "a second empty reply": Case("empty", tries=2),
     "short_body": Case("short_body"),
     **{name: Case(name, STREAM) for name in ("stream", "large_event", "gzip_stream")},
     **{name: Case(name, STREAM) for name in ("unframed_stream", "broken_stream")},
