@@ -465,7 +465,7 @@ class Reply:
     written_bytes: int = 0
 
     @property
-    def is_a_models(self) -> bool:
+    def is_from_a_model(self) -> bool:
         """Whether it has shown usage, or anything else that only a model's reply has."""
         has_written = self.written_bytes or self.tool_calls or self.has_stopped
         return bool(self.usage or self.cost_usd or self.unfinished or has_written)
@@ -689,7 +689,8 @@ class ReplyReader:
         if self.framing == "frames":
             self._pending += chunk
             for frame in whole_frames(self._pending):
-                self._read(frame[12 + int.from_bytes(frame[4:8]) : -4])
+                _, payload = split_frame(frame)
+                self._read(payload)
             return
         *lines, rest = chunk.split(b"\n") if self.framing == "lines" else [chunk]
         for line in lines:
@@ -747,6 +748,12 @@ def whole_frames(pending: bytearray) -> Iterator[bytes]:
             return
         yield bytes(pending[:size])
         del pending[:size]
+
+
+def split_frame(frame: bytes) -> tuple[bytes, bytes]:
+    """Return the headers and the payload of a frame, without its sizes and checksums."""
+    headers_end = 12 + int.from_bytes(frame[4:8])
+    return frame[12:headers_end], frame[headers_end:-4]
 
 
 def _framing_of(start: bytes) -> str:

@@ -635,7 +635,7 @@ class Exchange:
         is_whole = reader and self._body_ended and not reader.is_damaged
         # A model's stream may end before it has shown anything.
         may_be_cut_off = reply.failed or (request.streams and not request.unknown)
-        if reply.is_a_models or (is_whole and not may_be_cut_off):
+        if reply.is_from_a_model or (is_whole and not may_be_cut_off):
             endpoints.note_reply(request, self._status, reply)
             return endpoints.has_no_model(request)
         return self.is_free

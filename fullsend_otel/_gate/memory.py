@@ -117,7 +117,10 @@ class Bound(NamedTuple):
         return self.history_tokens or self.likely.cache_read
 
     def by_words(self, model: str) -> int:
-        """Return a lower figure than `most_tokens`, which holds for all but very dense text."""
+        """Return a bound below `most_tokens` that counts words at two bytes to a token.
+
+        Only very dense text has more tokens than this.
+        """
         word_bytes = _measure(self.new_parts, model, _word_bytes).text_bytes
         discounted = max(0, word_bytes - _DENSE_WORD_BYTES)
         return self.most_tokens - discounted + math.ceil(discounted / _WORD_BYTES_TO_A_TOKEN)
@@ -245,12 +248,10 @@ class InputBounds:
         )
         for name in filter(None, (answer.id, request.kept_as)):
             self._histories[name] = answer.tokens.total
-            if len(self._histories) > _REMEMBERED_HISTORIES:
-                self._histories.popitem(last=False)
+        drop_oldest(self._histories, _REMEMBERED_HISTORIES)
         longest = max(self._outputs.get(bound.last_message, 0), answer.tokens.output)
         self._outputs[bound.last_message] = longest
-        if len(self._outputs) > _REMEMBERED_HISTORIES:
-            self._outputs.popitem(last=False)
+        drop_oldest(self._outputs, _REMEMBERED_HISTORIES)
 
     def _thinking_in(
         self, messages: list[_PartKey], parts: dict[_PartKey, _Part]
@@ -629,10 +630,10 @@ class Endpoints:
     def note_reply(self, request: ModelRequest, status: int, reply: Reply) -> None:
         """Take in a reply. One that is a model's settles the matter for good."""
         # On a provider's own path, a model API whose usage is missing is the likelier cause.
-        is_a_models = reply.is_a_models or (status == 200 and _has_providers_path(request))
+        is_from_a_model = reply.is_from_a_model or (status == 200 and _has_providers_path(request))
         with self._lock:
             earlier = self._serves_a_model.pop(_endpoint(request), False)
-            self._serves_a_model[_endpoint(request)] = earlier or is_a_models
+            self._serves_a_model[_endpoint(request)] = earlier or is_from_a_model
             drop_oldest(self._serves_a_model, _REMEMBERED_ENDPOINTS)
 
 

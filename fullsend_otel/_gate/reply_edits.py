@@ -9,7 +9,7 @@ import zlib
 
 import msgspec
 
-from fullsend_otel._apis.base import ModelApi, whole_frames
+from fullsend_otel._apis.base import ModelApi, split_frame, whole_frames
 from fullsend_otel._core.fields import as_str, json_object
 
 # A longer line or body goes to the client as it is.
@@ -66,8 +66,7 @@ class ReplyEditor:
 
     def _frame(self, frame: bytes) -> bytes:
         """Return a frame of an AWS event stream without its thinking, or nothing if that is all."""
-        header_size = int.from_bytes(frame[4:8])
-        headers, payload = frame[12 : 12 + header_size], frame[12 + header_size : -4]
+        headers, payload = split_frame(frame)
         envelope = json_object(payload)
         if as_str(envelope.get("bytes")):
             event = self._document(base64.b64decode(envelope["bytes"]))
@@ -76,7 +75,7 @@ class ReplyEditor:
             payload = self._document(payload)
         if not payload:
             return b""
-        sizes = struct.pack(">II", 16 + header_size + len(payload), header_size)
+        sizes = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
         checked = sizes + zlib.crc32(sizes).to_bytes(4) + headers + payload
         return checked + zlib.crc32(checked).to_bytes(4)
 

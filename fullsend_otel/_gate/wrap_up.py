@@ -19,10 +19,12 @@ _BYTES_TO_A_TOKEN = 4
 _UNCOUNTED_TOKENS = 10_000
 _LEAST_GROWTH_TOKENS = 2000
 _WRAPPING_LIMITS = ("max_cost_usd", "shared_budget", "max_tokens")
-# Parts of the cap. The first is the most that is kept back for all but the main conversation.
+# At most this share of the cap is reserved for the last requests of all but the main conversation.
 _SHARE_FOR_OTHERS = 0.1
-# A job whose requests are this small is not wrapped up until it has spent that much.
-_SMALL_REQUEST, _EARLIEST_WRAP_UP = 0.1, 0.7
+# A request is small if it uses at most this share of the cap.
+_SMALL_REQUEST = 0.1
+# A job of small requests is not wrapped up until it has used this share of the cap.
+_EARLIEST_WRAP_UP = 0.7
 
 
 class LastRequest:

@@ -15,8 +15,8 @@ from fullsend_otel._core.errors import CUT
 from fullsend_otel._gate.commands import Answer, Count, Cut, Head, Send
 from fullsend_otel._gate.drive import AsyncDriver
 from fullsend_otel._instrumentation.http_hook import (
+    AbandonedConnection,
     AsyncClient,
-    LeftConnection,
     context_of,
     request_being_sent,
     response_head,
@@ -48,11 +48,11 @@ async def start(original: Any, connection: Any) -> Any:
         if isinstance(sending, _Request) and sending.awaits_whole_reply and protocol.transport:
             # The pool closes a protocol with no transport, and frees the place.
             transport, protocol.transport = protocol.transport, None
-            sending.left_connection = _taken_over(transport)
+            sending.abandoned_connection = _taken_over(transport)
         raise
 
 
-def _taken_over(transport: asyncio.Transport) -> LeftConnection:
+def _taken_over(transport: asyncio.Transport) -> AbandonedConnection:
     reader = asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(reader)
     transport.set_protocol(protocol)
@@ -61,7 +61,7 @@ def _taken_over(transport: asyncio.Transport) -> LeftConnection:
     async def close() -> None:
         transport.abort()
 
-    return LeftConnection(partial(reader.read, 2**16), close)
+    return AbandonedConnection(partial(reader.read, 2**16), close)
 
 
 async def _gate(decodes: bool, request: Any, handler: Any) -> Any:

@@ -41,7 +41,7 @@ _at_the_gate = ContextVar("at_the_gate", default=False)
 _sending: ContextVar[Client | AsyncClient | None] = ContextVar("sending", default=None)
 
 
-class LeftConnection(NamedTuple):
+class AbandonedConnection(NamedTuple):
     """A connection on which a whole reply is due, and whose caller has given up.
 
     Its client would have closed it, so it is in no pool. Both functions are coroutines for an async
@@ -56,7 +56,7 @@ class Client(Transport):
     """One request of a blocking HTTP client: its I/O, and how to make that client's responses."""
 
     # The client's hook sets this when the wait for a whole reply ends in an error.
-    left_connection: LeftConnection | None = None
+    abandoned_connection: AbandonedConnection | None = None
 
     @abstractmethod
     def send_untouched(self) -> Any:
@@ -75,7 +75,7 @@ class Client(Transport):
         """Return whether the request may have reached its host before this error."""
 
     def outcome(self, error: BaseException) -> ClientLeft | Failed:
-        return ClientLeft() if self.left_connection else Failed(self.was_sent(error))
+        return ClientLeft() if self.abandoned_connection else Failed(self.was_sent(error))
 
     def wait(self, woken: threading.Event, seconds: float) -> bool:
         return not _blocks_a_request() and woken.wait(seconds)
@@ -84,7 +84,7 @@ class Client(Transport):
 class AsyncClient(AsyncTransport):
     """One request of an async HTTP client. Its members are those of `Client`."""
 
-    left_connection: LeftConnection | None = None
+    abandoned_connection: AbandonedConnection | None = None
 
     @abstractmethod
     async def send_untouched(self) -> Any:
@@ -103,7 +103,7 @@ class AsyncClient(AsyncTransport):
         """Return whether the request may have reached its host before this error."""
 
     def outcome(self, error: BaseException) -> ClientLeft | Failed:
-        return ClientLeft() if self.left_connection else Failed(self.was_sent(error))
+        return ClientLeft() if self.abandoned_connection else Failed(self.was_sent(error))
 
 
 def request_being_sent() -> Client | AsyncClient | None:
@@ -210,8 +210,8 @@ def through_gate(
     finally:
         _sending.reset(sending_token)
         _at_the_gate.reset(gate_token)
-        if left := client.left_connection:
-            work = partial(_read_on, exchange, left)
+        if connection := client.abandoned_connection:
+            work = partial(_read_on, exchange, connection)
             threading.Thread(target=work, name="fullsend-http", daemon=True).start()
 
 
@@ -239,8 +239,8 @@ async def through_gate_async(
     finally:
         _sending.reset(sending_token)
         _at_the_gate.reset(gate_token)
-        if left := client.left_connection:
-            spawn(partial(_read_on_async, exchange, left))
+        if connection := client.abandoned_connection:
+            spawn(partial(_read_on_async, exchange, connection))
 
 
 def _open(
@@ -263,8 +263,8 @@ def _blocks_a_request() -> bool:
 # Reads a reply whose caller has given up, as the provider finishes it and charges for it.
 
 
-class _LeftReply:
-    """Parses the bytes that come on a `LeftConnection`, and gives them to the exchange."""
+class _AbandonedReply:
+    """Parses the bytes that come on an `AbandonedConnection`, and gives them to the exchange."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -286,8 +286,8 @@ class _LeftReply:
                 self._exchange.advance(b"")
 
 
-def _read_on(exchange: Exchange, connection: LeftConnection) -> None:
-    reply, is_due = _LeftReply(exchange), exchange.abandoned
+def _read_on(exchange: Exchange, connection: AbandonedConnection) -> None:
+    reply, is_due = _AbandonedReply(exchange), exchange.abandoned
     with suppress(Exception), closing(connection):
         while exchange.abandoned:
             reply.feed(connection.receive())
@@ -295,8 +295,8 @@ def _read_on(exchange: Exchange, connection: LeftConnection) -> None:
         exchange.close()
 
 
-async def _read_on_async(exchange: Exchange, connection: LeftConnection) -> None:
-    reply, is_due = _LeftReply(exchange), exchange.abandoned
+async def _read_on_async(exchange: Exchange, connection: AbandonedConnection) -> None:
+    reply, is_due = _AbandonedReply(exchange), exchange.abandoned
     try:
         with suppress(Exception), anyio.move_on_after(READ_ON_SECONDS):
             while exchange.abandoned:

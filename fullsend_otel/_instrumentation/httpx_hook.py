@@ -13,9 +13,9 @@ from fullsend_otel._gate.commands import Answer, Count, Head, Send
 from fullsend_otel._gate.drive import AsyncDriver, Driver
 from fullsend_otel._gate.exchange import READ_ON_SECONDS
 from fullsend_otel._instrumentation.http_hook import (
+    AbandonedConnection,
     AsyncClient,
     Client,
-    LeftConnection,
     context_of,
     request_being_sent,
     through_gate,
@@ -77,10 +77,10 @@ def _keep_connection(connection: Any, error: BaseException) -> None:
     was_given_up = type(error).__name__ == "ReadTimeout" or not isinstance(error, Exception)
     if not (isinstance(request, _Request) and request.awaits_whole_reply and was_given_up):
         return
-    if request.left_connection is None:  # A transport may try again by itself.
+    if request.abandoned_connection is None:  # A transport may try again by itself.
         stream, connection._network_stream = connection._network_stream, _NoStream()  # noqa: SLF001
         close = stream.aclose if isinstance(request, _AsyncRequest) else stream.close
-        request.left_connection = LeftConnection(
+        request.abandoned_connection = AbandonedConnection(
             partial(stream.read, 2**16, READ_ON_SECONDS), close
         )
 
@@ -131,15 +131,14 @@ class _Progress:
 class _Request:
     """What a blocking and an async request share."""
 
-    left_connection: LeftConnection | None
+    abandoned_connection: AbandonedConnection | None
 
     def __init__(self, hook: Hook, original: Any, request: Any) -> None:
         self._hook = hook
         self._httpx = hook.httpx
         self._original = original
         self._request = request
-        # Set while the request itself is being sent, if it asks for no stream.
-        self._whole: _Progress | None = None
+        self._is_sending_unstreamed = False
         self._progress = _Progress(original.__self__, request)
         # The host's last response, until the caller has it.
         self._response: Any = None
@@ -147,7 +146,7 @@ class _Request:
     @property
     def awaits_whole_reply(self) -> bool:
         """Whether the request has left, and its reply will come whether or not anybody waits."""
-        return bool(self._whole and self._whole.has_left)
+        return self._is_sending_unstreamed and self._progress.has_left
 
     def was_sent(self, error: BaseException) -> bool:
         """Return whether the request may have reached its host before this error."""
@@ -175,9 +174,9 @@ class _Request:
 
     @contextmanager
     def _copy_to_send(self, command: Send, is_async: bool) -> Iterator[Any]:
-        """Give the request to send. An error in the block gets the caller's own."""
+        """Yield a copy of the request to send. An error in the block names the original."""
         self._progress = progress = _Progress(self._original.__self__, self._request)
-        self._whole = None if command.streams else progress
+        self._is_sending_unstreamed = not command.streams
         try:
             yield self._with_body(
                 command.body, trace=progress.trace_async if is_async else progress.trace
@@ -186,7 +185,7 @@ class _Request:
             error.request = self._request
             raise
         finally:
-            self._whole = None
+            self._is_sending_unstreamed = False
 
     def _head(self, response: Any) -> Head:
         self._response = response

@@ -22,8 +22,8 @@ from fullsend_otel._gate.drive import Driver
 from fullsend_otel._gate.exchange import READ_ON_SECONDS
 from fullsend_otel._instrumentation.http_hook import (
     FRAMING_HEADERS,
+    AbandonedConnection,
     Client,
-    LeftConnection,
     context_of,
     request_being_sent,
     response_head,
@@ -59,7 +59,7 @@ def urlopen(
     """Wrap a pool's `urlopen`, and send a request through the gate if it may be a model's."""
     pool, options = original.__self__, named | dict(zip(_POSITIONAL, more, strict=False))
     sending = request_being_sent()
-    if isinstance(sending, _Request) and sending.is_sending_through is pool:
+    if isinstance(sending, _Request) and sending.sending_pool is pool:
         raise _Again(method, url, headers, options["retries"])
     given = pool.headers if headers is None else headers
     lowered = {_text(name).lower(): _text(value) for name, value in given.items()}
@@ -93,7 +93,7 @@ def urlopen(
 def getresponse(original: Any) -> Any:
     """Wrap the wait for a reply in `http.client`, to keep the socket if that wait is given up."""
     request = request_being_sent()
-    if not (isinstance(request, _Request) and request.is_sending_through):
+    if not (isinstance(request, _Request) and request.sending_pool):
         return original()
     request.socket = sock = original.__self__.sock
     try:
@@ -103,7 +103,7 @@ def getresponse(original: Any) -> Any:
             # A socket that has a file stays open when its connection is closed.
             file = sock.makefile("rb")
             sock.settimeout(READ_ON_SECONDS)
-            request.left_connection = LeftConnection(file.read1, file.close)
+            request.abandoned_connection = AbandonedConnection(file.read1, file.close)
         raise
     return request.parsed
 
@@ -128,7 +128,7 @@ class _Request(Client):
         options: dict[str, Any],
     ) -> None:
         # The pool, for as long as the request itself is on its way.
-        self.is_sending_through: object = None
+        self.sending_pool: object = None
         self.streams = False
         self._original = original
         self._method = method
@@ -149,11 +149,11 @@ class _Request(Client):
         return b""
 
     def send(self, command: Send) -> Head:
-        self.is_sending_through, self.streams = self._original.__self__, command.streams
+        self.sending_pool, self.streams = self._original.__self__, command.streams
         try:
             self._response = self._open(self._url, command.body, self._options | _RAW)
         finally:
-            self.is_sending_through = None
+            self.sending_pool = None
         self._source = self.parsed
         headers = {name.lower(): text for name, text in self._response.headers.iteritems()}
         return Head(self._response.status, headers)
