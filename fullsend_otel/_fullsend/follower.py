@@ -97,6 +97,9 @@ class Follower:
         if iteration := self.running:  # fullsend falls back to another model.
             if self._run.limits.hard_cap and self._run.interrupt(iteration):
                 return None
+            if not iteration.state.usage.tokens.total:
+                # The first model was not served. The output that said so may be overwritten unread.
+                self._open_output(iteration, launch.argv if launch else [])
         elif not self._begin(max(newest, self._number + 1), launch.argv if launch else []):
             return None
         if self._copy or self._number not in outputs:
@@ -243,7 +246,6 @@ class Follower:
         """Begin fullsend's iteration `number` as one of ours. Return False if it is refused."""
         self.end_iteration()
         self._number = number
-        self._output = GrowingOutput()
         self._copy = None
         try:
             iteration = self._run.begin()
@@ -251,11 +253,17 @@ class Follower:
             if self.ungated:
                 self._delete_sandbox()
             return False
+        self._open_output(iteration, argv)
+        return True
+
+    def _open_output(self, iteration: LiveIteration, argv: list[str]) -> None:
+        """Start to read the output of the agent that `argv` launches, from its first byte."""
+        number = self._number
+        self._output = GrowingOutput()
         iteration.stream = OutputAndTranscripts(
             Invocation(argv), lambda: self.upstream.transcripts(number) if self.upstream else []
         )
         iteration.stream.recognised = True  # The user cannot change the agent's flags.
-        return True
 
     def _read_output(self, iteration: LiveIteration) -> None:
         path = self._copy or (self.upstream.outputs.get(self._number) if self.upstream else None)

@@ -154,8 +154,11 @@ class Fullsend:
             argv = [self.openshell, *arguments]
             self.client = subprocess.Popen(argv, stdout=subprocess.PIPE, env=env)
             for line in self.client.stdout:
-                output.write(line)
-                self.cost = json.loads(line).get("total_cost_usd", self.cost)
+                event = json.loads(line)
+                # A fallback empties the file so soon that a reader may never see the error.
+                if served or event["type"] != "result":
+                    output.write(line)
+                self.cost = event.get("total_cost_usd", self.cost)
 
     def span(self, name, error=""):
         if SCENARIO.get("untraced"):
@@ -219,6 +222,7 @@ def agent(command):
     budget = float(given[1]) if given and not SCENARIO.get("ignores_budget") else float("inf")
     if not os.environ["SERVED"]:
         say(first | {"session_id": "abandoned", "uuid": "init"})
+        time.sleep(0.1)  # the wait for the provider
         failure = {"type": "result", "subtype": "success", "is_error": True, "total_cost_usd": 0}
         say(failure | {"session_id": "abandoned", "result": "The model is not available."})
         sys.exit(1)
