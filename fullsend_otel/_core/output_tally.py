@@ -62,6 +62,12 @@ class OutputTally:
         self._at_last_total = NO_USAGE
         self._covered = NO_USAGE
 
+    @property
+    def stated_usd(self) -> float:
+        """The spend for which the agent has given a figure. The rest is only an estimate."""
+        usage, _ = self.read("")
+        return usage.reported_usd + self._corrections_usd
+
     def read(self, default_model: str) -> tuple[Usage, dict[str, Usage]]:
         """Return the total usage, and its split by model."""
         models = self._models()
@@ -270,14 +276,14 @@ class CrossCheck:
         """
         findings = [self._before_the_wire]
         # A total can be printed late, so its growth counts only as far as it is above the wire.
-        growth_usd = min(self._idle_growth_usd, self._total_usd - _spend_usd(wire))
+        growth_usd = min(self._idle_growth_usd, self._total_usd - spend_of(wire))
         if growth_usd > ROUNDING_USD:
             findings.append({default_model: Usage(reported_usd=growth_usd)})
         if self._has_unknown_ids:
             findings.append(self._unmatched_models)
         if not self.totals_are_in_doubt:
             findings.append(self._by_totals(output, wire, default_model))
-        return dict(max(findings, key=lambda found: (_spend_usd(found), _tokens(found).total)))
+        return dict(max(findings, key=lambda found: (spend_of(found), _tokens(found).total)))
 
     @property
     def _has_unknown_ids(self) -> bool:
@@ -338,5 +344,6 @@ def _tokens(models: Models) -> Tokens:
     return sum((usage.tokens for usage in models.values()), NO_TOKENS)
 
 
-def _spend_usd(models: Models) -> float:
+def spend_of(models: Models) -> float:
+    """Return the spend of all the models together."""
     return sum(usage.spend_usd for usage in models.values())

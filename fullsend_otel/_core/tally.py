@@ -11,7 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.output_tally import AMBIGUOUS_TOTAL, CrossCheck, OutputTally, spread
+from fullsend_otel._core.output_tally import (
+    AMBIGUOUS_TOTAL,
+    CrossCheck,
+    OutputTally,
+    spend_of,
+    spread,
+)
 from fullsend_otel._core.usage import (
     CAUTIOUS,
     HTTP,
@@ -189,6 +195,17 @@ class InnerTally:
             elif not shown:
                 add_models(accounts.inner_output, models)
 
+    def firm_usd(self, proxied: bool) -> float:
+        """Return the spend that nothing can lower. Under the proxy, no output's is sure."""
+        firm_usd = 0.0
+        for kind, models in self._usage.items():
+            if not kind.from_output:
+                firm_usd += spend_of(models)
+            elif not proxied:
+                usage = sum(models.values(), NO_USAGE)
+                firm_usd += min(usage.reported_usd, usage.spend_usd)
+        return firm_usd
+
     def _is_shown(self, kind: _Kind) -> bool:
         """Return whether the iteration's own output includes this usage."""
         return kind.covered or any(map(self._output_has, self._marks.get(kind.output_name, ())))
@@ -275,6 +292,20 @@ class Tally:
     def printed_usd(self) -> float:
         """The last `total_cost_usd` that a program printed on a line of its own."""
         return self._output.total_usd if self._output else 0.0
+
+    @property
+    def provisional_usd(self) -> float:
+        """The part of the spend that may be lowered before the iteration ends.
+
+        That is an output's estimate, which the agent's own figure replaces, and whatever two
+        accounts of the agent's work may turn out to have in common.
+        """
+        accounts = [spend_of(self._agent)]
+        if self._inner:
+            accounts.append(self._inner.firm_usd(self.is_proxied))
+        if self._output and not self.is_proxied:
+            accounts.append(self._output.stated_usd)
+        return max(0.0, self.usage.spend_usd - spend_of(self._own) - max(accounts))
 
     def add(self, source: str, event: UsageEvent, now_ns: int) -> str:
         """Count one event from `source`, and return a warning for the user or "".

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -32,22 +33,25 @@ from fullsend_otel._stores.run_directory import (
     RunDirectory,
     list_as_live,
 )
-from fullsend_otel._telemetry.endpoint import EndpointError, endpoint_from_environment
+from fullsend_otel._telemetry.endpoint import (
+    NO_ANSWER,
+    EndpointError,
+    NotAccepted,
+    endpoint_from_environment,
+)
 from fullsend_otel._telemetry.instruments import Instruments, Measurement, RunMetrics, host_provider
 from fullsend_otel._telemetry.spans import Attributes, Span, encode_spans, run_span
 from fullsend_otel._telemetry.tracing import Tracing
+from fullsend_otel._waiting import BackgroundCall
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
     from fullsend_otel._telemetry.exporter import Exporter
-    from fullsend_otel._telemetry.metric_exporter import MetricExporter
+    from fullsend_otel._telemetry.metric_exporter import Pipeline
 
 # --------------------------------------------------------------------------------------------------
 # Takes a run's metrics to the host's meter provider, or else to the OTLP endpoint.
-
-# How much longer than its trace a run waits for metrics that nobody has asked for.
-_UNASKED_SECONDS = 2.0
 
 
 class MetricSink:
@@ -57,44 +61,66 @@ class MetricSink:
         self, given: MeterProvider | None, resource: Attributes, warnings: Warnings
     ) -> None:
         self._warnings = warnings
-        self._host: Instruments | None = None
-        self._exporter: MetricExporter | None = None
+        self._instruments: Instruments | None = None
+        self._pipeline: Pipeline | None = None
+        self._last_export: BackgroundCall[NotAccepted | None] | None = None
         try:
-            if provider := host_provider(given):
-                self._host = Instruments(provider)
-            elif endpoint := endpoint_from_environment("metrics"):
-                from fullsend_otel._telemetry.metric_exporter import MetricExporter
+            provider = host_provider(given)
+            if not provider and (endpoint := endpoint_from_environment("metrics")):
+                from fullsend_otel._telemetry.metric_exporter import shared_pipeline
 
-                self._exporter = MetricExporter(endpoint, resource)
+                self._pipeline = shared_pipeline(endpoint, resource)
+                provider = self._pipeline.provider
+            self._instruments = Instruments(provider) if provider else None
         except EndpointError as error:
-            _warn(str(error))
+            if _are_asked_for():  # Otherwise the trace has the same settings, and warns of them.
+                log.warning(str(error))
         except Exception as error:
             self._failed(error)
 
     @property
     def is_on(self) -> bool:
         """Whether there is a meter provider or an endpoint to take the metrics."""
-        return bool(self._host or self._exporter)
+        return bool(self._instruments)
 
     def record(self, measurements: list[Measurement]) -> None:
-        """Pass measurements to the meter provider or the exporter, if there is one."""
+        """Pass measurements to the meter provider, if there is one."""
         try:
-            if target := self._host or self._exporter:
-                target.record(measurements)
+            if self._instruments:
+                self._instruments.record(measurements)
         except Exception as error:
             self._failed(error)
 
-    def start_closing(self) -> None:
-        """Start the last export, without waiting for it."""
-        if self._exporter:
-            self._exporter.start_closing()
+    def start_closing(self, seconds: float) -> None:
+        """Start the run's last export, which is retried for `seconds`, and do not wait for it."""
+        try:
+            if self._pipeline:
+                flush = partial(self._pipeline.flush, seconds)
+                self._last_export = BackgroundCall(flush, "fullsend-export")
+        except RuntimeError as error:  # No thread can start.
+            self._failed(error)
 
-    def close(self, seconds: float) -> None:
-        """Wait up to `seconds` for the last export. Warn of a failure if metrics were asked for."""
-        if not _are_asked_for():
-            seconds = min(seconds, _UNASKED_SECONDS)
-        if self._exporter and (cause := self._exporter.wait(seconds)):
-            _warn(f"the collector has not accepted all the metrics ({cause})")
+    def wait(self, seconds: float) -> NotAccepted | None:
+        """Wait for the last export, and return its failure if that deserves a warning."""
+        if not (self._pipeline and self._last_export):
+            return None
+        try:
+            failure = self._last_export.result(seconds)
+        except TimeoutError:
+            failure = self._pipeline.last_failure or NotAccepted(NO_ANSWER)
+        except Exception as error:
+            self._failed(error)
+            return None
+        if failure and failure.is_unsupported and not _are_asked_for():
+            return None
+        return failure
+
+    def warn(self, failure: NotAccepted) -> None:
+        """Warn that the last export has failed, unless an earlier run of the process has."""
+        if pipeline := self._pipeline:
+            why = ": ".join(filter(None, (failure.cause, pipeline.endpoint.redact(failure.reason))))
+            message = f"the collector has not accepted all the metrics ({why})"
+            pipeline.warnings.once(message, kind=failure.cause)
 
     def _failed(self, error: Exception) -> None:
         self._warnings.once(
@@ -110,11 +136,6 @@ def _are_asked_for() -> bool:
     """
     names = (name for name, value in os.environ.copy().items() if value)
     return any(name.startswith("OTEL_EXPORTER_OTLP_METRICS_") for name in names)
-
-
-def _warn(message: str) -> None:
-    if _are_asked_for():
-        log.warning(message)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -181,10 +202,10 @@ class Recorder:
             checkpoint = Checkpoint(state, iteration, time.time_ns(), held_usd)
             self._on_disk(self.directory.write_checkpoint, start, checkpoint)
 
-    def tick(self, so_far: RunState) -> None:
-        """Measure the spend so far, and bring the journal to the disk."""
+    def tick(self, so_far: RunState, provisional_usd: float) -> None:
+        """Measure the spend so far, less what may yet be lowered, and sync the journal."""
         if self._metrics:
-            self._metrics.measure_spend(so_far)
+            self._metrics.measure_spend(so_far, provisional_usd)
         if self.directory:
             self._on_disk(self.directory.sync_journal)
 
@@ -242,18 +263,17 @@ class Recorder:
         deadline = time.monotonic() + export_timeout
         try:
             if self._sink:
-                self._sink.start_closing()
-            exporter = self._exporter
-            if exporter and (cause := exporter.close(export_timeout, root_is_last=True)):
-                if exporter.root_is_ahead and self.directory:
-                    self._on_disk(self.directory.mark, Marker.ROOT_DELIVERED)
+                self._sink.start_closing(export_timeout)
+            cause = self._close_exporter(export_timeout)
+            failure = self._sink and self._sink.wait(max(0.0, deadline - time.monotonic()))
+            shares_cause = failure and failure.cause == cause
+            if cause:
                 log.warning(
-                    f"the collector has not accepted the whole trace ({cause}); {self.remedy}"
+                    f"the collector has not accepted the whole trace ({cause})"
+                    f"{', nor the last metrics' if shares_cause else ''}; {self.remedy}"
                 )
-            elif exporter and self.directory and not self._telemetry_whole:
-                self._on_disk(self.directory.mark, Marker.EXPORTED)
-            if self._sink:
-                self._sink.close(max(0.0, deadline - time.monotonic()))
+            if self._sink and failure and not shares_cause:
+                self._sink.warn(failure)
         finally:
             if self.directory:
                 self._on_disk(self.directory.unlock)
@@ -279,6 +299,17 @@ class Recorder:
             from fullsend_otel._telemetry.exporter import Exporter
 
             self._exporter = Exporter(endpoint, self._accepted)
+
+    def _close_exporter(self, seconds: float) -> str:
+        """Wait for the trace's delivery, and return why it is not whole, or ""."""
+        if self._exporter is None:
+            return ""
+        cause = self._exporter.close(seconds, root_is_last=True)
+        if self.directory and cause and self._exporter.root_is_ahead:
+            self._on_disk(self.directory.mark, Marker.ROOT_DELIVERED)
+        elif self.directory and not cause and not self._telemetry_whole:
+            self._on_disk(self.directory.mark, Marker.EXPORTED)
+        return cause
 
     def _accepted(self, size: int) -> None:
         if self.directory and self._telemetry_whole:

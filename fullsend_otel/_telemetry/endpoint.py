@@ -1,4 +1,4 @@
-"""Where and how to export, from the standard OTEL_* variables."""
+"""Where and how to export, from the standard OTEL_* variables, and how an export can fail."""
 
 from __future__ import annotations
 
@@ -12,10 +12,39 @@ from fullsend_otel._telemetry.tracing import disabled
 _PROTOCOLS = ("http/protobuf", "grpc", "http/json")
 _DEFAULT_TIMEOUT_SECONDS = 10.0
 _LONGEST_TIMEOUT_SECONDS = 3600
+NO_ANSWER = "it did not answer in time"
 
 
 class EndpointError(ValueError):
     """An OTEL_* variable is wrong. The message quotes no URL or header, as they may be secret."""
+
+
+# Neither is an `Exception`, as the SDK's exporters catch those and tell only that they failed.
+@dataclass(eq=False)
+class NotAccepted(BaseException):
+    """The collector did not take the data, which must be sent again."""
+
+    cause: str
+    # The seconds to wait, or None if OTLP does not count the fault as a passing one.
+    retry_after: float | None = None
+    # No connection could be made.
+    down: bool = False
+    # The collector's own words, which must be redacted.
+    reason: str = field(default="", repr=False)
+    # The backend has no endpoint for this signal.
+    is_unsupported: bool = False
+    # The backend blames itself, but does not ask for another try.
+    is_server_error: bool = False
+
+
+@dataclass(eq=False)
+class Rejected(BaseException):
+    """The collector found fault with the data, and OTLP forbids sending it again."""
+
+    # Such as "3 spans". It is empty if the collector took everything, and only has a warning.
+    what: str
+    # The collector's own words, which must be redacted.
+    reason: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -26,7 +55,7 @@ class Endpoint:
     signal: str
     url: str = field(repr=False)
     protocol: str
-    headers: dict[str, str] = field(repr=False)
+    headers: dict[str, str] = field(repr=False, hash=False)
     gzip: bool
     # In seconds.
     timeout: float

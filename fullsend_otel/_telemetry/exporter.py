@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fullsend_otel._log import log
-from fullsend_otel._telemetry.endpoint import Endpoint
+from fullsend_otel._telemetry.endpoint import NO_ANSWER, Endpoint, NotAccepted, Rejected
 from fullsend_otel._telemetry.spans import read_trace
 from fullsend_otel._waiting import BackgroundCall
 
@@ -18,7 +18,6 @@ _BATCH_BYTES = 2**20
 _QUEUE_BYTES = 32 * 2**20
 # A closing exporter gives the lines before the root span this long to get out of its way.
 _HEAD_START_SECONDS = 0.5
-_NO_ANSWER = "it did not answer in time"
 
 
 class Exporter:
@@ -46,7 +45,7 @@ class Exporter:
         # Why some lines were dropped, if any were.
         self._lost = ""
         # Why the current batch has not been accepted yet.
-        self._delay_cause = _NO_ANSWER
+        self._delay_cause = NO_ANSWER
         # The warning to give if the collector rejected any spans.
         self.rejection = ""
         # True once it is known that more lines would fare no better.
@@ -110,14 +109,14 @@ class Exporter:
         with suppress(Exception):
             self._delivery.result(min(_HEAD_START_SECONDS, timeout / 3))
         with self._changed:
-            return self._queue.pop() if self._queue and self._delay_cause == _NO_ANSWER else None
+            return self._queue.pop() if self._queue and self._delay_cause == NO_ANSWER else None
 
     def _seconds_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
     def _deliver_all(self) -> bool:
         """Send batches until closed and empty. Return False if it gave up on the collector."""
-        from fullsend_otel._telemetry.sdk_exporters import NotAccepted, Rejected, connect
+        from fullsend_otel._telemetry.sdk_exporters import connect
 
         post = connect(self._endpoint)
         while batch := self._next_batch():
@@ -130,12 +129,12 @@ class Exporter:
                     post(trace)
                 except Rejected as rejection:
                     self.rejection = self.rejection or (
-                        f"the collector rejected {rejection.spans} in trace {trace.trace_id} "
+                        f"the collector rejected {rejection.what} in trace {trace.trace_id} "
                         f"({self._endpoint.redact(rejection.reason) or 'it gave no reason'}); "
                         "to send them again, delete the file named delivered in the run's directory"
                     )
                 except NotAccepted as failure:
-                    self._delay_cause = str(failure)
+                    self._delay_cause = failure.cause
                     pause = min(pause * 2, 10)
                     if failure.retry_after is None:
                         gap = self._lost = self._delay_cause
@@ -145,7 +144,7 @@ class Exporter:
                         return False
                 break
             with self._changed:
-                self._delay_cause = _NO_ANSWER
+                self._delay_cause = NO_ANSWER
                 if self._on_accepted and not gap:
                     self._on_accepted(batch[-1][1])
         return True

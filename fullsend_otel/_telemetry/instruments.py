@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fullsend_otel._core.state import RunStart, RunState
+from fullsend_otel._core.usage import split
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._telemetry.spans import SCOPE, Attributes, Span, grouping, is_call
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _SPEND = "fullsend.spend"
 _RUNS = "fullsend.runs"
+_AGENT_DURATION = "gen_ai.invoke_agent.duration"
 _TOKEN_KINDS = (
     "input_tokens",
     "output_tokens",
@@ -58,19 +60,19 @@ class Instruments:
 
     def _make(self, name: str) -> Any:
         meter = self._provider.get_meter(SCOPE, VERSION)
-        if name == _SPEND:  # An estimate can be lowered, and a counter cannot follow that.
-            return meter.create_up_down_counter(name, "{USD}", "What agents have spent.").add
+        if name == _SPEND:
+            return meter.create_counter(name, "{USD}", "What agents have spent.").add
         if name == _RUNS:
             return meter.create_counter(name, "{run}", "Runs that have ended.").add
         if ".usage." in name:
             return meter.create_counter(name, "{token}").add
-        if name.endswith("duration"):
-            unit, factor = "s", 2
-            first = 0.64 if "invoke_agent" in name else 0.01
+        # The conventions' buckets, so that these histograms merge with other senders'.
+        if name == _AGENT_DURATION:
+            unit, bounds = "s", [0.1 * 2**step for step in range(13)]
+        elif name.endswith("duration"):
+            unit, bounds = "s", [0.01 * 2**step for step in range(14)]
         else:
-            unit, factor = "{token}", 4
-            first = 1
-        bounds = [first * factor**step for step in range(14)]
+            unit, bounds = "{token}", [4**step for step in range(14)]
         return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=bounds).record
 
 
@@ -88,25 +90,19 @@ class RunMetrics:
         self._lock = threading.Lock()
         self._has_ended = False
 
-    def measure_spend(self, state: RunState) -> None:
-        """Record how the spend has changed since the last call, and count the run once it ends."""
+    def measure_spend(self, state: RunState, provisional_usd: float = 0.0) -> None:
+        """Record how the spend has grown since the last call, and count the run once it ends.
+
+        A counter cannot go down, so the `provisional_usd` that may yet be lowered is kept back.
+        """
         # The outer run counts an inner one's spend for as long as it lasts.
         own = state.after_outer_run() if self._is_inner else state
         if not own:
             return
-        spend = {model: usage.spend_usd for model, usage in own.models.items() if model}
-        spend[""] = own.usage.spend_usd - sum(spend.values())
-        changes = []
         with self._lock:
             if self._has_ended:
                 return
-            for model in spend.keys() | self._recorded_usd.keys():
-                usd = spend.get(model, 0.0)
-                change = usd - self._recorded_usd.get(model, 0.0)
-                if abs(change) > _LEAST_USD:
-                    self._recorded_usd[model] = usd
-                    named: Attributes = {"gen_ai.request.model": model} if model else {}
-                    changes.append(Measurement(_SPEND, change, self._grouping | named))
+            changes = list(self._growth(own, provisional_usd))
             self._has_ended = bool(state.stop_reason)
         if state.stop_reason and not state.skipped:
             ending: Attributes = {
@@ -121,12 +117,31 @@ class RunMetrics:
         """Record the durations of iterations and model calls, and the calls' tokens."""
         self._record([each for span in spans for each in self._of_span(span)])
 
+    def _growth(self, state: RunState, provisional_usd: float) -> Iterator[Measurement]:
+        """Yield the spend that is not yet recorded, shared among the models that lag behind.
+
+        A stated total can move cost from one model to another. What was recorded stays where it
+        is, so that the sum over all models is right.
+        """
+        recorded = self._recorded_usd
+        growth_usd = state.usage.spend_usd - provisional_usd - sum(recorded.values())
+        if growth_usd <= _LEAST_USD:
+            return
+        spend = {model: usage.spend_usd for model, usage in state.models.items() if model}
+        spend[""] = state.usage.spend_usd - sum(spend.values())
+        lags = {model: max(0.0, usd - recorded.get(model, 0.0)) for model, usd in spend.items()}
+        for model, usd in zip(lags, split(growth_usd, list(lags.values())), strict=True):
+            if usd > _LEAST_USD:
+                recorded[model] = recorded.get(model, 0.0) + usd
+                named: Attributes = {"gen_ai.request.model": model} if model else {}
+                yield Measurement(_SPEND, usd, self._grouping | named)
+
     def _of_span(self, span: Span) -> Iterator[Measurement]:
         of_span = span.attributes
         seconds = (span.end_ns - span.start_ns) / 1e9
         if span.name == "agent":
             named = self._grouping | {"gen_ai.agent.name": of_span["gen_ai.agent.name"]}
-            yield Measurement("gen_ai.invoke_agent.duration", seconds, named)
+            yield Measurement(_AGENT_DURATION, seconds, named)
         if not is_call(span):
             return
         attributes = self._grouping | {

@@ -22,6 +22,9 @@ from google.protobuf import json_format
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from opentelemetry import trace as api
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceResponse,
+)
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -30,7 +33,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from fullsend_otel._core.text import plural
 from fullsend_otel._core.version import VERSION
 from fullsend_otel._log import Warnings
-from fullsend_otel._telemetry.endpoint import Endpoint
+from fullsend_otel._telemetry.endpoint import NO_ANSWER, Endpoint, NotAccepted, Rejected
 from fullsend_otel._telemetry.spans import (
     CONSUMER,
     SCOPE,
@@ -42,36 +45,18 @@ from fullsend_otel._telemetry.spans import (
 )
 from fullsend_otel._telemetry.tracing import api_kind
 
+_RESPONSES = {"traces": ExportTraceServiceResponse, "metrics": ExportMetricsServiceResponse}
 _GRPC_RETRYABLE = "CANCELLED DEADLINE_EXCEEDED ABORTED OUT_OF_RANGE UNAVAILABLE DATA_LOSS"
 # A NAT may forget an idle connection and tell nobody. A request on it would hang until we exit.
 _IDLE_SECONDS = 30
 
+# Our own threads, and the one in which the SDK's reader calls us.
+_EXPORT_THREADS = ("fullsend-export", "OtelPeriodicExportingMetricReader")
+
 # The SDK logs a header that it cannot parse, secret and all. A host's own exports still log.
 logging.getLogger("opentelemetry.util.re").addFilter(
-    lambda record: record.threadName != "fullsend-export"
+    lambda record: record.threadName not in _EXPORT_THREADS
 )
-
-
-# Neither is an `Exception`, as the exporters catch those and tell only that they failed.
-class NotAccepted(BaseException):
-    """The collector did not take the data, which must be sent again.
-
-    `retry_after` is the seconds to wait, or None if a setting must be corrected first. `down` means
-    that no connection could be made.
-    """
-
-    def __init__(self, cause: str, retry_after: float | None = None, down: bool = False) -> None:
-        super().__init__(cause)
-        self.retry_after = retry_after
-        self.down = down
-
-
-class Rejected(BaseException):
-    """The collector found fault with the spans, and OTLP forbids sending them again."""
-
-    def __init__(self, spans: str, reason: str) -> None:
-        self.spans = spans
-        self.reason = reason
 
 
 def connect(endpoint: Endpoint) -> Callable[[Any], None]:
@@ -138,10 +123,18 @@ def _sdk_spans(trace: Trace) -> list[ReadableSpan]:
 
 def _check(response: Any) -> None:
     """Raise `Rejected` if a successful reply says that some of the data was rejected."""
-    # The reply to metrics has the same fields, under other names.
-    response = ExportTraceServiceResponse.FromString(response.SerializeToString())
-    if count := response.partial_success.rejected_spans:
-        raise Rejected(plural(count, "span"), response.partial_success.error_message)
+    partly = response.partial_success
+    if isinstance(response, ExportTraceServiceResponse):
+        if partly.rejected_spans:
+            raise Rejected(plural(partly.rejected_spans, "span"), partly.error_message)
+    elif partly.rejected_data_points:
+        raise Rejected(plural(partly.rejected_data_points, "metric point"), partly.error_message)
+    elif partly.error_message:
+        raise Rejected("", partly.error_message)
+
+
+def _all_of(endpoint: Endpoint) -> str:
+    return "spans" if endpoint.signal == "traces" else "metrics"
 
 
 def _http(endpoint: Endpoint) -> Callable[[Any], None]:
@@ -166,11 +159,11 @@ def _http(endpoint: Endpoint) -> Callable[[Any], None]:
                 self.close()
             self.last_used = time.monotonic()
             try:
-                return _checked(super().request(*args, **options | fixed))
+                return _checked(super().request(*args, **options | fixed), endpoint)
             except requests.exceptions.SSLError:
                 raise NotAccepted("TLS failed; see OTEL_EXPORTER_OTLP_CERTIFICATE") from None
             except requests.Timeout:
-                raise NotAccepted("it did not answer in time", retry_after=0) from None
+                raise NotAccepted(NO_ANSWER, retry_after=0) from None
             except requests.RequestException as error:  # its message can quote the URL
                 if isinstance(error.__context__, ProtocolError):
                     raise NotAccepted("it dropped the connection", retry_after=0) from None
@@ -198,27 +191,35 @@ def _http(endpoint: Endpoint) -> Callable[[Any], None]:
     return partial(_export, exporter)
 
 
-def _checked(reply: Any) -> Any:
+def _checked(reply: Any, endpoint: Endpoint) -> Any:
     """Return an HTTP reply that means success, or raise `NotAccepted` or `Rejected`."""
-    from urllib3 import Retry
-
-    status = reply.status_code
     body = reply.content
     web_page = "html" in reply.headers.get("content-type", "") and body.lstrip().startswith(b"<")
-    if status == 400 and not web_page:
-        reason = _parse(body, Status).message or body.decode(errors="replace")
-        raise Rejected("spans with HTTP 400", reason)
-    retry_after = None
-    if status in (429, 502, 503, 504):
-        retry_after = 0.0
-        with suppress(Exception):
-            retry_after = Retry().parse_retry_after(reply.headers["retry-after"])
-    if not 200 <= status < 300:
-        raise NotAccepted(f"it answered HTTP {status}", retry_after)
+    if not 200 <= reply.status_code < 300:
+        raise _http_failure(reply, endpoint, web_page)
     if web_page:
-        raise NotAccepted("it answered with a web page, not as a collector")
-    _check(_parse(body, ExportTraceServiceResponse))
+        raise NotAccepted("it answered with a web page, not as a collector", is_unsupported=True)
+    _check(_parse(body, _RESPONSES[endpoint.signal]))
     return reply
+
+
+def _http_failure(reply: Any, endpoint: Endpoint, web_page: bool) -> BaseException:
+    from urllib3 import Retry
+
+    status, body = reply.status_code, reply.content
+    reason = "" if web_page else _parse(body, Status).message or body.decode(errors="replace")
+    if status == 400 and not web_page:
+        return Rejected(f"{_all_of(endpoint)} with HTTP 400", reason)
+    failure = NotAccepted(f"it answered HTTP {status}", reason=reason)
+    if status in (429, 502, 503, 504):
+        failure.retry_after = 0.0
+        with suppress(Exception):
+            failure.retry_after = Retry().parse_retry_after(reply.headers["retry-after"])
+    elif status in (404, 405, 501):
+        failure.is_unsupported = True
+    else:
+        failure.is_server_error = status >= 500
+    return failure
 
 
 def _parse(body: bytes, kind: Any) -> Any:
@@ -255,7 +256,7 @@ def _grpc(endpoint: Endpoint) -> Callable[[Any], None]:
         try:
             _check(export(**request))
         except grpc.RpcError as error:
-            raise _grpc_failure(error) from None
+            raise _grpc_failure(error, endpoint) from None
 
     def read(path: str) -> bytes | None:
         return Path(path).read_bytes() if path else None
@@ -275,15 +276,22 @@ def _grpc(endpoint: Endpoint) -> Callable[[Any], None]:
     return lambda data: _export(Checking(f"//{endpoint.address}", **options), data)
 
 
-def _grpc_failure(error: Any) -> BaseException:
+def _grpc_failure(error: Any, endpoint: Endpoint) -> BaseException:
     code = error.code().name
     trailers = dict(error.trailing_metadata() or ())
     if code == "INVALID_ARGUMENT":
-        return Rejected(f"spans with {code}", error.details())
+        return Rejected(f"{_all_of(endpoint)} with {code}", error.details())
     info = _parse(trailers.get("google.rpc.retryinfo-bin", b""), RetryInfo)
     for detail in _parse(trailers.get("grpc-status-details-bin", b""), Status).details:
         detail.Unpack(info)
     retry = code in _GRPC_RETRYABLE.split() or info.HasField("retry_delay")
     delay = info.retry_delay.ToNanoseconds() / 1e9 if retry else None
     down = "failed to connect" in str(error.details())
-    return NotAccepted(f"gRPC gave {code}", retry_after=delay, down=down)
+    return NotAccepted(
+        f"gRPC gave {code}",
+        retry_after=delay,
+        down=down,
+        reason="" if down else error.details() or "",
+        is_unsupported=code == "UNIMPLEMENTED",
+        is_server_error=code in ("INTERNAL", "UNKNOWN") and not retry,
+    )

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import grpc
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToDict, MessageToJson
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as otlp_metrics
@@ -21,12 +21,22 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from support import attributes, flatten
 
+_GRPC_CODES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    404: "UNIMPLEMENTED",
+    429: "UNAVAILABLE",
+    500: "INTERNAL",
+    503: "UNAVAILABLE",
+}
+
 
 class Collector:
     """`mode` is "ok", "hang", "slow", "503", "401", "400" or "partial".
 
     Over HTTP it can also be "redirect", "html" or "drop", which closes the next connection.
-    Metrics are answered with `metrics_status`, whatever the mode.
+    Metrics are answered with `metrics_status`, whatever the mode, once `metrics_faults` is used up.
+    Each is an HTTP status, "partial", or "lost", which keeps the points but answers 503.
     """
 
     def __init__(self):
@@ -36,6 +46,7 @@ class Collector:
         self.spans = []
         self.requests = []
         self.metrics_status = 200
+        self.metrics_faults = []
         self.metrics_requests = 0
         self.points = []
         self.port = 0
@@ -44,21 +55,44 @@ class Collector:
     def named(self, name):
         return [span for span in self.spans if span["name"] == name]
 
+    def series(self, name):
+        """The points of a metric, by their sender and their attributes."""
+        found = {}
+        for point in (point for point in list(self.points) if point["name"] == name):
+            key = json.dumps([point["resource"], point["attributes"]], sort_keys=True)
+            found.setdefault(key, []).append(point)
+        return found
+
     def sums(self, name, by=""):
+        """As a backend adds them up: all of the deltas, or else each series' last point."""
         totals = {}
-        for point in (point for point in self.points if point["name"] == name):
-            key, value = point["attributes"].get(by, ""), point.get("asDouble", point.get("asInt"))
-            totals[key] = totals.get(key, 0) + float(point["count"] if value is None else value)
+        for points in self.series(name).values():
+            for point in points if points[0]["is_delta"] else points[-1:]:
+                key = point["attributes"].get(by, "")
+                value = point.get("asDouble", point.get("asInt", point.get("count")))
+                totals[key] = totals.get(key, 0) + float(value)
         return totals
 
-    def _keep_metrics(self, request):
+    def _take_metrics(self, request):
+        """Return the HTTP status to answer with, and the reply if that is 200."""
+        status = self.metrics_faults.pop(0) if self.metrics_faults else self.metrics_status
+        reply = otlp_metrics.ExportMetricsServiceResponse()
+        if status in (200, "lost"):
+            self._keep_metrics(request)
+        elif status == "partial":
+            reply.partial_success.rejected_data_points = 2
+            reply.partial_success.error_message = self.reason
         self.metrics_requests += 1
-        for group in request["resourceMetrics"] if self.metrics_status == 200 else ():
+        return {"lost": 503, "partial": 200}.get(status, status), reply
+
+    def _keep_metrics(self, request):
+        for group in request["resourceMetrics"]:
             resource = attributes(group["resource"]["attributes"])
             for metric in (each for scope in group["scopeMetrics"] for each in scope["metrics"]):
                 data = metric.get("sum") or metric["histogram"]
                 shared = {"name": metric["name"], "resource": resource}
                 shared["is_delta"] = data["aggregationTemporality"] == 1
+                shared["is_monotonic"] = data.get("isMonotonic", False)
                 self.points += [
                     point | shared | {"attributes": attributes(point["attributes"])}
                     for point in data["dataPoints"]
@@ -164,14 +198,20 @@ class HttpCollector(Collector):
 
     def _answer_metrics(self, handler, headers, body):
         body = gzip.decompress(body) if "content-encoding" in headers else body
-        if headers["content-type"] == "application/json":
-            self._keep_metrics(json.loads(body))
+        is_json = headers["content-type"] == "application/json"
+        if is_json:
+            request = json.loads(body)
         else:
             message = otlp_metrics.ExportMetricsServiceRequest.FromString(body)
-            self._keep_metrics(MessageToDict(message, use_integers_for_enums=True))
-        handler.send_response(self.metrics_status)
-        handler.send_header("content-length", "0")
+            request = MessageToDict(message, use_integers_for_enums=True)
+        status, message = self._take_metrics(request)
+        if status != 200:
+            message = Status(message=self.reason)
+        reply = MessageToJson(message).encode() if is_json else message.SerializeToString()
+        handler.send_response(status)
+        handler.send_header("content-length", str(len(reply)))
         handler.end_headers()
+        handler.wfile.write(reply)
 
 
 class GrpcCollector(Collector, otlp_grpc.TraceServiceServicer):
@@ -203,11 +243,10 @@ class GrpcCollector(Collector, otlp_grpc.TraceServiceServicer):
         self._server.stop(0).wait()
 
     def _export_metrics(self, request, context):
-        self._keep_metrics(MessageToDict(request, use_integers_for_enums=True))
-        if self.metrics_status != 200:
-            code = "UNAVAILABLE" if self.metrics_status == 503 else "UNIMPLEMENTED"
-            context.abort(grpc.StatusCode[code], "no metrics")
-        return otlp_metrics.ExportMetricsServiceResponse()
+        status, reply = self._take_metrics(MessageToDict(request, use_integers_for_enums=True))
+        if status != 200:
+            context.abort(grpc.StatusCode[_GRPC_CODES[status]], self.reason)
+        return reply
 
     def Export(self, request, context):
         mode = self._arrived(headers=dict(context.invocation_metadata()))
