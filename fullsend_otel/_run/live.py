@@ -720,6 +720,7 @@ class LiveRun(ForkAware):
             if self.ended.is_set():
                 return
             current, so_far = self.current, self.so_far()
+            provisional_usd = current.tally.provisional_usd if current else 0.0
             progress.add(now, so_far.usage.spend_usd)
             self.state.spend_a_minute_ago = progress.spend_a_minute_ago
             if progress.heartbeat_is_due(now):
@@ -728,7 +729,7 @@ class LiveRun(ForkAware):
             if name := progress.due_span(number, self._recorder.exports_spans):
                 parent_id = (current.state if current else self.start).span_id
                 self.emit(spans.progress_span(name, self.start, so_far, parent_id, time.time_ns()))
-        self._recorder.tick(so_far)
+        self._recorder.tick(so_far, provisional_usd)
         self.poll()
         if current and current.stream:
             preload_prices()  # while the agent starts, so that its first cost need not wait
