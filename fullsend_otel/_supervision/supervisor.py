@@ -343,6 +343,8 @@ class Supervisor(Runner):
         else:
             stop_if_usage_was_hidden(run, iteration, argv)
             self._stop_if_stuck(unchanged and ended.stopped != "limit")
+        if succeeded and state.number == 1 and not state.error:
+            return  # The run's summary follows, and says the same.
         cost = spend_text(state.usage.spend_usd, state.cost_source)
         log.info(
             f"iteration {state.number} of {run.limits.max_iterations or 1}: {verdict}; "
