@@ -14,7 +14,7 @@ from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import OUTPUT, STANDARD, Call, PriceOf, UsageEvent
-from fullsend_otel._log import Warnings, log
+from fullsend_otel._log import Warnings
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.base import Runtime
 from fullsend_otel._sources.stream import Stream, runtime_of_command
@@ -40,6 +40,8 @@ class LiveIteration:
         self.tools_reported = False
         # The id that the agent's first request gave its conversation.
         self.session_on_the_wire = ""
+        # Why its cost is unknown, where that is worth a few words in the summary but no warning.
+        self.cost_note = ""
         self.subagent_spans: dict[str, spans.Span] = {}
         self._counter = counter
         self._warn = warn
@@ -131,15 +133,18 @@ def iteration_findings(
     missed = _missed_by_proxy(iteration) if start.proxy else ""
     if missed and (tally.is_proxied or limits.dollar_cap or limits.max_tokens):
         warnings.once(missed)
-    elif missed and state.cost_source == "unknown" and warnings.is_first(missed):
-        log.info(missed)  # Nothing is at stake, and the program may well call no model.
+    elif missed and state.cost_source == "unknown":
+        iteration.cost_note = missed  # Nothing is at stake, and the program may well call no model.
     if limits.dollar_cap and not usage.reported_usd:
         event = zero_cost(iteration)
         failed = state.stream_error or tally.metered_by
         cost_nothing = failed and state.cost_source != "unknown" and not usage.tokens.total
         cause_was_said = (missed and not usage.unpriced_tokens) or tally.has_uncounted_traffic
-        said_before = not (event.is_warning or warnings.is_first("zero_cost"))
-        if cost_nothing or cause_was_said or said_before:
+        # Where the requests themselves are counted, no cost was expected of the agent.
+        is_no_news = not event.is_warning and (
+            tally.metered_by or not warnings.is_first("zero_cost")
+        )
+        if cost_nothing or cause_was_said or is_no_news:
             event = event._replace(message="")  # It goes on the span, and is not logged.
         yield event
     elif usage.unpriced_tokens and (limits.dollar_cap or tally.metered_by):

@@ -10,8 +10,9 @@ import pytest
 
 from fullsend_otel import Run
 
-from support import COMMAND, cli, costing, metrics, python, run_dirs
+from support import COMMAND, cli, costing, events, metrics, python, run_dirs
 from support.agents import stand_in
+from support.model_api import billed, model_api
 
 SHOW_PROXY = 'echo "proxy=${HTTPS_PROXY:+on}"'
 CAP = "--max-cost-usd 1"
@@ -164,6 +165,31 @@ def test_work_for_a_background_service_is_refused_under_a_cap_and_a_lower_bound_
 def test_the_validation_gets_none_of_the_proxys_variables():
     check = 'test -z "$HTTPS_PROXY$http_proxy$NODE_USE_ENV_PROXY" -a -n "$FULLSEND_OTEL_PARENT"'
     assert cli("run", *CAP.split(), "--validate", check, *costing(0.1)).returncode == 0
+
+
+ASKS_A_MODEL = python("""
+    import urllib.request
+    ask = {"model": "claude-sonnet-4-6", "max_tokens": 100, "messages": []}
+    url = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages"
+    headers = {"content-type": "application/json"}
+    urllib.request.urlopen(urllib.request.Request(url, json.dumps(ask).encode(), headers)).read()
+""")
+
+
+@pytest.mark.proxy
+@pytest.mark.parametrize("flags", ["", CAP, f"{CAP} --validate true"])
+def test_a_run_that_went_well_prints_three_lines(flags):
+    with model_api([{"text": "Done."}]) as url:
+        done = cli("run", *flags.split(), "--", *ASKS_A_MODEL, env={"ANTHROPIC_BASE_URL": url})
+    proxy, outcome, trace = done.stderr.splitlines()
+    assert "proxy" in proxy and "trace: " in trace
+    assert "complete: " in outcome and f"; spent: ${billed():.4f} (estimated)" in outcome
+    assert ("fullsend.zero_cost" in events()) == bool(flags)
+
+
+def test_a_program_that_shows_no_cost_gets_its_advice_within_those_lines():
+    _, outcome, _ = cli("run", "true").stderr.splitlines()
+    assert "an unknown amount" in outcome and "--proxy-host" in outcome
 
 
 def test_a_program_that_prints_its_own_cost_gets_no_warning():

@@ -350,10 +350,15 @@ def _summarise(run: LiveRun, resume_command: str) -> None:
     result = run.result
     if resume_command and result.stop_reason == "max_cost_usd" and not run.state.advice:
         result = dataclasses.replace(result, next_step="")  # The usual advice is to start again.
-    lines = str(result).splitlines()
+    verdict, spent, *more = str(result).splitlines()
+    if result.iterations:
+        spent += f", {result.duration_seconds:.1f} s"
+    if run.last and run.last.cost_note:
+        spent += f" ({run.last.cost_note})"
     if result.outcome == "degraded" and result.largest_cause:
-        lines.insert(2, f"largest cause: {result.largest_cause}")
-    for line in lines:
+        more.insert(0, f"largest cause: {result.largest_cause}")
+    lines = [f"{verdict}; {spent}"] if result.outcome == "complete" else [verdict, spent]
+    for line in (*lines, *more):
         log.info(line)
     trace = result.run_dir / TELEMETRY if result.run_dir else None
     if trace and trace.exists():
