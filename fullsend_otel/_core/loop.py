@@ -288,7 +288,10 @@ class Loop:
         self.events.append(event)
 
     def _with_cause(self, event: RunEvent, reason: str, cause: str) -> RunEvent:
-        """Add the cause to an event, unless an earlier event has given it."""
+        """Add the amounts to a stop's event, and the cause unless an earlier event has given it."""
+        # A request in flight is left out: its hold is not money that may have been lost.
+        so_far = snapshot(self.state, self.current, held_usd=0.0, now_ns=0)
+        event = event._replace(amounts=run_events.amounts(self.start.limits, so_far))
         if reason in self._explained:
             return event
         self._explained.add(reason)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.limits import Limits
-from fullsend_otel._core.state import Event, IterationState, Scalar
+from fullsend_otel._core.limits import DOLLAR_LIMITS, Limits
+from fullsend_otel._core.state import Event, IterationState, RunState, Scalar
 from fullsend_otel._core.stop import StopRequest
-from fullsend_otel._core.text import dollars
+from fullsend_otel._core.text import dollars, spend_of_cap
 from fullsend_otel._core.usage import Usage
 
 
@@ -22,6 +22,8 @@ class RunEvent(NamedTuple):
     is_warning: bool = True
     # Why the run stops. The command leaves this to its last lines, so that it is said once.
     cause: str = ""
+    # With a stop: what the run has used, for a reader who does not see its summary.
+    amounts: str = ""
 
     @property
     def text(self) -> str:
@@ -31,6 +33,18 @@ class RunEvent(NamedTuple):
     def event(self, time_ns: int) -> Event:
         """Make its span event."""
         return Event(self.name, time_ns, self.details or {})
+
+
+def amounts(limits: Limits, state: RunState) -> str:
+    """Say what a run has spent of its cap, and what it has used of each of its other limits."""
+    spend_usd, cap_usd = state.usage.spend_usd, limits.dollar_cap
+    money = spend_of_cap(spend_usd, state.cost_source, state.unconfirmed_usd, cap_usd)
+    others = [
+        f"{used:,} of {limit:,} {name.removeprefix('max_').replace('_', ' ')}"
+        for name, used, limit in limits.usage_by_limit(state.usage)
+        if name not in DOLLAR_LIMITS
+    ]
+    return f"spent: {', '.join([money, *others])}"
 
 
 def budget_warning(limits: Limits, usage: Usage) -> RunEvent:

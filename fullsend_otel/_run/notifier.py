@@ -44,12 +44,11 @@ class Notifier:
     def notify(self, event: RunEvent) -> None:
         """Listen to a run's events, and start to send those that a person should hear of."""
         subject = _SUBJECTS.get(event.name)
-        if not subject or (
-            subject == _STOP and _STOP in dict(self._sent)
-        ):  # A run stops only once.
+        is_second_stop = subject == _STOP and _STOP in dict(self._sent)
+        if not subject or is_second_stop:
             return
         title = _as_text(f"fullsend-otel {subject}: {self._about}")
-        body = "\n".join(filter(None, [_as_text(event.text), job_url()]))
+        body = "\n".join(filter(None, [_as_text(event.text), _as_text(event.amounts), job_url()]))
         self._deadline = time.monotonic() + _WAIT_SECONDS
         calls: list[BackgroundCall[bool] | None] = [None] * len(self._urls)
         for index, url in enumerate(self._urls):

@@ -1,5 +1,6 @@
 """`--notify`, through the real Apprise to a webhook on loopback."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,15 @@ def test_a_hard_cap_is_one_stop_and_a_name_mentions_nobody(webhook):
 def test_another_limit_is_a_stop_too(webhook):
     cli("run", "--notify", webhook.url, "--timeout-minutes", 0.002, "--", "sleep", 60)
     assert titles(webhook) == ["fullsend-otel budget stop: sleep"]
+
+
+def test_a_stop_has_the_amounts_whatever_its_cause(webhook):
+    limits = {"max_cost_usd": 5, "max_turns": 10, "timeout_minutes": 0.0001}
+    with Run(notify=webhook.url, **limits) as run, run.iteration() as iteration:
+        iteration.record(cost_usd=1.25, turns=2)
+        time.sleep(0.02)
+    (message,) = webhook.messages
+    assert message["message"].endswith("\nspent: $1.25 of a $5.00 cap, 2 of 10 turns")
 
 
 def test_a_shared_budgets_refusal_is_a_stop(webhook):
