@@ -1,5 +1,6 @@
 """The local stack on free ports, with the means to feed it and to ask what it did."""
 
+import atexit
 import os
 import random
 import re
@@ -7,21 +8,30 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from datetime import UTC, datetime
 
 from alert_webhook import AlertWebhook
 from local_stack import Ports, Stack, http
 
+_claims = ExitStack()
+atexit.register(_claims.close)
+
 
 def free_ports(count):
-    """From below the ephemeral range, where no outgoing connection takes one in the meantime."""
-    found = set()
+    """From below the ephemeral range, where no outgoing connection takes one in the meantime.
+
+    This process keeps the UDP port of each number, so that no other worker picks the same one
+    before its server has started, or while that restarts.
+    """
+    found = []
     while len(found) < count:
+        address = "127.0.0.1", random.SystemRandom().randrange(12000, 32000)
         with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(12000, 32000)))
-            found.add(port)
+            _claims.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(address)
+            probe.bind(address)
+            found.append(address[1])
     return found
 
 
