@@ -67,6 +67,11 @@ def named(vector: str, label: str, when_missing: str) -> str:
     return f'label_replace({vector}, "{label}", "{when_missing}", "{label}", "")'
 
 
+def copied(vector: str, label: str) -> str:
+    """Copy a label to `name`, as a bar's display name cannot depend on a dashboard's variable."""
+    return f'label_join({vector}, "name", "", "{label}")'
+
+
 ENDED = f"max by ({RUN}) ({arrived('fullsend_end_time_seconds')})"
 OVER_BUDGET = f"{finished()} and on ({RUN}) {arrived('fullsend_over_budget_usd')}"
 COST_UNKNOWN = arrived("fullsend_spend_usd", 'cost_source="unknown"')
@@ -87,7 +92,9 @@ def query(expr: str) -> prometheus.Dataquery:
 def panel(kind: Panel, title: str, about: str, target: prometheus.Dataquery, unit: str) -> Panel:
     colors = dashboard.FieldColor().mode(models.FieldColorModeId.PALETTE_CLASSIC)
     kind.title(title).description(about).datasource(DATASOURCE).with_target(target)
-    return kind.unit(unit).decimals(0 if unit == COUNT else 2).min(0).color_scheme(colors)
+    if unit != USD:  # For dollars Grafana chooses the decimals, so a small amount is not $0.00.
+        kind.decimals(0 if unit == COUNT else 1)
+    return kind.unit(unit).min(0).color_scheme(colors)
 
 
 def figure(title: str, about: str, expr: str, unit: str) -> stat.Panel:
@@ -98,7 +105,20 @@ def figure(title: str, about: str, expr: str, unit: str) -> stat.Panel:
 def bars(title: str, about: str, expr: str, label: str, unit: str) -> bargauge.Panel:
     target = query(f"sort_desc(topk(20, {expr}))").legend_format("{{" + label + "}}")
     gauge = bargauge.Panel().orientation(common.VizOrientation.HORIZONTAL)
-    return panel(gauge.display_mode(common.BarGaugeDisplayMode.BASIC), title, about, target, unit)
+    # Without a display name, Grafana leaves a lone bar unnamed.
+    gauge.display_mode(common.BarGaugeDisplayMode.BASIC).display_name(
+        f"${{__field.labels.{label}}}"
+    )
+    return panel(gauge, title, about, target, unit)
+
+
+def colored(kind: Panel, steps: dict[float, str]) -> Panel:
+    """Make the panel green, and give it each step's color from that value up."""
+    levels = [models.Threshold(None, "green")]
+    levels += [models.Threshold(value, color) for value, color in steps.items()]
+    thresholds = dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(levels)
+    colors = dashboard.FieldColor().mode(models.FieldColorModeId.THRESHOLDS)
+    return kind.thresholds(thresholds).color_scheme(colors)
 
 
 def spend_over_time() -> timeseries.Panel:
@@ -150,14 +170,37 @@ def budget_fullness() -> bargauge.Panel:
         f"max by (budget, per) ({used}\nand on ({reading}) topk by (account_id) (1, {taken})\n"
         f"unless on (account_id) (0 < {resets} <= ${{__to:date:seconds}}))"
     )
-    return bars(
+    fullness = bars(
         "How full each shared budget is",
         "The 20 fullest accounts of the current windows, as their latest runs in this range "
         "saw them.",
         f'label_join({latest}, "account", " ", "budget", "per")',
         "account",
         SHARE,
-    ).max(1)
+    )
+    return colored(fullness.max(1), {0.8: "orange", 1: "red"})
+
+
+def needs_action() -> list[AnyPanel]:
+    alerts = bars(
+        "Alerts firing",
+        "The runbook says what to do about each.",
+        'count by (alertname) (ALERTS{alertstate="firing", alertname=~"Fullsend.+"})',
+        "alertname",
+        COUNT,
+    )
+    stopped = bars(
+        "Runs stopped by a shared budget",
+        "Refused before they started, or stopped on the way.",
+        named(f"count by (budget) {in_range(SHARED_STOPS)}", "budget", "(store unreachable)"),
+        "budget",
+        COUNT,
+    )
+    return [
+        colored(alerts.no_value("None"), {1: "red"}),
+        budget_fullness(),
+        colored(stopped.no_value("None"), {1: "orange"}),
+    ]
 
 
 def rows() -> list[tuple[int, list[AnyPanel]]]:
@@ -192,8 +235,8 @@ def rows() -> list[tuple[int, list[AnyPanel]]]:
         bars(
             f"Spend by {title}",
             "The 20 largest.",
-            named(f"sum by ({label}) ({spend(label)})", label, when_missing),
-            label,
+            named(copied(f"sum by ({label}) ({spend(label)})", label), "name", when_missing),
+            "name",
             USD,
         )
         for title, label, when_missing in (
@@ -208,30 +251,21 @@ def rows() -> list[tuple[int, list[AnyPanel]]]:
         f"{spend('agent, work_item, outcome, cost_source')} > 0",
         *("outcome", "cost_source"),
     )
-    stops: list[AnyPanel] = [
-        bars(
-            "Over-budget rate by agent",
-            "Only agents that had a run over budget.",
-            f"count by (agent) ({OVER_BUDGET})\n/ count by (agent) ({finished()})",
-            "agent",
-            SHARE,
-        ),
-        bars(
-            "Runs stopped by a shared budget",
-            "Refused before they started, or stopped on the way.",
-            named(f"count by (budget) {in_range(SHARED_STOPS)}", "budget", "(store unreachable)"),
-            "budget",
-            COUNT,
-        ),
-    ]
+    over_budget = bars(
+        "Over-budget rate by agent",
+        "Only agents that had a run over budget.",
+        f"count by (agent) ({OVER_BUDGET})\n/ count by (agent) ({finished()})",
+        "agent",
+        SHARE,
+    )
     return [
+        (8, needs_action()),
         (7, now),
         (4, totals),
         (9, [spend_over_time()]),
         (8, breakdowns),
         (10, [costliest]),
-        (7, stops),
-        (8, [budget_fullness()]),
+        (7, [over_budget]),
     ]
 
 
@@ -249,7 +283,7 @@ def render() -> str:
     trace_url = dashboard.TextBoxVariable("trace_url").label("Trace URL, up to the id")
     trace_url.default_value("http://localhost:16686/trace/")
     board = dashboard.Dashboard("Agent spend").uid("fullsend-spend").time("now-7d", "now")
-    board.variables([source, label, trace_url])
+    board.refresh("1m").variables([source, label, trace_url])
     ids = count(1)
     for height, row in rows():
         for each in row:

@@ -8,6 +8,8 @@ import pytest
 import yaml
 from local_stack import CONFIG, program
 
+from stack.grafana_queries import DASHBOARD, PANELS
+
 RULE_TESTS = sorted((CONFIG / "rule-tests").glob("*.yml"))
 RULES = [
     rule
@@ -64,6 +66,21 @@ def test_every_series_that_a_rule_reads_is_made_somewhere():
 def test_dashboard_is_what_its_script_builds():
     script = runpy.run_path(str(CONFIG / "grafana" / "build_dashboard.py"))
     assert script["OUTPUT"].read_text() == script["render"]()
+
+
+def test_dashboard_refreshes_names_its_bars_and_starts_with_what_needs_action():
+    assert DASHBOARD["refresh"]
+    top = {title for title, panel in PANELS.items() if panel["gridPos"]["y"] == 0}
+    assert {"Alerts firing", "How full each shared budget is"} <= top
+    budgets = PANELS["How full each shared budget is"]["fieldConfig"]["defaults"]
+    assert [step["value"] for step in budgets["thresholds"]["steps"]] == [None, 0.8, 1]
+    assert budgets["color"]["mode"] == "thresholds"
+    for panel in PANELS.values():
+        shown = panel["fieldConfig"]["defaults"]
+        assert shown["unit"] != "currencyUSD" or "decimals" not in shown
+        if panel["type"] == "bargauge":
+            label = re.fullmatch(r"{{(\w+)}}", panel["targets"][0]["legendFormat"])[1]
+            assert shown["displayName"] == f"${{__field.labels.{label}}}"
 
 
 def test_compose_pins_images_mounts_real_files_and_publishes_on_loopback():

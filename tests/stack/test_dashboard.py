@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.stack
 def shown(stack, title, **choices):
     """A panel's figures by the names that it would give them."""
     legend = PANELS[title]["targets"][0].get("legendFormat", "{{trace_id}}")
-    label = legend.replace("${label}", choices.get("label", "fullsend_label_repo"))[2:-2]
+    label = legend[2:-2]
     return {
         series["metric"].get(label, ""): sum(
             float(value) for _, value in series.get("values") or [series["value"]]
@@ -67,6 +68,7 @@ def test_every_panel_shows_the_right_figures(stack):
 
     by_agent = {"fix": 6.5, "review": 3.5, "codex": 0}
     assert {title: shown(stack, title) for title in PANELS} == {
+        "Alerts firing": Counter(name for name, _ in stack.firing()),
         "Spend now": {"fix": 2.5},
         "Live runs": {running.trace_id: 1},
         "Known spend": {"": 10},
@@ -88,6 +90,8 @@ def test_every_panel_shows_the_right_figures(stack):
         "Runs stopped by a shared budget": {"per-pr": 1, "(store unreachable)": 1},
         "How full each shared budget is": {"monthly repo=api": 0.25, "daily ": 0.5},
     }
+
+    assert shown(stack, "Alerts firing")["FullsendSharedBudgetStop"] >= 2
 
     (fix,) = (s for s in ask(stack, "Spend over time") if s["metric"] == {"agent": "fix"})
     (first, spent), (last, _) = fix["values"][0], fix["values"][-1]
