@@ -6,7 +6,7 @@ OFFLINE := tests/support/offline.sh
 export GOFLAGS += -p=1
 
 .PHONY: demo test lint test-agents test-proxy test-frameworks test-postgres test-browser test-traffic test-lowest test-kills \
-	bench bench-admission bench-deadlines picture
+	bench bench-admission bench-deadlines picture picture-jaeger
 
 # One stamp for each set of extras, so that the demo installs no test tools.
 .venv/.base: pyproject.toml
@@ -46,6 +46,15 @@ test-agents: .venv/.test .tools/agents/.installed .tools/frameworks/.installed
 picture: .venv/.test .tools/agents/.installed
 	$(OFFLINE) sh -c 'mount -t tmpfs tmpfs /srv && cd /srv && \
 		PYTHONPATH="$$0/tests" "$$0/$(BIN)/python" "$$0/docs/terminal_picture.py"' "$(CURDIR)"
+
+JAEGER_WITH_PAGE := .tools/jaeger-ui-1.31/bin/jaeger-all-in-one
+
+$(JAEGER_WITH_PAGE):
+	micromamba create --quiet --yes --prefix $(abspath $(@D)/..) --channel conda-forge jaeger-all-in-one=1.31
+
+# The picture in docs/tracing.md. Needs chromium.
+picture-jaeger: .venv/.test $(JAEGER_WITH_PAGE)
+	$(OFFLINE) env PYTHONPATH=tests $(BIN)/python docs/jaeger_picture.py $(JAEGER_WITH_PAGE)
 
 # Needs the right to make a network namespace.
 test-proxy: .venv/.test

@@ -137,6 +137,8 @@ processors:
           - set(datapoint.attributes["temporality"], "delta") where metric.aggregation_temporality == AGGREGATION_TEMPORALITY_DELTA
       - context: metric
         statements:
+          # The name that Prometheus's own OTLP receiver gives a counter, so one query fits both.
+          - set(metric.name, Concat([metric.name, "total"], "_")) where metric.aggregation_temporality == AGGREGATION_TEMPORALITY_CUMULATIVE and metric.is_monotonic == true
           - convert_sum_to_gauge()
 
 connectors:

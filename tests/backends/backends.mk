@@ -1,6 +1,6 @@
 # Checks against other people's programs, at the releases that people run today.
 
-.PHONY: test-stack-current test-jaeger test-mlflow test-phoenix test-action test-real-model
+.PHONY: test-stack-current test-prometheus test-jaeger test-mlflow test-phoenix test-action test-real-model
 
 # The compose file's releases. Prometheus 3.16.0 is v0.316.0 as a Go module.
 PROMETHEUS_MODULE := github.com/prometheus/prometheus@v0.316.0
@@ -39,6 +39,10 @@ $(JAEGER):
 # `make test-stack` uses whichever Prometheus and Alertmanager are on PATH.
 test-stack-current: $(PROMETHEUS) $(ALERTMANAGER)
 	PATH="$(abspath $(dir $(PROMETHEUS))):$(abspath $(dir $(ALERTMANAGER))):$$PATH" $(MAKE) test-stack
+
+# Metrics, sent straight to Prometheus's own OTLP receiver, which Debian's release lacks.
+test-prometheus: .venv/.test $(PROMETHEUS)
+	$(OFFLINE) env PROMETHEUS=$(abspath $(PROMETHEUS)) $(BIN)/pytest -q tests/backends/prometheus_receiver.py
 
 test-jaeger: .venv/.base $(JAEGER)
 	$(OFFLINE) $(BIN)/python tests/backends/jaeger_round_trip.py $(BIN)/fullsend-otel $(JAEGER)

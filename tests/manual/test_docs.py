@@ -20,7 +20,7 @@ from fullsend_otel._apis import registry
 from fullsend_otel._cli import main
 from fullsend_otel._sources import RUNTIMES
 
-from support import RECORDINGS, ROOT, cli, costing, forked_command, run_dirs
+from support import RECORDINGS, ROOT, cli, costing, example, forked_command, run_dirs
 from support.gate import admitted, answer, capped, opened
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -89,16 +89,34 @@ def test_examples_run_and_print_what_is_shown(page, shell):
 @pytest.mark.parametrize("name", ["", *SUBCOMMANDS])
 def test_every_help_has_an_example_that_runs(name, shell):
     Path("budgets.yaml").write_text("budgets: [{name: all, max_runs: 5}]")
-    example = re.search(r"Example.*:\n((?: {4}.+\n)+)", cli(*name.split(), "--help").stdout)[1]
-    assert f"fullsend-otel {name}" in example
+    command = re.search(r"Example.*:\n((?: {4}.+\n)+)", cli(*name.split(), "--help").stdout)[1]
+    assert f"fullsend-otel {name}" in command
     if name == "hook":
-        example = """echo '{"session_id": "s"}' | """ + re.search('"(fullsend.*)"', example)[1]
+        command = """echo '{"session_id": "s"}' | """ + re.search('"(fullsend.*)"', command)[1]
     if name == "resume":
         flags = "--max-cost-usd 0.1 --max-iterations 2 --validate"
         cli("run", *flags.split(), "test -f done", *costing(0.2))
         Path("done").touch()
     with Run(labels={"team": "web"}) if name == "stop" else nullcontext():
-        shell(example.replace("fs-cla-3f9a", run_dirs()[0].name[:11]))
+        shell(command.replace("fs-cla-3f9a", run_dirs()[0].name[:11]))
+
+
+def test_the_tracing_page_shows_the_traces_that_its_examples_send(shell, collector):
+    shell(example("tracing.md", "sh"))
+    (script,) = (span["attributes"] for span in collector.named("run"))
+    assert (script["total_cost_usd"], script["fullsend.over_budget"]) == (0.45, False)
+    assert "fullsend.max_cost_usd" not in script
+
+    collector.spans.clear()
+    program = [sys.executable, "-c", example("tracing.md", "python")]
+    subprocess.run(program, env=os.environ | collector.env, check=True)
+    (root,) = (span["attributes"] for span in collector.named("run"))
+    page = (ROOT / "docs/tracing.md").read_text()
+    shown = re.findall(r"^\| `run` \| `(\S+)` \| `(\S+)` \|", page, re.MULTILINE)
+    assert len(shown) == 3 and root["duration_seconds"] > 0
+    assert dict(shown) == {name: json.dumps(root[name]) for name, _ in shown}
+    events = [{event["name"] for event in span["events"]} for span in collector.named("agent")]
+    assert ["fullsend.zero_cost" in names for names in events] == [False, True, False]
 
 
 def test_the_example_runtime_is_recognised_and_priced(monkeypatch):

@@ -38,7 +38,7 @@ def test_a_burning_run_is_seen_alerted_on_and_stopped(stack):
     run = real_runs.metrics("burner")
     assert (run["run_id"], run["stop_reason"]) == (seen["run_id"], "stopped")
     assert stack.spend() == {"burner": run["spend_usd"]}
-    sent = 'sum by (fullsend_label_team) (sum_over_time(fullsend_spend{temporality="delta"}[1h]))'
+    sent = "sum by (fullsend_label_team) (fullsend_spend_total)"
     eventually(lambda: stack.values(sent, by="fullsend_label_team") == {"web": run["spend_usd"]})
     assert ask(stack, "Live runs") == []
     assert stack.firing() == [("FullsendSpendRateHigh", "")]

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -57,6 +58,14 @@ def python(source):
 
 def costing(usd):
     return ["echo", json.dumps({"total_cost_usd": usd})]
+
+
+def example(page, language, having=""):
+    """The only block of this language, and with these words, on a page of the manual."""
+    text = (ROOT / "docs" / page).read_text()
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    (code,) = (block for block in blocks if having in block)
+    return code
 
 
 def run_dirs(folder=None):

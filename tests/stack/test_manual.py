@@ -1,0 +1,41 @@
+"""The manual's alert rule and its query of the spend, on our Collector and a real Prometheus."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import yaml
+
+from stack import real_runs
+from stack.watched import WatchedStack, eventually
+from support import cli, costing, example, metrics
+
+pytestmark = pytest.mark.stack
+
+
+def test_the_rule_fires_on_the_trace_and_the_query_gives_the_spend(tmp_path):
+    stack = WatchedStack(tmp_path / "stack")
+    stack.configs["rules.yml"] = yaml.safe_load(example("tracing.md", "yaml"))
+    with stack.hurried():
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": stack.url("otlp_http")}
+        program = [sys.executable, "-c", example("tracing.md", "python")]
+        subprocess.run(program, env=os.environ | env, check=True)
+        trace_id = metrics()["trace_id"]
+        (alert, *_) = eventually(lambda: stack.told("AgentOverBudget"))
+        summary = f"fix-tests spent $1.1 and was stopped. Trace {trace_id}"
+        assert alert["annotations"]["summary"] == summary
+
+        for _ in range(2):
+            real_runs.start(stack, "short", """echo '{"total_cost_usd": 0.25}'""").wait()
+        query = example("export.md", "promql")
+        spend = {"fix-tests": pytest.approx(1.1), "short": 0.5}
+        eventually(lambda: stack.values(query, by="fullsend_agent") == spend)
+        # These ended before the day that is asked about.
+        assert stack.api("query", query=query, time=time.time() + 86_401)["result"] == []
+
+        env["OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE"] = "delta"
+        cli("run", "--name=deltas", *costing(2), env=env)
+        deltas = 'sum_over_time(fullsend_spend{temporality="delta"}[24h])'
+        eventually(lambda: stack.values(deltas, by="fullsend_agent") == {"deltas": 2})
