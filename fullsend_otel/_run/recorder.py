@@ -268,13 +268,14 @@ class Recorder:
             failure = self._sink and self._sink.wait(max(0.0, deadline - time.monotonic()))
             shares_cause = failure and failure.cause == cause
             if cause:
+                more = ", nor the last metrics; as for the trace," if shares_cause else ";"
                 log.warning(
-                    f"the collector has not accepted the whole trace ({cause})"
-                    f"{', nor the last metrics' if shares_cause else ''}; {self.remedy}"
+                    f"the collector has not accepted the whole trace ({cause}){more} {self.remedy}"
                 )
             if self._sink and failure and not shares_cause:
                 self._sink.warn(failure)
         finally:
+            self._sink = self._metrics = None  # A run that is kept must not keep its pipeline.
             if self.directory:
                 self._on_disk(self.directory.unlock)
 

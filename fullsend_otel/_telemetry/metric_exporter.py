@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import threading
@@ -88,7 +89,7 @@ class _Exporter(MetricExporter):
                 message = f"the collector took the metrics, with a warning ({reason})"
                 self._warnings.once(message, kind="advice")
         except NotAccepted as failure:
-            return failure
+            return dataclasses.replace(failure)  # Its traceback would keep the pipeline alive.
         except Exception as error:  # its message can quote a header
             return NotAccepted(f"the exporter raised {type(error).__name__}")
         return None

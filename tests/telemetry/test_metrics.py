@@ -5,6 +5,7 @@ import os
 import random
 import shlex
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -251,6 +252,17 @@ def test_a_service_is_warned_once_and_not_for_each_run(collector, monkeypatch, c
         with Run():
             pass
     assert caplog.text.count("has not accepted all the metrics") == 1
+
+
+def test_a_new_resource_for_each_run_does_not_pile_up_threads(collector, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"])
+    collector.metrics_status = 404
+    kept = []
+    for number in range(30):
+        monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", f"job={number}")
+        with Run() as run:
+            kept.append(run)
+    wait_for(lambda: len([t for t in threading.enumerate() if "Reader" in t.name]) == 16)
 
 
 def test_a_forked_process_sends_only_its_own_runs(collector):

@@ -17,6 +17,7 @@ from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._cli.passing_through import pass_through
 from fullsend_otel._cli.resuming import Resumption, leave_resumable
 from fullsend_otel._core.errors import ConfigError, ProxyError
+from fullsend_otel._core.text import spend_of_cap
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
 from fullsend_otel._nesting.ipc import inherited_info
@@ -351,13 +352,15 @@ def _summarise(run: LiveRun, resume_command: str) -> None:
     if resume_command and result.stop_reason == "max_cost_usd" and not run.state.advice:
         result = dataclasses.replace(result, next_step="")  # The usual advice is to start again.
     verdict, spent, *more = str(result).splitlines()
-    if result.iterations:
-        spent += f", {result.duration_seconds:.1f} s"
-    if run.last and run.last.cost_note:
-        spent += f" ({run.last.cost_note})"
+    note = f" ({run.last.cost_note})" if run.last and run.last.cost_note else ""
+    if result.outcome == "complete":
+        cap_usd = result.max_cost_usd or 0
+        money = spend_of_cap(result.spend_usd, result.cost_source, result.unconfirmed_usd, cap_usd)
+        lines = [f"{verdict}; spent: {money}, {result.duration_seconds:.1f} s{note}"]
+    else:
+        lines = [verdict, spent + note]
     if result.outcome == "degraded" and result.largest_cause:
-        more.insert(0, f"largest cause: {result.largest_cause}")
-    lines = [f"{verdict}; {spent}"] if result.outcome == "complete" else [verdict, spent]
+        lines.append(f"largest cause: {result.largest_cause}")
     for line in (*lines, *more):
         log.info(line)
     trace = result.run_dir / TELEMETRY if result.run_dir else None
