@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -26,6 +27,10 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("CODEX_HOME", str(tmp_path / "codex"))
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     monkeypatch.chdir(tmp_path)
+    yield
+    # Or its metrics would go on to a port that another test's server may get.
+    if exporting := sys.modules.get("fullsend_otel._telemetry.metric_exporter"):
+        exporting._pipeline.cache_clear()
 
 
 @pytest.fixture
