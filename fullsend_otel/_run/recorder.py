@@ -204,8 +204,8 @@ class Recorder:
 
     def tick(self, so_far: RunState, provisional_usd: float) -> None:
         """Measure the spend so far, less what may yet be lowered, and sync the journal."""
-        if self._metrics:
-            self._metrics.measure_spend(so_far, provisional_usd)
+        if metrics := self._metrics:
+            metrics.measure_spend(so_far, provisional_usd)
         if self.directory:
             self._on_disk(self.directory.sync_journal)
 
@@ -213,8 +213,8 @@ class Recorder:
         """Give spans to the host's provider, the trace file and the exporter."""
         for span in spans:
             self._tracing.end(span)
-        if self._metrics:
-            self._metrics.measure_spans(spans)
+        if metrics := self._metrics:
+            metrics.measure_spans(spans)
         if not spans or start.resource is None or not (self.directory or self._exporter):
             return
         lines = encode_spans(start, spans)
