@@ -130,7 +130,7 @@ class Follower:
             if self.upstream:
                 break
             with suppress(AlreadyOurs, OSError):
-                upstream = UpstreamRun(path)
+                upstream = UpstreamRun(path, is_live=True)
                 if self._is_ours(upstream) or take_any:
                     self.upstream = upstream
                     self.sandbox.named(path.name)

@@ -293,8 +293,10 @@ class UpstreamRun:
     A file that cannot be used counts as missing, with a warning.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_live: bool = False) -> None:
         self.path = path
+        # fullsend may be in the middle of writing a file, which is then not damaged.
+        self.is_live = is_live
         self._name = _RUN_NAME.fullmatch(path.name)
         self._warn = Warnings().once
         self._files: dict[Path, os.stat_result] = {}
@@ -311,8 +313,8 @@ class UpstreamRun:
         size = self._files[telemetry].st_size if telemetry in self._files else 0
         if self._usable(telemetry) and self._files[telemetry].st_size != size:
             self.trace = self._read(TELEMETRY, UpstreamTrace) or self.trace
-            if damaged := self.trace.damaged_lines:
-                self._warn(f"{telemetry}: damaged lines are ignored ({damaged:,})")
+        if (damaged := self.trace.damaged_lines) and not self.is_live:
+            self._warn(f"{telemetry}: damaged lines are ignored ({damaged:,})")
         self.outputs = self._find_outputs()
 
     @property
@@ -402,7 +404,8 @@ class UpstreamRun:
                 with path.open("rb") as file:
                     return parse(file)
             except (ValueError, RecursionError) as error:
-                self._warn(f"{path} is ignored: {error}")
+                if not self.is_live:
+                    self._warn(f"{path} is ignored: {error}")
         return None
 
     def _find_outputs(self) -> dict[int, Path | None]:

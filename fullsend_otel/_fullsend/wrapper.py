@@ -158,7 +158,9 @@ class Wrapper(Runner):
         verdict = self._steps.verdict
         with self._following():
             # A run that succeeded has made a directory, so if only one is new, that is the one.
-            follower.find(take_any=status == 0 and len(follower.new_directories()) == 1)
+            take_any = status == 0 and len(follower.new_directories()) == 1
+            if found := follower.find(take_any):
+                found.is_live = False
             follower.poll()
             follower.end_iteration()
         upstream = follower.upstream

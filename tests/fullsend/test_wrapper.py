@@ -413,3 +413,9 @@ def test_stop_ends_fullsend_under_a_soft_cap_and_nothing_is_published(start):
 def test_only_a_real_fullsend_run_is_taken_for_one(command, is_fullsend, monkeypatch):
     monkeypatch.setenv("PATH", install([1])["PATH"])
     assert bool(fullsend_run(command.split())) == is_fullsend
+
+
+@pytest.mark.parametrize(("fault", "warns"), [("slow_metrics", False), ("empty_metrics", True)])
+def test_a_file_is_called_damaged_only_once_fullsend_has_ended(fault, warns):
+    done = wrap(install([3], passes=1, **{fault: True}), *CAP, status=0)
+    assert ("metrics.json is ignored" in done.stderr) is warns

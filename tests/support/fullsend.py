@@ -37,6 +37,7 @@ def install(plan, *, passes=0, loop=True, harness="", **scenario):
     `falls_back`: the first model is not served, so each iteration starts its agent twice.
     `kills_late_agent`: with `times_out`, it does not retry, and its error names the timeout.
     `untraced`: it writes no spans. `unshown_usd`: spend that only its spans and totals have.
+    `slow_metrics`, `empty_metrics`: its metrics.json is empty for a second, or for good.
     `copies`: it only leaves that recorded run, and exits 0.
     """
     scenario |= {"plan": plan, "passes": passes, "loop": loop}
@@ -122,7 +123,10 @@ class Fullsend:
                 path.mkdir(exist_ok=True)
             elif kind == "new" and "metrics.json" in text:
                 totals = {"total_cost_usd": self.reported, "iterations": self.number}
-                (self.folder / "metrics.json").write_text(json.dumps(totals))
+                with open(self.folder / "metrics.json", "w") as file:
+                    if SCENARIO.get("slow_metrics"):
+                        time.sleep(1)
+                    file.write("" if SCENARIO.get("empty_metrics") else json.dumps(totals))
             elif kind == "shell" and " exec " in text:
                 self.agent(*text.removeprefix("openshell ").split(" sh -c "))
             elif kind == "shell":
