@@ -84,6 +84,19 @@ def parse(content: bytes, source: str) -> Field:
     return Field(nodes[0] if nodes else None, source, "")
 
 
+def key_hint(key: str, known: Collection[str]) -> str:
+    """Suggest the known key that is nearest to a wrong one, or else list them all."""
+    close = difflib.get_close_matches(key, known, 1)
+    return f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+
+
+def amount_of_text(name: str, text: str) -> float:
+    """Return the decimal number in `text`, which must be finite and not negative."""
+    if not _FLOAT.fullmatch(text.strip()):
+        raise ConfigError(f"{name} must be a plain number such as 2.5, not {text[:40]!r}")
+    return amount(name, float(text))
+
+
 class Field:
     """A value in a YAML document, with the names of its file and its key for error messages.
 
@@ -148,9 +161,7 @@ class Field:
         """Fail at the first key that is not `known`, and suggest the nearest one that is."""
         for key, field in self.entries().items():
             if key not in known:
-                close = difflib.get_close_matches(key, known, 1)
-                hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-                field.fail(f"is not a known key; {hint}")
+                field.fail(f"is not a known key; {key_hint(key, known)}")
 
     def text(self) -> str:
         """Return a scalar as it is written, or "" if it is absent."""
@@ -184,6 +195,15 @@ class Field:
     def amount(self) -> float:
         """Return a number that must be finite and not negative."""
         return amount(f"{self.source}: {self.name}", self.number())
+
+    def amount_quoted_or_not(self) -> float:
+        """Return an amount that may be in quotes, as templates and JSON exports write numbers.
+
+        It is for our own files. A harness is read as upstream reads it, with `amount`.
+        """
+        if isinstance(self._node, yaml.ScalarNode) and self._node.style:
+            return amount_of_text(f"{self.source}: {self.name}", self._node.value)
+        return self.amount()
 
     def _child(self, node: yaml.Node | None, key: str) -> Field:
         return Field(node, self.source, f"{self.name}.{key}" if self.name else key)
