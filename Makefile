@@ -118,6 +118,7 @@ bench: .tools/bench/.installed .tools/litellm/.installed .tools/tensorzero/.inst
 	.tools/bench/bin/python benchmarks/wrapper.py $(ONLY)
 	$(OFFLINE) env PYTHONPATH=$(CURDIR)/tests $(CURDIR)/.tools/bench/bin/python benchmarks/wire.py $(ONLY)
 	PYTHONPATH=tests .tools/bench/bin/python benchmarks/reports.py $(ONLY)
+	PYTHONPATH=tests .tools/bench/bin/python benchmarks/service.py
 
 bench-admission bench-deadlines: .tools/bench/.installed
 	PYTHONPATH=tests .tools/bench/bin/python benchmarks/$(@:bench-%=%).py

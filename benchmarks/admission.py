@@ -1,6 +1,7 @@
 """Admission to a shared budget after 1,000 runs and after 100,000, and what idle runs cost."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,46 +13,51 @@ from pathlib import Path
 import psutil
 
 from fullsend_otel._budgets import schema
-from fullsend_otel._budgets.database import Database
-from fullsend_otel._budgets.ledger import RunAccounts
-from fullsend_otel._core.shared_budget import NANO, Account, Budget, Spend
+from fullsend_otel._budgets.database import database_at
+from fullsend_otel._budgets.ledger import Claim, Step, answer_claims
+from fullsend_otel._core.draws import Share
+from fullsend_otel._core.shared_budget import NANO, Account, Budget
 
 from measure import interleaved, row
 from support.postgres import Postgres
 
 # All past runs are in the one account that is checked, which is the worst case.
 ACCOUNT = Account.of(Budget("all", max_nanos=10**6 * NANO), {}, 0)
+# Each process has one run, as a command has. Forking them spares the memory of 200 interpreters.
 IDLE_RUNS = """
-import contextlib, contextvars, sys, time
-from fullsend_otel import Run
-with contextlib.ExitStack() as runs:
-    for _ in range(200):
-        run = Run(budgets=sys.argv[1], max_cost_usd=1, output_dir=False)
-        contextvars.Context().run(runs.enter_context, run)
-    print(flush=True)
-    time.sleep(3600)
+import os, sys, time
+import psycopg
+from fullsend_otel import Run, instrument_http
+instrument_http()
+Run(budgets=sys.argv[1])
+for _ in range(200):
+    if not os.fork():
+        with Run(budgets=sys.argv[1], max_cost_usd=1, output_dir=False):
+            print(flush=True)
+            time.sleep(3600)
+    time.sleep(0.15)
+os.wait()
 """
 
 
 def admission(store, past_runs):
-    database = Database(store)
+    database = database_at(store)
+
+    def claim(db, step, run_id):
+        asked = Claim(step, run_id, run_id, [Share(ACCOUNT)], lease_seconds=60, ahead=NANO)
+        return answer_claims(db, [asked], time.time())[0]
 
     def fill(db):
-        RunAccounts(db, "first", [ACCOUNT], time.time()).settle(NANO, Spend(NANO))
-        ended = {
-            "account_id": ACCOUNT.id,
-            "granted_nanos": NANO,
-            "booked_nanos": 1,
-            "lease_until": 0,
-        }
-        db.execute(schema.holds.insert(), [{"run_id": f"{n}", **ended} for n in range(past_runs)])
+        claim(db, Step.SETTLE, "first")
+        columns = "run_id", "account_id", "granted_nanos", "booked_nanos", "lease_until"
+        rows = [
+            dict(zip(columns, (f"{n}", ACCOUNT.id, NANO, 1, 0), strict=True))
+            for n in range(past_runs)
+        ]
+        schema.execute_many(db, schema.insert_text("fullsend_holds", columns), rows)
 
     def admit():
-        run_id = uuid.uuid4().hex
-        admission = database.transact(
-            lambda db: RunAccounts(db, run_id, [ACCOUNT], time.time()).reserve(NANO, 60)
-        )
-        assert admission.admitted
+        assert database.transact(lambda db: claim(db, Step.ADMIT, uuid.uuid4().hex)).shares
 
     database.transact(fill, busy_seconds=300)
     return admit
@@ -62,12 +68,13 @@ def idle_runs(store, folder):
     budgets = Path(folder, "budgets.yaml")
     budgets.write_text(f"budgets: [{{name: all, max_cost_usd: {10**6}}}]")
     argv, env = [sys.executable, "-c", IDLE_RUNS, budgets], {"FULLSEND_OTEL_STORE": store}
-    with subprocess.Popen(argv, env=os.environ | env, stdout=subprocess.PIPE) as process:
+    apart = {"stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(argv, env=os.environ | env, **apart) as process:
         try:
-            assert process.stdout.readline()
+            assert all(process.stdout.readline() for _ in range(200))
             yield
         finally:
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def share_of_a_core(server, seconds=60):
@@ -93,4 +100,4 @@ if __name__ == "__main__":
             share = share_of_a_core(server)
             beside = interleaved(100, admit=admit)["admit"]
         row("admission beside 200 idle runs / none, PostgreSQL", beside, alone)
-        print(f"200 idle runs use {share:.0%} of a core of the PostgreSQL server")
+        print(f"200 idle commands use {share:.0%} of a core of the PostgreSQL server; target 20%")

@@ -14,7 +14,7 @@ from msgspec import convert
 
 from fullsend_otel import Run
 from fullsend_otel._budgets import migrations, schema
-from fullsend_otel._budgets.database import Database
+from fullsend_otel._budgets.database import database_at
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
 from fullsend_otel._stores.run_record import RunRecord, rows_of, timestamp
 
@@ -115,7 +115,7 @@ def postgres_store(scratch, originals):
 def chargeback(store, scratch, originals):
     budgets, kind = scratch / "budgets.yaml", store.partition(":")[0]
     budgets.write_text(json.dumps({"store": store, "budgets": [MONTHLY]}))
-    fill(Database(store), fleet(originals, range(100_000)))
+    fill(database_at(store), fleet(originals, range(100_000)))
     print(f"report --budgets, a month of 100,000 runs in {kind} (target 5 s and 150 MB)")
     month = "--since", "2026-03-01", "--until", "2026-04-01"
     for flags in CHARGEBACKS:

@@ -6,9 +6,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -30,7 +30,23 @@ _POSTGRES_ARGUMENTS = {
     "prepare_threshold": None,
     # Otherwise the driver gives bytes for the text of a database in the SQL_ASCII encoding.
     "client_encoding": "utf8",
+    # A connection to a server that has vanished must not keep its place in the pool for long.
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
 }
+_POSTGRES_ENGINE: dict[str, Any] = {
+    "connect_args": _POSTGRES_ARGUMENTS,
+    # We lock rows ourselves. A stricter level would refuse runs that start together.
+    "isolation_level": "READ COMMITTED",
+    "use_native_hstore": False,  # It would cost a query.
+}
+_SQLITE_ENGINE: dict[str, Any] = {"connect_args": {"timeout": BUSY_SECONDS}}
+# One is the rule. The others are for calls that were given up on, and have not yet ended.
+_MAX_CONNECTIONS = 4
+_FORK_WAITS_SECONDS = 2
+_TOO_SLOW = "it did not answer in time"
 
 
 class StoreError(Exception):
@@ -41,16 +57,25 @@ class UncertainCommit(StoreError):
     """The store was told to commit, and may have done so or may yet do so."""
 
 
+class BadData(StoreError):
+    """The store works, but could not do this one transaction."""
+
+
+def database_at(store: str, origin: str = "store", base: Path = Path()) -> Database:
+    """Check a store's URL and return this process's `Database` for it, but connect to nothing.
+
+    An empty `store` is the default SQLite file, and a relative SQLite path starts from `base`.
+    `origin` names the setting in error messages.
+    """
+    url = _url(store, origin, base)
+    return _databases.get(url) or _databases.setdefault(url, Database(url, origin))
+
+
 class Database:
     """A budget store that is called with deadlines. Its `name` is its URL with no password."""
 
-    def __init__(self, store: str, origin: str = "store", base: Path = Path()) -> None:
-        """Check the store's URL, but connect to nothing.
-
-        An empty `store` is the default SQLite file, and a relative SQLite path starts from `base`.
-        `origin` names the setting in error messages.
-        """
-        self._url = _url(store, origin, base)
+    def __init__(self, url: sa.URL, origin: str) -> None:
+        self._url = url
         self.is_sqlite = self._url.drivername == "sqlite"
         public = self._url.difference_update_query(_SECRETS)
         self.name = public._replace(
@@ -59,10 +84,11 @@ class Database:
         try:
             self._engine = sa.create_engine(
                 self._url,
-                poolclass=sa.NullPool,  # Only a fresh connection survives the server's restart.
-                # We lock rows ourselves. A stricter level would refuse runs that start together.
-                isolation_level=None if self.is_sqlite else "READ COMMITTED",
-                connect_args={"timeout": BUSY_SECONDS} if self.is_sqlite else _POSTGRES_ARGUMENTS,
+                poolclass=sa.QueuePool,
+                pool_size=1,
+                max_overflow=_MAX_CONNECTIONS - 1,
+                pool_timeout=BUSY_SECONDS,
+                **(_SQLITE_ENGINE if self.is_sqlite else _POSTGRES_ENGINE),
             )
         except ImportError:
             raise ConfigError(
@@ -70,6 +96,15 @@ class Database:
             ) from None
         self._connected = threading.local()
         sa.event.listen(self._engine, "connect", self._on_connect, insert=True)
+        sa.event.listen(self._engine, "checkout", self._on_connect)
+        self._keeps_connection = False
+        # A child would take SQLite's locks for its own, so a fork waits while any is held.
+        self.in_use = threading.Lock()
+
+    def in_this_process(self) -> Database:
+        """Return this store's `Database` for the present process, which may be a forked one."""
+        url = self._url
+        return _databases.get(url) or _databases.setdefault(url, Database(url, "store"))
 
     @property
     def is_a_new_file(self) -> bool:
@@ -87,7 +122,8 @@ class Database:
         committing = threading.Event()
         abandoned = threading.Event()
         deadline = time.monotonic() + connect_seconds
-        cause = "it did not answer in time"
+        cause = _TOO_SLOW
+        kind = StoreError
 
         def attempt() -> T:
             with self._transaction() as connection:
@@ -98,7 +134,7 @@ class Database:
                 return result
 
         def keep_trying() -> T:
-            nonlocal cause
+            nonlocal cause, kind
             self._connected.flag = connected
             while True:
                 try:
@@ -107,6 +143,8 @@ class Database:
                     cause = self._describe(error)
                     transient = isinstance(error, sa.exc.OperationalError) and not self.is_sqlite
                     if not transient or time.monotonic() + 0.3 > deadline:
+                        if not isinstance(error, sa.exc.OperationalError | OSError | StoreError):
+                            kind = BadData
                         connected.set()
                         raise StoreError from None
                     time.sleep(0.2)
@@ -118,25 +156,25 @@ class Database:
                     return call.result(busy_seconds)
         finally:
             abandoned.set()
-        raise self._error(cause, UncertainCommit if committing.is_set() else StoreError)
+        raise self.error(cause, UncertainCommit if committing.is_set() else kind)
 
     def read(self, query: Callable[[sa.Connection], T]) -> T:
         """Run one query outside any transaction, which is the least work for the server."""
 
         def ask() -> T:
-            with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
-                return query(db)
+            with self._connection() as db:
+                return query(db.execution_options(isolation_level="AUTOCOMMIT"))
 
         try:
             return BackgroundCall(ask, "fullsend-store").result(CONNECT_SECONDS)
         except Exception as error:
-            raise self._error(self._describe(error)) from None
+            raise self.error(self._describe(error)) from None
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
         """Open a transaction for reading, which sees one state and has no deadline."""
         try:
-            with self._engine.begin() as connection:
+            with self._connection() as connection, connection.begin():
                 if self.is_sqlite:
                     begin = "BEGIN"
                 else:
@@ -144,13 +182,36 @@ class Database:
                 connection.exec_driver_sql(begin)
                 yield connection
         except sa.exc.SQLAlchemyError as error:
-            raise self._error(self._describe(error)) from None
+            raise self.error(self._describe(error)) from None
+
+    def keep_connection(self, keeps: bool) -> None:
+        """Say whether to keep a connection open between calls.
+
+        By default none is, so that a fleet of idle runs cannot use up the server's connections.
+        """
+        self._keeps_connection = keeps
+        pool = self._engine.pool
+        assert isinstance(pool, sa.QueuePool)
+        if pool.checkedin() and not (keeps or pool.checkedout()):
+            pool.dispose()
+
+    def error(self, cause: str = _TOO_SLOW, kind: type[StoreError] = StoreError) -> StoreError:
+        """Make the error that names the store and the cause."""
+        return kind(f"the budget store {self.name} cannot be used: {cause}")
+
+    @contextmanager
+    def _connection(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as db, self.in_use if self.is_sqlite else nullcontext():
+                yield db
+        finally:
+            self.keep_connection(self._keeps_connection)
 
     @contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:
         if self.is_sqlite:
             create_private(Path(self._url.database or ""))
-        with self._engine.begin() as connection:
+        with self._connection() as connection, connection.begin():
             if self.is_sqlite:
                 # Take SQLite's one write lock.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -162,9 +223,6 @@ class Database:
     def _on_connect(self, *_: object) -> None:
         if flag := getattr(self._connected, "flag", None):
             flag.set()
-
-    def _error(self, cause: str, kind: type[StoreError] = StoreError) -> StoreError:
-        return kind(f"the budget store {self.name} cannot be used: {cause}")
 
     def _describe(self, error: Exception) -> str:
         """Return the first line of the error's cause, with any password masked."""
@@ -178,6 +236,34 @@ class Database:
             if secret:
                 text = text.replace(secret, "***")
         return text
+
+
+_databases: dict[sa.URL, Database] = {}
+_forking = threading.local()
+# A child must neither use its parent's connections nor close them, so it only keeps them.
+_of_parents: list[Database] = []
+
+
+def _before_fork() -> None:
+    locks = (database.in_use for database in list(_databases.values()))
+    _forking.locks = [lock for lock in locks if lock.acquire(timeout=_FORK_WAITS_SECONDS)]
+
+
+def _after_fork() -> None:
+    for lock in _forking.locks:
+        lock.release()
+
+
+def _start_afresh() -> None:
+    _after_fork()
+    _of_parents.extend(_databases.values())
+    _databases.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_afresh
+    )
 
 
 def _url(store: str, origin: str, base: Path) -> sa.URL:

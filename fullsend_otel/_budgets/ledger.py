@@ -1,291 +1,404 @@
-"""What runs have reserved and spent of the shared budgets, and the stop requests and freezes on
-them.
+"""What runs have drawn and spent of the shared budgets, as the store keeps it.
+
+Each account keeps its own totals, so that admitting a run reads no history. Every function is safe
+to repeat, unless it says otherwise, because the answer to a commit can be lost.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
+from enum import Enum, auto
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
+from fullsend_otel._budgets import schema
 from fullsend_otel._budgets.migrations import carry_over, migrate
+from fullsend_otel._budgets.orders import Orders
 from fullsend_otel._budgets.schema import (
     KEPT,
     LAPSED,
     RELEASED,
-    accounts,
-    grants,
-    holds,
-    insert,
+    execute_in,
+    execute_many,
+    insert_text,
     milliseconds,
-    orders,
-    unstarted,
+    select_in,
 )
-from fullsend_otel._core.shared_budget import (
-    Account,
-    Balance,
-    Budget,
-    Decision,
-    Grant,
-    Spend,
-    decide,
-    digest,
-    least_left,
-)
+from fullsend_otel._core.draws import Share
+from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant, Spend, refusing
 from fullsend_otel._core.stop import StopRequest
 
 # --------------------------------------------------------------------------------------------------
-# Keeps stop requests and freezes in the store. Every function is safe to repeat.
+# What a run tells the store, and what it hears back.
 
 
-def add_stop_request(
-    db: sa.Connection, targets: Sequence[str], scope: Mapping[str, str], stop_request: StopRequest
-) -> None:
-    """Store a stop request or a freeze for each target, which is a run's id or a budget's.
+class Step(Enum):
+    """What a claim is for."""
 
-    An empty `scope` freezes the whole budget.
+    ADMIT = auto()
+    RENEW = auto()
+    SETTLE = auto()
+    # Undo the admission of a run that will not start.
+    WITHDRAW = auto()
+
+
+class Claim(Struct, frozen=True):
+    """A run's figures as they stand, and the money that it asks for."""
+
+    step: Step
+    # The key of the run's holds, in the columns `run_id` and `warned_by`.
+    reservation_id: str
+    run_id: str
+    # Its shares of the present windows, and those of earlier ones that have changed.
+    shares: Sequence[Share]
+    past_shares: Sequence[Share] = ()
+    lease_seconds: float = 0
+    # What it must have spare, or it gets nothing more, and what it would like beyond that.
+    needed: int = 0
+    ahead: int = 0
+    # The most that `ahead` may take of what is free.
+    part_of_free: float = 1.0
+    # Its requests are gated, so it gives back what it does not use.
+    draws: bool = False
+    unknown_cost: bool = False
+
+
+class Answer(Struct, frozen=True):
+    """The store's answer to a claim."""
+
+    balances: list[Balance]
+    # What is drawn and what is within reach, by the id of each account.
+    shares: dict[str, tuple[int, int]] = {}
+    # What the run could have had spare, had it taken all that is free.
+    available: int = 0
+    # The accounts that do not admit the run, with the one that matters most first.
+    refusing: Sequence[Balance] = ()
+    stop_request: StopRequest | None = None
+
+
+def answer_claims(db: sa.Connection, claims: Sequence[Claim], now: float) -> list[Answer]:
+    """Book what each run has used, and then share out what is free, in the order of the claims.
+
+    All of it is under the locks of the accounts, so runs side by side cannot overdraw one.
     """
-    given_at = milliseconds(stop_request.given_at.timestamp())
-    row = insert(db, orders).values(
-        scope=json.dumps(scope, sort_keys=True),
-        frozen=stop_request.frozen,
-        person=stop_request.person,
-        given_at=given_at,
-        reason=stop_request.reason,
-    )
-    for target in targets:
-        key = digest([target, scope, stop_request.person, given_at])
-        db.execute(row.values(id=key, target=target).on_conflict_do_nothing())
+    accounts = [share.account for claim in claims for share in (*claim.shares, *claim.past_shares)]
+    holds = Holds(db, [claim.reservation_id for claim in claims], accounts, now)
+    for claim in claims:
+        _book(holds, claim, now)
+    holds.save()
+    started = [claim.reservation_id for claim in claims if claim.step is not Step.ADMIT]
+    execute_in(db, "DELETE FROM fullsend_unstarted WHERE run_id IN :keys", started)
+
+    orders = Orders(db, [*(each.run_id for each in claims), *(a.budget.id for a in accounts)])
+    draw = _Draw(holds, _balances(db, accounts, orders, now), orders, now)
+    answers = [draw.answer(claim) for claim in claims]
+    holds.save()
+    execute_many(db, "INSERT INTO fullsend_unstarted VALUES (:run_id)", draw.admitted)
+    execute_many(db, "UPDATE fullsend_accounts SET warned_by = :by WHERE id = :id", draw.warned)
+    return answers
 
 
-def lift_freeze(
-    db: sa.Connection, target: str, scope: Mapping[str, str], stop_request: StopRequest
-) -> bool:
-    """Lift the freeze that has exactly this scope, and return whether there was one."""
-    now = milliseconds(stop_request.given_at.timestamp())
-    frozen = orders.update().where(
-        orders.c.target == target,
-        orders.c.scope == json.dumps(scope, sort_keys=True),
-        sa.func.coalesce(orders.c.lifted_at, now) == now,
-    )
-    lifting = frozen.values(
-        lifted_by=stop_request.person, lifted_at=now, lifted_reason=stop_request.reason
-    )
-    return bool(db.execute(lifting).rowcount)
+def _book(holds: Holds, claim: Claim, now: float) -> None:
+    """Bring a run's holds up to its figures. It keeps what it has drawn, unless that has lapsed."""
+    key = claim.reservation_id
+    if claim.step is Step.WITHDRAW:
+        holds.delete(key)
+    if claim.step in (Step.WITHDRAW, Step.ADMIT):
+        return
+    lease_until = milliseconds(now + claim.lease_seconds)
+    for share in (*claim.shares, *claim.past_shares):
+        hold = holds.of(key, share.account, counts_a_run=not share.since)
+        is_past = share in claim.past_shares
+        drawn = min(share.drawn, hold.granted_nanos)
+        if is_past or (hold.lease_until <= LAPSED and claim.step is Step.RENEW):
+            drawn = min(drawn, share.used)  # Other runs may have taken the rest.
+        spend = Spend(share.spent, share.unconfirmed + share.held)
+        if not is_past:
+            spend = replace(spend, unknown_cost=claim.unknown_cost)
+        hold.book(spend, share.account.budget)
+        if claim.step is Step.SETTLE or (is_past and not share.held):
+            hold.granted_nanos = drawn
+            hold.end(spend)
+        else:
+            hold.lease_until = lease_until
+            hold.set_drawn(drawn, share, claim.draws)
 
 
-def stop_request_for_run(
-    db: sa.Connection, run_id: str, accounts: Sequence[Account]
-) -> StopRequest | None:
-    """Return the request to stop this run, or else a freeze of one of its accounts, if any.
+class _Draw:
+    """Shares out what is free of some accounts, which the transaction has locked."""
 
-    It takes one short query, as every live run asks every few seconds.
-    """
-    rows = _in_force(db, [run_id, *(account.budget.id for account in accounts)])
-    found = [_order(row) for row in rows if row.target == run_id]
-    found += filter(None, (_freeze_of(account, rows) for account in accounts))
-    return found[0] if found else None
+    def __init__(
+        self, holds: Holds, balances: dict[str, Balance], orders: Orders, now: float
+    ) -> None:
+        # The rows to add for new runs, and for early warnings that a run has taken on.
+        self.admitted: list[dict[str, str]] = []
+        self.warned: list[dict[str, str]] = []
+        self._holds = holds
+        self._balances = balances
+        self._orders = orders
+        self._now = now
 
+    def answer(self, claim: Claim) -> Answer:
+        """Admit the run if it is new, and draw what it asks for as far as that is free."""
+        stop_request = self._orders.for_run(claim.run_id, (s.account for s in claim.shares))
+        if claim.step is Step.ADMIT and not self._holds.has(claim.reservation_id):
+            balances = self._balances_of(claim)
+            refused_by = refusing(balances, claim.draws)
+            if refused_by or stop_request:
+                return Answer(balances, refusing=refused_by, stop_request=stop_request)
+            self._admit(claim)
+        if claim.step in (Step.RENEW, Step.SETTLE):
+            self._take_on_warnings(claim)
+        if claim.step in (Step.SETTLE, Step.WITHDRAW):
+            return Answer(self._balances_of(claim))
 
-def freezes_of(db: sa.Connection, accounts: Sequence[Account]) -> list[StopRequest | None]:
-    """Return, for each account in turn, the freeze that covers it or None."""
-    rows = _in_force(db, list({account.budget.id for account in accounts}))
-    return [_freeze_of(account, rows) for account in accounts]
+        available = self._draw(claim)
+        balances = self._balances_of(claim)
+        shares = {}
+        for share, balance in zip(claim.shares, balances, strict=True):
+            drawn = reach = self._hold(claim, share).granted_nanos
+            if claim.draws:
+                free = balance.after_returns().free or 0
+                reach = max(drawn, share.spent + share.unconfirmed + free)
+            shares[share.account.id] = drawn, reach
+        return Answer(balances, shares, available, stop_request=stop_request)
 
+    def _admit(self, claim: Claim) -> None:
+        for share in claim.shares:
+            hold = self._hold(claim, share)
+            hold.lease_until = milliseconds(self._now + claim.lease_seconds)
+            self._balances[share.account.id].runs += 1
+        self.admitted.append({"run_id": claim.reservation_id})
 
-def frozen_scopes(db: sa.Connection, budget_id: str) -> list[dict[str, str]]:
-    """Return the scope of each freeze that is in force on a budget."""
-    return [json.loads(row.scope) for row in _in_force(db, [budget_id])]
+    def _draw(self, claim: Claim) -> int:
+        """Raise what the run has spare, alike in all its accounts. Return the most it could be."""
+        limited = [
+            share.spent + self._hold(claim, share).reserved + balance.free - share.used
+            for share, balance in zip(claim.shares, self._balances_of(claim), strict=True)
+            if balance.free is not None
+        ]
+        available = min(limited, default=0)
+        if not limited or (claim.needed and available < claim.needed):
+            return max(0, available)
+        # After an overshoot it is negative, and the run is given as much of its spend as fits.
+        spare = min(claim.needed + claim.ahead, available)
+        if spare > claim.needed:
+            spare = min(spare, claim.needed + int((available - claim.needed) * claim.part_of_free))
+        for share in claim.shares:
+            hold, balance = self._hold(claim, share), self._balances[share.account.id]
+            before = replace(hold)
+            hold.set_drawn(max(hold.granted_nanos, share.used + spare), share, claim.draws)
+            balance.reserved += hold.reserved - before.reserved
+            balance.returnable += hold.returnable_nanos - before.returnable_nanos
+        return max(0, available)
 
+    def _take_on_warnings(self, claim: Claim) -> None:
+        """Make this run the one to warn of any account that is newly near its limit."""
+        for balance in self._balances_of(claim):
+            if balance.near_limit and not balance.warned_by:
+                self._balances[balance.account.id].warned_by = claim.reservation_id
+                self.warned.append({"id": balance.account.id, "by": claim.reservation_id})
 
-def _in_force(db: sa.Connection, targets: list[str]) -> Sequence[sa.Row[Any]]:
-    query = orders.select().where(orders.c.target.in_(targets), orders.c.lifted_at.is_(None))
-    return db.execute(query.order_by(orders.c.given_at)).all()
+    def _balances_of(self, claim: Claim) -> list[Balance]:
+        """Return copies of the run's balances, with the limits that it read in the file."""
+        accounts = (share.account for share in claim.shares)
+        return [replace(self._balances[account.id], account=account) for account in accounts]
 
-
-def _freeze_of(account: Account, rows: Sequence[sa.Row[Any]]) -> StopRequest | None:
-    for row in rows:
-        scope = json.loads(row.scope)
-        if row.target == account.budget.id and scope.items() <= account.scope.items():
-            return _order(row)
-    return None
-
-
-def _order(row: sa.Row[Any]) -> StopRequest:
-    given_at = datetime.fromtimestamp(row.given_at / 1000, UTC)
-    return StopRequest(person=row.person, given_at=given_at, reason=row.reason, frozen=row.frozen)
+    def _hold(self, claim: Claim, share: Share) -> Hold:
+        return self._holds.of(claim.reservation_id, share.account)
 
 
 # --------------------------------------------------------------------------------------------------
-# What runs have reserved and spent of the shared budgets.
-#
-# Each account keeps its own totals, so that admitting a run reads no history. Every function is
-# safe to repeat, unless it says otherwise, because the answer to a commit can be lost.
+# The holds: what one run has of one account.
 
 
-class RunAccounts:
-    """One run's holds on its accounts. Making this locks those accounts for the transaction.
+class Hold(Struct):
+    """A row of `fullsend_holds`.
 
-    The holds are stored under `reservation_id`, in the columns `run_id` and `warned_by`.
+    Once its run has ended or lapsed, the account keeps what is unconfirmed, or with `keeps_all` the
+    whole rest of what was granted.
     """
 
-    def __init__(
-        self, db: sa.Connection, reservation_id: str, held: Sequence[Account], now: float
-    ) -> None:
-        self._db = db
-        self._id = reservation_id
-        self._accounts = held
-        self._now = now
-        _open_accounts(db, held)
-        # Mark expired leases, so that each run learns of it even if its clock is behind ours.
-        expired = holds.c.lease_until.between(LAPSED + 1, milliseconds(now))
-        ours = holds.c.account_id.in_([account.id for account in held])
-        db.execute(holds.update().where(ours, expired).values(lease_until=LAPSED))
-        rows = db.execute(holds.select().where(holds.c.run_id == reservation_id))
-        self._holds = {row.account_id: row._asdict() for row in rows}
-
-    def reserve(self, wanted: int, lease: float) -> Decision:
-        """Admit the run and reserve up to `wanted` for `lease` seconds, or refuse it.
-
-        The check and the reservation are under the same locks, so concurrent runs cannot overshoot.
-        """
-        decision = decide(self.balances(), wanted)
-        if self._holds:  # An earlier try was committed.
-            granted = min(self._column("granted_nanos"))
-            return Decision(admitted=True, nanos=granted, tightest=decision.tightest)
-        if decision.admitted:
-            self._set(granted_nanos=decision.nanos, lease_until=milliseconds(self._now + lease))
-            self._db.execute(unstarted.insert().values(run_id=self._id))
-        return decision
-
-    def withdraw(self) -> None:
-        """Undo `reserve` for a run that never learned that it was admitted."""
-        self._db.execute(holds.delete().where(holds.c.run_id == self._id))
-        counted = accounts.update().where(accounts.c.id.in_(list(self._holds)))
-        self._db.execute(counted.values(runs=accounts.c.runs - 1))
-        self._mark_started()
-
-    def lapse(self) -> None:
-        """End the lease of a run that has stopped answering."""
-        if self.is_live:
-            self._set(lease_until=LAPSED)
-
-    def release_unconfirmed(self, nanos: int) -> None:
-        """Lower an ended run's unconfirmed spend. Unlike the rest, this is not safe to repeat."""
-        if self._holds:
-            self._set(unconfirmed_nanos=max(0, min(self._column("unconfirmed_nanos")) - nanos))
-
-    def renew(self, granted: int, spend: Spend, lease: float) -> int:
-        """Book a live run's whole spend so far, and return what it may spend in all."""
-        if self._ended:  # The run's last booking has overtaken this one.
-            return granted
-        self._mark_started()
-        granted = min([granted, *self._column("granted_nanos")])
-        until = milliseconds(self._now + lease)
-        spent = spend.nanos
-        if min(self._column("lease_until"), default=LAPSED) == LAPSED and self._accounts:
-            # Other runs may have taken the money, so the run gets only what is left of it.
-            self._set(granted_nanos=0, booked_nanos=spent, lease_until=until)
-            if (left := least_left(self.balances()).left) is not None:
-                granted = min(granted, spent + left)
-        kept = self._kept(spend)  # in case the run dies
-        self._set(granted_nanos=granted, booked_nanos=spent, lease_until=until, **kept)
-        return granted
-
-    def settle(self, granted: int, spend: Spend, *, killed: bool = False) -> None:
-        """Book an ended run's total, and release what it cannot have spent."""
-        self._mark_started()
-        if self._ended:
-            self._set(booked_nanos=max(spend.nanos, self.booked))
-            return
-        if killed and spend.nanos <= self.booked:  # The store's figures may be the later ones.
-            unconfirmed = max([spend.unconfirmed, *self._column("unconfirmed_nanos")])
-            spend = Spend(self.booked, unconfirmed, spend.unknown_cost)
-        kept = self._kept(spend)
-        if killed:
-            # A run that looks killed may be a copy of a live one, which must be able to renew.
-            lease_until = LAPSED
-        elif any(kept.values()):
-            lease_until = KEPT
-        else:
-            lease_until = RELEASED
-        self._set(
-            granted_nanos=min(self._column("granted_nanos"), default=granted),
-            booked_nanos=spend.nanos,
-            unknown_cost=int(spend.unknown_cost),
-            lease_until=lease_until,
-            **kept,
-        )
-
-    def balances(self) -> list[Balance]:
-        """Return the balance of each of the run's accounts."""
-        return _balances(self._db, self._accounts, self._now)
-
-    def claim_warnings(self) -> list[Balance]:
-        """Return the balances, and make this run the one to warn of any newly near its limit."""
-        balances = self.balances()
-        for balance in balances:
-            if balance.near_limit and not balance.warned_by:
-                balance.warned_by = self._id
-                warning = accounts.update().where(accounts.c.id == balance.account.id)
-                self._db.execute(warning.values(warned_by=self._id))
-        return balances
+    run_id: str
+    account_id: str
+    granted_nanos: int = 0
+    booked_nanos: int = 0
+    unknown_cost: int = 0
+    lease_until: int = LAPSED
+    unconfirmed_nanos: int = 0
+    keeps_all: int = 0
+    # The part of the rest that a live run will give back, unless its requests in flight spend it.
+    returnable_nanos: int = 0
 
     @property
-    def booked(self) -> int:
-        """The nanodollars that the store has booked for the run."""
-        return max(self._column("booked_nanos"), default=0)
+    def reserved(self) -> int:
+        """What is granted and not booked."""
+        return max(0, self.granted_nanos - self.booked_nanos)
 
     @property
     def is_live(self) -> bool:
-        """Whether the run has a lease that has neither lapsed nor been given up."""
-        return max(self._column("lease_until"), default=LAPSED) > LAPSED
+        """Whether it has a lease that has neither lapsed nor been given up."""
+        return self.lease_until > LAPSED
 
     @property
-    def _ended(self) -> bool:
-        return bool({RELEASED, KEPT}.intersection(self._column("lease_until")))
+    def has_ended(self) -> bool:
+        """Whether it has been settled."""
+        return self.lease_until in (RELEASED, KEPT)
 
-    def _kept(self, spend: Spend) -> dict[str, int]:
-        """Return the columns that say what stays reserved once the run has ended or died."""
-        setting = self._accounts[0].budget.if_cost_unknown if self._accounts else ""
-        if setting == "release":
-            spend = Spend()
-        return {"unconfirmed_nanos": spend.unconfirmed, "keeps_all": int(spend.keeps_all(setting))}
+    def book(self, spend: Spend, budget: Budget) -> None:
+        """Set the run's spend, and what is to stay reserved once the run has ended or died."""
+        self.booked_nanos = spend.nanos
+        kept = Spend() if budget.if_cost_unknown == "release" else spend
+        self.unconfirmed_nanos = kept.unconfirmed
+        self.keeps_all = int(kept.keeps_all(budget.if_cost_unknown))
+        self.returnable_nanos = 0
 
-    def _column(self, name: str) -> list[int]:
-        return [hold[name] for hold in self._holds.values()]
+    def set_drawn(self, drawn: int, share: Share, draws: bool) -> None:
+        """Set what is granted to a live run."""
+        self.granted_nanos = drawn
+        if draws:
+            self.returnable_nanos = max(0, drawn - share.spent - share.unconfirmed)
+            # It sends requests on this money without a word, so it may be spent if the run dies.
+            self.keeps_all = int(share.account.budget.if_cost_unknown != "release")
 
-    def _mark_started(self) -> None:
-        self._db.execute(unstarted.delete().where(unstarted.c.run_id == self._id))
+    def end(self, spend: Spend) -> None:
+        """Release what the run cannot have spent."""
+        self.unknown_cost = int(spend.unknown_cost)
+        self.lease_until = KEPT if self.unconfirmed_nanos or self.keeps_all else RELEASED
 
-    def _set(self, **values: int) -> None:
-        """Change the run's hold on each account, and the account's totals to match."""
-        for account_id in sorted({*self._holds, *(account.id for account in self._accounts)}):
-            key = {"run_id": self._id, "account_id": account_id}
-            before = self._holds.get(account_id, {**key, "booked_nanos": 0, "unknown_cost": 0})
-            after = before | values
-            row = insert(self._db, holds).values(after)
-            self._db.execute(row.on_conflict_do_update(index_elements=list(key), set_=values))
-            changes = {
-                accounts.c.spent_nanos: after["booked_nanos"] - before["booked_nanos"],
-                accounts.c.unknown_cost_runs: after["unknown_cost"] - before["unknown_cost"],
-                accounts.c.runs: 0 if account_id in self._holds else 1,
-            }
-            if totals := {total: total + change for total, change in changes.items() if change}:
-                self._db.execute(
-                    accounts.update().where(accounts.c.id == account_id).values(totals)
-                )
-            self._holds[account_id] = after
+
+_HOLD_COLUMNS = Hold.__struct_fields__
+_HOLDS_OF_RUNS = f"SELECT {', '.join(_HOLD_COLUMNS)} FROM fullsend_holds WHERE run_id IN :keys"
+_SAVE_HOLD = insert_text("fullsend_holds", _HOLD_COLUMNS, replacing="run_id, account_id")
+_MARK_LAPSED = f"""
+    UPDATE fullsend_holds SET lease_until = {LAPSED}
+    WHERE account_id IN :keys AND lease_until > {LAPSED} AND lease_until <= :now"""
+_ADD_TO_TOTALS = """
+    UPDATE fullsend_accounts SET spent_nanos = spent_nanos + :spent, runs = runs + :runs,
+        unknown_cost_runs = unknown_cost_runs + :unknown WHERE id = :id"""
+
+
+class Holds:
+    """Some runs' holds, to change and then `save`. Making this locks `accounts`."""
+
+    def __init__(
+        self,
+        db: sa.Connection,
+        reservation_ids: Collection[str],
+        accounts: Iterable[Account],
+        now: float,
+    ) -> None:
+        self._db = db
+        locked = _open_accounts(db, accounts)
+        # Mark expired leases, so that each run learns of it even if its clock is behind ours.
+        execute_in(db, _MARK_LAPSED, locked, now=milliseconds(now))
+        self._by_run: dict[str, dict[str, Hold]] = {key: {} for key in reservation_ids}
+        self._saved: dict[tuple[str, str], Hold] = {}
+        self._more_runs: dict[str, int] = {}
+        for row in select_in(db, _HOLDS_OF_RUNS, reservation_ids):
+            hold = self._by_run[row.run_id][row.account_id] = Hold(**row._asdict())
+            self._saved[row.run_id, row.account_id] = replace(hold)
+
+    def has(self, reservation_id: str) -> bool:
+        """Return whether the run has any hold."""
+        return bool(self._by_run[reservation_id])
+
+    def all_of(self, reservation_id: str) -> list[Hold]:
+        """Return the run's holds, in all windows."""
+        return list(self._by_run[reservation_id].values())
+
+    def of(self, reservation_id: str, account: Account, counts_a_run: bool = True) -> Hold:
+        """Return the run's hold on the account. A new one is empty, and has no lease."""
+        holds = self._by_run[reservation_id]
+        if account.id not in holds:
+            holds[account.id] = Hold(reservation_id, account.id)
+            if counts_a_run:
+                self._count_runs(account.id, 1)
+        return holds[account.id]
+
+    def delete(self, reservation_id: str) -> None:
+        """Remove the holds of a run that has spent nothing, and count it no longer."""
+        for account_id in self._by_run[reservation_id]:
+            self._count_runs(account_id, -1)
+        self._by_run[reservation_id] = {}
+        execute_in(self._db, "DELETE FROM fullsend_holds WHERE run_id IN :keys", [reservation_id])
+
+    def save(self) -> None:
+        """Write the holds that have changed, and the accounts' totals to match."""
+        totals = {key: _change(key, runs) for key, runs in self._more_runs.items()}
+        self._more_runs = {}
+        changed = []
+        for hold in (hold for holds in self._by_run.values() for hold in holds.values()):
+            key = hold.run_id, hold.account_id
+            if hold == self._saved.get(key):
+                continue
+            before = self._saved.get(key) or Hold(*key)
+            spent = hold.booked_nanos - before.booked_nanos
+            unknown = hold.unknown_cost - before.unknown_cost
+            if spent or unknown:
+                total = totals.setdefault(hold.account_id, _change(hold.account_id, 0))
+                total["spent"] += spent
+                total["unknown"] += unknown
+            self._saved[key] = replace(hold)
+            changed.append(asdict(hold))
+        execute_many(self._db, _SAVE_HOLD, changed)
+        execute_many(self._db, _ADD_TO_TOTALS, list(totals.values()))
+
+    def _count_runs(self, account_id: str, change: int) -> None:
+        self._more_runs[account_id] = self._more_runs.get(account_id, 0) + change
+
+
+def _change(account_id: str, runs: int) -> dict[str, Any]:
+    return {"id": account_id, "spent": 0, "runs": runs, "unknown": 0}
+
+
+# --------------------------------------------------------------------------------------------------
+# The accounts, and their balances.
+
+_NEW_ACCOUNT = """
+    INSERT INTO fullsend_accounts (id, period, budget, scope, timezone, spent_nanos, runs,
+        unknown_cost_runs)
+    VALUES (:id, :period, :budget, :scope, :timezone, 0, 0, 0) ON CONFLICT DO NOTHING"""
+_ZONES = "SELECT id, timezone FROM fullsend_accounts WHERE id IN :keys"
+_SET_ZONE = "UPDATE fullsend_accounts SET timezone = :timezone WHERE id = :id"
+_GRANTS = "SELECT * FROM fullsend_grants WHERE account_id IN :keys ORDER BY granted_at"
+
+
+def _sum(figure: str, condition: str) -> str:
+    return f"coalesce(sum(CASE WHEN {condition} THEN {figure} END), 0)"
+
+
+_LIVE = "h.lease_until > :now"
+_GONE = "h.lease_until <= :now"
+_UNSPENT = "h.granted_nanos - h.booked_nanos"
+_REST = f"{_UNSPENT} - h.unconfirmed_nanos"
+_KILLED = f"{_GONE} AND h.lease_until <> {KEPT} AND h.keeps_all = 0 AND u.run_id IS NULL"
+# The join reads none of the holds that were released, which are most.
+_BALANCES = f"""
+    SELECT a.id, a.period, a.timezone, a.spent_nanos, a.carried_nanos, a.runs, a.unknown_cost_runs,
+        a.warned_by,
+        {_sum(_UNSPENT, f"{_LIVE} AND {_UNSPENT} > 0")} AS reserved,
+        {_sum("h.returnable_nanos", _LIVE)} AS returnable,
+        {_sum("1", f"{_GONE} AND u.run_id IS NOT NULL")} AS never_started,
+        {_sum("h.unconfirmed_nanos", _GONE)} AS unconfirmed,
+        {_sum(_REST, f"{_GONE} AND {_REST} > 0 AND h.keeps_all = 1")} AS kept_rest,
+        {_sum(_REST, f"{_KILLED} AND {_REST} > 0")} AS killed_rest
+    FROM fullsend_accounts a
+    LEFT JOIN fullsend_holds h ON h.account_id = a.id AND h.lease_until > {RELEASED}
+    LEFT JOIN fullsend_unstarted u ON u.run_id = h.run_id
+    WHERE a.id IN :keys GROUP BY a.id"""
 
 
 def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) -> Balance:
     """Raise an account's limits, once for each `grant_id`, and return its new balance."""
     _open_accounts(db, [account])
     now = grant.granted_at.timestamp()
-    row = insert(db, grants).values(
+    row = schema.insert(db, schema.grants).values(
         id=grant_id,
         account_id=account.id,
         nanos=grant.nanos,
@@ -295,7 +408,7 @@ def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) 
         reason=grant.reason,
     )
     db.execute(row.on_conflict_do_nothing())
-    return _balances(db, [account], now)[0]
+    return _balances(db, [account], Orders(db, [account.budget.id]), now)[account.id]
 
 
 def window_balances(db: sa.Connection, budget: Budget, at: float, now: float) -> list[Balance]:
@@ -304,94 +417,97 @@ def window_balances(db: sa.Connection, budget: Budget, at: float, now: float) ->
     It lists the accounts that are in use, named in the file or frozen.
     """
     migrate(db)
-    query = sa.select(accounts.c.scope).where(accounts.c.period == budget.period(at))
-    scopes = [json.loads(scope) for scope in db.scalars(query.order_by(accounts.c.id))]
-    named = [each.scope for each in budget.overrides] + frozen_scopes(db, budget.id)
+    orders = Orders(db, [budget.id])
+    query = (
+        "SELECT scope, period, timezone FROM fullsend_accounts WHERE period IN :keys ORDER BY id"
+    )
+    rows = select_in(db, query, [budget.period(at), *budget.periods_around(at)])
+    scopes = [
+        json.loads(row.scope)
+        for row in rows
+        if row.period == budget.period(at) or budget.is_running(row.period, row.timezone, at)
+    ]
+    named = [each.scope for each in budget.overrides] + orders.frozen_scopes(budget)
     scopes += [scope for scope in named if scope.keys() == set(budget.per)]
-    found = {account.id: account for account in (Account.of(budget, each, at) for each in scopes)}
-    balances = _balances(db, list(found.values()) or [Account.of(budget, {}, at)], now)
+    found = [Account.of(budget, scope, at) for scope in scopes or [{}]]
+    balances = _balances(db, found, orders, now, at).values()
     # The spend of a work item such as `7` is shown where it was carried over to: `acme/api#7`.
     superseded = {balance.account.bare_id for balance in balances if balance.carried}
     shown = [balance for balance in balances if balance.account.id not in superseded]
     return sorted(shown, key=lambda balance: -balance.spent)
 
 
-def _open_accounts(db: sa.Connection, wanted: Sequence[Account]) -> None:
-    """Create or lock each account, always in one order so that two runs cannot deadlock."""
+def _open_accounts(db: sa.Connection, wanted: Iterable[Account]) -> list[str]:
+    """Create and lock accounts, always in one order so that two runs cannot deadlock."""
     migrate(db)
-    for account in sorted(wanted, key=lambda account: account.id):
-        row = insert(db, accounts).values(
-            id=account.id,
-            period=account.period,
-            budget=account.budget.name,
-            scope=json.dumps(account.scope),
-            spent_nanos=0,
-            runs=0,
-            unknown_cost_runs=0,
-        )
-        created = db.execute(row.on_conflict_do_nothing().execution_options(preserve_rowcount=True))
-        if not created.rowcount:
-            db.execute(
-                sa.select(accounts.c.id).where(accounts.c.id == account.id).with_for_update()
-            )
-        elif account.bare_id:
-            carry_over(db, account.id, account.bare_id)
+    by_id = {account.id: account for account in wanted}
+    ids = sorted(by_id)
+    zones = {row.id: row.timezone for row in select_in(db, _ZONES, ids)}
+    moved, carried = [], []
+    for key in ids:
+        account = by_id[key]
+        row = {"id": key, "timezone": account.budget.timezone}
+        if key not in zones:
+            row |= {"period": account.period, "budget": account.budget.name}
+            row["scope"] = json.dumps(account.scope)
+            if db.execute(schema.text(_NEW_ACCOUNT), row).rowcount and account.bare_id:
+                carried.append(account)
+        elif zones[key] != account.budget.timezone:
+            moved.append(row)
+    if db.dialect.name == "postgresql":  # In SQLite, the transaction has the one write lock.
+        select_in(db, f"{_ZONES} ORDER BY id FOR UPDATE", ids)
+    execute_many(db, _SET_ZONE, moved)
+    for account in carried:
+        carry_over(db, account.id, account.bare_id)
+    return ids
 
 
-def _balances(db: sa.Connection, wanted: Sequence[Account], now: float) -> list[Balance]:
-    periods = {each.period for each in wanted}
-    ids = [each.id for each in wanted]
-    # A listing goes by period, as it may have more accounts than a statement may have parameters.
-    chosen = accounts.c.id.in_(ids) if len(ids) == len(periods) else accounts.c.period.in_(periods)
-    found = {account.id: Balance(account) for account in wanted}
-    for row in db.execute(sa.select(accounts, *_sums_of_holds(now)).where(chosen)):
-        if balance := found.get(row.id):
-            balance.spent = row.spent_nanos
-            balance.carried = row.carried_nanos
-            balance.reserved = int(row.reserved)
-            balance.runs = row.runs - row.never_started
-            balance.unknown_cost_runs = row.unknown_cost_runs
-            balance.warned_by = row.warned_by or ""
-            if (setting := balance.account.budget.if_cost_unknown) != "release":
-                balance.unconfirmed = int(row.unconfirmed)
-                rest = row.kept_rest + (row.killed_rest if setting == "keep" else 0)
-                balance.kept = balance.unconfirmed + int(rest)
-    granted = grants.select().join(accounts, accounts.c.id == grants.c.account_id).where(chosen)
-    for row in db.execute(granted.order_by(grants.c.granted_at)):
-        if balance := found.get(row.account_id):
-            grant = Grant(
-                nanos=row.nanos,
-                runs=row.runs,
-                granted_by=row.granted_by,
-                granted_at=datetime.fromtimestamp(row.granted_at / 1000, UTC),
-                reason=row.reason,
-            )
-            balance.grants.append(grant)
-    for account, freeze in zip(wanted, freezes_of(db, wanted), strict=True):
-        found[account.id].frozen = freeze
-    return list(found.values())
+def _balances(
+    db: sa.Connection, wanted: Iterable[Account], orders: Orders, now: float, at: float = 0
+) -> dict[str, Balance]:
+    """Return each account's balance by its id, as of the time `at` or else now.
 
-
-def _sums_of_holds(now: float) -> list[sa.Label[Any]]:
-    """Return the columns that sum an account's holds.
-
-    None of them reads the holds that were released, which are most.
+    When a file changes its time zone, the window that was running may have another date than the
+    local one. Until that window ends, its account counts too, so that nobody gets a fresh budget.
     """
+    at = at or now
+    found = {each.id: Balance(each, frozen=orders.freeze_of(each)) for each in wanted}
+    counts_toward = {key: [balance] for key, balance in found.items()}
+    for balance in found.values():
+        ends = balance.account.resets_at
+        is_past = ends is not None and ends.timestamp() <= at
+        for other_id in () if is_past else balance.account.ids_around(at):
+            counts_toward.setdefault(other_id, []).append(balance)
 
-    def total(figure: Any, *conditions: sa.ColumnElement[bool]) -> sa.ScalarSelect[Any]:
-        query = sa.select(sa.func.coalesce(figure, 0)).select_from(holds)
-        return query.where(holds.c.account_id == accounts.c.id, *conditions).scalar_subquery()
+    counted: dict[str, list[Balance]] = {}
+    for row in select_in(db, _BALANCES, counts_toward, now=milliseconds(now)):
+        for balance in counts_toward[row.id]:
+            account = balance.account
+            if row.id == account.id or account.budget.is_running(row.period, row.timezone, at):
+                _add_row(balance, row)
+                counted.setdefault(row.id, []).append(balance)
+    for row in select_in(db, _GRANTS, counted):
+        grant = Grant(
+            nanos=row.nanos,
+            runs=row.runs,
+            granted_by=row.granted_by,
+            granted_at=datetime.fromtimestamp(row.granted_at / 1000, UTC),
+            reason=row.reason,
+        )
+        for balance in counted[row.account_id]:
+            balance.grants.append(grant)
+    return found
 
-    unspent = holds.c.granted_nanos - holds.c.booked_nanos
-    rest = unspent - holds.c.unconfirmed_nanos
-    live = holds.c.lease_until > milliseconds(now)
-    gone = holds.c.lease_until.between(KEPT, milliseconds(now))
-    never_started = holds.c.run_id.in_(unstarted.select())
-    killed = sa.and_(holds.c.lease_until != KEPT, holds.c.keeps_all == 0, ~never_started)
-    return [
-        total(sa.func.sum(unspent), live, unspent > 0).label("reserved"),
-        total(sa.func.count(), gone, never_started).label("never_started"),
-        total(sa.func.sum(holds.c.unconfirmed_nanos), gone).label("unconfirmed"),
-        total(sa.func.sum(rest), gone, rest > 0, holds.c.keeps_all == 1).label("kept_rest"),
-        total(sa.func.sum(rest), gone, rest > 0, killed).label("killed_rest"),
-    ]
+
+def _add_row(balance: Balance, row: sa.Row[Any]) -> None:
+    balance.spent += row.spent_nanos
+    balance.carried += row.carried_nanos
+    balance.reserved += int(row.reserved)
+    balance.returnable += int(row.returnable)
+    balance.runs += row.runs - int(row.never_started)
+    balance.unknown_cost_runs += row.unknown_cost_runs
+    balance.warned_by = balance.warned_by or row.warned_by or ""
+    if (setting := balance.account.budget.if_cost_unknown) != "release":
+        balance.unconfirmed += int(row.unconfirmed)
+        rest = row.kept_rest + (row.killed_rest if setting == "keep" else 0)
+        balance.kept += int(row.unconfirmed + rest)

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from fullsend_otel._budgets.database import StoreError
-from fullsend_otel._budgets.schema import KEPT, LAPSED, RELEASED
+from fullsend_otel._budgets.schema import KEPT, LAPSED, RELEASED, text
 from fullsend_otel._config.prices import provider_of
 from fullsend_otel._core.shared_budget import NANO, WINDOWS, Budget
 from fullsend_otel._stores.run_record import timestamp
@@ -22,9 +22,11 @@ _BEFORE_ANY_STORE = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
 
 def migrate(db: sa.Connection) -> None:
     """Apply the steps that the store lacks, or raise `StoreError` if it is newer than they are."""
-    if _version(db) == len(_STEPS):
+    if is_up_to_date(db):
         return
     if db.dialect.name == "postgresql":  # A whole fleet may start at once.
+        # A step may work on its rows for a long time between two statements.
+        db.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '15min'")
         db.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
     if (version := _version(db)) > len(_STEPS):
         raise StoreError("it was written by a newer fullsend-otel; upgrade this one")
@@ -33,10 +35,21 @@ def migrate(db: sa.Connection) -> None:
     _run(db, f"UPDATE fullsend_schema SET version = {len(_STEPS)}")
 
 
+def is_up_to_date(db: sa.Connection) -> bool:
+    """Return whether the store has had all the steps, and no later one."""
+    return _version(db) == len(_STEPS)
+
+
 def _version(db: sa.Connection) -> int:
-    if not sa.inspect(db).has_table("fullsend_schema"):
+    if db.dialect.name == "postgresql":  # SQLAlchemy's own query is slow on a new connection.
+        has_table = """
+            SELECT count(*) FROM pg_class
+            WHERE relname = 'fullsend_schema' AND pg_table_is_visible(oid)"""
+    else:
+        has_table = "SELECT count(*) FROM sqlite_master WHERE name = 'fullsend_schema'"
+    if not db.scalar(text(has_table)):
         return 0
-    version: int = db.scalar(sa.text("SELECT max(version) FROM fullsend_schema"))
+    version: int = db.scalar(text("SELECT max(version) FROM fullsend_schema"))
     # Version 2 calls itself 1, and is known by this table.
     if version == 1 and sa.inspect(db).has_table("fullsend_revision"):
         return 2
@@ -202,12 +215,22 @@ def _5_why_and_providers(db: sa.Connection) -> None:
         _run(db, naming, provider=provider_of(model), model=model)
 
 
+def _6_draws_and_time_zones(db: sa.Connection) -> None:
+    _run(
+        db,
+        """
+        ALTER TABLE fullsend_holds ADD returnable_nanos BIGINT DEFAULT 0;
+        ALTER TABLE fullsend_accounts ADD timezone TEXT DEFAULT ''""",
+    )
+
+
 _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _1_accounts,
     _2_grants_and_summaries,
     _3_unconfirmed_money,
     _4_stops_and_freezes,
     _5_why_and_providers,
+    _6_draws_and_time_zones,
 )
 
 

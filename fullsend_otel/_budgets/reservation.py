@@ -1,5 +1,7 @@
-"""A run's share of the shared budgets: reserved before it starts, and booked as it goes or later by
-`send`.
+"""A live run's part of the shared budgets: admitted, drawn as it is needed, and booked as it goes.
+
+A run whose requests are gated draws a little ahead of them, and gives back what it does not use.
+Any other run draws its whole cap at once.
 """
 
 from __future__ import annotations
@@ -8,29 +10,35 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fullsend_otel._budgets.database import Database, StoreError, UncertainCommit
-from fullsend_otel._budgets.ledger import RunAccounts, stop_request_for_run
-from fullsend_otel._budgets.schema import LAPSED, RELEASED, milliseconds
-from fullsend_otel._budgets.shared import SharedBudgets, save_summary
+from fullsend_otel._budgets.booking import Booking, database_for, end_lease, read_booking
+from fullsend_otel._budgets.database import (
+    BUSY_SECONDS,
+    CONNECT_SECONDS,
+    Database,
+    StoreError,
+    UncertainCommit,
+    database_at,
+)
+from fullsend_otel._budgets.ledger import Answer, Claim, Step
+from fullsend_otel._budgets.shared import SharedBudgets
+from fullsend_otel._budgets.worker import ORDER_SECONDS, Errand, worker_for
 from fullsend_otel._config import ci
 from fullsend_otel._config.budgets import BudgetsFile
-from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.draws import Draws, Share
 from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.shared_budget import (
+    MAX_USD,
     NANO,
     Account,
     Balance,
     Budget,
-    Decision,
-    Spend,
     least_left,
     nanos,
 )
@@ -38,7 +46,6 @@ from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
-from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
 from fullsend_otel._stores.run_record import RunRecord, checked
 from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
 
@@ -95,150 +102,52 @@ def account_attributes(balance: Balance, reservation_id: str) -> dict[str, Scala
 
 
 # --------------------------------------------------------------------------------------------------
-# Books the spend of a run that ended before its store had all of it.
-
-
-class Booking(msgspec.Struct):
-    """Where a run's spend is to be booked: its store and its accounts.
-
-    It stays in the run directory, as booking.json, until the spend is booked in full. It holds no
-    password.
-    """
-
-    # The key of the run's holds in the store. Despite its JSON name, it may not be the run's id.
-    reservation_id: str = msgspec.field(name="run_id")
-    store: str
-    budgets_file: str
-    accounts: list[Account]
-    # The run has outlived an outer run, which has booked the first part of its spend.
-    took_over: bool = False
-    # Settings of the budgets file, for an inner run that outlives this one.
-    run_if_unreachable: bool = False
-    default_run_nanos: int = 0
-    lease_seconds: float = 120
-    format_version: int = 1
-
-    def part_of(self, run: RunRecord) -> RunRecord:
-        """Return the part of the run that is booked here, and not by an outer run."""
-        return run.own_part() if self.took_over else replace(run, after_outer_run=None)
-
-
-def read_booking(text: str) -> Booking:
-    """Parse the JSON of a booking, or raise `ValueError`."""
-    return msgspec.json.decode(text, type=Booking)
-
-
-def spend_of(run: RunRecord) -> Spend:
-    """Return what the run has spent and left unconfirmed, in the ledger's nanodollars."""
-    return Spend(
-        nanos=nanos(run.spend_usd),
-        unconfirmed=nanos(run.unconfirmed_usd),
-        unknown_cost=run.cost_source == "unknown",
-    )
-
-
-def book_later(directory: RunDirectory, unreachable: dict[str, str]) -> None:
-    """Book an ended run's spend from its directory, and then remove its booking.json.
-
-    `unreachable` has the error of each store that has failed. Such a store is not tried again, and
-    one that fails here is added.
-    """
-    try:
-        booking = read_booking(directory.read(BOOKING))
-        run = booking.part_of(directory.read_metrics())
-    except ValueError:
-        raise DamagedRun(f"{BOOKING} or the run's spend cannot be read") from None
-    spend = spend_of(run)
-    killed = run.stop_reason == "killed"
-
-    def book(db: sa.Connection) -> None:
-        held = RunAccounts(db, booking.reservation_id, booking.accounts, time.time())
-        # The directory may be an old copy, so it can only add to what the store has.
-        if not killed or spend.nanos >= held.booked:
-            save_summary(db, run, LAPSED if killed else RELEASED)
-        total = replace(spend, nanos=max(spend.nanos, held.booked))
-        held.settle(nanos(run.reserved_usd), spend if killed else total, killed=killed)
-
-    database = database_for(booking)
-    if database.name in unreachable:
-        raise StoreError(unreachable[database.name])
-    try:
-        database.transact(book)
-    except StoreError as error:
-        unreachable[database.name] = str(error)
-        raise
-    directory.drop_booking()
-
-
-def end_lease(database: Database, booking: Booking, seconds: float, taken_over: int) -> None:
-    """Wait up to `seconds` for a run to release its reservation, and then end its lease.
-
-    `taken_over` is the nanodollars of its unconfirmed spend that another run books from here on.
-    They are released.
-    """
-    deadline = time.monotonic() + seconds
-
-    def has_ended(db: sa.Connection) -> bool:
-        held = RunAccounts(db, booking.reservation_id, booking.accounts, time.time())
-        if time.monotonic() > deadline:
-            held.lapse()
-        if taken_over and not held.is_live:
-            held.release_unconfirmed(taken_over)
-        return not held.is_live
-
-    while not database.transact(has_ended):
-        time.sleep(0.1)
-
-
-def database_for(booking: Booking) -> Database:
-    """Return the booking's store, with its password if that can be found.
-
-    The password is not in the run directory, so it is looked for where a new run would find it.
-    """
-    with suppress(ConfigError):
-        if (named := Database(os.environ.get("FULLSEND_OTEL_STORE", ""))).name == booking.store:
-            return named
-    for path in filter(None, (booking.budgets_file, os.environ.get("FULLSEND_OTEL_BUDGETS"))):
-        with suppress(ConfigError):
-            if (named := SharedBudgets(Path(path)).database).name == booking.store:
-                return named
-    return Database(booking.store)
-
-
-# --------------------------------------------------------------------------------------------------
-# A run's share of the shared budgets: reserved before it starts, and booked as it goes.
+# The reservation.
 
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
-# How often an idle run asks if it has been stopped. Ending its agent may take 4 s more.
-_ORDER_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 5
+# The worker may be busy with other runs' claims first.
+_ANSWER_SECONDS = 2 * (CONNECT_SECONDS + BUSY_SECONDS)
 # How long an outer run that has just ended gets to release its reservation.
 _HANDOVER_SECONDS = 3
-# The time to connect, and again to finish, for a booking that must not hold the run up.
-_HURRIED_SECONDS = 0.5
+# For this long, a process that lives on tries again to book a run that has ended.
+_LAST_BOOKING_SECONDS = 3600
+# A run with no request for this long gives back all that it has spare.
+_IDLE_SECONDS = 3
+# A request is not refused or cut short on figures that are older than this.
+_FRESH_SECONDS = 0.5
+# A run draws this much before its first request, and later a little more than its largest one.
+_FIRST_DRAW = NANO // 4
+_AHEAD_OF_LARGEST = 1.25
+# Either way it takes only this part of what is free, so that money is left for other runs.
+_FIRST_PART_OF_FREE, _PART_OF_FREE = 1 / 50, 1 / 4
+_UNLIMITED = MAX_USD * NANO
 
 
 class Reservation:
     """The part of the shared budgets that is set aside for one run, under a renewed lease.
 
-    Call `reserve`, then `start_booking` once the run exists, and `close` when it has ended.
+    Call `reserve`, then `start_booking` once the run exists, and `close` when it has ended. The
+    process's worker takes its figures to the store.
     """
 
     def __init__(
         self, file: BudgetsFile, database: Database, scopes: list[tuple[Budget, dict[str, str]]]
     ) -> None:
         self.path = file.path
+        self.run_id = ""
         # The run has outlived its outer run, and this reservation is for the rest of its spend.
         self.took_over = False
-        # The outer run, until its reservation is out of the way.
-        self._outer: Booking | None = None
-        # The nanodollars that the outer run holds for this run's requests in flight.
-        self._held_outside = 0
-        self._handing_over = threading.Lock()
+        # It draws as it goes.
+        self.draws = False
+        # It has never drawn, so its ceiling falls only if its lease lapses.
+        self._reserved_at_once = True
+        # Other runs' reservations are in the way of its admission.
+        self.is_waiting = False
         # Why the run may not start, or nothing if it may.
         self.refusal = ""
-        # What to do if the run is refused, or uses up a reservation that was less than it wanted.
+        # What to do if the run is refused, or uses up what the budgets had for it.
         self.advice = ""
         # The budget that refused the run, or that has the least left for it.
         self.budget_name = ""
@@ -247,23 +156,45 @@ class Reservation:
         self._file = file
         self._database = database
         self._scopes = scopes
-        self._accounts: list[Account] = []
+        self._lock = threading.RLock()
+        self._warnings = Warnings()
+
+        # The money, in nanodollars: the most that the run wants, and the most that it can have.
+        self._money = Draws([], 0)
+        self._cap_usd = 0.0
+        self._wanted = self._ceiling = 0
+        # With no cap, a run that has stopped drawing keeps a default share ahead of its spend.
+        self._wants_more_each_time = False
+        self._unknown_cost = False
+        # What its requests have asked for lately, and what those that wait for a draw need.
+        self._largest = self._least_needed = self._all_needed = 0
+        self._active_at = 0.0
+        # The store's last word: what the run could have had, and whether that was too little.
+        self._available = 0
+        self._fell_short = False
         self._balances: list[Balance] = []
-        self._wanted = self._granted = 0  # in nanodollars
-        # What was last booked: the spend, and who had stopped the run.
-        self._booked = Spend(), ""
-        self._renewed_at = self._tried_at = self._asked_for_orders_at = 0.0
+
+        # What to ask of the store next, or None while there is nothing to ask.
+        self._step: Step | None = None
+        self._is_urgent = False
+        self._is_handing_over = False
+        self._summary: Callable[[], RunRecord] | None = None
+        self._on_answer: Callable[[], object] = lambda: None
+        # What was last booked, to tell if there is anything new.
+        self._stopped_by = ""
+        self._booked: tuple[object, ...] = ()
+        self._booked_past: dict[str, Share] = {}
+        # Those who wait for the next claim's answer, and for that of the claim that is on its way.
+        self._askers: list[threading.Event] = []
+        self._answering: list[threading.Event] = []
+        # By the wall clock, as the monotonic one stops while a machine sleeps.
+        self._began_at = self._renewed_at = self._tried_at = self._answered_at = 0.0
         # Since when the store has failed, and how.
-        self._failure: tuple[float, str] | None = None
-        # An admission may have been committed, though the store's answer did not come.
-        self._uncertain = False
+        self._failure: tuple[float, StoreError] | None = None
         # Events for the run to announce, by a key that keeps each from being given twice.
         self._events: dict[str, RunEvent] = {}
         self._announced: set[str] = set()
-        self._tried = threading.Event()
-        self._ended = threading.Event()
-        self._wait_cancelled = threading.Event()
-        self._warnings = Warnings()
+        self._closed = threading.Event()
 
     @classmethod
     def from_file(
@@ -287,6 +218,7 @@ class Reservation:
             default_run_nanos=outer.default_run_nanos,
             lease_seconds=outer.lease_seconds,
             wait_seconds=_HANDOVER_SECONDS,
+            reserves_cap=outer.reserves_cap,
         )
         scopes = [(account.budget, account.scope) for account in outer.accounts]
         return cls(file, database_for(outer), scopes)
@@ -313,52 +245,14 @@ class Reservation:
 
     def use_store(self, name: str) -> None:
         """Use the store at this URL in place of the one that the budgets file gave."""
-        self._database = Database(name)
+        self._database = database_at(name)
 
-    def take_over(self, run_id: str, cap_usd: float, outer: str, held_usd: float) -> None:
-        """Reserve for a run that is going already. Its first renewal gets what is left.
+    # What is known
 
-        The outer run keeps `held_usd` for this run's requests in flight, which this one now books.
-        """
-        self._want(run_id, cap_usd)
-        self._outer = read_booking(outer)
-        self._held_outside = nanos(held_usd)
-        self.took_over = True
-        self._accounts = self._current_accounts()
-        self.budget_name = self._accounts[0].budget.name if self._accounts else ""
-
-    def reserve(self, run_id: str, cap_usd: float) -> None:
-        """Ask the store to admit the run, and set `refusal` if it may not start.
-
-        If other runs have reserved all that is left, this waits for up to `wait_seconds`.
-        """
-        self._want(run_id, cap_usd)
-        if (ci.job_url() or os.getenv("CI")) and self._database.is_a_new_file:
-            log.warning(NEW_STORE_IN_CI)
-        try:
-            if self._scopes:
-                self._accept(self._wait_for_other_runs(self._ask_for_admission()))
-        except StoreError as error:
-            if self._file.run_if_unreachable:
-                self._warnings.once(f"{error}; running without a reservation", kind="store")
-            else:
-                self.refusal = f"not started, because {error}"
-        if self.refusal and self._uncertain:
-            BackgroundCall(self.withdraw, "fullsend-withdrawal")
-        elif self._granted == self._wanted > 0 and not (cap_usd or self.refusal):
-            log.warning(
-                f"with no max_cost_usd, this run is held to {dollars(self._granted / NANO)} of the "
-                f"shared budgets; see default_run_usd in {self._file.path}"
-            )
-
-    def stop_waiting(self) -> None:
-        """Make `reserve` return soon. Any thread may call this."""
-        self._wait_cancelled.set()
-
-    def withdraw(self) -> None:
-        """Undo `reserve` for a run that will not start. If this fails, the lease's end does it."""
-        with suppress(StoreError):
-            self._database.transact(lambda db: self._held(db).withdraw())
+    @property
+    def accounts(self) -> list[Account]:
+        """The run's accounts in the present windows."""
+        return [share.account for share in self._money.current]
 
     @property
     def limits_dollars(self) -> bool:
@@ -366,25 +260,26 @@ class Reservation:
         return bool(self._dollar_limits())
 
     @property
-    def granted_usd(self) -> float | None:
-        """What the run may spend in all, if dollars are limited. A lost lease can shrink it."""
-        if self.refusal or not self._wanted:
+    def ceiling_usd(self) -> float | None:
+        """What the run may spend in all, if dollars are limited. Each answer may change it."""
+        if self.refusal or self.is_waiting or not self._wanted:
             return None
-        if self._cap_usd and self._granted == self._wanted:
+        if self._cap_usd and self._ceiling == self._wanted:
             return max(self._cap_usd, 1 / NANO)
-        return self._granted / NANO
-
-    @property
-    def lapsed(self) -> bool:
-        """Whether the lease is over, so others may have the money. The next renewal finds out."""
-        asked_at = self._tried_at if self._file.run_if_unreachable else self._renewed_at
-        return self.granted_usd is not None and time.time() - asked_at > self._file.lease_seconds
+        return self._ceiling / NANO
 
     @property
     def lost(self) -> str:
-        """Why a lapsed reservation cannot be renewed, once that has failed for a whole lease."""
-        since, cause = self._failure or (time.time(), "")
-        return cause if self.lapsed and time.time() - since > self._file.lease_seconds else ""
+        """Why the run can get no money, once the store has failed for a whole lease."""
+        if not (self._failure and self._wanted) or self._file.run_if_unreachable:
+            return ""
+        since, error = self._failure
+        return str(error) if time.time() - since > self._file.lease_seconds else ""
+
+    @property
+    def awaits_other_runs(self) -> bool:
+        """Whether what the run lacks is in other runs' hands, and not just still to be fetched."""
+        return self._fell_short or self.is_waiting
 
     def booking(self) -> str:
         """Return the JSON for booking.json, which says where the run's spend is to be booked."""
@@ -396,70 +291,378 @@ class Reservation:
         `inherited` is what the run around this one gave it, if anything.
         """
         outer_accounts = read_booking(inherited).accounts if inherited else []
-        accounts = outer_accounts + self._accounts
+        accounts = outer_accounts + self.accounts
         booking = replace(self._booking(), accounts=accounts)
         return msgspec.json.encode(booking).decode() if accounts else ""
 
-    def start_booking(self, metrics: Callable[[], RunRecord]) -> None:
-        """Start the thread that books the run's spend and renews its lease, unless it was refused.
-
-        `metrics` gives the run's metrics.json as it stands, and is called from any thread.
-        """
-        booking = self._booking()
-        self._metrics: Callable[[], RunRecord] = lambda: booking.part_of(metrics())
-        self._tried_at = 0 if self.took_over else time.time()
-        if self.refusal:
-            return
-        threading.Thread(target=self._keep_booking, name="fullsend-booking", daemon=True).start()
-        if not in_asyncio():  # With no event loop to hold up, the store hears before work starts.
-            self._tried.wait(_FIRST_BOOKING_SECONDS)
-
-    def renew_if_lapsed(self) -> None:
-        """After a pause longer than the lease, ask the store what the run may still spend."""
-        if not self.refusal and time.time() - self._tried_at > self._file.lease_seconds:
-            self._try_to_renew()
-
     def take_events(self) -> list[RunEvent]:
         """Return the events that the run has yet to announce, each only once."""
-        events = self._events.copy()  # The booking thread may be adding to them.
-        fresh = {key: event for key, event in events.items() if key not in self._announced}
-        self._announced.update(fresh)
-        return list(fresh.values())
+        with self._lock:
+            fresh = [event for key, event in self._events.items() if key not in self._announced]
+            self._announced.update(self._events)
+            return fresh
 
     def readings(self) -> list[dict[str, Scalar]]:
         """Return how full each of the run's accounts was when the store last answered."""
         return [account_attributes(balance, self._id) for balance in self._balances]
 
-    def close(self, hurried: bool, summarise: bool = True) -> str:
-        """Book the total and release the rest. Return why that failed, or ""."""
-        self._ended.set()
-        if self.refusal and not self._balances:  # The store never answered.
-            return ""
-        spend, summary = self._figures()
+    # The start
 
-        def settle(db: sa.Connection) -> list[Balance]:
-            balances = self._balances
-            if not self.refusal:
-                held = self._held(db)
-                held.settle(self._granted, spend)
-                balances = held.claim_warnings()
-            if summary and summarise:
-                save_summary(db, summary, RELEASED)
-            return balances
-
+    def reserve(self, run_id: str, cap_usd: float, is_gated: bool) -> None:
+        """Ask the store to admit the run. Set `refusal` if it may not start, or `is_waiting`."""
+        self._want(run_id, cap_usd, is_gated)
+        if (ci.job_url() or os.getenv("CI")) and self._database.is_a_new_file:
+            log.warning(NEW_STORE_IN_CI)
+        if not self._scopes:
+            return
+        self._step = Step.ADMIT
         try:
-            if self._outer and not hurried:
-                self._end_outer_lease()
-            if hurried:
-                balances = self._database.transact(
-                    settle, connect_seconds=_HURRIED_SECONDS, busy_seconds=_HURRIED_SECONDS
-                )
+            self._ask(_ANSWER_SECONDS)
+        except BaseException:
+            self.withdraw()
+            raise
+        with self._lock:
+            if self._step is Step.ADMIT and not self.is_waiting:
+                self._go_without_the_store()
+
+    def take_over(
+        self, run_id: str, cap_usd: float, is_gated: bool, outer: str, held_usd: float
+    ) -> None:
+        """Reserve for a run that is going already. Its first renewal gets what is left.
+
+        The outer run keeps `held_usd` for this run's requests in flight, which this one now books.
+        """
+        self._want(run_id, cap_usd, is_gated)
+        self.took_over = self._is_handing_over = True
+        self.budget_name = self.accounts[0].budget.name if self.accounts else ""
+
+        def end_the_outer_lease() -> None:
+            with suppress(StoreError):  # It then lapses by itself.
+                end_lease(self._database, read_booking(outer), _HANDOVER_SECONDS, nanos(held_usd))
+            self._is_handing_over = False
+
+        BackgroundCall(end_the_outer_lease, "fullsend-handover")
+
+    def start_booking(
+        self, summary: Callable[[], RunRecord], on_answer: Callable[[], object]
+    ) -> None:
+        """Have the worker book the run's spend and renew its lease, unless it was refused.
+
+        `summary` gives the run's metrics.json as it stands. The worker calls both functions.
+        """
+        with self._lock:
+            self._summary, self._on_answer = summary, on_answer
+            if self.refusal:
+                return
+            self._step = Step.ADMIT if self.is_waiting else Step.RENEW
+            self._is_urgent = self.is_waiting
+        if self.draws or in_asyncio():
+            worker_for(self._database).add(self)
+        else:  # The store hears before work starts, as only then is a killed run's money kept.
+            self._ask(_FIRST_BOOKING_SECONDS)
+
+    def wait_for_admission(self, has_to_end: Callable[[], bool]) -> None:
+        """Wait for up to `wait_seconds` while only other runs' reservations are in the way."""
+
+        def is_over(seconds: float) -> bool:
+            if self.is_waiting:
+                self._closed.wait(min(seconds, 0.02))
+            return not self.is_waiting or self._closed.is_set() or has_to_end()
+
+        log.warning(
+            f"waiting up to {self._file.wait_seconds:g} s for other runs, which have reserved "
+            f"what is left of shared budget {self._balances[0].account}"
+        )
+        wait(is_over, self._file.wait_seconds)
+        with self._lock:
+            if self.is_waiting and not self._closed.is_set():
+                self._refuse(refusal_text(self._balances[0]))
+
+    def withdraw(self) -> None:
+        """Undo `reserve` for a run that will not start. If this fails, the lease's end does it."""
+        with self._lock:
+            self._step, self._began_at = Step.WITHDRAW, time.time()
+        self._ask(0)
+
+    # The run's work
+
+    def follow(
+        self,
+        spent_usd: float,
+        unconfirmed_usd: float,
+        holds: Iterable[tuple[float, float]],
+        at: float,
+        *,
+        unknown_cost: bool,
+        stopped_by: str,
+    ) -> None:
+        """Take in the run's figures, as `Draws.follow` does."""
+        in_flight = [(admitted_at, nanos(usd)) for admitted_at, usd in holds]
+        with self._lock:
+            if in_flight or self._money.held:
+                self._active_at = time.monotonic()
+            self._money.enter_windows(time.time())
+            self._money.follow(nanos(spent_usd), nanos(unconfirmed_usd), in_flight, at)
+            self._unknown_cost, self._stopped_by = unknown_cost, stopped_by
+
+    def cover(self, usd: float, now: float) -> bool:
+        """Cover one more request with money that is drawn, or ask for that and return False."""
+        if not self._wanted:
+            return not self.is_waiting
+        most = nanos(usd)
+        # The limits allow for the rounding of floats, so a request does not wait for so little.
+        needed = max(0, most - 1000 - self._ceiling // NANO)
+        with self._lock:
+            self._money.enter_windows(now)
+            self._largest, self._active_at = max(self._largest, most), time.monotonic()
+            is_on_trust = bool(self._failure) and self._file.run_if_unreachable
+            is_drawn = self._money.is_known and needed <= self._money.spare
+            if (is_drawn or is_on_trust) and not (self._has_lapsed() or self.is_waiting):
+                self._money.hold(most)
+                return True
+            self._least_needed = min(self._least_needed or _UNLIMITED, max(1, needed))
+            self._all_needed += most
+            may_hurry = not (self.awaits_other_runs or self._failure)
+        if may_hurry:
+            self._ask(0)
+        return False
+
+    def refresh_if_stale(self) -> bool:
+        """Ask the store, and return True, if it may have more for the run than it last said."""
+        is_stale = time.time() - self._answered_at > _FRESH_SECONDS
+        if asks := is_stale and self._is_short() and not self._failure:
+            self._ask(0)
+        return asks
+
+    def confirm(self, is_used_up: bool) -> None:
+        """Wait for the store's word after a long pause, in a new window, or with nothing left."""
+        with self._lock:
+            self._money.enter_windows(now := time.time())
+            was_paused = now - self._tried_at > self._file.lease_seconds
+            is_in_doubt = not self._money.is_known or (is_used_up and self._is_short())
+            asks = self._step is Step.RENEW and (was_paused or (is_in_doubt and not self._failure))
+        if asks:
+            self._ask(_ANSWER_SECONDS)
+
+    def stop_drawing(self, waits: bool = False) -> None:
+        """Reserve the rest of the cap, as the run has spend that no gate sees first."""
+        with self._lock:
+            if not self.draws:
+                return
+            self.draws = False
+            self._wants_more_each_time = self._wanted == _UNLIMITED
+            self._available = self._least_needed = 0
+        self._ask(_FIRST_BOOKING_SECONDS if waits and not in_asyncio() else 0)
+
+    # The end
+
+    def settle(self, summarise: bool = True) -> None:
+        """Have the worker book the total and release the rest. `close` waits for that."""
+        with self._lock:
+            if self._closed.is_set():
+                return
+            self._closed.set()
+            self._began_at = time.time()
+            if not summarise:
+                self._summary = None
+            if self.refusal and not self._balances:  # The store never answered.
+                return
+            self._step = Step.WITHDRAW if self.refusal or self.is_waiting else Step.SETTLE
+        self._ask(0)
+
+    def close(self) -> str:
+        """Wait until the run's total is booked. Return why that failed, or ""."""
+        self.settle()
+        with self._lock:
+            if self._step is None or (self.refusal and not self._balances):
+                return ""
+            is_on_its_way = self._answering and not self._is_urgent
+            (self._answering if is_on_its_way else self._askers).append(done := threading.Event())
+            self._is_urgent = self._is_urgent or not is_on_its_way
+        wait(done.wait, _ANSWER_SECONDS)
+        return "" if self._step is not Step.SETTLE else str(self._last_error())
+
+    # The worker's side
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the worker has nothing more to do for it."""
+        return self._step is None
+
+    def errand(self) -> Errand | None:
+        """Return the claim that is due, if there is one."""
+        with self._lock:
+            now = time.time()
+            step = self._step
+            if step is None or self._is_handing_over:
+                return None
+            if step is Step.ADMIT:
+                self._money = Draws(self._scopes, now)
+            elif step is Step.RENEW:
+                self._money.enter_windows(now)
+            if not (self._is_urgent or self._is_due(step, now)):
+                return None
+            self._is_urgent = False
+            self._answering, self._askers = [threading.Event(), *self._askers], []
+            claim = self._claim(step)
+            self._booked = self._figures()
+        return Errand(claim, self._checked_summary())
+
+    def answered(self, errand: Errand, answer: Answer | StoreError, asked_at: float) -> None:
+        """Take in the store's answer, or its failure, and wake those who wait for it."""
+        with self._lock:
+            if isinstance(answer, StoreError):
+                self._fail(errand.claim, answer, asked_at)
             else:
-                balances = self._database.transact(settle)
-            self._note_balances(balances)
-        except StoreError as error:
-            return "" if self.refusal else str(error)
-        return ""
+                self._failure = None
+                self._renewed_at = asked_at
+                self._accept(errand.claim, answer)
+            self._tried_at, self._answered_at = asked_at, time.time()
+            askers, self._answering = self._answering, []
+            if self._step is None:
+                askers += self._askers
+        self._on_answer()
+        for asker in askers:
+            asker.set()
+
+    def _ask(self, seconds: float) -> None:
+        """Have the worker call the store now, and wait this long for the answer."""
+        answered = threading.Event()
+        with self._lock:
+            if self._step is None:
+                return
+            self._is_urgent = True
+            if seconds:
+                self._askers.append(answered)
+        worker_for(self._database).add(self)
+        if seconds:
+            wait(answered.wait, seconds)
+
+    def _is_due(self, step: Step, now: float) -> bool:
+        since = abs(now - self._tried_at)
+        if step is not Step.RENEW:  # It waits for its admission, or its last booking has failed.
+            pause = min(0.2 + (now - self._began_at) / 10, _LONGEST_PAUSE_SECONDS)
+            return since > min(pause, self._file.lease_seconds / 4)
+        if since < _BOOKING_INTERVAL_SECONDS:
+            return False
+        if self._failure or self._least_needed or self._figures() != self._booked:
+            return True
+        if self.draws:
+            is_needed = self._is_idle() and self._money.spare > 0
+        else:  # It gets a grant, or what other runs have released, without asking for it.
+            is_needed = self._is_short() and since > ORDER_SECONDS
+        return is_needed or since > self._file.lease_seconds / 4
+
+    def _claim(self, step: Step) -> Claim:
+        money = self._money
+        if self._wants_more_each_time:
+            self._wanted = money.used + self._default_share()
+        ahead, part_of_free = self._wanted - money.used, 1.0
+        if self.draws:
+            if self._is_idle():
+                self._largest = ahead = 0
+            like_lately = max(int(self._largest * _AHEAD_OF_LARGEST), self._all_needed)
+            ahead = max(0, min(ahead - self._least_needed, like_lately or _FIRST_DRAW))
+            part_of_free = _PART_OF_FREE if self._largest else _FIRST_PART_OF_FREE
+            # Runs that wait for each other would wait for ever, if each kept what it has.
+            keep = 0 if self._fell_short else min(ahead, int(self._available * part_of_free))
+            if step is Step.RENEW and (self._fell_short or not self._least_needed):
+                money.give_back(keep)
+        past = [
+            replace(share)
+            for share in money.past
+            if share.held or share != self._booked_past.get(share.account.id)
+        ]
+        claim = Claim(
+            step=step,
+            reservation_id=self._id,
+            run_id=self.run_id,
+            shares=[replace(share) for share in money.current],
+            past_shares=past,
+            lease_seconds=self._file.lease_seconds,
+            needed=self._least_needed if self.draws else 0,
+            ahead=ahead,
+            part_of_free=part_of_free,
+            draws=self.draws,
+            unknown_cost=self._unknown_cost,
+        )
+        self._least_needed = self._all_needed = 0
+        return claim
+
+    def _accept(self, claim: Claim, answer: Answer) -> None:
+        self.stop_request = self.stop_request or answer.stop_request
+        self._booked_past |= {share.account.id: share for share in claim.past_shares}
+        if claim.step is Step.ADMIT:
+            if self._step is Step.ADMIT:  # Otherwise the run has given up, and withdraws.
+                self._accept_admission(claim, answer)
+            return
+        if claim.step is not Step.WITHDRAW:
+            self._note_balances(answer.balances)
+        if claim.step is Step.RENEW and claim.shares:
+            self._accept_draw(claim, answer)
+        elif self._step is claim.step is not Step.RENEW:
+            self._step = None
+
+    def _accept_admission(self, claim: Claim, answer: Answer) -> None:
+        if not answer.shares:
+            self._balances = [*answer.refusing[:1]] or [least_left(answer.balances)]
+            tightest = self._balances[0]
+            self._advise(answer.refusing or [tightest])
+            self.is_waiting = tightest.only_reserved and bool(self._file.wait_seconds)
+            if answer.stop_request or not self.is_waiting:
+                self._refuse(refusal_text(tightest))
+            if tightest.frozen:  # That is the refusal, and no request to stop a live run.
+                self.stop_request = None
+            return
+        self.is_waiting = False
+        self._step = Step.RENEW if self._summary else None
+        self._booked = ()
+        tightest = self._accept_draw(claim, answer)
+        self._balances = [tightest]
+        held_to = dollars(self._ceiling / NANO)
+        if self._ceiling < self._wanted < _UNLIMITED:
+            log.warning(
+                f"this run is held to {held_to}, all that is left of shared budget "
+                f"{tightest.account}: {tightest}"
+            )
+        elif self._ceiling == self._wanted > 0 and not self._cap_usd:
+            self._warn_of_the_default_share()
+
+    def _accept_draw(self, claim: Claim, answer: Answer) -> Balance:
+        """Take in what the run has now, and return its tightest balance, without its own part."""
+        was_known, before = self._money.is_known, self._ceiling
+        self._money.accept(answer.shares)
+        self._available = answer.available
+        self._fell_short = claim.needed > answer.available
+        others = []
+        for share, balance in zip(claim.shares, answer.balances, strict=True):
+            own = max(0, answer.shares[share.account.id][0] - share.spent)
+            given_back = balance.returnable if claim.draws else own
+            others.append(replace(balance, reserved=balance.reserved - given_back, returnable=0))
+        tightest = least_left(others)
+        if (ceiling := self._money.ceiling()) is not None:
+            self._ceiling = min(ceiling, self._wanted)
+        self._advise([tightest])
+        has_lost_money = was_known and self._ceiling < before and self._reserved_at_once
+        if has_lost_money or (self.took_over and not was_known and self._ceiling < before):
+            self._events[f"{self._ceiling}"] = RunEvent(
+                "shared_budget_reduced",
+                f"this run's reservation had lapsed, so it is now held to "
+                f"{dollars(self._ceiling / NANO)} by shared budget {tightest.account}: {tightest}",
+                {"shared_budget": self.budget_name, "reserved_usd": self._ceiling / NANO},
+            )
+        return tightest
+
+    def _fail(self, claim: Claim, error: StoreError, asked_at: float) -> None:
+        self._failure = self._failure[0] if self._failure else asked_at, error
+        self._fell_short = False
+        if claim.step is Step.RENEW and self._step is Step.RENEW:
+            self._warnings.once(f"{error}; the run goes on", kind="store")
+        is_last = claim.step is self._step and claim.step in (Step.SETTLE, Step.WITHDRAW)
+        if is_last and asked_at - self._began_at > _LAST_BOOKING_SECONDS:
+            self._step = None
+
+    # The rest
 
     @property
     def _id(self) -> str:
@@ -468,186 +671,117 @@ class Reservation:
         A run that takes over may have settled an earlier reservation under its own id, so this one
         needs another key. The suffix only keeps the two apart, and nothing parses it.
         """
-        return f"{self._run_id}+" if self.took_over else self._run_id
+        return f"{self.run_id}+" if self.took_over else self.run_id
 
-    def _want(self, run_id: str, cap_usd: float) -> None:
-        """Decide how much to reserve: the run's cap, or else a default share."""
-        self._run_id = run_id
-        self._cap_usd = cap_usd
+    def _want(self, run_id: str, cap_usd: float, is_gated: bool) -> None:
+        """Decide the most that the run may take: its cap, a default share, or all that is left."""
+        self.run_id, self._cap_usd = run_id, cap_usd
+        self._database = self._database.in_this_process()  # A `Run` may be older than a fork.
+        self._began_at, self._active_at = time.time(), time.monotonic()
+        self._money = Draws(self._scopes, self._began_at)
+        self.draws = is_gated and not self._file.reserves_cap
+        self._reserved_at_once = not self.draws
+        if self.limits_dollars:
+            # This much also stands until the store has answered.
+            self._wanted = self._ceiling = (
+                max(1, nanos(cap_usd)) if cap_usd else self._default_share()
+            )
+            if self.draws and not (cap_usd or self._file.default_run_nanos):
+                self._wanted = _UNLIMITED
+
+    def _default_share(self) -> int:
+        """Return what a run with no cap reserves, if it must do so before it spends."""
         # A limit of 0 says nothing of how much a grant has added to it.
         smallest = min(filter(None, self._dollar_limits()), default=10 * NANO)
         a_tenth = (smallest + 9) // 10  # rounded up
-        default = self._file.default_run_nanos or a_tenth
-        wanted = max(1, nanos(cap_usd)) if cap_usd else default
-        self._granted = self._wanted = wanted if self.limits_dollars else 0
+        return self._file.default_run_nanos or a_tenth
 
     def _dollar_limits(self) -> list[int]:
         limits = (budget.for_scope(scope).max_nanos for budget, scope in self._scopes)
         return [limit for limit in limits if limit is not None]
 
-    def _current_accounts(self) -> list[Account]:
-        return [Account.of(budget, scope, time.time()) for budget, scope in self._scopes]
+    def _is_short(self) -> bool:
+        return self._ceiling < self._wanted or self._wants_more_each_time
 
-    def _booking(self) -> Booking:
-        return Booking(
-            reservation_id=self._id,
-            store=self._database.name,
-            budgets_file=str(self._file.path),
-            accounts=self._accounts,
-            took_over=self.took_over,
-            run_if_unreachable=self._file.run_if_unreachable,
-            default_run_nanos=self._file.default_run_nanos,
-            lease_seconds=self._file.lease_seconds,
+    def _is_idle(self) -> bool:
+        return not self._money.held and time.monotonic() - self._active_at > _IDLE_SECONDS
+
+    def _has_lapsed(self) -> bool:
+        """Return whether the lease is over, so others may have the money."""
+        asked_at = self._tried_at if self._file.run_if_unreachable else self._renewed_at
+        return time.time() - asked_at > self._file.lease_seconds
+
+    def _figures(self) -> tuple[object, ...]:
+        """Return all that is worth a booking when it changes."""
+        money = self._money
+        windows = [share.since for share in money.current]
+        return (
+            money.spent,
+            money.unconfirmed,
+            money.held,
+            windows,
+            self._unknown_cost,
+            self._stopped_by,
         )
 
-    def _ask_for_admission(self) -> Decision:
-        self._accounts = self._current_accounts()
-        self._renewed_at = time.time()
-        lease = self._file.lease_seconds
-        try:
-            return self._database.transact(lambda db: self._held(db).reserve(self._wanted, lease))
-        except UncertainCommit:
-            self._uncertain = True
-            raise
+    def _go_without_the_store(self) -> None:
+        error = self._last_error()
+        self._step = None
+        if self._file.run_if_unreachable:
+            self._warnings.once(f"{error}; running without a reservation", kind="store")
+            if self._wanted and not self._cap_usd:
+                self._warn_of_the_default_share()
+            return
+        self.refusal = f"not started, because {error}"
+        if isinstance(error, UncertainCommit) or not self._failure:  # It may have been admitted.
+            self.withdraw()
 
-    def _wait_for_other_runs(self, decision: Decision) -> Decision:
-        """Ask again, ever less often, while only other runs' reservations are in the way."""
-        started = asked = time.monotonic()
+    def _last_error(self) -> StoreError:
+        return self._failure[1] if self._failure else self._database.error()
 
-        def is_decided(seconds: float) -> bool:
-            nonlocal decision, asked
-            if self._wait_cancelled.wait(seconds):
-                return True
-            pause = min(0.2 + (asked - started) / 10, _LONGEST_PAUSE_SECONDS)
-            if time.monotonic() - asked > pause:
-                with suppress(StoreError):
-                    decision = self._ask_for_admission()
-                asked = time.monotonic()
-            return decision.admitted or not decision.tightest.only_reserved
+    def _refuse(self, why: str) -> None:
+        self.refusal, self.is_waiting, self._step = why, False, None
 
-        if self._file.wait_seconds and not is_decided(0):
-            log.warning(
-                f"waiting up to {self._file.wait_seconds:g} s for other runs, which have reserved "
-                f"what is left of shared budget {decision.tightest.account}"
-            )
-            wait(is_decided, self._file.wait_seconds)
-        return decision
+    def _advise(self, balances: Sequence[Balance]) -> None:
+        self.budget_name = balances[0].account.budget.name
+        self.advice = ""
+        if self._is_short() or balances[0].exhausted:
+            wanted = self._default_share() if self._wanted == _UNLIMITED else self._wanted
+            self.advice = budget_advice(balances, wanted, self._file.path)
 
-    def _accept(self, decision: Decision) -> None:
-        tightest = decision.tightest
-        self._granted = decision.nanos
-        self._balances = [tightest]
-        self._advise(tightest, *decision.also_refusing)
-        if not decision.admitted:
-            self.refusal = refusal_text(tightest)
-        elif self._granted < self._wanted:
-            log.warning(
-                f"this run is held to {dollars(self._granted / NANO)}, all that is left of shared "
-                f"budget {tightest.account}: {tightest}"
-            )
-
-    def _advise(self, tightest: Balance, *others: Balance) -> None:
-        self.budget_name = tightest.account.budget.name
-        if self._granted < self._wanted or tightest.exhausted:
-            self.advice = budget_advice([tightest, *others], self._wanted, self._file.path)
-
-    def _keep_booking(self) -> None:
-        lease = self._file.lease_seconds
-        self._try_to_renew()
-        while not self._ended.wait(min(_BOOKING_INTERVAL_SECONDS, lease / 8)):
-            # This goes by the wall clock, as the monotonic one stops while a machine sleeps.
-            due = abs(time.time() - self._renewed_at) > lease / 4
-            if due or self._has_changed():
-                self._try_to_renew()
-            elif time.monotonic() - self._asked_for_orders_at > _ORDER_SECONDS:
-                self._asked_for_orders_at = time.monotonic()
-                with suppress(StoreError):  # The next renewal will warn.
-                    self._database.read(self._ask_for_orders)
-
-    def _has_changed(self) -> bool:
-        """Return whether the spend, or who stopped the run, differs from what was last booked."""
-        run = self._metrics()
-        return (spend_of(run), run.stopped_by) != self._booked
-
-    def _ask_for_orders(self, db: sa.Connection) -> None:
-        self._asked_for_orders_at = time.monotonic()
-        self.stop_request = self.stop_request or stop_request_for_run(
-            db, self._run_id, self._accounts
+    def _warn_of_the_default_share(self) -> None:
+        log.warning(
+            f"with no max_cost_usd, this run is held to {dollars(self._ceiling / NANO)} of the "
+            f"shared budgets; see default_run_usd in {self._file.path}"
         )
-
-    def _try_to_renew(self) -> None:
-        started = time.time()
-        try:
-            if self._outer:
-                self._end_outer_lease()
-                started = time.time()
-            self._renew()
-            self._renewed_at = started
-            self._failure = None
-        except StoreError as error:
-            since = self._failure[0] if self._failure else started
-            self._failure = since, str(error)
-            if not self._ended.is_set():
-                self._warnings.once(f"{error}; the run goes on", kind="store")
-        # Set last, or a run that wakes from a pause could go on while the store is being asked.
-        self._tried_at = started
-        self._tried.set()
-
-    def _end_outer_lease(self) -> None:
-        """Get the reservation of the outer run, which has ended, out of this one's way."""
-        with self._handing_over:
-            if outer := self._outer:
-                # At most once, as the answer to a commit can be lost.
-                held, self._held_outside = self._held_outside, 0
-                end_lease(self._database, outer, _HANDOVER_SECONDS, held)
-                self._outer = None
-
-    def _renew(self) -> None:
-        spend, summary = self._figures()
-        lease = self._file.lease_seconds
-
-        def renew(db: sa.Connection) -> tuple[int, list[Balance]]:
-            held = self._held(db)
-            granted = held.renew(self._granted, spend, lease)
-            if summary:
-                save_summary(db, summary, milliseconds(time.time() + lease))
-            self._ask_for_orders(db)
-            return granted, held.claim_warnings()
-
-        granted, balances = self._database.transact(renew)
-        stopped_by = summary.stopped_by if summary else ""
-        self._booked = spend, stopped_by
-        if granted < self._granted:
-            self._granted = granted
-            tightest = least_left(balances)
-            self._advise(tightest)
-            self._events[f"{granted}"] = RunEvent(
-                "shared_budget_reduced",
-                f"this run's reservation had lapsed, so it is now held to "
-                f"{dollars(granted / NANO)} by shared budget {tightest.account}: {tightest}",
-                {"shared_budget": self.budget_name, "reserved_usd": granted / NANO},
-            )
-        if not self._ended.is_set():
-            self._note_balances(balances)
 
     def _note_balances(self, balances: list[Balance]) -> None:
         """Keep the store's latest balances, and queue the warnings that are this run's to give."""
         self._balances = balances
         for balance in balances:
-            if balance.warned_by == self._id and not self.refusal:
+            if balance.warned_by == self._id:
                 self._events[balance.account.id] = RunEvent(
                     "shared_budget_warning",
                     f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
                     account_attributes(balance, self._id),
                 )
 
-    def _figures(self) -> tuple[Spend, RunRecord | None]:
-        run = self._metrics()
+    def _booking(self) -> Booking:
+        return Booking(
+            reservation_id=self._id,
+            store=self._database.name,
+            budgets_file=str(self._file.path),
+            accounts=self.accounts,
+            took_over=self.took_over,
+            run_if_unreachable=self._file.run_if_unreachable,
+            default_run_nanos=self._file.default_run_nanos,
+            lease_seconds=self._file.lease_seconds,
+            reserves_cap=self._file.reserves_cap,
+        )
+
+    def _checked_summary(self) -> RunRecord | None:
         try:
-            return spend_of(run), checked(run)
+            return checked(self._booking().part_of(self._summary())) if self._summary else None
         except msgspec.ValidationError as error:  # The spend must be booked all the same.
             self._warnings.once(f"the store cannot keep this run's summary: {error}")
-            return spend_of(run), None
-
-    def _held(self, db: sa.Connection) -> RunAccounts:
-        return RunAccounts(db, self._id, self._accounts, time.time())
+            return None

@@ -1,6 +1,10 @@
-"""The store's tables, as the last of its migrations leaves them."""
+"""The store's tables, as the last of its migrations leaves them, and the helpers for its SQL."""
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -11,40 +15,14 @@ from fullsend_otel._stores.run_record import LabelRow, ModelRow, RunRow
 RELEASED = 0  # The run has ended, and nothing stays reserved for it.
 KEPT = 1  # The run has ended, and money that it may have spent stays reserved.
 LAPSED = 2  # The run stopped renewing its lease. It may be dead, or may yet come back.
+# Well below the number of parameters that a statement may have.
+_MAX_KEYS = 10_000
 
 
 def _table(name: str, *columns: str) -> sa.TableClause:
     return sa.table(f"fullsend_{name}", *map(sa.column, columns))
 
 
-accounts = _table(
-    "accounts",
-    "id",
-    "period",
-    "budget",
-    "scope",
-    "spent_nanos",
-    "runs",
-    "unknown_cost_runs",
-    "warned_by",
-    "carried_nanos",
-    "carries_over",
-)
-# What one run has of one account. Once it has ended or lapsed, the account keeps what is
-# unconfirmed, or with `keeps_all` the whole rest of what was granted.
-holds = _table(
-    "holds",
-    "run_id",
-    "account_id",
-    "granted_nanos",
-    "booked_nanos",
-    "unknown_cost",
-    "lease_until",
-    "unconfirmed_nanos",
-    "keeps_all",
-)
-# Runs that were admitted and have booked nothing yet. If the lease lapses, the run never started.
-unstarted = _table("unstarted", "run_id")
 grants = _table("grants", "id", "account_id", "nanos", "runs", "granted_at", "granted_by", "reason")
 # The `target` of a stop is a run's id, and that of a freeze is a budget's.
 orders = _table(
@@ -73,3 +51,50 @@ def insert(db: sa.Connection, table: sa.TableClause) -> postgresql.Insert | sqli
 def milliseconds(seconds: float) -> int:
     """Convert a Unix time to the whole milliseconds that the store keeps."""
     return int(seconds * 1000)
+
+
+@functools.cache
+def text(statement: str) -> sa.TextClause:
+    """Return a statement that is parsed only once. Its parameter `:keys` takes a list.
+
+    Every run sends the same few statements, and building one costs more than running it.
+    """
+    clause = sa.text(statement)
+    return (
+        clause.bindparams(sa.bindparam("keys", expanding=True)) if ":keys" in statement else clause
+    )
+
+
+def insert_text(table: str, columns: Sequence[str], replacing: str = "") -> str:
+    """Return the statement that adds a row, in the place of any with the same `replacing` key."""
+    values = ", ".join(f":{column}" for column in columns)
+    statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({values})"
+    changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
+    return (
+        f"{statement} ON CONFLICT ({replacing}) DO UPDATE SET {changes}" if replacing else statement
+    )
+
+
+def select_in(
+    db: sa.Connection, query: str, keys: Collection[str], **values: object
+) -> list[sa.Row[Any]]:
+    """Return the rows of a query that has `IN :keys`, for any number of keys."""
+    parts = _in_parts(keys)
+    return [row for part in parts for row in db.execute(text(query), {"keys": part, **values})]
+
+
+def execute_in(db: sa.Connection, statement: str, keys: Collection[str], **values: object) -> None:
+    """Run a statement that has `IN :keys`, for any number of keys."""
+    for part in _in_parts(keys):
+        db.execute(text(statement), {"keys": part, **values})
+
+
+def execute_many(db: sa.Connection, statement: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Run a statement once for each of the rows, if there are any."""
+    if rows:
+        db.execute(text(statement), rows)
+
+
+def _in_parts(keys: Collection[str]) -> list[list[str]]:
+    ordered = sorted(set(keys))
+    return [ordered[first : first + _MAX_KEYS] for first in range(0, len(ordered), _MAX_KEYS)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,31 +14,50 @@ import msgspec
 import sqlalchemy as sa
 
 from fullsend_otel._budgets import ledger, migrations, schema
-from fullsend_otel._budgets.database import Database
-from fullsend_otel._budgets.ledger import add_stop_request, lift_freeze
-from fullsend_otel._budgets.schema import RELEASED, run_summaries
+from fullsend_otel._budgets.database import database_at
+from fullsend_otel._budgets.orders import add_stop_request, lift_freeze
+from fullsend_otel._budgets.schema import (
+    RELEASED,
+    execute_in,
+    execute_many,
+    insert_text,
+    run_summaries,
+    select_in,
+)
 from fullsend_otel._config.budgets import BudgetsFile, load_budgets
 from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant
 from fullsend_otel._core.stop import StopRequest
-from fullsend_otel._stores.run_record import RUNNING, RunRecord, rows_of
+from fullsend_otel._stores.run_record import RUNNING, LabelRow, ModelRow, RunRecord, RunRow, rows_of
 
 # --------------------------------------------------------------------------------------------------
 # Keeps each run's summary in the store, so that any machine can report on the whole fleet.
 
 
-def save_summary(db: sa.Connection, run: RunRecord, lease_until: int) -> None:
-    """Insert or replace the run's summary, unless the store has its final one."""
-    row, models, labels = rows_of(run)
-    values = _storable(row) | {"lease_until": lease_until}
-    upsert = schema.insert(db, run_summaries).values(values)
-    upsert = upsert.on_conflict_do_update(
-        index_elements=["run_id"], set_=values, where=run_summaries.c.lease_until != RELEASED
-    )
-    if db.execute(upsert.execution_options(preserve_rowcount=True)).rowcount:
-        for table, rows in ((schema.run_models, models), (schema.run_labels, labels)):
-            db.execute(table.delete().where(table.c.run_id == run.run_id))
-            if rows:
-                db.execute(table.insert(), list(map(_storable, rows)))
+_SAVE_RUN = insert_text("fullsend_run_summaries", ("lease_until", *RunRow._fields), "run_id")
+_ADD_MODEL = insert_text("fullsend_run_models", ModelRow._fields)
+_ADD_LABEL = insert_text("fullsend_run_labels", LabelRow._fields)
+_LEASES = "SELECT run_id, lease_until FROM fullsend_run_summaries WHERE run_id IN :keys"
+
+
+def save_summaries(db: sa.Connection, runs: Sequence[tuple[RunRecord, int]]) -> None:
+    """Insert or replace each run's summary, with its lease, unless the store has its final one."""
+    stored = select_in(db, _LEASES, [run.run_id for run, _ in runs])
+    leases = {row.run_id: row.lease_until for row in stored}
+    summaries, models, labels = [], [], []
+    # A run that takes over from an outer run may have two reservations at once.
+    for run, lease_until in {each[0].run_id: each for each in runs}.values():
+        if leases.get(run.run_id) == RELEASED:
+            continue
+        row, its_models, its_labels = rows_of(run)
+        summaries.append(_storable(row) | {"lease_until": lease_until})
+        models += [_storable(each) for each in its_models]
+        labels += [_storable(each) for each in its_labels]
+    replaced = [run_id for run_id, lease_until in leases.items() if lease_until != RELEASED]
+    execute_many(db, _SAVE_RUN, summaries)
+    execute_in(db, "DELETE FROM fullsend_run_models WHERE run_id IN :keys", replaced)
+    execute_in(db, "DELETE FROM fullsend_run_labels WHERE run_id IN :keys", replaced)
+    execute_many(db, _ADD_MODEL, models)
+    execute_many(db, _ADD_LABEL, labels)
 
 
 def live_summaries(db: sa.Connection, now: float) -> list[RunRecord]:
@@ -69,12 +89,12 @@ class SharedBudgets:
 
     def __init__(self, path: Path) -> None:
         self.file: BudgetsFile = load_budgets(path)
-        self.database = Database(self.file.store, self.file.store_origin, self.file.store_base)
+        self.database = database_at(self.file.store, self.file.store_origin, self.file.store_base)
 
     def balances(self, at: float) -> list[Balance]:
         """Return the balance of every account in the windows that hold the time `at`."""
         now = time.time()
-        return self.database.transact(
+        return self._migrated(
             lambda db: [
                 balance
                 for budget in self.file.budgets
@@ -85,7 +105,7 @@ class SharedBudgets:
     def grant(self, account: Account, grant: Grant) -> Balance:
         """Raise one account's limits, and return its new balance."""
         grant_id = uuid.uuid4().hex
-        return self.database.transact(lambda db: ledger.add_grant(db, grant_id, account, grant))
+        return self._migrated(lambda db: ledger.add_grant(db, grant_id, account, grant))
 
     def live_runs(self) -> list[RunRecord]:
         """Return the latest summary of each run that is still going, on any machine."""
@@ -104,15 +124,17 @@ class SharedBudgets:
         return self._migrated(lambda db: lift_freeze(db, budget.id, scope, stop_request))
 
     def _migrated(self, work: Callable[[sa.Connection], T]) -> T:
-        def migrate_first(db: sa.Connection) -> T:
-            migrations.migrate(db)
-            return work(db)
+        self._migrate()
+        return self.database.transact(work)
 
-        return self.database.transact(migrate_first)
+    def _migrate(self) -> None:
+        """Bring the store up to date, however long that takes."""
+        if not self.database.transact(migrations.is_up_to_date):
+            self.database.transact(migrations.migrate, busy_seconds=math.inf)
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
         """Open an unchanging view of the store for long queries, or raise `StoreError`."""
-        self.database.transact(migrations.migrate)
+        self._migrate()
         with self.database.snapshot() as db:
             yield db

@@ -6,8 +6,11 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from fullsend_otel._config import document
 from fullsend_otel._config.document import Field
@@ -16,12 +19,11 @@ from fullsend_otel._core.shared_budget import MAX_USD, WINDOWS, Budget, Override
 from fullsend_otel._log import log
 
 _KEYS = (
-    *("store", "budgets", "if_unreachable", "if_cost_unknown"),
+    *("store", "budgets", "timezone", "reserve", "if_unreachable", "if_cost_unknown"),
     *("default_run_usd", "lease_seconds", "wait_seconds"),
 )
 _LIMIT_KEYS = ("max_cost_usd", "max_runs", "warn_at")
 _BUDGET_KEYS = ("name", "per", "window", "optional", "overrides", *_LIMIT_KEYS)
-_TRUE, _FALSE = ("true", "True", "TRUE"), ("false", "False", "FALSE")
 _DEFAULT_LEASE_SECONDS = 120
 _DAY_SECONDS = 86400
 
@@ -43,6 +45,9 @@ class BudgetsFile:
     default_run_nanos: int
     lease_seconds: float
     wait_seconds: float
+    # Every run reserves its whole cap before it starts, even one that could draw as it goes.
+    reserves_cap: bool = False
+    timezone: tzinfo = UTC
 
     def scopes(
         self, name: str, work_item: str, labels: Mapping[str, str]
@@ -68,10 +73,18 @@ class BudgetsFile:
 
 def load_budgets(path: Path) -> BudgetsFile:
     """Read and check a shared budgets file. Raises `ConfigError` if it is not valid."""
-    fields = document.load(path)
+    store = os.environ.get("FULLSEND_OTEL_STORE", "")
+    return _parse(document.read_bytes(path), path, path.absolute(), store)
+
+
+# A service reads the same file for each of its runs.
+@lru_cache(maxsize=16)
+def _parse(content: bytes, path: Path, absolute: Path, store_variable: str) -> BudgetsFile:
+    fields = document.parse(content, str(path))
     _check_keys(fields, _KEYS)
-    if_cost_unknown = fields["if_cost_unknown"].choice("release", "keep")
-    budgets = [_budget(entry, if_cost_unknown) for entry in fields["budgets"].items()]
+    if_cost_unknown = _word(fields["if_cost_unknown"], "release", "keep")
+    timezone = _timezone(fields["timezone"])
+    budgets = [_budget(entry, if_cost_unknown, timezone) for entry in fields["budgets"].items()]
     if not budgets:
         fields["budgets"].fail("must list at least one budget")
     if len({budget.name for budget in budgets}) < len(budgets):
@@ -79,22 +92,42 @@ def load_budgets(path: Path) -> BudgetsFile:
     default, lease, wait = (fields[k] for k in ("default_run_usd", "lease_seconds", "wait_seconds"))
     if default and not _money(default):
         default.fail("must be above 0")
-    if lease and not 1 <= lease.amount() <= _DAY_SECONDS:
+    if lease and not 1 <= lease.amount_quoted_or_not() <= _DAY_SECONDS:
         lease.fail(f"must be from 1 to {_DAY_SECONDS}")
-    if wait and wait.amount() > _DAY_SECONDS:
+    if wait and wait.amount_quoted_or_not() > _DAY_SECONDS:
         wait.fail(f"must be at most {_DAY_SECONDS}")
-    store, store_origin, store_base = _store(fields, path)
+    store, store_origin, store_base = _store(fields, path, store_variable)
     return BudgetsFile(
-        path=path.absolute(),
+        path=absolute,
         budgets=budgets,
         store=store,
         store_origin=store_origin,
         store_base=store_base,
-        run_if_unreachable=fields["if_unreachable"].choice("refuse", "run") == "run",
+        run_if_unreachable=_word(fields["if_unreachable"], "refuse", "run") == "run",
         default_run_nanos=_money(default) if default else 0,
-        lease_seconds=lease.amount() if lease else _DEFAULT_LEASE_SECONDS,
-        wait_seconds=wait.amount() if wait else 0,
+        lease_seconds=lease.amount_quoted_or_not() if lease else _DEFAULT_LEASE_SECONDS,
+        wait_seconds=wait.amount_quoted_or_not() if wait else 0,
+        reserves_cap=_word(fields["reserve"], "cap") == "cap",
+        timezone=budgets[0].zone,
     )
+
+
+def _word(field: Field, *choices: str) -> str:
+    """Return which of the `choices` the field is, in upper or lower case, or "" if it is absent."""
+    word = field.text().strip().lower()
+    return word if word in choices else field.choice(*choices)
+
+
+def _timezone(field: Field) -> str:
+    """Return the IANA name that the field gives, or "" for UTC."""
+    name = field.text()
+    if name in ("", "UTC"):
+        return ""
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        field.fail(f"must be an IANA name such as Europe/Berlin, not {name[:40]!r}")
+    return name
 
 
 def _check_keys(entry: Field, known: Collection[str]) -> None:
@@ -110,12 +143,12 @@ def _check_keys(entry: Field, known: Collection[str]) -> None:
             log.warning(f"{value.source}: {value.name} is empty, so it is read as absent")
 
 
-def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
+def _store(fields: Field, path: Path, from_environment: str) -> tuple[str, str, Path]:
     """Return the store's URL, the name of the setting that gave it, and a relative path's base."""
     store = fields["store"].text()
     origin = f"{path}: store"
     base = path.absolute().parent
-    if from_environment := os.environ.get("FULLSEND_OTEL_STORE"):
+    if from_environment:
         store = from_environment
         origin = "FULLSEND_OTEL_STORE"
         base = Path()
@@ -131,7 +164,7 @@ def _store(fields: Field, path: Path) -> tuple[str, str, Path]:
     return store, origin, base
 
 
-def _budget(entry: Field, if_cost_unknown: str) -> Budget:
+def _budget(entry: Field, if_cost_unknown: str, timezone: str) -> Budget:
     _check_keys(entry, _BUDGET_KEYS)
     if not entry["name"].text():
         entry["name"].fail("is missing")
@@ -143,7 +176,7 @@ def _budget(entry: Field, if_cost_unknown: str) -> Budget:
         entry["per"].fail("has an empty name")
     if "work-item" in per:
         entry["per"].fail("has work-item; did you mean work_item?")
-    optional = entry["optional"].choice(*_TRUE, *_FALSE) in _TRUE
+    optional = _word(entry["optional"], "true", "false") == "true"
     if entry["overrides"].items() and not per:
         entry["overrides"].fail("needs per, which names the keys that an override gives values for")
     overrides = tuple(_override(each, per) for each in entry["overrides"].items())
@@ -152,10 +185,11 @@ def _budget(entry: Field, if_cost_unknown: str) -> Budget:
     return Budget(
         name=entry["name"].text(),
         per=per,
-        window=entry["window"].choice(*WINDOWS),
+        window=_word(entry["window"], *WINDOWS),
         optional=optional,
         if_cost_unknown=if_cost_unknown,
         overrides=overrides,
+        timezone=timezone,
         **limits,
     )
 
@@ -180,21 +214,21 @@ def _limits(entry: Field) -> dict[str, Any]:
         if limit := entry[key]:
             limits[name] = None if limit.text().lower() == "unlimited" else read(limit)
     if share := entry["warn_at"]:
-        if not 0 < share.amount() <= 1:
+        if not 0 < share.amount_quoted_or_not() <= 1:
             share.fail("is a share of the budget, above 0 and at most 1")
-        limits["warn_at"] = share.amount()
+        limits["warn_at"] = share.amount_quoted_or_not()
     return limits
 
 
 def _count(field: Field) -> int:
-    if not field.amount().is_integer():
+    if not field.amount_quoted_or_not().is_integer():
         field.fail("must be a whole number")
-    return int(min(field.amount(), 2**53))
+    return int(min(field.amount_quoted_or_not(), 2**53))
 
 
 def _money(field: Field) -> int:
     """Return a field's dollars as nanodollars."""
-    usd = field.amount()
+    usd = field.amount_quoted_or_not()
     if usd and not 1e-6 <= usd <= MAX_USD:
         field.fail(f"must be from 0.000001 to {MAX_USD}")
     return nanos(usd)

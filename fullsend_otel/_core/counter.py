@@ -69,6 +69,10 @@ class Hold:
 
     def __init__(self, most: Usage = NO_USAGE) -> None:
         self.most = most
+        # When a shared budget covered it, which decides the window that it counts in.
+        self.admitted_at = 0.0
+        # It has not been given, only as the budget store has yet to answer.
+        self.waits_for_store = False
         # The part that stays unconfirmed, if it has ended without its final usage.
         self.unconfirmed = NO_USAGE
         # Called when another request waits for it. It must not block.

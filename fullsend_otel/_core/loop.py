@@ -261,12 +261,20 @@ class Loop:
 
     # Limits and events
 
-    def hold_to(self, usd: float | None, budget: str, words: Stop) -> None:
-        """Change what the shared budgets allow the run in all, and the words for using that up."""
-        self._counter.limits = replace(self.start.limits, shared_budget=usd)
-        self.start = replace(self.start, limits=self._counter.limits)
+    def hold_to(self, usd: float | None, budget: str, words: Stop) -> bool:
+        """Set what the shared budgets allow the run in all, and the words for using that up.
+
+        Return whether the amount has changed.
+        """
+        has_changed = usd != self.start.limits.shared_budget
+        if has_changed:
+            self._counter.limits = replace(self.start.limits, shared_budget=usd)
+            self.start = replace(self.start, limits=self._counter.limits)
+        else:
+            words = replace(words, detail=words.detail or self._shared_budget_words.detail)
         self.state.shared_budget = budget
         self._shared_budget_words = words
+        return has_changed
 
     def warn_if_near_cap(self, now_ns: int, stopping_at: str = "") -> None:
         """Give the budget warning, once, when the spend passes `warn_at`.

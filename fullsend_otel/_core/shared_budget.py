@@ -7,8 +7,10 @@ import json
 import math
 import shlex
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import cached_property, lru_cache
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -37,7 +39,7 @@ class Override(Struct, frozen=True):
     limits: dict[str, Any]
 
 
-class Budget(Struct, frozen=True):
+class Budget(Struct, frozen=True, dict=True):
     """One entry of the budgets file: limits on dollars and runs in each window of time.
 
     It has an account for each set of values of its `per` keys. A limit of None is unlimited, and an
@@ -54,8 +56,15 @@ class Budget(Struct, frozen=True):
     # "release", "keep", or empty for the default.
     if_cost_unknown: str = ""
     overrides: tuple[Override, ...] = ()
+    # The IANA name of the time zone in which its windows begin, or empty for UTC.
+    timezone: str = ""
 
     @property
+    def zone(self) -> tzinfo:
+        """The time zone in which its windows begin."""
+        return _zone(self.timezone)
+
+    @cached_property
     def id(self) -> str:
         """The budget's key in the store, which depends on its name alone."""
         return digest(self.name)
@@ -70,31 +79,59 @@ class Budget(Struct, frozen=True):
         return replace(self, overrides=(), **chosen.limits)
 
     def bounds(self, now: float) -> tuple[datetime, datetime] | None:
-        """Return the start and end, in UTC, of the window that has `now`, or None for all time."""
-        if not self.window:
-            return None
-        hour = datetime.fromtimestamp(now, UTC).replace(minute=0, second=0, microsecond=0)
-        day = hour.replace(hour=0)
-        if self.window == "month":
-            return day.replace(day=1), (day.replace(day=1) + timedelta(days=32)).replace(day=1)
-        start, length = {
-            "hour": (hour, timedelta(hours=1)),
-            "day": (day, timedelta(days=1)),
-            "week": (day - timedelta(days=day.weekday()), timedelta(weeks=1)),
-        }[self.window]
-        return start, start + length
+        """Return the start and end of the window that has `now`, or None for all time."""
+        return _bounds(self.window, self.zone, now) if self.window else None
 
     def period(self, now: float) -> str:
         """Return the key of the window that has `now`.
 
-        The limits are no part of it, so they can be edited.
+        It goes by the window's date. The limits and the time zone are no part of it, so they can be
+        edited.
         """
         bounds = self.bounds(now)
-        start = bounds[0].isoformat() if bounds else None
-        return digest([self.name, sorted(self.per), self.window, start])
+        return _period(self.name, self.per, self.window, self._date(bounds[0]) if bounds else None)
+
+    def periods_around(self, now: float) -> list[str]:
+        """Return the keys of the windows before and after the one that has `now`."""
+        if not (bounds := self.bounds(now)):
+            return []
+        return [self.period(bounds[0].timestamp() - 1), self.period(bounds[1].timestamp())]
+
+    def is_running(self, period: str, timezone: str, now: float) -> bool:
+        """Return whether `period` is the window that has `now` in another time zone."""
+        return timezone != self.timezone and replace(self, timezone=timezone).period(now) == period
+
+    def _date(self, start: datetime) -> datetime:
+        if self.window == "hour":  # A local hour comes twice when the clocks go back.
+            return start.astimezone(UTC).replace(minute=0)
+        return datetime(start.year, start.month, start.day, tzinfo=UTC)
 
 
-class Account(Struct, frozen=True):
+def _zone(name: str) -> tzinfo:
+    return ZoneInfo(name) if name else UTC
+
+
+def _bounds(window: str, zone: tzinfo, now: float) -> tuple[datetime, datetime]:
+    local = datetime.fromtimestamp(now, zone)
+    if window == "hour":
+        start = math.floor(now) - local.minute * 60 - local.second
+        return datetime.fromtimestamp(start, zone), datetime.fromtimestamp(start + 3600, zone)
+    # Sums of these go by the local clock, so a day may have 23 or 25 hours.
+    day = datetime(local.year, local.month, local.day, tzinfo=zone)
+    if window == "month":
+        return day.replace(day=1), (day.replace(day=1) + timedelta(days=32)).replace(day=1)
+    if window == "week":
+        monday = day - timedelta(days=day.weekday())
+        return monday, monday + timedelta(weeks=1)
+    return day, day + timedelta(days=1)
+
+
+@lru_cache(maxsize=256)
+def _period(name: str, per: tuple[str, ...], window: str, date: datetime | None) -> str:
+    return digest([name, sorted(per), window, date.isoformat() if date else None])
+
+
+class Account(Struct, frozen=True, dict=True):
     """One budget, in one window, for one value of each of its `per` keys."""
 
     budget: Budget
@@ -114,10 +151,14 @@ class Account(Struct, frozen=True):
             resets_at=resets_at,
         )
 
-    @property
+    @cached_property
     def id(self) -> str:
         """The account's key in the store."""
         return digest([self.period, self.scope])
+
+    def ids_around(self, now: float) -> list[str]:
+        """Return this account's keys in the windows before and after the one that has `now`."""
+        return [digest([period, self.scope]) for period in self.budget.periods_around(now)]
 
     @property
     def bare_id(self) -> str:
@@ -164,6 +205,8 @@ class Balance(Struct):
     spent: int = 0
     # What runs that are still going have reserved and not yet spent.
     reserved: int = 0
+    # The part of that which runs that draw will give back, unless requests in flight spend it.
+    returnable: int = 0
     runs: int = 0
     unknown_cost_runs: int = 0
     # What stays reserved for runs that have ended, and the part of it that is unconfirmed.
@@ -189,10 +232,19 @@ class Balance(Struct):
         return None if limit is None else limit + sum(grant.runs for grant in self.grants)
 
     @property
-    def left(self) -> int | None:
-        """What is neither spent nor reserved, or None if there is no dollar limit."""
+    def free(self) -> int | None:
+        """What is neither spent nor reserved, if dollars are limited. It may be negative."""
         taken = self.spent + self.kept + self.reserved
-        return None if self.max_nanos is None else max(0, self.max_nanos - taken)
+        return None if self.max_nanos is None else self.max_nanos - taken
+
+    @property
+    def left(self) -> int | None:
+        """What is `free`, but not below zero."""
+        return None if self.free is None else max(0, self.free)
+
+    def after_returns(self) -> Balance:
+        """Return the balance as it would be if the runs that draw gave back all that they may."""
+        return replace(self, reserved=self.reserved - self.returnable, returnable=0)
 
     @property
     def used_share(self) -> float:
@@ -244,20 +296,14 @@ class Balance(Struct):
             text += f", with {dollars(self.kept / NANO)} kept for runs of unknown cost"
         if self.max_runs is not None:
             text += f", {self.runs} of {plural(self.max_runs, 'run')}"
-        reset = f"resets at {resets_at:%Y-%m-%d %H:%M} UTC" if resets_at else "never resets"
+        zone = self.account.budget.zone
+        reset = f"resets at {local_time(resets_at, zone)}" if resets_at else "never resets"
         return f"{text}; it {reset}"
 
 
-class Decision(Struct, frozen=True):
-    """Whether the shared budgets admit a run, and how much it may spend."""
-
-    admitted: bool
-    # What the run may spend, or zero if no budget limits dollars.
-    nanos: int
-    # The account that refused the run, or else the one with the least left.
-    tightest: Balance
-    # The other accounts that refused it too.
-    also_refusing: Sequence[Balance] = ()
+def local_time(moment: datetime, zone: tzinfo) -> str:
+    """Return a time to the minute, as it is in a time zone, with that zone's short name."""
+    return f"{moment.astimezone(zone):%Y-%m-%d %H:%M %Z}"
 
 
 def least_left(balances: Sequence[Balance]) -> Balance:
@@ -265,14 +311,13 @@ def least_left(balances: Sequence[Balance]) -> Balance:
     return min(balances, key=lambda balance: (balance.left is None, balance.left))
 
 
-def decide(balances: Sequence[Balance], wanted: int) -> Decision:
-    """Admit a run with as much of `wanted` as every account has left, unless one is exhausted."""
-    if refusing := [balance for balance in balances if balance.exhausted]:
-        # An account that is really spent comes first, since waiting would not help it.
-        refusing.sort(key=lambda balance: (not balance.frozen, balance.only_reserved))
-        return Decision(admitted=False, nanos=0, tightest=refusing[0], also_refusing=refusing[1:])
-    tightest = least_left(balances)
-    return Decision(admitted=True, nanos=min(wanted, tightest.left or 0), tightest=tightest)
+def refusing(balances: Sequence[Balance], draws: bool) -> list[Balance]:
+    """Return the accounts that admit no run. One that `draws` can wait for others' returns."""
+    if draws:
+        balances = [balance.after_returns() for balance in balances]
+    exhausted = [balance for balance in balances if balance.exhausted]
+    # An account that is really spent comes first, since waiting would not help it.
+    return sorted(exhausted, key=lambda balance: (not balance.frozen, balance.only_reserved))
 
 
 def digest(value: object) -> str:

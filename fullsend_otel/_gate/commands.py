@@ -29,6 +29,8 @@ class Wait(NamedTuple):
     seconds: float
     # Takes the function that wakes the waiter, and returns one that cancels the call.
     on_change: Callable[[Callable[[], object]], Callable[[], object]]
+    # Only the budget store's answer is awaited, which comes whatever this thread does.
+    for_store: bool = False
 
 
 class Send(NamedTuple):

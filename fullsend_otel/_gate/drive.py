@@ -120,7 +120,10 @@ class Driver:
         woken = threading.Event()
         cancel = command.on_change(woken.set)
         try:
-            return self._transport.wait(woken, command.seconds)
+            if command.for_store:
+                woken.wait(command.seconds)
+            is_answered = command.for_store and woken.is_set()
+            return self._transport.wait(woken, command.seconds) or is_answered
         finally:
             cancel()
 

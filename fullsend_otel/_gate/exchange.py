@@ -445,7 +445,7 @@ class Exchange:
             if not can_wait or seconds <= 0:
                 limit = self._limiter.remaining().dollar_limit or "max_tokens"
                 return self._refuse(refusal(limit, _HELD_BY_OTHERS))
-            can_wait = yield Wait(seconds, self._limiter.on_change)
+            can_wait = yield Wait(seconds, self._limiter.on_change, self._limiter.waits_for_store)
         return Answer(self.api.refusal_status, _ENDED)
 
     def _relay(self, head: Head) -> _Steps[Relay]:

@@ -24,6 +24,8 @@ class Limiter(Protocol):
     # The run wants a last answer before a limit stops it, and wants a loop of tool calls stopped.
     wraps_up: bool
     stops_loops: bool
+    # The last `hold` found nothing in its way but that the budget store has yet to answer.
+    waits_for_store: bool = False
 
     def price(self, model: str, billing: Billing) -> Price | None:
         """Look up a model's price, the user's own first."""

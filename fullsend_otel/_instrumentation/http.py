@@ -12,11 +12,10 @@ from wrapt import PartialCallableObjectProxy, register_post_import_hook, wrap_fu
 
 from fullsend_otel._instrumentation import unread, workers
 from fullsend_otel._log import log
+from fullsend_otel._run.options import http_hooks
 
 _POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
 _lock = threading.Lock()
-# The calls of `instrument_http()` that have not been undone.
-http_hooks: set[object] = set()
 _registered: dict[str, Callable[[ModuleType], None]] = {}
 
 

@@ -285,8 +285,8 @@ def inherited_info() -> ParentInfo | None:
 
 def _store_name() -> str:
     if url := os.environ.get("FULLSEND_OTEL_STORE"):
-        from fullsend_otel._budgets.database import Database
+        from fullsend_otel._budgets.database import database_at
 
         with suppress(ConfigError):
-            return Database(url).name
+            return database_at(url).name
     return ""

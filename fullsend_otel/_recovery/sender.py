@@ -78,8 +78,8 @@ class Sender:
         """Book any spend that the shared budgets lack. Returns False if that fails."""
         if not (directory.path / BOOKING).exists():
             return True
+        from fullsend_otel._budgets.booking import book_later
         from fullsend_otel._budgets.database import StoreError
-        from fullsend_otel._budgets.reservation import book_later
 
         try:
             book_later(directory, self._unreachable_stores)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from fullsend_otel._core.counter import Allowance, CostEstimate, Hold
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._log import log
@@ -13,51 +17,132 @@ from fullsend_otel._stores.run_record import record_of
 if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import Reservation
 
+# Less than this is rounding.
+_LEAST_USD = 1e-7
+
 
 class Bookkeeper:
-    """Gives a run's figures to its reservation, whose thread takes them to the store."""
+    """Stands between a run and its reservation. The run calls it with its lock held."""
 
     def __init__(
         self, reservation: Reservation, recorder: Recorder, acknowledged_usd: float = 0.0
     ) -> None:
         """Book on `reservation`, beyond the `acknowledged_usd` that an outer run has booked."""
         self.reservation = reservation
+        # A gate sees the run's requests, and there has been no sign of spend that it does not.
+        self.saw_all_spend = False
         self._recorder = recorder
         self._acknowledged_usd = acknowledged_usd
+        # What the run has spent or may spend with the requests that it has admitted.
+        self._committed_usd = 0.0
+        # The hold whose request is being counted, if any.
+        self._settling: Hold | None = None
+        self._accounts_on_disk: object = None
 
     @property
     def allowed_usd(self) -> float | None:
         """What the run may spend in all, if the budgets limit dollars."""
-        granted = self.reservation.granted_usd
-        return None if granted is None else granted + self._acknowledged_usd
+        ceiling = self.reservation.ceiling_usd
+        return None if ceiling is None else ceiling + self._acknowledged_usd
 
-    @property
-    def refusal(self) -> Stop | None:
-        """The stop for any request, once the reservation has lapsed and cannot be renewed."""
-        if cause := self.reservation.lost:
+    def start(
+        self,
+        start: RunStart,
+        state: RunState,
+        holds: Collection[Hold],
+        on_answer: Callable[[], object],
+    ) -> None:
+        """Start booking. Another thread calls `on_answer` whenever the store has answered."""
+        self.follow(start, state, holds, is_gated=True)
+        self.reservation.start_booking(lambda: record_of(*self._latest), on_answer)
+
+    def follow(
+        self, start: RunStart, state: RunState, holds: Collection[Hold], is_gated: bool
+    ) -> None:
+        """Take in the run's figures. `state` must be a copy, as another thread reads it.
+
+        A change that `is_gated` is a request's admission or its usage.
+        """
+        self._latest = start, state
+        reservation = self.reservation
+        own = (state.after_outer_run() if reservation.took_over else None) or state
+        in_flight = [(hold.admitted_at, hold.most.spend_usd) for hold in holds]
+        reservation.follow(
+            max(0.0, own.usage.spend_usd),
+            max(0.0, own.unconfirmed_usd - sum(usd for _, usd in in_flight)),
+            in_flight,
+            self._settling.admitted_at if self._settling else time.time(),
+            unknown_cost=state.cost_source == "unknown",
+            stopped_by=state.stopped_by,
+        )
+        committed_usd = own.usage.spend_usd + own.unconfirmed_usd
+        if committed_usd > self._committed_usd + _LEAST_USD and not is_gated:
+            if reservation.draws and start.proxy:
+                log.warning(
+                    "this run has spend that its proxy did not see first, so runs like it can "
+                    "overdraw a shared budget; give it --no-proxy, and its cap is reserved first"
+                )
+            self.expect_ungated_spend()
+        self._committed_usd = committed_usd
+        self.leave_booking()
+
+    def expect_ungated_spend(self, waits: bool = False) -> None:
+        """Have the rest of the cap reserved, as a draw covers only the requests that are gated."""
+        self.saw_all_spend = False
+        self.reservation.stop_drawing(waits)
+
+    @contextmanager
+    def settling(self, hold: Hold | None) -> Iterator[None]:
+        """Book what is counted inside the block to the window that admitted this hold's request."""
+        self._settling = hold
+        try:
+            yield
+        finally:
+            self._settling = None
+
+    def admit(
+        self, estimate: CostEstimate, allowed: Allowance | Stop | None, hold: Hold
+    ) -> Allowance | Stop | None:
+        """Let the limits' answer stand, if it is up to date and money is drawn for it."""
+        reservation = self.reservation
+        hold.waits_for_store = False
+        if allowed is None:
+            return None
+        if cause := reservation.lost:
             detail = f"the next request was not sent: the run's reservation has lapsed, and {cause}"
             return refusal("shared_budget", detail)
-        return None
+        stop = allowed if isinstance(allowed, Stop) else allowed.if_cut
+        if stop and stop.reason == "shared_budget" and reservation.refresh_if_stale():
+            hold.waits_for_store = True
+            return None
+        if isinstance(allowed, Stop):
+            return allowed
+        now = time.time()
+        usd = estimate.usage(allowed.output).spend_usd
+        if not reservation.cover(usd, now):
+            hold.waits_for_store = not reservation.awaits_other_runs
+            return None
+        hold.admitted_at = now
+        return allowed
 
-    def start(self, start: RunStart, state: RunState) -> None:
-        """Start booking, and leave a file from which `send` can do so if the run is killed."""
-        if not self.reservation.refusal:
-            self._recorder.leave_booking(self.reservation.booking())
-        self.follow(start, state)
-        self.reservation.start_booking(lambda: record_of(*self._latest))
-
-    def follow(self, start: RunStart, state: RunState) -> None:
-        """Take in the run's figures. `state` must be a copy, as another thread reads it."""
-        self._latest = start, state
+    def leave_booking(self) -> None:
+        """Keep the file up to date from which `send` books the spend if the run is killed."""
+        reservation = self.reservation
+        if reservation.refusal or reservation.is_waiting or not self._recorder.path:
+            return
+        if self._accounts_on_disk != reservation.accounts:
+            self._accounts_on_disk = reservation.accounts
+            self._recorder.leave_booking(reservation.booking())
 
     def hand_over(self) -> None:
         """Settle now, as another reservation will book the rest of the run."""
-        if cause := self.reservation.close(hurried=False, summarise=False):
+        self.reservation.settle(summarise=False)
+        if cause := self.reservation.close():
             log.warning(f"this run's spend so far is not booked in full: {cause}")
 
-    def close(self, hurried: bool) -> None:
-        """Book the run's total, and release the rest of its reservation."""
-        if cause := self.reservation.close(hurried=hurried):
+    def close(self) -> None:
+        """Wait until the run's total is booked, and the rest of its reservation released."""
+        if cause := self.reservation.close():
             log.warning(f"this run's spend is not booked: {cause}; {self._recorder.remedy}")
         else:
             self._recorder.drop_booking()

@@ -43,6 +43,8 @@ def run_variables(
     argv: Sequence[str] = (),
 ) -> dict[str, str]:
     """Return the variables to lay over a child's environment. Those to hide are made empty."""
+    if not (run.start.proxy or run.info.proxied):  # The child's requests will pass no gate.
+        run.expect_ungated_spend(waits=True)
     env = {name: "" for name in (*_SHARED_BUDGETS, *_OF_AN_OUTER_RUN) if name in os.environ}
     span_id = iteration.state.span_id if iteration else run.start.span_id
     env["TRACEPARENT"] = run.tracing.traceparent(span_id)

@@ -93,6 +93,7 @@ def started(options: Options) -> Iterator[LiveRun]:
     """Start a run that is finished and closed when the block is left."""
     with closing(start_run(options, Admission(options))) as run:
         try:
+            run.wait_for_admission()
             yield run
         except BaseException as error:
             finish(run, error)

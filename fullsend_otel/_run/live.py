@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,15 @@ from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import Acknowledged, IterationState, RunStart, RunState
 from fullsend_otel._core.stop import STOPPED, Rank, Scope, Stop, StopRequest, refusal
-from fullsend_otel._core.usage import NO_USAGE, OUTPUT, UNCOUNTED, MissingUsage, Usage, UsageEvent
+from fullsend_otel._core.usage import (
+    NO_USAGE,
+    OUTPUT,
+    UNCOUNTED,
+    WIRE,
+    MissingUsage,
+    Usage,
+    UsageEvent,
+)
 from fullsend_otel._log import Warnings, log, log_announcement
 from fullsend_otel._nesting.child import ChildUpdate
 from fullsend_otel._nesting.ipc import ChildListener
@@ -197,6 +205,17 @@ class LiveRun(ForkAware):
         with self._lock:
             self._publish()
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether other runs' reservations keep it from being admitted to its shared budgets."""
+        return bool(self._bookkeeper and self._bookkeeper.reservation.is_waiting)
+
+    def wait_for_admission(self) -> None:
+        """Wait while it `is_waiting`. It has started, so `ps` lists it and `stop` ends the wait."""
+        if self._bookkeeper and self.is_waiting:
+            self._bookkeeper.reservation.wait_for_admission(lambda: self.must_end(Scope.RUN))
+        self.poll()
+
     def finish(self, *, limit: str = "", error: str = "") -> None:
         """End the run. `limit` or `error` is what threw the caller out of its loop, if anything."""
         try:
@@ -215,7 +234,9 @@ class LiveRun(ForkAware):
                 self._mark_ended()
                 if self._parent:
                     self._parent.leave()
-            if not self._bookkeeper:  # The last booking may still add an event to the root span.
+            if self._bookkeeper:
+                self._bookkeeper.reservation.settle()
+            else:  # The last booking may still add an event to the root span.
                 self._recorder.finish(self.start, self.state)
         finally:
             self.tracing.leave()
@@ -223,11 +244,11 @@ class LiveRun(ForkAware):
     def close(self) -> None:
         """Wait, briefly, for what is still on its way over the network."""
         timeout = self.options.export_timeout
-        if is_cancelled := self.state.stop_reason == "cancelled":  # SIGKILL is on its way.
+        if self.state.stop_reason == "cancelled":  # SIGKILL is on its way.
             timeout = min(timeout, SECONDS_ONCE_CANCELLED)
         try:
             if self._bookkeeper:
-                self._bookkeeper.close(hurried=is_cancelled)
+                self._bookkeeper.close()
                 self._poll_budgets(self._bookkeeper)
                 self._emit_budget_spans(self._bookkeeper.reservation.readings())
         finally:
@@ -312,6 +333,8 @@ class LiveRun(ForkAware):
                 self._charged(iteration, iteration.close_stream(), OUTPUT)
                 if limits.hard_cap and iteration.runtime and iteration.runtime.out_of_budget:
                     self.interrupt(iteration)
+            if self._bookkeeper and self._bookkeeper.saw_all_spend and iteration.shows_no_spend:
+                state.cost_source = "reported"
             if iteration.never_started:
                 state.cost_source = "reported"
             else:
@@ -386,6 +409,8 @@ class LiveRun(ForkAware):
         """Return the reader of the iteration's output, which is made on first use."""
         if iteration.stream is None:
             proxied = self.start.proxy
+            if not proxied:
+                self.expect_ungated_spend()
             watched = self.limits.watch_dollars and not proxied  # The proxy needs no output.
             start_ns = iteration.state.start_ns
             invocation = Invocation(argv, os.environ, start_ns, self._memory, watched, proxied)
@@ -427,6 +452,7 @@ class LiveRun(ForkAware):
         with self._lock:
             if not self.ended.is_set():
                 self.warnings.once(explain.lower_bound(cause))
+                self.expect_ungated_spend()
                 self.charge(iteration, [MissingUsage(cause)], UNCOUNTED)
 
     def _charged(self, iteration: LiveIteration, events: Sequence[UsageEvent], source: str) -> None:
@@ -463,16 +489,16 @@ class LiveRun(ForkAware):
                 return refusal("ended")
             self._poll()
             allowed = self._loop.stop_reaching(Scope.ALL_REQUESTS) or self._counter.allow(estimate)
-            if isinstance(allowed, Allowance) and self._bookkeeper:
-                allowed = self._ask_budgets(self._bookkeeper, allowed)
+            if self._bookkeeper:
+                allowed = self._bookkeeper.admit(estimate, allowed, hold)
             if isinstance(allowed, Allowance) and self._parent:  # Last, as it holds what it allows.
                 allowed = self._parent.allow(estimate, allowed)
                 self._follow_parent(self._parent)
             if isinstance(allowed, Allowance):
                 hold.most += estimate.usage(allowed.output)
                 self._counter.holds.add(hold)
-                self._publish()
-            elif allowed is None:
+                self._publish(is_gated=True)
+            elif allowed is None and not hold.waits_for_store:
                 for other in list(self._counter.holds):
                     other.hurry()
             return allowed
@@ -490,7 +516,7 @@ class LiveRun(ForkAware):
         A hold may be settled once more, which takes the place of what was unconfirmed.
         """
         counter = self._counter
-        with self._lock:
+        with self._lock, self._settling(hold):
             if self.ended.is_set():
                 return
             self.state.metered = True
@@ -510,7 +536,7 @@ class LiveRun(ForkAware):
                 )
                 counter.add_unconfirmed(hold.unconfirmed)
             if hold and (most or not events):
-                self._publish()
+                self._publish(is_gated=True)
 
     def give_ticket(self, hold: Hold, ticket: str, is_used: bool) -> None:
         """Name a hold's request, so that a proxy on its way does not count it again."""
@@ -552,7 +578,7 @@ class LiveRun(ForkAware):
 
     def take_child_update(self, update: ChildUpdate, iteration: LiveIteration | None) -> bool:
         """Count a change in an inner run, in one step. Return False if this run has ended."""
-        with self._lock:
+        with self._lock, self._settling(update.hold if update.hold.most.spend_usd else None):
             if self.ended.is_set():
                 return False
             iteration = iteration or self.current
@@ -581,11 +607,19 @@ class LiveRun(ForkAware):
     def confirm_reservation(self) -> None:
         """Make sure, before an iteration, that a pause has not cost the run its reservation."""
         if self._bookkeeper:
-            self._bookkeeper.reservation.renew_if_lapsed()
+            self._bookkeeper.reservation.confirm(self.remaining().reached == "shared_budget")
         if self._parent:
             with self._lock:
                 self._parent.before_begin()
                 self._follow_parent(self._parent)
+
+    def expect_ungated_spend(self, waits: bool = False) -> None:
+        """Reserve the rest of the cap, as the run may spend where no gate sees it first."""
+        if self._bookkeeper and not self.forked:
+            self._bookkeeper.expect_ungated_spend(waits)
+
+    def _settling(self, hold: Hold | None) -> AbstractContextManager[None]:
+        return self._bookkeeper.settling(hold) if self._bookkeeper else nullcontext()
 
     def _follow_parent(self, parent: ParentClient) -> None:
         """Act on what the last call of the parent has found out."""
@@ -622,43 +656,44 @@ class LiveRun(ForkAware):
         total, cap = parent.acknowledged, self.limits.max_cost_usd
         spent_usd = sum(usage.spend_usd for usage in total.models.values())
         left = max(cap - spent_usd, 1e-9) if cap else 0.0
-        reservation.take_over(self.start.run_id, left, parent.info.booking, total.held.spend_usd)
+        reservation.take_over(
+            self.start.run_id,
+            left,
+            self.options.is_gated,
+            parent.info.booking,
+            total.held.spend_usd,
+        )
         self._start_booking(reservation, spent_usd + total.unconfirmed.spend_usd)
 
     def _start_booking(self, reservation: Reservation, acknowledged_usd: float = 0.0) -> None:
         self._bookkeeper = bookkeeper = Bookkeeper(reservation, self._recorder, acknowledged_usd)
-        self._keep_to_grant(bookkeeper)
-        if reservation.refusal:
-            self.stop(Stop("shared_budget", reservation.refusal, reservation.advice, Rank.BARRED))
-        bookkeeper.start(self.start, self._loop.snapshot(time.time_ns()))
+        bookkeeper.saw_all_spend = self.start.proxy or (
+            self.options.is_gated and not self.options.proxy
+        )
+        self._keep_to_budgets(bookkeeper)
+        bookkeeper.start(self.start, self.so_far(), self._counter.holds, self.waiting.changed)
 
-    def _keep_to_grant(self, bookkeeper: Bookkeeper, detail: str = "") -> None:
+    def _keep_to_budgets(self, bookkeeper: Bookkeeper, detail: str = "") -> bool:
+        """Hold the run to the store's last answer, and return whether that has changed anything."""
         reservation = bookkeeper.reservation
         words = Stop("shared_budget", detail, reservation.advice)
-        self._loop.hold_to(bookkeeper.allowed_usd, reservation.budget_name, words)
-
-    def _ask_budgets(self, bookkeeper: Bookkeeper, allowed: Allowance) -> Allowance | Stop | None:
-        """Let an allowance stand only if the reservation that it came from still does."""
-        if stop := bookkeeper.refusal:
-            return stop
-        # In this order, so that a renewal which has just lowered the grant is not missed.
-        lapsed, limits = bookkeeper.reservation.lapsed, self.limits
-        self._poll_budgets(bookkeeper)
-        has_changed = limits is not self.limits or self.must_end(Scope.ALL_REQUESTS)
-        return None if lapsed or has_changed else allowed
+        has_changed = self._loop.hold_to(bookkeeper.allowed_usd, reservation.budget_name, words)
+        if reservation.refusal and not (self.barred or self.must_end(Scope.RUN)):
+            self.stop(Stop("shared_budget", reservation.refusal, reservation.advice, Rank.BARRED))
+        return has_changed
 
     def _poll_budgets(self, bookkeeper: Bookkeeper) -> None:
         if stop_request := bookkeeper.reservation.stop_request:
             self._request_stop(stop_request)
+        detail = ""
         for event in bookkeeper.reservation.take_events():
             self.announce(event)
-            if self.ended.is_set():
-                continue
             if event.name == "shared_budget_reduced":
-                self._keep_to_grant(bookkeeper, event.message)
-                self._publish()
-            else:  # The alert must not wait for the run's end.
+                detail = event.message
+            elif not self.ended.is_set():  # The alert must not wait for the run's end.
                 self._emit_budget_spans([event.details or {}])
+        if not self.ended.is_set() and self._keep_to_budgets(bookkeeper, detail):
+            self._publish()
 
     def _emit_budget_spans(self, readings: Sequence[spans.Attributes]) -> None:
         now_ns = self.state.end_ns or time.time_ns()
@@ -761,6 +796,7 @@ class LiveRun(ForkAware):
         events: Sequence[UsageEvent] = (),
         stop: Stop | None = None,
         just_ended: IterationState | None = None,
+        is_gated: bool = False,
     ) -> None:
         """Pass a change on to the journal, the budgets, the parent and the requests that wait."""
         if self._loop.events:
@@ -771,7 +807,8 @@ class LiveRun(ForkAware):
             held_usd = counter.held.spend_usd
             self._recorder.checkpoint(self.start, self.state, just_ended or current, held_usd)
         if self._bookkeeper:
-            self._bookkeeper.follow(self.start, self.so_far())
+            is_gated = is_gated or source in WIRE
+            self._bookkeeper.follow(self.start, self.so_far(), counter.holds, is_gated)
         if self._parent:
             snapshot = Snapshot(
                 start=self.start,

@@ -53,6 +53,13 @@ class LiveIteration:
         """The agent CLI whose output is being read, if it is known."""
         return self.stream.runtime if self.stream else None
 
+    @property
+    def shows_no_spend(self) -> bool:
+        """Whether no source has told of any usage, or of usage that it missed."""
+        tally = self.tally
+        has_signs = tally.missing_usage or tally.has_uncounted_traffic or tally.missed_by_proxy
+        return not (has_signs or tally.usage.tokens.total or tally.usage.spend_usd)
+
     def now_ns(self) -> int:
         """Return the wall time, in a way that does not jump when the clock is set."""
         return self.state.start_ns + time.monotonic_ns() - self._started

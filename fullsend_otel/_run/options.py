@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # A CI runner is gone before any `send`. A collector that refuses the connection is not waited for.
 DEFAULT_EXPORT_TIMEOUT = 10.0
+# The calls of `instrument_http()` that have not been undone.
+http_hooks: set[object] = set()
 
 
 @dataclass
@@ -67,6 +69,11 @@ class Options:
         if self.limits.max_cost_usd or self.limits.max_tokens:
             return True
         return bool(self.budgets and self.budgets.limits_dollars)
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the proxy or the HTTP hook will see the run's requests before they are sent."""
+        return bool(self.proxy or http_hooks)
 
     @property
     def has_hard_limit(self) -> bool:

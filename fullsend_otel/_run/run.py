@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextvars
 import os
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
@@ -25,6 +26,8 @@ from fullsend_otel._waiting import in_asyncio
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+T = TypeVar("T")
 
 
 class Run:
@@ -106,6 +109,11 @@ class Run:
     def __enter__(self) -> Self:
         self._require_unused()
         self._started = _Loops(start_run(self._options, Admission(self._options)))
+        try:
+            self._loops.run.wait_for_admission()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
         return self
 
     def __exit__(
@@ -124,23 +132,23 @@ class Run:
 
     async def __aenter__(self) -> Self:
         import asyncio
-        from concurrent.futures import ThreadPoolExecutor
 
-        if not in_asyncio():
+        if not (in_asyncio() and Admission.may_block(self._options)):
             return self.__enter__()
         self._require_unused()
-        # Runs that wait for a budget would fill the loop's own pool, which others need to end.
-        own_thread = ThreadPoolExecutor(1, "fullsend-admission")
-        admitting = own_thread.submit(contextvars.copy_context().run, Admission, self._options)
-        own_thread.shutdown(wait=False)
+        admitting = _in_a_thread(partial(Admission, self._options))
         try:
             admission = await asyncio.wrap_future(admitting)
         except asyncio.CancelledError:
-            if self._options.budgets:
-                self._options.budgets.stop_waiting()
             admitting.add_done_callback(_give_up)
             raise
-        self._started = _Loops(start_run(self._options, admission))
+        self._started = _Loops(run := start_run(self._options, admission))
+        try:
+            if run.is_waiting:
+                await asyncio.wrap_future(_in_a_thread(run.wait_for_admission))
+        except asyncio.CancelledError as error:
+            await self.__aexit__(type(error), error, error.__traceback__)
+            raise
         return self
 
     async def __aexit__(
@@ -169,6 +177,16 @@ class Run:
     def _require_unused(self) -> None:
         if self._started:
             raise RuntimeError("a Run is used once; make a new one")
+
+
+def _in_a_thread(work: Callable[[], T]) -> Future[T]:
+    """Do `work` in a new thread. Runs that wait would fill a pool, which others need to end."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    own_thread = ThreadPoolExecutor(1, "fullsend-admission")
+    future = own_thread.submit(contextvars.copy_context().run, work)
+    own_thread.shutdown(wait=False)
+    return future
 
 
 def _give_up(admitting: Future[Admission]) -> None:

@@ -49,6 +49,7 @@ class RunLimiter(Limiter):
         self._changes_seen = self._run.waiting.changes
         hold = Hold()
         allowed = self._run.hold(estimate, hold)
+        self.waits_for_store = hold.waits_for_store
         return Admitted(hold, allowed) if isinstance(allowed, Allowance) else allowed
 
     def on_change(self, wake: Callable[[], object]) -> Callable[[], object]:

@@ -73,7 +73,12 @@ class Admission:
 
             self.reservation = Reservation.inherited(nearest.booking)
         if self.reservation:
-            self.reservation.reserve(self.run_id, options.limits.max_cost_usd)
+            self.reservation.reserve(self.run_id, options.limits.max_cost_usd, options.is_gated)
+
+    @staticmethod
+    def may_block(options: Options) -> bool:
+        """Return whether making one may have to wait, for a store or for another process."""
+        return bool(options.budgets or tracing.current_run()[0] or inherited_info())
 
     def give_up(self) -> None:
         """Give the reserved money back, as the run will not start after all."""
@@ -127,6 +132,8 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
         parent = ParentClient(admission.parent, admission.parents, prints=prints)
     run = LiveRun(options, start, trace, warnings, own_info, parent=parent, proxy=proxy)
     run.enclosing = admission.enclosing
+    if reservation and options.proxy and not proxy:
+        reservation.stop_drawing()
     run.open(reservation)
     trace.enter_run(run)
     if proxy:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fullsend_otel import ConfigError, Run
-from fullsend_otel._budgets.database import Database
+from fullsend_otel._budgets.database import database_at
 from fullsend_otel._core.shared_budget import Account, Budget
 
 from support import (
@@ -111,7 +111,7 @@ def test_a_live_run_renews_its_lease_and_a_killed_one_loses_it(store):
 def test_spend_of_unknown_cost_is_shown_as_a_lower_bound(store):
     define("{name: all, max_cost_usd: 10}")
     spend(1, max_cost_usd=1)
-    cli("run", "true")
+    cli("run", "--no-proxy", "true")
     assert has(spent_usd=1, unknown_cost_runs=1)
     assert "at least $1.00" in cli("budgets").stdout
 
@@ -170,7 +170,9 @@ def test_windows_follow_the_utc_calendar(window, inside, reset):
     ("budget", "settings", "cause"),
     [
         ("{name: a, max_cost_usd: -1}", "", r"budgets\[0\].max_cost_usd"),
-        ("{name: a, max_cost_usd: '5'}", "", "quoted"),
+        ("{name: a, max_cost_usd: '5 dollars'}", "", "plain number"),
+        ("{name: a, max_runs: 1}", "timezone: Berlin", "IANA name"),
+        ("{name: a, max_runs: 1}", "reserve: all", "reserve must be one of cap"),
         ("{name: a, max_cost_usd: .nan}", "", "finite"),
         ("{name: a, max_cost_usd: , max_runs: 3}", "", "max_cost_usd is empty"),
         ("{name: a, max_cost: 5}", "", "did you mean max_cost_usd"),
@@ -248,7 +250,15 @@ def test_spend_that_could_not_be_booked_is_booked_by_send(store, request, collec
 
 def start_24(script):
     agent = ["sh", "-c", f"echo $PPID >> admitted; {script}", "sh", *costing(0.25)]
-    argv = [*forked_command(), "run", "-q", "--soft-cap", "--max-cost-usd", "0.25", *agent]
+    argv = [
+        *forked_command(),
+        "run",
+        "--no-proxy",
+        "--soft-cap",
+        "--max-cost-usd=0.25",
+        "-q",
+        *agent,
+    ]
     return [subprocess.Popen(argv, stdin=subprocess.DEVNULL) for _ in range(24)]
 
 
@@ -261,7 +271,7 @@ def test_of_24_runs_at_once_exactly_8_fit(store):
     define("{name: all, max_cost_usd: 2}")
     if store:  # The strictest default that a database can have.
         name, level = store.rpartition("/")[2], "default_transaction_isolation = serializable"
-        Database(store).transact(
+        database_at(store).transact(
             lambda db: db.exec_driver_sql(f"ALTER DATABASE {name} SET {level}")
         )
     processes = start_24('"$@"')

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from fullsend_otel import Run
-from fullsend_otel._budgets.database import Database, StoreError
-from fullsend_otel._budgets.ledger import RunAccounts
-from fullsend_otel._core.shared_budget import NANO, Account, Budget, Spend
+from fullsend_otel._budgets.database import Database, StoreError, database_at
+from fullsend_otel._budgets.ledger import Claim, Step, answer_claims
+from fullsend_otel._core.draws import Share
+from fullsend_otel._core.shared_budget import NANO, Account, Budget
 
 from support import cli, costing, events, metrics, wait_for
 from support.budgets import accounts, define, has, spend, started
@@ -22,54 +23,83 @@ from support.postgres import PASSWORD, pgbouncer
 SHORT_LEASE = "if_cost_unknown: release\nlease_seconds: 2\nstore: sqlite:///store"
 
 
+ACCOUNT = Account.of(Budget("all", max_nanos=5 * NANO, max_runs=2), {}, 0)
+
+
+def claim(run_id, step, cap=0, spent=0, drawn=None, held=0, **more):
+    """A claim, in dollars, on a budget of $5 and 2 runs."""
+    drawn = cap if drawn is None else drawn
+    share = Share(ACCOUNT, spent=spent * NANO, held=held * NANO, drawn=drawn * NANO)
+    more.setdefault("ahead", (cap - spent) * NANO)
+    return Claim(step, run_id, run_id, [share], lease_seconds=60, **more)
+
+
 @pytest.fixture
 def ledger(store):
-    """Calls a method of a run's `RunAccounts` at a given time, on a budget of $5 and 2 runs."""
-    held = [Account.of(Budget("all", max_nanos=5 * NANO, max_runs=2), {}, 0)]
+    """Answers claims at a given time, in one transaction. Gives the last one's answer."""
+    return lambda now, *claims: database_at(store).transact(
+        lambda db: answer_claims(db, claims, now)[-1]
+    )
 
-    def call(run_id, now, method, *arguments):
-        return Database(store).transact(
-            lambda db: getattr(RunAccounts(db, run_id, held, now), method)(*arguments)
-        )
 
-    return call
+def drawn(answer):
+    return answer.shares[ACCOUNT.id][0] / NANO
 
 
 def test_reserving_and_booking_are_safe_to_repeat(ledger):
     for _ in range(2):
-        assert ledger("r", 1, "reserve", 5 * NANO, 60).nanos == 5 * NANO
+        assert drawn(ledger(1, claim("r", Step.ADMIT, 5, drawn=0))) == 5
     for _ in range(2):
-        ledger("r", 2, "renew", 5 * NANO, Spend(4), 60)
+        ledger(2, claim("r", Step.RENEW, 5, spent=4))
     for _ in range(2):
-        ledger("r", 3, "settle", 5 * NANO, Spend(3))
-    ledger("r", 3, "renew", 5 * NANO, Spend(2), 60)
-    (balance,) = ledger("r", 4, "balances")
-    assert balance.spent == 3 and balance.reserved == 0 and balance.runs == 1
+        (balance,) = ledger(3, claim("r", Step.SETTLE, 5, spent=3)).balances
+    assert balance.spent == 3 * NANO and balance.reserved == 0 and balance.runs == 1
+
+
+def test_claims_in_one_transaction_do_not_get_the_same_money(ledger):
+    first, second, third = (claim(name, Step.ADMIT, 3, drawn=0) for name in "abc")
+    assert drawn(ledger(1, first, second)) == 2
+    assert ledger(2, third).refusing
+
+
+def test_a_draw_gets_all_that_it_needs_or_nothing_more(ledger):
+    def draw(name, step, needed, **more):
+        return claim(name, step, draws=True, needed=needed * NANO, **more)
+
+    assert drawn(ledger(1, draw("a", Step.ADMIT, 3))) == 3
+    short = ledger(2, draw("b", Step.ADMIT, 3))
+    assert short.shares[ACCOUNT.id] == (0, 5 * NANO) and short.available == 2 * NANO
+    gives_back = draw("a", Step.RENEW, 0, spent=1, drawn=1, ahead=0)
+    assert ledger(3, draw("b", Step.RENEW, 3)).shares[ACCOUNT.id] == (0, 5 * NANO)
+    assert ledger(4, gives_back, draw("b", Step.RENEW, 3)).shares[ACCOUNT.id] == (
+        3 * NANO,
+        4 * NANO,
+    )
 
 
 def test_a_run_whose_clock_is_behind_learns_that_its_lease_lapsed(ledger):
-    ledger("slow", 1, "reserve", 5 * NANO, 60)
-    assert ledger("fast", 100, "reserve", 3 * NANO, 60).admitted
+    ledger(1, claim("slow", Step.ADMIT, 5, drawn=0))
+    assert drawn(ledger(100, claim("fast", Step.ADMIT, 3, drawn=0))) == 3
     for _ in range(2):
-        assert ledger("slow", 30, "renew", 5 * NANO, Spend(NANO), 60) == 2 * NANO
+        assert drawn(ledger(30, claim("slow", Step.RENEW, 5, spent=1))) == 2
 
 
 def test_a_run_that_started_without_the_store_gets_only_what_is_left(ledger):
-    ledger("other", 1, "reserve", 4 * NANO, 60)
-    assert ledger("late", 2, "renew", 5 * NANO, Spend(), 60) == NANO
+    ledger(1, claim("other", Step.ADMIT, 4, drawn=0))
+    assert drawn(ledger(2, claim("late", Step.RENEW, 5))) == 1
 
 
 def test_an_admission_that_no_run_took_up_gives_its_slot_back(ledger):
     for run_id in ("started", "vanished"):
-        ledger(run_id, 1, "reserve", NANO, 60)
-    ledger("started", 2, "renew", NANO, Spend(), 60)
-    assert not ledger("early", 30, "reserve", NANO, 60).admitted
-    assert ledger("later", 100, "reserve", NANO, 60).admitted
-    assert not ledger("last", 101, "reserve", NANO, 60).admitted
+        ledger(1, claim(run_id, Step.ADMIT, 1, drawn=0))
+    ledger(2, claim("started", Step.RENEW, 1))
+    assert ledger(30, claim("early", Step.ADMIT, 1, drawn=0)).refusing
+    assert not ledger(100, claim("later", Step.ADMIT, 1, drawn=0)).refusing
+    assert ledger(101, claim("last", Step.ADMIT, 1, drawn=0)).refusing
 
 
 def test_work_that_was_given_up_on_is_not_committed(store):
-    database = Database(store)
+    database = database_at(store)
     database.transact(lambda db: db.exec_driver_sql("CREATE TABLE late (n INTEGER)"))
 
     def slow(db):
@@ -123,7 +153,7 @@ def test_a_run_that_outlives_its_lease_gets_only_what_is_left(store, taken, spen
         test -e started && exec echo '{"total_cost_usd": 1}'
         touch started; until [ -e go ]; do sleep 0.1; done; echo '{"total_cost_usd": 0}'
     """
-    flags = "--max-cost-usd", 5, "--max-iterations", 9, "--validate", "false"
+    flags = "--no-proxy", "--max-cost-usd", 5, "--max-iterations", 9, "--validate", "false"
     with started("run", *flags, "--", "sh", "-c", agent) as process:
         pause_past_lease(process, store)
         cli("run", "--output-dir", "other", "--max-cost-usd", 5, *costing(taken))
@@ -138,7 +168,7 @@ def test_a_run_that_outlives_its_lease_gets_only_what_is_left(store, taken, spen
 def test_a_hard_cap_interrupts_a_run_whose_reservation_is_gone(store):
     define("{name: all, max_cost_usd: 5}", settings=SHORT_LEASE)
     agent = "touch started; sleep 600"
-    with started("run", "--hard-cap", "--max-cost-usd", 5, "--", "sh", "-c", agent) as process:
+    with started("run", "--no-proxy", "--max-cost-usd", 5, "--", "sh", "-c", agent) as process:
         pause_past_lease(process, store)
         cli("run", "--output-dir", "other", "--max-cost-usd", 5, *costing(5))
         process.send_signal(signal.SIGCONT)
@@ -198,6 +228,6 @@ def test_any_error_names_its_cause_but_no_password():
         closed.bind(("127.0.0.1", 0))
         address = f"u:{PASSWORD}@127.0.0.1:{closed.getsockname()[1]}"
         with pytest.raises(StoreError, match="Connection refused"):
-            Database(f"postgresql://{address}/d").transact(print, connect_seconds=1)
+            database_at(f"postgresql://{address}/d").transact(print, connect_seconds=1)
     with pytest.raises(StoreError, match=r"TypeError: .*'NoneType'"):
-        Database("").transact(lambda db: len(None))
+        database_at("").transact(lambda db: len(None))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from fullsend_otel._budgets.database import Database
+from fullsend_otel._budgets.database import database_at
 
 from support import ROOT, STORED, cli, costing, events
 from support.budgets import accounts, define, has, select, spend
@@ -30,10 +30,10 @@ def restore(store, sample):
     if store:
         script = script.replace("strftime('%s', 'now')", "date_part('epoch', now())")
         script = script.replace(" DOUBLE ", " DOUBLE PRECISION ").replace("%", "%%")
-        Database(store).transact(lambda db: db.exec_driver_sql(script))
+        database_at(store).transact(lambda db: db.exec_driver_sql(script))
         return
     path = Path(
-        "budgets.sqlite" if sample == FLEET else Database("").name.removeprefix("sqlite:///")
+        "budgets.sqlite" if sample == FLEET else database_at("").name.removeprefix("sqlite:///")
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     with closing(sqlite3.connect(path)) as database:
@@ -141,14 +141,14 @@ def test_a_migrated_store_has_the_columns_of_a_new_one(store, request):
     restore(store, STORED.with_name("budgets-revision-2"))
     new = request.getfixturevalue("postgres").new_database() if store else "sqlite:///new"
     assert accounts() and accounts(env={"FULLSEND_OTEL_STORE": new})
-    assert Database(store).transact(columns) == Database(new).transact(columns)
+    assert database_at(store).transact(columns) == database_at(new).transact(columns)
 
 
 def test_a_newer_store_is_refused(store):
     define("{name: all, max_cost_usd: 10}")
     assert has(runs=0)
     newer = "UPDATE fullsend_schema SET version = version + 1"
-    Database(store).transact(lambda db: db.exec_driver_sql(newer))
+    database_at(store).transact(lambda db: db.exec_driver_sql(newer))
     assert "newer fullsend-otel" in spend(1).reason
 
 
@@ -168,7 +168,7 @@ def test_an_older_runner_refuses_a_migrated_store(store, release):
 @pytest.mark.postgres
 def test_the_manuals_grant_lets_a_user_create_the_tables(postgres, monkeypatch):
     define("{name: all, max_cost_usd: 10}")
-    owner = Database(url := postgres.new_database())
+    owner = database_at(url := postgres.new_database())
     owner.transact(lambda db: db.exec_driver_sql(f"CREATE USER fullsend PASSWORD '{PASSWORD}'"))
     monkeypatch.setenv("FULLSEND_OTEL_STORE", url.replace("//test:", "//fullsend:"))
     assert "permission denied for schema public" in spend(1).reason
@@ -189,7 +189,7 @@ def test_earlier_runs_get_their_providers_tokens_and_flags(store):
         db.execute(sa.text(update), {"summary": json.dumps(summary, separators=",:")})
         db.execute(sa.text("UPDATE fullsend_run_models SET model = 'gpt-5.5'"))
 
-    Database(store).transact(give_the_run_a_model)
+    database_at(store).transact(give_the_run_a_model)
     report = chargeback("--by", "provider")
     expected = {"name": "openai", "output_tokens": 70, "cache_write_tokens": 900}
     assert report["spend_by"]["provider"][0].items() >= expected.items()

@@ -24,8 +24,8 @@ AGENT = python("""
 """)
 
 
-def test_runs_side_by_side_are_billed_no_more_than_their_shared_budget():
-    define("{name: all, max_cost_usd: 0.6}")
+def test_runs_that_reserve_their_caps_are_billed_no_more_than_their_shared_budget():
+    define("{name: all, max_cost_usd: 0.6}", settings="reserve: cap")
     command = "run", "--proxy", "--max-cost-usd", 0.35, "--", *AGENT
     with model_api([DIME], sized=True) as url, ExitStack() as stack:
         env = {"ANTHROPIC_BASE_URL": url}

@@ -190,7 +190,7 @@ def test_a_refusal_for_reservations_says_so_and_advises_no_grant():
 
 @contextmanager
 def start_waiting():
-    with started("run", "--max-cost-usd", 2, *costing(0.5)) as process:
+    with started("run", "--no-proxy", "--max-cost-usd", 2, *costing(0.5)) as process:
         assert "waiting up to 600 s" in process.stderr.readline()
         yield process
 
@@ -219,7 +219,7 @@ def test_a_file_may_keep_the_reservation_of_a_run_whose_cost_is_unknown(store):
     settings = "if_cost_unknown: keep\nwait_seconds: 600"
     define("{name: all, max_cost_usd: 2}", settings=settings)
     cli("run", "--max-cost-usd", 1, *costing(0.5))
-    statuses = [cli("run", "--max-cost-usd", 1, "true").returncode for _ in range(3)]
+    statuses = [cli("run", "--no-proxy", "--max-cost-usd", 1, "true").returncode for _ in range(3)]
     assert statuses == [0, 0, 124]
     assert has(spent_usd=0.5, kept_usd=1.5, reserved_usd=1.5, left_usd=0)
     assert "$1.50 is kept for runs of unknown cost" in cli("budgets").stdout

@@ -34,7 +34,7 @@ def test_the_reservation_of_a_run_that_showed_no_usage_is_kept(store, setting, s
     with Run(max_cost_usd=2):
         pass
     assert has(kept_usd=0), "no agent ran"
-    cli("run", "--max-cost-usd", 2, "true")
+    cli("run", "--no-proxy", "--max-cost-usd", 2, "true")
     assert has(kept_usd=silent, unconfirmed_usd=0, left_usd=9 - silent)
     with Run(max_cost_usd=2, max_iterations=2) as run:
         for iteration in run:
@@ -75,7 +75,11 @@ def test_the_store_keeps_what_a_killed_run_had_in_flight_without_send(api):
         wait_for(lambda: api.limits)
         wait_for(lambda: select("", "SELECT 1 FROM fullsend_holds WHERE unconfirmed_nanos > 0"))
         process.kill()
-    wait_for(lambda: accounts()[0]["left_usd"] == pytest.approx(0.7, abs=0.001))
+    wait_for(lambda: accounts()[0]["unconfirmed_usd"] == pytest.approx(0.3, abs=0.001))
+    # It may also have spent what it had drawn ahead, which only its run directory can rule out.
+    assert 0.5 < accounts()[0]["left_usd"] < 0.7
+    cli("send")
+    assert accounts()[0]["left_usd"] == pytest.approx(0.7, abs=0.001)
 
 
 @pytest.mark.proxy

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fullsend_otel import Run
-from fullsend_otel._budgets.database import Database
+from fullsend_otel._budgets.database import database_at
 from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._cli.commands import budgets
 
@@ -44,7 +44,9 @@ def spend(each, **arguments):
 
 
 def select(store, query):
-    return Database(store).transact(lambda db: [row._asdict() for row in db.exec_driver_sql(query)])
+    return database_at(store).transact(
+        lambda db: [row._asdict() for row in db.exec_driver_sql(query)]
+    )
 
 
 @contextmanager
@@ -61,7 +63,10 @@ def started(*arguments, env=None):
 
 @contextmanager
 def running(*flags, before=0, after=0, env=None):
-    """A run that has spent `before`, and that takes its total to `after` once `go` exists."""
+    """A run that has spent `before`, and that takes its total to `after` once `go` exists.
+
+    It only prints its cost, so it reserves its cap.
+    """
     agent = python(f"""
         if {before}: cost({before})
         open("started", "w").close()
@@ -69,6 +74,6 @@ def running(*flags, before=0, after=0, env=None):
             time.sleep(0.02)
         cost({after or before})
     """)
-    with started("run", "-q", *flags, "--", *agent, env=env) as process:
+    with started("run", "-q", "--no-proxy", *flags, "--", *agent, env=env) as process:
         wait_for(Path("started").exists)
         yield process

@@ -65,6 +65,8 @@ class _Model(BaseHTTPRequestHandler):
 
     def _whole(self, plan, usage, choice):
         self._bill(usage["completion_tokens"])
+        usd = usage["prompt_tokens"] / 1e6 + usage["completion_tokens"] * 10 / 1e6
+        self.server.log.append({**plan, "usd": usd, "received_at": time.time()})
         self._wait(plan)
         if plan.get("server") != "drops":
             self._send({"model": "gpt-5", "choices": [choice], "usage": usage})
@@ -100,6 +102,7 @@ class _Server(ThreadingHTTPServer):
 def faulty_api(on_request=lambda: None):
     with _Server(("127.0.0.1", 0), _Model) as server:
         server.usd, server.limits, server.go = [], [], threading.Event()
+        server.log = []
         server.on_request, server.handle_error = on_request, lambda *_: None
         server.url = f"http://127.0.0.1:{server.server_port}/v1/chat/completions"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from datetime import UTC, datetime
+from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from fullsend_otel._core.text import dollars, plural, spend_text
     "--at",
     metavar="WHEN",
     type=click.DateTime(["%Y-%m", "%Y-%m-%d", "%Y-%m-%dT%H:%M"]),
-    help="Show the windows of this time in UTC, such as 2026-03, 2026-03-14 or 2026-03-14T09:00.",
+    help="Show the windows of this local time, such as 2026-03, 2026-03-14 or 2026-03-14T09:00.",
 )
 @budget_store.table_or_json
 def command(path: Path, at: datetime | None, form: str) -> None:
@@ -31,15 +31,16 @@ def command(path: Path, at: datetime | None, form: str) -> None:
     Example:
       fullsend-otel budgets --budgets budgets.yaml
     """
-    moment = at.replace(tzinfo=UTC).timestamp() if at else time.time()
-    if not 0 <= moment <= time.time():
-        raise click.BadParameter("it must be in the past, and after 1970.", param_hint="--at")
     with budget_store.open_budgets(path) as shared:
+        zone = shared.file.timezone
+        moment = at.replace(tzinfo=zone).timestamp() if at else time.time()
+        if not 0 <= moment <= time.time():
+            raise click.BadParameter("it must be in the past, and after 1970.", param_hint="--at")
         rows = [account_row(balance) for balance in shared.balances(moment)]
     if form == "json":
         click.echo(json.dumps({"budgets": rows}, indent=2))
     else:
-        _print_table(rows)
+        _print_table(rows, zone)
 
 
 def account_row(balance: Balance) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def account_row(balance: Balance) -> dict[str, Any]:
     if freeze := balance.frozen:
         frozen = {
             "by": freeze.person,
-            "at": f"{freeze.given_at:%Y-%m-%dT%H:%M:%SZ}",
+            "at": _stamp(freeze.given_at, budget.zone),
             "reason": freeze.reason,
             "covers": freeze.frozen,
         }
@@ -69,14 +70,14 @@ def account_row(balance: Balance) -> dict[str, Any]:
         "runs": balance.runs,
         "unknown_cost_runs": balance.unknown_cost_runs,
         "used_share": balance.used_share,
-        "resets_at": f"{account.resets_at:%Y-%m-%dT%H:%M:%SZ}" if account.resets_at else None,
+        "resets_at": _stamp(account.resets_at, budget.zone) if account.resets_at else None,
         "frozen": frozen,
         "grants": [
             {
                 "usd": grant.nanos / NANO,
                 "runs": grant.runs,
                 "by": grant.granted_by,
-                "at": f"{grant.granted_at:%Y-%m-%dT%H:%M:%SZ}",
+                "at": _stamp(grant.granted_at, budget.zone),
                 "reason": grant.reason,
             }
             for grant in balance.grants
@@ -84,8 +85,8 @@ def account_row(balance: Balance) -> dict[str, Any]:
     }
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    columns = ["Budget", "Per", "Limit", "Spent", "Reserved", "Left", "Runs", "Resets (UTC)"]
+def _print_table(rows: list[dict[str, Any]], zone: tzinfo) -> None:
+    columns = ["Budget", "Per", "Limit", "Spent", "Reserved", "Left", "Runs", f"Resets ({zone})"]
     table, notes = [], []
     for row in rows:
         scope = ", ".join(f"{key}={value}" for key, value in row["per"].items())
@@ -93,7 +94,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
         if freeze := row["frozen"]:
             notes.append(
                 f"{freeze['covers']} is frozen by {freeze['by']} since {_minute(freeze['at'])} "
-                f"UTC: {freeze['reason']}"
+                f"{zone}: {freeze['reason']}"
             )
         for grant in row["grants"]:
             added = []
@@ -103,7 +104,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
                 added.append(plural(grant["runs"], "run"))
             notes.append(
                 f"{account}: {grant['by']} granted {' and '.join(added)} on "
-                f"{_minute(grant['at'])} UTC: {grant['reason']}"
+                f"{_minute(grant['at'])} {zone}: {grant['reason']}"
             )
         if row["kept_usd"]:
             note = f"{account}: {dollars(row['kept_usd'])} is kept for runs of unknown cost"
@@ -125,6 +126,10 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     budget_store.print_table(columns, table)
     if notes:
         budget_store.say("", *dict.fromkeys(notes))
+
+
+def _stamp(moment: datetime, zone: tzinfo) -> str:
+    return moment.astimezone(zone).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
 def _minute(timestamp: str) -> str:
