@@ -1,4 +1,4 @@
-"""A service that makes a `Run` for each request: 200 runs, 50 at once, each with two calls of 0.3 s."""
+"""A service with a `Run` for each request: 200 runs, 50 at once, each with two calls of 0.3 s."""
 
 import asyncio
 import json
@@ -49,7 +49,8 @@ async def service(url, way):
                 (await client.post(url, json=ASKED)).raise_for_status()
 
         if way == "no product":
-            return await work()
+            await work()
+            return
         labels = {"customer": number % CUSTOMERS}
         async with Run("support", max_cost_usd=0.25, labels=labels, output_dir=False) as run:
             async for iteration in run:
@@ -99,7 +100,7 @@ def compare():
     ]:
         ratio = rate[way] / rate[baseline]
         print(
-            f"a service, {way} / {baseline}: {rate[way]:.1f} and {rate[baseline]:.1f} runs a second, "
+            f"a service, {way} / {baseline}: {rate[way]:.1f} and {rate[baseline]:.1f} a second, "
             f"{ratio:.2f}x  target {target}x: {'met' if ratio >= target else 'MISSED'}"
         )
 

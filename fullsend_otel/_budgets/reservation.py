@@ -7,7 +7,6 @@ Any other run draws its whole cap at once.
 from __future__ import annotations
 
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,6 +26,12 @@ from fullsend_otel._budgets.database import (
     database_at,
 )
 from fullsend_otel._budgets.ledger import Answer, Claim, Step
+from fullsend_otel._budgets.messages import (
+    NEW_STORE_IN_CI,
+    account_attributes,
+    budget_advice,
+    refusal_text,
+)
 from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._budgets.worker import ORDER_SECONDS, Errand, worker_for
 from fullsend_otel._config import ci
@@ -48,61 +53,6 @@ from fullsend_otel._core.text import dollars
 from fullsend_otel._log import Warnings, log
 from fullsend_otel._stores.run_record import RunRecord, checked
 from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
-
-# --------------------------------------------------------------------------------------------------
-# What a run says of its shared budgets, to people and on spans.
-
-NEW_STORE_IN_CI = (
-    "this CI job starts a new, empty budget store. If its runner is thrown away afterwards, the "
-    "shared budgets limit only this job; set FULLSEND_OTEL_STORE to a PostgreSQL database"
-)
-
-
-def refusal_text(balance: Balance) -> str:
-    """Return the message that says why this account refuses a run."""
-    if balance.frozen:
-        return f"not started, because {balance.frozen}"
-    cause = " while other runs hold their reservations" if balance.only_reserved else ""
-    return f"shared budget {balance.account} has nothing left{cause}: {balance}"
-
-
-def budget_advice(balances: Sequence[Balance], wanted: int, path: Path) -> str:
-    """Return what to do about a run that these accounts refused, or gave less than it `wanted`."""
-    first = balances[0]
-    if first.frozen:
-        return f"ask {first.frozen.person} whether the freeze can be lifted"
-    if first.reserved and not replace(first, reserved=0).exhausted:
-        retry = "run again when the other runs have ended"
-        if first.exhausted:
-            return f"{retry}, or let runs wait longer with wait_seconds in {path}"
-        return retry
-    flag = f"--budgets {shlex.quote(str(path))}"
-    commands = " && ".join(f"{balance.grant_command(wanted)} {flag}" for balance in balances)
-    resets = all(balance.account.resets_at for balance in balances)
-    waiting = "wait for the budget to reset, or " if resets else ""
-    return f"{waiting}have the budget's owner raise it: {commands}"
-
-
-def account_attributes(balance: Balance, reservation_id: str) -> dict[str, Scalar]:
-    """Return how full the account is, as attributes for a span or an event."""
-    account = balance.account
-    figures: dict[str, Scalar] = {
-        "account_id": account.id,
-        "per": ", ".join(account.pairs),
-        "spent_usd": balance.spent / NANO,
-        "max_cost_usd": (balance.max_nanos or 0) / NANO,
-        "runs": balance.runs,
-        "max_runs": balance.max_runs or 0,
-        "used_share": balance.used_share,
-        "resets_at": int(account.resets_at.timestamp()) if account.resets_at else 0,
-        "warning": balance.warned_by == reservation_id,
-    }
-    named = {f"shared_budget.{key}": value for key, value in figures.items()}
-    return {"shared_budget": account.budget.name, **named}
-
-
-# --------------------------------------------------------------------------------------------------
-# The reservation.
 
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
@@ -139,6 +89,8 @@ class Reservation:
         self.run_id = ""
         # The run has outlived its outer run, and this reservation is for the rest of its spend.
         self.took_over = False
+        # A gate sees its requests before they are sent, and there is no sign of any other spend.
+        self.is_gated = False
         # It draws as it goes.
         self.draws = False
         # It has never drawn, so its ceiling falls only if its lease lapses.
@@ -447,6 +399,7 @@ class Reservation:
     def stop_drawing(self, waits: bool = False) -> None:
         """Reserve the rest of the cap, as the run has spend that no gate sees first."""
         with self._lock:
+            self.is_gated = False
             if not self.draws:
                 return
             self.draws = False
@@ -679,6 +632,7 @@ class Reservation:
         self._database = self._database.in_this_process()  # A `Run` may be older than a fork.
         self._began_at, self._active_at = time.time(), time.monotonic()
         self._money = Draws(self._scopes, self._began_at)
+        self.is_gated = is_gated
         self.draws = is_gated and not self._file.reserves_cap
         self._reserved_at_once = not self.draws
         if self.limits_dollars:

@@ -8,11 +8,16 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from fullsend_otel._core.counter import Allowance, CostEstimate, Hold
+from fullsend_otel._core.errors import ConfigError
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import RunStart, RunState
-from fullsend_otel._core.stop import Stop, refusal
+from fullsend_otel._core.stop import Rank, Stop, refusal
 from fullsend_otel._log import log
+from fullsend_otel._nesting.parent import ParentClient
+from fullsend_otel._run.options import Options
 from fullsend_otel._run.recorder import Recorder
 from fullsend_otel._stores.run_record import record_of
+from fullsend_otel._telemetry.spans import Span, shared_budget_span
 
 if TYPE_CHECKING:
     from fullsend_otel._budgets.reservation import Reservation
@@ -29,14 +34,12 @@ class Bookkeeper:
     ) -> None:
         """Book on `reservation`, beyond the `acknowledged_usd` that an outer run has booked."""
         self.reservation = reservation
-        # A gate sees the run's requests, and there has been no sign of spend that it does not.
-        self.saw_all_spend = False
         self._recorder = recorder
         self._acknowledged_usd = acknowledged_usd
         # What the run has spent or may spend with the requests that it has admitted.
         self._committed_usd = 0.0
         # The hold whose request is being counted, if any.
-        self._settling: Hold | None = None
+        self.settling: Hold | None = None
         self._accounts_on_disk: object = None
 
     @property
@@ -71,7 +74,7 @@ class Bookkeeper:
             max(0.0, own.usage.spend_usd),
             max(0.0, own.unconfirmed_usd - sum(usd for _, usd in in_flight)),
             in_flight,
-            self._settling.admitted_at if self._settling else time.time(),
+            self.settling.admitted_at if self.settling else time.time(),
             unknown_cost=state.cost_source == "unknown",
             stopped_by=state.stopped_by,
         )
@@ -82,23 +85,9 @@ class Bookkeeper:
                     "this run has spend that its proxy did not see first, so runs like it can "
                     "overdraw a shared budget; give it --no-proxy, and its cap is reserved first"
                 )
-            self.expect_ungated_spend()
+            reservation.stop_drawing()
         self._committed_usd = committed_usd
         self.leave_booking()
-
-    def expect_ungated_spend(self, waits: bool = False) -> None:
-        """Have the rest of the cap reserved, as a draw covers only the requests that are gated."""
-        self.saw_all_spend = False
-        self.reservation.stop_drawing(waits)
-
-    @contextmanager
-    def settling(self, hold: Hold | None) -> Iterator[None]:
-        """Book what is counted inside the block to the window that admitted this hold's request."""
-        self._settling = hold
-        try:
-            yield
-        finally:
-            self._settling = None
 
     def admit(
         self, estimate: CostEstimate, allowed: Allowance | Stop | None, hold: Hold
@@ -125,6 +114,13 @@ class Bookkeeper:
         hold.admitted_at = now
         return allowed
 
+    def spans(self, warning: RunEvent | None = None) -> list[Span]:
+        """Return a span that says how full each account is, or only the one for a `warning`."""
+        start, state = self._latest
+        readings = [warning.details or {}] if warning else self.reservation.readings()
+        now_ns = state.end_ns or time.time_ns()
+        return [shared_budget_span(start, reading, now_ns) for reading in readings]
+
     def leave_booking(self) -> None:
         """Keep the file up to date from which `send` books the spend if the run is killed."""
         reservation = self.reservation
@@ -134,15 +130,55 @@ class Bookkeeper:
             self._accounts_on_disk = reservation.accounts
             self._recorder.leave_booking(reservation.booking())
 
-    def hand_over(self) -> None:
-        """Settle now, as another reservation will book the rest of the run."""
-        self.reservation.settle(summarise=False)
-        if cause := self.reservation.close():
-            log.warning(f"this run's spend so far is not booked in full: {cause}")
-
     def close(self) -> None:
         """Wait until the run's total is booked, and the rest of its reservation released."""
         if cause := self.reservation.close():
             log.warning(f"this run's spend is not booked: {cause}; {self._recorder.remedy}")
         else:
             self._recorder.drop_booking()
+
+
+@contextmanager
+def settling(bookkeeper: Bookkeeper | None, hold: Hold | None) -> Iterator[None]:
+    """Book what is counted inside the block to the window that admitted the hold's request."""
+    if bookkeeper and hold and hold.most.spend_usd:
+        bookkeeper.settling = hold
+    try:
+        yield
+    finally:
+        if bookkeeper:
+            bookkeeper.settling = None
+
+
+def take_over(
+    booking: str,
+    parent: ParentClient,
+    options: Options,
+    start: RunStart,
+    recorder: Recorder,
+    earlier: Bookkeeper | None,
+) -> Bookkeeper | Stop:
+    """Make the bookkeeper for the rest of a run whose outer run has ended, or else its stop.
+
+    It also takes over from an `earlier` one, which had the budgets that the outer run lacked.
+    """
+    from fullsend_otel._budgets.reservation import Reservation
+
+    try:
+        reservation = Reservation.inherited(booking)
+    except ConfigError as error:
+        detail = f"the outer run has ended, and this one cannot book its own spend: {error}"
+        log.warning(detail)
+        return Stop("shared_budget", detail, rank=Rank.BARRED)
+    parent.forget_remaining()
+    if earlier:
+        earlier.reservation.settle(summarise=False)
+        if cause := earlier.reservation.close():
+            log.warning(f"this run's spend so far is not booked in full: {cause}")
+    total, cap = parent.acknowledged, start.limits.max_cost_usd
+    spent_usd = sum(usage.spend_usd for usage in total.models.values())
+    left = max(cap - spent_usd, 1e-9) if cap else 0.0
+    reservation.take_over(
+        start.run_id, left, options.is_gated, parent.info.booking, total.held.spend_usd
+    )
+    return Bookkeeper(reservation, recorder, spent_usd + total.unconfirmed.spend_usd)

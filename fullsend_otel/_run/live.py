@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from fullsend_otel._config.prices import preload_prices
 from fullsend_otel._core import explain, run_events
 from fullsend_otel._core.counter import Allowance, CostEstimate, Hold, UsageCounter
-from fullsend_otel._core.errors import BudgetExhausted, ConfigError
+from fullsend_otel._core.errors import BudgetExhausted
 from fullsend_otel._core.limits import Limits, Remaining
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.run_events import RunEvent
@@ -36,12 +36,12 @@ from fullsend_otel._nesting.child import ChildUpdate
 from fullsend_otel._nesting.ipc import ChildListener
 from fullsend_otel._nesting.parent import ParentClient, Snapshot
 from fullsend_otel._nesting.protocol import ParentInfo
-from fullsend_otel._run.booking import Bookkeeper
+from fullsend_otel._run.booking import Bookkeeper, settling, take_over
 from fullsend_otel._run.live_iteration import CallSpans, LiveIteration, iteration_findings
 from fullsend_otel._run.lock import ForkAware, RunLock, WaitQueue, once_unlocked
 from fullsend_otel._run.notifier import Notifier
 from fullsend_otel._run.options import Options
-from fullsend_otel._run.progress import TICK_SECONDS, Progress
+from fullsend_otel._run.progress import TICK_SECONDS, Progress, start_ticking
 from fullsend_otel._run.recorder import Capture, Mailbox, Recorder
 from fullsend_otel._run.result import RunResult, result_of
 from fullsend_otel._sources.base import Invocation
@@ -193,7 +193,7 @@ class LiveRun(ForkAware):
         """Join the run to its shared budgets, its mailbox and its notifier, and start its clock."""
         options = self.options
         if reservation:
-            self._start_booking(reservation)
+            self._start_booking(Bookkeeper(reservation, self._recorder))
         if options.notify:
             self._notifier = Notifier(options.notify, options.name, options.work_item_id)
             self.listen(self._notifier.notify)
@@ -201,7 +201,7 @@ class LiveRun(ForkAware):
             self._mailbox = Mailbox(self._recorder, self.directory)
             self.listen(self._mailbox.leave_budget_warning)
         _runs.add(self)
-        threading.Thread(target=self._keep_ticking, name="fullsend-run", daemon=True).start()
+        start_ticking(self._tick, self.ended, self.warnings)
         with self._lock:
             self._publish()
 
@@ -250,7 +250,7 @@ class LiveRun(ForkAware):
             if self._bookkeeper:
                 self._bookkeeper.close()
                 self._poll_budgets(self._bookkeeper)
-                self._emit_budget_spans(self._bookkeeper.reservation.readings())
+                self.emit(*self._bookkeeper.spans())
         finally:
             if self._bookkeeper:
                 self._recorder.finish(self.start, self.state)
@@ -333,11 +333,10 @@ class LiveRun(ForkAware):
                 self._charged(iteration, iteration.close_stream(), OUTPUT)
                 if limits.hard_cap and iteration.runtime and iteration.runtime.out_of_budget:
                     self.interrupt(iteration)
-            if self._bookkeeper and self._bookkeeper.saw_all_spend and iteration.shows_no_spend:
+            saw_all_spend = self._bookkeeper and self._bookkeeper.reservation.is_gated
+            if iteration.never_started or (saw_all_spend and iteration.shows_no_spend):
                 state.cost_source = "reported"
-            if iteration.never_started:
-                state.cost_source = "reported"
-            else:
+            if not iteration.never_started:
                 for finding in iteration_findings(iteration, self.start, self.warnings):
                     self.announce(finding)
             late = exit_code is None and not state.verified and iteration.is_late(limits)
@@ -516,7 +515,7 @@ class LiveRun(ForkAware):
         A hold may be settled once more, which takes the place of what was unconfirmed.
         """
         counter = self._counter
-        with self._lock, self._settling(hold):
+        with self._lock, settling(self._bookkeeper, hold):
             if self.ended.is_set():
                 return
             self.state.metered = True
@@ -578,7 +577,7 @@ class LiveRun(ForkAware):
 
     def take_child_update(self, update: ChildUpdate, iteration: LiveIteration | None) -> bool:
         """Count a change in an inner run, in one step. Return False if this run has ended."""
-        with self._lock, self._settling(update.hold if update.hold.most.spend_usd else None):
+        with self._lock, settling(self._bookkeeper, update.hold):
             if self.ended.is_set():
                 return False
             iteration = iteration or self.current
@@ -616,10 +615,7 @@ class LiveRun(ForkAware):
     def expect_ungated_spend(self, waits: bool = False) -> None:
         """Reserve the rest of the cap, as the run may spend where no gate sees it first."""
         if self._bookkeeper and not self.forked:
-            self._bookkeeper.expect_ungated_spend(waits)
-
-    def _settling(self, hold: Hold | None) -> AbstractContextManager[None]:
-        return self._bookkeeper.settling(hold) if self._bookkeeper else nullcontext()
+            self._bookkeeper.reservation.stop_drawing(waits)
 
     def _follow_parent(self, parent: ParentClient) -> None:
         """Act on what the last call of the parent has found out."""
@@ -641,35 +637,15 @@ class LiveRun(ForkAware):
         self._publish()
 
     def _take_over_booking(self, parent: ParentClient) -> None:
-        from fullsend_otel._budgets.reservation import Reservation
+        parts = self.options, self.start, self._recorder, self._bookkeeper
+        taken_over = take_over(self.info.booking, parent, *parts)
+        if isinstance(taken_over, Stop):
+            self.stop(taken_over)
+        else:
+            self._start_booking(taken_over)
 
-        try:
-            reservation = Reservation.inherited(self.info.booking)
-        except ConfigError as error:
-            detail = f"the outer run has ended, and this one cannot book its own spend: {error}"
-            log.warning(detail)
-            self.stop(Stop("shared_budget", detail, rank=Rank.BARRED))
-            return
-        parent.forget_remaining()
-        if self._bookkeeper:  # It has the budgets that the outer run lacked.
-            self._bookkeeper.hand_over()
-        total, cap = parent.acknowledged, self.limits.max_cost_usd
-        spent_usd = sum(usage.spend_usd for usage in total.models.values())
-        left = max(cap - spent_usd, 1e-9) if cap else 0.0
-        reservation.take_over(
-            self.start.run_id,
-            left,
-            self.options.is_gated,
-            parent.info.booking,
-            total.held.spend_usd,
-        )
-        self._start_booking(reservation, spent_usd + total.unconfirmed.spend_usd)
-
-    def _start_booking(self, reservation: Reservation, acknowledged_usd: float = 0.0) -> None:
-        self._bookkeeper = bookkeeper = Bookkeeper(reservation, self._recorder, acknowledged_usd)
-        bookkeeper.saw_all_spend = self.start.proxy or (
-            self.options.is_gated and not self.options.proxy
-        )
+    def _start_booking(self, bookkeeper: Bookkeeper) -> None:
+        self._bookkeeper = bookkeeper
         self._keep_to_budgets(bookkeeper)
         bookkeeper.start(self.start, self.so_far(), self._counter.holds, self.waiting.changed)
 
@@ -691,14 +667,9 @@ class LiveRun(ForkAware):
             if event.name == "shared_budget_reduced":
                 detail = event.message
             elif not self.ended.is_set():  # The alert must not wait for the run's end.
-                self._emit_budget_spans([event.details or {}])
+                self.emit(*bookkeeper.spans(event))
         if not self.ended.is_set() and self._keep_to_budgets(bookkeeper, detail):
             self._publish()
-
-    def _emit_budget_spans(self, readings: Sequence[spans.Attributes]) -> None:
-        now_ns = self.state.end_ns or time.time_ns()
-        if readings:
-            self.emit(*(spans.shared_budget_span(self.start, each, now_ns) for each in readings))
 
     # What comes in unasked
 
@@ -738,16 +709,6 @@ class LiveRun(ForkAware):
                 note_was_sent=True,
             )
             self.stop(stop, self.current)
-
-    def _keep_ticking(self) -> None:
-        while not self.ended.wait(TICK_SECONDS):
-            try:
-                self._tick(time.monotonic())
-            except Exception as error:  # Its words could quote the agent's output.
-                self.warnings.once(
-                    f"a check that the run makes in the background raised {type(error).__name__}; "
-                    "it is tried again, but costs and limits may be seen late"
-                )
 
     def _tick(self, now: float) -> None:
         progress = self._progress

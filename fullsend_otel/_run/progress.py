@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
+
+from fullsend_otel._log import Warnings
 
 TICK_SECONDS = 0.25
 # The journal is written at least this often, so that it tells how long a killed run lived.
@@ -69,3 +74,21 @@ class Progress:
         if name:
             self._last_span = latest
         return name
+
+
+def start_ticking(
+    tick: Callable[[float], None], ended: threading.Event, warnings: Warnings
+) -> None:
+    """Have a thread call `tick` with the monotonic time, every `TICK_SECONDS` until `ended`."""
+
+    def keep_ticking() -> None:
+        while not ended.wait(TICK_SECONDS):
+            try:
+                tick(time.monotonic())
+            except Exception as error:  # Its words could quote the agent's output.
+                warnings.once(
+                    f"a check that the run makes in the background raised {type(error).__name__}; "
+                    "it is tried again, but costs and limits may be seen late"
+                )
+
+    threading.Thread(target=keep_ticking, name="fullsend-run", daemon=True).start()

@@ -105,11 +105,13 @@ def test_two_runs_whose_caps_are_the_whole_budget_share_it(store, api):
 
 def test_a_request_does_not_wait_for_the_store_while_money_is_drawn(api):
     define("{name: all, max_cost_usd: 50}", settings="store: sqlite:///store")
-    with gated("hook", api.url) as (_, client):
-        with closing(sqlite3.connect("store", isolation_level=None)) as writer:
-            writer.execute("BEGIN IMMEDIATE")
-            assert ask(client, api.url, **CENT) == 200
-            assert writer.execute("SELECT spent_nanos FROM fullsend_accounts").fetchall() == [(0,)]
+    with (
+        gated("hook", api.url) as (_, client),
+        closing(sqlite3.connect("store", isolation_level=None)) as writer,
+    ):
+        writer.execute("BEGIN IMMEDIATE")
+        assert ask(client, api.url, **CENT) == 200
+        assert writer.execute("SELECT spent_nanos FROM fullsend_accounts").fetchall() == [(0,)]
 
 
 def test_a_grant_reaches_a_live_run(store, api):

@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +12,8 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from fullsend_otel._budgets.database import database_at
+from fullsend_otel._budgets import migrations
+from fullsend_otel._budgets.database import Database, database_at
 
 from support import ROOT, STORED, cli, costing, events
 from support.budgets import accounts, define, has, select, spend
@@ -20,6 +22,9 @@ from support.postgres import PASSWORD
 # 4c60aa5 booked $3 under PR 7 and $2 under PR 8. Then 99bf40a booked $1 under acme/api#7, granted
 # it $5, kept $1.50 for a run that showed no cost, and was killed after $0.50 of $2.
 FLEET = STORED.with_name("99bf40a")
+# f4d09ce booked $3, kept $1.50 for a run that showed no cost, was killed after $0.50, granted $5
+# to the web team, and froze the api team.
+VERSION_5 = STORED.with_name("f4d09ce")
 MONTH = "--at", "2026-12"
 
 
@@ -33,7 +38,9 @@ def restore(store, sample):
         database_at(store).transact(lambda db: db.exec_driver_sql(script))
         return
     path = Path(
-        "budgets.sqlite" if sample == FLEET else database_at("").name.removeprefix("sqlite:///")
+        "budgets.sqlite"
+        if sample in (FLEET, VERSION_5)
+        else database_at("").name.removeprefix("sqlite:///")
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     with closing(sqlite3.connect(path)) as database:
@@ -86,6 +93,30 @@ def test_a_store_that_both_releases_wrote_has_the_balances_that_the_last_showed(
         "acme/api#10": (0.5, 0, 1.5, 8, 1),
         "web": (6.5, 0, 3, 90.5, 5),
     }
+
+
+def test_a_store_of_version_5_opens_whole(store, collector):
+    restore(store, VERSION_5)
+    if not store:
+        shutil.copytree(VERSION_5 / "runs", "runs")
+        assert "booked 1" in cli("send", env=collector.env).stderr
+    web, api = accounts("--at", "2027-01")
+    figures = [web[key] for key in ("max_cost_usd", "spent_usd", "kept_usd", "left_usd", "runs")]
+    assert figures == [105, 3.5, 1.5, 100, 3] and api["frozen"]["reason"] == "A runaway job"
+    assert chargeback()["totals"]["spend_usd"] == 3.5
+    assert spend(1, max_cost_usd=1, labels={"team": "web"}).spend_usd == 1
+
+
+def test_a_command_finishes_a_migration_that_a_run_has_no_time_for(monkeypatch):
+    def slow_step(db):
+        time.sleep(0.6)
+
+    define("{name: all, max_cost_usd: 10}")
+    monkeypatch.setattr(migrations, "_STEPS", (*migrations._STEPS, slow_step))
+    monkeypatch.setattr(Database.transact, "__defaults__", (3, 0.3))
+    assert "did not answer in time" in spend(1, max_cost_usd=1).reason
+    assert has(runs=0)
+    assert spend(1, max_cost_usd=1).spend_usd == 1
 
 
 def test_runs_that_version_1_booked_are_in_the_chargeback(store):
@@ -152,7 +183,7 @@ def test_a_newer_store_is_refused(store):
     assert "newer fullsend-otel" in spend(1).reason
 
 
-@pytest.mark.parametrize("release", ["4c60aa5", "99bf40a"])
+@pytest.mark.parametrize("release", ["4c60aa5", "99bf40a", "f4d09ce"])
 def test_an_older_runner_refuses_a_migrated_store(store, release):
     archive = ["git", "archive", release, "fullsend_otel"]
     if (packed := subprocess.run(archive, cwd=ROOT, capture_output=True)).returncode:
