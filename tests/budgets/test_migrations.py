@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,7 +16,7 @@ import sqlalchemy as sa
 from fullsend_otel._budgets import migrations
 from fullsend_otel._budgets.database import Database, database_at
 
-from support import ROOT, STORED, cli, costing, events
+from support import ROOT, STORED, cli, costing, events, wait_for
 from support.budgets import accounts, define, has, select, spend
 from support.postgres import PASSWORD
 
@@ -115,6 +116,7 @@ def test_a_command_finishes_a_migration_that_a_run_has_no_time_for(monkeypatch):
     monkeypatch.setattr(migrations, "_STEPS", (*migrations._STEPS, slow_step))
     monkeypatch.setattr(Database.transact, "__defaults__", (3, 0.3))
     assert "did not answer in time" in spend(1, max_cost_usd=1).reason
+    wait_for(lambda: all(thread.name != "fullsend-store" for thread in threading.enumerate()))
     assert has(runs=0)
     assert spend(1, max_cost_usd=1).spend_usd == 1
 

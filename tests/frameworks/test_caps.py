@@ -4,16 +4,19 @@ import asyncio
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 from fullsend_otel import Run, instrument_http
 
-from support import ROOT, metrics
+from support import ROOT, metrics, run_dirs
 from support.agents import PROGRAMS, SONNET, tool_call
+from support.budgets import accounts
 from support.model_api import billed, model_api, server_log
 
 pytestmark = pytest.mark.frameworks
@@ -258,3 +261,35 @@ def test_the_manuals_example_is_capped(number):
     assert 0.4 <= billed() <= 0.5
     assert metrics()["spend_usd"] == pytest.approx(billed(), abs=0.005)
     assert metrics()["stop_reason"] == "max_cost_usd"
+
+
+def test_the_manuals_service_streams_until_a_customers_budget_is_spent(monkeypatch):
+    import httpx
+    import uvicorn
+
+    page = (ROOT / "docs/python.md").read_text()
+    budgets, source = re.findall(r"```\w+\n(.*?)```", page, re.S)[-2:]
+    Path("budgets.yaml").write_text(budgets.replace("max_cost_usd: 5", "max_cost_usd: 0.05"))
+    reply = {"side": True, "repeat": True, "text": "On its way", "usage": {"output": 1000}}
+    with model_api([reply], sized=True) as url, socket.create_server(("127.0.0.1", 0)) as port:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+        exec(source, names := {})
+        server = uvicorn.Server(uvicorn.Config(names["app"], log_level="error"))
+        (serving := threading.Thread(target=server.run, args=([port],))).start()
+
+        def ask(customer):
+            address = f"http://127.0.0.1:{port.getsockname()[1]}/customers/{customer}/questions"
+            return httpx.post(address, params={"question": "Where is my order?"}, timeout=60)
+
+        try:
+            replies = [ask(customer) for customer in "aaaaaab"]
+        finally:
+            server.should_exit = True
+            serving.join()
+            instrument_http().uninstrument()
+    assert replies[0].text == replies[-1].text == "On its way"
+    assert replies[-2].status_code == 402 and "shared_budget" in replies[-2].text
+    spent = {each["per"]["customer"]: each["spent_usd"] for each in accounts()}
+    assert 0.04 < spent["a"] <= 0.05 and sum(spent.values()) == pytest.approx(billed())
+    assert not run_dirs()
