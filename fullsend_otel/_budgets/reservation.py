@@ -271,7 +271,7 @@ class Reservation:
         try:
             self._ask(_ANSWER_SECONDS)
         except BaseException:
-            self.withdraw()
+            self.withdraw(seconds=0)
             raise
         with self._lock:
             if self._step is Step.ADMIT and not self.is_waiting:
@@ -330,11 +330,11 @@ class Reservation:
             if self.is_waiting and not self._closed.is_set():
                 self._refuse(refusal_text(self._balances[0]))
 
-    def withdraw(self) -> None:
+    def withdraw(self, seconds: float = _ANSWER_SECONDS) -> None:
         """Undo `reserve` for a run that will not start. If this fails, the lease's end does it."""
         with self._lock:
             self._step, self._began_at = Step.WITHDRAW, time.time()
-        self._ask(0)
+        self._ask(seconds)
 
     # The run's work
 
@@ -688,7 +688,7 @@ class Reservation:
             return
         self.refusal = f"not started, because {error}"
         if isinstance(error, UncertainCommit) or not self._failure:  # It may have been admitted.
-            self.withdraw()
+            self.withdraw(seconds=0)
 
     def _last_error(self) -> StoreError:
         return self._failure[1] if self._failure else self._database.error()

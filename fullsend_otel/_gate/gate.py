@@ -79,7 +79,8 @@ class Gate:
 
     @cached_property
     def _named_hosts(self) -> set[str]:
-        named = (url for name, url in os.environ.items() if re.fullmatch(BASE_URL_VARIABLE, name))
+        names = filter(re.compile(BASE_URL_VARIABLE).fullmatch, os.environ)
+        named = (os.environ.get(name, "") for name in names)
         return {url.strip().partition("://")[2].partition("/")[0].lower() for url in named}
 
     def _open_exchange(
