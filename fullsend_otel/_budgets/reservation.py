@@ -33,7 +33,7 @@ from fullsend_otel._budgets.messages import (
     refusal_text,
 )
 from fullsend_otel._budgets.shared import SharedBudgets
-from fullsend_otel._budgets.worker import ORDER_SECONDS, Errand, worker_for
+from fullsend_otel._budgets.worker import Errand, worker_for
 from fullsend_otel._config import ci
 from fullsend_otel._config.budgets import BudgetsFile
 from fullsend_otel._core.draws import Draws, Share
@@ -56,6 +56,12 @@ from fullsend_otel._waiting import BackgroundCall, in_asyncio, wait
 
 _BOOKING_INTERVAL_SECONDS = 0.25
 _FIRST_BOOKING_SECONDS = 1
+# How often a run asks if it has been stopped. Ending its agent may take 4 s more.
+_ORDER_SECONDS = 5
+# With nothing drawn it cannot spend without asking the store, so it asks less often.
+_IDLE_ORDER_SECONDS = 9
+# Of the default lease, this is just under three of those, so a renewal spares the third question.
+_PART_OF_LEASE = 0.22
 _LONGEST_PAUSE_SECONDS = 5
 # The worker may be busy with other runs' claims first.
 _ANSWER_SECONDS = 2 * (CONNECT_SECONDS + BUSY_SECONDS)
@@ -442,6 +448,12 @@ class Reservation:
         """Whether the worker has nothing more to do for it."""
         return self._step is None
 
+    @property
+    def order_seconds(self) -> float:
+        """How long it may go without asking if it has been stopped."""
+        has_nothing = self.draws and self._wanted and self._is_idle() and self._money.spare <= 0
+        return _IDLE_ORDER_SECONDS if has_nothing else _ORDER_SECONDS
+
     def errand(self) -> Errand | None:
         """Return the claim that is due, if there is one."""
         with self._lock:
@@ -503,8 +515,8 @@ class Reservation:
         if self.draws:
             is_needed = self._is_idle() and self._money.spare > 0
         else:  # It gets a grant, or what other runs have released, without asking for it.
-            is_needed = self._is_short() and since > ORDER_SECONDS
-        return is_needed or since > self._file.lease_seconds / 4
+            is_needed = self._is_short() and since > _ORDER_SECONDS
+        return is_needed or since > self._file.lease_seconds * _PART_OF_LEASE
 
     def _claim(self, step: Step) -> Claim:
         money = self._money

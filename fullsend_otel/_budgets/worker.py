@@ -23,8 +23,6 @@ from fullsend_otel._stores.run_record import RunRecord
 
 # How often each run is asked if it has something to book.
 LOOK_SECONDS = 0.125
-# How often an idle run asks if it has been stopped. Ending its agent may take 4 s more.
-ORDER_SECONDS = 5
 _MAX_CLAIMS = 200
 _LINGER_SECONDS = 1
 
@@ -45,6 +43,10 @@ class Client(Protocol):
     @property
     def accounts(self) -> list[Account]:
         """The accounts whose freezes stop it."""
+
+    @property
+    def order_seconds(self) -> float:
+        """How long it may go without asking if it has been stopped."""
 
     @property
     def is_done(self) -> bool:
@@ -103,7 +105,7 @@ class Worker:
         for first in range(0, len(errands), _MAX_CLAIMS):
             self._run_errands(errands[first : first + _MAX_CLAIMS])
         now = time.monotonic()
-        if any(now - self._clients[client] > ORDER_SECONDS for client in clients):
+        if any(now - self._clients[client] > client.order_seconds for client in clients):
             self._clients.update(dict.fromkeys(clients, now))
             with suppress(StoreError):  # The next renewal will warn.
                 self._ask_for_orders(clients)
