@@ -6,6 +6,7 @@ Any other run draws its whole cap at once.
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -130,6 +131,8 @@ class Reservation:
         # The store's last word: what the run could have had, and whether that was too little.
         self._available = 0
         self._fell_short = False
+        # Since when no request has been covered for that reason.
+        self._short_since = math.inf
         self._balances: list[Balance] = []
 
         # What to ask of the store next, or None while there is nothing to ask.
@@ -238,6 +241,12 @@ class Reservation:
     def awaits_other_runs(self) -> bool:
         """Whether what the run lacks is in other runs' hands, and not just still to be fetched."""
         return self._fell_short or self.is_waiting
+
+    @property
+    def obtainable_usd(self) -> float:
+        """What is free of other runs, once the run has waited long enough for idle ones."""
+        has_waited = time.monotonic() - self._short_since > _IDLE_SECONDS + 2
+        return self._available / NANO if has_waited else math.inf
 
     def booking(self) -> str:
         """Return the JSON for booking.json, which says where the run's spend is to be booked."""
@@ -377,6 +386,7 @@ class Reservation:
             is_drawn = self._money.is_known and needed <= self._money.spare
             if (is_drawn or is_on_trust) and not (self._has_lapsed() or self.is_waiting):
                 self._money.hold(most)
+                self._short_since = math.inf
                 return True
             self._least_needed = min(self._least_needed or _UNLIMITED, max(1, needed))
             self._all_needed += most
@@ -526,6 +536,7 @@ class Reservation:
         if self.draws:
             if self._is_idle():
                 self._largest = ahead = 0
+                self._short_since = math.inf
             like_lately = max(int(self._largest * _AHEAD_OF_LARGEST), self._all_needed)
             ahead = max(0, min(ahead - self._least_needed, like_lately or _FIRST_DRAW))
             part_of_free = _PART_OF_FREE if self._largest else _FIRST_PART_OF_FREE
@@ -599,6 +610,8 @@ class Reservation:
         self._money.accept(answer.shares)
         self._available = answer.available
         self._fell_short = claim.needed > answer.available
+        if self._fell_short:
+            self._short_since = min(self._short_since, time.monotonic())
         others = []
         for share, balance in zip(claim.shares, answer.balances, strict=True):
             own = max(0, answer.shares[share.account.id][0] - share.spent)
@@ -712,7 +725,9 @@ class Reservation:
         self.budget_name = balances[0].account.budget.name
         self.advice = ""
         if self._is_short() or balances[0].exhausted:
-            wanted = self._default_share() if self._wanted == _UNLIMITED else self._wanted
+            wanted = self._wanted
+            if wanted == _UNLIMITED:  # What is left then will have been too little.
+                wanted = max(self._default_share(), self._largest, (balances[0].left or 0) + 1)
             self.advice = budget_advice(balances, wanted, self._file.path)
 
     def _warn_of_the_default_share(self) -> None:

@@ -101,6 +101,8 @@ class UsageCounter:
         self.unconfirmed = NO_USAGE
         # What the run's parent last said that it has left.
         self.outer_remaining = Remaining()
+        # What the run can get of its shared budgets, while busy runs keep it from getting more.
+        self.obtainable_usd = math.inf
         self._used_tickets: set[str] = set()
         self._index = RequestIndex()
         self._tallies = 0
@@ -190,7 +192,9 @@ class UsageCounter:
             return refusal(limit, detail)
         output = fits = int(min(estimate.most, max(least, min(by_usd, by_tokens))))
         # An abandoned request may never end, so nobody waits for it who can do with less.
-        if estimate.least_share and (estimate.open_ended or any(h.abandoned for h in self.holds)):
+        # Nor does a request wait for long on other runs, which may never stop drawing.
+        may_never_fit = self.obtainable_usd < math.inf or any(h.abandoned for h in self.holds)
+        if estimate.least_share and (estimate.open_ended or may_never_fit):
             output = int(min(fits, self._share(estimate, remaining, held)))
         # A limit that is lower than it need be is worse than a hold that is larger than a share.
         if (highest := max(least, estimate.highest_limit)) < output < estimate.most:
@@ -245,10 +249,9 @@ class UsageCounter:
         def within(part: float, usd: float, tokens: float) -> float:
             return min(estimate.output_within(usd * part + estimate.tools_usd, tokens * part))
 
+        free_usd = min(remaining.usd - held.spend_usd, self.obtainable_usd)
         return max(
             estimate.least_share,
-            within(
-                _SHARE_OF_FREE, remaining.usd - held.spend_usd, remaining.tokens - held.tokens.total
-            ),
+            within(_SHARE_OF_FREE, free_usd, remaining.tokens - held.tokens.total),
             within(_SHARE_OF_LEFT, remaining.usd, remaining.tokens),
         )

@@ -654,6 +654,7 @@ class LiveRun(ForkAware):
         reservation = bookkeeper.reservation
         words = Stop("shared_budget", detail, reservation.advice)
         has_changed = self._loop.hold_to(bookkeeper.allowed_usd, reservation.budget_name, words)
+        self._counter.obtainable_usd = reservation.obtainable_usd
         if reservation.refusal and not (self.barred or self.must_end(Scope.RUN)):
             self.stop(Stop("shared_budget", reservation.refusal, reservation.advice, Rank.BARRED))
         return has_changed

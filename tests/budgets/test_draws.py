@@ -5,6 +5,7 @@ import json
 import os
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from contextvars import Context
 from datetime import UTC, datetime
@@ -92,6 +93,7 @@ def test_a_run_with_no_cap_may_use_all_that_is_left(api, way, settings, usd):
         while ask(client, api.url, **CENT) == 200:
             pass
     assert usd - 0.011 < api.served() <= usd and run.result.stop_reason == "shared_budget"
+    assert settings or "grant all --usd" in run.result.next_step
 
 
 def test_two_runs_whose_caps_are_the_whole_budget_share_it(store, api):
@@ -101,6 +103,17 @@ def test_two_runs_whose_caps_are_the_whole_budget_share_it(store, api):
         # This needs what the first has drawn ahead, which comes back once that is idle.
         assert second(max_tokens=16_500, tokens=16_500) == 200
     assert api.limits[-1] == 16_500 and api.served() <= 0.2
+
+
+def test_a_request_that_could_use_all_that_is_left_is_not_starved_by_a_busy_run(api):
+    define("{name: all, max_cost_usd: 1}")
+    with beside(api) as (_, busy), beside(api) as (run, large), ThreadPoolExecutor() as pool:
+        in_flight = pool.submit(busy, max_tokens=10_000, server="waits")
+        wait_for(lambda: api.log)
+        assert large(max_tokens=200_000) == 200
+        api.go.set()
+        assert in_flight.result() == 200
+    assert 30_000 < api.limits[-1] < 50_000 and run.result.outcome == "complete"
 
 
 def test_a_request_does_not_wait_for_the_store_while_money_is_drawn(api):
