@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from fullsend_otel._budgets import migrations
 from fullsend_otel._budgets.database import Database, database_at
 
-from support import ROOT, STORED, cli, costing, events, wait_for
+from support import ROOT, STORED, cli, costing, events
 from support.budgets import accounts, define, has, select, spend
 from support.postgres import PASSWORD
 
@@ -110,14 +110,16 @@ def test_a_store_of_version_5_opens_whole(store, collector):
 
 def test_a_command_finishes_a_migration_that_a_run_has_no_time_for(monkeypatch):
     def slow_step(db):
-        time.sleep(0.6)
+        time.sleep(3)
+        ended.set()
 
+    ended = threading.Event()
     define("{name: all, max_cost_usd: 10}")
     monkeypatch.setattr(migrations, "_STEPS", (*migrations._STEPS, slow_step))
-    monkeypatch.setattr(Database.transact, "__defaults__", (3, 0.3))
-    assert "did not answer in time" in spend(1, max_cost_usd=1).reason
-    wait_for(lambda: all(thread.name != "fullsend-store" for thread in threading.enumerate()))
-    assert has(runs=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Database.transact, "__defaults__", (3, 2.5))
+        assert "did not answer in time" in spend(1, max_cost_usd=1).reason
+        assert ended.wait(30) and has(runs=0)
     assert spend(1, max_cost_usd=1).spend_usd == 1
 
 
