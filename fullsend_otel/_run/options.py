@@ -56,6 +56,8 @@ class Options:
     proxy_is_optional: bool = False
     # Why the proxy cannot start, if that is known already.
     proxy_fault: str = ""
+    # The agent is in a container or on another machine, so its requests may pass no proxy.
+    works_elsewhere: bool = False
     budgets: Reservation | None = None
     # An outer run may read this one's usage on our stdout too.
     prints: bool = True
@@ -73,7 +75,7 @@ class Options:
     @property
     def is_gated(self) -> bool:
         """Whether the proxy or the HTTP hook will see the run's requests before they are sent."""
-        return bool(self.proxy or http_hooks)
+        return bool(self.proxy or http_hooks) and not self.works_elsewhere
 
     @property
     def has_hard_limit(self) -> bool:

@@ -25,6 +25,8 @@ _LAUNCHERS = {
     **dict.fromkeys(["nohup", "setsid", "caffeinate", "exec", "command", "node", "bun"], ""),
     **dict.fromkeys(["pnpm", "pnpx", "yarn", "mise", "uv", "poetry"], ""),
 }
+# What these start is no child of ours, and does not get our environment.
+_REMOTE_LAUNCHERS = ("docker", "docker-compose", "podman", "nerdctl", "kubectl", "oc", "ssh")
 _SKIPPED = re.compile(r"-.*|\w+=.*|[\d.]+[smhd]?|x|dlx|run", re.DOTALL)
 _CLEARING = {("env", "-i"), ("env", "-"), ("env", "--ignore-environment")}
 # The agents' flags whose value is a name of the user's choice, which may be any word.
@@ -64,6 +66,11 @@ def clears_environment(argv: Sequence[str]) -> bool:
     if "sudo" in words and not {"-E", "--preserve-env"} & {*words}:
         return True
     return any(pair in _CLEARING for pair in pairwise(words))
+
+
+def works_elsewhere(argv: Sequence[str]) -> bool:
+    """Return whether a command line starts its work in a container or on another machine."""
+    return launched(argv)[0] in _REMOTE_LAUNCHERS
 
 
 def changes_folder(argv: Sequence[str]) -> bool:

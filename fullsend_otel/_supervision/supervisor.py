@@ -20,7 +20,7 @@ from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._run.options import Options
 from fullsend_otel._sources.base import Runtime
-from fullsend_otel._sources.launchers import launched
+from fullsend_otel._sources.launchers import launched, works_elsewhere
 from fullsend_otel._sources.stream import (
     background_mode,
     hiding_usage,
@@ -206,6 +206,11 @@ class Agent:
     def shows_usage(self) -> bool:
         """Whether the command, and any retry command, is a known agent set to print its usage."""
         return all(shows_usage(argv) for argv in (self.argv, self.retry_argv) if argv)
+
+    @property
+    def works_elsewhere(self) -> bool:
+        """Whether either command starts its work in a container or on another machine."""
+        return works_elsewhere(self.argv) or works_elsewhere(self.retry_argv)
 
     @property
     def background_mode(self) -> str:

@@ -174,6 +174,17 @@ def test_a_proxied_program_that_only_prints_its_cost_is_warned_of():
     assert "give it --no-proxy" in cli("run", "--max-cost-usd", 2, *costing(1)).stderr
 
 
+@pytest.mark.proxy
+@pytest.mark.parametrize("command", ["./docker run agent", "timeout 60 ./ssh box.test agent"])
+def test_an_agent_that_works_elsewhere_has_its_cap_reserved_and_costs_no_known_nothing(command):
+    define("{name: all, max_cost_usd: 5}")
+    for name in ("docker", "ssh"):
+        Path(name).write_text("#!/bin/sh\n")
+        Path(name).chmod(0o755)
+    cli("run", "--max-cost-usd", 2, "--", *command.split())
+    assert has(kept_usd=2, unknown_cost_runs=1)
+
+
 def test_a_child_that_passes_no_gate_has_its_cap_reserved_before_it_starts():
     define("{name: all, max_cost_usd: 5}")
     with instrument_http(), Run(max_cost_usd=3) as run, run.iteration() as iteration:
