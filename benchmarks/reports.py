@@ -135,18 +135,20 @@ def cpu_seconds():
 def fill(database, runs):
     """Stores what real runs would, but a thousand runs at a time."""
 
+    def add(db, table, rows):
+        schema.execute_many(db, schema.insert_text(table, list(rows[0])), rows)
+
     def insert(db):
         migrations.migrate(db)
+        counts = {"spent_nanos": 0, "runs": 0, "unknown_cost_runs": 0}
         names = {"id": account.id, "period": account.period, "budget": "monthly", "scope": "{}"}
-        db.execute(
-            schema.accounts.insert(), names | {"spent_nanos": 0, "runs": 0, "unknown_cost_runs": 0}
-        )
+        add(db, "fullsend_accounts", [names | counts])
         while batch := [rows_of(convert(metrics, RunRecord)) for _, metrics in islice(runs, 1000)]:
             ended = [run._asdict() | {"lease_until": 0} for run, _, _ in batch]
             booked = {"account_id": account.id, "granted_nanos": NANO, "booked_nanos": NANO}
             db.execute(schema.run_summaries.insert(), ended)
             holds = [booked | {"run_id": run["run_id"], "lease_until": 0} for run in ended]
-            db.execute(schema.holds.insert(), holds)
+            add(db, "fullsend_holds", holds)
             for place, table in ((1, schema.run_models), (2, schema.run_labels)):
                 db.execute(table.insert(), [row._asdict() for run in batch for row in run[place]])
         if db.dialect.name == "postgresql":
