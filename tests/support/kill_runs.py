@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support import COMMAND, cli
+from support import COMMAND, cli, wait_for
 from support.collector import HttpCollector
 
 # Each cost is noted, with the time, only after it has been printed.
@@ -80,7 +80,11 @@ def run_and_kill(name, delay, number, folder, env):
         stdin=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     ) as process:
-        time.sleep(delay)
+        if delay < 1:  # while the command starts
+            time.sleep(delay)
+        else:  # while the agent works, however slow the start was
+            wait_for((folder / name).exists)
+            time.sleep(delay - 1)
         died = time.time()
         process.send_signal(number)
     return died
