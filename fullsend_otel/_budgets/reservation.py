@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -248,6 +249,35 @@ class Reservation:
         has_waited = time.monotonic() - self._short_since > _IDLE_SECONDS + 2
         return self._available / NANO if has_waited else math.inf
 
+    @property
+    def is_short(self) -> bool:
+        """Whether the budgets have less for the run than it wants, so that a grant would help."""
+        return self._is_short()
+
+    @property
+    def is_out_of_touch(self) -> bool:
+        """Whether the last call of the store has failed."""
+        return self._failure is not None
+
+    @property
+    def tightest(self) -> Balance | None:
+        """The account with the least left, at the store's last word.
+
+        What this run has reserved counts as left, and so does what other runs will give back.
+        """
+        with self._lock:
+            shares = () if self.draws or self._closed.is_set() else self._money.current
+            own = {share.account.id: max(0, share.drawn - share.spent) for share in shares}
+            balances = [balance.after_returns() for balance in self._balances]
+        for balance in balances:
+            balance.reserved = max(0, balance.reserved - own.get(balance.account.id, 0))
+        return least_left(balances) if balances else None
+
+    def grant_for(self, balance: Balance, needed_usd: float) -> str:
+        """Return the command that adds enough to an account for the run to go on for a while."""
+        wanted = (balance.left or 0) + max(self._default_share(), nanos(needed_usd))
+        return f"{balance.grant_command(wanted)} --budgets {shlex.quote(str(self.path))}"
+
     def booking(self) -> str:
         """Return the JSON for booking.json, which says where the run's spend is to be booked."""
         return msgspec.json.encode(self._booking()).decode()
@@ -401,6 +431,11 @@ class Reservation:
         if asks := is_stale and self._is_short() and not self._failure:
             self._ask(0)
         return asks
+
+    def refresh(self) -> None:
+        """Fetch the store's figures, and wait a moment for them unless it has been failing."""
+        if self._step is Step.RENEW and not self._failure:
+            self._ask(_FIRST_BOOKING_SECONDS)
 
     def confirm(self, is_used_up: bool) -> None:
         """Wait for the store's word after a long pause, in a new window, or with nothing left."""
