@@ -8,8 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fullsend_otel._core.shared_budget import NANO, Balance
+from fullsend_otel._core.shared_budget import NANO, Balance, local_time
 from fullsend_otel._core.state import Scalar
+from fullsend_otel._core.status import Status
+from fullsend_otel._core.text import dollars
 
 NEW_STORE_IN_CI = (
     "this CI job starts a new, empty budget store. If its runner is thrown away afterwards, the "
@@ -40,6 +42,36 @@ def budget_advice(balances: Sequence[Balance], wanted: int, path: Path) -> str:
     resets = all(balance.account.resets_at for balance in balances)
     waiting = "wait for the budget to reset, or " if resets else ""
     return f"{waiting}have the budget's owner raise it: {commands}"
+
+
+def spent_budget_text(balance: Balance, grant_command: str) -> str:
+    """Tell a person at a terminal that this account has refused a request, and how to go on."""
+    account = balance.account
+    spent = f"{dollars(balance.spent / NANO)} of {dollars((balance.max_nanos or 0) / NANO)}"
+    taken = balance.reserved + balance.kept
+    others = f" and {dollars(taken / NANO)} is set aside" if taken else ""
+    resets = budget_status(balance).resets
+    when = f"It resets at {resets}" if resets else "It never resets"
+    return (
+        f"shared budget {account} has too little left: {spent} is spent{others}. {when}. "
+        f"This session goes on once the budget's owner has run: {grant_command}"
+    )
+
+
+def budget_status(balance: Balance) -> Status:
+    """Return a status that has only the figures of this account."""
+    account = balance.account
+    status = Status(budget=account.budget.name, account=str(account))
+    if resets_at := account.resets_at:
+        zone = account.budget.zone
+        stamp = resets_at.astimezone(zone).isoformat(timespec="seconds").replace("+00:00", "Z")
+        status = status._replace(resets_at=stamp, resets=local_time(resets_at, zone))
+    if balance.max_nanos is not None:
+        left_usd = (balance.left or 0) / NANO
+        status = status._replace(budget_usd=balance.max_nanos / NANO, budget_left_usd=left_usd)
+    if balance.near_limit:
+        status = status._replace(warning=f"{balance.used_share:.0%} of the budget is used")
+    return status
 
 
 def account_attributes(balance: Balance, reservation_id: str) -> dict[str, Scalar]:

@@ -213,6 +213,13 @@ class UsageCounter:
         if self.unconfirmed.spend_usd < 1e-12 and not self.unconfirmed.tokens.total:
             self.unconfirmed = NO_USAGE
 
+    def end_unconfirmed(self, hold: Hold, most: Usage, booked: Usage) -> None:
+        """End a hold, and leave unconfirmed what `most` has beyond the usage that was `booked`."""
+        usd = max(0.0, most.spend_usd - max(0.0, booked.spend_usd))
+        self.holds.discard(hold)
+        hold.unconfirmed = Usage(most.tokens.beyond(booked.tokens), estimated_usd=usd)
+        self.add_unconfirmed(hold.unconfirmed)
+
     def leave_holds_unconfirmed(self) -> None:
         """Make every hold unconfirmed, as the run ends before those requests do."""
         if self.holds:

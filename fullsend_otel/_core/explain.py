@@ -18,6 +18,7 @@ NOTE = (
     "[fullsend-otel] The budget for this run is spent. Call no more tools. "
     "Give your last answer now, and keep it short: say what is done and what remains."
 )
+LEAVE_AND_RESUME = "To go on, leave the session and run: fullsend-otel resume"
 
 
 _REASONS = {

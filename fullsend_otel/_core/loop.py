@@ -44,6 +44,9 @@ class Loop:
         self._cap_announced = False
         # The stop reasons whose cause has been announced.
         self._explained: set[str] = set()
+        # The least that the shared budgets have allowed since they stopped a person's session.
+        self._paused_at_usd: float | None = None
+        self._has_other_stop = False
 
     @property
     def verified(self) -> bool:
@@ -146,19 +149,60 @@ class Loop:
 
     # The stop
 
-    def stop(self, stop: Stop, iteration: IterationState | None = None, now_ns: int = 0) -> None:
+    def stop(
+        self,
+        stop: Stop,
+        iteration: IterationState | None = None,
+        now_ns: int = 0,
+        is_attended: bool = False,
+    ) -> None:
         """Take in a stop. `iteration` is the one whose work it cuts short, if any.
 
-        A limit's name as the reason counts as that limit being reached.
+        A limit's name as the reason counts as that limit being reached. If a person is at the
+        agent's terminal, a shared budget's stop is only a pause, which `go_on` can end.
         """
         if stop.levels_up:
             stop = by_outer_run(stop)
+        is_a_pause = stop.reason == "shared_budget" and not stop.levels_up
+        if is_a_pause and is_attended and Scope.WRAP_UP <= stop.scope <= Scope.REQUEST:
+            self._paused_at_usd = self.start.limits.shared_budget
+        else:
+            self._has_other_stop = True
         if not self._stop or stop.rank > self._stop.rank:
             self._stop = stop
         if not self.stop_reaching(stop.scope):
             self.widest_stop = stop
         if stop.scope > Scope.NEXT_ITERATION:
             self._cut_work_short(stop, iteration, now_ns)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether all that has stopped a person's session is a shared budget."""
+        return self._paused_at_usd is not None and not (self._has_other_stop or self.barred)
+
+    @property
+    def has_room_again(self) -> bool:
+        """Whether it `is_paused`, and the budgets allow more than they did."""
+        allowed_usd = self.start.limits.shared_budget or 0
+        return self.is_paused and not reached(self._paused_at_usd or 0, allowed_usd)
+
+    def go_on(self) -> None:
+        """Lift the stop of a session that `has_room_again`, as if it had never come."""
+        self._stop = self.widest_stop = self._paused_at_usd = None
+        self._explained.discard("shared_budget")
+        state = self.state
+        state.refused_by, state.interrupted, state.restart_usd = "", False, 0.0
+        if iteration := self.current:
+            iteration.stopped_by = ""
+            iteration.refused = iteration.wrapped_up = False
+
+    def stop_for_the_note(self) -> Stop:
+        """Return the stop of a run whose agent has added the wrap-up note itself."""
+        own = self.remaining()
+        remaining = own.within(self._counter.outer_remaining)
+        limit = remaining.spend_limit
+        stop = Stop(limit, explain.wrapped_up(limit), scope=Scope.WRAP_UP, note_was_sent=True)
+        return replace(stop, levels_up=0 if remaining == own else 1)
 
     def ending(self) -> Stop:
         """Return the stop that the run would end with now."""
@@ -267,6 +311,8 @@ class Loop:
         Return whether the amount has changed.
         """
         has_changed = usd != self.start.limits.shared_budget
+        if self._paused_at_usd is not None and usd is not None:
+            self._paused_at_usd = min(self._paused_at_usd, usd)
         if has_changed:
             self._counter.limits = replace(self.start.limits, shared_budget=usd)
             self.start = replace(self.start, limits=self._counter.limits)

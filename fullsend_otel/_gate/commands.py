@@ -57,21 +57,26 @@ class Answer(NamedTuple):
     """Give the client our own reply, in a shape that the clients of every API read."""
 
     status: int
-    # It has no figures: some clients retry when they see 500 or 429 in a message.
+    # It has figures only for a person: some clients retry when they see 500 or 429 in a message.
     message: str
     by_a_limit: bool = False
+    # The client shows a person the whole body, so that is the message alone.
+    is_plain: bool = False
 
     @property
     def headers(self) -> list[tuple[str, str]]:
         """The reply's headers, less its length."""
         retry = "true" if self.status == 502 else "false"  # a network fault may pass
         mark = [(NOT_SENT_HEADER, "true")] if self.by_a_limit else []
-        return [("content-type", "application/json"), ("x-should-retry", retry), *mark]
+        kind = "text/plain; charset=utf-8" if self.is_plain else "application/json"
+        return [("content-type", kind), ("x-should-retry", retry), *mark]
 
     @property
     def body(self) -> bytes:
-        """The reply's JSON."""
+        """The reply's JSON, or its plain text."""
         message = f"{NOT_SENT}: {self.message}"
+        if self.is_plain:
+            return message.encode(errors="replace")
         error = {"type": "invalid_request_error", "code": str(self.status), "message": message}
         return msgspec.json.encode({"type": "error", "error": error, "message": message})
 

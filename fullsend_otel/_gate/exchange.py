@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import binds_thinking
 from fullsend_otel._apis.base import ModelApi, ModelRequest, Reply, ReplyReader
+from fullsend_otel._apis.openai import is_from_codex
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Allowance, Hold
 from fullsend_otel._core.limits import LIMITS
@@ -516,6 +517,9 @@ class Exchange:
         if self.may_be_free:
             self._limiter.mark_metered()
         self._limiter.stop(stop)
+        if self._limiter.is_attended and stop.reason in LIMITS:
+            text, is_plain = self._limiter.refusal_text(stop), is_from_codex(self.request.headers)
+            return Answer(self.api.refusal_status, text, by_a_limit=True, is_plain=is_plain)
         why = _SPENT.format(stop.reason) if stop.reason in LIMITS else _ENDED
         return Answer(self.api.refusal_status, why, by_a_limit=True)
 

@@ -68,6 +68,10 @@ class Gate:
                 self._changed.wait_for(lambda: not self._open, _SETTLING_SECONDS)
         self._memory.conversations = Conversations()
 
+    def go_on(self) -> None:
+        """Forget the wrap-up, as a budget that stopped the work has room again."""
+        self._memory.conversations.go_on()
+
     def close(self) -> None:
         """Book what the requests that are still in flight have used so far."""
         with self._changed:

@@ -24,6 +24,8 @@ class Limiter(Protocol):
     # The run wants a last answer before a limit stops it, and wants a loop of tool calls stopped.
     wraps_up: bool
     stops_loops: bool
+    # A person is at the agent's terminal, reads a refusal, and may go on after it.
+    is_attended: bool = False
     # The last `hold` found nothing in its way but that the budget store has yet to answer.
     waits_for_store: bool = False
 
@@ -61,6 +63,9 @@ class Limiter(Protocol):
 
     def stop(self, stop: Stop) -> None:
         """Stop the run, and mark the request's iteration as cut short."""
+
+    def refusal_text(self, stop: Stop) -> str:
+        """Tell a person which limit has refused a request, with its figures and what to do."""
 
     def leave_note(self) -> None:
         """Have the agent add the wrap-up note itself, if it can."""

@@ -528,6 +528,14 @@ class Conversations:
                 del known[next(idle, list(known)[1])]
             return known.setdefault(bound.outline.opening, Conversation())
 
+    def go_on(self) -> None:
+        """Forget the wrap-up, so that each conversation may work and be wrapped up again."""
+        with self._lock:
+            self.stop = None
+            self.main_has_answered = False
+            for conversation in self._by_opening.values():
+                conversation.is_over = False
+
     def note_calls(self, reply: Reply) -> None:
         """Take the tool calls and subagent tasks that a reply has shown so far out of it.
 

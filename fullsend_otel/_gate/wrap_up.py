@@ -101,12 +101,13 @@ class LastRequest:
         if not can_add_note and self._is_agent_step:
             self._ask_ahead(estimate)
             return limiter.hold(estimate)
-        if not stop:
+        # A person may have got a grant since the stop, or waited for a new window.
+        if not stop or (limiter.is_attended and stop.reason == "shared_budget"):
             held = limiter.hold(self._with_reserve(estimate))
             if not (isinstance(held, Stop) and held.reason in _WRAPPING_LIMITS):
                 self._leaves_reserve = True
                 return held
-            if self._is_too_early():
+            if not stop and self._is_too_early():
                 return limiter.hold(estimate)
             stop = replace(held, detail=explain.too_little_left(held.reason), scope=Scope.WRAP_UP)
         if not (self._is_agent_step and self._all.recent):  # There is no work to sum up yet.

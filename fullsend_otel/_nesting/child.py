@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fullsend_otel._core import explain
 from fullsend_otel._core.counter import Allowance, CostEstimate, Hold
 from fullsend_otel._core.limits import LIMITS, Remaining
+from fullsend_otel._core.status import Status
 from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._core.usage import INNER_RUN, NO_USAGE, OUTPUT, InnerUsage, MissingUsage, Usage
 from fullsend_otel._nesting.protocol import InnerTotal, ParentGone, is_sound
@@ -51,6 +52,9 @@ class OuterRun(Protocol):
 
     def confirm_reservation(self) -> None:
         """Make sure that a pause has not cost the run its reservation."""
+
+    def status(self) -> Status:
+        """Return what is spent and left."""
 
     def poll(self) -> None:
         """Take in what has happened outside the run."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
+from fullsend_otel._core import status
 from fullsend_otel._core.counter import Allowance, CostEstimate
 from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.stop import Stop
@@ -206,6 +207,9 @@ class Server:
         try:
             with suppress(ParentGone, OSError, EOFError, ValueError):
                 while message := connection.recv_bytes(_MAX_MESSAGE_BYTES):
+                    if message == status.QUESTION:
+                        connection.send_bytes(msgspec.json.encode(self._run.status()._asdict()))
+                        continue
                     number, question = msgspec.msgpack.decode(message, type=tuple[int, _Question])
                     answer = replace(_answer(inner, question), number=number)
                     with suppress(OSError):  # One that has ended may have left more to read.

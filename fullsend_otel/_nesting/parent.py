@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fullsend_otel._core.counter import Allowance, CostEstimate
+from fullsend_otel._core.counter import Allowance, CostEstimate, UsageCounter
 from fullsend_otel._core.limits import Remaining
+from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import (
@@ -46,9 +47,24 @@ class Snapshot(NamedTuple):
     tickets: list[str]
     metering_pids: Collection[int]
     # What has just happened, if it is one of these.
-    source: str
-    events: Sequence[UsageEvent]
-    stop: Stop | None
+    source: str = ""
+    events: Sequence[UsageEvent] = ()
+    stop: Stop | None = None
+
+    @classmethod
+    def of(
+        cls, loop: Loop, counter: UsageCounter, state: RunState, metering_pids: Collection[int]
+    ) -> Snapshot:
+        """Make the snapshot of a run in which nothing has just happened."""
+        return cls(
+            start=loop.start,
+            state=state,
+            open_iteration=loop.current.cost_source if loop.current else "",
+            unconfirmed=counter.unconfirmed,
+            held=counter.held,
+            tickets=[ticket for hold in counter.holds for ticket in hold.tickets],
+            metering_pids=metering_pids,
+        )
 
 
 class ParentClient:

@@ -90,9 +90,12 @@ class Bookkeeper:
         self.leave_booking()
 
     def admit(
-        self, estimate: CostEstimate, allowed: Allowance | Stop | None, hold: Hold
+        self, estimate: CostEstimate, allowed: Allowance | Stop | None, hold: Hold, is_paused: bool
     ) -> Allowance | Stop | None:
-        """Let the limits' answer stand, if it is up to date and money is drawn for it."""
+        """Let the limits' answer stand, if it is up to date and money is drawn for it.
+
+        A run that `is_paused` by its budgets must hear of a grant, whatever the answer is.
+        """
         reservation = self.reservation
         hold.waits_for_store = False
         if allowed is None:
@@ -101,7 +104,8 @@ class Bookkeeper:
             detail = f"the next request was not sent: the run's reservation has lapsed, and {cause}"
             return refusal("shared_budget", detail)
         stop = allowed if isinstance(allowed, Stop) else allowed.if_cut
-        if stop and stop.reason == "shared_budget" and reservation.refresh_if_stale():
+        is_in_doubt = is_paused or (stop and stop.reason == "shared_budget")
+        if is_in_doubt and reservation.refresh_if_stale():
             hold.waits_for_store = True
             return None
         if isinstance(allowed, Stop):

@@ -75,6 +75,7 @@ def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
         tokens=remaining.tokens + used.tokens.total,
         price_of=run.options.prices.find,
         wraps_up=run.options.wrap_up and bool(run.directory),
+        shows_status=run.is_attended and bool(remaining.spend_limit or run.limits.dollar_cap),
     )
     return runtime.behind_proxy(argv, behind) if runtime else launch_script(argv, behind)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +20,7 @@ from fullsend_otel._core.limits import Limits, Remaining
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import Acknowledged, IterationState, RunStart, RunState
+from fullsend_otel._core.status import Status
 from fullsend_otel._core.stop import STOPPED, Rank, Scope, Stop, StopRequest, refusal
 from fullsend_otel._core.usage import (
     NO_USAGE,
@@ -36,6 +36,7 @@ from fullsend_otel._nesting.child import ChildUpdate
 from fullsend_otel._nesting.ipc import ChildListener
 from fullsend_otel._nesting.parent import ParentClient, Snapshot
 from fullsend_otel._nesting.protocol import ParentInfo
+from fullsend_otel._run import standing
 from fullsend_otel._run.booking import Bookkeeper, settling, take_over
 from fullsend_otel._run.live_iteration import CallSpans, LiveIteration, iteration_findings
 from fullsend_otel._run.lock import ForkAware, RunLock, WaitQueue, once_unlocked
@@ -44,7 +45,6 @@ from fullsend_otel._run.options import Options
 from fullsend_otel._run.progress import TICK_SECONDS, Progress, start_ticking
 from fullsend_otel._run.recorder import Capture, Mailbox, Recorder
 from fullsend_otel._run.result import RunResult, result_of
-from fullsend_otel._sources.base import Invocation
 from fullsend_otel._sources.stream import Stream
 from fullsend_otel._telemetry import spans
 from fullsend_otel._telemetry.tracing import Tracing
@@ -97,6 +97,8 @@ class LiveRun(ForkAware):
         self.enclosing: tuple[LiveRun | None, LiveIteration | None] = None, None
         # The processes of runs inside it that read their own requests, and so need no proxy.
         self.metering_pids: set[int] = set()
+        # A person is at the agent's terminal.
+        self.is_attended = False
         self.ended = threading.Event()
         self.waiting = WaitQueue(_PARENT_RECHECK_SECONDS if parent else TICK_SECONDS)
 
@@ -187,6 +189,27 @@ class LiveRun(ForkAware):
         with self._lock:
             return self._loop.remaining().within(self._counter.outer_remaining)
 
+    def status(self) -> Status:
+        """Return what is spent and left, by the budget store's figures of this moment."""
+        self._refresh()
+        with self._lock:
+            return standing.status_of(self._loop, self._counter, self._reservation)
+
+    def refusal_text(self, stop: Stop) -> str:
+        """Return the words with which to refuse a request of a person at a terminal."""
+        self._refresh()
+        with self._lock:
+            return standing.refusal_text(stop, self._loop, self._counter, self._reservation)
+
+    def _refresh(self) -> None:
+        if self._reservation and not self.ended.is_set():
+            self._reservation.refresh()
+        self.poll()
+
+    @property
+    def _reservation(self) -> Reservation | None:
+        return self._bookkeeper.reservation if self._bookkeeper else None
+
     # The start and the end
 
     def open(self, reservation: Reservation | None) -> None:
@@ -208,7 +231,7 @@ class LiveRun(ForkAware):
     @property
     def is_waiting(self) -> bool:
         """Whether other runs' reservations keep it from being admitted to its shared budgets."""
-        return bool(self._bookkeeper and self._bookkeeper.reservation.is_waiting)
+        return bool(self._reservation and self._reservation.is_waiting)
 
     def wait_for_admission(self) -> None:
         """Wait while it `is_waiting`. It has started, so `ps` lists it and `stop` ends the wait."""
@@ -333,7 +356,7 @@ class LiveRun(ForkAware):
                 self._charged(iteration, iteration.close_stream(), OUTPUT)
                 if limits.hard_cap and iteration.runtime and iteration.runtime.out_of_budget:
                     self.interrupt(iteration)
-            saw_all_spend = self._bookkeeper and self._bookkeeper.reservation.is_gated
+            saw_all_spend = self._reservation and self._reservation.is_gated
             if iteration.never_started or (saw_all_spend and iteration.shows_no_spend):
                 state.cost_source = "reported"
             if not iteration.never_started:
@@ -364,7 +387,8 @@ class LiveRun(ForkAware):
         with self._lock:
             if self.ended.is_set():
                 return
-            self._loop.stop(stop, iteration.state if iteration else None, time.time_ns())
+            state = iteration.state if iteration else None
+            self._loop.stop(stop, state, time.time_ns(), self.is_attended)
             if stop.scope > Scope.NEXT_ITERATION:
                 self._publish(stop=stop)
 
@@ -406,15 +430,9 @@ class LiveRun(ForkAware):
 
     def open_stream(self, iteration: LiveIteration, argv: Sequence[str] = ()) -> Stream:
         """Return the reader of the iteration's output, which is made on first use."""
-        if iteration.stream is None:
-            proxied = self.start.proxy
-            if not proxied:
-                self.expect_ungated_spend()
-            watched = self.limits.watch_dollars and not proxied  # The proxy needs no output.
-            start_ns = iteration.state.start_ns
-            invocation = Invocation(argv, os.environ, start_ns, self._memory, watched, proxied)
-            iteration.stream = Stream(invocation, self.options.runtime, self.options.stops_loops)
-        return iteration.stream
+        if iteration.stream is None and not self.start.proxy:
+            self.expect_ungated_spend()
+        return iteration.open_stream(argv, self.start, self.options, self._memory)
 
     def feed(self, iteration: LiveIteration, chunk: bytes) -> None:
         """Read more of the agent's output."""
@@ -489,13 +507,16 @@ class LiveRun(ForkAware):
             self._poll()
             allowed = self._loop.stop_reaching(Scope.ALL_REQUESTS) or self._counter.allow(estimate)
             if self._bookkeeper:
-                allowed = self._bookkeeper.admit(estimate, allowed, hold)
+                allowed = self._bookkeeper.admit(estimate, allowed, hold, self._loop.is_paused)
             if isinstance(allowed, Allowance) and self._parent:  # Last, as it holds what it allows.
                 allowed = self._parent.allow(estimate, allowed)
                 self._follow_parent(self._parent)
             if isinstance(allowed, Allowance):
                 hold.most += estimate.usage(allowed.output)
                 self._counter.holds.add(hold)
+                if self._loop.has_room_again:
+                    self._loop.go_on()
+                    self.gate.go_on()
                 self._publish(is_gated=True)
             elif allowed is None and not hold.waits_for_store:
                 for other in list(self._counter.holds):
@@ -527,13 +548,7 @@ class LiveRun(ForkAware):
             # The hold stands until the unconfirmed part is known, should the run die in between.
             self.charge(iteration, events, source)
             if hold and most:
-                booked = counter.usage - before
-                unconfirmed_usd = max(0.0, most.spend_usd - max(0.0, booked.spend_usd))
-                counter.holds.discard(hold)
-                hold.unconfirmed = Usage(
-                    most.tokens.beyond(booked.tokens), estimated_usd=unconfirmed_usd
-                )
-                counter.add_unconfirmed(hold.unconfirmed)
+                counter.end_unconfirmed(hold, most, booked=counter.usage - before)
             if hold and (most or not events):
                 self._publish(is_gated=True)
 
@@ -653,6 +668,9 @@ class LiveRun(ForkAware):
         """Hold the run to the store's last answer, and return whether that has changed anything."""
         reservation = bookkeeper.reservation
         words = Stop("shared_budget", detail, reservation.advice)
+        has_grown = (bookkeeper.allowed_usd or 0) > (self.limits.shared_budget or 0)
+        if has_grown and self.is_attended and self._mailbox:
+            self._mailbox.take_back_note(may_come_again=True)
         has_changed = self._loop.hold_to(bookkeeper.allowed_usd, reservation.budget_name, words)
         self._counter.obtainable_usd = reservation.obtainable_usd
         if reservation.refusal and not (self.barred or self.must_end(Scope.RUN)):
@@ -700,16 +718,9 @@ class LiveRun(ForkAware):
             else:
                 self.announce(message)
         if self.current and mailbox.note_was_just_read():
-            remaining = self.remaining()
-            limit = remaining.spend_limit
-            stop = Stop(
-                limit,
-                explain.wrapped_up(limit),
-                scope=Scope.WRAP_UP,
-                levels_up=0 if remaining == self._loop.remaining() else 1,
-                note_was_sent=True,
-            )
-            self.stop(stop, self.current)
+            if self.is_attended:  # The person's next prompt must not bring it again.
+                mailbox.take_back_note(may_come_again=False)
+            self.stop(self._loop.stop_for_the_note(), self.current)
 
     def _tick(self, now: float) -> None:
         progress = self._progress
@@ -772,19 +783,8 @@ class LiveRun(ForkAware):
             is_gated = is_gated or source in WIRE
             self._bookkeeper.follow(self.start, self.so_far(), counter.holds, is_gated)
         if self._parent:
-            snapshot = Snapshot(
-                start=self.start,
-                state=self.so_far(),
-                open_iteration=current.cost_source if current else "",
-                unconfirmed=counter.unconfirmed,
-                held=counter.held,
-                tickets=[ticket for hold in counter.holds for ticket in hold.tickets],
-                metering_pids=self.metering_pids,
-                source=source,
-                events=events,
-                stop=stop,
-            )
-            self._parent.report(snapshot)
+            snapshot = Snapshot.of(self._loop, counter, self.so_far(), self.metering_pids)
+            self._parent.report(snapshot._replace(source=source, events=events, stop=stop))
             self._follow_parent(self._parent)
         self.waiting.changed()
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from fullsend_otel._breakdown import CallReader, CostBreakdown, add_facts
 from fullsend_otel._config.prices import look_up, provider_of
@@ -15,8 +17,9 @@ from fullsend_otel._core.state import IterationState, RunStart, RunState
 from fullsend_otel._core.text import dollars
 from fullsend_otel._core.usage import OUTPUT, STANDARD, Call, PriceOf, UsageEvent
 from fullsend_otel._log import Warnings
+from fullsend_otel._run.options import Options
 from fullsend_otel._sources import RUNTIMES
-from fullsend_otel._sources.base import Runtime
+from fullsend_otel._sources.base import Invocation, Runtime
 from fullsend_otel._sources.stream import Stream, runtime_of_command
 from fullsend_otel._telemetry import spans
 
@@ -59,6 +62,17 @@ class LiveIteration:
         tally = self.tally
         has_signs = tally.missing_usage or tally.has_uncounted_traffic or tally.missed_by_proxy
         return not (has_signs or tally.usage.tokens.total or tally.usage.spend_usd)
+
+    def open_stream(
+        self, argv: Sequence[str], start: RunStart, options: Options, memory: dict[str, Any]
+    ) -> Stream:
+        """Return the reader of its output, which is made on first use."""
+        if self.stream is None:
+            watched = start.limits.watch_dollars and not start.proxy  # The proxy needs no output.
+            start_ns = self.state.start_ns
+            invocation = Invocation(argv, os.environ, start_ns, memory, watched, start.proxy)
+            self.stream = Stream(invocation, options.runtime, options.stops_loops)
+        return self.stream
 
     def now_ns(self) -> int:
         """Return the wall time, in a way that does not jump when the clock is set."""

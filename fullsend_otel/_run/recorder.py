@@ -413,6 +413,15 @@ class Mailbox:
             self._note_is_left = True
             self._recorder.leave(_NOTE_FILE, NOTE)
 
+    def take_back_note(self, may_come_again: bool) -> None:
+        """Keep the agent's hook from passing the wrap-up note on any more."""
+        if self._note_is_left:
+            for name in (_NOTE_FILE, _READ_MARK):
+                with suppress(OSError):
+                    (self._run_dir / name).unlink()
+        if may_come_again:
+            self._note_is_left = self._note_is_read = False
+
     def note_was_just_read(self) -> bool:
         """Return True once, when the agent's hook has passed the wrap-up note on."""
         if self._note_is_read or not self._note_is_left:

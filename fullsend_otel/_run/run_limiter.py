@@ -26,6 +26,7 @@ class RunLimiter(Limiter):
     def __init__(self, run: LiveRun, iteration: LiveIteration | None, source: str) -> None:
         self.wraps_up = run.options.wrap_up
         self.stops_loops = run.options.stops_loops
+        self.is_attended = run.is_attended
         self._run = run
         self._iteration = iteration
         self._source = source
@@ -71,6 +72,9 @@ class RunLimiter(Limiter):
 
     def stop(self, stop: Stop) -> None:
         self._run.stop(stop, self._iteration)
+
+    def refusal_text(self, stop: Stop) -> str:
+        return self._run.refusal_text(stop)
 
     def leave_note(self) -> None:
         self._run.leave_wrap_up_note()

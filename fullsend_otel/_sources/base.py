@@ -76,6 +76,8 @@ class BehindProxy:
     tokens: float
     price_of: PriceOf
     wraps_up: bool
+    # A person is at its terminal, and there is a limit to show them.
+    shows_status: bool = False
 
     @property
     def is_limited(self) -> bool:

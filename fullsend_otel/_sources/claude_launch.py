@@ -1,5 +1,5 @@
-"""Reads Claude Code's settings, and gives it the variables, output limit and hook that it needs
-behind the proxy.
+"""Reads Claude Code's settings, and gives it the variables, output limit, hook and status line
+that it needs behind the proxy.
 """
 
 from __future__ import annotations
@@ -8,6 +8,8 @@ import json
 import math
 import os
 import re
+import shlex
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -70,6 +72,14 @@ class ClaudeSettings:
     def model(self) -> object:
         """The `model` of the strongest settings that have one, or None."""
         return next((layer["model"] for layer in reversed(self._layers) if "model" in layer), None)
+
+    @property
+    def status_line(self) -> Json:
+        """The user's own `statusLine`, which is empty if there is none."""
+        merged: Json = {}
+        for layer in self._layers:
+            merged |= as_dict(layer.get("statusLine"))
+        return merged
 
     @property
     def forbids_plugin_folders(self) -> bool:
@@ -146,6 +156,8 @@ _OVERSHOOT = 0.2
 _LEAST_USD_PER_OUTPUT_TOKEN = 25e-6
 # Claude Code's own output limits: the highest, and that of the older, smaller models.
 _HIGHEST_LIMIT, _OLDER_LIMIT = 128_000, 32_000
+# How often the status line is drawn. That ends a command still running, and the user's may be slow.
+_STATUS_SECONDS, _STATUS_SECONDS_WITH_THEIRS = 2, 5
 
 
 def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
@@ -162,11 +174,12 @@ def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     theirs = {**launch_variables(argv), **settings.env}
     overridden = {name: ours[name] for name in (ours.keys() & theirs.keys()) - {_PLUGINS}}
     hooks = _hooks() if _needs_the_hook(settings, proxy) else {}
-    if overridden or hooks:
+    more = {"statusLine": _status_line(settings.status_line)} if proxy.shows_status else {}
+    if overridden or hooks or more:
         # In a file, as other users can read a command line, and the proxy's URL has a password.
         path = proxy.folder / "claude-settings.json"
         with suppress(OSError):
-            path.write_text(json.dumps(settings.given_with(overridden, hooks)))
+            path.write_text(json.dumps(settings.given_with(overridden, hooks) | more))
             argv = with_flag(argv, "--settings", str(path))
     return Launch(argv, variables)
 
@@ -225,6 +238,20 @@ def _signs_its_requests(env: Mapping[str, str]) -> bool:
         url = env.get("ANTHROPIC_BASE_URL")
         return not url or urlsplit(url).hostname == "api.anthropic.com"
     return False
+
+
+def _status_line(theirs: Json) -> Json:
+    """Return the setting that shows our status after the user's own line, which it replaces."""
+    # -P keeps a folder of the project from being imported in place of a package.
+    command = shlex.join([sys.executable, "-P", "-m", "fullsend_otel", "status"])
+    seconds: float = _STATUS_SECONDS
+    if own := theirs.get("command"):
+        show_theirs = f'own=$(eval {shlex.quote(str(own))}); [ -z "$own" ] || printf "%s\\n" "$own"'
+        command = f"{show_theirs}; {command} || true"
+        seconds = _STATUS_SECONDS_WITH_THEIRS
+    if isinstance(wanted := theirs.get("refreshInterval"), int | float):
+        seconds = min(seconds, wanted)
+    return theirs | {"type": "command", "command": command, "refreshInterval": seconds}
 
 
 def _needs_the_hook(settings: ClaudeSettings, proxy: BehindProxy) -> bool:

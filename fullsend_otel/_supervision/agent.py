@@ -256,6 +256,7 @@ class AgentProcess:
         # which may have more to do after the agent's result.
         self._direct = runtime_of_command(argv) if may_spend else None
         self.interactive = display == "raw" and at_terminal() and wants_terminal(argv)
+        run.is_attended = self.interactive
         # What the agent was told that it may spend. It goes by its own prices, so the proxy is
         # left to do that job where there is one.
         self._budget_usd = 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import select
 import shutil
@@ -85,6 +86,31 @@ class _Writer:
                     self._overflow.close()
                     self._overflow = None
                 self._changed.notify_all()
+
+
+class HeldWarnings(logging.Filter):
+    """Keeps the log quiet from a person's session on, so that leaving it takes two lines."""
+
+    # The session or the last lines have told of these.
+    _TOLD = ("budget_warning", "shared_budget_warning", "interrupting", "stopped", "ended_at_cap")
+
+    def __init__(self) -> None:
+        """Start to hold the log back."""
+        super().__init__()
+        self._warnings: list[str] = []
+        log.addFilter(self)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Keep a warning that is still news, and let only errors pass."""
+        is_told = getattr(record, "fullsend_event", "") in self._TOLD
+        if record.levelno == logging.WARNING and not is_told:
+            self._warnings.append(record.getMessage())
+        return record.levelno > logging.WARNING
+
+    def release(self) -> list[str]:
+        """Let the log through again, and return the warnings that were kept."""
+        log.removeFilter(self)
+        return [warning for warning in self._warnings if warning]
 
 
 def _same_file(one: int, other: int) -> bool:

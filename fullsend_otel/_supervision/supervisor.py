@@ -28,7 +28,7 @@ from fullsend_otel._sources.stream import (
     shows_usage,
 )
 from fullsend_otel._supervision.agent import AgentProcess, Display
-from fullsend_otel._supervision.console import STDERR, Console
+from fullsend_otel._supervision.console import STDERR, Console, HeldWarnings
 from fullsend_otel._supervision.process import (
     Child,
     ChildContext,
@@ -50,6 +50,8 @@ class Runner(ABC):
     """Starts a run, has a subclass do its work, and turns the outcome into an exit status."""
 
     live_run: LiveRun
+    # Set once a person's session has started that is all of the run's work.
+    held_warnings: HeldWarnings | None = None
 
     def __init__(self, options: Options, console: Console) -> None:
         self._options = options
@@ -320,6 +322,8 @@ class Supervisor(Runner):
                 iteration, f"a command could not be started: {error.strerror}", exit_code=status
             )
             return
+        if agent.interactive and not validation and run.limits.max_iterations <= 1:
+            self.held_warnings = HeldWarnings()
         ended = agent.wait(child)
         self._agent_status = ended.status
         succeeded = agent.succeeded(ended)

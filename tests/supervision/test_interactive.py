@@ -18,7 +18,7 @@ ANSWERS = [
     {"when": "first question", "unless": "question 2", "repeat": True, "text": "One answer."},
     {"repeat": True, "text": "A dear answer.", "usage": {"output": 20_000}},
 ]
-REFUSAL = "too little of the budget is left"
+REFUSAL = "fullsend-otel did not send this request"
 DAILY = "budgets: [{name: day, window: day, max_cost_usd: 1}]\ndefault_run_usd: 1"
 LIMITS = {"cap": ["--max-cost-usd", "1"], "budget": ["--budgets", "../budgets.yaml"]}
 ARGV = {"claude": ["claude", "--model", SONNET], "codex": ["codex", "-m", "gpt-5.5"]}

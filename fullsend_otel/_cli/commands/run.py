@@ -241,7 +241,11 @@ def command(
         raise SystemExit(2) from None
     if resumption:
         resumption.result = runner.live_run.result
-    _summarise(runner.live_run, leave_resumable(runner, own_flags, argv))
+    resume_command = leave_resumable(runner, own_flags, argv)
+    if runner.held_warnings:
+        _take_leave(runner.live_run, resume_command, runner.held_warnings.release())
+    else:
+        _summarise(runner.live_run, resume_command)
     if step:
         step.finish(options.name, runner.live_run.result)
     runner.flush()
@@ -345,6 +349,27 @@ def _validation(
     if feedback:
         raise ConfigError("--feedback needs --validate, whose output it passes on")
     return None
+
+
+def _take_leave(run: LiveRun, resume_command: str, warnings: Sequence[str]) -> None:
+    """Log at most two lines for a person who leaves a session: how it stands, and what to do."""
+    result, status = run.result, run.status()
+    money = spend_of_cap(
+        result.spend_usd, result.cost_source, result.unconfirmed_usd, result.max_cost_usd or 0
+    )
+    verdict = "" if result.outcome == "complete" else f"{result.outcome}: {result.reason}"
+    log.info("; ".join(filter(None, [verdict, f"spent: {money}", status.budget_text])))
+    steps = []
+    has_room_again = result.stop_reason == "shared_budget" and not status.stopped_by
+    is_news = run.state.advice or not resume_command
+    if result.outcome == "degraded" and is_news and not has_room_again:
+        steps.append(f"next: {result.next_step}")
+    if resume_command:
+        steps.append(f"to go on: {resume_command}")
+    if warnings:
+        log.warning("; ".join([*warnings, *steps]))
+    elif steps:
+        log.info("; ".join(steps))
 
 
 def _summarise(run: LiveRun, resume_command: str) -> None:
