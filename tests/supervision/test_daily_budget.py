@@ -26,6 +26,8 @@ def script(name):
     """The agent works until it is asked for its last answer, and answers what comes after."""
     work = {"tools": [tool_call(name, "{n}")], "usage": {"output": 8000}}
     return [
+        # Codex offers a tool when it asks for a title.
+        {"when": "Do not answer the request", "text": "A title", "repeat": True},
         {"when": "the grant is in", "text": "Going on.", "repeat": True},
         {"when": "hello there", "text": "Good morning.", "usage": {"output": 3000}, "repeat": True},
         {"when": "Call no more tools", "text": "My last answer.", "repeat": True},
