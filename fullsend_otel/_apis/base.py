@@ -176,6 +176,8 @@ class ModelRequest:
     streams: bool = False
     # No byte may change, as in a request that is signed or compressed.
     read_only: bool = False
+    # It is `read_only`, but for the wrap-up note.
+    takes_a_note: bool = False
 
     # The input. Where the API wraps the request, `wrapper` is the key that holds it.
     wrapper: str = ""

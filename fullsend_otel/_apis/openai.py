@@ -242,6 +242,7 @@ class Responses(ModelApi):
         # The backend of a ChatGPT login rejects both limits, and counts nothing.
         is_login = request.url.hostname == "chatgpt.com"
         request.read_only |= is_login
+        request.takes_a_note = is_login or is_from_codex(request.headers)
         request.read_limits(("max_output_tokens",))
         request.needs_whole_reply = is_from_codex(request.headers)
         path = f"{request.url.path.rstrip('/')}/input_tokens"

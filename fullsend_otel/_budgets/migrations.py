@@ -224,6 +224,20 @@ def _6_draws_and_time_zones(db: sa.Connection) -> None:
     )
 
 
+def _7_plans(db: sa.Connection) -> None:
+    """Add the part of the spend that a subscription pays for. Earlier runs count as billed."""
+    later_columns = """, verified, stopped_by_budget, cache_misses, output_tokens,
+        cache_write_tokens, cache_miss_usd, input_usd, cache_read_usd, cache_write_usd, output_usd,
+        reasoning_usd, fees_usd, plan_usd"""
+    _run(
+        db,
+        f"""
+        ALTER TABLE fullsend_run_summaries ADD plan_usd DOUBLE PRECISION DEFAULT 0;
+        ALTER TABLE fullsend_run_models ADD plan_usd DOUBLE PRECISION DEFAULT 0;
+        {_runs_view(db, later_columns)}""",
+    )
+
+
 _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _1_accounts,
     _2_grants_and_summaries,
@@ -231,6 +245,7 @@ _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _4_stops_and_freezes,
     _5_why_and_providers,
     _6_draws_and_time_zones,
+    _7_plans,
 )
 
 

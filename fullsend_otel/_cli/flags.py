@@ -24,6 +24,7 @@ class _Amount(click.FloatRange):
 AMOUNT = _Amount(min=0)
 POSITIVE = _Amount(min=0, min_open=True)
 SHARE = _Amount(min=0, max=1, min_open=True)
+PERCENT = _Amount(min=0, max=100)
 COUNT = click.IntRange(min=0)
 PATH = click.Path(path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)

@@ -134,7 +134,7 @@ _MAX_ANCESTORS = 5
 _DEFAULT_TIMEOUT_MINUTES = 30
 _KEYS = ("max_cost_usd", "timeout_minutes", "validation_loop", "model", "base")
 _LOOP_KEYS = ("script", "max_iterations", "feedback_mode", "schema")
-_NOT_IN_A_HARNESS = ("hard_cap", "max_tokens", "max_turns", "max_tool_calls")
+_NOT_IN_A_HARNESS = ("hard_cap", "max_tokens", "max_turns", "max_tool_calls", "max_plan_percent")
 _CAP_LOOKALIKE = re.compile(r"(max)?(cost|budget|spend)(usd|limit|cap)?")
 
 

@@ -9,10 +9,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fullsend_otel._core import explain
-from fullsend_otel._core.limits import DOLLAR_LIMITS, Limits, Remaining, reached
+from fullsend_otel._core.limits import DOLLAR_LIMITS, PLAN_LIMIT, Limits, Remaining, reached
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.tally import RequestIndex, Tally
-from fullsend_otel._core.usage import NO_USAGE, PriceOf, Tokens, Usage, UsageEvent
+from fullsend_otel._core.usage import (
+    NO_USAGE,
+    PlanWindow,
+    PriceOf,
+    Tokens,
+    Usage,
+    UsageEvent,
+    with_readings,
+)
 
 # --------------------------------------------------------------------------------------------------
 # What a request asks of the limits before it is sent, and what they answer.
@@ -42,6 +50,8 @@ class CostEstimate(Struct, frozen=True):
     tools_usd: float = 0.0
     # The reserve for the last requests, which must be left beside it but is not held.
     wrap_up_reserve: Usage = NO_USAGE
+    # It leads to an agent's last answer, so `max_plan_percent` does not refuse it.
+    is_wrapping_up: bool = False
 
     def usage(self, output: int) -> Usage:
         """Return the most that the request can use if it is allowed this much output."""
@@ -88,6 +98,10 @@ class Hold:
 
 # A share is this part of what no request holds, and at least that part of all that is left.
 _SHARE_OF_FREE, _SHARE_OF_LEFT = 1 / 2, 1 / 10
+_NO_PLAN_FIGURE = (
+    "max_plan_percent cannot stop this run unless a reply says how much of a plan is used, and the "
+    "first did not; that takes a Claude or ChatGPT subscription"
+)
 
 
 class UsageCounter:
@@ -103,6 +117,7 @@ class UsageCounter:
         self.outer_remaining = Remaining()
         # What the run can get of its shared budgets, while busy runs keep it from getting more.
         self.obtainable_usd = math.inf
+        self.plan_windows: tuple[PlanWindow, ...] = ()
         self._used_tickets: set[str] = set()
         self._index = RequestIndex()
         self._tallies = 0
@@ -135,6 +150,11 @@ class UsageCounter:
         """The dollar limit, if any, that tokens with no price would slip past."""
         return self.limits.counts_estimates or self.outer_remaining.dollar_limit
 
+    @property
+    def plan_is_used_up(self) -> bool:
+        """Whether a window of the plan has reached `max_plan_percent`."""
+        return bool(self.limits.full_windows(self.plan_windows))
+
     def open(self, model: str, start_ns: int) -> Tally:
         """Start counting an iteration, or usage that came after its iteration had ended."""
         self._tallies += 1
@@ -149,6 +169,10 @@ class UsageCounter:
         """Count what a source has told, and return any warnings for the user."""
         warnings = [warning for event in events if (warning := tally.add(source, event, now_ns))]
         tally.update(requests_in_flight=bool(self.holds))
+        if tally.plan_windows:
+            self.plan_windows = with_readings(self.plan_windows, tally.plan_windows)
+        elif self.limits.max_plan_percent and tally.has_seen_a_reply and not self.plan_windows:
+            warnings.append(_NO_PLAN_FIGURE)
         return [*warnings, *map(explain.cautious_rate, tally.cautiously_priced)]
 
     def close(self, tally: Tally) -> None:
@@ -174,6 +198,7 @@ class UsageCounter:
             tokens=left.get("max_tokens", math.inf),
             dollar_limit=tightest,
             reached=gone,
+            plan_percent=self._plan_percent_left(),
         )
 
     def allow(self, estimate: CostEstimate) -> Allowance | Stop | None:
@@ -183,6 +208,8 @@ class UsageCounter:
         """
         estimate = replace(estimate, input=estimate.input + estimate.wrap_up_reserve)
         counted, held, remaining = self.counted, self.held, self.remaining()
+        if not (remaining.plan_percent or estimate.is_wrapping_up):
+            return refusal(PLAN_LIMIT, explain.plan_used_up(self.limits, self.plan_windows))
         by_usd, by_tokens = estimate.output_within(remaining.usd, remaining.tokens)
         least = min(estimate.most, estimate.least)
         if limit := self.limits.passed_by(counted, estimate.usage(least)):
@@ -251,6 +278,13 @@ class UsageCounter:
                     self._used_tickets.add(ticket)
                     return True
         return False
+
+    def _plan_percent_left(self) -> float:
+        limits = self.limits
+        if not (limits.hard_cap and limits.max_plan_percent):
+            return math.inf
+        used = max((window.percent for window in self.plan_windows), default=0.0)
+        return 0.0 if self.plan_is_used_up else limits.max_plan_percent - used
 
     def _share(self, estimate: CostEstimate, remaining: Remaining, held: Usage) -> float:
         def within(part: float, usd: float, tokens: float) -> float:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 
-from fullsend_otel._core.limits import DOLLAR_LIMITS, Limits, Remaining
+from fullsend_otel._core.limits import DOLLAR_LIMITS, PLAN_LIMIT, Limits, Remaining
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.text import dollars, plural
-from fullsend_otel._core.usage import CAUTIOUS, Usage
+from fullsend_otel._core.usage import CAUTIOUS, PlanWindow, Usage
 
 PRICES_FLAG = "--prices (prices= in Python)"
 GIVE_A_PRICE = f"give the model's price with {PRICES_FLAG}, then run again"
@@ -38,6 +39,7 @@ _NEXT_STEPS = {
     "killed": "check what the agent left half done, then run again",
     "stuck": "read the agent's last answer for what it lacks, change the task, then run again",
     "stopped": "ask the person who stopped it, and check what the agent left half done",
+    PLAN_LIMIT: "wait for the window to reset or raise max_plan_percent, then go on",
     "timeout": "narrow the task or raise timeout_minutes, then run again",
     "shared_budget": "ask the budget's owner for a grant, or wait if it resets",
 }
@@ -89,6 +91,22 @@ def wrapped_up(limit: str) -> str:
     return f"{too_little_left(limit)}, so the agent was asked to wrap up"
 
 
+def plan_used_up(limits: Limits, windows: Iterable[PlanWindow]) -> str:
+    """Say which window of a plan has reached the limit. Of several, it is the last to reset."""
+    window = max(limits.full_windows(windows), key=lambda each: each.resets_at, default=None)
+    if not window:
+        return ""
+    text = (
+        f"{PLAN_LIMIT} ({limits.max_plan_percent:g}) reached: the plan's {window.name} window is "
+        f"{window.percent:g}% used"
+    )
+    if not window.resets_at:
+        return text
+    return (
+        f"{text}, and resets at {datetime.fromtimestamp(window.resets_at, UTC):%Y-%m-%d %H:%M} UTC"
+    )
+
+
 def _set_aside(usd: float) -> str:
     """Return a clause about unconfirmed dollars, or "" if there are none."""
     return f"; {dollars(usd)} is set aside for requests whose end was not seen" if usd else ""
@@ -129,6 +147,8 @@ def lower_bound(cause: str) -> str:
 
 def reason(start: RunStart, state: RunState) -> str:
     """Say why a run stopped."""
+    if state.stop_reason == PLAN_LIMIT and (why := plan_used_up(start.limits, state.plan_windows)):
+        return why
     if state.detail:
         return state.detail
     if state.stop_reason == "max_iterations":

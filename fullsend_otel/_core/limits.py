@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Integral, Real
 
 from msgspec import Struct
 
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.usage import Usage
+from fullsend_otel._core.usage import PlanWindow, Usage
 
 # The contract's tolerance: 0.1 + 0.7 is a rounding unit short of 0.8, yet spends a cap of 0.8.
 _TOLERANCE = 1e-9
@@ -61,6 +62,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     warn_at: float = 0.8
     # What the shared budgets granted this run, which may be nothing, if they limit dollars.
     shared_budget: float | None = None
+    # Not a bound on the run's usage: its figure is the whole account's, and replies bring it.
+    max_plan_percent: float = 0.0
 
     @property
     def dollar_cap(self) -> float:
@@ -85,7 +88,7 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     @property
     def act_in_flight(self) -> bool:
         """Whether any limit on usage acts during an iteration, and not only between two."""
-        return self.hard_cap and bool(self.usage_by_limit(Usage()))
+        return self.hard_cap and bool(self.usage_by_limit(Usage()) or self.max_plan_percent)
 
     def usage_by_limit(self, usage: Usage) -> list[tuple[str, float, float]]:
         """Return the name, the amount used and the size of each limit on usage that is set."""
@@ -113,6 +116,11 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         if names[:2] == [*DOLLAR_LIMITS] and reached(self.shared_budget or 0, self.max_cost_usd):
             del names[1]
         return names
+
+    def full_windows(self, windows: Iterable[PlanWindow]) -> list[PlanWindow]:
+        """Return those of a plan's windows that have reached `max_plan_percent`."""
+        limit = self.max_plan_percent
+        return [window for window in windows if limit and reached(window.percent, limit)]
 
     def held(self, usage: Usage) -> list[tuple[str, float, float]]:
         """Return the limits of `usage_by_limit` that are checked before each request on the wire.
@@ -152,7 +160,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
 
 DOLLAR_LIMITS = ("max_cost_usd", "shared_budget")
-LIMITS = (*DOLLAR_LIMITS, "max_tokens", "max_turns", "max_tool_calls")
+PLAN_LIMIT = "max_plan_percent"
+LIMITS = (*DOLLAR_LIMITS, "max_tokens", "max_turns", "max_tool_calls", PLAN_LIMIT)
 
 
 class Remaining(Struct, frozen=True):
@@ -164,11 +173,19 @@ class Remaining(Struct, frozen=True):
     dollar_limit: str = ""
     # A limit that leaves nothing, if there is one.
     reached: str = ""
+    # The points that are left of `max_plan_percent`. At 0, last answers are still admitted.
+    plan_percent: float = math.inf
 
     @property
     def spend_limit(self) -> str:
-        """The name of a limit on dollars or tokens, if there is one."""
-        return self.dollar_limit or ("max_tokens" if self.tokens < math.inf else "")
+        """The name of a limit on dollars, tokens or a plan, if there is one."""
+        if not self.plan_percent:
+            return PLAN_LIMIT
+        if self.dollar_limit:
+            return self.dollar_limit
+        if self.tokens < math.inf:
+            return "max_tokens"
+        return PLAN_LIMIT if self.plan_percent < math.inf else ""
 
     def within(self, other: Remaining) -> Remaining:
         """Return what is left under both these limits and the `other` ones."""
@@ -179,4 +196,5 @@ class Remaining(Struct, frozen=True):
             tokens=tokens,
             dollar_limit=tighter.dollar_limit,
             reached=self.reached or other.reached,
+            plan_percent=min(self.plan_percent, other.plan_percent),
         )

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fullsend_otel._core import explain, run_events
 from fullsend_otel._core.counter import UsageCounter
-from fullsend_otel._core.limits import DOLLAR_LIMITS, LIMITS, Remaining, reached
+from fullsend_otel._core.limits import DOLLAR_LIMITS, LIMITS, PLAN_LIMIT, Remaining, reached
 from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
 from fullsend_otel._core.stop import STOPPED, Rank, Scope, Stop, by_outer_run, refusal
@@ -296,6 +296,8 @@ class Loop:
         # From here on, the iteration is otherwise due.
         if hit := counter.limits.hit(counter.counted):
             return Stop(hit[0]), "max_cost_usd" in hit
+        if not pending and counter.plan_is_used_up:
+            return Stop(PLAN_LIMIT), False
         if not pending and last and self.state.usage.unpriced_tokens and counter.counts_estimates:
             detail = explain.uncountable_iteration(last.number, self.state.models)
             pending = Stop(counter.counts_estimates, detail, explain.GIVE_A_PRICE)

@@ -7,8 +7,15 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fullsend_otel._core.limits import LIMITS, Limits
-from fullsend_otel._core.usage import NO_USAGE, CostSource, Usage, add_models
+from fullsend_otel._core.limits import LIMITS, PLAN_LIMIT, Limits
+from fullsend_otel._core.usage import (
+    NO_USAGE,
+    CostSource,
+    PlanWindow,
+    Usage,
+    add_models,
+    with_readings,
+)
 
 Outcome = Literal["complete", "degraded", "failed"]
 Scalar = str | bool | int | float
@@ -91,6 +98,7 @@ class IterationState(Struct, omit_defaults=True):
     # The index of the step that it works on.
     step: int = 0
     verified: bool = False
+    plan_windows: tuple[PlanWindow, ...] = ()
     events: list[Event] = []
 
     @property
@@ -150,6 +158,8 @@ class RunState(Struct, omit_defaults=True):
     cache_misses: int = 0
     cache_miss_usd: float = 0.0
     largest_cause: str = ""
+    # The last readings of a subscription's windows.
+    plan_windows: tuple[PlanWindow, ...] = ()
     # The person who has asked it to stop.
     stopped_by: str = ""
     spend_a_minute_ago: float = 0.0
@@ -200,6 +210,8 @@ class RunState(Struct, omit_defaults=True):
     def limits_hit(self, limits: Limits) -> list[str]:
         """Return the names of the limits reached, or else of the one that refused a request."""
         hit = limits.hit(self.counted)
+        if limits.full_windows(self.plan_windows):
+            hit.append(PLAN_LIMIT)
         return [self.refused_by] if self.refused_by in LIMITS and not hit else hit
 
     def add_late(self, late: IterationState, is_lower_bound: bool = False) -> None:
@@ -208,6 +220,8 @@ class RunState(Struct, omit_defaults=True):
         add_models(self.models, late.models)
         if late.providers:
             self.providers = self.providers | late.providers
+        if late.plan_windows:
+            self.plan_windows = with_readings(self.plan_windows, late.plan_windows)
         if is_lower_bound and not self.unknown_cost_iterations:
             self.unknown_cost_iterations = 1
 

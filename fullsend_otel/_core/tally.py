@@ -41,6 +41,8 @@ from fullsend_otel._core.usage import (
     Metered,
     MissingUsage,
     Notice,
+    PlanUse,
+    PlanWindow,
     PriceOf,
     Request,
     RunningTotal,
@@ -54,6 +56,7 @@ from fullsend_otel._core.usage import (
     add_usage,
     reconcile,
     usage_of,
+    with_readings,
 )
 
 # --------------------------------------------------------------------------------------------------
@@ -255,6 +258,9 @@ class Tally:
         self.due_calls: list[Call] = []
         # By model: what the output shows, and the proxy did not see.
         self.missed_by_proxy: Mapping[str, Usage] = {}
+        # The last readings of a subscription's windows, and whether a reply could have had any.
+        self.plan_windows: tuple[PlanWindow, ...] = ()
+        self.has_seen_a_reply = False
         self._number = number
         self._index = index
         self._price_of = price_of
@@ -263,6 +269,8 @@ class Tally:
         self._idle_since_ns = start_ns
         self._output: OutputTally | None = None
         self._cost_stated = False
+        # What the output has said of who pays. Once it is False, it stays so.
+        self._output_is_on_plan: bool | None = None
         self._marks: set[str] = set()
         # Each by model: the caller's own requests, the agent's, and those that have spans.
         self._own: dict[str, Usage] = {}
@@ -317,6 +325,7 @@ class Tally:
             warning = self._add_request(source, event, now_ns)
         elif isinstance(event, Failure) and not (source == OUTPUT and self.is_proxied):
             failed = event.request
+            self._note_plan(failed)
             self.due_calls.append(
                 Call(failed.model, NO_USAGE, failed.start_ns or now_ns, now_ns, request=failed)
             )
@@ -361,6 +370,10 @@ class Tally:
             return ""
         elif isinstance(event, Notice):
             return event.text
+        elif isinstance(event, PlanUse):
+            # The output does not say which requests were extra usage, so then all count as billed.
+            self._output_is_on_plan = event.pays and self._output_is_on_plan is not False
+            return ""
         elif isinstance(event, DoubtfulTotal):
             self._cross_check.totals_are_in_doubt = True
             return "" if self.is_proxied else event.warning
@@ -415,6 +428,12 @@ class Tally:
     def _cross_check(self) -> CrossCheck:
         return CrossCheck(self._price_of)
 
+    def _note_plan(self, request: Request) -> None:
+        """Take in what a request's reply has told of a subscription's windows."""
+        self.has_seen_a_reply |= bool(request.sent and request.tokens.total)
+        if request.plan:
+            self.plan_windows = with_readings(self.plan_windows, request.plan.windows)
+
     def _add_total(self, total: RunningTotal) -> str:
         """Count a printed total, which may include inner runs. Return a warning or ""."""
         output = self._output_tally()
@@ -431,6 +450,7 @@ class Tally:
         # An inner run that reads the wire compares those ids with the output itself.
         self._cross_check.ids_are_in_doubt |= event.source in WIRE
         self._cross_check.note_wire_request(request or Request())
+        self._note_plan(request or Request())
         if request and models:
             # Whatever its id, a request that the inner run sent is paid for.
             sent = (event.source,) if event.source in WIRE else ()
@@ -455,6 +475,7 @@ class Tally:
 
     def _add_request(self, source: str, request: Request, now_ns: int) -> str:
         """Count a request once, however many sources tell of it. Return a warning or ""."""
+        self._note_plan(request)
         call = self._priced(source, request, now_ns)
         if source == PROXY:
             self.metered_by.add(PROXY)
@@ -534,6 +555,8 @@ class Tally:
         usage = usage_of(
             tokens, reported, priced, overrules=is_own, requests=requests, turns=request.turns
         )
+        if request.plan and request.plan.pays:
+            usage = usage.on_plan()
         start_ns = request.start_ns or self._idle_since_ns
         traced = request.traced or source == PROXY
         return Call(
@@ -545,6 +568,9 @@ class Tally:
     ) -> tuple[Usage, dict[str, Usage]]:
         """Return the agent's part of the total, and its split by model."""
         printed, printed_models = self._output.read(self.model) if self._output else (NO_USAGE, {})
+        if self._output_is_on_plan and not self.is_proxied:
+            printed = printed.on_plan()
+            printed_models = {model: usage.on_plan() for model, usage in printed_models.items()}
         for model, usage in accounts.inner_output.items():
             printed += usage
             add_usage(printed_models, model, usage)

@@ -62,6 +62,14 @@ def spend_of_cap(spend_usd: float, cost_source: str, unconfirmed_usd: float, cap
     return f"{spend}{comma} of a {dollars(cap_usd)} cap"
 
 
+def on_a_plan(plan_usd: float, spend_usd: float) -> str:
+    """Return a clause on how much of a spend a subscription has paid for, or "" if none of it."""
+    if not plan_usd:
+        return ""
+    part = "all" if dollars(plan_usd) == dollars(spend_usd) else f"{dollars(plan_usd)} of the spend"
+    return f", {part} paid by a plan"
+
+
 def plural(number: int, noun: str) -> str:
     """Return the number and the noun, as in "1 run" or "2,000 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
 
@@ -107,11 +107,18 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
     requests: int = 0
     turns: int = 0
     tool_calls: int = 0
+    # The part of the spend that a subscription pays for, and that is on no bill.
+    plan_usd: float = 0.0
 
     @property
     def spend_usd(self) -> float:
         """The cost in dollars: what was reported, plus what was estimated."""
         return self.reported_usd + self.estimated_usd
+
+    @property
+    def plan_part_usd(self) -> float:
+        """`plan_usd` as it is shown: rounding leaves it neither below zero nor above the spend."""
+        return max(0.0, min(self.plan_usd, self.spend_usd))
 
     @property
     def is_estimated(self) -> bool:
@@ -129,6 +136,7 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
             unpriced_tokens=min(self.unpriced_tokens, other.unpriced_tokens),
             requests=max(self.requests, other.requests),
             turns=max(self.turns, other.turns),
+            plan_usd=max(self.plan_usd, other.plan_usd),
         )
         return merged.with_reported(max(self.reported_usd, other.reported_usd))
 
@@ -137,6 +145,10 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
         agrees = math.isclose(self.spend_usd, reported_usd, rel_tol=1e-6)
         rest = 0.0 if agrees else self.spend_usd - reported_usd
         return replace(self, reported_usd=reported_usd, estimated_usd=rest)
+
+    def on_plan(self) -> Usage:
+        """Return the same usage, with all of its spend paid for by a subscription."""
+        return replace(self, plan_usd=self.spend_usd)
 
     def __sub__(self, other: Usage) -> Usage:
         if other is NO_USAGE:
@@ -156,6 +168,7 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
             self.requests + other.requests,
             self.turns + other.turns,
             self.tool_calls + other.tool_calls,
+            self.plan_usd + other.plan_usd,
         )
 
 
@@ -213,6 +226,39 @@ class Context(Struct, frozen=True, gc=False):
     tools: int = 0
 
 
+class PlanWindow(Struct, frozen=True, gc=False):
+    """How much the whole account has used of what a subscription allows in one span of time."""
+
+    # "claude" or "chatgpt".
+    plan: str
+    # Such as "5h" or "7d".
+    name: str
+    percent: float
+    # In seconds since 1970, or 0 if it is not known.
+    resets_at: int = 0
+
+
+class PlanUse(Struct, frozen=True, gc=False):
+    """What a provider has told of a subscription. As an event, it is about an agent's output."""
+
+    # False for paid extra usage.
+    pays: bool
+    windows: tuple[PlanWindow, ...] = ()
+
+
+def with_readings(
+    known: tuple[PlanWindow, ...], readings: Iterable[PlanWindow]
+) -> tuple[PlanWindow, ...]:
+    """Return the `known` windows, brought up to date by newer `readings`."""
+    windows = {(window.plan, window.name): window for window in known}
+    for new in readings:
+        old = windows.get((new.plan, new.name), new)
+        # A slow reply brings an old figure, and a window does not empty before it resets.
+        is_stale = 0 < new.resets_at == old.resets_at and new.percent < old.percent
+        windows[new.plan, new.name] = old if is_stale else new
+    return tuple(windows.values())
+
+
 class Request(Struct, frozen=True, gc=False):
     """One call to a model or, if `summed`, several that cannot be told apart."""
 
@@ -238,6 +284,7 @@ class Request(Struct, frozen=True, gc=False):
     # An HTTP status or a word, and never the server's own text.
     error: str = ""
     context: Context | None = None
+    plan: PlanUse | None = None
     # A reader of an agent's output made `id` up, so no response on the wire has it.
     id_is_made_up: bool = False
 
@@ -353,7 +400,7 @@ class DoubtfulTotal(Struct, frozen=True):
 
 UsageEvent = (
     Request | Failure | SessionTotals | RunningTotal | InnerUsage | Metered | DedupKey
-) | (ToolStart | ToolEnd | Counts | MissingUsage | Notice | DoubtfulTotal)
+) | (ToolStart | ToolEnd | Counts | MissingUsage | Notice | DoubtfulTotal | PlanUse)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -553,6 +600,8 @@ class Call(Struct, gc=False):
         """Return this call, completed with what another source knows of it."""
         model = other.model if self.usage.unpriced_tokens else self.model
         usage = self.usage.best(other.usage)
+        if self.usage.plan_usd or other.usage.plan_usd:
+            usage = usage.on_plan()
         traced = self.traced or other.traced
         request = other.request if other.request.sent else self.request
         return replace(self, model=model, usage=usage, traced=traced, request=request)
@@ -602,9 +651,15 @@ def reconcile(
         weights = [
             call.usage.spend_usd if seen.spend_usd else call.usage.tokens.total for call in own
         ]
-        for call, cost in zip(own, split(spend, weights), strict=True):
+        plan_usd = max(0.0, total.plan_usd - elsewhere.plan_usd)
+        plan_weights = [call.usage.plan_usd for call in own] if seen.plan_usd else weights
+        shares = zip(own, split(spend, weights), split(plan_usd, plan_weights), strict=True)
+        for call, cost, of_plan in shares:
             call.usage = Usage(
-                call.usage.tokens, reported_usd=cost, unpriced_tokens=total.unpriced_tokens
+                call.usage.tokens,
+                reported_usd=cost,
+                unpriced_tokens=total.unpriced_tokens,
+                plan_usd=min(of_plan, cost),
             )
         listed += own
     if len(listed) > MAX_CALLS:

@@ -63,15 +63,19 @@ def _decompressor(name: str) -> Callable[[bytes, int], bytes] | None:
         stream = brotli.Decompressor()
         return lambda chunk, most: stream.process(chunk, output_buffer_limit=most)
     if name == "zstd":
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-        return _frame_by_frame(zstd.ZstdDecompressor)
+        return _frame_by_frame(_zstd().ZstdDecompressor)
     if name in ("gzip", "deflate"):
         # With 32 added, zlib takes either header.
         return _frame_by_frame(partial(zlib.decompressobj, zlib.MAX_WBITS + 32))
     return None
+
+
+def _zstd() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
 
 
 def _frame_by_frame(start: Callable[[], Any]) -> Callable[[bytes, int], bytes]:
@@ -178,6 +182,7 @@ def recognise(
     if plain != body or _is_signed(address, headers):  # its headers would not fit another body
         request.read_only = True
         request.counting = None
+        request.takes_a_note &= _encoding(headers) == "zstd" and not _is_signed(address, headers)
     return api, request
 
 
@@ -197,6 +202,10 @@ def _read(headers: Mapping[str, str], body: bytes) -> tuple[bytes, Json]:
     return plain, document
 
 
+def _encoding(headers: Mapping[str, str]) -> str:
+    return headers.get("content-encoding", "").strip().lower()
+
+
 def _is_signed(address: SplitResult, headers: Mapping[str, str]) -> bool:
     """Return whether the request has a signature or checksum that an edit would break."""
     return (
@@ -208,6 +217,12 @@ def _is_signed(address: SplitResult, headers: Mapping[str, str]) -> bool:
 
 # --------------------------------------------------------------------------------------------------
 # Sets values in a JSON document, leaving every other byte as it is.
+
+
+def edited(request: ModelRequest, values: Mapping[KeyPath, object]) -> bytes:
+    """Return a request's body with the values set, and compressed again if Codex's zstd was."""
+    body = with_values(request.body, values)
+    return _zstd().compress(body) if _encoding(request.headers) == "zstd" else body
 
 
 def with_values(document: bytes, values: Mapping[KeyPath, object]) -> bytes:

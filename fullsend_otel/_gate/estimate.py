@@ -300,7 +300,12 @@ class Editor:
     @property
     def can_add_note(self) -> bool:
         """Whether the note that asks the agent to wrap up can be added to the request."""
-        return self.can_lower_limit and self._note_place() is not None
+        return self.can_lower_limit and self.has_place_for_note
+
+    @property
+    def has_place_for_note(self) -> bool:
+        """Whether the note can be added, though perhaps with no bound on the answer."""
+        return self._note_place() is not None
 
     def edits(self, limit: int | None, uses: int, with_note: bool = False) -> Edits:
         """Return the values to set in the request's body, by their keys.
@@ -345,7 +350,9 @@ class Editor:
     def _note_place(self) -> int | None:
         """Return the number of the first of the request's notes that has not been rejected."""
         places = range(len(self._request.notes))
-        return next((place for place in places if self._may_set(self._note_name(place))), None)
+        if self._request.read_only and not self._request.takes_a_note:
+            return None
+        return next((each for each in places if not self._is_rejected(self._note_name(each))), None)
 
     def _note_name(self, place: int) -> KeyPath:
         """Return a note's key without its indexes, which move as a conversation grows."""
@@ -353,8 +360,10 @@ class Editor:
         return ("the note", *(part for part in key if isinstance(part, str)))
 
     def _may_set(self, key: KeyPath) -> bool:
-        is_rejected = key in self._dropped or self._entry(key) in self._rejected
-        return bool(key) and not (self._request.read_only or is_rejected)
+        return bool(key) and not (self._request.read_only or self._is_rejected(key))
+
+    def _is_rejected(self, key: KeyPath) -> bool:
+        return key in self._dropped or self._entry(key) in self._rejected
 
     def _entry(self, key: KeyPath) -> tuple[str, str, KeyPath]:
         """Return what a rejection of this key is remembered by: its host, model and key."""

@@ -17,9 +17,10 @@ from msgspec.structs import replace
 from fullsend_otel._apis.anthropic import binds_thinking
 from fullsend_otel._apis.base import ModelApi, ModelRequest, Reply, ReplyReader
 from fullsend_otel._apis.openai import is_from_codex
+from fullsend_otel._apis.plans import plan_use
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Allowance, Hold
-from fullsend_otel._core.limits import LIMITS
+from fullsend_otel._core.limits import LIMITS, PLAN_LIMIT
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.usage import (
     CAUTIOUS,
@@ -29,13 +30,14 @@ from fullsend_otel._core.usage import (
     Failure,
     MissingUsage,
     Notice,
+    PlanUse,
     Price,
     Request,
     Sent,
     Usage,
     UsageEvent,
 )
-from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, decoder, with_values
+from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, decoder, edited
 from fullsend_otel._gate.commands import (
     Answer,
     ClientLeft,
@@ -134,6 +136,8 @@ class UsageReader:
         self._api = api
         self._request = request
         self._worst = worst
+        # What the head of the reply has told of a subscription.
+        self.plan: PlanUse | None = None
 
     def of_reply(self, reply: Reply, start_ns: int) -> Settlement:
         """Return what to book for a reply, and remember what it teaches about later requests.
@@ -182,7 +186,10 @@ class UsageReader:
             error="" if is_final else "incomplete",
             context=self._context(),
         )
-        calls = [replace(each, billing=billing, start_ns=start_ns) for each in (first, *others)]
+        calls = [
+            replace(each, billing=billing, start_ns=start_ns, plan=self.plan)
+            for each in (first, *others)
+        ]
         prices = [self._limiter.price(call.model, call.billing) or CAUTIOUS for call in calls]
         listed_usd = sum(price.of(call) for price, call in zip(prices, calls, strict=True))
         self._learn_markup(calls[0], listed_usd)
@@ -192,7 +199,7 @@ class UsageReader:
     def failure(self, error: str, start_ns: int) -> Failure:
         """Return the event for a request that failed with this error and gave no usage."""
         failed = Request(self._request.model, turns=0, billing=self._worst.billing, error=error)
-        return Failure(replace(failed, start_ns=start_ns, sent=self._sent("")))
+        return Failure(replace(failed, start_ns=start_ns, sent=self._sent(""), plan=self.plan))
 
     def _sent(self, answering_model: str) -> Sent:
         url = self._request.url
@@ -499,8 +506,14 @@ class Exchange:
 
     def _try_to_hold(self) -> Admitted | Stop | None:
         self._is_limited = self._editor.can_lower_limit
-        estimate = self._worst.estimate(self._limiter.remaining(), self._is_limited)
-        return self._last.hold(estimate, self._editor.can_add_note)
+        remaining = self._limiter.remaining()
+        estimate = self._worst.estimate(remaining, self._is_limited)
+        if remaining.plan_percent:
+            held = self._last.hold(estimate, self._editor.can_add_note)
+            if not (isinstance(held, Stop) and held.reason == PLAN_LIMIT):
+                return held
+        # A plan's window is full, perhaps only this moment. Its last answer needs no output limit.
+        return self._last.hold(estimate, self._editor.has_place_for_note)
 
     def _edited_request(self, admitted: Admitted) -> Send:
         """Take the hold, and edit the request so that it cannot use more."""
@@ -509,7 +522,7 @@ class Exchange:
         output = self._allowance.output
         limit = output if output < self._worst.most_output else None
         self._edits = self._editor.edits(limit, self._worst.uses, self._last.is_last)
-        body = with_values(self._body, self._edits) if self._edits else self._body
+        body = edited(self.request, self._edits) if self._edits else self._body
         self._limiter.sending(admitted.hold, body)
         return Send(body, self.request.streams)
 
@@ -535,6 +548,7 @@ class Exchange:
 
     def _start_reply(self, head: Head) -> None:
         self._status = head.status
+        self._usage.plan = plan_use(self.request, head.headers)
         if not 200 <= head.status < 300:
             return
         encoding = head.headers.get("content-encoding", "").strip().lower()

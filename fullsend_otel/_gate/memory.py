@@ -8,7 +8,7 @@ import math
 import re
 import string
 import threading
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
@@ -503,6 +503,8 @@ class Conversations:
         # Set once too little is left for more work.
         self.stop: Stop | None = None
         self.main_has_answered = False
+        # How many steps and side requests were sent with no note past `max_plan_percent`.
+        self.past_the_plan: Counter[str] = Counter()
         self.cache_is_missed = False
         self.loop_detector = LoopDetector()
         # For each recent reply: its output, and the tokens by which its input had grown.

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fullsend_otel._apis.base import ModelRequest, Reply
 from fullsend_otel._core import explain
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, CostEstimate
+from fullsend_otel._core.limits import PLAN_LIMIT
 from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
 from fullsend_otel._gate.estimate import WorstCase
@@ -18,7 +19,10 @@ _SHORT_ANSWER_TOKENS = 1000
 _BYTES_TO_A_TOKEN = 4
 _UNCOUNTED_TOKENS = 10_000
 _LEAST_GROWTH_TOKENS = 2000
-_WRAPPING_LIMITS = ("max_cost_usd", "shared_budget", "max_tokens")
+_WRAPPING_LIMITS = ("max_cost_usd", "shared_budget", "max_tokens", PLAN_LIMIT)
+# Past `max_plan_percent`, so many requests with no note may lead up to the last answers: an
+# agent's steps until it adds the note itself, and its side requests, such as for a title.
+_STEPS_PAST_THE_PLAN, _SIDE_REQUESTS_PAST_THE_PLAN = 2, 4
 # At most this share of the cap is reserved for the last requests of all but the main conversation.
 _SHARE_FOR_OTHERS = 0.1
 # A request is small if it uses at most this share of the cap.
@@ -100,19 +104,31 @@ class LastRequest:
             return limiter.hold(estimate)
         if not can_add_note and self._is_agent_step:
             self._ask_ahead(estimate)
-            return limiter.hold(estimate)
+            return self._hold_before_last(estimate)
         # A person may have got a grant since the stop, or waited for a new window.
         if not stop or (limiter.is_attended and stop.reason == "shared_budget"):
             held = limiter.hold(self._with_reserve(estimate))
             if not (isinstance(held, Stop) and held.reason in _WRAPPING_LIMITS):
                 self._leaves_reserve = True
                 return held
-            if not stop and self._is_too_early():
+            if not stop and held.reason != PLAN_LIMIT and self._is_too_early():
                 return limiter.hold(estimate)
             stop = replace(held, detail=explain.too_little_left(held.reason), scope=Scope.WRAP_UP)
         if not (self._is_agent_step and self._all.recent):  # There is no work to sum up yet.
-            return limiter.hold(estimate)
+            return self._hold_before_last(estimate)
         return self._hold_as_last(estimate, stop)
+
+    def _hold_before_last(self, estimate: CostEstimate) -> Admitted | Stop | None:
+        """Hold a request that has no note. A few of these may pass `max_plan_percent`."""
+        if self._limiter.remaining().plan_percent or not self._all.at_work():
+            return self._limiter.hold(estimate)
+        passed = self._all.past_the_plan
+        kind = "step" if self._is_agent_step else "side"
+        most = _STEPS_PAST_THE_PLAN if self._is_agent_step else _SIDE_REQUESTS_PAST_THE_PLAN
+        held = self._limiter.hold(replace(estimate, is_wrapping_up=passed[kind] < most))
+        if isinstance(held, Admitted):
+            passed[kind] += 1
+        return held
 
     def _hold_as_last(self, estimate: CostEstimate, stop: Stop) -> Admitted | Stop | None:
         """Hold the request as its conversation's last, or refuse it if that has been sent."""
@@ -123,7 +139,7 @@ class LastRequest:
         if not is_main:  # Leave enough for the main agent's last request.
             needed = self._likely(0) + self._all.at_work()[0].last_most
             estimate = replace(estimate, wrap_up_reserve=_beyond(needed, estimate.input))
-        held = self._limiter.hold(estimate)
+        held = self._limiter.hold(replace(estimate, is_wrapping_up=True))
         if isinstance(held, Admitted):
             self.is_last = True
             self._all.stop = stop
@@ -155,7 +171,8 @@ class LastRequest:
         needed = step + step + self._for_last_requests()
         needed += estimate.usage(min(estimate.least, estimate.most)) - estimate.input
         is_short = needed.spend_usd > remaining.usd or needed.tokens.total > remaining.tokens
-        if is_short and self._all.recent and not self._is_too_early():
+        is_due = not remaining.plan_percent or (is_short and not self._is_too_early())
+        if is_due and self._all.recent:
             self._limiter.leave_note()
 
     def _is_too_early(self) -> bool:

@@ -161,6 +161,7 @@ def _root_span(run: RunRecord, trace: Trace) -> tuple[RunStart, Span]:
         unpriced_tokens=1 if run.cost_source == "unknown" else 0,
         turns=run.num_turns,
         tool_calls=run.tool_calls,
+        plan_usd=run.plan_usd,
     )
     # Most of the record's fields are named as those of a run's start and state. Here is the rest.
     fields = asdict(run) | {

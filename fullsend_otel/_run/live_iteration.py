@@ -104,6 +104,7 @@ class LiveIteration:
         state.usage = tally.usage
         state.models = tally.models
         state.cost_source = tally.cost_source
+        state.plan_windows = tally.plan_windows
         state.model = (runtime.model if runtime else "") or tally.last_model or tally.model
         if runtime:
             state.runtime = runtime.name
@@ -174,6 +175,8 @@ def iteration_findings(
         warnings.once(explain.lower_bound(tally.missing_usage))
     if mismatch := tally.mismatch():
         yield run_events.cost_mismatch(state, *mismatch, report_counts=not tally.is_proxied)
+    if limits.max_plan_percent and not (tally.metered_by or tally.has_seen_a_reply):
+        warnings.once("max_plan_percent cannot count an iteration whose requests were not seen")
     if limits.max_tokens or limits.max_turns or limits.max_tool_calls:
         for limit in _unreported_limits(iteration, limits):
             warnings.once(f"{limit} cannot count an iteration that does not report it")

@@ -67,8 +67,8 @@ class Options:
 
     @property
     def limits_spend(self) -> bool:
-        """Whether the run or a shared budget limits dollars, or the run limits tokens."""
-        if self.limits.max_cost_usd or self.limits.max_tokens:
+        """Whether the run or a shared budget limits dollars, or the run limits tokens or a plan."""
+        if self.limits.max_cost_usd or self.limits.max_tokens or self.limits.max_plan_percent:
             return True
         return bool(self.budgets and self.budgets.limits_dollars)
 
@@ -101,6 +101,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         max_iterations=limit("max_iterations", partial(whole, least=1)),
         timeout_minutes=limit("timeout_minutes", amount, 0.0),
         hard_cap=given.get("hard_cap") is None or switch("hard_cap", given["hard_cap"]),
+        max_plan_percent=limit("max_plan_percent", percent, 0.0),
         warn_at=warn_at(given.get("warn_at", 0.8)),
     )
     options = Options(
@@ -171,6 +172,14 @@ def warn_at(share: object) -> float:
     checked = amount("warn_at", share)
     if not 0 < checked <= 1:
         raise ConfigError(f"warn_at is a share of the cap, above 0 and at most 1, but is {share}")
+    return checked
+
+
+def percent(name: str, value: object) -> float:
+    """Check and return a percentage."""
+    checked = amount(name, value)
+    if checked > 100:
+        raise ConfigError(f"{name} must be at most 100, but is {value}")
     return checked
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from fullsend_otel._core import explain
 from fullsend_otel._core.state import Outcome, RunStart, RunState
-from fullsend_otel._core.text import one_line, plural, spend_of_cap
+from fullsend_otel._core.text import on_a_plan, one_line, plural, spend_of_cap
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._run.options import storable
 from fullsend_otel._stores.run_record import Spent
@@ -31,6 +31,7 @@ class RunResult:
     total_cost_usd: float
     spend_usd: float
     unconfirmed_usd: float
+    plan_usd: float
     cost_source: CostSource
     max_cost_usd: float | None
     iterations: int
@@ -45,6 +46,7 @@ class RunResult:
     def __str__(self) -> str:
         cap = self.max_cost_usd or 0
         money = spend_of_cap(self.spend_usd, self.cost_source, self.unconfirmed_usd, cap)
+        money += on_a_plan(self.plan_usd, self.spend_usd)
         counts = [
             plural(int(self.spent[name]), name.replace("_", " ").removesuffix("s"))
             for name in ("iterations", "tokens", "turns", "tool_calls")
@@ -81,6 +83,7 @@ def result_of(
         total_cost_usd=state.usage.reported_usd,
         spend_usd=state.usage.spend_usd,
         unconfirmed_usd=state.unconfirmed_usd,
+        plan_usd=state.usage.plan_part_usd,
         cost_source=state.cost_source,
         max_cost_usd=start.limits.max_cost_usd or None,
         iterations=state.iterations,

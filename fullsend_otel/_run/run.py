@@ -47,6 +47,7 @@ class Run:
         max_tokens: int | None = None,
         max_turns: int | None = None,
         max_tool_calls: int | None = None,
+        max_plan_percent: float | None = None,
         timeout_minutes: float | None = None,
         hard_cap: bool = True,
         warn_at: float = 0.8,

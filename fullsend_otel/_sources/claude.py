@@ -33,6 +33,7 @@ from fullsend_otel._core.usage import (
     Failure,
     MissingUsage,
     Notice,
+    PlanUse,
     Request,
     SessionTotals,
     Tokens,
@@ -489,6 +490,8 @@ class Claude(Runtime):
             # With paid extra usage, requests are served though the plan's window is full.
             is_blocked = limit.get("status") == "rejected" and not limit.get("isUsingOverage")
             self.resets_at = as_count(limit.get("resetsAt")) if is_blocked else 0
+            if "status" in limit:
+                return [PlanUse(pays=_plan_pays(limit))]
         return ()
 
     def close(self) -> list[UsageEvent]:
@@ -723,3 +726,11 @@ def _tokens(shares: Shares) -> Tokens:
 
 def _cost(shares: Shares) -> float:
     return sum(cost for _, cost in shares.values())
+
+
+def _plan_pays(limit: Json) -> bool:
+    """Return whether a `rate_limit_info` shows a subscription that needs no paid extra usage."""
+    is_extra_usage = limit.get("isUsingOverage") or limit.get("overageInUse")
+    kind = as_str(limit.get("rateLimitType"))
+    has_windows = limit.get("unifiedWindows") or kind.startswith(("five_hour", "seven_day"))
+    return bool(has_windows) and not is_extra_usage and kind != "overage"

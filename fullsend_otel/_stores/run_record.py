@@ -46,6 +46,7 @@ class ModelUsage(Struct, frozen=True, gc=False):
     spend_usd: _Amount = 0.0
     unpriced_tokens: _Count = 0
     provider: str = ""
+    plan_usd: _Amount = 0.0
 
     @property
     def reported_usd(self) -> float:
@@ -67,6 +68,7 @@ class ModelUsage(Struct, frozen=True, gc=False):
             spend_usd=max(0.0, usage.spend_usd),
             unpriced_tokens=max(0, usage.unpriced_tokens),
             provider=provider,
+            plan_usd=usage.plan_part_usd,
         )
 
 
@@ -120,6 +122,7 @@ class Share(Struct, frozen=True, gc=False):
     spend_usd: _Amount
     unconfirmed_usd: _Amount
     per_model_usage: dict[_Name, ModelUsage]
+    plan_usd: _Amount = 0.0
 
 
 class RunRecord(Struct, kw_only=True, gc=False):
@@ -145,6 +148,8 @@ class RunRecord(Struct, kw_only=True, gc=False):
     total_cost_usd: _Amount
     spend_usd: _Amount
     unconfirmed_usd: _Amount = 0.0
+    # The part of `spend_usd` that a subscription has paid for.
+    plan_usd: _Amount = 0.0
     cost_source: CostSource
     iterations: Annotated[int, Meta(ge=0, le=2**53)] = 0
     zero_cost_iterations: _Count = 0
@@ -272,6 +277,7 @@ def record_of(start: RunStart, state: RunState) -> RunRecord:
         total_cost_usd=usage.reported_usd,
         spend_usd=usage.spend_usd,
         unconfirmed_usd=state.unconfirmed_usd,
+        plan_usd=usage.plan_part_usd,
         cost_source=state.cost_source,
         iterations=state.iterations,
         zero_cost_iterations=state.zero_cost_iterations,
@@ -338,6 +344,7 @@ def _share(state: RunState) -> Share:
         spend_usd=beyond(state.usage.spend_usd, 0),
         unconfirmed_usd=state.unconfirmed_usd,
         per_model_usage=_per_model(state),
+        plan_usd=state.usage.plan_part_usd,
     )
 
 
@@ -403,6 +410,7 @@ class RunRow(NamedTuple):
     output_usd: float
     reasoning_usd: float
     fees_usd: float
+    plan_usd: float
 
 
 class ModelRow(NamedTuple):
@@ -421,6 +429,7 @@ class ModelRow(NamedTuple):
     output_tokens: float = 0.0
     cache_write_tokens: float = 0.0
     provider: str = ""
+    plan_usd: float = 0.0
 
 
 class LabelRow(NamedTuple):
@@ -465,6 +474,7 @@ def rows_of(run: RunRecord) -> tuple[RunRow, list[ModelRow], list[LabelRow]]:
         output_usd=usd_by_kind.get("output", 0.0),
         reasoning_usd=usd_by_kind.get("reasoning", 0.0),
         fees_usd=usd_by_kind.get("fees", 0.0),
+        plan_usd=run.plan_usd,
     )
     labels = [LabelRow(run.run_id, label, value) for label, value in run.labels.items()]
     return row, models, labels
@@ -489,6 +499,7 @@ def model_rows(run: RunRecord) -> list[ModelRow]:
             output_tokens=float(used.output_tokens),
             cache_write_tokens=float(used.cache_creation_input_tokens),
             provider=used.provider,
+            plan_usd=used.plan_usd,
         )
         rows.append(row)
         reported += row.reported_usd
@@ -511,6 +522,7 @@ def model_rows(run: RunRecord) -> list[ModelRow]:
                 unknown_cost=int(unknown),
                 input_tokens=0,
                 cache_read_tokens=0,
+                plan_usd=beyond(run.plan_usd, sum(row.plan_usd for row in rows)),
                 unconfirmed_usd=run.unconfirmed_usd,
             )
         )

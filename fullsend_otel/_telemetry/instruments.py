@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _SPEND = "fullsend.spend"
 _RUNS = "fullsend.runs"
+_PLAN = "fullsend.plan.utilization"
 _AGENT_DURATION = "gen_ai.invoke_agent.duration"
 _TOKEN_KINDS = (
     "input_tokens",
@@ -37,7 +38,7 @@ _LEAST_USD = 1e-12
 
 
 class Measurement(NamedTuple):
-    """One value for the counter or the histogram of this name."""
+    """One value for the instrument of this name."""
 
     name: str
     value: float
@@ -45,7 +46,7 @@ class Measurement(NamedTuple):
 
 
 class Instruments:
-    """The counters and histograms of one meter provider, each made on first use."""
+    """The instruments of one meter provider, each made on first use."""
 
     def __init__(self, provider: MeterProvider) -> None:
         self._provider = provider
@@ -64,6 +65,8 @@ class Instruments:
             return meter.create_counter(name, "{USD}", "What agents have spent.").add
         if name == _RUNS:
             return meter.create_counter(name, "{run}", "Runs that have ended.").add
+        if name == _PLAN:
+            return meter.create_gauge(name, "1", "The used share of a plan's window.").set
         if ".usage." in name:
             return meter.create_counter(name, "{token}").add
         # The conventions' buckets, so that these histograms merge with other senders'.
@@ -95,6 +98,7 @@ class RunMetrics:
 
         A counter cannot go down, so the `provisional_usd` that may yet be lowered is kept back.
         """
+        self._measure_plan(state)
         # The outer run counts an inner one's spend for as long as it lasts.
         own = state.after_outer_run() if self._is_inner else state
         if not own:
@@ -116,6 +120,12 @@ class RunMetrics:
     def measure_spans(self, spans: Iterable[Span]) -> None:
         """Record the durations of iterations and model calls, and the calls' tokens."""
         self._record([each for span in spans for each in self._of_span(span)])
+
+    def _measure_plan(self, state: RunState) -> None:
+        """Record each window's last reading, changed or not: an export empties a gauge."""
+        for window in state.plan_windows:
+            named = {"fullsend.plan.name": window.plan, "fullsend.plan.window": window.name}
+            self._record([Measurement(_PLAN, window.percent / 100, self._grouping | named)])
 
     def _growth(self, state: RunState, provisional_usd: float) -> Iterator[Measurement]:
         """Yield the spend that is not yet recorded, shared among the models that lag behind.

@@ -134,6 +134,8 @@ def agent_span(start: RunStart, state: RunState, iteration: IterationState) -> S
         attributes["fullsend.iteration.cost_usd"] = usage.reported_usd
     if usage.spend_usd or iteration.cost_source != "unknown":
         attributes["fullsend.iteration.spend_usd"] = max(0.0, usage.spend_usd)
+    if usage.plan_part_usd:
+        attributes["fullsend.iteration.plan_usd"] = usage.plan_part_usd
     if usage.spend_usd and not usage.tokens.total:  # no `chat` span will carry this cost
         attributes |= _mlflow_cost(usage.spend_usd)
     attributes |= _model(iteration.model, iteration.provider)
@@ -187,6 +189,8 @@ def call_span(start: RunStart, iteration: IterationState, call: Call, provider: 
     if usage.spend_usd or not (usage.unpriced_tokens or error == "no_reply"):
         attributes["fullsend.request.spend_usd"] = usage.spend_usd
         attributes |= _mlflow_cost(usage.spend_usd)
+    if usage.plan_part_usd:
+        attributes["fullsend.request.plan_usd"] = usage.plan_part_usd
     return Span(
         name=f"{operation} {model}".rstrip(),
         span_id=new_id(),
@@ -326,6 +330,8 @@ def _progress(start: RunStart, state: RunState) -> Attributes:
         "fullsend.near_cap": state.near_cap,
         "fullsend.interrupted": state.interrupted,
     }
+    if state.usage.plan_part_usd:
+        attributes["fullsend.plan_usd"] = state.usage.plan_part_usd
     if state.unconfirmed_usd:
         attributes["fullsend.unconfirmed_usd"] = state.unconfirmed_usd
     if start.limits.max_cost_usd:

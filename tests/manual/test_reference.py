@@ -16,6 +16,8 @@ from fullsend_otel._run import progress
 
 from support import COMMAND, RECORDINGS, ROOT, cli, costing, metrics, run_dirs, spans, wait_for
 from support.conversation import Conversation
+from support.gate import Host
+from support.plans import claude_headers
 
 PROGRESS = ("run", "agent", "progress", "budget_warning")
 LABELS = {"KEY": "v"}
@@ -76,6 +78,11 @@ def runs(monkeypatch):
         with instrument_http(), Run(max_cost_usd=1) as run, run.iteration():
             ask = {"model": "claude-sonnet-4-6", "messages": []}
             httpx.Client(transport=transport).post("https://model.test/v1/messages", json=ask)
+    with Run() as run, run.iteration():
+        on_a_plan = httpx.Response(
+            200, json={"usage": {"input_tokens": 1}}, headers=claude_headers(0)
+        )
+        Host(lambda _: on_a_plan).send("/v1/messages", ask)
     with Run(labels=LABELS) as run, run.iteration() as iteration:
         conversation = Conversation()
         conversation.ask(0, 5000, "a" * 9000)

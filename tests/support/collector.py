@@ -89,9 +89,9 @@ class Collector:
         for group in request["resourceMetrics"]:
             resource = attributes(group["resource"]["attributes"])
             for metric in (each for scope in group["scopeMetrics"] for each in scope["metrics"]):
-                data = metric.get("sum") or metric["histogram"]
+                data = metric.get("sum") or metric.get("gauge") or metric["histogram"]
                 shared = {"name": metric["name"], "resource": resource}
-                shared["is_delta"] = data["aggregationTemporality"] == 1
+                shared["is_delta"] = data.get("aggregationTemporality") == 1
                 shared["is_monotonic"] = data.get("isMonotonic", False)
                 self.points += [
                     point | shared | {"attributes": attributes(point["attributes"])}

@@ -28,8 +28,9 @@ from fullsend_otel._stores.run_directory import (
 @click.command("resume")
 @click.argument("run", default="")
 @click.option("--usd", type=flags.POSITIVE, required=True, help="How many more dollars it gets.")
+@click.option("--max-plan-percent", type=flags.PERCENT, help="A new limit on the use of the plan.")
 @flags.look_in
-def command(run: str, usd: float, output_dir: Path | None) -> None:
+def command(run: str, usd: float, max_plan_percent: float | None, output_dir: Path | None) -> None:
     """Go on with a run that a limit stopped, by default the latest.
 
     It has the same command, flags and directory, and a known agent has the same conversation.
@@ -55,6 +56,8 @@ def command(run: str, usd: float, output_dir: Path | None) -> None:
         job_spend_usd=earlier.job_spend_usd,
         job_spend_is_floor=earlier.job_spend_is_floor or earlier.cost_source == "unknown",
     )
+    if max_plan_percent is not None:
+        stored.flags.append(f"--max-plan-percent={max_plan_percent!r}")
     arguments = [*stored.flags, f"--max-cost-usd={usd!r}", "--", *stored.argv]
     resumption = Resumption(of=resumed, session=stored.session, store=stored.store)
     try:

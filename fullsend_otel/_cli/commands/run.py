@@ -17,7 +17,7 @@ from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._cli.passing_through import pass_through
 from fullsend_otel._cli.resuming import Resumption, leave_resumable
 from fullsend_otel._core.errors import ConfigError, ProxyError
-from fullsend_otel._core.text import spend_of_cap
+from fullsend_otel._core.text import on_a_plan, spend_of_cap
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
 from fullsend_otel._nesting.ipc import inherited_info
@@ -76,6 +76,11 @@ class _Run(click.Command):
 )
 @click.option("--max-turns", type=flags.COUNT, help="Limit the agent's turns.")
 @click.option("--max-tool-calls", type=flags.COUNT, help="Limit the agent's tool calls.")
+@click.option(
+    "--max-plan-percent",
+    type=flags.PERCENT,
+    help="Stop once the whole account has used this much of its Claude or ChatGPT plan.",
+)
 @click.option(
     "--timeout-minutes", type=flags.AMOUNT, help="End the run when one iteration takes this long."
 )
@@ -266,6 +271,13 @@ def _choose_proxy(
             )
         return  # The service would be left with a proxy that ends with this run.
     output_will_do = agent.shows_usage and not (options.has_hard_limit or is_limited_outside)
+    if options.limits.max_plan_percent:  # Only the replies' headers have its figure.
+        if wants_proxy is False:
+            raise ConfigError(
+                "--max-plan-percent needs the proxy, so it works neither with --no-proxy nor "
+                "around fullsend"
+            )
+        wants_proxy = True
     if wants_proxy is False or (wants_proxy is None and output_will_do):
         return
     from fullsend_otel._proxy.settings import ProxySettings
@@ -382,6 +394,7 @@ def _summarise(run: LiveRun, resume_command: str) -> None:
     if result.outcome == "complete":
         cap_usd = result.max_cost_usd or 0
         money = spend_of_cap(result.spend_usd, result.cost_source, result.unconfirmed_usd, cap_usd)
+        money += on_a_plan(result.plan_usd, result.spend_usd)
         lines = [f"{verdict}; spent: {money}, {result.duration_seconds:.1f} s{note}"]
     else:
         lines = [verdict, spent + note]
