@@ -26,6 +26,7 @@ _GROUP_COLUMNS = (
     *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
     *("unknown_cost_runs", "input_tokens", "cache_read_tokens", "cache_read_share"),
     *("unconfirmed_usd", "output_tokens", "cache_write_tokens", "stopped_by_budget_runs"),
+    "plan_usd",
 )
 _SPEND_COLUMNS = ("spend_usd", "reported_usd", "estimated_usd")
 _AGENT_COLUMNS = [
@@ -38,7 +39,7 @@ _RUN_COLUMNS = (
     *("over_budget", "attention", "iterations", "duration_seconds", "tokens", "num_turns"),
     *("tool_calls", "trace_id", "labels", "cache_read_share", "unconfirmed_usd"),
     *("resumes", "job_spend_usd", "verified", "stopped_by_budget", "cache_miss_usd"),
-    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
+    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "plan_usd"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # Most names recur from run to run, so their cells are remembered.
@@ -165,6 +166,7 @@ def _run_row(run: RunRecord) -> tuple[object, ...]:
         "true" if run.stopped_by_budget else "false",
         run.cache_miss_usd,
         *map(int, (tokens, cached, written, output)),
+        run.plan_usd,
     )
 
 

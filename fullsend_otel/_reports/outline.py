@@ -61,6 +61,8 @@ def headlines(summary: Summary) -> list[str]:
         if parts := words.parts(total, money):
             spend += f" ({parts})"
         lines.append(f"Spend: {spend}")
+        if total.plan_usd:
+            lines.append(f"Plans: {words.plan_and_bill(total.plan_usd, total.spend_usd, money)}")
         outcomes = (f"{each.runs:,} {name}" for name, each in summary.outcomes.items())
         lines.append(f"Outcomes: {', '.join(outcomes)}")
     if stopped := total.stopped_by_budget_runs:
@@ -94,6 +96,8 @@ def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
     columns += ["Runs", "Spend", "Reported", "Estimated", "Unknown"]
     if summary.total.unconfirmed_usd:
         columns.append("Unconfirmed")
+    if summary.total.plan_usd:
+        columns.append("On a plan")
     rows = []
     for names, total in summary.groups(keys, most):
         row = [
@@ -106,6 +110,8 @@ def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
         ]
         if summary.total.unconfirmed_usd:
             row.append(money.part(total.unconfirmed_usd))
+        if summary.total.plan_usd:
+            row.append(money.part(total.plan_usd))
         rows.append(row)
     return Section(f"Spend by {' and '.join(titles)}", columns, rows)
 

@@ -58,6 +58,7 @@ def _facts(run: RunRecord, last: RunRecord, why: Explanation) -> dict[str, str |
         "Started": f"{run.started_at:%Y-%m-%d %H:%M} UTC",
         "Outcome": f"{words.ending(run)}: {run.reason}" if run.reason else words.ending(run),
         "Spend": spend,
+        "Plan": words.plan_and_bill(run.plan_usd, run.spend_usd, dollars) if run.plan_usd else "",
         "Why": _causes(causes, money),
         "By kind": ", ".join(f"{money(usd)} {kind}" for usd, kind in kinds),
         "Not shown": why.gaps(),

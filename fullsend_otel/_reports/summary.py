@@ -42,7 +42,7 @@ _COLUMNS = {
 GROUPINGS = tuple(_COLUMNS)
 PERIODS = ("day", "month")
 _SUMMED = (
-    *("reported_usd", "estimated_usd", "unconfirmed_usd"),
+    *("reported_usd", "estimated_usd", "unconfirmed_usd", "plan_usd"),
     *("unknown_cost", "input_tokens", "cache_read_tokens", "output_tokens", "cache_write_tokens"),
 )
 # So that a run with several of a provider's models counts once.
@@ -77,6 +77,8 @@ class Total:
     reported_usd: float = 0.0
     estimated_usd: float = 0.0
     unconfirmed_usd: float = 0.0
+    # The part of the spend that subscriptions have paid for.
+    plan_usd: float = 0.0
     # These may have spent more than was reported or estimated.
     unknown_cost_runs: int = 0
     input_tokens: int = 0
@@ -93,6 +95,7 @@ class Total:
             reported_usd=run.reported_usd,
             estimated_usd=run.estimated_usd,
             unconfirmed_usd=run.unconfirmed_usd,
+            plan_usd=run.plan_usd,
             unknown_cost_runs=int(run.cost_source == "unknown"),
         )
 
@@ -323,10 +326,10 @@ def _sums(table: str) -> str:
 
 
 def _total(
-    runs: int, reported: float, estimated: float, unconfirmed: float, *counts: float
+    runs: int, reported: float, estimated: float, unconfirmed: float, plan: float, *counts: float
 ) -> Total:
     """Return a total from the columns of `_sums`."""
-    return Total(runs, reported, estimated, unconfirmed, *map(int, counts))
+    return Total(runs, reported, estimated, unconfirmed, plan, *map(int, counts))
 
 
 # --------------------------------------------------------------------------------------------------

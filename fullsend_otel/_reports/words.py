@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from fullsend_otel._core.text import has_part_of_a_cent, plural, printable, rounded, spend_text
 from fullsend_otel._reports.summary import LABEL, NONE, Summary, Total
-from fullsend_otel._stores.run_record import RunRecord
+from fullsend_otel._stores.run_record import RunRecord, beyond
 
 NOTHING = "-"
 
@@ -85,6 +85,12 @@ def parts(total: Total, money: Callable[[float], str]) -> str:
     if total.unknown_cost_runs:
         said.append(f"{plural(total.unknown_cost_runs, 'run')} with unknown cost")
     return ", ".join(said)
+
+
+def plan_and_bill(plan_usd: float, spend_usd: float, money: Callable[[float], str]) -> str:
+    """Return in words how much of a spend subscriptions have paid for, and how much is billed."""
+    billed_usd = beyond(spend_usd, plan_usd)
+    return f"{money(plan_usd)} is paid by a subscription, and {money(billed_usd)} is billed"
 
 
 def duration(seconds: float) -> str:

@@ -105,6 +105,7 @@ def test_a_store_of_version_5_opens_whole(store, collector):
     figures = [web[key] for key in ("max_cost_usd", "spent_usd", "kept_usd", "left_usd", "runs")]
     assert figures == [105, 3.5, 1.5, 100, 3] and api["frozen"]["reason"] == "A runaway job"
     assert chargeback()["totals"]["spend_usd"] == 3.5
+    assert chargeback()["totals"]["plan_usd"] == 0
     assert spend(1, max_cost_usd=1, labels={"team": "web"}).spend_usd == 1
 
 

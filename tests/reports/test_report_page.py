@@ -7,6 +7,7 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from pypdf import PdfReader
@@ -15,6 +16,8 @@ from fullsend_otel import Run
 
 from support import cli, metrics
 from support.conversation import Conversation
+from support.gate import Host, ask
+from support.plans import claude_headers
 
 pytestmark = pytest.mark.browser
 
@@ -398,3 +401,14 @@ def test_days_are_in_order_of_time(open_report):
         (result.run_dir / "metrics.json").write_text(json.dumps(metrics(result.run_dir) | started))
     days = open_report("--by=day").locator(".breakdowns .card").first.locator("th")
     assert days.all_inner_texts() == ["2026-03-01", "2026-03-02", "2026-03-03"]
+
+
+def test_what_a_subscription_pays_for_is_given_apart(open_report):
+    make("billed", 2)
+    usage = {"usage": {"input_tokens": 0, "output_tokens": 10_000}, "stop_reason": "end_turn"}
+    with Run("planned") as run, run.iteration():
+        reply = httpx.Response(200, json=usage, headers=claude_headers(0.1))
+        Host(lambda _: reply).send("/v1/messages", ask())
+    page = open_report()
+    expect(page.locator("#spend")).to_have_text("$2.15")
+    expect(page.locator(".card").first).to_contain_text("$0.15 is paid by a subscription")

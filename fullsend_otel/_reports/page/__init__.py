@@ -85,7 +85,10 @@ def _row(run: RunRecord, steps: list[Step], all_steps: int) -> tuple[object, ...
         (run.iterations, (ended - run.started_at).total_seconds() if ended else None),
         (run.reported_usd, run.estimated_usd, run.cost_source, run.max_cost_usd),
         run.unconfirmed_usd,
-        [(*row[1:7], row.provider or provider_of(row.model)) for row in model_rows(run)],
+        [
+            (*row[1:7], row.provider or provider_of(row.model), row.plan_usd)
+            for row in model_rows(run)
+        ],
         [
             (
                 (step.depth, step.kind, step.title, step.failed, step.notes),

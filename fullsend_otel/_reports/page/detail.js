@@ -11,6 +11,7 @@ function detailRow(run) {
     Spend: (run.unconfirmed ? `at least ${dollars(run.spend)}, and up to ${dollars(run.unconfirmed)} more` : dollars(run.spend, run.source))
       + (run.cap ? `${run.unconfirmed ? "," : ""} of a ${dollars(run.cap)} cap` : "")
       + (both ? `: ${dollars(run.reported)} reported, ${dollars(run.estimated)} estimated from tokens` : ""),
+    Plan: planPart([run]),
     Models: run.models.map((share) => `${share.model} ${totalOf([share]).text}`).join(", "),
     Attention: run.why,
     Next: run.next,

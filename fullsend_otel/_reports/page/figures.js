@@ -54,6 +54,12 @@ const totalOf = (parts) => parts.reduce((total, part) => total.add(part), new To
 // The filters that pick a part of each run's spend.
 const partFilters = () => [...SHARED_OUT, "cost"].filter((key) => view.get(key) && `${key}=${view.get(key)}` !== "cost=unknown");
 
+// In words, how much of the runs' spend a subscription has paid for. Empty if none.
+function planPart(runs) {
+  const usd = runs.flatMap((run) => run.models).reduce((sum, share) => sum + Math.min(share.plan, share.reported + share.estimated), 0);
+  return usd ? `${dollars(usd)} is paid by a subscription` : "";
+}
+
 // The run as if it had spent only that part. Nothing, if it has no such part.
 function partOf(run) {
   const kind = view.get("cost"), other = { reported: "estimated", estimated: "reported" }[kind];
@@ -92,7 +98,8 @@ function tiles(runs) {
   const [incomplete, stopped] = Object.keys(ENDINGS).map((ending) => totalOf(runs.filter((run) => run[ending])));
   return [
     element("div", "card", element("h2", "", parts.length ? `Spend, only the part that is ${parts.join(", ")}` : "Spend"), spend,
-      element("p", "", outcomes.map((each) => `${count(each.runs)} ${each.values[0]}`).join(", ") || "no runs")),
+      element("p", "", outcomes.map((each) => `${count(each.runs)} ${each.values[0]}`).join(", ") || "no runs"),
+      planPart(runs) && element("p", "", planPart(runs))),
     tile("Reported", "reported", total.reported ? dollars(total.reported) : "-", "by the agents", { cost: "reported" }),
     tile("Estimated", "estimated", total.estimated ? dollars(total.estimated) : "-", "priced from tokens", { cost: "estimated" }),
     tile("Unknown cost", "unknown", plural(total.unknown, "run"),

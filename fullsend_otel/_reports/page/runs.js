@@ -4,8 +4,8 @@ function readRun([names, ending, stoppedByBudget, size, cost, unconfirmed, share
   const [outcome, stopped, reason, next, concerns] = ending;
   const [iterations, seconds] = size, [reported, estimated, source, cap] = cost;
   const models = shares
-    .map(([model, reported, estimated, unknown, input, cached, provider]) =>
-      ({ model: model || NONE, provider: provider || NONE, reported, estimated, unknown, input, cached }))
+    .map(([model, reported, estimated, unknown, input, cached, provider, plan]) =>
+      ({ model: model || NONE, provider: provider || NONE, reported, estimated, unknown, input, cached, plan }))
     .sort((one, other) => other.reported + other.estimated - one.reported - one.estimated);
   return {
     id, trace, started, agent: agent || NONE, workItem, labels, outcome, stopped, reason, next, concerns,
