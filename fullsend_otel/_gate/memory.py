@@ -503,8 +503,8 @@ class Conversations:
         # Set once too little is left for more work.
         self.stop: Stop | None = None
         self.main_has_answered = False
-        # How many steps and side requests were sent with no note past `max_plan_percent`.
-        self.past_the_plan: Counter[str] = Counter()
+        # The requests with no note past `max_plan_percent`: by conversation at work, or else None.
+        self.past_the_plan: Counter[Conversation | None] = Counter()
         self.cache_is_missed = False
         self.loop_detector = LoopDetector()
         # For each recent reply: its output, and the tokens by which its input had grown.

@@ -20,8 +20,8 @@ _BYTES_TO_A_TOKEN = 4
 _UNCOUNTED_TOKENS = 10_000
 _LEAST_GROWTH_TOKENS = 2000
 _WRAPPING_LIMITS = ("max_cost_usd", "shared_budget", "max_tokens", PLAN_LIMIT)
-# Past `max_plan_percent`, so many requests with no note may lead up to the last answers: an
-# agent's steps until it adds the note itself, and its side requests, such as for a title.
+# Past `max_plan_percent`, so many requests with no note may lead up to the last answers: each
+# conversation's steps until its agent adds the note, and side requests, such as for a title.
 _STEPS_PAST_THE_PLAN, _SIDE_REQUESTS_PAST_THE_PLAN = 2, 4
 # At most this share of the cap is reserved for the last requests of all but the main conversation.
 _SHARE_FOR_OTHERS = 0.1
@@ -123,11 +123,11 @@ class LastRequest:
         if self._limiter.remaining().plan_percent or not self._all.at_work():
             return self._limiter.hold(estimate)
         passed = self._all.past_the_plan
-        kind = "step" if self._is_agent_step else "side"
-        most = _STEPS_PAST_THE_PLAN if self._is_agent_step else _SIDE_REQUESTS_PAST_THE_PLAN
-        held = self._limiter.hold(replace(estimate, is_wrapping_up=passed[kind] < most))
+        own = self.conversation if self.conversation.at_work else None
+        most = _STEPS_PAST_THE_PLAN if own else _SIDE_REQUESTS_PAST_THE_PLAN
+        held = self._limiter.hold(replace(estimate, is_wrapping_up=passed[own] < most))
         if isinstance(held, Admitted):
-            passed[kind] += 1
+            passed[own] += 1
         return held
 
     def _hold_as_last(self, estimate: CostEstimate, stop: Stop) -> Admitted | Stop | None:

@@ -78,7 +78,7 @@ class InnerTotal(Struct, frozen=True):
 
 def is_sound(usage: Usage) -> bool:
     """Check that no amount is below zero or absurd, as an agent can pose as an inner run."""
-    amounts = *astuple(usage.tokens), usage.reported_usd, usage.spend_usd, usage.plan_usd
+    amounts = *astuple(usage.tokens), usage.reported_usd, usage.spend_usd
     return all(-1e-9 < amount < 1e300 for amount in amounts)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from decimal import Decimal
@@ -76,6 +77,7 @@ def agent_launch(run: LiveRun, argv: Sequence[str] = ()) -> Launch:
         price_of=run.options.prices.find,
         wraps_up=run.options.wrap_up and bool(run.directory),
         shows_status=run.is_attended and bool(remaining.spend_limit or run.limits.dollar_cap),
+        limits_plan=remaining.plan_percent < math.inf,
     )
     return runtime.behind_proxy(argv, behind) if runtime else launch_script(argv, behind)
 

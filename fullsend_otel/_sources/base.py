@@ -78,11 +78,12 @@ class BehindProxy:
     wraps_up: bool
     # A person is at its terminal, and there is a limit to show them.
     shows_status: bool = False
+    limits_plan: bool = False
 
     @property
     def is_limited(self) -> bool:
-        """Whether the run has a dollar or token limit that holds before each request."""
-        return min(self.usd, self.tokens) < math.inf
+        """Whether a limit on dollars, tokens or a plan holds before each request."""
+        return self.limits_plan or min(self.usd, self.tokens) < math.inf
 
 
 class Launch(NamedTuple):

@@ -3,11 +3,12 @@
 import base64
 import json
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from support import COMMAND, metrics, run_dirs
-from support.agents import command, default_command, run_in_repo, tool_call, wrap
+from support.agents import command, run_in_repo, tool_call, wrap
 from support.model_api import OWN_HOSTS, billed, model_api, served
 from support.plans import RESETS, chatgpt_headers, claude_headers
 
@@ -34,13 +35,16 @@ def codex_login(url):
 
 
 def logged_in(name, url):
-    return {"env": CLAUDE_LOGIN} if name == "claude" else {"files": codex_login(url)}
+    if name == "claude":
+        return {"env": CLAUDE_LOGIN}
+    return {"env": {"SSL_CERT_FILE": str(Path("ca.pem").absolute())}, "files": codex_login(url)}
 
 
 @pytest.mark.parametrize(
-    ("name", "host"), [("claude", None), ("claude", OWN_HOSTS["claude"]), ("codex", None)]
+    ("name", "host"), [("claude", None), ("claude", OWN_HOSTS["claude"]), ("codex", "model.test")]
 )
 def test_the_plans_limit_ends_with_a_last_answer_and_the_run_is_resumed(name, host):
+    is_own_host = host == OWN_HOSTS[name]
     low, high = claude_headers(0.5), claude_headers(0.82)
     if name == "codex":
         low, high = chatgpt_headers(50), chatgpt_headers(82)
@@ -50,22 +54,19 @@ def test_the_plans_limit_ends_with_a_last_answer_and_the_run_is_resumed(name, ho
     with model_api(steps, sized=True, tls_host=host) as url:
         login = logged_in(name, url)
         flags = "--max-plan-percent=80", "--proxy-host", url.partition("://")[2]
-        done = wrap(name, url, *flags, "--", *default_command(name), **login)
-        print(done.stderr, len(served()))
+        done = wrap(name, url, *flags, "--", *command(name), **login)
         assert done.returncode == 124 and LAST in done.stdout, done.stderr
-        assert len(served()) == (
-            4 if host else 3
-        )  # The agent's own hook adds the note a step late.
+        # On its own host, Claude Code's hook adds the note a step late.
+        assert len(served()) == (4 if is_own_host else 3)
         assert f"5h window is 82% used, and resets at {RESETS}" in done.stderr
-        assert (
-            "to go on: fullsend-otel resume" in done.stderr and "warning: max_" not in done.stderr
-        )
+        assert "to go on: fullsend-otel resume" in done.stderr
+        assert "warning: max_" not in done.stderr
         run = metrics()
         assert run["stop_reason"] == "max_plan_percent"
         assert run["plan_usd"] == pytest.approx(run["spend_usd"])
         assert run["spend_usd"] == pytest.approx(billed(), abs=0.005)
 
-    if host:  # Only there is the next server at the address that the run has saved.
+    if is_own_host:  # Only there is the next server at the address that the run has saved.
         with model_api([{"text": "Done.", "headers": high, "repeat": True}], tls_host=host) as url:
             resume = [*COMMAND, "resume", "--usd=5", "--max-plan-percent=95"]
             done = run_in_repo(name, url, resume, **logged_in(name, url))
