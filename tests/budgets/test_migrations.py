@@ -13,10 +13,11 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
+from fullsend_otel import Run
 from fullsend_otel._budgets import migrations
 from fullsend_otel._budgets.database import Database, database_at
 
-from support import ROOT, STORED, cli, costing, events
+from support import RECORDINGS, ROOT, STORED, cli, costing, events
 from support.budgets import accounts, define, has, select, spend
 from support.postgres import PASSWORD
 
@@ -234,3 +235,15 @@ def test_earlier_runs_get_their_providers_tokens_and_flags(store):
         1,
     )
     assert (report["agents"][0]["verified_runs"], report["agents"][0]["unchecked_runs"]) == (0, 1)
+
+
+def test_a_migrated_store_keeps_what_a_subscription_pays_for_apart(store):
+    restore(store, VERSION_5)
+    with Run(max_cost_usd=1, labels={"team": "web"}) as run, run.iteration() as iteration:
+        first, *rest = (RECORDINGS / "claude/success.jsonl").read_text().splitlines()
+        info = {"status": "allowed", "rateLimitType": "five_hour"}
+        iteration.feed([first, {"type": "rate_limit_event", "rate_limit_info": info}, *rest])
+    assert run.result.spend_usd > 0
+    for table in ("fullsend_runs", "fullsend_run_models"):
+        (row,) = select(store, f"SELECT sum(plan_usd) AS usd FROM {table}")
+        assert row["usd"] == pytest.approx(run.result.spend_usd)

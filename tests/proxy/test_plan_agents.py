@@ -89,3 +89,17 @@ def test_claude_codes_output_and_its_replies_agree_on_who_pays(way, headers, sha
         done = wrap("claude", url, way, "--", *command("claude"), env=CLAUDE_LOGIN)
     assert done.returncode == 0 and metrics()["spend_usd"] > 0, done.stderr
     assert metrics()["plan_usd"] == pytest.approx(metrics()["spend_usd"] * share)
+
+
+def test_the_limit_of_an_outer_run_stops_an_agent_in_another_process():
+    high = claude_headers(0.82)
+    last = {"when": "[fullsend-otel]", "text": LAST, "headers": high}
+    work = {"tools": [tool_call("claude", "{n}")], "headers": high, "repeat": True}
+    with model_api([last, work], sized=True) as url:
+        inner = *COMMAND, "run", "--", *command("claude")
+        done = wrap("claude", url, "--max-plan-percent=80", "--", *inner, env=CLAUDE_LOGIN)
+    assert done.returncode == 124 and LAST in done.stdout and len(served()) == 2, done.stderr
+    assert f"resets at {RESETS}" in done.stderr
+    for run in map(metrics, run_dirs()):
+        assert run["stop_reason"] == "max_plan_percent"
+        assert run["plan_usd"] == pytest.approx(billed(), abs=0.005)

@@ -411,4 +411,6 @@ def test_what_a_subscription_pays_for_is_given_apart(open_report):
         Host(lambda _: reply).send("/v1/messages", ask())
     page = open_report()
     expect(page.locator("#spend")).to_have_text("$2.15")
-    expect(page.locator(".card").first).to_contain_text("$0.15 is paid by a subscription")
+    expect(page.locator(".card", has=page.locator("#spend"))).to_contain_text(
+        "$0.15 is paid by a subscription"
+    )
