@@ -244,6 +244,7 @@ def test_a_migrated_store_keeps_what_a_subscription_pays_for_apart(store):
         info = {"status": "allowed", "rateLimitType": "five_hour"}
         iteration.feed([first, {"type": "rate_limit_event", "rate_limit_info": info}, *rest])
     assert run.result.spend_usd > 0
+    url = store or f"sqlite:///{Path('budgets.sqlite').absolute()}"
     for table in ("fullsend_runs", "fullsend_run_models"):
-        (row,) = select(store, f"SELECT sum(plan_usd) AS usd FROM {table}")
+        (row,) = select(url, f"SELECT sum(plan_usd) AS usd FROM {table}")
         assert row["usd"] == pytest.approx(run.result.spend_usd)

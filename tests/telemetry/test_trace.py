@@ -206,6 +206,7 @@ def test_a_run_that_goes_over_budget():
             "total_cost_usd": 0.03585,
             "spend_usd": 0.03585,
             "unconfirmed_usd": 0.0,
+            "plan_usd": 0.0,
             "cost_source": "reported",
             "iterations": 1,
             "zero_cost_iterations": 0,
@@ -237,6 +238,7 @@ def test_a_run_that_goes_over_budget():
                     "spend_usd": 0.03585,
                     "unpriced_tokens": 0,
                     "provider": "anthropic",
+                    "plan_usd": 0.0,
                 }
             },
             "job_spend_usd": 0.03585,
