@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fullsend_otel._budgets.messages import budget_status, spent_budget_text
 from fullsend_otel._core import explain
 from fullsend_otel._core.counter import UsageCounter
-from fullsend_otel._core.limits import DOLLAR_LIMITS, reached
+from fullsend_otel._core.limits import DOLLAR_LIMITS, PLAN_LIMIT, reached
 from fullsend_otel._core.loop import Loop
 from fullsend_otel._core.status import Status
 from fullsend_otel._core.stop import Stop
@@ -56,6 +56,8 @@ def refusal_text(
             return "a shared budget had too little left, and has just been raised; try again"
         if reservation.is_short and (balance := reservation.tightest):
             return spent_budget_text(balance, reservation.grant_for(balance, stop.restart_usd))
+    if name == PLAN_LIMIT and (used_up := explain.plan_used_up(limits, counter.plan_windows)):
+        return f"{used_up}. {explain.LEAVE_AND_RESUME} --usd N --max-plan-percent N"
     for each, used, limit in limits.usage_by_limit(counter.counted):
         if each == name in DOLLAR_LIMITS:
             cap = "cap" if name == "max_cost_usd" else "share of the budget (default_run_usd)"

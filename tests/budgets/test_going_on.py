@@ -3,6 +3,7 @@
 import time
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
 from fullsend_otel import Run, instrument_http
@@ -13,6 +14,7 @@ from fullsend_otel._run.context import here
 from support import cli, mock_model_server
 from support.budgets import define
 from support.gate import SONNET, Host, counts
+from support.plans import RESETS, claude_headers
 
 DAY = 24 * 3600
 
@@ -101,3 +103,16 @@ def test_an_unattended_run_stays_stopped():
         assert agent.step().status_code == 402
     assert "$" not in agent.refusal
     assert run.result.stop_reason == "shared_budget"
+
+
+def test_a_person_is_told_which_window_of_the_plan_is_full():
+    define("{name: daily, window: day, max_cost_usd: 5}")
+    usage = {"usage": {"input_tokens": 1, "output_tokens": 1}, "stop_reason": "end_turn"}
+    host = Host(lambda _: httpx.Response(200, json=usage, headers=claude_headers(0.9)))
+    body = {"model": SONNET, "max_tokens": 10, "messages": [{"role": "user", "content": "Hi"}]}
+    with instrument_http(), Run(max_plan_percent=80) as run, run.iteration():
+        here().run.is_attended = True
+        host.send("/v1/messages", body)
+        refusal = host.send("/v1/messages", body).json()["message"]
+    assert "is 90% used" in refusal and RESETS in refusal
+    assert refusal.endswith("fullsend-otel resume --usd N --max-plan-percent N")

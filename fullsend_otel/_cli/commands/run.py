@@ -369,6 +369,7 @@ def _take_leave(run: LiveRun, resume_command: str, warnings: Sequence[str]) -> N
     money = spend_of_cap(
         result.spend_usd, result.cost_source, result.unconfirmed_usd, result.max_cost_usd or 0
     )
+    money += on_a_plan(result.plan_usd, result.spend_usd)
     verdict = "" if result.outcome == "complete" else f"{result.outcome}: {result.reason}"
     log.info("; ".join(filter(None, [verdict, f"spent: {money}", status.budget_text])))
     steps = []
