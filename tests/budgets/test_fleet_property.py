@@ -31,25 +31,25 @@ instrument_http()
 url, rng, client = sys.argv[1], random.Random(sys.argv[2]), httpx.Client()
 while not os.path.exists("end"):
     prices = {"gpt-5": {"input": 1, "output": 10}}
+    tried_at = time.time()
     with Run(max_cost_usd=rng.choice([None, 5]), prices=prices) as run:
         for iteration in run:
             for _ in range(rng.randint(1, 6)):
                 plan = {"tokens": rng.randint(200, 2000), "delay": rng.random() / 10}
-                plan["sent_at"] = time.time()
+                plan["sent_at"] = tried_at = time.time()
                 body = {"model": "gpt-5", "messages": [{"content": "Hi"}], "max_tokens": 2000}
                 client.post(url, json=body, headers={"x-plan": json.dumps(plan)}, timeout=60)
             iteration.succeed()
     if run.result.stop_reason == "shared_budget":
         with open("refusals", "a") as log:
-            print(json.dumps([time.time(), run.result.reason]), file=log)
+            print(json.dumps([tried_at, time.time(), run.result.reason]), file=log)
         time.sleep(0.2)
 """
 
 
 def set_clock(moment):
-    Path("next").write_text(str(shift := moment - time.time()))
+    Path("next").write_text(str(moment - time.time()))
     Path("next").replace("shift")
-    return shift
 
 
 def command(*arguments):
@@ -62,7 +62,7 @@ def test_no_window_is_overdrawn_and_each_dollar_is_booked_once(store, request, s
     rng = random.Random(seed)
     settings = "lease_seconds: 2\nstore: sqlite:///store"
     define(f"{{name: all, window: hour, max_cost_usd: {LIMIT}}}", settings=settings)
-    shift = set_clock(BOUNDARY - 600)
+    set_clock(BOUNDARY - 600)
     served_at = []
     with faulty_api.faulty_api() as api, ExitStack() as stack:
 
@@ -128,10 +128,10 @@ def test_no_window_is_overdrawn_and_each_dollar_is_booked_once(store, request, s
     # Each process may have a request in flight. One that is killed or paused has drawn ahead, too.
     unseen = (PROCESSES + 3 * 2.25) * MOST_FOR_A_REQUEST
     assert kept <= unseen and second["spent_usd"] > LIMIT - unseen
-    for at, reason in map(json.loads, Path("refusals").read_text().splitlines()):
+    for tried_at, at, reason in map(json.loads, Path("refusals").read_text().splitlines()):
         if "froze" in reason or "cannot be used" in reason:
             continue
         before = [each for each in api.log if each["sent_at"] <= at]
-        if at > BOUNDARY + 1:
+        if tried_at > BOUNDARY + 1:
             before = [each for each in before if each["sent_at"] >= BOUNDARY]
-        assert sum(each["usd"] for each in before) > LIMIT - unseen, (at - shift, reason)
+        assert sum(each["usd"] for each in before) > LIMIT - unseen, (at - BOUNDARY, reason)
