@@ -252,10 +252,10 @@ class Reservation:
     @property
     def is_short(self) -> bool:
         """Whether the budgets have less for the run than it wants, so that a grant would help."""
-        return self._is_short()
+        return self._ceiling < self._wanted or self._wants_more_each_time
 
     @property
-    def is_out_of_touch(self) -> bool:
+    def store_is_failing(self) -> bool:
         """Whether the last call of the store has failed."""
         return self._failure is not None
 
@@ -428,7 +428,7 @@ class Reservation:
     def refresh_if_stale(self) -> bool:
         """Ask the store, and return True, if it may have more for the run than it last said."""
         is_stale = time.time() - self._answered_at > _FRESH_SECONDS
-        if asks := is_stale and self._is_short() and not self._failure:
+        if asks := is_stale and self.is_short and not self._failure:
             self._ask(0)
         return asks
 
@@ -442,7 +442,7 @@ class Reservation:
         with self._lock:
             self._money.enter_windows(now := time.time())
             was_paused = now - self._tried_at > self._file.lease_seconds
-            is_in_doubt = not self._money.is_known or (is_used_up and self._is_short())
+            is_in_doubt = not self._money.is_known or (is_used_up and self.is_short)
             asks = self._step is Step.RENEW and (was_paused or (is_in_doubt and not self._failure))
         if asks:
             self._ask(_ANSWER_SECONDS)
@@ -560,7 +560,7 @@ class Reservation:
         if self.draws:
             is_needed = self._is_idle() and self._money.spare > 0
         else:  # It gets a grant, or what other runs have released, without asking for it.
-            is_needed = self._is_short() and since > _ORDER_SECONDS
+            is_needed = self.is_short and since > _ORDER_SECONDS
         return is_needed or since > self._file.lease_seconds * _PART_OF_LEASE
 
     def _claim(self, step: Step) -> Claim:
@@ -714,9 +714,6 @@ class Reservation:
         limits = (budget.for_scope(scope).max_nanos for budget, scope in self._scopes)
         return [limit for limit in limits if limit is not None]
 
-    def _is_short(self) -> bool:
-        return self._ceiling < self._wanted or self._wants_more_each_time
-
     def _is_idle(self) -> bool:
         return not self._money.held and time.monotonic() - self._active_at > _IDLE_SECONDS
 
@@ -759,7 +756,7 @@ class Reservation:
     def _advise(self, balances: Sequence[Balance]) -> None:
         self.budget_name = balances[0].account.budget.name
         self.advice = ""
-        if self._is_short() or balances[0].exhausted:
+        if self.is_short or balances[0].exhausted:
             wanted = self._wanted
             if wanted == _UNLIMITED:  # What is left then will have been too little.
                 wanted = max(self._default_share(), self._largest, (balances[0].left or 0) + 1)

@@ -182,7 +182,7 @@ def recognise(
     if plain != body or _is_signed(address, headers):  # its headers would not fit another body
         request.read_only = True
         request.counting = None
-        request.takes_a_note &= _encoding(headers) == "zstd" and not _is_signed(address, headers)
+        request.takes_a_note &= encoding_of(headers) == "zstd" and not _is_signed(address, headers)
     return api, request
 
 
@@ -202,7 +202,8 @@ def _read(headers: Mapping[str, str], body: bytes) -> tuple[bytes, Json]:
     return plain, document
 
 
-def _encoding(headers: Mapping[str, str]) -> str:
+def encoding_of(headers: Mapping[str, str]) -> str:
+    """Return the name of a body's content encoding in lower case, or "" if it has none."""
     return headers.get("content-encoding", "").strip().lower()
 
 
@@ -222,7 +223,7 @@ def _is_signed(address: SplitResult, headers: Mapping[str, str]) -> bool:
 def edited(request: ModelRequest, values: Mapping[KeyPath, object]) -> bytes:
     """Return a request's body with the values set, and compressed again if Codex's zstd was."""
     body = with_values(request.body, values)
-    return _zstd().compress(body) if _encoding(request.headers) == "zstd" else body
+    return _zstd().compress(body) if encoding_of(request.headers) == "zstd" else body
 
 
 def with_values(document: bytes, values: Mapping[KeyPath, object]) -> bytes:

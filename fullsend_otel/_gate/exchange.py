@@ -37,7 +37,7 @@ from fullsend_otel._core.usage import (
     Usage,
     UsageEvent,
 )
-from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, decoder, edited
+from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, decoder, edited, encoding_of
 from fullsend_otel._gate.commands import (
     Answer,
     ClientLeft,
@@ -551,7 +551,7 @@ class Exchange:
         self._usage.plan = plan_use(self.request, head.headers)
         if not 200 <= head.status < 300:
             return
-        encoding = head.headers.get("content-encoding", "").strip().lower()
+        encoding = encoding_of(head.headers)
         self._reader = ReplyReader(self.api, head.headers)
         self._decode = decoder(encoding, MAX_REQUEST_BYTES)
         self._length = StreamLength(self._limiter.now_ns() / 1e9)

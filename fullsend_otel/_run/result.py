@@ -44,9 +44,7 @@ class RunResult:
     run_dir: Path | None
 
     def __str__(self) -> str:
-        cap = self.max_cost_usd or 0
-        money = spend_of_cap(self.spend_usd, self.cost_source, self.unconfirmed_usd, cap)
-        money += on_a_plan(self.plan_usd, self.spend_usd)
+        money = describe_spend(self)
         counts = [
             plural(int(self.spent[name]), name.replace("_", " ").removesuffix("s"))
             for name in ("iterations", "tokens", "turns", "tool_calls")
@@ -66,6 +64,13 @@ def _steps(title: str, steps: list[Any]) -> str:
     if len(steps) > 10:
         names.append("...")
     return f"{title} ({len(steps)}): {', '.join(names) or 'none'}"
+
+
+def describe_spend(result: RunResult) -> str:
+    """Format a run's spend with its cap, and with the part that a subscription has paid for."""
+    cap_usd = result.max_cost_usd or 0
+    spend = spend_of_cap(result.spend_usd, result.cost_source, result.unconfirmed_usd, cap_usd)
+    return spend + on_a_plan(result.plan_usd, result.spend_usd)
 
 
 def result_of(

@@ -28,7 +28,7 @@ def status_of(loop: Loop, counter: UsageCounter, reservation: Reservation | None
     warning = status.warning
     if cap and reached(spend_usd, cap * limits.warn_at):
         warning = f"{spend_usd / cap:.0%} of the cap is used"
-    if reservation and reservation.is_out_of_touch:
+    if reservation and reservation.store_is_failing:
         warning = "the budget store does not answer"
     return status._replace(
         spend_usd=spend_usd,

@@ -17,12 +17,12 @@ from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._cli.passing_through import pass_through
 from fullsend_otel._cli.resuming import Resumption, leave_resumable
 from fullsend_otel._core.errors import ConfigError, ProxyError
-from fullsend_otel._core.text import on_a_plan, spend_of_cap
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
 from fullsend_otel._nesting.ipc import inherited_info
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options, read_options
+from fullsend_otel._run.result import describe_spend
 from fullsend_otel._sources import RUNTIMES
 from fullsend_otel._sources.stream import asks_no_model
 from fullsend_otel._stores.run_directory import TELEMETRY
@@ -248,7 +248,7 @@ def command(
         resumption.result = runner.live_run.result
     resume_command = leave_resumable(runner, own_flags, argv)
     if runner.held_warnings:
-        _take_leave(runner.live_run, resume_command, runner.held_warnings.release())
+        _summarise_session(runner.live_run, resume_command, runner.held_warnings.release())
     else:
         _summarise(runner.live_run, resume_command)
     if step:
@@ -363,19 +363,16 @@ def _validation(
     return None
 
 
-def _take_leave(run: LiveRun, resume_command: str, warnings: Sequence[str]) -> None:
+def _summarise_session(run: LiveRun, resume_command: str, warnings: Sequence[str]) -> None:
     """Log at most two lines for a person who leaves a session: how it stands, and what to do."""
     result, status = run.result, run.status()
-    money = spend_of_cap(
-        result.spend_usd, result.cost_source, result.unconfirmed_usd, result.max_cost_usd or 0
-    )
-    money += on_a_plan(result.plan_usd, result.spend_usd)
+    money = describe_spend(result)
     verdict = "" if result.outcome == "complete" else f"{result.outcome}: {result.reason}"
     log.info("; ".join(filter(None, [verdict, f"spent: {money}", status.budget_text])))
     steps = []
     has_room_again = result.stop_reason == "shared_budget" and not status.stopped_by
-    is_news = run.state.advice or not resume_command
-    if result.outcome == "degraded" and is_news and not has_room_again:
+    has_own_next_step = run.state.advice or not resume_command
+    if result.outcome == "degraded" and has_own_next_step and not has_room_again:
         steps.append(f"next: {result.next_step}")
     if resume_command:
         steps.append(f"to go on: {resume_command}")
@@ -393,9 +390,7 @@ def _summarise(run: LiveRun, resume_command: str) -> None:
     verdict, spent, *more = str(result).splitlines()
     note = f" ({run.last.cost_note})" if run.last and run.last.cost_note else ""
     if result.outcome == "complete":
-        cap_usd = result.max_cost_usd or 0
-        money = spend_of_cap(result.spend_usd, result.cost_source, result.unconfirmed_usd, cap_usd)
-        money += on_a_plan(result.plan_usd, result.spend_usd)
+        money = describe_spend(result)
         lines = [f"{verdict}; spent: {money}, {result.duration_seconds:.1f} s{note}"]
     else:
         lines = [verdict, spent + note]
