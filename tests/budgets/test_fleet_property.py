@@ -121,7 +121,9 @@ def test_no_window_is_overdrawn_and_each_dollar_is_booked_once(store, request, s
     assert early <= LIMIT + GRANT and late <= LIMIT
     assert first["spent_usd"] <= LIMIT + GRANT and second["spent_usd"] <= LIMIT
     booked, kept = (first[key] + second[key] for key in ("spent_usd", "kept_usd"))
-    assert booked == pytest.approx(sum(metrics(each)["spend_usd"] for each in run_dirs()))
+    # A process may be killed as it makes a run's directory, before any record or request.
+    recorded = [metrics(each) for each in run_dirs() if (each / "metrics.json").exists()]
+    assert booked == pytest.approx(sum(record["spend_usd"] for record in recorded))
     assert booked - 1e-6 <= api.served() <= booked + kept + 1e-6
     assert all(account["reserved_usd"] == account["kept_usd"] for account in (first, second))
 
