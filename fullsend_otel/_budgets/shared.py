@@ -138,3 +138,28 @@ class SharedBudgets:
         self._migrate()
         with self.database.snapshot() as db:
             yield db
+
+
+# --------------------------------------------------------------------------------------------------
+# Lets one run, of all machines, resume a packed one. The claim is an order with no target.
+
+
+def claim_resume(database: Database, stopped_id: str, run_id: str) -> str:
+    """Claim a stopped run for `run_id`, and return who has it. An empty `run_id` only asks."""
+    orders, key = schema.orders, f"resume {stopped_id}"
+
+    def claim(db: sa.Connection) -> str:
+        migrations.migrate(db)
+        if run_id:
+            row = schema.insert(db, orders).values(id=key, reason=run_id)
+            db.execute(row.on_conflict_do_nothing())
+        return db.scalar(sa.select(orders.c.reason).where(orders.c.id == key)) or ""
+
+    return database.transact(claim)
+
+
+def release_resume(database: Database, stopped_id: str, run_id: str) -> None:
+    """Give up the claim of `run_id` to a stopped run, if it has it."""
+    orders = schema.orders
+    claim = orders.delete().where(orders.c.id == f"resume {stopped_id}", orders.c.reason == run_id)
+    database.transact(lambda db: db.execute(claim))
