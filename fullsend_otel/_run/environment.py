@@ -16,7 +16,10 @@ from fullsend_otel._sources.stream import runtime_of_command
 
 # The store's URL holds a password, and the run books all that its children spend.
 _SHARED_BUDGETS = ("FULLSEND_OTEL_STORE", "FULLSEND_OTEL_BUDGETS")
-_SECRETS = (*_SHARED_BUDGETS, "FULLSEND_OTEL_NOTIFY")
+PACK_KEY = "FULLSEND_OTEL_PACK_KEY"
+NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
+_HIDDEN = (*_SHARED_BUDGETS, PACK_KEY)
+_SECRETS = (*_HIDDEN, NOTIFY_VARIABLE)
 _OF_AN_OUTER_RUN = ("FULLSEND_RUN_DIR", "FULLSEND_REMAINING_USD", PARENT_VARIABLE)
 
 
@@ -46,7 +49,7 @@ def run_variables(
     """Return the variables to lay over a child's environment. Those to hide are made empty."""
     if not (run.start.proxy or run.info.proxied):  # The child's requests will pass no gate.
         run.expect_ungated_spend(waits=True)
-    env = {name: "" for name in (*_SHARED_BUDGETS, *_OF_AN_OUTER_RUN) if name in os.environ}
+    env = {name: "" for name in (*_HIDDEN, *_OF_AN_OUTER_RUN) if name in os.environ}
     span_id = iteration.state.span_id if iteration else run.start.span_id
     env["TRACEPARENT"] = run.tracing.traceparent(span_id)
     if run.directory:
