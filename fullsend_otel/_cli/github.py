@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from fullsend_otel._cli.resuming import WayOn
 from fullsend_otel._core.text import dollars, printable
 from fullsend_otel._log import log
 from fullsend_otel._reports import words
@@ -45,12 +46,14 @@ class GitHubStep(logging.Handler):
             level = "error" if record.levelno >= logging.ERROR else "warning"
             self._say(f"::{level} title=fullsend-otel::{printable(message).replace('%', '%25')}")
 
-    def finish(self, name: str, result: RunResult) -> None:
+    def finish(self, name: str, result: RunResult, way_on: WayOn) -> None:
         """Write the step's outputs and its summary, once the run has ended."""
         _append("GITHUB_OUTPUT", _outputs(result))
-        _append("GITHUB_STEP_SUMMARY", self._summary(name, result))
+        if way_on.usd:
+            _append("GITHUB_OUTPUT", f"resume_usd={way_on.usd:.2f}\n")
+        _append("GITHUB_STEP_SUMMARY", self._summary(name, result, way_on))
 
-    def _summary(self, name: str, result: RunResult) -> str:
+    def _summary(self, name: str, result: RunResult, way_on: WayOn) -> str:
         figures = {
             "Run": result.run_id,
             "Spend": words.spend(result.spend_usd, result.cost_source, result.unconfirmed_usd),
@@ -64,6 +67,13 @@ class GitHubStep(logging.Handler):
             notes.append(f"Largest cause: {result.largest_cause}")
         if result.next_step:
             notes.append(f"Next: {result.next_step}")
+        if way_on.usd:
+            notes.append(
+                f"More money: resume it with {dollars(way_on.usd)} more. That is enough to go on; "
+                "what the rest of the work costs is not known."
+            )
+        if way_on.note:
+            notes.append(f"Note: {way_on.note}")
         notes += [f"Warning: {warning}" for warning in self._warnings.values()]
         section = Section(
             title=f"{name}: {result.outcome}", columns=list(figures), rows=[list(figures.values())]

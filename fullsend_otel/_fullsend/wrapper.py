@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from fullsend_otel._fullsend.iterations import unshown
 from fullsend_otel._fullsend.sandbox import Sandbox
 from fullsend_otel._fullsend.upstream_run import STOP, StopNote, Watched, ending
 from fullsend_otel._run.environment import child_environment
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options
 from fullsend_otel._stores.files import replace_file, socket_folder
 from fullsend_otel._supervision.console import STDOUT, Console
@@ -46,9 +47,9 @@ class Wrapper(Runner):
         # Why fullsend could not be followed, if it could not.
         self._fault = ""
 
-    def run(self) -> int:
+    def run(self, begin: Callable[[LiveRun], None] | None = None) -> int:
         """Run fullsend, and leave a stop note in its run directory if we stopped it."""
-        status = super().run()
+        status = super().run(begin)
         run = self.live_run
         upstream = self._follower.upstream
         state = run.state

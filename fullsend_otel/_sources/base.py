@@ -19,7 +19,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from fullsend_otel._core.fields import Json, as_dict, as_str, json_object
 from fullsend_otel._core.usage import PriceOf, UsageEvent
-from fullsend_otel._sources.launchers import launched, with_words, without_flags
+from fullsend_otel._sources.launchers import (
+    flag_value,
+    is_script,
+    launched,
+    with_words,
+    without_flags,
+)
 
 # --------------------------------------------------------------------------------------------------
 # `Runtime`, the base class of the agent CLIs' readers, and the values that it takes and gives.
@@ -147,6 +153,8 @@ class Runtime(ABC):
     out_of_budget_text: ClassVar[str] = ""
     # The flags that choose a conversation, and whether each takes a value. The first resumes one.
     session_flags: ClassVar[Mapping[str, bool]] = {}
+    # The flags with which it saves no conversation, or cannot go on with one.
+    unresumable_flags: ClassVar[tuple[str, ...]] = ()
     # The header of its requests that has the conversation's id.
     session_header: ClassVar[str] = ""
     provider = ""
@@ -237,8 +245,22 @@ class Runtime(ABC):
         resume_flag = next(iter(cls.session_flags))
         return with_words(without_flags(argv, cls.session_flags), resume_flag, session)
 
+    @classmethod
+    def forbids_resuming(cls, argv: Sequence[str], session: str) -> str:
+        """Return the word of a command line that keeps its conversation from going on, or ""."""
+        own = launched(argv)[1]
+        for flag in cls.unresumable_flags:
+            if flag_value(own, flag) is not None:
+                return flag
+        return "-- in a script" if is_script(argv) and "--" in own else ""
+
     @staticmethod
-    def session_in_files(env: Mapping[str, str], since_ns: int) -> str:
+    def as_input(argv: Sequence[str], prompt: str) -> str:
+        """Return a prompt in the form in which this command line reads it from stdin."""
+        return prompt
+
+    @staticmethod
+    def session_in_files(argv: Sequence[str], env: Mapping[str, str], since_ns: int) -> str:
         """Return the id of the first conversation in this directory since `since_ns`, or "".
 
         It is read from the CLI's own files.
@@ -263,6 +285,21 @@ def claude_folder(env: Mapping[str, str]) -> Path:
 def codex_folder(env: Mapping[str, str]) -> Path:
     """Return the folder of Codex's configuration and rollout files."""
     return Path(env.get("CODEX_HOME") or home(env) / ".codex")
+
+
+def gemini_folder(env: Mapping[str, str]) -> Path:
+    """Return the folder in which Gemini CLI has one for each project's conversations."""
+    return Path(env.get("GEMINI_CLI_HOME") or home(env), ".gemini/tmp")
+
+
+def pi_folder(argv: Sequence[str], env: Mapping[str, str]) -> Path:
+    """Return the folder of pi's conversations in the current directory."""
+    chosen = flag_value(launched(argv)[1], "--session-dir")
+    if chosen := chosen or env.get("PI_CODING_AGENT_SESSION_DIR"):
+        return Path(os.path.expanduser(chosen))
+    project = re.sub(r"[/\\:]", "-", os.getcwd().removeprefix("/"))
+    agent = os.path.expanduser(env.get("PI_CODING_AGENT_DIR") or home(env) / ".pi/agent")
+    return Path(agent, "sessions", f"--{project}--")
 
 
 def first_lines(folder: Path, pattern: str, since_ns: int) -> Iterator[Json]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import time
@@ -53,7 +54,8 @@ from fullsend_otel._sources.base import (
     tool_said,
 )
 from fullsend_otel._sources.claude_launch import launch_claude, refuses_our_flags
-from fullsend_otel._sources.launchers import flag_value, launched, with_flag
+from fullsend_otel._sources.conversations import has_unnamed_worktree, worktree_name
+from fullsend_otel._sources.launchers import flag_value, launched, with_flag, without_flags
 
 # --------------------------------------------------------------------------------------------------
 # Claude Code's transcripts, which have each reply's output tokens long before its result does.
@@ -412,6 +414,7 @@ class Claude(Runtime):
         **dict.fromkeys(("--resume", "-r", "--session-id", "--from-pr"), True),
         **dict.fromkeys(("--continue", "-c", "--fork-session"), False),
     }
+    unresumable_flags = ("--no-session-persistence",)
     session_header = "x-claude-code-session-id"
     provider = "anthropic"
 
@@ -437,6 +440,25 @@ class Claude(Runtime):
     @staticmethod
     def prints_usage(arguments: Sequence[str]) -> bool:
         return flag_value(arguments, "--output-format") in ("json", "stream-json")
+
+    @classmethod
+    def resuming(cls, argv: Sequence[str], session: str) -> Sequence[str]:
+        # With no name, the flag would make a new tree.
+        if has_unnamed_worktree(argv) and (name := worktree_name(argv, session)):
+            argv = with_flag(without_flags(argv, {"-w": True}), "--worktree", name)
+        return super().resuming(argv, session)
+
+    @classmethod
+    def forbids_resuming(cls, argv: Sequence[str], session: str) -> str:
+        if has_unnamed_worktree(argv) and not worktree_name(argv, session):
+            return "--worktree with no name"
+        return super().forbids_resuming(argv, session)
+
+    @staticmethod
+    def as_input(argv: Sequence[str], prompt: str) -> str:
+        if flag_value(launched(argv)[1], "--input-format") != "stream-json":
+            return prompt
+        return json.dumps({"type": "user", "message": {"role": "user", "content": prompt}}) + "\n"
 
     def identity(self, kind: str, event: Json) -> Hashable:
         if kind == "user" or "uuid" not in event:

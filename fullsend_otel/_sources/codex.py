@@ -9,6 +9,7 @@ import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -55,8 +56,10 @@ from fullsend_otel._sources.launchers import (
     changes_folder,
     flag_value,
     flag_values,
+    is_script,
     launch_environment,
     launched,
+    program_words,
     with_words,
     with_words_after,
 )
@@ -448,6 +451,42 @@ _SUBAGENT = MissingUsage(
 _UNFINISHED = MissingUsage("a start of Codex ended before it gave its usage")
 _REROUTED = re.compile(r"model rerouted: ([\w.:/-]+) -> ([\w.:/-]+)")
 
+_IMAGE_FLAGS = ("-i", "--image")
+_GOING_ON = ("resume", "fork")
+# The flags whose value might be taken for a subcommand or a prompt.
+_VALUE_FLAGS = (
+    *("-c", "--config", "--enable", "--disable", "-m", "--model", "-p", "--profile", "-C", "--cd"),
+    *("-s", "--sandbox", "-a", "--ask-for-approval", "--add-dir", "--local-provider", "--color"),
+    *("-o", "--output-last-message", "--output-schema", "--thread-source"),
+)
+
+
+def _subcommands(arguments: Sequence[str]) -> list[str]:
+    """Return the arguments before any `--` that may be subcommands: they are no flag's values."""
+    own = takewhile(lambda word: word != "--", arguments)
+    return [word for before, word in pairwise(["", *own]) if before not in _VALUE_FLAGS]
+
+
+def _lasting_arguments(arguments: Sequence[str]) -> list[str]:
+    """Return the arguments without the first prompt's images, or a choice of conversation.
+
+    A prompt after `--` goes too. The conversation has all of these.
+    """
+    kept = []
+    in_images = goes_on = False
+    for before, word in pairwise(["", *takewhile(lambda word: word != "--", arguments)]):
+        is_flag = word.startswith("-") and word != "-"
+        if is_flag:
+            in_images = word.partition("=")[0] in _IMAGE_FLAGS
+        if before in _VALUE_FLAGS:
+            kept.append(word)
+        elif word in _GOING_ON:
+            goes_on = True
+        elif not (in_images or word in ("--last", "--all") or (goes_on and not is_flag)):
+            kept.append(word)
+        in_images = in_images and "=" not in word
+    return kept
+
 
 class Codex(Runtime):
     """The reader of the output of `codex exec --json`."""
@@ -462,6 +501,7 @@ class Codex(Runtime):
     background_subcommands = ("agents", "cloud", "queue", "remote-control")
     background_flags = ("--cloud", "--remote")
     no_daemon_flag = "--no-daemon"
+    unresumable_flags = ("--ephemeral", "--worktree")
     session_header = "session-id"
     provider = "openai"
 
@@ -487,14 +527,20 @@ class Codex(Runtime):
     @classmethod
     def resuming(cls, argv: Sequence[str], session: str) -> Sequence[str]:
         own = launched(argv)[1]
-        if "resume" in own:
-            return argv
-        if not set(own) & set(cls.unattended_words):
+        if not is_script(argv):
+            argv = [*program_words(argv), *_lasting_arguments(own)]
+        if set(own).isdisjoint(cls.unattended_words):
             return with_words(argv, "resume", session)
-        # The old prompt, after `--`, is in the conversation.
-        if "--" in own and list(argv[-len(own) :]) == list(own):
-            argv = argv[: len(argv) - len(own) + own.index("--")]
         return with_words(argv, "resume", session, "-")
+
+    @classmethod
+    def forbids_resuming(cls, argv: Sequence[str], session: str) -> str:
+        own = launched(argv)[1]
+        if "review" in _subcommands(own):
+            return "review"
+        if is_script(argv) and "--" not in own and _lasting_arguments(own) != list(own):
+            return "--image, resume or fork in a script"
+        return super().forbids_resuming(argv, session)
 
     def identity(self, kind: str, event: Json) -> Hashable:
         # Ids start again in each turn, and agents that run at once use the same ones.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from fullsend_otel._core.fields import Json, as_count, as_dict, as_str
 from fullsend_otel._core.usage import (
@@ -24,7 +23,7 @@ from fullsend_otel._sources.base import (
     Runtime,
     ToolPart,
     first_lines,
-    home,
+    gemini_folder,
     said,
     tool_said,
 )
@@ -71,10 +70,9 @@ class Gemini(Runtime):
         return flag_value(arguments, "--output-format", "-o") in ("json", "stream-json")
 
     @staticmethod
-    def session_in_files(env: Mapping[str, str], since_ns: int) -> str:
-        folder = Path(env.get("GEMINI_CLI_HOME") or home(env), ".gemini/tmp")
+    def session_in_files(argv: Sequence[str], env: Mapping[str, str], since_ns: int) -> str:
         project = hashlib.sha256(os.fsencode(os.getcwd())).hexdigest()
-        headers = first_lines(folder, "*/chats/session-*.jsonl", since_ns)
+        headers = first_lines(gemini_folder(env), "*/chats/session-*.jsonl", since_ns)
         return next(
             (as_str(h.get("sessionId")) for h in headers if h.get("projectHash") == project), ""
         )

@@ -150,6 +150,17 @@ def with_words_after(argv: Sequence[str], flags: Sequence[str], *words: str) -> 
     return [*argv[:end], *words, *argv[end:]]
 
 
+def program_words(argv: Sequence[str]) -> Sequence[str]:
+    """Return the launchers and the program, without the program's arguments or a shell."""
+    program, own = launched(argv)
+    return [program] if is_script(argv) else argv[: len(argv) - len(own)]
+
+
+def is_script(argv: Sequence[str]) -> bool:
+    """Return whether the program's arguments are in a script, which can only be added to."""
+    return bool(_simple_script(argv[-3:]))
+
+
 def without_flags(argv: Sequence[str], takes_value: Mapping[str, bool]) -> Sequence[str]:
     """Return `argv` without these flags of the launched program. A script is left as it is."""
     own = [] if _simple_script(argv[-3:]) else list(launched(argv)[1])
@@ -182,16 +193,77 @@ def flag_values(arguments: Sequence[str], *names: str) -> list[str]:
     return values
 
 
+def _is_shell(program: str, flag: str) -> bool:
+    """Return whether these two words run the next one as a script."""
+    is_shell = PurePath(program).name in ("sh", "bash", "zsh", "dash")
+    return is_shell and bool(re.fullmatch(r"-[a-z]*c", flag))
+
+
 def _simple_script(words: Sequence[str]) -> list[str]:
     """Return the script's words, if this is `sh -c SCRIPT` and the script is a single command."""
-    if len(words) != 3 or PurePath(words[0]).name not in ("sh", "bash", "zsh", "dash"):
+    if len(words) != 3 or not _is_shell(words[0], words[1]):
         return []
     script = words[2].strip()
-    if not re.fullmatch(r"-[a-z]*c", words[1]):
-        return []
     if re.search(r"[;&|()`#\n]", _QUOTED.sub("", script)):
         return []
     try:
         return shlex.split(script.replace("\\\n", ""))
     except ValueError:
         return []
+
+
+# --------------------------------------------------------------------------------------------------
+# Takes the values of variables out of a command that is to be stored, as any may be a key.
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_SECRET_NAME = re.compile(r"(?i).*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|HEADERS)")
+_HARMLESS = re.compile(
+    r"(?s)(\w*PATH|HOME|\w+_HOME|\w+_DIR|LANG|LC_\w+|TZ|TERM|SHELL)=.*|\w+=(\d?|true|false)"
+)
+_SHELL_WORD = re.compile(r"""(?s)(?:[^\s;&|()'"\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*")+|[;&|()\n]""")
+
+
+def without_values(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return `argv` with NAME=$NAME for each variable that it sets, and those names."""
+    words = list(argv)
+    names = []
+    for place, name in _variables_to_hide(argv):
+        words[place] = f"{name}=${name}"
+        names.append(name)
+    for place in range(2, len(words)):
+        if _is_shell(*words[place - 2 : place]):
+            words[place], in_script = script_without_values(words[place])
+            names += in_script
+    return words, names
+
+
+def script_without_values(script: str) -> tuple[str, list[str]]:
+    """Return a shell script that takes its keys from the environment, and their names."""
+    words = list(_SHELL_WORD.finditer(script))
+    names: list[str] = []
+    for place, name in reversed(_variables_to_hide([word[0] for word in words])):
+        word = words[place]
+        if not re.search(r"[$`]", re.sub(r"'[^']*'", "", word[0])):  # or the shell works it out
+            script = f'{script[: word.start()]}{name}="${name}"{script[word.end() :]}'
+            names.insert(0, name)
+    return script, names
+
+
+def with_values(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """Return a command from `without_values` with these variables' values put back."""
+    filled = {f"{name}=${name}": f"{name}={value}" for name, value in values.items()}
+    return [filled.get(word, word) for word in argv]
+
+
+def _variables_to_hide(words: Sequence[str]) -> list[tuple[int, str]]:
+    """Return the place and name of each variable that follows `env`, or is named like a key."""
+    found = []
+    follows_env = False
+    for place, (before, word) in enumerate(pairwise(["", *words])):
+        if assignment := _ASSIGNMENT.fullmatch(word):
+            name = assignment[1]
+            if (follows_env or _SECRET_NAME.fullmatch(name)) and not _HARMLESS.fullmatch(word):
+                found.append((place, name))
+        elif not (word.startswith(("-", "\\\n")) or before in _LAUNCHERS["env"].split()):
+            follows_env = PurePath(word).name in ("env", "sudo", "export")
+    return found

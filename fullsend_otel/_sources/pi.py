@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -31,7 +30,7 @@ from fullsend_otel._sources.base import (
     Runtime,
     ToolPart,
     first_lines,
-    home,
+    pi_folder,
     said,
     tool_said,
 )
@@ -58,6 +57,7 @@ class Pi(Runtime):
         **dict.fromkeys(("--session", "--session-id", "--fork"), True),
         **dict.fromkeys(("--continue", "-c", "--resume", "-r"), False),
     }
+    unresumable_flags = ("--no-session",)
 
     def __init__(self, invocation: Invocation) -> None:
         super().__init__(invocation)
@@ -82,9 +82,8 @@ class Pi(Runtime):
         return flag_value(arguments, "--mode") in ("json", "rpc")
 
     @staticmethod
-    def session_in_files(env: Mapping[str, str], since_ns: int) -> str:
-        folder = Path(env.get("PI_CODING_AGENT_DIR") or home(env) / ".pi/agent", "sessions")
-        headers = first_lines(folder, "*/*.jsonl", since_ns)
+    def session_in_files(argv: Sequence[str], env: Mapping[str, str], since_ns: int) -> str:
+        headers = first_lines(pi_folder(argv, env), "*.jsonl", since_ns)
         return next((as_str(h.get("id")) for h in headers if h.get("cwd") == os.getcwd()), "")
 
     def tool_parts(self, kind: str, event: Json) -> Iterator[ToolPart]:

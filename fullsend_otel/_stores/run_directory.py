@@ -54,6 +54,8 @@ class Marker(StrEnum):
     EXPORTED = "exported"
     # A collector accepted the root span ahead of others, and would count it twice.
     ROOT_DELIVERED = "root-delivered"
+    # The run is in a pack, so another machine may resume it.
+    PACKED = "packed"
 
 
 class DamagedRun(ValueError):
@@ -305,9 +307,10 @@ class RunDirectory:
 # The command can hold a prompt, so no message may quote it.
 
 _COMMAND = "command.json"
-# Has the id of the run that went on from this one, once that has ended.
+# Has the id of the run that went on from this one, from that run's start.
 _RESUMED = "resumed"
-_FORMAT_VERSION = 1
+_RESUME_LOCK = ".resume.lock"
+_FORMAT_VERSION = 2
 
 
 class StoppedCommand(msgspec.Struct, frozen=True):
@@ -321,39 +324,66 @@ class StoppedCommand(msgspec.Struct, frozen=True):
     session: str = ""
     # The budget store, without its password.
     store: str = ""
+    # The variables whose values were taken out of the command, and whether --notify was.
+    variables: list[str] = []
+    notifies: bool = False
+    # The commit at which the job began: empty if there was none, and None if it is not known.
+    base: str | None = None
     format_version: int = _FORMAT_VERSION
+
+
+def encode_command(command: StoppedCommand) -> bytes:
+    """Return the content of command.json."""
+    # Only `json` keeps an argument that is not valid Unicode.
+    fields = msgspec.structs.asdict(command) | {"format_version": _FORMAT_VERSION}
+    return json.dumps(fields).encode()
+
+
+def decode_command(content: str | bytes) -> StoppedCommand:
+    """Return the command that `encode_command` wrote. Raises `DamagedRun` if it cannot be used."""
+    try:
+        command = msgspec.convert(json.loads(content), StoppedCommand)
+    except (ValueError, RecursionError):
+        raise DamagedRun(f"{_COMMAND} is damaged") from None
+    if command.format_version > _FORMAT_VERSION:
+        raise DamagedRun(_NEWER)
+    return command
 
 
 def save_command(run_dir: Path, command: StoppedCommand) -> None:
     """Write the run's command.json."""
-    # Only `json` keeps an argument that is not valid Unicode.
-    replace_file(run_dir / _COMMAND, json.dumps(msgspec.structs.asdict(command)).encode())
+    replace_file(run_dir / _COMMAND, encode_command(command))
+
+
+def drop_command(run_dir: Path) -> None:
+    """Remove the run's command.json, if it has one."""
+    (run_dir / _COMMAND).unlink(missing_ok=True)
 
 
 def read_command(directory: RunDirectory) -> StoppedCommand:
     """Return the run's stored command. Raises `DamagedRun` if there is none that can be used."""
     try:
-        command = msgspec.convert(json.loads(directory.read(_COMMAND)), StoppedCommand)
+        return decode_command(directory.read(_COMMAND))
     except FileNotFoundError:
         raise DamagedRun("it has no stored command, as only fullsend-otel run leaves one") from None
-    except (ValueError, RecursionError):
-        raise DamagedRun(f"{_COMMAND} is damaged") from None
-    if command.format_version != _FORMAT_VERSION:
-        raise DamagedRun("it was written by a newer fullsend-otel")
-    return command
 
 
-def claim_command(run_dir: Path) -> None:
-    """Take the sole right to resume the run. Raises `FileExistsError` if it is taken."""
-    open_private(run_dir / _RESUMED, "x").close()
+def runs_with_commands(folder: Path) -> Iterator[RunDirectory]:
+    """Yield the runs in or below `folder` that have a stored command."""
+    return (run for run in find_runs([folder]) if os.path.exists(run.path / _COMMAND))
 
 
-def settle_claim(run_dir: Path, resumed_by: str) -> None:
-    """Record which run resumed this one. An empty id gives the claim up, for another try."""
-    if resumed_by:
-        replace_file(run_dir / _RESUMED, resumed_by.encode())
+def lock_for_resuming(run_dir: Path) -> FileIO | None:
+    """Take the sole right to resume the run, until the file is closed. None if it is taken."""
+    return try_lock(run_dir / _RESUME_LOCK)
+
+
+def set_resumed_by(run_dir: Path, run_id: str) -> None:
+    """Record which run resumes this one. An empty id undoes that, for another try."""
+    if run_id:
+        replace_file(run_dir / _RESUMED, run_id.encode())
     else:
-        (run_dir / _RESUMED).unlink()
+        (run_dir / _RESUMED).unlink(missing_ok=True)
 
 
 def resumed_by(directory: RunDirectory) -> str:

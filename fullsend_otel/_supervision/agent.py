@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 from fullsend_otel._config.prices import preload_prices
 from fullsend_otel._core import explain
 from fullsend_otel._core.limits import DOLLAR_LIMITS
-from fullsend_otel._core.stop import Scope, Stop, refusal
+from fullsend_otel._core.stop import Rank, Scope, Stop, refusal
 from fullsend_otel._core.text import dollars, printable, spend_text
 from fullsend_otel._core.usage import CAUTIOUS, Usage
 from fullsend_otel._log import log
@@ -22,7 +22,7 @@ from fullsend_otel._run.environment import agent_launch
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources.base import PermanentFailure, ProgressLine, permanent_failure
-from fullsend_otel._sources.launchers import with_words
+from fullsend_otel._sources.launchers import launch_environment, with_words
 from fullsend_otel._sources.loops import LOOP
 from fullsend_otel._sources.stream import Stream, asks_no_model, runtime_of_command, wants_terminal
 from fullsend_otel._stores.run_directory import OUTPUT
@@ -290,6 +290,9 @@ class AgentProcess:
         self._error_when_idle = ""
         # Set for a command that stops itself at a dollar limit, and so needs no signal there.
         self.keeps_to_dollar_limits = False
+        # The conversation that the command is to go on with, until it is seen whether it does.
+        self.resumed_session = ""
+        self.lost_conversation = False
 
     def start(self, env: Mapping[str, str], stdin: Replay) -> Child:
         """Start the agent's command. Raises `OSError` if it cannot be run."""
@@ -332,6 +335,8 @@ class AgentProcess:
                     self._bypass.close()
                 self._context.console.status("")
         run.feed(iteration, b"\n")  # the last line may have no end
+        if not self.interactive:
+            self._stop_if_in_another_conversation()
         if self._stopped_at_our_budget(ended) and not run.interrupt(iteration):
             limit = run.remaining().dollar_limit
             detail = f"the agent stopped itself at the {dollars(self._budget_usd)} left of {limit}"
@@ -364,8 +369,25 @@ class AgentProcess:
         """Return the id of the agent's conversation, if it is a known CLI and has had one."""
         if not self._direct:
             return ""
-        reported = self._stream.session or self._iteration.session_on_the_wire
-        return reported or self._direct.session_in_files(os.environ, self._iteration.state.start_ns)
+        env = launch_environment(self._argv, os.environ)
+        since_ns = self._iteration.state.start_ns
+        return self._reported_session or self._direct.session_in_files(self._argv, env, since_ns)
+
+    @property
+    def _reported_session(self) -> str:
+        return self._stream.session or self._iteration.session_on_the_wire
+
+    def _stop_if_in_another_conversation(self) -> None:
+        """Stop the run if the agent was to go on with a conversation, and has begun another."""
+        expected = self.resumed_session
+        if expected and self._reported_session not in ("", expected):
+            self.lost_conversation = True
+            detail = "the agent began a new conversation, and did not go on with the stopped one"
+            advice = "see that the agent still has that conversation, then resume again"
+            stop = Stop("error", detail, advice, scope=Scope.RUN, rank=Rank.FINAL)
+            self._run.stop(stop, self._iteration)
+        if self._reported_session:
+            self.resumed_session = ""  # Later, a person may well start another.
 
     def succeeded(self, ended: Exit) -> bool:
         """Return whether the agent finished its work, with no error and without being cut short."""
@@ -422,6 +444,9 @@ class AgentProcess:
         runtime = self._stream.runtime
         if console.live:
             console.status(self._status_line())
+        # A hook's events, which come before the first request, may have an id of their own.
+        if self._iteration.state.usage.tokens.total:
+            self._stop_if_in_another_conversation()
         stops_itself = (
             self.keeps_to_dollar_limits and self._run.remaining().reached in DOLLAR_LIMITS
         )

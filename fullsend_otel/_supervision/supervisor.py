@@ -6,7 +6,7 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -65,9 +65,14 @@ class Runner(ABC):
         """The conversation that a later run may go on with."""
         return ""
 
-    def run(self) -> int:
-        """Carry out the run, and return the command's exit status."""
+    def run(self, begin: Callable[[LiveRun], None] | None = None) -> int:
+        """Carry out the run, and return the command's exit status.
+
+        `begin` is called once the run has started, and before any child does.
+        """
         with closing(self._context.watchdog), started(self._options) as self.live_run:
+            if begin:
+                begin(self.live_run)
             status = self._work()
         state = self.live_run.state
         signal = self._context.signals.received
@@ -184,10 +189,6 @@ class Excerpt:
 # --------------------------------------------------------------------------------------------------
 # The command's loop: agent, validation, and again while the run allows it.
 
-_RESUME_PROMPT = (
-    b"\nThe budget has been raised, so you may use tools again. Go on from where you stopped.\n"
-)
-
 
 @dataclass
 class Agent:
@@ -201,6 +202,8 @@ class Agent:
     refusal: str = ""
     # The conversation that the first iteration goes on with.
     session: str = ""
+    # What it is told there.
+    resume_prompt: str = ""
     # `argv` is a run of ours, which reports all its spend and stops itself at what is left.
     is_a_run: bool = False
 
@@ -264,7 +267,8 @@ class Supervisor(Runner):
 
     @property
     def session(self) -> str:
-        found = self._last_agent.session() if self._last_agent else ""
+        agent = self._last_agent
+        found = agent.session() if agent and not agent.lost_conversation else ""
         return found if re.fullmatch(r"\w[\w-]{0,200}", found) else self._agent.session
 
     def _work(self) -> int:
@@ -300,10 +304,12 @@ class Supervisor(Runner):
         argv = self._agent.argv
         if state.number == 1 and self._agent.session and (runtime := runtime_of_command(argv)):
             argv = runtime.resuming(argv, self._agent.session)
-            self._feedback = _RESUME_PROMPT
+            self._feedback = os.fsencode(runtime.as_input(argv, self._agent.resume_prompt))
         elif state.number > 1 or run.start.resumes:
             argv = self._agent.retry_argv or argv
         agent = AgentProcess(run, iteration, self._context, argv, self._agent.display)
+        if state.number == 1:
+            agent.resumed_session = self._agent.session
         if self._agent.is_a_run and argv is self._agent.argv:
             agent.keeps_to_dollar_limits = True
             run.charge(iteration, [RunningTotal(0.0)])  # If it reports nothing, it cost nothing.

@@ -1,9 +1,11 @@
-"""`resume`, with a program that is none of the known agents."""
+"""`resume`, with plain programs and with stand-ins for the known agents."""
 
 import csv
 import json
 import shlex
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from fullsend_otel import Run
 
 from support import COMMAND, ROOT, cli, metrics, run_dirs, wait_for
+from support.agents import stand_in
 from support.budgets import started
 
 COST = """echo '{"total_cost_usd": 0.5}'"""
@@ -25,6 +28,7 @@ FLAGS = [
     "team=a",
     "--validate",
 ]
+TOTAL = {"TOTAL": '{"total_cost_usd": 1}'}
 THREE_CALLS = "[ $(wc -l < calls) -ge 3 ]"
 
 
@@ -120,8 +124,161 @@ def test_a_damaged_command_is_named_and_not_quoted(content):
     assert "command.json is damaged" in (words := refusal()) and "PROMPT" not in words
 
 
-def test_a_stored_command_of_version_1_is_resumed():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_command_of_each_version_is_resumed(version):
     stopped()
-    shutil.copy(ROOT / "tests/stored/command-v1/command.json", run_dirs()[0])
-    done = cli("resume", "--usd", 1)
+    shutil.copy(ROOT / f"tests/stored/command-v{version}/command.json", run_dirs()[0])
+    done = cli("resume", "--usd", 1, env={"WORD": "from"})
     assert (done.returncode, done.stdout) == (0, "from /\n")
+
+
+def test_the_agents_pwd_is_where_it_runs():
+    assert cli("run", *FLAGS, "false", "printenv", "PWD", "TOTAL", env=TOTAL).returncode == 124
+    done = cli("resume", "--usd", 1, cwd="/", env={"PWD": "/", **TOTAL})
+    assert done.stdout.splitlines()[0] == str(Path.cwd())
+
+
+def test_with_no_name_it_takes_the_latest_run_that_can_be_resumed():
+    stopped()
+    stopped(validate="true; false")
+    wanted = runs()[1]["run_id"]
+    cli("run", "true")
+    with started("run", "sh", "-c", ": > begun; sleep 60"):
+        wait_for(Path("begun").exists)
+        assert f"resuming {wanted}" in cli("resume", "--usd", 1).stderr
+    assert cli("resume", "--usd", 1).returncode == 124  # the one that has just stopped
+
+
+@pytest.mark.parametrize("usd", [0, 0.25])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+def test_a_resume_that_is_cut_off_leaves_one_run_to_resume_and_its_spend(number, usd):
+    script = f"if [ -e wait ]; then cat wait; exec sleep 60; fi; {COST}"
+    assert cli("run", *FLAGS, "[ -e done ]", "sh", "-c", script).returncode == 124
+    Path("wait").write_text(f'{{"total_cost_usd": {usd}}}\n')
+    with subprocess.Popen([*COMMAND, "resume", "--usd", "1"], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        wait_for(lambda: f"${1 + usd:.2f} in all" in cli("show").stdout.replace("+", ""))
+        assert "it is still running" in refusal()
+        process.send_signal(number)
+    Path("wait").rename("done")
+    assert cli("resume", "--usd", 1).returncode == 0
+    cli("send")
+    assert runs()[-1]["job_spend_usd"] == 1.5 + usd
+    assert all(refusal(run["run_id"]) for run in runs())
+
+
+def stored_bytes():
+    return b"".join(path.read_bytes() for path in Path("runs").rglob("*") if path.is_file())
+
+
+SHOW = 'printf %s "$WORD" > seen'
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["true", "env", "-u", "X", "WORD=hush hush", "sh", "-c", SHOW],
+        ["true", "timeout", "9", "env", "-i", "A=1", "WORD=hush hush", "/bin/sh", "-c", SHOW],
+        ["true", "sh", "-c", f"cd . && env WORD='hush hush' sh -c '{SHOW}'"],
+        ["true", "bash", "-ec", f'export WORD="hush hush"; {SHOW}'],
+        [f"env WORD=hush\\ hush sh -c '{SHOW}'", "true"],
+    ],
+)
+def test_a_variables_value_is_not_stored_and_must_be_set_again(words):
+    check, *argv = words
+    done = cli("run", *FLAGS, f"{check}; [ -e done ]", "--timeout-minutes=1", *spending(argv))
+    assert done.returncode == 124 and "set what is not stored: WORD\n" in done.stderr
+    assert b"hush" not in stored_bytes()
+    assert "set WORD" in refusal()
+    Path("done").touch()
+    assert cli("resume", "--usd", 1, env={"WORD": "new $word"}).returncode == 0
+    assert Path("seen").read_text() == "new $word"
+
+
+def spending(argv):
+    return "sh", "-c", f'"$@"; {COST}', "sh", *argv
+
+
+def test_a_scripts_own_variables_and_prompts_are_kept_but_not_its_keys():
+    script = f"n=12; MY_TOKEN=hush true; echo $n 'set API_KEY=this'; {COST}"
+    cli("run", *FLAGS, "false", "sh", "-c", script)
+    assert b"hush" not in stored_bytes()
+    assert cli("resume", "--usd", 1, env={"MY_TOKEN": ""}).stdout.startswith("12 set API_KEY=this")
+
+
+def test_a_notify_url_is_not_stored():
+    done = stopped("--notify", "json://127.0.0.1:1/hush", "--notify=json://127.0.0.1:1/hush2")
+    assert "not stored: FULLSEND_OTEL_NOTIFY" in done.stderr and b"hush" not in stored_bytes()
+    done = cli("resume", "--usd", 1)
+    assert done.returncode == 0 and "nobody is notified" in done.stderr
+
+
+EVENTS = {
+    "claude": '{"type": "result", "total_cost_usd": 2, "session_id": "ID"}',
+    "codex": '{"type": "thread.started", "thread_id": "ID"}\n'
+    '{"type": "turn.completed", "usage": {"output_tokens": 90000}}',
+    "pi": '{"type": "session", "version": 3, "cwd": "/", "id": "ID"}\n{"total_cost_usd": 2}',
+}
+
+
+def stopped_agent(line):
+    name, *arguments = shlex.split(line)
+    Path("events").write_text(EVENTS[name].replace("ID", "first") + "\n")
+    program = stand_in(name, "cat > given; cat events")
+    flags = "--no-proxy", "--model=gpt-5.5", *FLAGS, "[ -e done ]"
+    done = cli("run", *flags, "--", program, *arguments, env={"HOME": str(Path.cwd())})
+    assert done.returncode == 124, done.stderr
+    Path("done").touch()
+    return done
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "claude -p hi --no-session-persistence",
+        "claude -p hi -w",
+        "codex exec hi --ephemeral",
+        "codex exec hi --worktree",
+        "codex exec review",
+        "pi -p hi --no-session",
+    ],
+)
+def test_a_flag_that_forbids_a_resume_is_named_and_no_command_is_suggested(line):
+    said = stopped_agent(line).stderr
+    assert "cannot be resumed" in said and "to go on" not in said
+    assert line.split()[-1] in said and line.split()[-1] in refusal()
+
+
+@pytest.mark.parametrize(
+    ("line", "resumed"),
+    [
+        ("codex exec hi -i a.png b.png", "exec hi resume first -"),
+        ("codex exec --image=a.png hi -p review", "exec hi -p review resume first -"),
+        ("codex exec -i a.png --json -- hi", "exec --json resume first -"),
+        ("codex exec resume --last -o out hi", "exec -o out resume first -"),
+        ("codex exec fork other hi", "exec resume first -"),
+        ("claude -p hi -w mine", "-p hi -w mine --resume first"),
+    ],
+)
+def test_the_resumed_command_line_names_the_conversation(line, resumed):
+    stopped_agent(line)
+    assert cli("resume", "--usd", 9).returncode == 0
+    assert Path("argv").read_text().splitlines()[-1] == resumed
+
+
+def test_claude_code_gets_its_prompt_as_json_if_it_reads_that():
+    stopped_agent("claude -p --input-format stream-json")
+    cli("resume", "--usd", 9)
+    assert "budget has been raised" in json.loads(Path("given").read_text())["message"]["content"]
+
+
+@pytest.mark.parametrize("line", ["claude -p hi", "codex exec hi"])
+def test_a_new_conversation_fails_the_resume_and_the_old_one_can_still_go_on(line):
+    stopped_agent(line)
+    events = Path("events").read_text()
+    Path("events").write_text(events.replace("first", "second"))
+    done = cli("resume", "--usd", 9)
+    assert done.returncode == 1 and "began a new conversation" in done.stderr
+    Path("events").write_text(events)
+    assert cli("resume", "--usd", 9).returncode == 0
+    assert " first" in Path("argv").read_text().splitlines()[-1]

@@ -3,35 +3,46 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.commands import run as run_command
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, require_a_person
-from fullsend_otel._cli.resuming import Resumption
+from fullsend_otel._cli.resuming import Resumption, Stopped, cannot_resume, enter, find_stopped
 from fullsend_otel._core.errors import ConfigError
-from fullsend_otel._core.state import Resumed
-from fullsend_otel._reports.loading import LoadedRun, look_up_anywhere, outermost
-from fullsend_otel._stores.run_directory import (
-    DamagedRun,
-    StoppedCommand,
-    claim_command,
-    read_command,
-    resumed_by,
-    settle_claim,
-)
+from fullsend_otel._log import log
+from fullsend_otel._run.environment import NOTIFY_VARIABLE, PACK_KEY
+from fullsend_otel._sources.launchers import flag_value, with_values
+from fullsend_otel._stores.files import default_output_dir
+from fullsend_otel._stores.run_directory import Marker, lock_for_resuming
+
+_SQLITE = "sqlite:///"
 
 
 @click.command("resume")
 @click.argument("run", default="")
 @click.option("--usd", type=flags.POSITIVE, required=True, help="How many more dollars it gets.")
 @click.option("--max-plan-percent", type=flags.PERCENT, help="A new limit on the use of the plan.")
-@flags.look_in
-def command(run: str, usd: float, max_plan_percent: float | None, output_dir: Path | None) -> None:
-    """Go on with a run that a limit stopped, by default the latest.
+@click.option(
+    "--from",
+    "pack",
+    metavar="FILE",
+    type=flags.PATH,
+    help=f"Go on from this pack, in the current checkout. Its key is in {PACK_KEY}.",
+)
+@click.option(
+    "--output-dir",
+    type=flags.PATH,
+    help="Where to look for runs, and where the new one goes.  [env: FULLSEND_OTEL_DIR]",
+)
+def command(
+    run: str, usd: float, max_plan_percent: float | None, pack: Path | None, output_dir: Path | None
+) -> None:
+    """Go on with a run that a limit stopped, by default the latest that can be resumed.
 
     It has the same command, flags and directory, and a known agent has the same conversation.
     RUN is as for show. The exit status is as for run.
@@ -41,60 +52,104 @@ def command(run: str, usd: float, max_plan_percent: float | None, output_dir: Pa
       fullsend-otel resume --usd 2
     """
     log_to()
-    with refusing_bad_configuration():
-        require_a_person("resume")
-        stopped = look_up_anywhere(run, output_dir)
-        if not run:
-            stopped = outermost(stopped)
-        earlier = stopped.summary
-        run_dir = stopped.directory.path.absolute()
-        stored = _claim(stopped)
-    resumed = Resumed(
-        run_id=earlier.run_id,
-        trace_id=earlier.trace_id,
-        span_id=stored.root_span_id,
-        job_spend_usd=earlier.job_spend_usd,
-        job_spend_is_floor=earlier.job_spend_is_floor or earlier.cost_source == "unknown",
-    )
-    if max_plan_percent is not None:
-        stored.flags.append(f"--max-plan-percent={max_plan_percent!r}")
-    arguments = [*stored.flags, f"--max-cost-usd={usd!r}", "--", *stored.argv]
-    resumption = Resumption(of=resumed, session=stored.session, store=stored.store)
-    try:
-        with run_command.command.make_context("run", arguments, obj=resumption) as ctx:
+    folder = (output_dir or default_output_dir()).expanduser().absolute()
+    with ExitStack() as stack:
+        with refusing_bad_configuration():
+            require_a_person("resume")
+            if pack and run:
+                raise ConfigError("a pack holds one run, so give RUN or --from, and not both")
+            if pack:
+                resumption = _from_pack(pack, folder, stack)
+            else:
+                resumption = _from_this_machine(run, folder, stack)
+                folder = resumption.run_dir.parent if resumption.run_dir else folder
+        stack.callback(resumption.end)
+        record, stored = resumption.stopped
+        log.info(f"resuming {record.run_id} in {stored.directory}")
+        argv = with_values(stored.argv, {name: os.environ[name] for name in stored.variables})
+        own = [*stored.flags, f"--max-cost-usd={usd!r}", f"--output-dir={folder}"]
+        if max_plan_percent is not None:
+            own.append(f"--max-plan-percent={max_plan_percent!r}")
+        with run_command.command.make_context("run", [*own, "--", *argv], obj=resumption) as ctx:
             run_command.command.invoke(ctx)
-    finally:
-        # If the new run failed before it spent, as for want of a key, `resume` may be tried again.
-        new = resumption.result
-        resumed_as = ""
-        if new and (new.spend_usd or new.outcome != "failed"):
-            resumed_as = new.run_id
-        with suppress(OSError):
-            settle_claim(run_dir, resumed_as)
 
 
-def _claim(run: LoadedRun) -> StoppedCommand:
-    """Claim the right to resume `run`, change to its working directory, and return its command.
+def _from_this_machine(name: str, folder: Path, stack: ExitStack) -> Resumption:
+    """Return the resumption of a run that is here, and change to the run's working directory."""
+    stopped, directory = find_stopped(name, folder)
+    resumption = Resumption(stopped, run_dir=directory.path)
+    _check_variables(stopped)
+    enter(stopped.command.directory)
+    if directory.has(Marker.PACKED):
+        _connect(resumption)
+    _claim(resumption, stack)
+    return resumption
 
-    Raises `ConfigError` if it cannot be resumed, or has been already.
-    """
-    summary = run.summary
-    run_dir = run.directory.path.absolute()
-    try:
-        if run.directory.is_alive():
-            raise DamagedRun("it is still running")
-        if summary.outcome != "degraded":
-            raise DamagedRun(f"no limit stopped it; its outcome is {summary.outcome}")
-        stored = read_command(run.directory)
-        later = resumed_by(run.directory)
-        os.chdir(stored.directory)
-        claim_command(run_dir)
-    except FileExistsError:
-        cause = f"it has been resumed as {later}" if later else "it has been resumed"
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}"
-    except DamagedRun as error:
-        cause = str(error)
-    else:
-        return stored
-    raise ConfigError(f"{summary.run_id} cannot be resumed: {cause}")
+
+def _from_pack(path: Path, folder: Path, stack: ExitStack) -> Resumption:
+    """Return the resumption of a pack, which is unpacked only once all checks have passed."""
+    from fullsend_otel._cli import packs
+
+    arrival = packs.Arrival(packs.read_pack(path, packs.take_secret(for_a_new_pack=False)))
+    stopped = _under_budgets_here(arrival.stopped)
+    resumption = Resumption(stopped, former_directory=arrival.former_directory)
+    if (folder / stopped.record.run_id).is_dir():
+        resumption.run_dir = folder / stopped.record.run_id
+    _check_variables(stopped)
+    _connect(resumption)
+    _claim(resumption, stack)
+    arrival.check()
+    arrival.unpack()
+    return resumption
+
+
+def _check_variables(stopped: Stopped) -> None:
+    """Raise `ConfigError` unless the variables that the stored command lacks are set."""
+    record, stored = stopped
+    if missing := [name for name in stored.variables if name not in os.environ]:
+        cause = f"its command needs variables whose values are not stored; set {', '.join(missing)}"
+        raise cannot_resume(record, cause)
+    if stored.notifies and not os.environ.get(NOTIFY_VARIABLE):
+        log.warning(f"nobody is notified, as --notify is not stored; set {NOTIFY_VARIABLE}")
+
+
+def _under_budgets_here(stopped: Stopped) -> Stopped:
+    """Return a packed run without the budgets file and the store that stayed on its machine."""
+    record, stored = stopped
+    path = flag_value(stored.flags, "--budgets")
+    if path and not os.path.exists(path) and (here := os.environ.get("FULLSEND_OTEL_BUDGETS")):
+        stored = replace(stored, flags=[*stored.flags, f"--budgets={os.path.abspath(here)}"])
+    if stored.store.startswith(_SQLITE) and not os.path.exists(stored.store.removeprefix(_SQLITE)):
+        log.warning(f"the budget store {stored.store} is not here, so what it counted is not known")
+        stored = replace(stored, store="")
+    return Stopped(record, stored)
+
+
+def _connect(resumption: Resumption) -> None:
+    """Give the resumption the store of its shared budgets, if it has any."""
+    stored = resumption.stopped.command
+    path = Path(flag_value(stored.flags, "--budgets") or "")
+    if not (stored.store or path.is_file()):
+        return
+    from fullsend_otel._budgets.database import Database
+    from fullsend_otel._budgets.shared import SharedBudgets
+
+    if path.is_file():
+        resumption.database = SharedBudgets(path).database
+    else:  # The file may be a part of the work that is yet to be unpacked.
+        resumption.database = Database(os.environ.get("FULLSEND_OTEL_STORE") or stored.store)
+    resumption.check_store(resumption.database.name)
+
+
+def _claim(resumption: Resumption, stack: ExitStack) -> None:
+    """Keep other resumes on this machine out, or raise `ConfigError` if one came first."""
+    record = resumption.stopped.record
+    if resumption.run_dir:
+        try:
+            lock = lock_for_resuming(resumption.run_dir)
+        except OSError as error:
+            raise cannot_resume(record, f"{error.filename}: {error.strerror}") from None
+        if not lock:
+            raise cannot_resume(record, "it is being resumed")
+        stack.enter_context(lock)
+    resumption.check_claim()

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +16,12 @@ import click
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._cli.passing_through import pass_through
-from fullsend_otel._cli.resuming import Resumption, leave_resumable
+from fullsend_otel._cli.resuming import Resumption, WayOn, command_to_store, leave_resumable
 from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
 from fullsend_otel._nesting.ipc import inherited_info
+from fullsend_otel._run.environment import NOTIFY_VARIABLE, PACK_KEY
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.options import Options, read_options
 from fullsend_otel._run.result import describe_spend
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
     from fullsend_otel._config.harness import Harness
 
 _VALIDATE_TIMEOUT_MINUTES = 30
-_NOTIFY_VARIABLE = "FULLSEND_OTEL_NOTIFY"
 
 
 class _Run(click.Command):
@@ -139,9 +140,9 @@ class _Run(click.Command):
     "--notify",
     metavar="URL",
     multiple=True,
-    envvar=_NOTIFY_VARIABLE,
+    envvar=NOTIFY_VARIABLE,
     help="Send budget warnings and a budget stop to this Apprise URL. Repeatable.  "
-    f"[env: {_NOTIFY_VARIABLE}]",
+    f"[env: {NOTIFY_VARIABLE}]",
 )
 @click.option(
     "--progress",
@@ -178,6 +179,7 @@ def command(
           --permission-mode acceptEdits --allowedTools 'Bash(pytest:*)'
     """
     log_to()
+    os.environ.pop(PACK_KEY, None)  # Not even the programs that only help us get it.
     if validate is None and not harness and asks_no_model(argv):
         raise SystemExit(pass_through(argv))
     step = _github_step()
@@ -238,21 +240,24 @@ def command(
         runner: Runner = Wrapper(options, fullsend, console, quiet)
     else:
         runner = Supervisor(options, agent, validation, console, stuck_limit)
+    stored = command_to_store(own_flags, argv, options, resumption)
     try:
-        status = runner.run()
+        status = runner.run(partial(resumption.begin, stored) if resumption else None)
+    except ConfigError as error:
+        log.error(str(error))
+        runner.flush()
+        raise SystemExit(2) from None
     except ProxyError as error:
         log.error(_proxy_failure_message(error))
         runner.flush()
         raise SystemExit(2) from None
-    if resumption:
-        resumption.result = runner.live_run.result
-    resume_command = leave_resumable(runner, own_flags, argv)
+    way_on = leave_resumable(runner, stored, resumption)
     if runner.held_warnings:
-        _summarise_session(runner.live_run, resume_command, runner.held_warnings.release())
+        _summarise_session(runner.live_run, way_on, runner.held_warnings.release())
     else:
-        _summarise(runner.live_run, resume_command)
+        _summarise(runner.live_run, way_on)
     if step:
-        step.finish(options.name, runner.live_run.result)
+        step.finish(options.name, runner.live_run.result, way_on)
     runner.flush()
     raise SystemExit(status)
 
@@ -363,7 +368,7 @@ def _validation(
     return None
 
 
-def _summarise_session(run: LiveRun, resume_command: str, warnings: Sequence[str]) -> None:
+def _summarise_session(run: LiveRun, way_on: WayOn, warnings: Sequence[str]) -> None:
     """Log at most two lines for a person who leaves a session: how it stands, and what to do."""
     result, status = run.result, run.status()
     money = describe_spend(result)
@@ -371,21 +376,23 @@ def _summarise_session(run: LiveRun, resume_command: str, warnings: Sequence[str
     log.info("; ".join(filter(None, [verdict, f"spent: {money}", status.budget_text])))
     steps = []
     has_room_again = result.stop_reason == "shared_budget" and not status.stopped_by
-    has_own_next_step = run.state.advice or not resume_command
+    has_own_next_step = run.state.advice or not way_on.command
     if result.outcome == "degraded" and has_own_next_step and not has_room_again:
         steps.append(f"next: {result.next_step}")
-    if resume_command:
-        steps.append(f"to go on: {resume_command}")
+    if way_on.note:
+        steps.append(way_on.note)
+    if way_on.command:
+        steps.append(f"to go on: {way_on.command}")
     if warnings:
         log.warning("; ".join([*warnings, *steps]))
     elif steps:
         log.info("; ".join(steps))
 
 
-def _summarise(run: LiveRun, resume_command: str) -> None:
+def _summarise(run: LiveRun, way_on: WayOn) -> None:
     """Log how the run ended, where its files are, and how to go on with it."""
     result = run.result
-    if resume_command and result.stop_reason == "max_cost_usd" and not run.state.advice:
+    if way_on.command and result.stop_reason == "max_cost_usd" and not run.state.advice:
         result = dataclasses.replace(result, next_step="")  # The usual advice is to start again.
     verdict, spent, *more = str(result).splitlines()
     note = f" ({run.last.cost_note})" if run.last and run.last.cost_note else ""
@@ -403,5 +410,7 @@ def _summarise(run: LiveRun, resume_command: str) -> None:
         log.info(f"trace: {result.trace_id} in {trace}")
     elif result.run_dir:
         log.info(f"files: {result.run_dir}")
-    if resume_command:
-        log.info(f"to go on: {resume_command}")
+    if way_on.note:
+        log.info(way_on.note)
+    if way_on.command:
+        log.info(f"to go on: {way_on.command}")
