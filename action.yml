@@ -4,10 +4,11 @@ branding: {icon: dollar-sign, color: green}
 
 inputs:
   command:
-    description: The agent's command line. Quotes group words, but no shell reads it.
-    required: true
+    description: >-
+      The agent's command line. Quotes group words, but no shell reads it.
+      It is required, except with resume-from.
   max-cost-usd:
-    description: The cap in dollars; 0 is unlimited.
+    description: The cap in dollars; 0 is unlimited. With resume-from, how many more it gets.
     required: true
   prompt:
     description: Text for the agent's stdin.
@@ -17,6 +18,10 @@ inputs:
     description: A shell command whose exit status 0 verifies the work.
   flags:
     description: Other flags of `fullsend-otel run`, such as `--label team=web`.
+  pack-key:
+    description: A secret. With it, a run that a limit stops is uploaded as an encrypted pack.
+  resume-from:
+    description: The path of a downloaded pack, or of its folder, to go on from. It needs pack-key.
   working-directory:
     description: Where the agent and the validation run.
     default: .
@@ -45,6 +50,12 @@ outputs:
   run_id:
     description: The run's id.
     value: ${{ steps.run.outputs.run_id }}
+  resume_usd:
+    description: Dollars that are enough to go on with a stopped run. Empty if it cannot go on.
+    value: ${{ steps.run.outputs.resume_usd }}
+  pack:
+    description: The name of the artifact that holds the pack. Empty if there is none.
+    value: ${{ steps.keep-pack.outcome == 'success' && steps.pack.outputs.artifact || '' }}
   output_dir:
     description: The folder that holds the run, for `fullsend-otel show` and `report`.
     value: ${{ steps.install.outputs.work }}/runs
@@ -64,7 +75,7 @@ runs:
         "$PYTHON" -m venv "$work/venv"
         "$work/venv/bin/pip" install --quiet --disable-pip-version-check \
           "$(cd "$GITHUB_ACTION_PATH" && pwd)${EXTRAS:+[$EXTRAS]}"
-        mkdir "$work/bin" "$work/runs" "$work/artifact"
+        mkdir "$work/bin" "$work/runs" "$work/artifact" "$work/pack"
         ln -s "$work/venv/bin/fullsend-otel" "$work/bin/"
         echo "$work/bin" >> "$GITHUB_PATH"
         echo "work=$work" >> "$GITHUB_OUTPUT"
@@ -109,3 +120,34 @@ runs:
       with:
         name: ${{ steps.send.outputs.artifact }}
         path: ${{ steps.install.outputs.work }}/artifact
+
+    - id: pack
+      name: Pack the stopped run
+      # A resume that was cancelled or killed can go on too.
+      if: >-
+        always() && inputs.pack-key != '' && steps.send.outputs.artifact != '' &&
+        (steps.run.outputs.resume_usd != '' || inputs.resume-from != '')
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        FULLSEND_OTEL_PACK_KEY: ${{ inputs.pack-key }}
+        WORK: ${{ steps.install.outputs.work }}
+        SPEND: ${{ steps.send.outputs.artifact }}
+      # Only a run that can be resumed has a command.json.
+      run: |
+        compgen -G "$WORK/runs/fs-*/command.json" > /dev/null || exit 0
+        if "$WORK/bin/fullsend-otel" pack --output-dir "$WORK/runs" -o "$WORK/pack/job.pack"; then
+          name="pack-${SPEND#spend-}"
+          echo "artifact=$name" >> "$GITHUB_OUTPUT"
+          echo "To go on, give the artifact \`$name\` to \`resume-from\`." >> "$GITHUB_STEP_SUMMARY"
+        else
+          echo "::error title=fullsend-otel::The run is not packed, so it cannot be resumed."
+        fi
+
+    - id: keep-pack
+      name: Keep the pack
+      if: always() && steps.pack.outputs.artifact != ''
+      uses: actions/upload-artifact@v7
+      with:
+        name: ${{ steps.pack.outputs.artifact }}
+        path: ${{ steps.install.outputs.work }}/pack

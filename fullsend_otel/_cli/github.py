@@ -14,8 +14,10 @@ from fullsend_otel._core.text import dollars, printable
 from fullsend_otel._log import log
 from fullsend_otel._reports import words
 from fullsend_otel._reports.outline import Section, markdown_bullets, markdown_table
+from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.result import RunResult
 from fullsend_otel._stores.files import append_lines
+from fullsend_otel._stores.run_record import record_of
 
 
 class GitHubStep(logging.Handler):
@@ -46,14 +48,15 @@ class GitHubStep(logging.Handler):
             level = "error" if record.levelno >= logging.ERROR else "warning"
             self._say(f"::{level} title=fullsend-otel::{printable(message).replace('%', '%25')}")
 
-    def finish(self, name: str, result: RunResult, way_on: WayOn) -> None:
+    def finish(self, run: LiveRun, way_on: WayOn) -> None:
         """Write the step's outputs and its summary, once the run has ended."""
-        _append("GITHUB_OUTPUT", _outputs(result))
+        _append("GITHUB_OUTPUT", _outputs(run.result))
         if way_on.usd:
             _append("GITHUB_OUTPUT", f"resume_usd={way_on.usd:.2f}\n")
-        _append("GITHUB_STEP_SUMMARY", self._summary(name, result, way_on))
+        _append("GITHUB_STEP_SUMMARY", self._summary(run, way_on))
 
-    def _summary(self, name: str, result: RunResult, way_on: WayOn) -> str:
+    def _summary(self, run: LiveRun, way_on: WayOn) -> str:
+        name, result = run.options.name, run.result
         figures = {
             "Run": result.run_id,
             "Spend": words.spend(result.spend_usd, result.cost_source, result.unconfirmed_usd),
@@ -62,6 +65,8 @@ class GitHubStep(logging.Handler):
             "Iterations": f"{result.iterations:,}",
             "Time": words.duration(result.duration_seconds),
         }
+        if run.start.resumes:
+            figures["Job in all"] = words.job_spend(record_of(run.start, run.state))
         notes = [f"Why it stopped: {result.reason}"]
         if result.largest_cause:
             notes.append(f"Largest cause: {result.largest_cause}")

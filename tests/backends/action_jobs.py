@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support import ROOT
+from support import ROOT, metrics, run_dir
+from support.agents import stand_in
 
 pytestmark = pytest.mark.timeout(900)
 
-# GitHub's own action cannot be downloaded offline. This one keeps what it is given.
+# GitHub's own actions cannot be downloaded offline. These keep an artifact, and give it back.
 UPLOAD = {
     "name": "upload",
     "description": "Copies an artifact to $RESULTS.",
@@ -32,15 +34,17 @@ UPLOAD = {
 }
 
 
+DOWNLOAD = {
+    **UPLOAD,
+    "runs": {
+        "using": "composite",
+        "steps": [{**UPLOAD["runs"]["steps"][0], "run": 'cp -R "$RESULTS/$NAME" "$FOLDER"'}],
+    },
+}
+
+
 def run_job(inputs, env=None):
     """Returns act's process. The job leaves its outputs and artifacts in `results`."""
-    Path("results").mkdir()
-    Path("upload").mkdir()
-    Path("upload/action.yml").write_text(yaml.safe_dump(UPLOAD))
-    shutil.copytree(ROOT / "fullsend_otel", "action/fullsend_otel")
-    shutil.copytree(ROOT / ".github", "action/.github")
-    for name in ("action.yml", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, "action")
     steps = [
         {"id": "agent", "uses": "team/fullsend-otel@v1", "with": inputs, "env": env or {}},
         {
@@ -49,7 +53,18 @@ def run_job(inputs, env=None):
             "run": 'printenv OUTPUTS > "$RESULTS/outputs.json"; fullsend-otel --version',
         },
     ]
-    workflow = {"on": "push", "jobs": {"fix": {"runs-on": "host", "steps": steps}}}
+    return act({"on": "push", "jobs": {"fix": {"runs-on": "host", "steps": steps}}})
+
+
+def act(workflow, *flags):
+    Path("results").mkdir()
+    for name, action in {"upload": UPLOAD, "download": DOWNLOAD}.items():
+        Path(name).mkdir()
+        Path(name, "action.yml").write_text(yaml.safe_dump(action))
+    shutil.copytree(ROOT / "fullsend_otel", "action/fullsend_otel")
+    shutil.copytree(ROOT / ".github", "action/.github")
+    for name in ("action.yml", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "action")
     Path("project").mkdir()
     Path("project/job.yml").write_text(yaml.safe_dump(workflow))
     here = Path.cwd()
@@ -59,6 +74,8 @@ def run_job(inputs, env=None):
         *("--no-cache-server", "--container-daemon-socket", "-"),
         *("--local-repository", f"team/fullsend-otel@v1={here}/action"),
         *("--local-repository", f"actions/upload-artifact@v7={here}/upload"),
+        *("--local-repository", f"actions/download-artifact@v8={here}/download"),
+        *flags,
     ]
     host = {
         "PATH": f"{Path(sys.executable).resolve().parent}:/usr/bin:/bin",
@@ -67,7 +84,7 @@ def run_job(inputs, env=None):
         "ACT_DISABLE_VERSION_CHECK": "1",
         "PIP_NO_INDEX": "1",
         "PIP_NO_COMPILE": "0",
-        "PIP_FIND_LINKS": str(ROOT / ".tools/wheels"),
+        "PIP_FIND_LINKS": os.environ.get("WHEELS", str(ROOT / ".tools/wheels")),
     }
     return subprocess.run(
         argv, cwd="project", env=host, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -133,3 +150,42 @@ def test_an_empty_cap_fails_before_the_agent_starts():
     assert job.returncode == 1
     assert "the input max-cost-usd is required" in job.stdout
     assert not Path("started").exists()
+
+
+# It works on its first start, and finishes only if it has that work and that conversation.
+CLAUDE = """
+env >> "$RESULTS/environment"; echo "$HOME $PWD" >> "$RESULTS/places"
+case "$*" in
+*"--resume talk"*) cat "$HOME"/.claude/projects/*/talk.jsonl begun > finished; usd=0.5 ;;
+*) mkdir -p "$HOME/.claude/projects/a"; cat > "$HOME/.claude/projects/a/talk.jsonl"
+   echo work > begun; usd=1.25 ;;
+esac
+echo '{"type": "result", "session_id": "talk", "total_cost_usd": '$usd'}'
+"""
+
+
+def test_the_manuals_two_jobs_stop_pack_and_go_on_in_another_home():
+    here = Path.cwd()
+    page = (ROOT / "docs/ci.md").read_text().replace("OWNER/", "team/").replace("@COMMIT", "@v1")
+    workflow = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    del workflow[True]  # YAML reads `on` so.
+    stand_in("claude", CLAUDE)
+    stand_in("pytest", "grep -q Fix finished && grep -q work finished")
+    git = "git -c user.name=A -c user.email=a@b.test"
+    origin = f"git init -q origin; {git} -C origin commit -qm base --allow-empty"
+    subprocess.run(origin, shell=True, check=True)
+    for name, job in workflow["jobs"].items():
+        set_up = f"""git clone -q {here}/origin .; mkdir {here}/{name}; echo {here} >> $GITHUB_PATH
+            echo HOME={here}/{name} >> $GITHUB_ENV"""
+        keep = f'cp -R "${{{{ steps.agent.outputs.output_dir }}}}" "$RESULTS/{name}"'
+        job["runs-on"] = "host"
+        job["steps"] = [{"run": set_up}, *job["steps"][3:], {"run": keep}]
+    workflow["jobs"]["fix"]["steps"][1]["with"] |= {"flags": "--no-proxy", "max-iterations": 2}
+    done = act(workflow | {"on": "push"}, "--secret", "PACK_KEY=a-key-that-is-only-for-tests")
+    assert done.returncode == 0, done.stdout
+    first, second = (metrics(run_dir(f"results/{name}")) for name in ("fix", "go-on"))
+    assert second["resumes"] == first["run_id"]
+    assert (second["verified"], second["job_spend_usd"], second["max_cost_usd"]) == (True, 1.75, 1)
+    assert len(set(Path("results/places").read_text().split())) == 4
+    assert "only-for-tests" not in Path("results/environment").read_text()
+    assert [path.name for path in Path("results").glob("pack-*")] == [f"pack-{first['run_id']}"]

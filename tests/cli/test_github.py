@@ -31,6 +31,7 @@ def test_a_budget_stop_gives_outputs_a_summary_and_annotations():
     assert done.stdout == '{"total_cost_usd": 0.6}\n' * 2
     assert outputs() == {
         "earlier": "kept",
+        "resume_usd": "1.00",
         "outcome": "degraded",
         "stop_reason": "max_cost_usd",
         "spend": "1.2",
@@ -94,3 +95,12 @@ def test_the_manuals_workflows_and_our_own_pass_actionlint():
         Path(".github/workflows/job.yml").write_text(local)
         done = subprocess.run([ROOT / ".tools/bin/actionlint"], text=True, capture_output=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_summary_says_what_more_is_needed_and_then_the_jobs_total():
+    flags = "--max-cost-usd=1", "--max-iterations=2", "--validate=[ -e done ]"
+    cli("run", *flags, *costing(1.25), env=ACTIONS)
+    assert "resume it with \\$1.00 more" in Path("summary").read_text()
+    Path("done").touch()
+    cli("resume", "--usd=2", env=ACTIONS)
+    assert "\\$2.50" in Path("summary").read_text().partition("Job in all")[2]

@@ -257,7 +257,7 @@ def command(
     else:
         _summarise(runner.live_run, way_on)
     if step:
-        step.finish(options.name, runner.live_run.result, way_on)
+        step.finish(runner.live_run, way_on)
     runner.flush()
     raise SystemExit(status)
 
