@@ -192,6 +192,8 @@ class Resumption:
         if not self._new_run:
             return False
         result = self._new_run.result
+        if result.stop_reason == "cancelled" and result.cost_source == "unknown":
+            return True  # It may have spent.
         return bool(result.spend_usd or result.unconfirmed_usd or result.outcome != "failed")
 
     def end(self) -> None:

@@ -529,6 +529,8 @@ class Codex(Runtime):
         own = launched(argv)[1]
         if not is_script(argv):
             argv = [*program_words(argv), *_lasting_arguments(own)]
+        if flag_value(own, "-C", "--cd") is None:
+            argv = with_words(argv, "--cd", ".")  # or it works where the conversation began
         if set(own).isdisjoint(cls.unattended_words):
             return with_words(argv, "resume", session)
         return with_words(argv, "resume", session, "-")

@@ -231,7 +231,7 @@ def without_values(argv: Sequence[str]) -> tuple[list[str], list[str]]:
         words[place] = f"{name}=${name}"
         names.append(name)
     for place in range(2, len(words)):
-        if _is_shell(*words[place - 2 : place]):
+        if any(_is_shell(word, words[place - 1]) for word in words[: place - 1]):
             words[place], in_script = script_without_values(words[place])
             names += in_script
     return words, names

@@ -180,7 +180,7 @@ SHOW = 'printf %s "$WORD" > seen'
         ["true", "env", "-u", "X", "WORD=hush hush", "sh", "-c", SHOW],
         ["true", "timeout", "9", "env", "-i", "A=1", "WORD=hush hush", "/bin/sh", "-c", SHOW],
         ["true", "sh", "-c", f"cd . && env WORD='hush hush' sh -c '{SHOW}'"],
-        ["true", "bash", "-ec", f'export WORD="hush hush"; {SHOW}'],
+        ["true", "bash", "-o", "pipefail", "-c", f'export WORD="hush hush"; {SHOW}'],
         [f"env WORD=hush\\ hush sh -c '{SHOW}'", "true"],
     ],
 )
@@ -252,11 +252,11 @@ def test_a_flag_that_forbids_a_resume_is_named_and_no_command_is_suggested(line)
 @pytest.mark.parametrize(
     ("line", "resumed"),
     [
-        ("codex exec hi -i a.png b.png", "exec hi resume first -"),
-        ("codex exec --image=a.png hi -p review", "exec hi -p review resume first -"),
-        ("codex exec -i a.png --json -- hi", "exec --json resume first -"),
-        ("codex exec resume --last -o out hi", "exec -o out resume first -"),
-        ("codex exec fork other hi", "exec resume first -"),
+        ("codex exec hi -i a.png b.png", "exec hi --cd . resume first -"),
+        ("codex exec --image=a.png hi -p review", "exec hi -p review --cd . resume first -"),
+        ("codex exec -i a.png --json -- hi", "exec --json --cd . resume first -"),
+        ("codex exec resume --last -o out hi", "exec -o out --cd . resume first -"),
+        ("codex exec fork other hi", "exec --cd . resume first -"),
         ("claude -p hi -w mine", "-p hi -w mine --resume first"),
     ],
 )

@@ -17,7 +17,7 @@ RAISED = "budget has been raised"
 LAST_ANSWER = {"when": "[fullsend-otel]", "unless": RAISED, "text": "Half done.", "repeat": True}
 MAY_WRITE = {
     "claude": ["--allowedTools", "Agent"],
-    "codex": ["--sandbox", "danger-full-access"],
+    "codex": ["--sandbox", "workspace-write"],
     "gemini": ["--approval-mode", "yolo"],
 }
 TASK = {"description": "Look", "prompt": "PART"}
@@ -44,8 +44,9 @@ def job(name):
     if name in SUBAGENTS:
         tool, task = SUBAGENTS[name]
         steps += [{"tools": [{"name": tool, "input": task}]}, {"text": "Seen.", "when": "PART"}]
-    steps += [step] * (14 if name in ("claude", "opencode") else 16)
-    return [*steps, shell(name, "$(cat first) > second", when=RAISED), {"text": "Done."}]
+    steps += [step] * {"claude": 14, "opencode": 15}.get(name, 16)
+    steps += [shell(name, "$(cat first) > second", when=RAISED), {"text": "Done."}]
+    return [{"usage": {"output": 50}, **step} for step in steps]
 
 
 def commit(name, url):
@@ -96,7 +97,7 @@ def stop_and_resume(name, *more, check="grep BEGUN second", stdin=""):
         stopped = wrap(name, url, "--max-cost-usd", 1, "--validate", check, *argv, stdin=stdin)
         assert stopped.returncode == 124, stopped.stderr
         # From elsewhere, with that PWD.
-        resume = ["sh", "-c", 'cd /; exec "$@"', "sh", *COMMAND, "resume", "--usd", "2"]
+        resume = ["sh", "-c", 'cd /; exec "$@"', "sh", *COMMAND, "resume", "--usd", "4"]
         resumed = run_in_repo(name, url, resume)
     assert resumed.returncode == 0, resumed.stderr
     assert "Half done." in Path(f"request_{served()[-1]['n']}.json").read_text()
