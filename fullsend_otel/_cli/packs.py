@@ -23,7 +23,7 @@ from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import PACK_KEY, child_environment
 from fullsend_otel._sources.conversations import CARRIERS, Carrier, Files, worktree_flag
-from fullsend_otel._sources.launchers import launched, with_values
+from fullsend_otel._sources.launchers import launched, with_values, working_folder
 from fullsend_otel._stores.files import open_private
 from fullsend_otel._stores.run_directory import (
     DamagedRun,
@@ -126,6 +126,8 @@ def gather(stopped: Stopped, run_dir: Path) -> Pack:
         raise ConfigError("with claude --worktree the work is in another tree, which is not packed")
     enter(command.directory)
     checkout = Checkout()
+    if not Path(working_folder(command.argv)).resolve().is_relative_to(checkout.root):
+        raise ConfigError(f"the agent worked outside {checkout.root}, so its work is not packed")
     runs = run_dir.parent.resolve()
 
     def is_ours(path: Path) -> bool:

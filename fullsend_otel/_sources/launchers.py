@@ -78,6 +78,14 @@ def changes_folder(argv: Sequence[str]) -> bool:
     return any(word.partition("=")[0] in ("-C", "--chdir") for word in _parse(argv)[0])
 
 
+def working_folder(argv: Sequence[str]) -> str:
+    """Return the folder that `env -C` and a known agent's own flag choose, or else "."."""
+    words, program, own = _parse(argv)
+    flags = {"codex": ("-C", "--cd"), "opencode": ("--dir",)}.get(program, ())
+    launchers = flag_values(words, "-C", "--chdir")
+    return os.path.join(".", *launchers, flag_value(own, *flags) or ".")
+
+
 def possible_subcommands(arguments: Sequence[str]) -> list[str]:
     """Return the first argument that is no flag and, while that may be a flag's value, the next."""
     found = []

@@ -238,6 +238,17 @@ def test_pack_refuses_outside_git_and_without_the_agents_conversation():
     assert done.returncode == 2 and "conversation lost is not here" in done.stderr
 
 
+@pytest.mark.parametrize(
+    "line", ["claude -p -w mine", "codex exec -C ../new", "opencode run --dir=../new"]
+)
+def test_pack_refuses_work_that_is_in_another_tree(line):
+    name, *arguments = line.split()
+    flags = "--no-proxy", "--max-cost-usd=1", "--max-iterations=2", "--validate=false"
+    cli("run", *flags, os.path.abspath(stand_in(name, COST)), *arguments, cwd="old")
+    done = cli("pack", "-o", "job.pack")
+    assert done.returncode == 2 and "is not packed" in done.stderr
+
+
 def test_a_pack_has_a_limit_of_size(monkeypatch):
     stop("head -c 2000000 /dev/urandom > large")
     monkeypatch.setattr(packs, "MOST_BYTES", 2**20)
