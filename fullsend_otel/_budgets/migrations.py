@@ -238,6 +238,10 @@ def _7_plans(db: sa.Connection) -> None:
     )
 
 
+def _8_resumes(db: sa.Connection) -> None:
+    _run(db, "CREATE TABLE fullsend_resumes (stopped_id VARCHAR PRIMARY KEY, run_id VARCHAR)")
+
+
 _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _1_accounts,
     _2_grants_and_summaries,
@@ -246,6 +250,7 @@ _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _5_why_and_providers,
     _6_draws_and_time_zones,
     _7_plans,
+    _8_resumes,
 )
 
 

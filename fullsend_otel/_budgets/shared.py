@@ -14,7 +14,7 @@ import msgspec
 import sqlalchemy as sa
 
 from fullsend_otel._budgets import ledger, migrations, schema
-from fullsend_otel._budgets.database import database_at
+from fullsend_otel._budgets.database import Database, database_at
 from fullsend_otel._budgets.orders import add_stop_request, lift_freeze
 from fullsend_otel._budgets.schema import (
     RELEASED,
@@ -141,25 +141,26 @@ class SharedBudgets:
 
 
 # --------------------------------------------------------------------------------------------------
-# Lets one run, of all machines, resume a packed one. The claim is an order with no target.
+# Lets one run, of all machines, resume a packed one.
+
+_CLAIM = "INSERT INTO fullsend_resumes VALUES (:stopped_id, :run_id) ON CONFLICT DO NOTHING"
+_CLAIMED_BY = "SELECT run_id FROM fullsend_resumes WHERE stopped_id = :stopped_id"
+_RELEASE = "DELETE FROM fullsend_resumes WHERE stopped_id = :stopped_id AND run_id = :run_id"
 
 
 def claim_resume(database: Database, stopped_id: str, run_id: str) -> str:
     """Claim a stopped run for `run_id`, and return who has it. An empty `run_id` only asks."""
-    orders, key = schema.orders, f"resume {stopped_id}"
 
     def claim(db: sa.Connection) -> str:
         migrations.migrate(db)
         if run_id:
-            row = schema.insert(db, orders).values(id=key, reason=run_id)
-            db.execute(row.on_conflict_do_nothing())
-        return db.scalar(sa.select(orders.c.reason).where(orders.c.id == key)) or ""
+            db.execute(schema.text(_CLAIM), {"stopped_id": stopped_id, "run_id": run_id})
+        return db.scalar(schema.text(_CLAIMED_BY), {"stopped_id": stopped_id}) or ""
 
     return database.transact(claim)
 
 
 def release_resume(database: Database, stopped_id: str, run_id: str) -> None:
     """Give up the claim of `run_id` to a stopped run, if it has it."""
-    orders = schema.orders
-    claim = orders.delete().where(orders.c.id == f"resume {stopped_id}", orders.c.reason == run_id)
-    database.transact(lambda db: db.execute(claim))
+    claim = {"stopped_id": stopped_id, "run_id": run_id}
+    database.transact(lambda db: db.execute(schema.text(_RELEASE), claim))

@@ -10,6 +10,7 @@ import os
 import re
 import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import PACK_KEY, child_environment
 from fullsend_otel._sources.conversations import CARRIERS, Carrier, Files, worktree_flag
-from fullsend_otel._sources.launchers import launched, with_values, working_folder
+from fullsend_otel._sources.launchers import flag_value, launched, with_values, working_folder
 from fullsend_otel._stores.files import open_private
 from fullsend_otel._stores.run_directory import (
     DamagedRun,
@@ -201,9 +202,21 @@ class Arrival:
         )
         self.stopped = Stopped(record, command)
 
-    def check(self) -> None:
-        """Raise a `ConfigError` if the checkout has another base, or changes that would be lost."""
+    def check(self, flags: Sequence[str]) -> None:
+        """Raise a `ConfigError` if the checkout has another base, or changes that would be lost.
+
+        It is also raised if one of the run's `flags` names a file that no unpacking will bring.
+        """
         self._checkout.check(self._pack.work)
+        for flag in ("--harness", "--prices", "--budgets"):
+            if not (value := flag_value(flags, flag)):
+                continue
+            path = Path(self.stopped.command.directory, os.path.expanduser(value)).resolve()
+            if not (path.exists() or path.is_relative_to(self._checkout.root)):
+                raise ConfigError(
+                    f"the run's {flag} file is outside the checkout, so it is not in the pack; "
+                    f"put it at {path}"
+                )
 
     def unpack(self) -> None:
         """Put the work and the conversation in place, and change to the job's directory."""

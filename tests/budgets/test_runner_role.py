@@ -5,6 +5,9 @@ import json
 import psycopg
 import pytest
 
+from fullsend_otel._budgets.database import database_at
+from fullsend_otel._budgets.shared import claim_resume
+
 from support import cli, costing, example
 from support.budgets import define
 from support.postgres import PASSWORD
@@ -38,3 +41,4 @@ def test_runs_work_under_the_role_and_only_the_owner_can_grant(postgres):
     assert run("--max-cost-usd=1").returncode == 0
     status = json.loads(cli("status", "--label=user=ann", "--format=json", env=person).stdout)
     assert (status["spend_usd"], status["remaining_usd"]) == (1.8, 4.2)
+    assert claim_resume(database_at(person["FULLSEND_OTEL_STORE"]), "stopped", "new") == "new"

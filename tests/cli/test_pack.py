@@ -182,6 +182,17 @@ def test_a_local_change_that_would_be_lost_is_refused(change, path):
     assert f"would overwrite local changes to {path};" in refusal()
 
 
+def test_a_price_file_outside_the_checkout_must_be_put_in_place_first():
+    prices = Path("prices.yaml").absolute()
+    prices.write_text("mine: {input: 1, output: 2}")
+    stop(WORK, f"--prices={prices}")
+    pack()
+    prices.rename("elsewhere.yaml")
+    assert f"is not in the pack; put it at {prices}" in refusal()
+    Path("elsewhere.yaml").rename(prices)
+    assert resume().returncode == 0
+
+
 def test_other_local_changes_stay():
     stop("echo x > made")
     pack()

@@ -95,7 +95,7 @@ def test_every_help_has_an_example_that_runs(name, shell):
         command = """echo '{"session_id": "s"}' | """ + re.search('"(fullsend.*)"', command)[1]
     if name == "pack":
         subprocess.run(["git", "init", "--quiet"], check=True)
-        example = f"FULLSEND_OTEL_PACK_KEY=sixteen-letters-or-more {example}"
+        command = f"FULLSEND_OTEL_PACK_KEY=sixteen-letters-or-more {command}"
     if name in ("resume", "pack"):
         flags = "--max-cost-usd 0.1 --max-iterations 2 --validate"
         cli("run", *flags.split(), "test -f done", *costing(0.2))

@@ -98,7 +98,7 @@ def _from_pack(path: Path, folder: Path, stack: ExitStack) -> Resumption:
     _check_variables(stopped)
     _connect(resumption)
     _claim(resumption, stack)
-    arrival.check()
+    arrival.check(stopped.command.flags)
     arrival.unpack()
     return resumption
 
@@ -131,13 +131,13 @@ def _connect(resumption: Resumption) -> None:
     path = Path(flag_value(stored.flags, "--budgets") or "")
     if not (stored.store or path.is_file()):
         return
-    from fullsend_otel._budgets.database import Database
+    from fullsend_otel._budgets.database import database_at
     from fullsend_otel._budgets.shared import SharedBudgets
 
     if path.is_file():
         resumption.database = SharedBudgets(path).database
     else:  # The file may be a part of the work that is yet to be unpacked.
-        resumption.database = Database(os.environ.get("FULLSEND_OTEL_STORE") or stored.store)
+        resumption.database = database_at(os.environ.get("FULLSEND_OTEL_STORE") or stored.store)
     resumption.check_store(resumption.database.name)
 
 
