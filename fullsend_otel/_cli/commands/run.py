@@ -244,11 +244,7 @@ def command(
     try:
         status = runner.run(partial(resumption.begin, stored) if resumption else None)
     except ConfigError as error:
-        log.error(str(error))
-        runner.flush()
-        raise SystemExit(2) from None
-    except ProxyError as error:
-        log.error(_proxy_failure_message(error))
+        log.error(_proxy_failure_message(error) if isinstance(error, ProxyError) else str(error))
         runner.flush()
         raise SystemExit(2) from None
     way_on = leave_resumable(runner, stored, resumption)
