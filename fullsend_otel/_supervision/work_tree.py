@@ -81,6 +81,12 @@ def _git(folder: Path, *arguments: str) -> bytes | None:
 # Takes the work out of one checkout, and puts it into another that is at the same base commit.
 
 _NAMED_PATHS = 5
+_GIT_SETTINGS = (
+    *("-c", f"core.hooksPath={os.devnull}"),
+    *("-c", "core.splitIndex=false"),
+    # The loose objects that we write are thrown away, so compressing them is wasted time.
+    *("-c", "core.looseCompression=0"),
+)
 
 
 class Work(Struct, frozen=True):
@@ -258,9 +264,8 @@ class Checkout:
         return os.fsdecode(self._run(*arguments, given=given).removesuffix(b"\n"))
 
     def _run(self, *arguments: str, given: bytes = b"") -> bytes:
-        settings = "-c", f"core.hooksPath={os.devnull}", "-c", "core.splitIndex=false"
         done = subprocess.run(
-            ["git", *settings, *arguments],
+            ["git", *_GIT_SETTINGS, *arguments],
             cwd=self.root,
             env=self._env,
             input=given,
