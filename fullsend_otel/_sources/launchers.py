@@ -134,7 +134,7 @@ def with_flag(argv: Sequence[str], flag: str, value: str) -> Sequence[str]:
 def with_words(argv: Sequence[str], *words: str) -> Sequence[str]:
     """Return `argv` with more arguments for the launched program, before any `--`."""
     own = list(launched(argv)[1])
-    if _simple_script(argv[-3:]):
+    if is_script(argv):
         # The shell has yet to expand the script, so it is only added to. The last flag counts.
         return argv if "--" in own else [*argv[:-1], f"{argv[-1].strip()} {shlex.join(words)}"]
     end = len(argv) - len(own) + (own.index("--") if "--" in own else len(own))
@@ -152,7 +152,7 @@ def with_words_after(argv: Sequence[str], flags: Sequence[str], *words: str) -> 
     places = [place for place, word in enumerate(own_flags) if word.partition("=")[0] in flags]
     if not places:
         return with_words(argv, *words)
-    if _simple_script(argv[-3:]):
+    if is_script(argv):
         return argv
     end = len(argv) - len(own) + places[-1] + (1 if "=" in own[places[-1]] else 2)
     return [*argv[:end], *words, *argv[end:]]
@@ -171,7 +171,7 @@ def is_script(argv: Sequence[str]) -> bool:
 
 def without_flags(argv: Sequence[str], takes_value: Mapping[str, bool]) -> Sequence[str]:
     """Return `argv` without these flags of the launched program. A script is left as it is."""
-    own = [] if _simple_script(argv[-3:]) else list(launched(argv)[1])
+    own = [] if is_script(argv) else list(launched(argv)[1])
     kept = list(argv[: len(argv) - len(own)])
     while own and own[0] != "--":
         word = own.pop(0)
