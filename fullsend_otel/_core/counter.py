@@ -173,7 +173,7 @@ class UsageCounter:
             self.plan_windows = with_readings(self.plan_windows, tally.plan_windows)
         elif self.limits.max_plan_percent and tally.has_seen_a_reply and not self.plan_windows:
             warnings.append(_NO_PLAN_FIGURE)
-        return [*warnings, *map(explain.cautious_rate, tally.cautiously_priced)]
+        return warnings
 
     def close(self, tally: Tally) -> None:
         """Stop counting an iteration, and keep its total."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
@@ -117,7 +119,18 @@ def unpriced(models: Mapping[str, Usage]) -> str:
     names = [model for model, usage in models.items() if usage.unpriced_tokens]
     if not any(names):
         return f"the model is not known; name it with --model, or price it with {PRICES_FLAG}"
-    return f"{', '.join(filter(None, names))} has no known price; give one with {PRICES_FLAG}"
+    names = [name for name in names if name]
+    return f"{', '.join(names)} has no known price; give one with {_line_to_add(names[0])}"
+
+
+def _line_to_add(model: str) -> str:
+    """Name the flag for prices, and the line that its file needs for this model."""
+    is_plain = re.fullmatch(r"[a-zA-Z][\w./:@-]*\w", model)
+    key = model if is_plain else json.dumps(model or "*", ensure_ascii=False)
+    return (
+        f"{PRICES_FLAG}, in a file with the line `{key}: {{input: N, output: N}}` in dollars per "
+        f"million tokens, or `{key}: {{like: MODEL}}`"
+    )
 
 
 def unpriced_units(model: str, units: list[str]) -> str:
@@ -136,7 +149,8 @@ def cautious_rate(model: str) -> str:
     rates = CAUTIOUS.base
     return (
         f"{model or 'the model'} has no known price, so it is charged at ${rates.input:g} for a "
-        f"million input tokens and ${rates.output:g} for output; give its price with {PRICES_FLAG}"
+        f"million input tokens and ${rates.output:g} for output; "
+        f"give its price with {_line_to_add(model)}"
     )
 
 

@@ -93,6 +93,17 @@ def cost_mismatch(
     )
 
 
+def billed_above_own_price(state: IterationState, billed: float, priced: float) -> RunEvent:
+    """Say that a server has stated a cost far above the user's own price, and that it counts."""
+    return RunEvent(
+        "cost_mismatch",
+        f"iteration {state.number} was billed {dollars(billed)} for tokens that your own price "
+        f"puts at {dollars(priced)}, so the billed cost counts. Check the bill, and your rates in "
+        f"{explain.PRICES_FLAG}",
+        {"reported_usd": billed, "priced_usd": priced},
+    )
+
+
 def tool_denied(tool: str, limit: str) -> RunEvent:
     """Say that the tool budget has denied a call."""
     message = f"a call to {tool or 'a tool'} was denied by the tool budget ({limit})"

@@ -24,6 +24,7 @@ from fullsend_otel._core.usage import (
     INNER_RUN,
     MAX_CALLS,
     MAX_TOOLS,
+    MISMATCH_FACTOR,
     NO_USAGE,
     OUTPUT,
     PROXY,
@@ -285,6 +286,8 @@ class Tally:
         # Sums over the requests that have both a reported cost and a price, for `mismatch`.
         self._compared_reported_usd = 0.0
         self._compared_priced_usd = 0.0
+        # The same two sums, over the requests that were billed far above the user's own price.
+        self.billed_above_own_price: tuple[float, float] | None = None
 
     @property
     def is_proxied(self) -> bool:
@@ -415,7 +418,7 @@ class Tally:
             reported += self._output.compared_reported_usd
             priced += self._output.compared_priced_usd
         low, high = sorted((reported, priced))
-        return (reported, priced) if high > 3 * low and high - low > 0.05 else None
+        return (reported, priced) if high > MISMATCH_FACTOR * low and high - low > 0.05 else None
 
     def untraced_calls(self, start_ns: int, end_ns: int) -> list[Call]:
         """Return the model calls that have no span yet, with costs that add up to the totals."""
@@ -459,7 +462,8 @@ class Tally:
                 seen.sources += (INNER_RUN,)
                 known = seen.call.usage
                 inner_usage = sum(models.values(), NO_USAGE)
-                models = {seen.call.model: known.best(inner_usage) - known}
+                inner_call = Call(seen.call.model, inner_usage, now_ns, now_ns)
+                models = {seen.call.model: seen.call.merged(inner_call).usage - known}
             else:
                 seen = Seen(sources=(INNER_RUN, *sent), tally=self._number)
                 self._index.add(event.source, request, seen)
@@ -542,7 +546,10 @@ class Tally:
                     self.cautiously_priced.add(model)
             if price:
                 priced = price.of(request)
-                is_own = price.is_own
+                is_own = price.overrules(request, priced)
+                if reported and price.is_own and not is_own:
+                    billed_usd, own_usd = self.billed_above_own_price or (0.0, 0.0)
+                    self.billed_above_own_price = billed_usd + reported, own_usd + priced
             self.billing[model] = request.billing
             is_final = request.details and not (reported or request.provisional)
             if price and is_final and (lacking := price.lacks(request)):
@@ -560,7 +567,14 @@ class Tally:
         start_ns = request.start_ns or self._idle_since_ns
         traced = request.traced or source == PROXY
         return Call(
-            model, usage, start_ns, now_ns, remainder=request.summed, traced=traced, request=request
+            model,
+            usage,
+            start_ns,
+            now_ns,
+            remainder=request.summed,
+            traced=traced,
+            request=request,
+            has_own_price=is_own,
         )
 
     def _agent_usage(

@@ -73,3 +73,8 @@ def on_a_plan(plan_usd: float, spend_usd: float) -> str:
 def plural(number: int, noun: str) -> str:
     """Return the number and the noun, as in "1 run" or "2,000 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def bare_url(url: str) -> str:
+    """Return a URL without its user, password, query and fragment, any of which may be a secret."""
+    return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url, maxsplit=1)[0], count=1)

@@ -194,6 +194,10 @@ class Billing(Struct, frozen=True, gc=False):
     provider: str = ""
     service_tier: str = ""
     speed: str = ""
+    # The rest matters only to the user's own prices: the URL that the request went to,
+    address: str = ""
+    # and the model's other names, with the one that was asked for first.
+    names: tuple[str, ...] = ()
 
 
 STANDARD = Billing()
@@ -287,6 +291,8 @@ class Request(Struct, frozen=True, gc=False):
     plan: PlanUse | None = None
     # A reader of an agent's output made `id` up, so no response on the wire has it.
     id_is_made_up: bool = False
+    # The server stated `cost_usd`. An agent or a caller only works its cost out from a price.
+    cost_is_billed: bool = False
 
     @property
     def has_providers_id(self) -> bool:
@@ -416,6 +422,8 @@ _ASSUMED_USD = {
     "image_generations": 0.25,
 }
 _ASSUMED_FEE_USD = 0.03
+# Two costs of the same work cannot both be right if one is over this many times the other.
+MISMATCH_FACTOR = 3
 
 
 class Rates(Struct, frozen=True):
@@ -426,6 +434,10 @@ class Rates(Struct, frozen=True):
     cache_read: float
     cache_write: float
     cache_write_1h: float
+
+    def times(self, factor: float) -> Rates:
+        """Return these rates, each multiplied by `factor`."""
+        return Rates(*(rate * factor for rate in astuple(self)))
 
 
 class Price(Struct, frozen=True):
@@ -441,6 +453,29 @@ class Price(Struct, frozen=True):
     calculate: Callable[[Mapping[str, int]], float] | None = None
     # The user gave it, so it outranks a reported cost.
     is_own: bool = False
+    # Nothing is charged, not even for the units that it has no price for.
+    is_free: bool = False
+
+    def times(self, factor: float) -> Price:
+        """Return this price with every rate and fee multiplied by `factor`."""
+        if not factor:
+            return replace(FREE, context_window=self.context_window)
+        whole = self.calculate
+        return replace(
+            self,
+            base=self.base.times(factor),
+            tiers=tuple((start, rates.times(factor)) for start, rates in self.tiers),
+            units={unit: usd * factor for unit, usd in self.units.items()},
+            calculate=(lambda counts: whole(counts) * factor) if whole else None,
+        )
+
+    def overrules(self, request: Request, usd: float) -> bool:
+        """Return whether `usd`, the request's cost at this price, counts in place of a stated one.
+
+        The user's own price does, unless the server has billed far more.
+        """
+        billed_usd = request.cost_usd if request.cost_is_billed else None
+        return self.is_own and (billed_usd or 0.0) <= MISMATCH_FACTOR * usd
 
     def rates(self, prompt_tokens: int) -> Rates:
         """Return the rates that apply to a prompt of that length."""
@@ -503,6 +538,8 @@ class Price(Struct, frozen=True):
 
     def lacks(self, request: Request) -> list[str]:
         """Return the units in the request that cost extra, but have no known price."""
+        if self.is_free:
+            return []
         return [
             unit
             for unit in request.details
@@ -511,7 +548,7 @@ class Price(Struct, frozen=True):
 
     def allowed_for(self, unit: str) -> float:
         """Return what one of a unit adds to the price of plain text, assumed if it is not known."""
-        if not unit:
+        if not unit or self.is_free:
             return 0.0
         usd = self.units.get(unit, _ASSUMED_USD.get(unit, _ASSUMED_FEE_USD))
         return self._surcharge(unit, usd)
@@ -522,6 +559,16 @@ class Price(Struct, frozen=True):
             return usd
         plain = self.base.output if unit.startswith("output") else self.base.input
         return max(0.0, usd - plain / 1e6)
+
+
+class OwnPrice(Struct, frozen=True):
+    """One entry of the user's prices, for a name, a pattern or a host."""
+
+    # By the fields of `Rates`. It has at least input and output, or nothing.
+    rates: dict[str, float] = {}
+    # The model that it is.
+    like: str = ""
+    multiplier: float | None = None
 
 
 def _listed_counts(tokens: Tokens) -> dict[str, int]:
@@ -537,6 +584,7 @@ def _listed_counts(tokens: Tokens) -> dict[str, int]:
 
 
 PriceOf = Callable[[str, Billing], Price | None]
+FREE = Price(Rates(input=0, output=0, cache_read=0, cache_write=0, cache_write_1h=0), is_free=True)
 # For a request on the wire whose model has no listed price.
 CAUTIOUS = Price(
     Rates(input=10.0, output=50.0, cache_read=1.0, cache_write=12.5, cache_write_1h=20.0),
@@ -595,16 +643,27 @@ class Call(Struct, gc=False):
     # It has a span already.
     traced: bool = False
     request: Request = Request()
+    # The user's own price set its cost.
+    has_own_price: bool = False
 
     def merged(self, other: Call) -> Call:
         """Return this call, completed with what another source knows of it."""
         model = other.model if self.usage.unpriced_tokens else self.model
         usage = self.usage.best(other.usage)
+        wire = other if other.request.sent else self
+        # Only the wire knows the host and the name asked for, on which an own price may depend.
+        if wire.request.sent and wire.has_own_price and not wire.request.error:
+            usage = replace(usage, estimated_usd=wire.usage.spend_usd - usage.reported_usd)
         if self.usage.plan_usd or other.usage.plan_usd:
             usage = usage.on_plan()
-        traced = self.traced or other.traced
-        request = other.request if other.request.sent else self.request
-        return replace(self, model=model, usage=usage, traced=traced, request=request)
+        return replace(
+            self,
+            model=model,
+            usage=usage,
+            traced=self.traced or other.traced,
+            request=wire.request,
+            has_own_price=wire.has_own_price,
+        )
 
 
 class Tool(Struct, gc=False):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 
+from msgspec.structs import astuple, replace
+
 from fullsend_otel._apis.base import LEAST_THINKING, ModelRequest, ServerTool
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, CostEstimate
 from fullsend_otel._core.fields import KeyPath, as_count, json_object, to_json
 from fullsend_otel._core.limits import Remaining
+from fullsend_otel._core.text import bare_url
 from fullsend_otel._core.usage import CAUTIOUS, NO_USAGE, Billing, Price, Tokens, Usage
 from fullsend_otel._gate.commands import Count
 from fullsend_otel._gate.limiter import Limiter
@@ -44,11 +47,18 @@ class WorstCase:
         self._limiter = limiter
         self._memory = memory
         self._request = request
-        self.billing = Billing(request.base_url, request.tier, request.speed)
+        address = bare_url(request.url.geturl())
+        self.billing = Billing(request.base_url, request.tier, request.speed, address)
         answered_by = memory.answered_by.get(request.model, request.model)
         # A name with no price, such as a deployment's, stands for the model that last answered.
         asked = request.model if limiter.price(request.model, self.billing) else answered_by
-        self._price = self._highest_price(asked, answered_by, *request.alternatives)
+        prices = [
+            self._highest_price(asked, answered_by, asked_for=request.model),
+            *map(self._highest_price, request.alternatives),
+        ]
+        if request.model in memory.mispriced:
+            prices.append(CAUTIOUS)
+        self._price = max(prices, key=_dearness)
         self._markup = max(request.markup, memory.markups.get(request.model, 1.0))
         self._uses_cache = bool(request.tools) and b'"cache_control"' in request.body
         self.bound = memory.bounds.of(request)
@@ -210,13 +220,14 @@ class WorstCase:
             uses = min(uses - 1, _MAX_USES)
         return uses
 
-    def _highest_price(self, *models: str) -> Price:
+    def _highest_price(self, *models: str, asked_for: str = "") -> Price:
         """Return the highest price of these models, or the cautious rate for one that has none."""
+        billing = replace(self.billing, names=(asked_for,)) if asked_for else self.billing
         # A cheaper tier may not be granted.
-        tiers = {self.billing, Billing(self.billing.provider)}
+        tiers = {billing, replace(billing, service_tier="", speed="")}
         listed = (self._limiter.price(name, tier) for name in {*models} for tier in tiers)
         prices = [price or CAUTIOUS for price in listed]
-        return max(prices, key=lambda price: price.base.output + price.base.input)
+        return max(prices, key=_dearness)
 
     def _input_usd(self, price: Price, tokens: int, fees: bool = True) -> float:
         """Return the most that this much input can cost, with or without the request's fees.
@@ -274,6 +285,12 @@ class WorstCase:
         usd += result_tokens * self._input_usd(price, 1, fees=False)  # This has the markup already.
         tokens = Tokens(input=result_tokens + reread_tokens, output=written_tokens)
         return Usage(tokens, estimated_usd=usd)
+
+
+def _dearness(price: Price) -> tuple[float, float]:
+    """Rank a price by its base rates, and then by all its rates for the longest prompts."""
+    top = price.tiers[-1][1] if price.tiers else price.base
+    return price.base.output + price.base.input, sum(astuple(top))
 
 
 # --------------------------------------------------------------------------------------------------

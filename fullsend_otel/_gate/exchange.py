@@ -24,7 +24,6 @@ from fullsend_otel._core.limits import LIMITS, PLAN_LIMIT
 from fullsend_otel._core.stop import Stop, refusal
 from fullsend_otel._core.usage import (
     CAUTIOUS,
-    Billing,
     Context,
     Counts,
     Failure,
@@ -151,7 +150,7 @@ class UsageReader:
         is_final = bool(reported and reply.complete)
         if not reported:
             likely = self._worst.bound.likely
-            reported = [Request(model=reply.model, tokens=likely, cost_usd=reply.cost_usd)]
+            reported = [Request(reply.model, likely, reply.cost_usd, cost_is_billed=True)]
         first, *others = reported
         events: list[UsageEvent] = [Counts(tool_calls=reply.tool_calls)]
         if is_final:
@@ -165,8 +164,8 @@ class UsageReader:
             events.append(NO_USAGE_CAME)
 
         asked, given = self._worst.billing, first.billing
-        billing = Billing(
-            provider=asked.provider,
+        billing = replace(
+            asked,
             service_tier=given.service_tier or asked.service_tier,
             speed=given.speed or asked.speed,
         )
@@ -186,13 +185,14 @@ class UsageReader:
             error="" if is_final else "incomplete",
             context=self._context(),
         )
-        calls = [
-            replace(each, billing=billing, start_ns=start_ns, plan=self.plan)
-            for each in (first, *others)
-        ]
+        own_billing = replace(billing, names=self._names_of(reply.model))
+        calls = [replace(first, billing=own_billing, start_ns=start_ns, plan=self.plan)]
+        for other in others:
+            its_billing = own_billing if other.model == reply.model else billing
+            calls.append(replace(other, billing=its_billing, start_ns=start_ns, plan=self.plan))
         prices = [self._limiter.price(call.model, call.billing) or CAUTIOUS for call in calls]
         listed_usd = sum(price.of(call) for price, call in zip(prices, calls, strict=True))
-        self._learn_markup(calls[0], listed_usd)
+        self._learn_markup(calls[0], prices[0], listed_usd)
         with_fees = _with_unpriced_fees(calls[0], prices[0], listed_usd)
         return Settlement([*calls, *events], is_final, with_fees)
 
@@ -200,6 +200,15 @@ class UsageReader:
         """Return the event for a request that failed with this error and gave no usage."""
         failed = Request(self._request.model, turns=0, billing=self._worst.billing, error=error)
         return Failure(replace(failed, start_ns=start_ns, sent=self._sent(""), plan=self.plan))
+
+    def _names_of(self, answering_model: str) -> tuple[str, ...]:
+        """Return the names that stand for the model that answered, the one asked for first."""
+        request = self._request
+        others = {*request.fallbacks, *request.alternatives} - {request.model, ""}
+        # A reply may add a date to the name.
+        if any(answering_model.startswith(other) for other in others):
+            return ()
+        return tuple(filter(None, (request.model, answering_model)))
 
     def _sent(self, answering_model: str) -> Sent:
         url = self._request.url
@@ -218,10 +227,16 @@ class UsageReader:
             return None
         return self._memory.conversations.context_of(self._request, bound)
 
-    def _learn_markup(self, call: Request, listed_usd: float) -> None:
-        """Remember how far above the list price a stated cost was, for later worst cases."""
+    def _learn_markup(self, call: Request, price: Price, listed_usd: float) -> None:
+        """Remember how far above its price a stated cost that counts was, for later worst cases."""
         request, markups = self._request, self._memory.markups
-        if call.cost_usd and listed_usd and not request.tools:
+        if not call.cost_usd or price.overrules(call, listed_usd):
+            return
+        if price.is_own and call.cost_usd > _MAX_MARKUP * listed_usd:
+            self._memory.mispriced.add(request.model)
+        if request.model in self._memory.mispriced:
+            listed_usd = max(listed_usd, CAUTIOUS.of(call))
+        if listed_usd and not request.tools:
             highest = max(markups.get(request.model, 1.0), call.cost_usd / listed_usd)
             markups[request.model] = min(highest, _MAX_MARKUP)
 

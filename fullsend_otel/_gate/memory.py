@@ -672,5 +672,7 @@ class Memory:
     # price its stated cost has been.
     answered_by: dict[str, str] = field(default_factory=dict)
     markups: dict[str, float] = field(default_factory=dict)
+    # The names that were billed so far above the user's own price that it says nothing of them.
+    mispriced: set[str] = field(default_factory=set)
     # The edits that were rejected: by which host, for which model or for any, and at which key.
     rejected: set[tuple[str, str, KeyPath]] = field(default_factory=set)

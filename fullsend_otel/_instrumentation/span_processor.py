@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from fullsend_otel._apis.base import Reply
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._core.fields import as_count, as_dict, as_str
+from fullsend_otel._core.text import bare_url
 from fullsend_otel._core.usage import Billing, Counts, Request, Tokens, UsageEvent
 from fullsend_otel._log import log
 from fullsend_otel._run.context import RunContext, here, note_lost_context
@@ -135,12 +136,18 @@ def request_of(span: ReadableSpan) -> Request | None:
     )
     tier = text(*(f"{at}.response.service_tier" for at in ("openai", "gen_ai.openai", "anthropic")))
     cloud = provider if re.search("bedrock|vertex|azure", provider) else ""
+    address = text("gen_ai.openai.api_base", "server.address")
+    if address and "://" not in address:
+        host = f"[{address}]" if address.count(":") > 1 else address
+        port = as_count(attributes.get("server.port"))
+        address = f"https://{host}:{port}" if port else f"https://{host}"
+    asked = text("gen_ai.request.model")
     return Request(
         model=model,
         tokens=_litellm_tokens(attributes) or replace(used, cache_write_1h=one_hour),
         id=text("gen_ai.response.id"),
         traced=True,
-        billing=Billing(provider=cloud, service_tier=tier),
+        billing=Billing(cloud, tier, address=bare_url(address), names=(asked,) if asked else ()),
     )
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 from fullsend_otel._core.counter import Allowance, CostEstimate, Hold, UsageCounter
 from fullsend_otel._core.limits import Limits, Remaining
 from fullsend_otel._core.stop import Stop, refusal
-from fullsend_otel._core.usage import NO_USAGE, InnerUsage, Usage
+from fullsend_otel._core.usage import NO_USAGE, InnerUsage, OwnPrice, Usage
 
 
 class ParentInfo(Struct, frozen=True):
@@ -31,6 +31,8 @@ class ParentInfo(Struct, frozen=True):
     # Those of the run around it.
     outer: ParentInfo | None = None
     format_version: int = 1
+    # The user's own prices, for an inner run that is given none.
+    prices: dict[str, OwnPrice] = {}
 
 
 class InnerTotal(Struct, frozen=True):

@@ -124,10 +124,15 @@ class Iteration:
             turns = 1 if used_a_model else 0
         else:
             turns = whole("turns", turns, ValueError)
+        model = valid_unicode(model) if model else request.model
+        if request.model and request.model != model:
+            billing = replace(request.billing, names=(model, request.model))
+            request = replace(request, billing=billing)
         request = replace(
             request,
-            model=valid_unicode(model) if model else request.model,
+            model=model,
             cost_usd=request.cost_usd if cost is None else cost,
+            cost_is_billed=cost is None,
             turns=turns,
             summed=turns > 1,
         )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fullsend_otel._breakdown import CallReader, CostBreakdown, add_facts
-from fullsend_otel._config.prices import look_up, provider_of
+from fullsend_otel._config.prices import list_advice, look_up, provider_of
 from fullsend_otel._core import explain, run_events
 from fullsend_otel._core.counter import UsageCounter
 from fullsend_otel._core.limits import Limits
@@ -95,6 +95,8 @@ class LiveIteration:
                 self._runtime = runtime
             for warning in self._counter.add(self.tally, source, listed, self.now_ns()):
                 self._warn(warning)
+            for model in self.tally.cautiously_priced:
+                self._warn(explain.cautious_rate(model) + list_advice())
             self.update_state()
         return listed
 
@@ -170,10 +172,12 @@ def iteration_findings(
             event = event._replace(message="")  # It goes on the span, and is not logged.
         yield event
     elif usage.unpriced_tokens and (limits.dollar_cap or tally.metered_by):
-        warnings.once(explain.lower_bound(explain.unpriced(state.models)))
+        warnings.once(explain.lower_bound(explain.unpriced(state.models) + list_advice()))
     elif tally.missing_usage:
         warnings.once(explain.lower_bound(tally.missing_usage))
-    if mismatch := tally.mismatch():
+    if tally.billed_above_own_price:
+        yield run_events.billed_above_own_price(state, *tally.billed_above_own_price)
+    elif mismatch := tally.mismatch():
         yield run_events.cost_mismatch(state, *mismatch, report_counts=not tally.is_proxied)
     if limits.max_plan_percent and not (tally.metered_by or tally.has_seen_a_reply):
         warnings.once("max_plan_percent cannot count an iteration whose requests were not seen")
@@ -187,7 +191,7 @@ def zero_cost(iteration: LiveIteration) -> RunEvent:
     state, usage = iteration.state, iteration.state.usage
     is_warning = True
     if usage.unpriced_tokens:
-        cause = explain.unpriced(state.models)
+        cause = explain.unpriced(state.models) + list_advice()
         advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {cause}"
     elif not usage.tokens.total:
         advice = f"The cap cannot count it. {_how_to_report(iteration)}"

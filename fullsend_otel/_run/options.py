@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from opentelemetry.trace import TracerProvider
 
 from fullsend_otel._config.ci import work_item_from_environment
-from fullsend_otel._config.prices import Prices
+from fullsend_otel._config.prices import Prices, read_prices
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import Limits, amount, whole
 from fullsend_otel._core.state import Resumed
@@ -110,7 +110,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         steps=steps(given.get("steps")),
         model=text("model", given.get("model") or ""),
         runtime=runtime(given.get("runtime")),
-        prices=Prices(given.get("prices")),
+        prices=read_prices(given.get("prices")),
         work_item_id=work_item(given.get("work_item_id")),
         labels=labels(given.get("labels")),
         output_dir=output_dir(given.get("output_dir")),

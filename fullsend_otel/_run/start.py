@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.trace import NoOpTracerProvider
 
 from fullsend_otel._config import ci
+from fullsend_otel._config.prices import Prices
 from fullsend_otel._core.errors import ProxyError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.state import RunStart
@@ -59,6 +60,7 @@ class Admission:
         # Of a run that has ended, its budgets still apply.
         nearest = run.info if run else inherited or ParentInfo("")
         self.info = self.parent[1] if self.parent else ParentInfo("", store=nearest.store)
+        self.outer_prices = nearest.prices
         if not (run or self.parent):
             _warn_if_out_of_reach(nearest)
 
@@ -97,8 +99,8 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
     trace = tracing.Tracing(options.tracer_provider, start_ns, warnings)
     info, reservation = admission.info, admission.reservation
     enclosing = admission.enclosing[0]
-    if enclosing and not options.prices.has_own:
-        options.prices = enclosing.options.prices
+    if not options.prices.own:
+        options.prices = enclosing.options.prices if enclosing else Prices(admission.outer_prices)
     start = RunStart(
         run_id=admission.run_id,
         name=options.name,
@@ -125,6 +127,7 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
         proxied=start.proxy or info.proxied,
         has_hard_limit=options.has_hard_limit or info.has_hard_limit,
         outer=info if admission.parent else None,
+        prices=options.prices.own,
     )
     parent = None
     if admission.parent:

@@ -152,6 +152,8 @@ _SUBCOMMANDS = frozenset(
 )
 # How far one reply may go beyond the output that the gate has room for, as a share of the limit.
 _OVERSHOOT = 0.2
+_ALIAS = re.compile(r"|default|opus(plan)?|sonnet|haiku")
+_FAMILIES = ("claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-6")
 # The price of Opus, which a subagent may use whatever the main model is.
 _LEAST_USD_PER_OUTPUT_TOKEN = 25e-6
 # Claude Code's own output limits: the highest, and that of the older, smaller models.
@@ -216,11 +218,17 @@ def _limiting_variables(
     return variables
 
 
+def models_behind(name: str) -> Sequence[str]:
+    """Return the model that a name is or, for one of Claude Code's aliases, one of each family."""
+    name = name.removesuffix("[1m]")
+    return _FAMILIES if _ALIAS.fullmatch(name) else [name]
+
+
 def _output_limit(model: str, proxy: BehindProxy) -> float:
     """Return the longest reply that cannot pass the run's limit by more than `_OVERSHOOT`."""
     model = model.removesuffix("[1m]")
     usd_per_token = _LEAST_USD_PER_OUTPUT_TOKEN
-    if not re.fullmatch(r"|default|opus(plan)?|sonnet|haiku", model):
+    if not _ALIAS.fullmatch(model):
         price = proxy.price_of(model, STANDARD) or CAUTIOUS
         usd_per_token = max(usd_per_token, price.base.output / 1e6)
     return ALLOWANCE_TOKENS + _OVERSHOOT * min(proxy.usd / usd_per_token, proxy.tokens)

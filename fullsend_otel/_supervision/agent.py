@@ -21,7 +21,13 @@ from fullsend_otel._log import log
 from fullsend_otel._run.environment import agent_launch
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
-from fullsend_otel._sources.base import PermanentFailure, ProgressLine, permanent_failure
+from fullsend_otel._sources.base import (
+    Invocation,
+    PermanentFailure,
+    ProgressLine,
+    permanent_failure,
+)
+from fullsend_otel._sources.claude_launch import models_behind
 from fullsend_otel._sources.launchers import launch_environment, with_words
 from fullsend_otel._sources.loops import LOOP
 from fullsend_otel._sources.stream import Stream, asks_no_model, runtime_of_command, wants_terminal
@@ -267,8 +273,11 @@ class AgentProcess:
                 argv = with_flag_if_known(argv, self._direct.no_daemon_flag)
         elif run.limits.hard_cap and self._direct and not self.interactive:
             remaining = run.remaining_usd()
-            if remaining:
-                with_budget = self._direct.with_budget(argv, remaining)
+            # The agent counts at list prices, so what is left is put into those.
+            model = Invocation(argv).model_argument(self._direct.name) or run.options.model
+            share = max(map(run.options.prices.share_of_list, models_behind(model)))
+            if remaining and share:
+                with_budget = self._direct.with_budget(argv, remaining / share)
                 if with_budget != argv:
                     argv = with_budget
                     self._budget_usd = remaining

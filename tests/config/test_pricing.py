@@ -80,6 +80,12 @@ def test_own_prices_add_and_override():
     assert price("new", {"new": {"input": 1, "output": 2}}, output_tokens=10**6) == 2
 
 
+def test_a_quoted_number_is_a_number():
+    Path("prices.yaml").write_text("""m: {input: "2.5", output: '010', multiplier: "2"}""")
+    for prices in ("prices.yaml", {"m": {"input": "2.5", "output": "10", "multiplier": "2"}}):
+        assert price("m", prices, input_tokens=10**6, output_tokens=10**6) == 25
+
+
 def test_prices_per_token_are_warned_of(caplog):
     Run("test", prices={"m": {"input": 4e-6, "output": 24e-6}})
     assert "m looks priced per token" in caplog.text
@@ -98,6 +104,21 @@ def test_own_prices_may_name_a_provider():
         ("m: {input: -1, output: 1}", "m.input must be finite and not negative"),
         ("m: {input: $1, output: 1}", "m.input must be a plain number"),
         ("m: {input: 1, output: 1, cache_reed: 1}", "did you mean cache_read"),
+        ('m: {input: "1,5", output: 1}', "m.input must be a plain number"),
+        ("m: {input: 2,5, output: 1}", "with a point and no comma"),
+        ("m: {input: 1, output: 1, cached_input: 1}", "did you mean cache_read"),
+        ("m: {input: 1, output: 1, cache_creation: 1}", "did you mean cache_write[?]"),
+        ("m: {discount: 0.2}", "did you mean multiplier"),
+        ("m: {like: gpt-4o, input: 1}", "m needs input and output"),
+        ("m: {}", "m needs input and output"),
+        ("m: {multiplier: -1}", "m.multiplier must be finite and not negative"),
+        ("m: {like: }", "m.like must be the name of a model"),
+        ("m: {like: acme-1}", "m is like acme-1, which has no known price"),
+        ("a: {like: b}\nb: {like: a}", "a is like b, which has no known price"),
+        ("m: {multiplier: 1}\nM: {multiplier: 2}", "M is given twice"),
+        ("*: {multiplier: 0.8}", "in quotes"),
+        ("localhost:11434: {multiplier: 0}", "looks like a host"),
+        ("http://me:SECRET@host:port: {multiplier: 0}", ": http://host:port is no URL"),
         ("m: 5", "m must be a mapping"),
         ("", "names no model"),
     ],

@@ -374,11 +374,18 @@ def test_an_open_model_on_openrouter_is_held_at_twice_its_price():
         assert held(run, with_input(5000), url) == 2 * (5000 + 1000)
 
 
-@pytest.mark.parametrize(("stated", "markup"), [(9.5, 9.5), (10.5, 10)])
-def test_a_stated_cost_raises_later_holds_up_to_ten_times(stated, markup):
+@pytest.mark.parametrize(("stated", "markup"), [(2.9, 1), (3.5, 3.5), (9.5, 9.5)])
+def test_a_stated_cost_that_counts_raises_later_holds(stated, markup):
     with cap() as run:
         answered(asking(), input=900, output=100, step={"extra": {"cost": stated * 0.001}})
         assert held(run, with_input(5000)) == markup * (5000 + 1000)
+
+
+@pytest.mark.parametrize(("stated", "markup"), [(0.0105, 1), (0.028, 2), (0.15, 10)])
+def test_beyond_ten_times_the_own_price_holds_go_by_the_cautious_rate(stated, markup):
+    with cap() as run:  # The reply would cost $0.014 at that rate.
+        answered(asking(), input=900, output=100, step={"extra": {"cost": stated}})
+        assert held(run, with_input(5000)) == markup * (5000 * 12.5 + 1000 * 50)
 
 
 # Tools on the server
@@ -442,7 +449,7 @@ def test_a_hosts_markup_applies_to_all_that_a_server_tool_costs(tool):
             answered(asking(), input=900, output=100, step={"extra": {"cost": stated_usd}})
             return held(run, asking(tools=[tool]))
 
-    assert held_after(0.003) == 3 * held_after(0.001)
+    assert held_after(0.004) == 4 * held_after(0.001)
 
 
 @either_limit

@@ -8,7 +8,7 @@ import click
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, with_progress
-from fullsend_otel._config.prices import Prices
+from fullsend_otel._config.prices import read_prices
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import Limits
 from fullsend_otel._core.text import dollars, plural
@@ -63,7 +63,7 @@ def command(
         model = options.text("--model", model)
         settings = ImportSettings(
             limits=Limits(max_cost_usd=max_cost_usd or 0.0),
-            prices=Prices(prices),
+            prices=read_prices(prices),
             model=model,
             labels=options.labels(labels),
             reprices=bool(model or prices),

@@ -17,6 +17,7 @@ from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
 from fullsend_otel._cli.passing_through import pass_through
 from fullsend_otel._cli.resuming import Resumption, WayOn, command_to_store, leave_resumable
+from fullsend_otel._config.prices import Prices, provider_at
 from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._fullsend.command import fullsend_run
 from fullsend_otel._log import log
@@ -271,7 +272,13 @@ def _choose_proxy(
                 "the foreground"
             )
         return  # The service would be left with a proxy that ends with this run.
-    output_will_do = agent.shows_usage and not (options.has_hard_limit or is_limited_outside)
+    own_prices = options.prices.own or (outer_run.prices if outer_run else {})
+    # No output says which host a request went to.
+    priced_hosts = Prices(own_prices).hosts
+    needs_the_wire = options.has_hard_limit or is_limited_outside or priced_hosts
+    output_will_do = agent.shows_usage and not needs_the_wire
+    if wants_proxy is False and (unseen := [url for url in priced_hosts if not provider_at(url)]):
+        log.warning(f"without the proxy, the price of {unseen[0]} is not used; price its models")
     if options.limits.max_plan_percent:  # Only the replies' headers have its figure.
         if wants_proxy is False:
             raise ConfigError(
