@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import time
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
@@ -498,6 +499,8 @@ def _read_file(path: Path) -> dict[str, dict[str, float | str]]:
     from fullsend_otel._config import document
 
     content = document.read_bytes(path)
+    if content.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):
+        content = content.replace(b"\t", b" ")  # JSON may be indented with tabs, and YAML may not.
     try:
         top = document.parse(content, str(path))
     except ConfigError as error:
@@ -519,7 +522,8 @@ def _read_file(path: Path) -> dict[str, dict[str, float | str]]:
 
 def _checked_key(source: str, written: str) -> str:
     """Return an entry's key. A URL loses what may be a secret."""
-    key = written.strip()
+    # A word processor curls quotes, and YAML then takes them for a part of the key.
+    key = written.strip().strip("\u2018\u2019\u201c\u201d")
     if "://" in key:
         key = bare_url(key).rstrip("/")
         try:
@@ -540,6 +544,8 @@ def _check_keys(name: str, keys: Iterable[object]) -> None:
         hint = key_hint(next(meant, key), _KEYS)
         if key.isdecimal():  # In braces, 2,5 is the number 2 and then the key 5.
             hint = "write a number with a point and no comma, such as 2.5"
+        elif ":" in key:
+            hint = "put a space after the colon"
         raise ConfigError(f"{name}.{key} is not a known key; {hint}")
 
 

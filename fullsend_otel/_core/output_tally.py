@@ -126,9 +126,15 @@ class OutputTally:
         if not any(weights):
             weights = [tokens.total for tokens, _ in shares.values()]
         costs = split(report.cost_usd or 0.0, weights)
+        # A report may have the name that was asked for, where the requests had that of the reply.
+        asked, answered = shares.keys() - seen.keys(), seen.keys() - shares.keys()
+        renamed = report
+        if len(asked) == len(answered) == 1:
+            renamed = replace(report, billing=replace(report.billing, names=(*asked, *answered)))
         for (model, (tokens, _)), cost in zip(shares.items(), costs, strict=True):
             if tokens.total or cost:
-                usage = self._share(report, model, tokens, cost, seen.get(model, NO_USAGE))
+                totals = renamed if model in asked else report
+                usage = self._share(totals, model, tokens, cost, seen.get(model, NO_USAGE))
                 self._settle(model, usage)
 
     def add_total(self, total: RunningTotal) -> str:

@@ -480,12 +480,12 @@ class Tally:
     def _add_request(self, source: str, request: Request, now_ns: int) -> str:
         """Count a request once, however many sources tell of it. Return a warning or ""."""
         self._note_plan(request)
-        call = self._priced(source, request, now_ns)
+        seen = self._index.find(source, request, self._number)
+        call = self._priced(source, request, now_ns, is_new=not (seen and seen.call))
         if source == PROXY:
             self.metered_by.add(PROXY)
             self.due_calls.append(call)
             self._cross_check.note_wire_request(request)
-        seen = self._index.find(source, request, self._number)
         if source == OUTPUT:
             self._output_tally().add_request(request, call)
         self._compare_ids(source, call, seen)
@@ -531,7 +531,7 @@ class Tally:
         if call.traced and here:
             add_usage(self._traced, call.model, usage)
 
-    def _priced(self, source: str, request: Request, now_ns: int) -> Call:
+    def _priced(self, source: str, request: Request, now_ns: int, is_new: bool) -> Call:
         """Return `request` as a call with its cost, and note what pricing it has shown."""
         model = self.last_model = request.model or self.model
         tokens = request.tokens
@@ -547,7 +547,7 @@ class Tally:
             if price:
                 priced = price.of(request)
                 is_own = price.overrules(request, priced)
-                if reported and price.is_own and not is_own:
+                if is_new and reported and price.is_own and not is_own:
                     billed_usd, own_usd = self.billed_above_own_price or (0.0, 0.0)
                     self.billed_above_own_price = billed_usd + reported, own_usd + priced
             self.billing[model] = request.billing

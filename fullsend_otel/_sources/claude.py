@@ -111,6 +111,9 @@ def conversation_of(event: Json) -> str:
     return f"{as_str(event.get('session_id'))} {as_str(event.get('parent_tool_use_id'))}"
 
 
+_MODELS_OWN_NAME = re.compile(r"claude-([a-z]+-)?\d")
+
+
 def model_name(value: object) -> str:
     """Return a model's name without Claude Code's `[1m]` suffix for the long context."""
     return as_str(value).removesuffix("[1m]")
@@ -152,6 +155,8 @@ class Requests:
         self._streamed: dict[tuple[str, str], _Streamed] = {}
         self._side_requests: set[tuple[str, Tokens]] = set()
         self._streaming_id = ""
+        # The deployment or profile that the main conversation asks for. Replies name its model.
+        self.deployment = ""
         self._numbered = 0
 
     @property
@@ -209,8 +214,11 @@ class Requests:
         kind = self.subagent_types.pop(subagent, "")
         if tokens.output == 1:  # the placeholder of `message_start`
             tokens = replace(tokens, output=0)
+        billing = self.billing(usage)
         if not subagent:
             self.main_model = model
+            if self.deployment:
+                billing = replace(billing, names=(self.deployment,))
         if self._streamed.pop((batch.name, message_id), None):
             self._numbered += 1
             unique_id = f"{message_id} {self._numbered}"
@@ -224,7 +232,7 @@ class Requests:
             turns=0 if subagent else 1,
             provisional=True,
             batch=batch.name,
-            billing=self.billing(usage),
+            billing=billing,
             details=_web_searches(usage),
             context=Context(
                 conversation,
@@ -532,7 +540,10 @@ class Claude(Runtime):
 
     def _system(self, subtype: str, event: Json) -> None:
         if subtype == "init":
-            self.model = model_name(event.get("model")) or self.model
+            asked = model_name(event.get("model"))
+            self.model = asked or self.model
+            # After a model's own name, another in a reply is a fallback, with its own price.
+            self._requests.deployment = "" if _MODELS_OWN_NAME.search(asked) else asked
             self.finished = False
             self._last_counted = None
             session = as_str(event.get("session_id"))

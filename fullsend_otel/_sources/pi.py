@@ -213,11 +213,12 @@ class Pi(Runtime):
         self.model = as_str(message.get("responseModel") or message.get("model")) or self.model
         self.provider = as_str(message.get("provider")) or self.provider
         self._requests += 1
+        asked = as_str(message.get("model")) or self.model
         return Request(
             self.model,
             id=f"pi {self._requests}",
             id_is_made_up=True,
-            billing=Billing(self.provider),
+            billing=Billing(self.provider, names=() if asked == self.model else (asked,)),
             context=Context(self._conversation, results=self._tool_calls.take()),
         )
 

@@ -15,7 +15,7 @@ from fullsend_otel import Run, UsageSpanProcessor
 from fullsend_otel._config.prices import _day_of_list, read_prices
 
 from support import cli, events, metrics, python, run_dirs
-from support.agents import stand_in
+from support.agents import read, stand_in
 from support.gate import CHAT, SONNET, Host, ask, capped
 from support.scripted_host import REPLY_USD, scripted_host
 
@@ -210,6 +210,39 @@ def test_what_an_agent_works_out_from_list_prices_does_not_outrank_a_free_model(
     with Run(prices={"*": {"multiplier": 0}}) as run, run.iteration() as iteration:
         iteration.feed({"type": "result", "total_cost_usd": 0.3, "modelUsage": used})
     assert (run.result.spend_usd, run.result.total_cost_usd) == (0, 0.3)
+
+
+def test_a_billed_cost_that_two_sources_tell_of_is_warned_of_once(caplog):
+    with Run(prices={"m": {"multiplier": 0}}) as run, run.iteration() as iteration:
+        iteration.record(Host(reply("m", usage={"cost": 2})).send(CHAT, ask(model="m")).json())
+    assert run.result.spend_usd == 2 and "was billed $2.00 " in caplog.text
+
+
+CLAUDE = [
+    {"type": "system", "subtype": "init", "model": "eu", "session_id": "s"},
+    {
+        "type": "assistant",
+        "session_id": "s",
+        "message": {"id": "m1", "model": SONNET, "usage": {"input_tokens": 10**5}},
+    },
+    {"type": "result", "total_cost_usd": 0.5, "modelUsage": {"eu": {"inputTokens": 10**5}}},
+]
+PI = {
+    "role": "assistant",
+    "stopReason": "stop",
+    "model": "eu",
+    "responseModel": SONNET,
+    "usage": {"input": 10**5},
+}
+
+
+@pytest.mark.parametrize(
+    ("runtime", "output"),
+    [("claude", CLAUDE[:2]), ("claude", CLAUDE), ("pi", [{"type": "message_end", "message": PI}])],
+)
+def test_an_agents_output_is_priced_by_the_name_that_it_asked_for(runtime, output):
+    result = read(output, runtime=runtime, prices={"eu": {"multiplier": 2}})
+    assert result.spend_usd == pytest.approx(0.6)
 
 
 RECORD = """

@@ -86,6 +86,14 @@ def test_a_quoted_number_is_a_number():
         assert price("m", prices, input_tokens=10**6, output_tokens=10**6) == 25
 
 
+@pytest.mark.parametrize(
+    "content", ['{\n\t"*": {\n\t\t"multiplier": 2\n\t}\n}', "\u201c*\u201d: {multiplier: 2}"]
+)
+def test_a_price_file_as_an_editor_saves_it(content):
+    Path("prices").write_text(content, encoding="utf-8-sig")
+    assert price("gpt-5.5", "prices", input_tokens=10**5) == pytest.approx(1)
+
+
 def test_prices_per_token_are_warned_of(caplog):
     Run("test", prices={"m": {"input": 4e-6, "output": 24e-6}})
     assert "m looks priced per token" in caplog.text
@@ -119,6 +127,7 @@ def test_own_prices_may_name_a_provider():
         ("*: {multiplier: 0.8}", "in quotes"),
         ("localhost:11434: {multiplier: 0}", "looks like a host"),
         ("http://me:SECRET@host:port: {multiplier: 0}", ": http://host:port is no URL"),
+        ("m: {input:1, output:2}", "put a space after the colon"),
         ("m: 5", "m must be a mapping"),
         ("", "names no model"),
     ],
