@@ -228,6 +228,9 @@ class Context(Struct, frozen=True, gc=False):
     messages: int = 0
     system: int = 0
     tools: int = 0
+    # Hashes of its last message, and of the latest earlier request's that it has too.
+    last_message: int = 0
+    earlier_message: int = 0
 
 
 class PlanWindow(Struct, frozen=True, gc=False):

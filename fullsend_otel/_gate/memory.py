@@ -514,6 +514,7 @@ class Conversations:
         self._tasks: dict[int, str] = {}
         # Oldest first.
         self._by_opening: dict[int, Conversation] = {}
+        self._last_messages: deque[_PartKey] = deque(maxlen=_REMEMBERED)
         self._lock = threading.Lock()
 
     def of(self, request: ModelRequest, bound: Bound) -> Conversation:
@@ -557,6 +558,10 @@ class Conversations:
         named = (headers.get(own) for sign, own in _SUBAGENT_HEADERS.items() if sign in headers)
         subagent_id = as_str(next(named, ""))
         task_types = filter(None, map(self._tasks.get, outline.first_texts))
+        with self._lock:
+            shared = (each for each in reversed(self._last_messages) if each in bound.parts)
+            earlier_message = next((each for each in shared if each != bound.last_message), 0)
+            self._last_messages.append(bound.last_message)
         return Context(
             conversation=request.kept_as or f"{subagent_id} {outline.opening}",
             subagent_id=subagent_id,
@@ -566,6 +571,8 @@ class Conversations:
             messages=outline.messages,
             system=outline.system,
             tools=outline.tools,
+            last_message=bound.last_message,
+            earlier_message=earlier_message,
         )
 
     def at_work(self) -> list[Conversation]:
