@@ -55,7 +55,7 @@ class CacheMiss(Struct, gc=False):
     # What it cost beyond a hit.
     extra_usd: float
     tokens: int
-    # "model", "tools", "system_prompt", "pause" or "unknown".
+    # "model", "tools", "system_prompt", "history", "pause" or "unknown".
     cause: str
 
 
@@ -80,6 +80,8 @@ class CallFacts(Struct, gc=False):
     subagent: str = ""
     subagent_type: str = ""
     miss: CacheMiss | None = None
+    # If it begins a conversation, what its cache writes cost beyond plain input.
+    write_extra_usd: float = 0.0
     # The large tool results that it is the first to carry.
     results: Sequence[ToolResult] = ()
 
@@ -113,6 +115,8 @@ class CallReader:
         self._price_of = price_of
         # By their keys, and by the id of their last reply.
         self._conversations: dict[str, _Conversation] = {}
+        # For a request whose history begins elsewhere than that of the one before it.
+        self._by_last_message: dict[tuple[str, int], _Conversation] = {}
         self._numbered = 0
         self._subagents: dict[str, _Subagent] = {}
         self._of_type: Counter[str] = Counter()
@@ -150,15 +154,22 @@ class CallReader:
         before = known.pop(context.follows or context.conversation, None)
         if before and not _continues(before, context, tokens):
             before = None
-        if before and price:
-            facts.miss = _miss(before, call, context, price)
+        earlier = before or self._by_last_message.get(
+            (context.subagent_id, context.earlier_message)
+        )
+        if earlier and price:
+            facts.miss = _miss(earlier, call, context, price, is_moved=not before)
+        elif price and tokens.cache_write >= _LEAST_MISS_TOKENS:
+            plain = replace(tokens, input=tokens.input + tokens.cache_write, cache_write=0)
+            extra_usd = price.of_tokens(tokens) - price.of_tokens(plain)
+            facts.write_extra_usd = max(0.0, min(extra_usd, call.usage.spend_usd))
         if before and tokens.prompt >= before.last.usage.tokens.prompt * _COMPACTED_SHARE:
             facts.conversation = before.number
             facts.results = _results(context, tokens, before.last.usage.tokens)
         else:
             self._numbered += 1
             facts.conversation = self._numbered
-        subagent = before.subagent if before else self._subagent_of(context, facts.conversation)
+        subagent = earlier.subagent if earlier else self._subagent_of(context, facts.conversation)
         facts.subagent = subagent.name
         facts.subagent_type = subagent.type
 
@@ -183,7 +194,10 @@ class CallReader:
             known[context.conversation] = now
         if call.request.sent and call.request.id:
             known[call.request.id] = now
+        if context.last_message:
+            self._by_last_message[context.subagent_id, context.last_message] = now
         drop_oldest(known, _REMEMBERED_CONVERSATIONS)
+        drop_oldest(self._by_last_message, _REMEMBERED_CONVERSATIONS)
 
     def _subagent_of(self, context: Context, conversation: int) -> _Subagent:
         """Return the subagent that made a request, numbering a new one, or `_MAIN_AGENT`."""
@@ -208,8 +222,13 @@ def _continues(before: _Conversation, context: Context, tokens: Tokens) -> bool:
     return tokens.prompt >= before.last.usage.tokens.prompt
 
 
-def _miss(before: _Conversation, call: Call, context: Context, price: Price) -> CacheMiss | None:
-    """Return the call's cache miss and its likely cause, if it had one that cost extra."""
+def _miss(
+    before: _Conversation, call: Call, context: Context, price: Price, is_moved: bool
+) -> CacheMiss | None:
+    """Return the call's cache miss and its likely cause, if it had one that cost extra.
+
+    `is_moved` says that the call has the last message of `before`, but not the same history.
+    """
     tokens = call.usage.tokens
     expected = min(before.cached, tokens.prompt)
     lost = expected - tokens.cache_read
@@ -225,6 +244,7 @@ def _miss(before: _Conversation, call: Call, context: Context, price: Price) -> 
         "model": call.model != before.last.model,
         "tools": context.tools != before.context.tools and not context.follows,
         "system_prompt": context.system != before.context.system and not context.follows,
+        "history": is_moved,
         "pause": sent_ns - before.last.end_ns > before.cache_seconds * 1e9,
     }
     cause = next((cause for cause, holds in causes.items() if holds), "unknown")
@@ -264,6 +284,8 @@ def add_facts(span: Span, facts: CallFacts) -> None:
         attributes["fullsend.conversation"] = facts.conversation
     if facts.subagent:
         attributes["fullsend.subagent"] = facts.subagent
+    if facts.write_extra_usd:
+        attributes["fullsend.cache_write.extra_usd"] = facts.write_extra_usd
     if miss := facts.miss:
         attributes["fullsend.cache_miss.extra_usd"] = miss.extra_usd
         attributes["fullsend.cache_miss.tokens"] = miss.tokens
@@ -298,6 +320,7 @@ def facts_of(span: Span) -> CallFacts:
         conversation=count("fullsend.conversation"),
         subagent=text_attribute(span.attributes, "fullsend.subagent"),
         subagent_type=stored_subagent_type(span),
+        write_extra_usd=number_attribute(span.attributes, "fullsend.cache_write.extra_usd"),
     )
     if usd := number_attribute(span.attributes, "fullsend.cache_miss.extra_usd"):
         cause = text_attribute(span.attributes, "fullsend.cache_miss.cause")
@@ -329,9 +352,14 @@ MISS_CAUSES = {
     "model": "another model",
     "tools": "a changed tool list",
     "system_prompt": "a changed system prompt",
+    "history": "the first messages changed, so earlier cache writes were never read",
     "pause": "a pause longer than the cache lives",
     "unknown": "cause not known",
 }
+_NEVER_READ = "never_read"
+# The next run may read what one or two requests wrote. More are a habit.
+_LEAST_UNREAD_WRITES = 3
+_LARGE_RESULT_TOKENS = 2000
 _MOST_RESULTS = 20
 _MOST_MISSES = 10_000
 _OPEN_CONVERSATIONS = 1000
@@ -404,6 +432,10 @@ class _Carried:
         self._steps[first_uncached] += fresh - read
         self._steps[-1] -= fresh
 
+    def large_usd(self) -> float:
+        """Return what its large results have cost so far."""
+        return sum(each.spend_usd for each in self.results() if each.tokens >= _LARGE_RESULT_TOKENS)
+
     def results(self) -> Iterator[CarriedResult]:
         """Yield each result with its cost so far."""
         for (result, earlier), usd in zip(self._results, accumulate(self._steps), strict=False):
@@ -417,6 +449,38 @@ class _Carried:
             )
 
 
+class _FirstWrites:
+    """The cache writes of requests that began a conversation which never went on."""
+
+    def __init__(self) -> None:
+        # By conversation: the place of the request among the run's, and its facts.
+        self._writes: dict[int, tuple[int, CallFacts]] = {}
+        # Each read that no later one has matched, as its place and its tokens. So they get smaller.
+        self._reads: list[tuple[int, int]] = []
+
+    def add(self, place: int, call: CallFacts) -> None:
+        """Take in the run's next call."""
+        self._writes.pop(call.conversation, None)
+        if call.write_extra_usd and len(self._writes) < _MOST_MISSES:
+            self._writes[call.conversation] = place, call
+        while self._reads and self._reads[-1][1] <= call.tokens.cache_read:
+            self._reads.pop()
+        self._reads.append((place, call.tokens.cache_read))
+
+    def unread(self) -> list[Miss]:
+        """Return the writes that reach further into a prompt than any later request has read."""
+        found = []
+        for place, call in self._writes.values():
+            later = bisect_right(self._reads, place, key=lambda read: read[0])
+            read = self._reads[later][1] if later < len(self._reads) else 0
+            written = call.tokens.cache_write
+            tokens = min(written, call.tokens.cache_read + written - read)
+            if tokens >= _LEAST_MISS_TOKENS:
+                extra_usd = call.write_extra_usd * tokens / written
+                found.append(Miss(place, extra_usd, tokens, _NEVER_READ, call.subagent))
+        return found if len(found) >= _LEAST_UNREAD_WRITES else []
+
+
 class CostBreakdown:
     """A run's cost by cause, added up from the facts of its calls."""
 
@@ -425,14 +489,16 @@ class CostBreakdown:
         self.requests = 0
         self.failed_requests = 0
         self.failed_usd = 0.0
-        self.cache_misses = 0
-        self.cache_miss_usd = 0.0
+        self._miss_count = 0
+        self._miss_usd = 0.0
+        self._first_writes = _FirstWrites()
         # The spend of the calls whose conversation is known.
         self.followed_usd = 0.0
         self._subagents: dict[str, Subagent] = {}
         self._misses: list[Miss] = []
         self._carried: dict[int, _Carried] = {}
         self._closed_results: list[CarriedResult] = []
+        self._closed_large_usd = 0.0
 
     def add(self, call: CallFacts) -> None:
         """Count the run's next call."""
@@ -446,8 +512,8 @@ class CostBreakdown:
             subagent.spend_usd += call.spend_usd
             subagent.requests += 1
         if miss := call.miss:
-            self.cache_misses += 1
-            self.cache_miss_usd += miss.extra_usd
+            self._miss_count += 1
+            self._miss_usd += miss.extra_usd
             if len(self._misses) < _MOST_MISSES:
                 self._misses.append(
                     Miss(
@@ -458,6 +524,7 @@ class CostBreakdown:
                         subagent=name,
                     )
                 )
+        self._first_writes.add(self.requests, call)
         if call.conversation:
             self.followed_usd += call.spend_usd
             self._carry(call)
@@ -467,8 +534,19 @@ class CostBreakdown:
         return sorted(self._subagents.values(), key=lambda each: -each.spend_usd)
 
     def misses(self) -> list[Miss]:
-        """Return the cache misses, the costliest first."""
-        return sorted(self._misses, key=lambda each: -each.extra_usd)
+        """Return the cache misses and the writes that were never read, the costliest first."""
+        misses = self._misses + self._first_writes.unread()
+        return sorted(misses, key=lambda each: -each.extra_usd)
+
+    def all_misses(self) -> tuple[int, float]:
+        """Return the number and the extra cost of those, with any that were too many to list."""
+        unread = self._first_writes.unread()
+        usd = self._miss_usd + sum(each.extra_usd for each in unread)
+        return self._miss_count + len(unread), usd
+
+    def large_results_usd(self) -> float:
+        """Return what it has cost to carry all the large tool results."""
+        return self._closed_large_usd + sum(each.large_usd() for each in self._carried.values())
 
     def tool_results(self) -> list[CarriedResult]:
         """Return the twenty costliest tool results, in that order."""
@@ -494,6 +572,9 @@ class CostBreakdown:
                 what = f"cache miss at request {misses[0].request:,}"
             usd = sum(miss.extra_usd for miss in misses)
             found.append((usd, f"{what}, beyond a hit: {MISS_CAUSES.get(cause, cause)}"))
+        if unread := self._first_writes.unread():
+            what = f"{len(unread):,} cache writes that were never read, beyond plain input"
+            found.append((sum(each.extra_usd for each in unread), what))
         for result in self.tool_results():
             what = f"a {result.bytes / 1000:,.0f} kB result of {result.tool}"
             found.append((result.spend_usd, f"{what}, in {plural(result.requests, 'request')}"))
@@ -521,6 +602,7 @@ class CostBreakdown:
             carried.add(call)
         if len(self._carried) > _OPEN_CONVERSATIONS:
             oldest = self._carried.pop(next(iter(self._carried)))
+            self._closed_large_usd += oldest.large_usd()
             self._closed_results = _costliest([*self._closed_results, *oldest.results()])
 
 

@@ -157,6 +157,8 @@ class RunState(Struct, omit_defaults=True):
     usd_by_token_kind: dict[str, float] = {}
     cache_misses: int = 0
     cache_miss_usd: float = 0.0
+    tool_result_usd: float = 0.0
+    followed_usd: float = 0.0
     largest_cause: str = ""
     # The last readings of a subscription's windows.
     plan_windows: tuple[PlanWindow, ...] = ()

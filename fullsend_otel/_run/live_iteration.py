@@ -314,8 +314,9 @@ class CallSpans:
         state.usd_by_token_kind = dict(
             breakdown.by_kind + self._reader.unread_by_kind(state.models)
         )
-        state.cache_misses = breakdown.cache_misses
-        state.cache_miss_usd = breakdown.cache_miss_usd
+        state.cache_misses, state.cache_miss_usd = breakdown.all_misses()
+        state.tool_result_usd = breakdown.large_results_usd()
+        state.followed_usd = breakdown.followed_usd
         spend_usd = state.usage.spend_usd
         state.largest_cause = breakdown.largest(state.usd_by_token_kind, state.retry_usd, spend_usd)
 

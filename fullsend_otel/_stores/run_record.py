@@ -30,7 +30,7 @@ _OMITTED_WHEN_EMPTY = (
     *("imported", "skipped", "upstream_run", "outer_run_id", "per_model_usage"),
     *("after_outer_run", "resumes", "job_spend_is_floor", "host", "job_url", "stopped_by"),
     *("usd_per_minute", "usd_by_token_kind", "cache_misses", "cache_miss_usd", "retry_usd"),
-    "largest_cause",
+    *("largest_cause", "tool_result_usd", "followed_usd"),
 )
 
 
@@ -185,6 +185,10 @@ class RunRecord(Struct, kw_only=True, gc=False):
     cache_misses: _Count = 0
     cache_miss_usd: _Amount = 0.0
     retry_usd: _Amount = 0.0
+    # What it cost to carry large tool results.
+    tool_result_usd: _Amount = 0.0
+    # The spend that was seen request by request, which alone can show misses and tool results.
+    followed_usd: _Amount = 0.0
     largest_cause: str = ""
     host: str = ""
     job_url: str = ""
@@ -237,7 +241,8 @@ class RunRecord(Struct, kw_only=True, gc=False):
             reserved = beyond(self.reserved_usd, self.spend_usd - rest.spend_usd)
         own = replace(self, outer_run_id="", reserved_usd=reserved, **asdict(rest))
         # The outer run has the causes of its part, and nothing tells which those are.
-        return replace(own, usd_by_token_kind={}, cache_misses=0, cache_miss_usd=0.0)
+        own = replace(own, usd_by_token_kind={}, cache_misses=0, cache_miss_usd=0.0)
+        return replace(own, tool_result_usd=0.0, followed_usd=0.0)
 
     def as_json(self) -> bytes:
         """Return the content of metrics.json, without the optional keys that are empty."""
@@ -314,6 +319,8 @@ def record_of(start: RunStart, state: RunState) -> RunRecord:
         cache_misses=state.cache_misses,
         cache_miss_usd=state.cache_miss_usd,
         retry_usd=max(0.0, state.retry_usd),
+        tool_result_usd=max(0.0, state.tool_result_usd),
+        followed_usd=max(0.0, state.followed_usd),
         largest_cause=state.largest_cause,
         host=start.host,
         job_url=start.job_url,

@@ -57,6 +57,48 @@ def test_the_first_request_of_each_conversation_is_no_miss():
     assert why()["retries"]["iterations_usd"] == pytest.approx(run.result.spend_usd / 2)
 
 
+@pytest.mark.parametrize("habit", ["window", "window after the task", "clock"])
+def test_a_history_whose_start_changes_misses_the_cache(habit):
+    with Run("chat") as run, run.iteration():
+        conversation = Conversation()
+        conversation.ask(0, 30_000)
+        conversation.ask(30_000, 10)
+        for minute in range(4):
+            if habit == "clock":
+                conversation.messages[0] = {"role": "user", "content": f"It is 10:0{minute}"}
+            elif habit == "window":
+                del conversation.messages[:2]
+            else:
+                del conversation.messages[1:3]
+            conversation.ask(1000, 29_010)
+    assert [miss["cause"] for miss in why()["cache_misses"]] == ["history"] * 4
+    assert metrics()["cache_miss_usd"] == pytest.approx(116_000 * (WRITE - READ), rel=0.001)
+    assert "cache writes were never read" in cli("show").stdout
+
+
+def test_writes_of_lone_requests_that_nobody_read_cost_what_plain_input_would_have_saved():
+    with Run("batch") as run, run.iteration():
+        Conversation("First").ask(0, 25_000)
+        for number in range(3):
+            Conversation(f"Document {number}").ask(5000, 20_000)
+    misses = why()["cache_misses"]
+    assert [(miss["cause"], miss["tokens"]) for miss in misses] == [("never_read", 20_000)] * 4
+    assert metrics()["cache_miss_usd"] == pytest.approx(80_000 * (WRITE - INPUT))
+    assert "4 cache writes that were never read" in cli("show").stdout
+
+
+def test_writes_that_are_read_later_or_by_another_conversation_are_no_waste():
+    with Run("team") as run, run.iteration():
+        conversations = [Conversation(f"Task {number}") for number in range(4)]
+        for conversation in conversations:
+            conversation.ask(0, 20_000)
+        for conversation in conversations:
+            conversation.ask(20_000, 3000)
+        for number in range(4):
+            Conversation(f"Question {number}").ask(5000 * number, 5000)
+    assert why()["cache_misses"] == []
+
+
 def test_a_tool_result_costs_every_request_that_carries_it():
     with Run("fix") as run, run.iteration():
         conversation = Conversation()
