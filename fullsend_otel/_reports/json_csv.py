@@ -11,16 +11,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from fullsend_otel._breakdown import TOKEN_KINDS
-from fullsend_otel._reports.summary import (
-    OLDEST_FIRST,
-    URGENT_FIRST,
-    AgentCosts,
-    Summary,
-    Total,
-    agent_costs,
-)
+from fullsend_otel._reports.savings import Advice, AgentCosts, Saving
+from fullsend_otel._reports.summary import OLDEST_FIRST, Outlook, Summary, Total
 from fullsend_otel._reports.words import visible
-from fullsend_otel._stores.run_record import RunRecord, concerns, model_rows, timestamp
+from fullsend_otel._stores.run_record import RunRecord, model_rows, timestamp
 
 _GROUP_COLUMNS = (
     *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
@@ -29,9 +23,16 @@ _GROUP_COLUMNS = (
     "plan_usd",
 )
 _SPEND_COLUMNS = ("spend_usd", "reported_usd", "estimated_usd")
+# They come last, so that a program which counts columns finds the others where they were.
+_CAP_COLUMNS = ("completed_p95_usd", "current_max_cost_usd")
 _AGENT_COLUMNS = [
-    *(field.name for field in fields(AgentCosts) if field.name not in ("agent", *_GROUP_COLUMNS)),
+    *(
+        field.name
+        for field in fields(AgentCosts)
+        if field.name not in ("agent", *_GROUP_COLUMNS, *_CAP_COLUMNS)
+    ),
     *("cache_misses", "cache_miss_usd", *(f"{kind}_usd" for kind in TOKEN_KINDS)),
+    *_CAP_COLUMNS,
 ]
 _RUN_COLUMNS = (
     *("run_id", "started_at", "ended_at", "agent", "work_item_id", "model", "runtime", "outcome"),
@@ -57,12 +58,21 @@ def render_json(summary: Summary) -> Iterator[str]:
         yield ",\n" if place else "\n"
         yield from _json_list(",".join(keys), map(dumps, _groups(summary, keys)))
     yield f'}},\n"skipped": {summary.unreadable_folders},\n"inner_runs": {summary.inner_runs},\n'
-    urgent = (run.summary for run in summary.runs(URGENT_FIRST, attention=True))
+    yield f'"timezone": {dumps(str(summary.zone))},\n'
+    yield f'"outlook": {dumps(_outlook(summary.outlook) if summary.outlook else None)},\n'
+    advice = Advice(summary)
     lists = {
-        "agents": map(vars, agent_costs(summary)),
-        "why": (each._asdict() for each in summary.causes()),
+        "savings": map(_saving, advice.savings),
+        "agents": map(vars, advice.costs),
+        "why": (
+            each._asdict() | {"cache_misses_measured": each.agent in advice.measured}
+            for each in summary.causes()
+        ),
         "cache": (each for each in _groups(summary, ("agent", "model")) if each["input_tokens"]),
-        "attention": ({"run_id": run.run_id, "reasons": list(concerns(run))} for run in urgent),
+        "attention": (
+            {"run_id": run.run_id, "reasons": list(summary.concerns(run))}
+            for run in summary.needing_attention()
+        ),
     }
     for name, items in lists.items():
         yield from _json_list(name, map(dumps, items))
@@ -74,6 +84,21 @@ def render_json(summary: Summary) -> Iterator[str]:
     yield "\n}\n"
 
 
+def _outlook(outlook: Outlook) -> dict[str, Any]:
+    return {
+        "last_7_days": _figures(outlook.week),
+        "previous_7_days": _figures(outlook.week_before),
+        "month": {"name": outlook.month, **_figures(outlook.month_so_far)},
+        "forecast_usd": outlook.forecast_usd,
+        "forecast_is_floor": outlook.forecast_is_floor,
+    }
+
+
+def _saving(saving: Saving) -> dict[str, Any]:
+    keys = "kind", "agent", "usd", "runs", "run_ids", "overlaps"
+    return {key: getattr(saving, key) for key in keys}
+
+
 def _json_list(name: str, items: Iterable[str]) -> Iterator[str]:
     yield f"{json.dumps(name)}: ["
     for place, item in enumerate(items):
@@ -83,7 +108,9 @@ def _json_list(name: str, items: Iterable[str]) -> Iterator[str]:
 
 def render_csv(summary: Summary) -> Iterator[str]:
     """Yield the CSV report: a line for each run or, if a grouping was asked for, each group."""
-    rows: Iterable[Iterable[object]] = (_run_row(run.summary) for run in summary.runs(OLDEST_FIRST))
+    rows: Iterable[Iterable[object]] = (
+        _run_row(run.summary, summary.concerns(run.summary)) for run in summary.runs(OLDEST_FIRST)
+    )
     columns: Sequence[str] = _RUN_COLUMNS
     if summary.by:
         agents = _agent_cells(summary) if ("agent",) in summary.by else {}
@@ -112,7 +139,7 @@ def _groups(summary: Summary, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 
 def _agent_cells(summary: Summary) -> dict[str, dict[str, Any]]:
-    costs = {each.agent: vars(each) for each in agent_costs(summary)}
+    costs = {each.agent: vars(each) for each in Advice(summary).costs}
     return {
         each.agent: costs.get(each.agent, {})
         | each._asdict()
@@ -131,7 +158,7 @@ def _group_rows(
             yield [_text(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
-def _run_row(run: RunRecord) -> tuple[object, ...]:
+def _run_row(run: RunRecord, concerns: Iterable[str]) -> tuple[object, ...]:
     """Return a run's cells, in the order of `_RUN_COLUMNS`."""
     known = run.spend_usd or run.cost_source != "unknown"
     tokens = cached = written = output = 0.0
@@ -150,7 +177,7 @@ def _run_row(run: RunRecord) -> tuple[object, ...]:
         run.cost_source,
         run.max_cost_usd or None,
         "true" if run.over_budget else "false",
-        " ".join(concerns(run)),
+        " ".join(concerns),
         run.iterations,
         run.duration_seconds or None,
         run.spent.tokens,

@@ -6,22 +6,20 @@ import html
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from fullsend_otel._core.text import plural, spend_range
 from fullsend_otel._reports import words
 from fullsend_otel._reports.explanation import KINDS
-from fullsend_otel._reports.summary import (
-    COSTLIEST_FIRST,
+from fullsend_otel._reports.savings import (
     HEADROOM,
     LEAST_COMPLETED_RUNS,
-    PERIODS,
-    URGENT_FIRST,
+    SAVINGS,
+    Advice,
     AgentCosts,
-    Summary,
-    agent_costs,
 )
+from fullsend_otel._reports.summary import COSTLIEST_FIRST, PERIODS, Summary
 from fullsend_otel._reports.words import NOTHING, Money, lower_bound_if, visible
-from fullsend_otel._stores.run_record import concerns
 
 # --------------------------------------------------------------------------------------------------
 # The report as lines and tables of plain text, for the terminal, Markdown and the page.
@@ -30,12 +28,18 @@ _MOST_GROUPS = 50
 _MOST_PERIODS = 2000
 _MOST_COSTLIEST = 5
 _MOST_CONCERNS = 20
+_MOST_SAVINGS = 10
+SAVINGS_NOTE = (
+    "Each amount is the most that the change could have saved. Amounts that overlap may count the "
+    "same dollars, so do not add them up."
+)
 # These columns are aligned to the right.
 FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
     | {"From cache", "Verified", "Median", "95th percentile"}
     | {"Per verified run", "Jobs not completed"}
-    | {"max_cost_usd", "Would have saved", "Completed runs cut short", "Not checked"}
+    | {"Up to", "Of all spend", "Current cap", "Suggested cap", "95th percentile completed"}
+    | {"Would have saved", "Completed runs cut short", "Not checked"}
     | {"Cache misses", "Lost to misses", *(kind.capitalize() for kind in KINDS.values())}
     | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed", "A minute"}
 )
@@ -63,6 +67,7 @@ def headlines(summary: Summary) -> list[str]:
         lines.append(f"Spend: {spend}")
         if total.plan_usd:
             lines.append(f"Plans: {words.plan_and_bill(total.plan_usd, total.spend_usd, money)}")
+        lines += words.outlook(summary)
         outcomes = (f"{each.runs:,} {name}" for name, each in summary.outcomes.items())
         lines.append(f"Outcomes: {', '.join(outcomes)}")
     if stopped := total.stopped_by_budget_runs:
@@ -84,7 +89,9 @@ def sections(summary: Summary) -> list[Section]:
     """Return the report's tables in order, without those that have no rows."""
     groups = [spend_by(summary, keys) for keys in summary.by or [("agent",)]]
     others = _cache(summary), _costliest(summary), resumed_jobs(summary), _attention(summary)
-    return [each for each in (*groups, *agent_sections(summary), *others) if each.rows]
+    advice = Advice(summary)
+    every = *groups, savings(summary, advice), *agent_sections(summary, advice), *others
+    return [each for each in every if each.rows]
 
 
 def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
@@ -116,13 +123,39 @@ def spend_by(summary: Summary, keys: Sequence[str]) -> Section:
     return Section(f"Spend by {' and '.join(titles)}", columns, rows)
 
 
-def agent_sections(summary: Summary) -> tuple[Section, ...]:
+def savings(summary: Summary, advice: Advice) -> Section:
+    """Return the table of what could be changed, with the largest saving first."""
+    money = Money.of_report(summary)
+    rows = []
+    for each in advice.savings[:_MOST_SAVINGS]:
+        overlaps = sorted(each.overlaps.items(), key=lambda other: (-other[1], other[0]))
+        rows.append(
+            [
+                each.agent,
+                SAVINGS[each.kind][0],
+                money(each.usd),
+                f"{each.usd / max(each.usd, summary.total.spend_usd):.0%}",
+                f"{each.runs:,}",
+                each.run_ids[0],
+                ", ".join(f"{SAVINGS[kind][0]} {money(usd)}" for kind, usd in overlaps) or NOTHING,
+            ]
+        )
+    return Section(
+        "Largest savings",
+        ["Agent", "From", "Up to", "Of all spend", "Runs", "Largest in", "Overlaps"],
+        rows,
+        f"{SAVINGS_NOTE} {_more(len(advice.savings) - len(rows), 'html and json')}".rstrip(),
+    )
+
+
+def agent_sections(summary: Summary, advice: Advice) -> tuple[Section, ...]:
     """Return the tables by agent: where the money went, what a run costs, and suggested caps."""
-    every = agent_costs(summary)
+    every = advice.costs
     agents = every[:_MOST_GROUPS]
     money = Money.of_report(summary)
     note = _more(len(every) - len(agents), "json and csv")
-    return _causes(summary), _run_costs(agents, money, note), _suggested_caps(agents, money)
+    causes = _causes(summary, advice.measured)
+    return causes, _run_costs(agents, money, note), _suggested_caps(agents, money)
 
 
 def _run_costs(agents: list[AgentCosts], money: Money, note: str) -> Section:
@@ -150,38 +183,41 @@ def _suggested_caps(agents: list[AgentCosts], money: Money) -> Section:
     rows = []
     for each in agents:
         if each.no_suggestion_because:
-            rows.append([each.agent, each.no_suggestion_because, NOTHING, NOTHING])
-        else:
-            cap, saved = money(each.suggested_max_cost_usd), money(each.would_save_usd)
-            cut = (each.would_cut_verified_runs or 0) + (each.would_cut_unchecked_runs or 0)
-            completed = each.verified_runs + each.unchecked_runs
-            rows.append([each.agent, cap, saved, f"{cut:,} of {completed:,}"])
+            continue
+        cut = (each.would_cut_verified_runs or 0) + (each.would_cut_unchecked_runs or 0)
+        rows.append(
+            [
+                each.agent,
+                money(each.current_max_cost_usd) if each.current_max_cost_usd else "none",
+                money(each.suggested_max_cost_usd),
+                money(each.completed_p95_usd),
+                money(each.would_save_usd) if each.lower_cap_usd else "nothing: not lower",
+                f"{cut:,} of {each.verified_runs + each.unchecked_runs:,}",
+            ]
+        )
+    columns = ["Agent", "Current cap", "Suggested cap", "95th percentile completed"]
     return Section(
         "Suggested caps",
-        ["Agent", "max_cost_usd", "Would have saved", "Completed runs cut short"],
+        [*columns, "Would have saved", "Completed runs cut short"],
         rows,
-        f"Each cap is {HEADROOM:.0%} above the agent's 95th-percentile completed run, and needs "
-        f"{LEAST_COMPLETED_RUNS} completed runs of known cost. The savings assume a hard cap.",
+        f"Each cap is {HEADROOM:.0%} above the agent's 95th-percentile completed run, rounded up, "
+        f"and needs {LEAST_COMPLETED_RUNS} completed runs of known cost. "
+        "The savings assume a hard cap.",
     )
 
 
-def _causes(summary: Summary) -> Section:
+def _causes(summary: Summary, measured: set[str]) -> Section:
     every = summary.causes()
     agents = every[:_MOST_GROUPS]
     money = Money.of_report(summary)
-    any_misses = any(each.cache_misses for each in every)
     kinds = [kind for kind in KINDS if any(each.by_token_kind.get(kind) for each in agents)]
-    columns = ["Agent"]
-    if any_misses:
-        columns += ["Cache misses", "Lost to misses"]
+    columns = ["Agent", "Cache misses", "Lost to misses"]
     columns += [KINDS[kind].capitalize() for kind in kinds]
     rows = []
     if any(kind != "unknown" for kind in kinds):
         for each in agents:
-            row = [each.agent]
-            if any_misses:
-                row.append(f"{each.cache_misses:,}" if each.cache_misses else NOTHING)
-                row.append(money.part(each.cache_miss_usd))
+            misses = f"{each.cache_misses:,}" if each.agent in measured else "not measured"
+            row = [each.agent, misses, money.part(each.cache_miss_usd)]
             row += [money.part(each.by_token_kind.get(kind, 0)) for kind in kinds]
             rows.append(row)
     note = _more(len(every) - len(agents), "json and csv")
@@ -235,7 +271,8 @@ def resumed_jobs(summary: Summary) -> Section:
 
 
 def _attention(summary: Summary) -> Section:
-    runs = [run.summary for run in summary.runs(URGENT_FIRST, _MOST_CONCERNS, attention=True)]
+    flagged = summary.needing_attention()
+    runs = list(islice(flagged, _MOST_CONCERNS))
     money = Money.of_report(summary)
     return Section(
         "Needs attention",
@@ -245,11 +282,11 @@ def _attention(summary: Summary) -> Section:
                 run.run_id,
                 run.agent,
                 money(run.spend_usd, run.cost_source),
-                "; ".join(concerns(run).values()),
+                "; ".join(summary.concerns(run).values()),
             ]
             for run in runs
         ],
-        _more(summary.needing_attention - len(runs), "html, json and csv"),
+        _more(sum(1 for _ in flagged), "html, json and csv"),
     )
 
 

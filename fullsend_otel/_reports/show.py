@@ -10,8 +10,8 @@ from fullsend_otel._core.text import dollars, printable, spend_of_cap
 from fullsend_otel._reports import words
 from fullsend_otel._reports.explanation import Explanation, Step, steps_of
 from fullsend_otel._reports.loading import LoadedRun, last_of_job, trace_of
-from fullsend_otel._reports.summary import Total
-from fullsend_otel._stores.run_record import RunRecord, concerns
+from fullsend_otel._reports.summary import Total, open_concerns
+from fullsend_otel._stores.run_record import RunRecord
 
 
 def render(run: LoadedRun) -> str:
@@ -63,8 +63,8 @@ def _facts(run: RunRecord, last: RunRecord, why: Explanation) -> dict[str, str |
         "By kind": ", ".join(f"{money(usd)} {kind}" for usd, kind in kinds),
         "Not shown": why.gaps(),
         "Resumes": run.resumes,
-        "Job": f"{words.job_spend(last)} in all, up to {last.run_id}" if last.resumes else "",
-        "Attention": "; ".join(concerns(run).values()),
+        "Job": words.job(last) if last.resumes else "",
+        "Attention": "; ".join(open_concerns(run, is_resumed=last is not run).values()),
         "Next": run.next_step if last is run else "",
         "Trace": run.trace_id,
     }

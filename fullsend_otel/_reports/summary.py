@@ -1,15 +1,12 @@
-"""Adds runs up in SQL, and suggests a cap for each agent."""
+"""Adds runs up in SQL, follows resumed jobs, and looks at the latest weeks."""
 
 from __future__ import annotations
 
-import math
 import os
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime
-from decimal import ROUND_CEILING, Context
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -18,9 +15,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fullsend_otel._breakdown import TOKEN_KINDS
+from fullsend_otel._core.forecast import forecast
 from fullsend_otel._core.usage import CostSource
 from fullsend_otel._reports.explanation import with_the_rest
-from fullsend_otel._stores.run_record import RUNNING, SKIPPED, RunRecord, timestamp
+from fullsend_otel._stores.run_record import RUNNING, RunRecord, concerns, timestamp
 
 # --------------------------------------------------------------------------------------------------
 # Adds runs up, in SQL that both SQLite and PostgreSQL take.
@@ -35,12 +33,18 @@ _COLUMNS = {
     "model": "m.model",
     "provider": "m.provider",
     "work-item": "CASE r.work_item_id WHEN 'unknown' THEN '' ELSE r.work_item_id END",
-    "day": "substr(r.started_at, 1, 10)",
-    "month": "substr(r.started_at, 1, 7)",
     "outcome": "r.outcome",
 }
-GROUPINGS = tuple(_COLUMNS)
-PERIODS = ("day", "month")
+# How each kind of period is named, from one of its days. The names sort in order of time.
+PERIODS: dict[str, Callable[[date], str]] = {
+    "day": date.isoformat,
+    "week": lambda day: "{:04}-W{:02}".format(*day.isocalendar()),
+    "month": lambda day: day.isoformat()[:7],
+}
+GROUPINGS = (*_COLUMNS, *PERIODS)
+_WEEK = timedelta(weeks=1)
+# What still needs attention in a run that another has gone on from.
+_LASTING_CONCERNS = ("unknown_cost", "cost_mismatch")
 _SUMMED = (
     *("reported_usd", "estimated_usd", "unconfirmed_usd", "plan_usd"),
     *("unknown_cost", "input_tokens", "cache_read_tokens", "output_tokens", "cache_write_tokens"),
@@ -65,6 +69,27 @@ class _ResumeLink(msgspec.Struct, gc=False):
     resumes: str = ""
 
 
+class Brief(msgspec.Struct, gc=False):
+    """The fields of `RunRecord` that advice needs, which are quick to decode."""
+
+    run_id: str
+    started_at: str
+    outcome: str
+    spend_usd: float
+    agent: str = ""
+    iterations: int = 0
+    verified: bool = False
+    max_cost_usd: float = 0.0
+    resumes: str = ""
+    job_spend_usd: float = 0.0
+    job_spend_is_floor: bool = False
+    retry_usd: float = 0.0
+    cache_miss_usd: float = 0.0
+    tool_result_usd: float = 0.0
+    followed_usd: float = 0.0
+
+
+_decode_brief = msgspec.json.Decoder(Brief).decode
 _decode = msgspec.json.Decoder(RunRecord).decode
 _decode_link = msgspec.json.Decoder(_ResumeLink).decode
 
@@ -137,6 +162,28 @@ class Selection(NamedTuple):
     until: datetime | None = None
     stopped_by_budget: bool = False
 
+    def has(self, run: RunRecord) -> bool:
+        """Return whether the filters choose `run`."""
+        if self.since and run.started_at < self.since:
+            return False
+        if self.until and run.started_at >= self.until:
+            return False
+        return run.stopped_by_budget or not self.stopped_by_budget
+
+
+class Outlook(NamedTuple):
+    """The last seven days beside the seven before, and the month with its forecast."""
+
+    week: Total
+    week_before: Total
+    # Its name, such as 2026-03.
+    month: str
+    month_so_far: Total
+    month_is_over: bool
+    forecast_usd: float | None
+    # Some run that the forecast comes from has an unknown cost.
+    forecast_is_floor: bool
+
 
 class AgentCauses(NamedTuple):
     """One agent's cache misses, and its spend by kind of token."""
@@ -157,26 +204,76 @@ class Summary:
     by: Sequence[tuple[str, ...]]
     has_directories: bool = True
     unreadable_folders: int = 0
+    zone: tzinfo = UTC
+    now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     def __post_init__(self) -> None:
         self.outcomes: dict[str, Total] = {}
-        self.needing_attention = 0
         self.costliest_run_usd = 0.0
         self.stopped_by_budget_usd = 0.0
         days: list[str] = []
-        columns = "r.outcome, min(r.started_at), max(r.started_at), sum(r.needs_attention), "
+        columns = "r.outcome, min(r.started_at), max(r.started_at), "
         columns += f"max({_SPEND}), "
         columns += f"sum(CASE WHEN r.stopped_by_budget = 1 THEN {_SPEND} ELSE 0 END), {_sums('r')}"
         rows = self._select(columns, f"GROUP BY 1 ORDER BY sum({_SPEND}) DESC, 1")
-        for outcome, first, last, attention, most_usd, stopped_usd, *sums in rows:
+        for outcome, first, last, most_usd, stopped_usd, *sums in rows:
             self.outcomes[outcome] = _total(*sums)
-            self.needing_attention += int(attention)
             self.costliest_run_usd = max(self.costliest_run_usd, most_usd)
             self.stopped_by_budget_usd += stopped_usd
-            days += first[:10], last[:10]
+            days += (
+                self.local(datetime.fromisoformat(at)).date().isoformat() for at in (first, last)
+            )
         self.total = sum(self.outcomes.values(), Total())
         # The first and the last, or only one if they are the same.
         self.days = sorted({min(days), max(days)}) if days else []
+
+    def local(self, moment: datetime) -> datetime:
+        """Return a time in the report's zone, or as it is if that is beyond the calendar."""
+        with suppress(OverflowError):
+            return moment.astimezone(self.zone)
+        return moment
+
+    @property
+    def as_of(self) -> datetime:
+        """The time from which the outlook looks back and ahead: now, or the report's end."""
+        return self.local(min(self.now, self.selection.until or self.now))
+
+    @cached_property
+    def outlook(self) -> Outlook | None:
+        """The outlook, if there are runs. It reads those before `since` too, so as to be whole."""
+        now, until = self.as_of, self.selection.until
+        if not self.total.runs or now.year == date.min.year:
+            return None
+        month = (now - timedelta(microseconds=1)).date().replace(day=1)
+        next_month = self._midnight((month + 5 * _WEEK).replace(day=1))
+        recent = self.selection._replace(since=self._midnight(now.date() - 5 * _WEEK))
+        by_day = {
+            date.fromisoformat(day): total for (day,), total in self._groups(("day",), recent)
+        }
+        so_far = sum((total for day, total in by_day.items() if day >= month), Total())
+        spend_by_day = {day: total.spend_usd for day, total in by_day.items()}
+        is_over = now >= next_month
+        ahead = None if is_over else forecast(spend_by_day, now, next_month, so_far.spend_usd)
+        counted_from = min(month, now.date() - 4 * _WEEK)
+        return Outlook(
+            week=self._between(now - _WEEK, until),
+            week_before=self._between(now - 2 * _WEEK, now - _WEEK),
+            month=PERIODS["month"](month),
+            month_so_far=so_far,
+            month_is_over=is_over,
+            forecast_usd=ahead.usd if ahead else None,
+            forecast_is_floor=any(
+                total.unknown_cost_runs for day, total in by_day.items() if day >= counted_from
+            ),
+        )
+
+    def _between(self, since: datetime, until: datetime | None) -> Total:
+        selection = self.selection._replace(since=since, until=until)
+        (sums,) = self._select(_sums("r"), selection=selection)
+        return _total(*sums) if sums[0] else Total()
+
+    def _midnight(self, day: date) -> datetime:
+        return datetime.combine(day, time(), self.zone)
 
     @cached_property
     def inner_runs(self) -> int:
@@ -196,7 +293,7 @@ class Summary:
         They come in order of time, if that is a key, and then costliest first. If there are more
         than `most`, the last one stands for all the rest.
         """
-        groups = self._groups(keys)
+        groups = self._groups(keys, self.selection)
         yield from islice(groups, most - 1 if most else None)
         if last := next(groups, None):
             names, total = last
@@ -221,58 +318,79 @@ class Summary:
     @cached_property
     def resumed_jobs(self) -> list[RunRecord]:
         """The last run of each job that took several, costliest first."""
-        superseded = {run.resumes for run in self._resuming}
-        last = (run for run in self._resuming if run.run_id not in superseded)
+        resuming = filter(self.selection.has, self.resumed_by.values())
+        last = (run for run in resuming if run.run_id not in self.resumed_by)
         return sorted(last, key=lambda run: -run.job_spend_usd)
 
-    def spends(self) -> Iterator[Sequence[Any]]:
-        """Yield a row for each job that did some work and has ended.
-
-        A row is its agent, outcome, verified flag, spend and unknown-cost flag. A run and those
-        that resume it are one job.
-        """
-        ended = f"AND r.iterations > 0 AND r.outcome NOT IN ('{RUNNING}', '{SKIPPED}')"
-        parts = {run_id for run in self._resuming for run_id in (run.run_id, run.resumes)}
-        for run in self.resumed_jobs:
-            if run.outcome != RUNNING:
-                yield (
-                    run.agent,
-                    run.outcome,
-                    run.verified,
-                    run.job_spend_usd,
-                    run.job_spend_is_floor,
-                )
-        columns = f"r.run_id, r.agent, r.outcome, r.verified, {_SPEND}, r.unknown_cost"
-        yield from (row[1:] for row in self._select(columns, ended) if row[0] not in parts)
-
     @cached_property
-    def _resuming(self) -> list[RunRecord]:
-        """The runs that resume another. No column tells, so that field of each summary is read."""
-        rows = self._select("r.summary")
-        return [_decode(summary) for (summary,) in rows if _decode_link(summary).resumes]
+    def resumed_by(self) -> dict[str, RunRecord]:
+        """The run that went on from each resumed run, even if the filters leave it out.
 
-    def runs(self, order: str, most: int = 0, attention: bool = False) -> Iterator[ListedRun]:
+        No column tells, so that field of each summary is read.
+        """
+        columns = "r.outcome, r.stop_reason, r.summary"
+        rows = self._select(columns, selection=Selection(self.selection.since))
+        resuming = (_record(*row)[0] for row in rows if _decode_link(row[-1]).resumes)
+        # A run can be resumed again after a try that was refused. The latest counts.
+        return {run.resumes: run for run in sorted(resuming, key=lambda run: run.started_at)}
+
+    def last_of_job(self, run_id: str) -> RunRecord | None:
+        """Return the last run in the chain that resumed a run, or None if none did."""
+        last, seen = None, set()
+        while run_id in self.resumed_by and run_id not in seen:
+            seen.add(run_id)
+            last = self.resumed_by[run_id]
+            run_id = last.run_id
+        return last
+
+    def concerns(self, run: RunRecord) -> dict[str, str]:
+        """Return what needs attention in a run, given what became of its job."""
+        return open_concerns(run, is_resumed=run.run_id in self.resumed_by)
+
+    def briefs(self) -> Iterator[Brief]:
+        """Yield the figures of each run, in no order."""
+        for outcome, verified, unknown_cost, summary in self._select(
+            "r.outcome, r.verified, r.unknown_cost, r.summary"
+        ):
+            run = _decode_brief(summary)
+            run.outcome, run.verified = outcome, bool(verified)
+            if not run.resumes:
+                run.job_spend_usd, run.job_spend_is_floor = run.spend_usd, bool(unknown_cost)
+            yield run
+
+    def needing_attention(self) -> Iterator[RunRecord]:
+        """Yield the runs that need attention, the most urgent first."""
+        flagged = self._listed(f"AND r.needs_attention = 1 ORDER BY {URGENT_FIRST}")
+        return (run.summary for run in flagged if self.concerns(run.summary))
+
+    def runs(self, order: str, most: int = 0) -> Iterator[ListedRun]:
         """Yield the runs in `order`, which is SQL such as `OLDEST_FIRST`.
 
-        `most` limits their number, unless it is 0. `attention` picks only those that need it.
+        `most` limits their number, unless it is 0.
         """
-        path = "r.path" if self.has_directories else "NULL"
-        rest = f"ORDER BY {order}"
-        if attention:
-            rest = f"AND r.needs_attention = 1 {rest}"
-        if most:
-            rest += f" LIMIT {most}"
-        rows = self._select(f"r.outcome, r.stop_reason, r.summary, {path}", rest)
-        for outcome, stop_reason, metrics, directory in rows:
-            run = _decode(metrics)
-            if run.outcome == RUNNING and outcome != RUNNING:
-                # Only the store's view knows that it has died.
-                run.outcome, run.stop_reason = outcome, stop_reason
-                metrics = msgspec.json.encode(run).decode()
-            run.outcome = outcome
-            yield ListedRun(run, metrics, Path(os.fsdecode(directory)) if directory else None)
+        return self._listed(f"ORDER BY {order} LIMIT {most}" if most else f"ORDER BY {order}")
 
-    def _groups(self, keys: Sequence[str]) -> Iterator[tuple[Sequence[str], Total]]:
+    def _listed(self, rest: str) -> Iterator[ListedRun]:
+        path = "r.path" if self.has_directories else "NULL"
+        for *row, directory in self._select(f"r.outcome, r.stop_reason, r.summary, {path}", rest):
+            yield ListedRun(*_record(*row), Path(os.fsdecode(directory)) if directory else None)
+
+    def _period_column(self, key: str, selection: Selection) -> str:
+        """Return SQL that names a run's period by comparing times, as SQLite knows no zones."""
+        rows = self._select("DISTINCT substr(r.started_at, 1, 10)", selection=selection)
+        utc_days = [date.fromisoformat(day).toordinal() for (day,) in rows]
+        # No zone is a whole day from UTC.
+        near = {day + shift for day in utc_days for shift in (-1, 0, 1)}
+        starts: dict[str, str] = {}
+        for ordinal in sorted(near):
+            with suppress(OverflowError, ValueError):  # The calendar ends there.
+                day = date.fromordinal(ordinal)
+                starts.setdefault(PERIODS[key](day), timestamp(self._midnight(day)))
+        return _choice(list(starts.items())) if starts else "r.started_at"
+
+    def _groups(
+        self, keys: Sequence[str], selection: Selection
+    ) -> Iterator[tuple[Sequence[str], Total]]:
         # A run that used several models is in the group of each, with that model's share.
         summed = "m" if {"model", "provider"} & set(keys) else "r"
         shares = "fullsend_run_models" if "model" in keys else _BY_PROVIDER
@@ -284,13 +402,15 @@ class Summary:
                 labels[alias] = key.removeprefix(LABEL)
                 joins += f" LEFT JOIN fullsend_run_labels {alias}"
                 joins += f" ON {alias}.run_id = r.run_id AND {alias}.label = :{alias}"
-            names.append(_COLUMNS.get(key) or f"coalesce(l{place}.value, '')")
+                names.append(f"coalesce({alias}.value, '')")
+            else:
+                names.append(_COLUMNS.get(key) or self._period_column(key, selection))
         places = [str(place + 1) for place in range(len(keys))]
         order = [place for place, key in zip(places, keys, strict=True) if key in PERIODS]
         order += [f"sum({summed}.reported_usd + {summed}.estimated_usd) DESC", *places]
         columns = ", ".join([*names, _sums(summed)])
         rest = f"GROUP BY {', '.join(places)} ORDER BY {', '.join(order)}"
-        for row in self._select(columns, rest, joins, labels):
+        for row in self._select(columns, rest, joins, labels, selection=selection):
             yield [name or NONE for name in row[: len(keys)]], _total(*row[len(keys) :])
 
     def _select(
@@ -300,6 +420,7 @@ class Summary:
         joins: str = "",
         values: dict[str, str] | None = None,
         inner: bool = False,
+        selection: Selection | None = None,
     ) -> Iterable[Sequence[Any]]:
         """Query the selected runs, as `r`. `rest` is the SQL that follows the conditions.
 
@@ -307,7 +428,7 @@ class Summary:
         """
         values = dict(values or {})
         conditions = [_OUTER_RUN_IS_HERE if inner else f"NOT {_OUTER_RUN_IS_HERE}"]
-        since, until, stopped_by_budget = self.selection
+        since, until, stopped_by_budget = selection or self.selection
         if stopped_by_budget:
             conditions.append("r.stopped_by_budget = 1")
         for name, sign, moment in (("since", ">=", since), ("until", "<", until)):
@@ -317,6 +438,34 @@ class Summary:
         where = " AND ".join(conditions)
         sql = f"SELECT {columns} FROM fullsend_runs r{joins} WHERE {where} {rest}"
         return self.query(sql, values)
+
+
+def open_concerns(run: RunRecord, is_resumed: bool) -> dict[str, str]:
+    """Return what needs attention in a run. Once it is resumed, its stop has been seen to."""
+    found = concerns(run)
+    if is_resumed:
+        return {kind: found[kind] for kind in _LASTING_CONCERNS if kind in found}
+    return found
+
+
+def _record(outcome: str, stop_reason: str, metrics: str) -> tuple[RunRecord, str]:
+    """Return a run's record and its JSON, from those three columns."""
+    run = _decode(metrics)
+    if run.outcome == RUNNING and outcome != RUNNING:
+        # Only the store's view knows that it has died.
+        run.outcome, run.stop_reason = outcome, stop_reason
+        metrics = msgspec.json.encode(run).decode()
+    run.outcome = outcome
+    return run, metrics
+
+
+def _choice(periods: list[tuple[str, str]]) -> str:
+    """Return SQL that finds a run's period by halves, from each one's name and start in order."""
+    if len(periods) == 1:
+        return f"'{periods[0][0]}'"
+    middle = len(periods) // 2
+    earlier, later = _choice(periods[:middle]), _choice(periods[middle:])
+    return f"CASE WHEN r.started_at < '{periods[middle][1]}' THEN {earlier} ELSE {later} END"
 
 
 def _sums(table: str) -> str:
@@ -330,125 +479,3 @@ def _total(
 ) -> Total:
     """Return a total from the columns of `_sums`."""
     return Total(runs, reported, estimated, unconfirmed, plan, *map(int, counts))
-
-
-# --------------------------------------------------------------------------------------------------
-# What a run of each agent usually costs, and the cap that follows from it.
-
-LEAST_COMPLETED_RUNS = 10
-HEADROOM = 0.2
-
-
-@dataclass
-class AgentCosts:
-    """What one agent's runs cost, and the cap that is suggested for it.
-
-    Its fields are keys of the JSON report. An amount that cannot be told is None.
-    """
-
-    agent: str
-    ended_runs: int
-    verified_runs: int
-    # They are complete, but nothing checked their work.
-    unchecked_runs: int
-    # Each of these two amounts is a lower bound if the count before it is not 0.
-    unknown_cost_runs: int
-    usd_per_verified_run: float | None
-    incomplete_unknown_cost_runs: int
-    incomplete_usd: float | None
-    # The rest comes from the runs whose cost is known.
-    median_usd: float | None = None
-    p95_usd: float | None = None
-    suggested_max_cost_usd: float | None = None
-    would_save_usd: float | None = None
-    would_cut_verified_runs: int | None = None
-    would_cut_unchecked_runs: int | None = None
-    no_suggestion_because: str | None = None
-
-
-@dataclass
-class _Spends:
-    """The spend of each of some runs, with exact amounts apart from lower bounds."""
-
-    known: list[float] = field(default_factory=list)
-    lower_bounds: list[float] = field(default_factory=list)
-
-    @property
-    def amounts(self) -> list[float]:
-        """The spend of every run, exact or not."""
-        return self.known + self.lower_bounds
-
-    def __add__(self, other: _Spends) -> _Spends:
-        return _Spends(self.known + other.known, self.lower_bounds + other.lower_bounds)
-
-
-def agent_costs(summary: Summary) -> list[AgentCosts]:
-    """Return each agent's costs and suggested cap, with the costliest agent first."""
-    verified: dict[str, _Spends] = defaultdict(_Spends)
-    unchecked: dict[str, _Spends] = defaultdict(_Spends)
-    incomplete: dict[str, _Spends] = defaultdict(_Spends)
-    for agent, outcome, is_verified, usd, unknown_cost in summary.spends():
-        if is_verified:
-            spends = verified[agent]
-        elif outcome == "complete":
-            spends = unchecked[agent]
-        else:
-            spends = incomplete[agent]
-        if unknown_cost:
-            spends.lower_bounds.append(usd)
-        else:
-            spends.known.append(usd)
-    spend = {
-        agent: math.fsum((verified[agent] + unchecked[agent] + incomplete[agent]).amounts)
-        for agent in {*verified, *unchecked, *incomplete}
-    }
-    return [
-        _costs(agent or NONE, verified[agent], unchecked[agent], incomplete[agent])
-        for agent in sorted(spend, key=lambda agent: (-spend[agent], agent))
-    ]
-
-
-def _costs(agent: str, verified: _Spends, unchecked: _Spends, incomplete: _Spends) -> AgentCosts:
-    completed = verified + unchecked
-    every = completed + incomplete
-    tries = verified + incomplete
-    tries_usd = math.fsum(tries.amounts)
-    incomplete_usd = math.fsum(incomplete.amounts)
-    # A lower bound of $0 tells nothing, so such an amount is None.
-    usd_per_verified_run = None
-    if verified.amounts and (tries_usd or not tries.lower_bounds):
-        usd_per_verified_run = tries_usd / len(verified.amounts)
-    costs = AgentCosts(
-        agent=agent,
-        ended_runs=len(every.amounts),
-        verified_runs=len(verified.amounts),
-        unchecked_runs=len(unchecked.amounts),
-        unknown_cost_runs=len(every.lower_bounds),
-        usd_per_verified_run=usd_per_verified_run,
-        incomplete_unknown_cost_runs=len(incomplete.lower_bounds),
-        incomplete_usd=incomplete_usd if incomplete_usd or not incomplete.lower_bounds else None,
-    )
-    if every.known:
-        costs.median_usd = statistics.median(every.known)
-        costs.p95_usd = _p95(every.known)
-    if len(completed.known) < LEAST_COMPLETED_RUNS:
-        costs.no_suggestion_because = "too few runs"
-    elif not (usual := _p95(completed.known)):
-        costs.no_suggestion_because = "no spend"  # and a cap of 0 would mean no cap
-    else:
-        cap = costs.suggested_max_cost_usd = _round_up(usual * (1 + HEADROOM))
-        costs.would_save_usd = math.fsum(each - cap for each in every.amounts if each > cap)
-        costs.would_cut_verified_runs = sum(each > cap for each in verified.amounts)
-        costs.would_cut_unchecked_runs = sum(each > cap for each in unchecked.amounts)
-    return costs
-
-
-def _p95(amounts: list[float]) -> float:
-    """Return the 95th percentile by nearest rank, so that it is what a real run cost."""
-    return sorted(amounts)[math.ceil(len(amounts) * 95 / 100) - 1]
-
-
-def _round_up(usd: float) -> float:
-    """Round up to two digits and to whole cents, as a person would write a cap."""
-    cents = max(1, math.ceil(round(usd * 100, 6)))
-    return float(Context(2, ROUND_CEILING).create_decimal(cents)) / 100

@@ -47,7 +47,7 @@ def _table(section: Section) -> Table:
             Text(printable(name)),
             justify="right" if name in FIGURES else "left",
             overflow="fold",
-            no_wrap=name == "Run",  # so that it can be copied for `show`
+            no_wrap=name in ("Run", "Largest in"),  # so that it can be copied for `show`
         )
         for name in section.columns
     ]

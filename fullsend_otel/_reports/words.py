@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import datetime
 
 from fullsend_otel._core.text import has_part_of_a_cent, plural, printable, rounded, spend_text
 from fullsend_otel._reports.summary import LABEL, NONE, Summary, Total
@@ -30,6 +31,12 @@ def spend(spend_usd: float, cost_source: str, unconfirmed_usd: float) -> str:
 def job_spend(run: RunRecord) -> str:
     """Return in words the spend of `run` together with the runs that it resumes."""
     return spend(run.job_spend_usd, lower_bound_if(run.job_spend_is_floor), 0)
+
+
+def job(last: RunRecord) -> str:
+    """Return in words the spend and the outcome of the job whose last run is `last`."""
+    outcome = "verified" if last.verified else ending(last)
+    return f"{job_spend(last)} in all, up to {last.run_id}: {outcome}"
 
 
 class Money:
@@ -117,15 +124,55 @@ def grouping(key: str) -> str:
     return f"label {key.removeprefix(LABEL)}" if key.startswith(LABEL) else key.replace("-", " ")
 
 
+def moment(summary: Summary, at: datetime) -> str:
+    """Return a time to the minute, in the report's zone."""
+    return f"{summary.local(at):%Y-%m-%d %H:%M} {summary.zone}"
+
+
 def period(summary: Summary) -> str:
     """Return the report's first line: how many runs it covers, and which days."""
     only = " stopped by a budget" if summary.selection.stopped_by_budget else ""
     if summary.total.runs:
-        return f"{plural(summary.total.runs, 'run')}{only}, {' to '.join(summary.days)} (UTC)"
+        days = " to ".join(summary.days)
+        return f"{plural(summary.total.runs, 'run')}{only}, {days} ({summary.zone})"
     ends = {"since": summary.selection.since, "before": summary.selection.until}
     return f"No runs{only}" + "".join(
-        f" {word} {at:%Y-%m-%d %H:%M} UTC" for word, at in ends.items() if at
+        f" {word} {moment(summary, at)}" for word, at in ends.items() if at
     )
+
+
+def change(now: Total, before: Total) -> str:
+    """Return how spend has moved, such as `up 12%`, or nothing if that cannot be told."""
+    if not before.spend_usd or now.unknown_cost_runs or before.unknown_cost_runs:
+        return ""
+    percent = int(abs(now.spend_usd / before.spend_usd - 1) * 100 + 0.5)
+    if not percent:
+        return "no change"
+    return f"{'up' if now.spend_usd > before.spend_usd else 'down'} {percent:,}%"
+
+
+def outlook(summary: Summary) -> list[str]:
+    """Return a line on the last seven days, and one on the month."""
+    if not (ahead := summary.outlook):
+        return []
+    money = Money.of_report(summary)
+    week, before, month = (
+        money(total.spend_usd, lower_bound_if(total.unknown_cost_runs))
+        for total in (ahead.week, ahead.week_before, ahead.month_so_far)
+    )
+    title = "Last 7 days"
+    if summary.as_of < summary.now:
+        title = f"7 days before {summary.as_of:%Y-%m-%d %H:%M}".removesuffix(" 00:00")
+    weeks = f"{title}: {week}, against {before} in the 7 before"
+    if moved := change(ahead.week, ahead.week_before):
+        weeks += f" ({moved})"
+    if ahead.month_is_over:
+        return [weeks, f"Month {ahead.month}: {month}"]
+    to_come = "too little data for a forecast"
+    if ahead.forecast_usd is not None:
+        usd = money(ahead.forecast_usd, lower_bound_if(ahead.forecast_is_floor))
+        to_come = f"forecast {usd} by its end"
+    return [weeks, f"Month so far ({ahead.month}): {month}; {to_come}"]
 
 
 def left_out(summary: Summary) -> list[str]:

@@ -12,9 +12,10 @@ from fullsend_otel import Run
 from support import cli, wait_for
 from support.budgets import define, has, running, spend
 
-GROUPINGS = ("agent", "model", "provider", "work-item", "day", "month", "outcome")
+GROUPINGS = ("agent", "model", "provider", "work-item", "day", "week", "month", "outcome")
 GROUPINGS += ("label:team,label:o'repo%",)
 BY = [word for grouping in GROUPINGS for word in ("--by", grouping)]
+BY += ["--timezone", "Asia/Kolkata"]
 STORE = ("--budgets", "budgets.yaml")
 
 

@@ -165,35 +165,36 @@ def test_groups_that_do_not_fit_are_added_up():
 def test_what_a_run_costs_and_the_cap_that_follows():
     original = make("code", [30]).run_dir
     verified = {"outcome": "complete", "stop_reason": "verified", "verified": True}
-    for usd in (*range(1, 20), 40):
+    for usd in (*range(1, 20), 40) * 2:
         copy_run(original, total_cost_usd=usd, spend_usd=usd, **verified)
     copy_run(original, total_cost_usd=0, spend_usd=0, iterations=0)  # refused, so no measure
-    for _ in range(9):
+    for _ in range(29):
         copy_run(original, agent="rare", total_cost_usd=2, spend_usd=2, **verified)
 
     code, rare = as_json()["agents"]
     assert code == {
         "agent": "code",
-        "ended_runs": 21,
-        "verified_runs": 20,
+        "ended_runs": 41,
+        "verified_runs": 40,
         "unchecked_runs": 0,
         "unknown_cost_runs": 0,
-        "usd_per_verified_run": (190 + 40 + 30) / 20,
+        "usd_per_verified_run": (380 + 80 + 30) / 40,
         "incomplete_unknown_cost_runs": 0,
         "incomplete_usd": 30,
         "median_usd": 11,
         "p95_usd": 30,
         "suggested_max_cost_usd": 23,  # 19 and a fifth, rounded up
-        "would_save_usd": (40 - 23) + (30 - 23),
-        "would_cut_verified_runs": 1,
+        "would_save_usd": 2 * (40 - 23) + (30 - 23),
+        "would_cut_verified_runs": 2,
         "would_cut_unchecked_runs": 0,
         "no_suggestion_because": None,
+        "completed_p95_usd": 19,
+        "current_max_cost_usd": None,
     }
     assert rare["suggested_max_cost_usd"] is None
     assert {
-        "code 20 of 21 $11.00 $30.00 $13.00 $30.00",
-        "code $23.00 $24.00 1 of 20",
-        "rare too few runs - -",
+        "code 40 of 41 $11.00 $30.00 $12.25 $30.00",
+        "code none $23.00 $19.00 $41.00 2 of 40",
     } <= set(as_lines())
     rows = as_rows("--by", "agent")
     assert [row["suggested_max_cost_usd"] for row in rows] == ["23.0", ""]
@@ -398,6 +399,9 @@ def test_no_runs_is_an_empty_report(form):
         ("--by", "agent,colour"),
         ("--since", "soon"),
         ("--until", "soon"),
+        ("--timezone", "Mars/Olympus"),
+        ("--timezone", "Europe"),
+        ("--timezone", "../zone"),
         ("--since", "9" * 20 + "d"),
         ("nowhere",),
         ("-o", "nowhere/spend.html"),

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from fullsend_otel import Run
 
 from support import cli, metrics
 from support.conversation import Conversation
+from support.fleet import Fleet, resumed_job
 from support.gate import Host, ask
 from support.plans import claude_headers
 
@@ -149,11 +151,12 @@ def test_long_lists_are_cut_and_say_so(open_report):
     expect(page.locator(".run")).to_have_count(51)
 
 
-def test_totals_and_suggested_caps_need_no_script(capped, open_report):
+def test_totals_and_savings_need_no_script(capped, open_report):
     page = open_report(java_script_enabled=False)
     assert page.inner_text("#spend") == "at least $21.00"
     expect(page.get_by_role("row", name="review 1 $9.00")).to_be_visible()
-    expect(page.locator("#advice")).to_contain_text("too few runs")
+    expect(page.get_by_text("Last 7 days: at least $21.00")).to_be_visible()
+    expect(page.get_by_role("row", name="code retries $8.00")).to_be_visible()
 
 
 def test_a_link_a_reload_and_back_all_show_the_same(capped, open_report):
@@ -189,7 +192,7 @@ def test_the_address_names_the_open_run_and_can_be_changed(capped, open_report):
     change_address(page, f"agent=review&run={capped.run_id}")
     expect(page.get_by_role("alert")).to_contain_text("does not match the filters")
     change_address(page, "run=fs-non-000&sort=constructor&rows=x&toString=%")
-    expect(page.get_by_role("alert")).to_have_text("This report has no run with the id fs-non-000.")
+    expect(page.get_by_role("alert")).to_contain_text("no run with the id fs-non-000.")
     expect(page.locator(".run")).to_have_count(3)
 
 
@@ -414,3 +417,160 @@ def test_what_a_subscription_pays_for_is_given_apart(open_report):
     expect(page.locator(".card", has=page.locator("#spend"))).to_contain_text(
         "$0.15 is paid by a subscription"
     )
+
+
+def outlook(page):
+    return page.locator("#outlook b").all_inner_texts()
+
+
+@pytest.mark.parametrize("until", [[], ["--until=3d"]])
+def test_the_outlook_follows_the_filters_and_agrees_with_the_report(open_report, until):
+    fleet, now = Fleet(), datetime.now(UTC)
+    for step in range(100):
+        started = now - timedelta(hours=1 + 11 * step)
+        fleet.add(started, 1 + step % 9, labels={"team": "web"})
+    flags = "--timezone=Pacific/Auckland", *until
+    web = json.loads(cli("report", "--format=json", *flags).stdout)["outlook"]
+    for step in range(40):
+        fleet.add(now - timedelta(step), 100, labels={"team": "core"})
+    page = open_report(*flags)
+    whole = outlook(page)
+    change_address(page, "team=web")
+    expect(page.get_by_role("link", name="label team: web")).to_be_visible()
+    amounts = [float(text.lstrip("$")) for text in outlook(page)]
+    expected = web["last_7_days"]["spend_usd"], web["month"]["spend_usd"], web["forecast_usd"]
+    assert amounts == pytest.approx(expected, abs=0.05)
+    assert f"against ${web['previous_7_days']['spend_usd']:.2f}" in page.inner_text("#outlook")
+    assert whole != outlook(page)
+    change_address(page, "agent=code")
+    assert outlook(page) == whole
+
+
+def test_a_range_of_dates_and_weeks_are_in_the_zone(open_report):
+    fleet = Fleet()
+    for day in range(1, 21):
+        fleet.add(f"2026-03-{day:02}T16:00:00Z", day)
+    page = open_report("--timezone=Asia/Tokyo", "--by=week")
+    expect(page.get_by_role("row", name="2026-W10 7 runs $28.00")).to_be_visible()
+    page.get_by_label("From", exact=True).fill("2026-03-14")
+    page.get_by_label("To", exact=True).fill("2026-03-15")
+    assert column(page, "started") == ["2026-03-15 01:00", "2026-03-14 01:00"]
+    assert page.inner_text("#spend") == "$27.00"
+    assert "up 175%, against $28.00" in page.inner_text("#outlook")
+    assert outlook(page)[:2] == ["$77.00", "$105.00"]
+
+
+def test_a_filtered_outlook_gives_no_figure_that_lacks_runs(open_report):
+    fleet = Fleet()
+    for days in range(20):
+        fleet.add(datetime.now(UTC) - timedelta(days, minutes=1), 1)
+    page = open_report("--since=8d")
+    assert "against $7.00" in page.inner_text("#outlook")
+    change_address(page, "agent=code")
+    assert "against" not in page.inner_text("#outlook")
+    assert outlook(page)[::2] == ["$7.00", "-"]
+
+
+def test_a_saving_leads_to_its_runs(capped, open_report):
+    page = open_report()
+    rows = page.locator("#savings tr")
+    expect(rows.first).to_contain_text("code: runs that never completed")
+    retries = rows.filter(has_text="code: retries")
+    expect(retries).to_contain_text("Overlaps runs that never completed $8.00")
+    retries.get_by_role("link", name="1 run").click()
+    assert column(page, "agent") == ["code"]
+    expect(page.locator(".run a")).to_be_focused()
+    expect(page.locator(".run")).to_be_in_viewport()
+    assert "review" not in page.inner_text("#savings")
+
+
+def test_a_resumed_job_is_listed_and_asks_for_nothing_more(open_report):
+    first, second = resumed_job()
+    make("other", 1)
+    page = open_report()
+    job = page.locator("#advice tr", has_text=second)
+    expect(job.get_by_text("$1.00")).to_be_visible()
+    expect(page.locator("#attention")).to_be_hidden()
+    change_address(page, f"agent=fix&run={first}")
+    expect(job).to_be_visible()
+    expect(page.get_by_role("link", name="Not completed - in 0 runs")).to_be_visible()
+    detail = page.locator(".detail")
+    expect(detail).to_contain_text(f"$1.00 in all, up to {second}: verified")
+    assert "Attention" not in detail.inner_text() and "Next" not in detail.inner_text()
+    detail.get_by_role("link", name=second).click()
+    assert page.url.endswith(f"run={second}")
+    change_address(page, "agent=other")
+    expect(page.get_by_text("Resumed jobs")).to_be_hidden()
+
+
+def test_a_models_part_of_a_listed_run_is_given_with_the_whole(open_report):
+    with Run("code", max_cost_usd=1.5) as run, run.iteration() as iteration:
+        iteration.record(cost_usd=0.04, model="small", input_tokens=10)
+        iteration.record(cost_usd=1.67, model="big", input_tokens=10)
+    page = open_report()
+    change_address(page, "model=small")
+    for card in ("#costliest", "#attention"):
+        assert page.inner_text(f"{card} .figure").split() == ["$0.04", "of", "$1.71"]
+
+
+def test_unchecked_runs_are_told_from_verified_ones(open_report):
+    fleet = Fleet()
+    fleet.add("2026-03-01T10:00:00Z", 1, verified=True)
+    fleet.add("2026-03-02T10:00:00Z", 2, verified=False)
+    page = open_report()
+    assert column(page, "outcome") == ["complete, not checked", "complete, verified"]
+    page.get_by_label("Check of the work").select_option("not checked")
+    assert column(page, "spend") == ["$2.00"]
+
+
+def test_the_context_chart_is_read_without_a_mouse(open_report):
+    with Run("code") as run, run.iteration():
+        conversation = Conversation()
+        conversation.ask(0, 20_000)
+        conversation.ask(20_000, 20_000)
+    page = open_report(has_touch=True)
+    page.locator(".run").click()
+    assert page.locator(".context span:visible").all_inner_texts() == ["20K", "40K", "1", "2"]
+    page.locator(".context .bar").last.tap()
+    expect(page.get_by_text("Request 2: 40,000 tokens, 20,000 from the cache")).to_be_visible()
+    page.keyboard.press("ArrowLeft")
+    expect(page.get_by_text("Request 1: 20,000 tokens")).to_be_visible()
+
+
+@pytest.mark.parametrize(("width", "media"), [(320, "screen"), (700, "print")])
+def test_numbers_and_ids_stay_whole_in_little_room(open_report, width, media):
+    make("dependency-upgrader", 1234, None, work_item_id="acme/shop#11")
+    page = open_report(viewport={"width": width, "height": 800})
+    page.emulate_media(media=media)
+    assert past_the_right_edge(page) == []
+    numbers = page.get_by_text("#11", exact=True)
+    assert set(numbers.evaluate_all("all => all.map(each => each.getClientRects().length)")) == {1}
+    name, amount = (page.locator(f"#costliest {each}").bounding_box() for each in ("a", ".figure"))
+    is_beside = name["x"] + name["width"] <= amount["x"]
+    assert is_beside or name["y"] + name["height"] <= amount["y"]
+
+
+def test_the_keyboard_skips_to_the_costliest_run_and_is_never_dropped(capped, open_report):
+    page = open_report(viewport={"width": 390, "height": 800})
+    for key in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#costliest a").first).to_be_focused()
+    expect(page.locator(":focus")).to_be_in_viewport()
+    change_address(page, "agent=code")
+    page.get_by_role("link", name="Clear all").press("Enter")
+    expect(page.locator("#search")).to_be_focused()
+
+
+def test_an_unknown_filter_is_pointed_out(capped, open_report):
+    page = open_report()
+    change_address(page, "squad=web&to=soon")
+    for setting in ("squad=web", "to=soon"):
+        expect(page.get_by_role("alert")).to_contain_text(f"“{setting}” is not a filter")
+
+
+def test_a_search_finds_concerns_and_providers(capped, open_report):
+    make("chat", 1, model="claude-sonnet-4-6")
+    page = open_report()
+    for words, agent in (("over budget", "code"), ("anthropic", "chat")):
+        page.fill("#search", words)
+        assert column(page, "agent") == [agent]

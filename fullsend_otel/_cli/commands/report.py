@@ -8,9 +8,11 @@ import sqlite3
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
+from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
 import click
 
@@ -24,6 +26,9 @@ from fullsend_otel._reports.scratch import Scratch
 from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Selection, Summary
 from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
+
+if TYPE_CHECKING:
+    from fullsend_otel._budgets.shared import SharedBudgets
 
 _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -53,18 +58,46 @@ def _keys(by: str) -> tuple[str, ...]:
 
 
 def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> datetime | None:
-    """Parse an age such as `7d`, or an ISO date or time. The default zone is UTC."""
+    """Parse an age such as `7d`, or an ISO date or time. One that names no zone is left without."""
     if given is None:
         return None
     try:
         if age := re.fullmatch(r"(\d+(?:\.\d+)?)([mhdw])", given):
             return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})
         moment = datetime.fromisoformat(given)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+        return moment.astimezone(UTC) if moment.tzinfo else moment
     except (ValueError, OverflowError):
         raise click.BadParameter(
             f"{given!r} is neither an age like 12h, 7d or 2w, nor a date like 2026-03-01."
         ) from None
+
+
+def _zone(ctx: click.Context, param: click.Parameter, given: str | None) -> tzinfo | None:
+    if given is None:
+        return None
+    try:
+        return UTC if given.upper() == "UTC" else ZoneInfo(given)
+    except (KeyError, ValueError, OSError):
+        raise click.BadParameter(f"{given!r} is not a time zone like Europe/Berlin.") from None
+
+
+def _zone_of_budgets(shared: SharedBudgets) -> tzinfo:
+    """Return the zone that `report --budgets` uses if `--timezone` is not given."""
+    return UTC
+
+
+def _in_zone(selection: Selection, zone: tzinfo) -> Selection:
+    """Return the selection with its times in UTC. One that names no zone is taken for `zone`'s."""
+    try:
+        since, until = (
+            moment.replace(tzinfo=moment.tzinfo or zone).astimezone(UTC) if moment else None
+            for moment in (selection.since, selection.until)
+        )
+    except OverflowError:
+        raise click.UsageError("--since or --until is beyond the calendar.") from None
+    if since and until and until <= since:
+        raise click.UsageError("--until must be later than --since.")
+    return selection._replace(since=since, until=until)
 
 
 @click.command("report")
@@ -87,10 +120,18 @@ def _moment(ctx: click.Context, param: click.Parameter, given: str | None) -> da
     "--since",
     metavar="WHEN",
     callback=_moment,
-    help="Only runs that started since an age (30m, 12h, 7d, 2w) or a date or time (UTC).",
+    help="Only runs that started since an age (30m, 12h, 7d, 2w) or a date or time.",
 )
 @click.option(
     "--until", metavar="WHEN", callback=_moment, help="Only runs that started before that time."
+)
+@click.option(
+    "--timezone",
+    "zone",
+    metavar="ZONE",
+    callback=_zone,
+    help="The zone of days, weeks, months and dates, such as Europe/Berlin.  "
+    "[default: that of --budgets, or UTC]",
 )
 @click.option("--stopped-by-budget", is_flag=True, help="Only runs that a budget stopped.")
 @click.option(
@@ -111,11 +152,12 @@ def command(
     by: list[tuple[str, ...]],
     since: datetime | None,
     until: datetime | None,
+    zone: tzinfo | None,
     stopped_by_budget: bool,
     form: str | None,
     output: Path | None,
 ) -> None:
-    """Say what runs have cost, which of them need attention, and what cap would suit each agent.
+    """Say what runs have cost, where the month is heading, and what would save the most.
 
     DIR is a run directory or a folder of them, by default the default output directory.
 
@@ -128,8 +170,6 @@ def command(
     log_to()
     if folders and budgets:
         raise click.UsageError("give either DIR or --budgets, not both.")
-    if since and until and until <= since:
-        raise click.UsageError("--until must be later than --since.")
     selection = Selection(since, until, stopped_by_budget)
     output = None if output == Path("-") else output
     form = form or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
@@ -138,9 +178,11 @@ def command(
         folders = folders or (default_output_dir(),)
         try:
             if budgets:
-                source = _from_store(budgets, selection, by)
+                source = _from_store(budgets, selection, by, zone)
             else:
-                source = _from_directories(folders, selection, by, whole_metrics=form == "json")
+                source = _from_directories(
+                    folders, selection, by, zone or UTC, whole_metrics=form == "json"
+                )
             with source as summary:
                 for label in summary.missing_labels():
                     log.warning(f"no run has the label {label}")
@@ -165,19 +207,23 @@ def _from_directories(
     folders: tuple[Path, ...],
     selection: Selection,
     by: list[tuple[str, ...]],
+    zone: tzinfo,
     whole_metrics: bool,
 ) -> Iterator[Summary]:
     """Yield a summary of the runs in `folders`, which are read into a temporary database."""
+    selection = _in_zone(selection, zone)
     scratch = Scratch(whole_metrics)
     with closing(scratch.db):
         unreadable = scratch.read(with_progress(find_runs(folders), "reading runs"))
         if any("provider" in keys for keys in by):
             scratch.name_providers()
-        yield Summary(scratch.db.execute, selection, by, unreadable_folders=unreadable)
+        yield Summary(scratch.db.execute, selection, by, unreadable_folders=unreadable, zone=zone)
 
 
 @contextmanager
-def _from_store(path: Path, selection: Selection, by: list[tuple[str, ...]]) -> Iterator[Summary]:
+def _from_store(
+    path: Path, selection: Selection, by: list[tuple[str, ...]], zone: tzinfo | None
+) -> Iterator[Summary]:
     """Yield a summary of the runs in the store of the shared budgets file at `path`."""
     import sqlalchemy as sa
 
@@ -185,11 +231,13 @@ def _from_store(path: Path, selection: Selection, by: list[tuple[str, ...]]) -> 
 
     with open_budgets(path) as shared, shared.snapshot() as db:
         db.execution_options(yield_per=2000)
+        zone = zone or _zone_of_budgets(shared)
         yield Summary(
             lambda sql, values: db.execute(sa.text(sql), values),
-            selection,
+            _in_zone(selection, zone),
             by,
             has_directories=False,
+            zone=zone,
         )
 
 

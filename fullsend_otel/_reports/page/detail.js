@@ -13,6 +13,9 @@ function detailRow(run) {
       + (both ? `: ${dollars(run.reported)} reported, ${dollars(run.estimated)} estimated from tokens` : ""),
     Plan: planPart([run]),
     Models: run.models.map((share) => `${share.model} ${totalOf([share]).text}`).join(", "),
+    Resumes: run.resumes && link({ run: run.resumes }, "opens", run.resumes),
+    "Resumed by": run.resumedBy && link({ run: run.resumedBy }, "opens", run.resumedBy),
+    Job: run.jobTotal,
     Attention: run.why,
     Next: run.next,
     Trace: run.trace,
@@ -36,20 +39,28 @@ function amounts(title, lines, run, money) {
 
 // A bar for each request's prompt, with the part that was read from the cache at its foot.
 function contextChart(requests) {
-  const top = Math.max(...requests.map(([prompt]) => prompt));
-  const bars = requests.map(([prompt, cached, mark]) => {
+  const top = Math.max(...requests.map(([, prompt]) => prompt)), every = Math.ceil(requests.length / 6);
+  const reading = element("p", "reading", "Tap a bar, or use the arrow keys, for its figures.");
+  reading.ariaLive = "polite";
+  const bars = requests.map(([number, prompt, cached, mark], place) => {
     const part = (kind, tokens) => styled(element("i", kind), { height: `${(100 * tokens) / top}%` });
-    const bar = element("div", mark && mark !== "miss" ? "bar faint" : "bar",
-      part("cached", cached), part(mark === "miss" ? "missed" : "reported", prompt - cached));
-    bar.title = visible(`${plural(prompt, "token")}, ${count(cached)} from the cache${mark && `, ${mark}`}`);
+    const bar = element("div", mark && mark !== "miss" ? "bar subagent" : "bar",
+      part("cached", cached), part(mark === "miss" ? "missed" : "reported", prompt - cached),
+      place % every === 0 && element("span", "", count(number)));
+    bar.title = visible(`Request ${count(number)}: ${plural(prompt, "token")}, ${count(cached)} from the cache${mark && `, ${mark}`}`);
+    bar.tabIndex = place ? -1 : 0;
+    bar.onfocus = () => { reading.textContent = bar.title; };
+    bar.onkeydown = ({ key }) => bars[place + { ArrowLeft: -1, ArrowRight: 1 }[key]]?.focus();
     return bar;
   });
-  const marks = new Set(requests.map(([, , mark]) => (mark && mark !== "miss" ? "subagent" : mark)));
+  const marks = new Set(requests.map(([, , , mark]) => (mark && mark !== "miss" ? "subagent" : mark)));
   const keys = Object.entries({
-    cached: "from the cache", reported: "new", missed: marks.has("miss") && "cache miss", "cached faint": marks.has("subagent") && "subagent",
+    cached: "from the cache", reported: "new", missed: marks.has("miss") && "cache miss", subagent: marks.has("subagent") && "subagent",
   }).map(([kind, name]) => name && element("span", "", element("i", `key ${kind}`), name));
+  const scale = [0.5, 1].map((share) =>
+    styled(element("div", "mark", element("span", "", compact(share * top))), { bottom: `${100 * share}%` }));
   return bars.length > 1 && element("div", "", element("h2", "", `Context by request, up to ${compact(top)} tokens`),
-    element("div", "context", ...bars), element("p", "keys", ...keys));
+    element("div", "context", ...scale, ...bars), element("p", "keys", ...keys), reading);
 }
 
 // An iteration folds its calls away, and the costliest starts open.

@@ -4,6 +4,8 @@ const TOP_GROUPS = 6, SHORT_LIST = 5, MOST_LABELS = 4, MOST_BARS = 120;
 const PERIODS = { hour: 13, day: 10, month: 7, year: 4 };
 const MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(" ");
 const ENDINGS = { not_completed: "not completed", stopped_by_budget: "stopped by a budget" };
+const CHECKS = { verified: "verified", unchecked: "not checked" };
+const SAVINGS = Object.fromEntries(SETTINGS.savings);
 const CONCERNS = {
   any: "any reason", over_budget: "over budget", cut_short: "cut short", passed_cap: "passed its cap", killed: "killed",
   shared_budget: "shared budget", unknown_cost: "unknown cost", cost_mismatch: "cost mismatch",
@@ -16,11 +18,16 @@ const KEYS = new Map([
   ...SHARED_OUT.map((key) => [key, (run) => run.models.map((share) => share[key])]),
   ["work-item", (run) => [run.workItem]],
   ["outcome", (run) => [run.outcome]],
+  ["checked", (run) => [run.checked]],
+  ["saving", (run) => Object.keys(run.savings)],
+  ["week", (run) => [weekName(run.time)]],
   ["ending", (run) => Object.keys(ENDINGS).filter((ending) => run[ending])],
   ["attention", (run) => (run.why ? ["any", ...Object.keys(run.concerns)] : [])],
   ["cost", (run) => ["reported", "estimated", "unknown"].filter((kind) => run[kind])],
   ...Object.entries(PERIODS).map(([name, length]) => [name, (run) => [run.started.slice(0, length)]]),
 ]);
+
+const isPeriod = (key) => key === "week" || Object.hasOwn(PERIODS, key);
 
 function valuesOf(key) {
   if (!key.startsWith("label:")) return KEYS.get(key);
@@ -29,7 +36,8 @@ function valuesOf(key) {
 }
 const keyName = (key) => (key.startsWith("label:") ? key.replace(":", " ") : key.replace("-", " "));
 function valueName(key, value) {
-  const names = { attention: CONCERNS, ending: ENDINGS }[key] ?? {};
+  if (key === "saving" && Object.hasOwn(SAVINGS, value)) return SAVINGS[value][0];
+  const names = { attention: CONCERNS, ending: ENDINGS, checked: CHECKS }[key] ?? {};
   return key === "work-item" ? workItemName(value) : Object.hasOwn(names, value) ? names[value] : value;
 }
 
@@ -83,7 +91,7 @@ function groupsOf(runs, keys) {
       group.add(group.last === run ? { ...part, runs: 0 } : part).last = run;
     }
   }
-  const period = keys.findIndex((key) => Object.hasOwn(PERIODS, key));
+  const period = keys.findIndex(isPeriod);
   return [...groups.values()].sort((one, other) =>
     (period >= 0 && one.values[period].localeCompare(other.values[period])) || other.spend - one.spend);
 }
@@ -183,7 +191,7 @@ function groupTable(keys, groups, most, cellsFor = spendCells) {
       element("td", "figure quiet", size), element("td", "figure", figure)));
   };
   const linkTo = ({ values }) => filterLink(Object.fromEntries(keys.map((key, place) => [key, values[place]])),
-    "", keys.map((key, place) => valueName(key, values[place])).join(", "));
+    "", `${keys}` === "work-item" ? workItemLabel(values[0]) : keys.map((key, place) => valueName(key, values[place])).join(", "));
   const rows = shown.map((total) => row(total, linkTo(total)));
   if (shown !== groups) {
     const others = groups.slice(most), more = link({ [setting]: most + 200 }, "more", `Show ${count(others.length)} others`);
@@ -212,8 +220,8 @@ function shortList(runs, remark) {
   return element("table", "", ...runs.map((run) => {
     const open = link({ run: run.id }, "opens", run.id);
     return clickable(open, element("tr", "", element("th", "", open), element("td", "", run.agent),
-      element("td", "", workItemName(run.workItem)), element("td", "", remark(run)),
-      element("td", "figure", dollars(run.spend, run.source))));
+      element("td", "", workItemLabel(run.workItem)), element("td", "", remark(run)),
+      element("td", "figure", dollars(run.spend, run.source), " ", ofTheWhole(run))));
   }));
 }
 

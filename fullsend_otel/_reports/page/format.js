@@ -4,6 +4,7 @@
 const NONE = "(none)";
 const UNPRINTABLE = /[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
 const byId = (id) => document.getElementById(id);
+const SETTINGS = JSON.parse(document.querySelector("main").dataset.settings);
 const count = (number) => number.toLocaleString("en");
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const visible = (text) =>
@@ -47,6 +48,24 @@ function shortWorkItem(item) {
   const parts = item.match(/^https?:\/\/[^/]+\/(.+?)(?:\/-)?\/(issues|pull|merge_requests)\/(\d+)\/?$/);
   if (parts) return `${parts[1]}${parts[2] === "merge_requests" ? "!" : "#"}${parts[3]}`;
   return item.replace(/^https?:\/\//, "");
+}
+
+// A work item's name may break, but not inside its number.
+function workItemLabel(item) {
+  const [, start, number] = workItemName(item).match(/^(.*?)([#!]\d{1,9})?$/s);
+  return element("span", "", start, number && element("span", "whole", number));
+}
+
+// A time on the clocks of the report's zone. It is counted as if in UTC, so every day is as long.
+const DAY = 86_400_000;
+const clockTime = (iso) => Date.parse(iso.replace(/(Z|[+-]\d\d:\d\d(:\d\d)?)?$/, "Z"));
+const dayName = (time) => new Date(time).toISOString().slice(0, 10);
+
+// As ISO 8601 names it: a week begins on Monday, and belongs to the year of its Thursday.
+function weekName(time) {
+  const day = Math.floor(time / DAY) * DAY, thursday = day + (3 - ((new Date(day).getUTCDay() + 6) % 7)) * DAY;
+  const year = dayName(thursday).slice(0, 4);
+  return `${year}-W${String(1 + Math.floor((thursday - Date.parse(`${year}-01-01`)) / (7 * DAY))).padStart(2, "0")}`;
 }
 
 // Gives a function that names each of these work items as briefly as tells it from the others.
