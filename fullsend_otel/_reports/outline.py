@@ -38,7 +38,7 @@ FIGURES = frozenset(
     {"Runs", "Spend", "Reported", "Estimated", "Unknown", "Cap", "Time", "Input tokens"}
     | {"From cache", "Verified", "Median", "95th percentile"}
     | {"Per verified run", "Jobs not completed"}
-    | {"Up to", "Of all spend", "Current cap", "Suggested cap", "95th percentile completed"}
+    | {"Up to", "Share", "Current cap", "Suggested cap", "95th percentile completed"}
     | {"Would have saved", "Completed runs cut short", "Not checked"}
     | {"Cache misses", "Lost to misses", *(kind.capitalize() for kind in KINDS.values())}
     | {"Limit", "Spent", "Reserved", "Left", "Unconfirmed", "A minute"}
@@ -128,7 +128,10 @@ def savings(summary: Summary, advice: Advice) -> Section:
     money = Money.of_report(summary)
     rows = []
     for each in advice.savings[:_MOST_SAVINGS]:
-        overlaps = sorted(each.overlaps.items(), key=lambda other: (-other[1], other[0]))
+        overlap = NOTHING
+        if each.overlaps:
+            usd, kind = max((round(usd, 9), kind) for kind, usd in each.overlaps.items())
+            overlap = f"{SAVINGS[kind][0]} {money(usd)}"
         rows.append(
             [
                 each.agent,
@@ -137,12 +140,12 @@ def savings(summary: Summary, advice: Advice) -> Section:
                 f"{each.usd / max(each.usd, summary.total.spend_usd):.0%}",
                 f"{each.runs:,}",
                 each.run_ids[0],
-                ", ".join(f"{SAVINGS[kind][0]} {money(usd)}" for kind, usd in overlaps) or NOTHING,
+                overlap,
             ]
         )
     return Section(
         "Largest savings",
-        ["Agent", "From", "Up to", "Of all spend", "Runs", "Largest in", "Overlaps"],
+        ["Agent", "From", "Up to", "Share", "Runs", "Largest in", "Overlaps most"],
         rows,
         f"{SAVINGS_NOTE} {_more(len(advice.savings) - len(rows), 'html and json')}".rstrip(),
     )

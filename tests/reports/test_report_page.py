@@ -540,12 +540,16 @@ def test_the_context_chart_is_read_without_a_mouse(open_report):
 @pytest.mark.parametrize(("width", "media"), [(320, "screen"), (700, "print")])
 def test_numbers_and_ids_stay_whole_in_little_room(open_report, width, media):
     make("dependency-upgrader", 1234, None, work_item_id="acme/shop#11")
+    long_item = "https://tracker.example/" + "x" * 200
+    Fleet().add("2026-03-01T10:00:00Z", 1, resumes="fs-old-0", work_item_id=long_item)
     page = open_report(viewport={"width": width, "height": 800})
     page.emulate_media(media=media)
     assert past_the_right_edge(page) == []
     numbers = page.get_by_text("#11", exact=True)
     assert set(numbers.evaluate_all("all => all.map(each => each.getClientRects().length)")) == {1}
-    name, amount = (page.locator(f"#costliest {each}").bounding_box() for each in ("a", ".figure"))
+    name, amount = (
+        page.locator(f"#costliest {each}").first.bounding_box() for each in ("a", ".figure")
+    )
     is_beside = name["x"] + name["width"] <= amount["x"]
     assert is_beside or name["y"] + name["height"] <= amount["y"]
 

@@ -7,7 +7,7 @@ function detailRow(run) {
     Agent: run.agent,
     "Work item": run.workItem !== NONE && run.workItem,
     Labels: labelsOf(run).join(", "),
-    Outcome: run.stopped + (run.reason && `: ${run.reason}`),
+    Outcome: run.reason ? `${run.ended}: ${run.reason}` : run.stopped,
     Spend: (run.unconfirmed ? `at least ${dollars(run.spend)}, and up to ${dollars(run.unconfirmed)} more` : dollars(run.spend, run.source))
       + (run.cap ? `${run.unconfirmed ? "," : ""} of a ${dollars(run.cap)} cap` : "")
       + (both ? `: ${dollars(run.reported)} reported, ${dollars(run.estimated)} estimated from tokens` : ""),

@@ -243,6 +243,7 @@ for (const column of Object.values(COLUMNS)) {
   byId("runs").tHead.rows[0].append(column.heading);
 }
 document.querySelector(".without-script").remove();
+for (const cell of document.querySelectorAll('#advice [data-name="Work item"]')) cell.replaceChildren(workItemLabel(cell.textContent));
 document.querySelector(".filters").hidden = byId("list").hidden = false;
 addEventListener("popstate", followAddress);
 followAddress();

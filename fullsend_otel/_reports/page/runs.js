@@ -11,7 +11,7 @@ function readRun([names, ending, stoppedByBudget, size, cost, unconfirmed, share
       ({ model: model || NONE, provider: provider || NONE, reported, estimated, unknown, input, cached, plan }))
     .sort((one, other) => other.reported + other.estimated - one.reported - one.estimated);
   return {
-    id, trace, started, agent: agent || NONE, workItem, labels, outcome, stopped, reason, next, concerns,
+    id, trace, started, agent: agent || NONE, workItem, labels, outcome, ended, stopped, reason, next, concerns,
     iterations, seconds, reported, estimated, unconfirmed, source, cap, models, steps, omitted, explanation,
     checked, resumes, resumedBy, jobTotal, savings, time: clockTime(started),
     why: Object.values(concerns).join("; "), spend: reported + estimated, unknown: Number(source === "unknown"),
