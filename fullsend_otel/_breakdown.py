@@ -80,8 +80,6 @@ class CallFacts(Struct, gc=False):
     subagent: str = ""
     subagent_type: str = ""
     miss: CacheMiss | None = None
-    # If it begins a conversation, what its cache writes cost beyond plain input.
-    write_extra_usd: float = 0.0
     # The large tool results that it is the first to carry.
     results: Sequence[ToolResult] = ()
 
@@ -159,10 +157,6 @@ class CallReader:
         )
         if earlier and price:
             facts.miss = _miss(earlier, call, context, price, is_moved=not before)
-        elif price and tokens.cache_write >= _LEAST_MISS_TOKENS:
-            plain = replace(tokens, input=tokens.input + tokens.cache_write, cache_write=0)
-            extra_usd = price.of_tokens(tokens) - price.of_tokens(plain)
-            facts.write_extra_usd = max(0.0, min(extra_usd, call.usage.spend_usd))
         if before and tokens.prompt >= before.last.usage.tokens.prompt * _COMPACTED_SHARE:
             facts.conversation = before.number
             facts.results = _results(context, tokens, before.last.usage.tokens)
@@ -284,8 +278,6 @@ def add_facts(span: Span, facts: CallFacts) -> None:
         attributes["fullsend.conversation"] = facts.conversation
     if facts.subagent:
         attributes["fullsend.subagent"] = facts.subagent
-    if facts.write_extra_usd:
-        attributes["fullsend.cache_write.extra_usd"] = facts.write_extra_usd
     if miss := facts.miss:
         attributes["fullsend.cache_miss.extra_usd"] = miss.extra_usd
         attributes["fullsend.cache_miss.tokens"] = miss.tokens
@@ -320,7 +312,6 @@ def facts_of(span: Span) -> CallFacts:
         conversation=count("fullsend.conversation"),
         subagent=text_attribute(span.attributes, "fullsend.subagent"),
         subagent_type=stored_subagent_type(span),
-        write_extra_usd=number_attribute(span.attributes, "fullsend.cache_write.extra_usd"),
     )
     if usd := number_attribute(span.attributes, "fullsend.cache_miss.extra_usd"):
         cause = text_attribute(span.attributes, "fullsend.cache_miss.cause")
@@ -359,6 +350,10 @@ MISS_CAUSES = {
 _NEVER_READ = "never_read"
 # The next run may read what one or two requests wrote. More are a habit.
 _LEAST_UNREAD_WRITES = 3
+# Anthropic's price of a five-minute write, for a call that has no plain input to compare with.
+_USUAL_WRITE_FACTOR = 1.25
+# Less is the residue of a subtraction.
+_LEAST_USD = 1e-10
 _LARGE_RESULT_TOKENS = 2000
 _MOST_RESULTS = 20
 _MOST_MISSES = 10_000
@@ -453,6 +448,7 @@ class _FirstWrites:
     """The cache writes of requests that began a conversation which never went on."""
 
     def __init__(self) -> None:
+        self._conversations = 0
         # By conversation: the place of the request among the run's, and its facts.
         self._writes: dict[int, tuple[int, CallFacts]] = {}
         # Each read that no later one has matched, as its place and its tokens. So they get smaller.
@@ -460,9 +456,11 @@ class _FirstWrites:
 
     def add(self, place: int, call: CallFacts) -> None:
         """Take in the run's next call."""
-        self._writes.pop(call.conversation, None)
-        if call.write_extra_usd and len(self._writes) < _MOST_MISSES:
+        if call.conversation <= self._conversations:
+            self._writes.pop(call.conversation, None)
+        elif call.tokens.cache_write and not call.miss and len(self._writes) < _MOST_MISSES:
             self._writes[call.conversation] = place, call
+        self._conversations = max(self._conversations, call.conversation)
         while self._reads and self._reads[-1][1] <= call.tokens.cache_read:
             self._reads.pop()
         self._reads.append((place, call.tokens.cache_read))
@@ -475,10 +473,19 @@ class _FirstWrites:
             read = self._reads[later][1] if later < len(self._reads) else 0
             written = call.tokens.cache_write
             tokens = min(written, call.tokens.cache_read + written - read)
-            if tokens >= _LEAST_MISS_TOKENS:
-                extra_usd = call.write_extra_usd * tokens / written
+            extra_usd = tokens * _extra_for_a_write(call)
+            if tokens >= _LEAST_MISS_TOKENS and extra_usd > _LEAST_USD:
                 found.append(Miss(place, extra_usd, tokens, _NEVER_READ, call.subagent))
         return found if len(found) >= _LEAST_UNREAD_WRITES else []
+
+
+def _extra_for_a_write(call: CallFacts) -> float:
+    """Return what a call paid for a token that it wrote to the cache, beyond a plain one."""
+    tokens, usd = call.tokens, call.usd_by_kind
+    written = usd.get("cache_write", 0.0) / tokens.cache_write
+    if not tokens.input:
+        return written - written / _USUAL_WRITE_FACTOR
+    return written - usd.get("input", 0.0) / tokens.input
 
 
 class CostBreakdown:

@@ -87,6 +87,17 @@ def test_writes_of_lone_requests_that_nobody_read_cost_what_plain_input_would_ha
     assert "4 cache writes that were never read" in cli("show").stdout
 
 
+def test_an_hours_write_that_nobody_read_cost_twice_as_much_as_plain_input():
+    usage = {"input_tokens": 4, "cache_creation_input_tokens": 10_000, "output_tokens": 1}
+    usage["cache_creation"] = {"ephemeral_1h_input_tokens": 10_000}
+    with Run("batch") as run, run.iteration():
+        for name in "abc":
+            asked = {"model": SONNET, "messages": [{"role": "user", "content": name}]}
+            reply = {"id": name, "model": SONNET, "type": "message", "usage": usage}
+            Host(reply).send("/v1/messages", asked)
+    assert metrics()["cache_miss_usd"] == pytest.approx(30_000 * INPUT)
+
+
 def test_writes_that_are_read_later_or_by_another_conversation_are_no_waste():
     with Run("team") as run, run.iteration():
         conversations = [Conversation(f"Task {number}") for number in range(4)]
