@@ -244,6 +244,7 @@ def test_a_run_that_goes_over_budget():
             "job_spend_usd": 0.03585,
             "verified": False,
             "usd_by_token_kind": {"input": 0.0036, "cache_write": 0.03, "output": 0.00225},
+            "followed_usd": 0.03585,
             "largest_cause": "$0.03 for cache writes",
             "host": "*",
         }
