@@ -254,7 +254,8 @@ connectors:
         name: fullsend_shared_budget_reset_time_seconds
         description: When the account's window ends, or 0 if it has none.
         gauge: {value: 'Double(span.attributes["fullsend.shared_budget.resets_at"])'}
-      - name: fullsend_shared_budget_warning_usd
+      - &warning
+        name: fullsend_shared_budget_warning_usd
         description: The account's spend, only from the run that took it past warn_at.
         conditions: ['span.attributes["fullsend.shared_budget.warning"] == true']
         include_resource_attributes: *no_resource
@@ -267,6 +268,11 @@ connectors:
           - {key: limit_usd, optional: true}
           - {key: limit_runs, optional: true}
         gauge: {value: 'Double(span.attributes["fullsend.shared_budget.spent_usd"])'}
+      - <<: *warning
+        name: fullsend_shared_budget_forecast_usd
+        description: The account's forecast, only from the run that found that it will run out.
+        conditions: ['span.attributes["fullsend.shared_budget.forecast_warning"] == true']
+        gauge: {value: 'Double(span.attributes["fullsend.shared_budget.forecast_usd"])'}
 
 exporters:
   otlp_http/relay:

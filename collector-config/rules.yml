@@ -127,6 +127,19 @@ groups:
             Run {{ $labels.run_id }}, trace {{ $labels.trace_id }}.
           runbook_url: '{{ range query "fullsend:runbook" }}{{ .Labels.url }}{{ end }}#fullsendsharedbudgetnearlimit'
 
+      - alert: FullsendSharedBudgetWillRunOut
+        expr: |
+          max by (budget, per, account_id, limit_usd, trace_id, run_id) (last_over_time(fullsend_shared_budget_forecast_usd[1h]))
+          unless on (account_id) last_over_time(fullsend_shared_budget_forecast_usd[7d] offset 1h)
+        labels: {severity: warning}
+        annotations:
+          summary: A shared budget is on course to run out before it resets.
+          description: >-
+            The shared budget {{ $labels.budget }}{{ with $labels.per }} ({{ . }}){{ end }} would need {{ printf "$%.2f" $value }}
+            for this window, and has ${{ $labels.limit_usd }}.
+            Run {{ $labels.run_id }}, trace {{ $labels.trace_id }}.
+          runbook_url: '{{ range query "fullsend:runbook" }}{{ .Labels.url }}{{ end }}#fullsendsharedbudgetwillrunout'
+
       # How far each run's total has grown. A run that was imported or delivered late is history.
       - record: agent:fullsend_spend_usd:5m
         expr: |

@@ -154,6 +154,24 @@ tests:
               description: "The shared budget all has passed its warning level. It has spent $0.00, and its limit of runs is 5. Run r2, trace t2."
               runbook_url: docs/runbook.md#fullsendsharedbudgetnearlimit
 
+  - name: an account is on course to run out, once in each window
+    interval: 1m
+    input_series:
+      - series: 'fullsend_shared_budget_forecast_usd{budget="monthly", per="team=web", account_id="march", limit_usd="100", trace_id="t1", run_id="r1"}'
+        values: _x10 130 _x9 131.5 _x69 131.5
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FullsendSharedBudgetWillRunOut, exp_alerts: []}
+      - eval_time: 20m
+        alertname: FullsendSharedBudgetWillRunOut
+        exp_alerts:
+          - exp_labels: {severity: warning, budget: monthly, per: team=web, account_id: march, limit_usd: "100", trace_id: t1, run_id: r1}
+            exp_annotations:
+              summary: A shared budget is on course to run out before it resets.
+              description: "The shared budget monthly (team=web) would need $131.50 for this window, and has $100. Run r1, trace t1."
+              runbook_url: docs/runbook.md#fullsendsharedbudgetwillrunout
+      - {eval_time: 71m, alertname: FullsendSharedBudgetWillRunOut, exp_alerts: []}
+      - {eval_time: 100m, alertname: FullsendSharedBudgetWillRunOut, exp_alerts: []}
+
   - name: a run nears its cap, then ends below it
     interval: 1m
     input_series:

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from fullsend_otel._budgets import schema
+from fullsend_otel._budgets import history, schema
 from fullsend_otel._budgets.migrations import carry_over, migrate
 from fullsend_otel._budgets.orders import Orders
 from fullsend_otel._budgets.schema import (
@@ -81,6 +81,9 @@ class Answer(Struct, frozen=True):
     stop_request: StopRequest | None = None
 
 
+_SET_FORECAST_TOLD = "UPDATE fullsend_accounts SET forecast_told_by = :by WHERE id = :id"
+
+
 def answer_claims(db: sa.Connection, claims: Sequence[Claim], now: float) -> list[Answer]:
     """Book what each run has used, and then share out what is free, in the order of the claims.
 
@@ -95,11 +98,15 @@ def answer_claims(db: sa.Connection, claims: Sequence[Claim], now: float) -> lis
     execute_in(db, "DELETE FROM fullsend_unstarted WHERE run_id IN :keys", started)
 
     orders = Orders(db, [*(each.run_id for each in claims), *(a.budget.id for a in accounts)])
-    draw = _Draw(holds, _balances(db, accounts, orders, now), orders, now)
+    balances = _balances(db, accounts, orders, now)
+    if started:
+        history.add_forecasts(db, [each for each in balances.values() if each.max_nanos], now)
+    draw = _Draw(holds, balances, orders, now)
     answers = [draw.answer(claim) for claim in claims]
     holds.save()
     execute_many(db, "INSERT INTO fullsend_unstarted VALUES (:run_id)", draw.admitted)
     execute_many(db, "UPDATE fullsend_accounts SET warned_by = :by WHERE id = :id", draw.warned)
+    execute_many(db, _SET_FORECAST_TOLD, draw.forecasts_told)
     return answers
 
 
@@ -138,6 +145,7 @@ class _Draw:
         # The rows to add for new runs, and for early warnings that a run has taken on.
         self.admitted: list[dict[str, str]] = []
         self.warned: list[dict[str, str]] = []
+        self.forecasts_told: list[dict[str, str]] = []
         self._holds = holds
         self._balances = balances
         self._orders = orders
@@ -198,11 +206,14 @@ class _Draw:
         return max(0, available)
 
     def _take_on_warnings(self, claim: Claim) -> None:
-        """Make this run the one to warn of any account that is newly near its limit."""
+        """Make this run the one to warn of an account that nears its limit, or will run out."""
         for balance in self._balances_of(claim):
             if balance.near_limit and not balance.warned_by:
                 self._balances[balance.account.id].warned_by = claim.reservation_id
                 self.warned.append({"id": balance.account.id, "by": claim.reservation_id})
+            if balance.will_run_out and not balance.forecast_told_by:
+                self._balances[balance.account.id].forecast_told_by = claim.reservation_id
+                self.forecasts_told.append({"id": balance.account.id, "by": claim.reservation_id})
 
     def _balances_of(self, claim: Claim) -> list[Balance]:
         """Return copies of the run's balances, with the limits that it read in the file."""
@@ -294,7 +305,9 @@ class Holds:
         now: float,
     ) -> None:
         self._db = db
-        locked = _open_accounts(db, accounts)
+        self._now = now
+        self._accounts = {account.id: account for account in accounts}
+        locked = _open_accounts(db, self._accounts.values())
         # Mark expired leases, so that each run learns of it even if its clock is behind ours.
         execute_in(db, _MARK_LAPSED, locked, now=milliseconds(now))
         self._by_run: dict[str, dict[str, Hold]] = {key: {} for key in reservation_ids}
@@ -348,6 +361,9 @@ class Holds:
             changed.append(asdict(hold))
         execute_many(self._db, _SAVE_HOLD, changed)
         execute_many(self._db, _ADD_TO_TOTALS, list(totals.values()))
+        known = totals.keys() & self._accounts.keys()
+        spend = [(self._accounts[key], totals[key]["spent"]) for key in known]
+        history.add_spend(self._db, spend, self._now)
 
     def _count_runs(self, account_id: str, change: int) -> None:
         self._more_runs[account_id] = self._more_runs.get(account_id, 0) + change
@@ -381,7 +397,7 @@ _KILLED = f"{_GONE} AND h.lease_until <> {KEPT} AND h.keeps_all = 0 AND u.run_id
 # The join reads none of the holds that were released, which are most.
 _BALANCES = f"""
     SELECT a.id, a.period, a.timezone, a.spent_nanos, a.carried_nanos, a.runs, a.unknown_cost_runs,
-        a.warned_by,
+        a.warned_by, a.forecast_told_by,
         {_sum(_UNSPENT, f"{_LIVE} AND {_UNSPENT} > 0")} AS reserved,
         {_sum("h.returnable_nanos", _LIVE)} AS returnable,
         {_sum("1", f"{_GONE} AND u.run_id IS NOT NULL")} AS never_started,
@@ -434,6 +450,7 @@ def window_balances(db: sa.Connection, budget: Budget, at: float, now: float) ->
     # The spend of a work item such as `7` is shown where it was carried over to: `acme/api#7`.
     superseded = {balance.account.bare_id for balance in balances if balance.carried}
     shown = [balance for balance in balances if balance.account.id not in superseded]
+    history.add_forecasts(db, shown, now)
     return sorted(shown, key=lambda balance: -balance.spent)
 
 
@@ -507,6 +524,7 @@ def _add_row(balance: Balance, row: sa.Row[Any]) -> None:
     balance.runs += row.runs - int(row.never_started)
     balance.unknown_cost_runs += row.unknown_cost_runs
     balance.warned_by = balance.warned_by or row.warned_by or ""
+    balance.forecast_told_by = balance.forecast_told_by or row.forecast_told_by or ""
     if (setting := balance.account.budget.if_cost_unknown) != "release":
         balance.unconfirmed += int(row.unconfirmed)
         rest = row.kept_rest + (row.killed_rest if setting == "keep" else 0)

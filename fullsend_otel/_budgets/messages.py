@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.shared_budget import NANO, Balance, local_time
 from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.status import Status
@@ -74,6 +75,27 @@ def budget_status(balance: Balance) -> Status:
     return status
 
 
+def warnings_of(balance: Balance, reservation_id: str) -> list[RunEvent]:
+    """Return the warnings about an account that are this run's to give."""
+    account, forecast = balance.account, balance.forecast
+    texts = {}
+    if balance.warned_by == reservation_id:
+        texts["shared_budget_warning"] = f"is {balance.used_share:.0%} used"
+    if balance.forecast_told_by == reservation_id and forecast and forecast.runs_out_at:
+        texts["shared_budget_will_run_out"] = (
+            f"is on course to run out at {local_time(forecast.runs_out_at, account.budget.zone)}, "
+            f"and would need {dollars(forecast.usd)} for this {account.budget.window}"
+        )
+    return [
+        RunEvent(
+            name,
+            f"shared budget {account} {text}: {balance}",
+            account_attributes(balance, reservation_id),
+        )
+        for name, text in texts.items()
+    ]
+
+
 def account_attributes(balance: Balance, reservation_id: str) -> dict[str, Scalar]:
     """Return how full the account is, as attributes for a span or an event."""
     account = balance.account
@@ -88,5 +110,11 @@ def account_attributes(balance: Balance, reservation_id: str) -> dict[str, Scala
         "resets_at": int(account.resets_at.timestamp()) if account.resets_at else 0,
         "warning": balance.warned_by == reservation_id,
     }
+    if forecast := balance.forecast:
+        figures["forecast_usd"] = forecast.usd
+        figures["runs_out_at"] = (
+            int(forecast.runs_out_at.timestamp()) if forecast.runs_out_at else 0
+        )
+        figures["forecast_warning"] = balance.forecast_told_by == reservation_id
     named = {f"shared_budget.{key}": value for key, value in figures.items()}
     return {"shared_budget": account.budget.name, **named}

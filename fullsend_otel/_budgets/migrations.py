@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from fullsend_otel._budgets.database import StoreError
-from fullsend_otel._budgets.schema import KEPT, LAPSED, RELEASED, text
+from fullsend_otel._budgets.history import history_id
+from fullsend_otel._budgets.schema import KEPT, LAPSED, RELEASED, execute_many, text
 from fullsend_otel._config.prices import provider_of
+from fullsend_otel._core.forecast import HISTORY_DAYS
 from fullsend_otel._core.shared_budget import NANO, WINDOWS, Budget
 from fullsend_otel._stores.run_record import timestamp
 
@@ -242,6 +245,27 @@ def _8_resumes(db: sa.Connection) -> None:
     _run(db, "CREATE TABLE fullsend_resumes (stopped_id VARCHAR PRIMARY KEY, run_id VARCHAR)")
 
 
+def _9_daily_spend(db: sa.Connection) -> None:
+    """Keep each account's spend by day, for forecasts. Earlier runs count on their first day."""
+    _run(
+        db,
+        """
+        ALTER TABLE fullsend_accounts ADD forecast_told_by VARCHAR(64);
+        CREATE TABLE fullsend_daily_spend (
+            id VARCHAR(32), day VARCHAR(10), nanos BIGINT, PRIMARY KEY (id, day))""",
+    )
+    query = """
+        SELECT budget, scope, substr(started_at, 1, 10), sum(booked_nanos)
+        FROM fullsend_holds JOIN fullsend_accounts ON id = account_id
+        JOIN fullsend_run_summaries USING (run_id) WHERE started_at >= :since GROUP BY 1, 2, 3"""
+    since = datetime.fromtimestamp(time.time(), UTC) - timedelta(HISTORY_DAYS + 2)
+    days: Counter[tuple[str, str]] = Counter()
+    for name, scope, day, nanos in db.execute(sa.text(query), {"since": f"{since:%Y-%m-%d}"}):
+        days[history_id(name, json.loads(scope)), day] += int(nanos)
+    rows = [{"id": key, "day": day, "nanos": nanos} for (key, day), nanos in days.items()]
+    execute_many(db, "INSERT INTO fullsend_daily_spend VALUES (:id, :day, :nanos)", rows)
+
+
 _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _1_accounts,
     _2_grants_and_summaries,
@@ -251,6 +275,7 @@ _STEPS: tuple[Callable[[sa.Connection], None], ...] = (
     _6_draws_and_time_zones,
     _7_plans,
     _8_resumes,
+    _9_daily_spend,
 )
 
 

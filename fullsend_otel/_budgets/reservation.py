@@ -33,6 +33,7 @@ from fullsend_otel._budgets.messages import (
     account_attributes,
     budget_advice,
     refusal_text,
+    warnings_of,
 )
 from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._budgets.worker import Errand, worker_for
@@ -772,12 +773,8 @@ class Reservation:
         """Keep the store's latest balances, and queue the warnings that are this run's to give."""
         self._balances = balances
         for balance in balances:
-            if balance.warned_by == self._id:
-                self._events[balance.account.id] = RunEvent(
-                    "shared_budget_warning",
-                    f"shared budget {balance.account} is {balance.used_share:.0%} used: {balance}",
-                    account_attributes(balance, self._id),
-                )
+            for event in warnings_of(balance, self._id):
+                self._events[f"{event.name} {balance.account.id}"] = event
 
     def _booking(self) -> Booking:
         return Booking(

@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fullsend_otel._core.forecast import Forecast
 from fullsend_otel._core.limits import reached
 from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import dollars, plural, spend_text
@@ -218,6 +219,9 @@ class Balance(Struct):
     # The run that gives this window's early warning, once there is one.
     warned_by: str = ""
     frozen: StopRequest | None = None
+    forecast: Forecast | None = None
+    # The run that tells that it will run out in this window, once there is one.
+    forecast_told_by: str = ""
 
     @property
     def max_nanos(self) -> int | None:
@@ -257,6 +261,12 @@ class Balance(Struct):
     def near_limit(self) -> bool:
         """Whether the account is as full as its budget's `warn_at`."""
         return reached(self.used_share, self.account.budget.warn_at)
+
+    @property
+    def will_run_out(self) -> bool:
+        """Whether it has money now, and is forecast to have none before its window ends."""
+        has_money = (self.max_nanos or 0) - self.spent - self.kept >= _LEAST_USEFUL_NANOS
+        return bool(has_money and self.forecast and self.forecast.runs_out_at)
 
     @property
     def out_of_runs(self) -> bool:

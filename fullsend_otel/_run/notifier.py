@@ -18,6 +18,7 @@ _STOP = "budget stop"
 _SUBJECTS = {
     "budget_warning": "budget warning",
     "shared_budget_warning": "shared budget warning",
+    "shared_budget_will_run_out": "shared budget forecast",
     "interrupting": _STOP,
     "retry_suppressed": _STOP,
     "stopped": _STOP,

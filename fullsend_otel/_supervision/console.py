@@ -92,7 +92,14 @@ class HeldWarnings(logging.Filter):
     """Keeps the log quiet from a person's session on, so that leaving it takes two lines."""
 
     # The session or the last lines have told of these.
-    _TOLD = ("budget_warning", "shared_budget_warning", "interrupting", "stopped", "ended_at_cap")
+    _TOLD = (
+        "budget_warning",
+        "shared_budget_warning",
+        "shared_budget_will_run_out",
+        "interrupting",
+        "stopped",
+        "ended_at_cap",
+    )
 
     def __init__(self) -> None:
         """Start to hold the log back."""

@@ -15,6 +15,7 @@ from fullsend_otel import Run, ToolBudget, idempotent, instrument_http
 from fullsend_otel._run import progress
 
 from support import COMMAND, RECORDINGS, ROOT, cli, costing, metrics, run_dirs, spans, wait_for
+from support.budgets import define, overspend_lately
 from support.conversation import Conversation
 from support.gate import Host
 from support.plans import claude_headers
@@ -47,7 +48,8 @@ def runs(monkeypatch):
     """Between them, these do everything that leaves a mark."""
     monkeypatch.setenv("CI_JOB_URL", "https://ci.test/1")
     monkeypatch.setattr(progress, "_IDLE_PROGRESS_SECONDS", 0)
-    Path("budgets.yaml").write_text("budgets: [{name: all, max_cost_usd: 9, warn_at: 0.1}]")
+    define("{name: all, window: month, max_cost_usd: 9, warn_at: 0.1}")
+    overspend_lately("all")
     limits = {"max_cost_usd": 1, "hard_cap": True, "budgets": "budgets.yaml"}
     with Run(steps=["a", "b", "c", "d"], labels=LABELS, **limits) as run:
         for iteration in run:

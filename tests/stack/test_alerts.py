@@ -14,6 +14,7 @@ from stack import real_runs
 from stack.handmade import UPSTREAM_SCOPE, Trace, request
 from stack.real_runs import NEVER_PASSES
 from stack.watched import WatchedStack, eventually
+from support.budgets import overspend_lately
 
 pytestmark = pytest.mark.stack
 
@@ -148,6 +149,19 @@ def test_real_run_that_a_shared_budget_refuses_is_told_of(stack, monkeypatch):
     assert stack.description("FullsendSharedBudgetStop") == (
         "second was refused or stopped at $0.00 by the shared budget team. "
         f"Run {refused['run_id']}, trace {refused['trace_id']}."
+    )
+
+
+def test_a_team_that_will_run_out_is_told_of_once(stack, monkeypatch):
+    Path("budgets.yaml").write_text("budgets: [{name: monthly, window: month, max_cost_usd: 10}]")
+    monkeypatch.setenv("FULLSEND_OTEL_BUDGETS", "budgets.yaml")
+    overspend_lately("monthly")
+    first = real_runs.run(stack, "first", 1, "--max-cost-usd", "2")
+    real_runs.run(stack, "later", 1, "--max-cost-usd", "2")
+
+    assert stack.firing() == [("FullsendSharedBudgetWillRunOut", "")]
+    assert stack.description("FullsendSharedBudgetWillRunOut").endswith(
+        f"for this window, and has $10. Run {first['run_id']}, trace {first['trace_id']}."
     )
 
 

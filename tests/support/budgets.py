@@ -5,10 +5,13 @@ import os
 import subprocess
 import time
 from contextlib import contextmanager
+from datetime import date, timedelta
 from pathlib import Path
 
 from fullsend_otel import Run
 from fullsend_otel._budgets.database import database_at
+from fullsend_otel._budgets.history import history_id
+from fullsend_otel._budgets.migrations import migrate
 from fullsend_otel._budgets.shared import SharedBudgets
 from fullsend_otel._cli.commands import budgets
 
@@ -41,6 +44,16 @@ def spend(each, **arguments):
         for iteration in run:
             iteration.record(cost_usd=each)
     return run.result
+
+
+def overspend_lately(budget):
+    """Gives the default store days so costly that even a window's last minute passes its limit."""
+    days = [(date.today() - timedelta(back)).isoformat() for back in range(1, 11)]
+    rows = [(history_id(budget, {}), day, 10**17) for day in days]
+    database = database_at("")
+    database.transact(migrate)
+    adding = "INSERT INTO fullsend_daily_spend VALUES (?, ?, ?)"
+    database.transact(lambda db: db.exec_driver_sql(adding, rows))
 
 
 def select(store, query):

@@ -25,7 +25,7 @@ from fullsend_otel._core.text import dollars, plural, spend_text
 )
 @budget_store.table_or_json
 def command(path: Path, at: datetime | None, form: str) -> None:
-    """Show what is spent, reserved and left of the shared budgets, and when they reset.
+    """Show what is spent, reserved and left of the shared budgets, and their forecasts.
 
     \b
     Example:
@@ -55,6 +55,7 @@ def account_row(balance: Balance) -> dict[str, Any]:
             "reason": freeze.reason,
             "covers": freeze.frozen,
         }
+    forecast_usd, runs_out_at = balance.forecast or (None, None)
     return {
         "name": budget.name,
         "per": account.scope,
@@ -71,6 +72,8 @@ def account_row(balance: Balance) -> dict[str, Any]:
         "unknown_cost_runs": balance.unknown_cost_runs,
         "used_share": balance.used_share,
         "resets_at": _stamp(account.resets_at, budget.zone) if account.resets_at else None,
+        "forecast_usd": None if forecast_usd is None else round(forecast_usd, 9),
+        "runs_out_at": _stamp(runs_out_at, budget.zone) if runs_out_at else None,
         "frozen": frozen,
         "grants": [
             {
@@ -87,6 +90,8 @@ def account_row(balance: Balance) -> dict[str, Any]:
 
 def _print_table(rows: list[dict[str, Any]], zone: tzinfo) -> None:
     columns = ["Budget", "Per", "Limit", "Spent", "Reserved", "Left", "Runs", f"Resets ({zone})"]
+    if has_forecasts := any(row["forecast_usd"] is not None for row in rows):
+        columns.append("Forecast")
     table, notes = [], []
     for row in rows:
         scope = ", ".join(f"{key}={value}" for key, value in row["per"].items())
@@ -111,6 +116,10 @@ def _print_table(rows: list[dict[str, Any]], zone: tzinfo) -> None:
             if usd := row["unconfirmed_usd"]:
                 note += f", of which {dollars(usd)} is unconfirmed"
             notes.append(note)
+        if row["runs_out_at"] and row["spent_usd"] + row["kept_usd"] < row["max_cost_usd"]:
+            notes.append(
+                f"{account} is on course to run out at {_minute(row['runs_out_at'])} {zone}"
+            )
         left = "-" if row["left_usd"] is None else dollars(row["left_usd"])
         cells = (
             row["name"],
@@ -123,6 +132,8 @@ def _print_table(rows: list[dict[str, Any]], zone: tzinfo) -> None:
             _minute(row["resets_at"]) if row["resets_at"] else "never",
         )
         table.append(list(cells))
+        if has_forecasts:
+            table[-1].append("-" if row["forecast_usd"] is None else dollars(row["forecast_usd"]))
     budget_store.print_table(columns, table)
     if notes:
         budget_store.say("", *dict.fromkeys(notes))

@@ -28,7 +28,7 @@ from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
 
 if TYPE_CHECKING:
-    from fullsend_otel._budgets.shared import SharedBudgets
+    pass
 
 _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -79,11 +79,6 @@ def _zone(ctx: click.Context, param: click.Parameter, given: str | None) -> tzin
         return UTC if given.upper() == "UTC" else ZoneInfo(given)
     except (KeyError, ValueError, OSError):
         raise click.BadParameter(f"{given!r} is not a time zone like Europe/Berlin.") from None
-
-
-def _zone_of_budgets(shared: SharedBudgets) -> tzinfo:
-    """Return the zone that `report --budgets` uses if `--timezone` is not given."""
-    return UTC
 
 
 def _in_zone(selection: Selection, zone: tzinfo) -> Selection:
@@ -231,7 +226,7 @@ def _from_store(
 
     with open_budgets(path) as shared, shared.snapshot() as db:
         db.execution_options(yield_per=2000)
-        zone = zone or _zone_of_budgets(shared)
+        zone = zone or shared.file.timezone
         yield Summary(
             lambda sql, values: db.execute(sa.text(sql), values),
             _in_zone(selection, zone),
