@@ -156,7 +156,7 @@ class CallReader:
             (context.subagent_id, context.earlier_message)
         )
         if earlier and price:
-            facts.miss = _miss(earlier, call, context, price, is_moved=not before)
+            facts.miss = _miss(earlier, call, context, price, history_changed=not before)
         if before and tokens.prompt >= before.last.usage.tokens.prompt * _COMPACTED_SHARE:
             facts.conversation = before.number
             facts.results = _results(context, tokens, before.last.usage.tokens)
@@ -217,11 +217,11 @@ def _continues(before: _Conversation, context: Context, tokens: Tokens) -> bool:
 
 
 def _miss(
-    before: _Conversation, call: Call, context: Context, price: Price, is_moved: bool
+    before: _Conversation, call: Call, context: Context, price: Price, history_changed: bool
 ) -> CacheMiss | None:
     """Return the call's cache miss and its likely cause, if it had one that cost extra.
 
-    `is_moved` says that the call has the last message of `before`, but not the same history.
+    With `history_changed`, the call has the last message of `before`, but begins otherwise.
     """
     tokens = call.usage.tokens
     expected = min(before.cached, tokens.prompt)
@@ -238,7 +238,7 @@ def _miss(
         "model": call.model != before.last.model,
         "tools": context.tools != before.context.tools and not context.follows,
         "system_prompt": context.system != before.context.system and not context.follows,
-        "history": is_moved,
+        "history": history_changed,
         "pause": sent_ns - before.last.end_ns > before.cache_seconds * 1e9,
     }
     cause = next((cause for cause, holds in causes.items() if holds), "unknown")

@@ -424,7 +424,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, re.sub(r"[?\[]", r"[\g<0>]", pattern))
 
 
-def _place(url: str) -> tuple[str, int, str]:
+def _host_port_and_path(url: str) -> tuple[str, int, str]:
     """Return a URL's host, port and path, spelled in one way. Raises `ValueError` if it is bad."""
     parts = urlsplit(url.lower())
     host = (parts.hostname or "").rstrip(".")
@@ -440,10 +440,10 @@ def _place(url: str) -> tuple[str, int, str]:
 def _is_under(address: str, key: str) -> bool:
     """Return whether an address has the host and port of a key, and starts with its path."""
     try:
-        host, port, path = _place(address)
+        host, port, path = _host_port_and_path(address)
     except ValueError:
         return False
-    key_host, key_port, key_path = _place(key)
+    key_host, key_port, key_path = _host_port_and_path(key)
     return _matches(host, key_host) and port == key_port and path.startswith(key_path)
 
 
@@ -527,7 +527,7 @@ def _checked_key(source: str, written: str) -> str:
     if "://" in key:
         key = bare_url(key).rstrip("/")
         try:
-            _place(key)
+            _host_port_and_path(key)
         except ValueError:
             raise ConfigError(f"{source}: {key} is no URL like http://localhost:11434") from None
     elif _HOST_WITHOUT_SCHEME.fullmatch(key.lower()):

@@ -41,16 +41,15 @@ def forecast(
     # In seconds, as a day on which the clocks change is not 24 hours long.
     day, start, end = now.date(), now.timestamp(), ends_at.timestamp()
     while start < end:
-        dawn, dusk = (
-            datetime.combine(each, time(), now.tzinfo).timestamp() for each in (day, day + _DAY)
-        )
-        usd_a_second = usual[day.weekday()] / max(1.0, dusk - dawn)
-        more = usd_a_second * (min(dusk, end) - start)
+        day_start = datetime.combine(day, time(), now.tzinfo).timestamp()
+        day_end = datetime.combine(day + _DAY, time(), now.tzinfo).timestamp()
+        usd_a_second = usual[day.weekday()] / max(1.0, day_end - day_start)
+        more = usd_a_second * (min(day_end, end) - start)
         if limit_usd is not None and not runs_out_at and _passes(usd + more, limit_usd):
             seconds = max(0.0, limit_usd - usd) / usd_a_second
             runs_out_at = datetime.fromtimestamp(round(start + seconds), now.tzinfo)
         usd += more
-        day, start = day + _DAY, dusk
+        day, start = day + _DAY, day_end
     return Forecast(usd, runs_out_at)
 
 

@@ -386,7 +386,7 @@ class Summary:
             with suppress(OverflowError, ValueError):  # The calendar ends there.
                 day = date.fromordinal(ordinal)
                 starts.setdefault(PERIODS[key](day), timestamp(self._midnight(day)))
-        return _choice(list(starts.items())) if starts else "r.started_at"
+        return _period_case(list(starts.items())) if starts else "r.started_at"
 
     def _groups(
         self, keys: Sequence[str], selection: Selection
@@ -459,12 +459,12 @@ def _record(outcome: str, stop_reason: str, metrics: str) -> tuple[RunRecord, st
     return run, metrics
 
 
-def _choice(periods: list[tuple[str, str]]) -> str:
+def _period_case(periods: list[tuple[str, str]]) -> str:
     """Return SQL that finds a run's period by halves, from each one's name and start in order."""
     if len(periods) == 1:
         return f"'{periods[0][0]}'"
     middle = len(periods) // 2
-    earlier, later = _choice(periods[:middle]), _choice(periods[middle:])
+    earlier, later = _period_case(periods[:middle]), _period_case(periods[middle:])
     return f"CASE WHEN r.started_at < '{periods[middle][1]}' THEN {earlier} ELSE {later} END"
 
 

@@ -11,7 +11,6 @@ from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 import click
@@ -26,9 +25,6 @@ from fullsend_otel._reports.scratch import Scratch
 from fullsend_otel._reports.summary import GROUPINGS, LABEL, URGENT_FIRST, Selection, Summary
 from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import find_runs
-
-if TYPE_CHECKING:
-    pass
 
 _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -275,8 +275,8 @@ def _choose_proxy(
     own_prices = options.prices.own or (outer_run.prices if outer_run else {})
     # No output says which host a request went to.
     priced_hosts = Prices(own_prices).hosts
-    needs_the_wire = options.has_hard_limit or is_limited_outside or priced_hosts
-    output_will_do = agent.shows_usage and not needs_the_wire
+    needs_proxy = options.has_hard_limit or is_limited_outside or priced_hosts
+    output_will_do = agent.shows_usage and not needs_proxy
     if wants_proxy is False and (unseen := [url for url in priced_hosts if not provider_at(url)]):
         log.warning(f"without the proxy, the price of {unseen[0]} is not used; price its models")
     if options.limits.max_plan_percent:  # Only the replies' headers have its figure.
