@@ -52,7 +52,7 @@ JAEGER_WITH_PAGE := .tools/jaeger-ui-1.31/bin/jaeger-all-in-one
 $(JAEGER_WITH_PAGE):
 	micromamba create --quiet --yes --prefix $(abspath $(@D)/..) --channel conda-forge jaeger-all-in-one=1.31
 
-# The picture in docs/tracing.md. Needs chromium.
+# The picture in docs/guides/tracing.md. Needs chromium.
 picture-jaeger: .venv/.test $(JAEGER_WITH_PAGE)
 	$(OFFLINE) env PYTHONPATH=tests $(BIN)/python docs/jaeger_picture.py $(JAEGER_WITH_PAGE)
 

@@ -8,7 +8,7 @@ route:
 
 receivers:
   - name: people
-    # Put your own here: until you do, nobody is told. docs/alerts.md has one for Slack.
+    # Put your own here: until you do, nobody is told. docs/guides/alerts.md has one for Slack.
     webhook_configs:
       - url: http://webhook.invalid/
 

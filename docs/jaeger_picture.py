@@ -55,7 +55,7 @@ def as_jaegers(span):
 
 def write_trace(folder):
     """Run the page's loop, and return the file that has its trace."""
-    program = example("tracing.md", "python")
+    program = example("guides/tracing.md", "python")
     # Each iteration takes a second, so that its bar can be seen.
     program = f"import time\n{program}            time.sleep(1)\n"
     subprocess.run([sys.executable, "-c", program], env={"FULLSEND_OTEL_DIR": folder}, check=True)

@@ -124,7 +124,7 @@ def find_runs(folders: Iterable[Path]) -> Iterator[RunDirectory]:
 
 
 class RunDirectory:
-    """Reads and writes the files of one run, which docs/storage.md lists."""
+    """Reads and writes the files of one run, which docs/reference/storage.md lists."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

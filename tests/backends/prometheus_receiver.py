@@ -14,7 +14,7 @@ from fullsend_otel import Run
 from support import cli, costing, example, metrics, wait_for
 
 URL = "http://127.0.0.1:9090"
-NAME, _, ENDPOINT = example("export.md", "sh", "METRICS").split()[1].partition("=")
+NAME, _, ENDPOINT = example("reference/export.md", "sh", "METRICS").split()[1].partition("=")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -27,7 +27,9 @@ def prometheus():
 
 def spend(agent, at=None):
     """By the manual's query."""
-    asked = urlencode({"query": example("export.md", "promql"), "time": at or time.time() + 1})
+    asked = urlencode(
+        {"query": example("reference/export.md", "promql"), "time": at or time.time() + 1}
+    )
     result = json.loads(fetch(f"{URL}/api/v1/query?{asked}"))["data"]["result"]
     return {each["metric"]["fullsend_agent"]: float(each["value"][1]) for each in result}.get(agent)
 

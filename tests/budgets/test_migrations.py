@@ -209,7 +209,7 @@ def test_the_manuals_grant_lets_a_user_create_the_tables(postgres, monkeypatch):
     owner.transact(lambda db: db.exec_driver_sql(f"CREATE USER fullsend PASSWORD '{PASSWORD}'"))
     monkeypatch.setenv("FULLSEND_OTEL_STORE", url.replace("//test:", "//fullsend:"))
     assert "permission denied for schema public" in spend(1).reason
-    manual = (ROOT / "docs/shared-budgets.md").read_text().splitlines()
+    manual = (ROOT / "docs/reference/shared-budgets.md").read_text().splitlines()
     (grant,) = (line for line in manual if line.startswith("GRANT "))
     owner.transact(lambda db: db.exec_driver_sql(grant))
     assert spend(1, max_cost_usd=1).spend_usd == 1

@@ -1,4 +1,4 @@
-"""The PostgreSQL role of docs/daily-budget.md."""
+"""The PostgreSQL role of docs/guides/daily-budget.md."""
 
 import json
 
@@ -25,7 +25,7 @@ def test_runs_work_under_the_role_and_only_the_owner_can_grant(postgres):
     person = {"FULLSEND_OTEL_STORE": url.replace(f"test:{PASSWORD}", "fullsend_runner:choose-one")}
     assert cli("budgets", env=lead).returncode == 0
     with psycopg.connect(url) as db:
-        db.execute(example("daily-budget.md", "sql"))
+        db.execute(example("guides/daily-budget.md", "sql"))
 
     def run(*flags):
         return cli("run", "--no-proxy", "--label=user=ann", *flags, *costing(0.9), env=person)

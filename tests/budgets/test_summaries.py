@@ -50,5 +50,7 @@ def test_the_query_of_the_manual_sums_by_team_and_month(store):
     long_key = "".join(f"{number**7:x}" for number in range(2000))
     for team, usd in [("a", 1), ("a", 2), ("b\0'", 4)]:
         spend(usd, max_iterations=1, labels={"team": team, long_key: "x"})
-    query = re.search(r"```sql\n(.*?)```", (ROOT / "docs/shared-budgets.md").read_text(), re.S)[1]
+    query = re.search(
+        r"```sql\n(.*?)```", (ROOT / "docs/reference/shared-budgets.md").read_text(), re.S
+    )[1]
     assert {row["team"]: row["usd"] for row in select(store, query)} == {"a": 3, "b\ufffd'": 4}

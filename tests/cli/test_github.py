@@ -83,7 +83,7 @@ def test_elsewhere_nothing_is_added():
 
 @pytest.mark.browser
 def test_the_manuals_workflows_and_our_own_pass_actionlint():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
     shown = [code for code in re.findall(r"```yaml\n(.*?)```", manual, re.S) if "\njobs:" in code]
     assert any("OWNER/fullsend-otel@COMMIT" in workflow for workflow in shown)
     # With the action in the same repository, actionlint checks its inputs and outputs too.

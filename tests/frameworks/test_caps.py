@@ -245,7 +245,9 @@ def test_the_sdk_does_not_retry_a_refusal(agent, monkeypatch):
 
 @pytest.mark.parametrize("number", [0, 1], ids=["LangGraph", "Claude Agent SDK"])
 def test_the_manuals_example_is_capped(number):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text(), re.S
+    )
     example = examples[number].replace("env=", f"cli_path='{PROGRAMS}/claude', env=")
     tool = tool_call("claude", "{n}") if number else TOOL_CALL["tools"][0]
     with model_api([{**STEPS[0], "tools": [tool]}], sized=True, tls_host="model.test") as url:
@@ -267,7 +269,7 @@ def test_the_manuals_service_streams_until_a_customers_budget_is_spent(monkeypat
     import httpx
     import uvicorn
 
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/guides/python.md").read_text()
     budgets, source = re.findall(r"```\w+\n(.*?)```", page, re.S)[-2:]
     Path("budgets.yaml").write_text(budgets.replace("max_cost_usd: 5", "max_cost_usd: 0.05"))
     reply = {"side": True, "repeat": True, "text": "On its way", "usage": {"output": 1000}}

@@ -32,7 +32,7 @@ USAGE = {"input": 1000, "output": 100}
 
 def examples():
     """Each shell command that asks an agent to fix the tests, once."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     helps = main.help, main.get_command(click.Context(main), "run").help
     texts = [text.partition("Example:")[2] for text in helps]
     for page in pages:

@@ -23,7 +23,7 @@ from fullsend_otel._sources import RUNTIMES
 from support import RECORDINGS, ROOT, cli, costing, example, forked_command, run_dirs
 from support.gate import admitted, answer, capped, opened
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 SUBCOMMANDS = main.list_commands(click.Context(main))
 ARTIFACT = "artifacts/fullsend-code/fs-cod-0123456789ab/iteration-1"
 OUTPUTS = {name: shlex.quote(str(RECORDINGS / name / "success.jsonl")) for name in RUNTIMES}
@@ -63,7 +63,9 @@ def shell(collector):
 
 def with_examples(page):
     starts_a_proxy = any("--proxy" in code for language, code in blocks(page) if language == "sh")
-    return pytest.param(page, id=page.name, marks=[pytest.mark.proxy] * starts_a_proxy)
+    return pytest.param(
+        page, id=str(page.relative_to(ROOT)), marks=[pytest.mark.proxy] * starts_a_proxy
+    )
 
 
 # tests/frameworks runs the examples of python.md.
@@ -105,16 +107,16 @@ def test_every_help_has_an_example_that_runs(name, shell):
 
 
 def test_the_tracing_page_shows_the_traces_that_its_examples_send(shell, collector):
-    shell(example("tracing.md", "sh"))
+    shell(example("guides/tracing.md", "sh"))
     (script,) = (span["attributes"] for span in collector.named("run"))
     assert (script["total_cost_usd"], script["fullsend.over_budget"]) == (0.45, False)
     assert "fullsend.max_cost_usd" not in script
 
     collector.spans.clear()
-    program = [sys.executable, "-c", example("tracing.md", "python")]
+    program = [sys.executable, "-c", example("guides/tracing.md", "python")]
     subprocess.run(program, env=os.environ | collector.env, check=True)
     (root,) = (span["attributes"] for span in collector.named("run"))
-    page = (ROOT / "docs/tracing.md").read_text()
+    page = (ROOT / "docs/guides/tracing.md").read_text()
     shown = re.findall(r"^\| `run` \| `(\S+)` \| `(\S+)` \|", page, re.MULTILINE)
     assert len(shown) == 3 and root["duration_seconds"] > 0
     assert dict(shown) == {name: json.dumps(root[name]) for name, _ in shown}
@@ -123,7 +125,11 @@ def test_the_tracing_page_shows_the_traces_that_its_examples_send(shell, collect
 
 
 def test_the_example_runtime_is_recognised_and_priced(monkeypatch):
-    source, _ = (code for kind, code in blocks(ROOT / "docs/architecture.md") if kind == "python")
+    source, _ = (
+        code
+        for kind, code in blocks(ROOT / "docs/how-it-works/architecture.md")
+        if kind == "python"
+    )
     exec(source, names := {})
     monkeypatch.setitem(RUNTIMES, "acme", names["Acme"])
     with Run(prices={"m": {"input": 1, "output": 2}}) as run, run.iteration() as iteration:
@@ -132,7 +138,11 @@ def test_the_example_runtime_is_recognised_and_priced(monkeypatch):
 
 
 def test_the_example_model_api_has_its_limit_lowered_and_its_usage_read(monkeypatch):
-    _, source = (code for kind, code in blocks(ROOT / "docs/architecture.md") if kind == "python")
+    _, source = (
+        code
+        for kind, code in blocks(ROOT / "docs/how-it-works/architecture.md")
+        if kind == "python"
+    )
     exec(source, names := {})
     monkeypatch.setattr(registry, "APIS", (names["AcmeChat"](), *registry.APIS))
     ask = {"model": "m", "prompt": "Hello", "options": {"max_new_tokens": 50_000}}
@@ -158,8 +168,9 @@ def test_every_flag_and_public_name_is_in_the_manual():
 
 
 def test_the_index_lists_every_page():
-    listed = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text())
-    assert {*listed, "README.md"} == {page.name for page in ROOT.glob("docs/*.md")}
+    listed = re.findall(r"\]\(([\w/-]+\.md)\)", (ROOT / "docs/README.md").read_text())
+    pages = {str(page.relative_to(ROOT / "docs")) for page in ROOT.glob("docs/**/*.md")}
+    assert {*listed, "README.md"} == pages
 
 
 def test_links_lead_somewhere():

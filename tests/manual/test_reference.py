@@ -1,4 +1,4 @@
-"""docs/trace.md lists exactly what is emitted."""
+"""docs/reference/trace.md lists exactly what is emitted."""
 
 import re
 import shlex
@@ -27,7 +27,9 @@ FULLSENDS_OWN = ("fullsend.security_trace_id",)
 
 
 def table(heading):
-    section = (ROOT / "docs/trace.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    section = (
+        (ROOT / "docs/reference/trace.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    )
     return [line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| `")]
 
 

@@ -212,7 +212,7 @@ def test_reruns_failures_and_daily_spend_are_told_of_with_names_as_text(stack):
 
 def test_slack_receiver_of_the_docs_gets_names_as_text(tmp_path):
     stack = WatchedStack(tmp_path / "stack").hurried()
-    page = (CONFIG.parent / "docs" / "alerts.md").read_text()
+    page = (CONFIG.parent / "docs/guides/alerts.md").read_text()
     example = yaml.safe_load(re.search(r"```yaml\n(receivers:.*?)```", page, re.S)[1])
     example["receivers"][0]["slack_configs"][0]["api_url"] = stack.webhook.url
     stack.configs["alertmanager.yml"] |= example

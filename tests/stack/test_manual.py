@@ -17,10 +17,10 @@ pytestmark = pytest.mark.stack
 
 def test_the_rule_fires_on_the_trace_and_the_query_gives_the_spend(tmp_path):
     stack = WatchedStack(tmp_path / "stack")
-    stack.configs["rules.yml"] = yaml.safe_load(example("tracing.md", "yaml"))
+    stack.configs["rules.yml"] = yaml.safe_load(example("guides/tracing.md", "yaml"))
     with stack.hurried():
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": stack.url("otlp_http")}
-        program = [sys.executable, "-c", example("tracing.md", "python")]
+        program = [sys.executable, "-c", example("guides/tracing.md", "python")]
         subprocess.run(program, env=os.environ | env, check=True)
         trace_id = metrics()["trace_id"]
         (alert, *_) = eventually(lambda: stack.told("AgentOverBudget"))
@@ -29,7 +29,7 @@ def test_the_rule_fires_on_the_trace_and_the_query_gives_the_spend(tmp_path):
 
         for _ in range(2):
             real_runs.start(stack, "short", """echo '{"total_cost_usd": 0.25}'""").wait()
-        query = example("export.md", "promql")
+        query = example("reference/export.md", "promql")
         spend = {"fix-tests": pytest.approx(1.1), "short": 0.5}
         eventually(lambda: stack.values(query, by="fullsend_agent") == spend)
         # These ended before the day that is asked about.

@@ -1,4 +1,4 @@
-"""docs/daily-budget.md in tmux, with the real Claude Code and Codex on one day's budget."""
+"""docs/guides/daily-budget.md in tmux, with the real Claude Code and Codex on one day's budget."""
 
 import json
 import re
@@ -90,9 +90,9 @@ def terminals(url):
     repo = home / "repo"
     trusted = f'[projects."{repo}"]\ntrust_level = "trusted"\n'
     no_upgrade_offer = '[notice.model_migrations]\n"gpt-5.5" = "gpt-6-sol"\n'
-    page = (ROOT / "docs/daily-budget.md").read_text()
+    page = (ROOT / "docs/guides/daily-budget.md").read_text()
     files = {
-        "budgets.yaml": example("daily-budget.md", "yaml").replace("usd: 20", "usd: 2"),
+        "budgets.yaml": example("guides/daily-budget.md", "yaml").replace("usd: 20", "usd: 2"),
         ".bashrc": "\n".join(re.findall(r"^\w+\(\) \{.*", page, re.MULTILINE)),
         "bin/fullsend-otel": f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"\n',
         ".profile": 'PATH="$HOME/bin:$PATH"',
