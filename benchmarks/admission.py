@@ -12,11 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from fullsend_otel._budgets import schema
-from fullsend_otel._budgets.database import database_at
+from fullsend_otel._budgets.database import database_at, execute_many, insert_text
 from fullsend_otel._budgets.ledger import Claim, Step, answer_claims
-from fullsend_otel._core.draws import Share
-from fullsend_otel._core.shared_budget import NANO, Account, Budget
+from fullsend_otel._core.shared_budget import NANO, Account, Budget, Share
 
 from measure import interleaved, row
 from support.postgres import Postgres
@@ -54,7 +52,7 @@ def admission(store, past_runs):
             dict(zip(columns, (f"{n}", ACCOUNT.id, NANO, 1, 0), strict=True))
             for n in range(past_runs)
         ]
-        schema.execute_many(db, schema.insert_text("fullsend_holds", columns), rows)
+        execute_many(db, insert_text("fullsend_holds", columns), rows)
 
     def admit():
         assert database.transact(lambda db: claim(db, Step.ADMIT, uuid.uuid4().hex)).shares

@@ -13,7 +13,8 @@ from pathlib import Path
 from msgspec import convert
 
 from fullsend_otel import Run
-from fullsend_otel._budgets import migrations, schema
+from fullsend_otel._budgets import database as schema
+from fullsend_otel._budgets import migrations
 from fullsend_otel._budgets.database import database_at
 from fullsend_otel._core.shared_budget import NANO, Account, Budget
 from fullsend_otel._stores.run_record import RunRecord, rows_of, timestamp

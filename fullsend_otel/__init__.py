@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fullsend_otel._core.version import VERSION as __version__
+from fullsend_otel._core import VERSION as __version__
 
 if TYPE_CHECKING:
     from fullsend_otel._core.errors import BudgetExhausted, ConfigError

@@ -428,7 +428,7 @@ class _Carried:
         self._steps[-1] -= fresh
 
     def large_usd(self) -> float:
-        """Return what its large results have cost so far."""
+        """Return what the large tool results have cost so far."""
         return sum(each.spend_usd for each in self.results() if each.tokens >= _LARGE_RESULT_TOKENS)
 
     def results(self) -> Iterator[CarriedResult]:

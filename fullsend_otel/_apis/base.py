@@ -468,7 +468,7 @@ class Reply:
 
     @property
     def is_from_a_model(self) -> bool:
-        """Whether it has shown usage, or anything else that only a model's reply has."""
+        """Whether the reply has shown usage, or anything else that only a model's reply has."""
         has_written = self.written_bytes or self.tool_calls or self.has_stopped
         return bool(self.usage or self.cost_usd or self.unfinished or has_written)
 

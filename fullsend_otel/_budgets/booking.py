@@ -1,4 +1,4 @@
-"""Books for a run that cannot do so itself: later by `send`, or when an inner run outlives it."""
+"""Books the spend of a run that no longer can: in `send`, or in an inner run that outlives it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,19 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from fullsend_otel._budgets.database import Database, StoreError, database_at
+from fullsend_otel._budgets.database import (
+    LAPSED,
+    RELEASED,
+    Database,
+    StoreError,
+    database_at,
+    execute_in,
+    select_in,
+)
+from fullsend_otel._budgets.history import save_summaries
 from fullsend_otel._budgets.ledger import Hold, Holds
-from fullsend_otel._budgets.schema import LAPSED, RELEASED, execute_in, select_in
-from fullsend_otel._budgets.shared import SharedBudgets, save_summaries
+from fullsend_otel._budgets.shared import SharedBudgets
+from fullsend_otel._config.budgets import BudgetsFile
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.shared_budget import Account, Spend, nanos
 from fullsend_otel._stores.run_directory import BOOKING, DamagedRun, RunDirectory
@@ -41,6 +50,43 @@ class Booking(msgspec.Struct):
     lease_seconds: float = 120
     reserves_cap: bool = False
     format_version: int = 1
+
+    @classmethod
+    def under(
+        cls,
+        file: BudgetsFile,
+        database: Database,
+        reservation_id: str,
+        accounts: list[Account],
+        took_over: bool,
+    ) -> Booking:
+        """Make the booking of a reservation, with the settings of its budgets file."""
+        return cls(
+            reservation_id=reservation_id,
+            store=database.name,
+            budgets_file=str(file.path),
+            accounts=accounts,
+            took_over=took_over,
+            run_if_unreachable=file.run_if_unreachable,
+            default_run_nanos=file.default_run_nanos,
+            lease_seconds=file.lease_seconds,
+            reserves_cap=file.reserves_cap,
+        )
+
+    def settings(self, wait_seconds: float) -> BudgetsFile:
+        """Return the stored settings as a budgets file with no budgets and no store."""
+        return BudgetsFile(
+            path=Path(self.budgets_file),
+            budgets=[],
+            store="",
+            store_origin="",
+            store_base=Path(),
+            run_if_unreachable=self.run_if_unreachable,
+            default_run_nanos=self.default_run_nanos,
+            lease_seconds=self.lease_seconds,
+            wait_seconds=wait_seconds,
+            reserves_cap=self.reserves_cap,
+        )
 
     def part_of(self, run: RunRecord) -> RunRecord:
         """Return the part of the run that is booked here, and not by an outer run."""

@@ -16,21 +16,31 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from fullsend_otel._budgets import history, schema
-from fullsend_otel._budgets.migrations import carry_over, migrate
-from fullsend_otel._budgets.orders import Orders
-from fullsend_otel._budgets.schema import (
+from fullsend_otel._budgets import history
+from fullsend_otel._budgets.database import (
     KEPT,
     LAPSED,
     RELEASED,
     execute_in,
     execute_many,
+    grants,
+    insert,
     insert_text,
     milliseconds,
     select_in,
+    text,
 )
-from fullsend_otel._core.draws import Share
-from fullsend_otel._core.shared_budget import Account, Balance, Budget, Grant, Spend, refusing
+from fullsend_otel._budgets.migrations import carry_over, migrate
+from fullsend_otel._budgets.orders import Orders
+from fullsend_otel._core.shared_budget import (
+    Account,
+    Balance,
+    Budget,
+    Grant,
+    Share,
+    Spend,
+    refusing,
+)
 from fullsend_otel._core.stop import StopRequest
 
 # --------------------------------------------------------------------------------------------------
@@ -253,12 +263,12 @@ class Hold(Struct):
 
     @property
     def is_live(self) -> bool:
-        """Whether it has a lease that has neither lapsed nor been given up."""
+        """Whether the hold has a lease that has neither lapsed nor been given up."""
         return self.lease_until > LAPSED
 
     @property
     def has_ended(self) -> bool:
-        """Whether it has been settled."""
+        """Whether the hold has been settled."""
         return self.lease_until in (RELEASED, KEPT)
 
     def book(self, spend: Spend, budget: Budget) -> None:
@@ -414,7 +424,7 @@ def add_grant(db: sa.Connection, grant_id: str, account: Account, grant: Grant) 
     """Raise an account's limits, once for each `grant_id`, and return its new balance."""
     _open_accounts(db, [account])
     now = grant.granted_at.timestamp()
-    row = schema.insert(db, schema.grants).values(
+    row = insert(db, grants).values(
         id=grant_id,
         account_id=account.id,
         nanos=grant.nanos,
@@ -467,7 +477,7 @@ def _open_accounts(db: sa.Connection, wanted: Iterable[Account]) -> list[str]:
         if key not in zones:
             row |= {"period": account.period, "budget": account.budget.name}
             row["scope"] = json.dumps(account.scope)
-            if db.execute(schema.text(_NEW_ACCOUNT), row).rowcount and account.bare_id:
+            if db.execute(text(_NEW_ACCOUNT), row).rowcount and account.bare_id:
                 carried.append(account)
         elif zones[key] != account.budget.timezone:
             moved.append(row)

@@ -12,7 +12,7 @@ from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.shared_budget import NANO, Balance, local_time
 from fullsend_otel._core.state import Scalar
 from fullsend_otel._core.status import Status
-from fullsend_otel._core.text import dollars
+from fullsend_otel._core.text import dollars, iso_time
 
 NEW_STORE_IN_CI = (
     "this CI job starts a new, empty budget store. If its runner is thrown away afterwards, the "
@@ -38,24 +38,28 @@ def budget_advice(balances: Sequence[Balance], wanted: int, path: Path) -> str:
         if first.exhausted:
             return f"{retry}, or let runs wait longer with wait_seconds in {path}"
         return retry
-    flag = f"--budgets {shlex.quote(str(path))}"
-    commands = " && ".join(f"{balance.grant_command(wanted)} {flag}" for balance in balances)
+    commands = " && ".join(grant_command(balance, wanted, path) for balance in balances)
     resets = all(balance.account.resets_at for balance in balances)
     waiting = "wait for the budget to reset, or " if resets else ""
     return f"{waiting}have the budget's owner raise it: {commands}"
 
 
-def spent_budget_text(balance: Balance, grant_command: str) -> str:
+def grant_command(balance: Balance, wanted: int, path: Path) -> str:
+    """Return the command that raises an account of this file until `wanted` is left."""
+    return f"{balance.grant_command(wanted)} --budgets {shlex.quote(str(path))}"
+
+
+def spent_budget_text(balance: Balance, command: str) -> str:
     """Tell a person at a terminal that this account has refused a request, and how to go on."""
     account = balance.account
     spent = f"{dollars(balance.spent / NANO)} of {dollars((balance.max_nanos or 0) / NANO)}"
     taken = balance.reserved + balance.kept
-    others = f" and {dollars(taken / NANO)} is set aside" if taken else ""
+    others = f" and {dollars(taken / NANO)} is reserved" if taken else ""
     resets = budget_status(balance).resets
     when = f"It resets at {resets}" if resets else "It never resets"
     return (
         f"shared budget {account} has too little left: {spent} is spent{others}. {when}. "
-        f"This session goes on once the budget's owner has run: {grant_command}"
+        f"This session goes on once the budget's owner has run: {command}"
     )
 
 
@@ -65,7 +69,7 @@ def budget_status(balance: Balance) -> Status:
     status = Status(budget=account.budget.name, account=str(account))
     if resets_at := account.resets_at:
         zone = account.budget.zone
-        stamp = resets_at.astimezone(zone).isoformat(timespec="seconds").replace("+00:00", "Z")
+        stamp = iso_time(resets_at, zone)
         status = status._replace(resets_at=stamp, resets=local_time(resets_at, zone))
     if balance.max_nanos is not None:
         left_usd = (balance.left or 0) / NANO

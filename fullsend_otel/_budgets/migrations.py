@@ -11,9 +11,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from fullsend_otel._budgets.database import StoreError
+from fullsend_otel._budgets.database import KEPT, LAPSED, RELEASED, StoreError, execute_many, text
 from fullsend_otel._budgets.history import history_id
-from fullsend_otel._budgets.schema import KEPT, LAPSED, RELEASED, execute_many, text
 from fullsend_otel._config.prices import provider_of
 from fullsend_otel._core.forecast import HISTORY_DAYS
 from fullsend_otel._core.shared_budget import NANO, WINDOWS, Budget

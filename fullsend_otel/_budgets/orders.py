@@ -1,4 +1,4 @@
-"""Keeps stop requests and freezes in the store. Every function is safe to repeat."""
+"""Keeps people's orders in the store: to stop, freeze or resume. Each is safe to repeat."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from fullsend_otel._budgets.schema import insert, milliseconds, orders, select_in
+from fullsend_otel._budgets import migrations
+from fullsend_otel._budgets.database import Database, insert, milliseconds, orders, select_in, text
 from fullsend_otel._core.shared_budget import Account, Budget, digest
 from fullsend_otel._core.stop import StopRequest
 
@@ -83,3 +84,29 @@ class Orders:
 def _order(row: sa.Row[Any]) -> StopRequest:
     given_at = datetime.fromtimestamp(row.given_at / 1000, UTC)
     return StopRequest(person=row.person, given_at=given_at, reason=row.reason, frozen=row.frozen)
+
+
+# --------------------------------------------------------------------------------------------------
+# Lets one run, of all machines, resume a packed one.
+
+_CLAIM = "INSERT INTO fullsend_resumes VALUES (:stopped_id, :run_id) ON CONFLICT DO NOTHING"
+_CLAIMED_BY = "SELECT run_id FROM fullsend_resumes WHERE stopped_id = :stopped_id"
+_RELEASE = "DELETE FROM fullsend_resumes WHERE stopped_id = :stopped_id AND run_id = :run_id"
+
+
+def claim_resume(database: Database, stopped_id: str, run_id: str) -> str:
+    """Claim a stopped run for `run_id`, and return who has it. An empty `run_id` only asks."""
+
+    def claim(db: sa.Connection) -> str:
+        migrations.migrate(db)
+        if run_id:
+            db.execute(text(_CLAIM), {"stopped_id": stopped_id, "run_id": run_id})
+        return db.scalar(text(_CLAIMED_BY), {"stopped_id": stopped_id}) or ""
+
+    return database.transact(claim)
+
+
+def release_resume(database: Database, stopped_id: str, run_id: str) -> None:
+    """Give up the claim of `run_id` to a stopped run, if it has it."""
+    claim = {"stopped_id": stopped_id, "run_id": run_id}
+    database.transact(lambda db: db.execute(text(_RELEASE), claim))

@@ -1,4 +1,4 @@
-"""A live run's part of the shared budgets: admitted, drawn as it is needed, and booked as it goes.
+"""Reserves a live run's part of the shared budgets, and books its spend as it goes.
 
 A run whose requests are gated draws a little ahead of them, and gives back what it does not use.
 Any other run draws its whole cap at once.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,14 +31,14 @@ from fullsend_otel._budgets.messages import (
     NEW_STORE_IN_CI,
     account_attributes,
     budget_advice,
+    grant_command,
     refusal_text,
     warnings_of,
 )
 from fullsend_otel._budgets.shared import SharedBudgets
-from fullsend_otel._budgets.worker import Errand, worker_for
+from fullsend_otel._budgets.worker import Submission, worker_for
 from fullsend_otel._config import ci
 from fullsend_otel._config.budgets import BudgetsFile
-from fullsend_otel._core.draws import Draws, Share
 from fullsend_otel._core.run_events import RunEvent
 from fullsend_otel._core.shared_budget import (
     MAX_USD,
@@ -47,6 +46,8 @@ from fullsend_otel._core.shared_budget import (
     Account,
     Balance,
     Budget,
+    Draws,
+    Share,
     least_left,
     nanos,
 )
@@ -163,26 +164,15 @@ class Reservation:
     def from_file(
         cls, path: Path, name: str, work_item: str, labels: Mapping[str, str]
     ) -> Reservation:
-        """Make one under the budgets of a file that apply to the run, but connect to nothing."""
+        """Make a reservation under the file's budgets that apply, but connect to nothing."""
         budgets = SharedBudgets(path)
         return cls(budgets.file, budgets.database, budgets.file.scopes(name, work_item, labels))
 
     @classmethod
     def inherited(cls, booking: str) -> Reservation:
-        """Make one under the budgets in the `booking` of an outer run that has ended."""
+        """Make a reservation under the budgets in the `booking` of an outer run that has ended."""
         outer = read_booking(booking)
-        file = BudgetsFile(
-            path=Path(outer.budgets_file),
-            budgets=[],
-            store="",
-            store_origin="",
-            store_base=Path(),
-            run_if_unreachable=outer.run_if_unreachable,
-            default_run_nanos=outer.default_run_nanos,
-            lease_seconds=outer.lease_seconds,
-            wait_seconds=_HANDOVER_SECONDS,
-            reserves_cap=outer.reserves_cap,
-        )
+        file = outer.settings(wait_seconds=_HANDOVER_SECONDS)
         scopes = [(account.budget, account.scope) for account in outer.accounts]
         return cls(file, database_for(outer), scopes)
 
@@ -241,7 +231,7 @@ class Reservation:
 
     @property
     def awaits_other_runs(self) -> bool:
-        """Whether what the run lacks is in other runs' hands, and not just still to be fetched."""
+        """Whether other runs have reserved what this run lacks, so that a draw will not help."""
         return self._fell_short or self.is_waiting
 
     @property
@@ -262,7 +252,7 @@ class Reservation:
 
     @property
     def tightest(self) -> Balance | None:
-        """The account with the least left, at the store's last word.
+        """The account with the least left, by the store's last answer.
 
         What this run has reserved counts as left, and so does what other runs will give back.
         """
@@ -277,7 +267,7 @@ class Reservation:
     def grant_for(self, balance: Balance, needed_usd: float) -> str:
         """Return the command that adds enough to an account for the run to go on for a while."""
         wanted = (balance.left or 0) + max(self._default_share(), nanos(needed_usd))
-        return f"{balance.grant_command(wanted)} --budgets {shlex.quote(str(self.path))}"
+        return grant_command(balance, wanted, self.path)
 
     def booking(self) -> str:
         """Return the JSON for booking.json, which says where the run's spend is to be booked."""
@@ -439,7 +429,7 @@ class Reservation:
             self._ask(_FIRST_BOOKING_SECONDS)
 
     def confirm(self, is_used_up: bool) -> None:
-        """Wait for the store's word after a long pause, in a new window, or with nothing left."""
+        """Wait for the store's answer after a long pause, in a new window, or with nothing left."""
         with self._lock:
             self._money.enter_windows(now := time.time())
             was_paused = now - self._tried_at > self._file.lease_seconds
@@ -491,16 +481,16 @@ class Reservation:
 
     @property
     def is_done(self) -> bool:
-        """Whether the worker has nothing more to do for it."""
+        """Whether the worker has nothing more to do for this run."""
         return self._step is None
 
     @property
     def order_seconds(self) -> float:
-        """How long it may go without asking if it has been stopped."""
+        """The seconds that may pass before the worker asks whether the run has been stopped."""
         has_nothing = self.draws and self._wanted and self._is_idle() and self._money.spare <= 0
         return _IDLE_ORDER_SECONDS if has_nothing else _ORDER_SECONDS
 
-    def errand(self) -> Errand | None:
+    def next_submission(self) -> Submission | None:
         """Return the claim that is due, if there is one."""
         with self._lock:
             now = time.time()
@@ -517,17 +507,19 @@ class Reservation:
             self._answering, self._askers = [threading.Event(), *self._askers], []
             claim = self._claim(step)
             self._booked = self._figures()
-        return Errand(claim, self._checked_summary())
+        return Submission(claim, self._checked_summary())
 
-    def answered(self, errand: Errand, answer: Answer | StoreError, asked_at: float) -> None:
+    def answered(
+        self, submission: Submission, answer: Answer | StoreError, asked_at: float
+    ) -> None:
         """Take in the store's answer, or its failure, and wake those who wait for it."""
         with self._lock:
             if isinstance(answer, StoreError):
-                self._fail(errand.claim, answer, asked_at)
+                self._fail(submission.claim, answer, asked_at)
             else:
                 self._failure = None
                 self._renewed_at = asked_at
-                self._accept(errand.claim, answer)
+                self._accept(submission.claim, answer)
             self._tried_at, self._answered_at = asked_at, time.time()
             askers, self._answering = self._answering, []
             if self._step is None:
@@ -631,10 +623,10 @@ class Reservation:
         self._booked = ()
         tightest = self._accept_draw(claim, answer)
         self._balances = [tightest]
-        held_to = dollars(self._ceiling / NANO)
+        limit = dollars(self._ceiling / NANO)
         if self._ceiling < self._wanted < _UNLIMITED:
             log.warning(
-                f"this run is held to {held_to}, all that is left of shared budget "
+                f"this run is limited to {limit}, all that is left of shared budget "
                 f"{tightest.account}: {tightest}"
             )
         elif self._ceiling == self._wanted > 0 and not self._cap_usd:
@@ -661,7 +653,7 @@ class Reservation:
         if has_lost_money or (self.took_over and not was_known and self._ceiling < before):
             self._events[f"{self._ceiling}"] = RunEvent(
                 "shared_budget_reduced",
-                f"this run's reservation had lapsed, so it is now held to "
+                f"this run's reservation had lapsed, so it is now limited to "
                 f"{dollars(self._ceiling / NANO)} by shared budget {tightest.account}: {tightest}",
                 {"shared_budget": self.budget_name, "reserved_usd": self._ceiling / NANO},
             )
@@ -765,7 +757,7 @@ class Reservation:
 
     def _warn_of_the_default_share(self) -> None:
         log.warning(
-            f"with no max_cost_usd, this run is held to {dollars(self._ceiling / NANO)} of the "
+            f"with no max_cost_usd, this run is limited to {dollars(self._ceiling / NANO)} of the "
             f"shared budgets; see default_run_usd in {self._file.path}"
         )
 
@@ -777,17 +769,7 @@ class Reservation:
                 self._events[f"{event.name} {balance.account.id}"] = event
 
     def _booking(self) -> Booking:
-        return Booking(
-            reservation_id=self._id,
-            store=self._database.name,
-            budgets_file=str(self._file.path),
-            accounts=self.accounts,
-            took_over=self.took_over,
-            run_if_unreachable=self._file.run_if_unreachable,
-            default_run_nanos=self._file.default_run_nanos,
-            lease_seconds=self._file.lease_seconds,
-            reserves_cap=self._file.reserves_cap,
-        )
+        return Booking.under(self._file, self._database, self._id, self.accounts, self.took_over)
 
     def _checked_summary(self) -> RunRecord | None:
         try:

@@ -11,11 +11,10 @@ from typing import NamedTuple, Protocol
 
 import sqlalchemy as sa
 
-from fullsend_otel._budgets.database import BadData, Database, StoreError
+from fullsend_otel._budgets.database import RELEASED, BadData, Database, StoreError, milliseconds
+from fullsend_otel._budgets.history import save_summaries
 from fullsend_otel._budgets.ledger import Answer, Claim, Step, answer_claims
 from fullsend_otel._budgets.orders import Orders
-from fullsend_otel._budgets.schema import RELEASED, milliseconds
-from fullsend_otel._budgets.shared import save_summaries
 from fullsend_otel._core.shared_budget import Account
 from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._log import log
@@ -27,7 +26,7 @@ _MAX_CLAIMS = 200
 _LINGER_SECONDS = 1
 
 
-class Errand(NamedTuple):
+class Submission(NamedTuple):
     """A claim, and the run's summary if the store is to keep that with it."""
 
     claim: Claim
@@ -42,20 +41,22 @@ class Client(Protocol):
 
     @property
     def accounts(self) -> list[Account]:
-        """The accounts whose freezes stop it."""
+        """The accounts whose freezes stop the run."""
 
     @property
     def order_seconds(self) -> float:
-        """How long it may go without asking if it has been stopped."""
+        """The seconds that may pass before the worker asks whether the run has been stopped."""
 
     @property
     def is_done(self) -> bool:
-        """Whether it will have nothing more for the store."""
+        """Whether the run will have nothing more for the store."""
 
-    def errand(self) -> Errand | None:
-        """Return what it has for the store now, if anything."""
+    def next_submission(self) -> Submission | None:
+        """Return what the run has for the store now, if anything."""
 
-    def answered(self, errand: Errand, answer: Answer | StoreError, asked_at: float) -> None:
+    def answered(
+        self, submission: Submission, answer: Answer | StoreError, asked_at: float
+    ) -> None:
         """Take in the store's answer, or its failure."""
 
 
@@ -101,32 +102,36 @@ class Worker:
                     return
 
     def _serve(self, clients: Sequence[Client]) -> None:
-        errands = [(client, errand) for client in clients if (errand := client.errand())]
-        for first in range(0, len(errands), _MAX_CLAIMS):
-            self._run_errands(errands[first : first + _MAX_CLAIMS])
+        submissions = [
+            (client, submission) for client in clients if (submission := client.next_submission())
+        ]
+        for first in range(0, len(submissions), _MAX_CLAIMS):
+            self._submit(submissions[first : first + _MAX_CLAIMS])
         now = time.monotonic()
         if any(now - self._clients[client] > client.order_seconds for client in clients):
             self._clients.update(dict.fromkeys(clients, now))
             with suppress(StoreError):  # The next renewal will warn.
                 self._ask_for_orders(clients)
 
-    def _run_errands(self, errands: Sequence[tuple[Client, Errand]]) -> None:
+    def _submit(self, submissions: Sequence[tuple[Client, Submission]]) -> None:
         asked_at = time.time()
         answers: list[Answer | StoreError] = []
         try:
-            answers += self._database.transact(lambda db: _store(db, [each for _, each in errands]))
+            answers += self._database.transact(
+                lambda db: _store(db, [each for _, each in submissions])
+            )
         except StoreError as error:
-            if isinstance(error, BadData) and len(errands) > 1:  # It may be one run's fault.
-                for each in errands:
-                    self._run_errands([each])
+            if isinstance(error, BadData) and len(submissions) > 1:  # It may be one run's fault.
+                for each in submissions:
+                    self._submit([each])
                 return
-            answers = [error] * len(errands)
+            answers = [error] * len(submissions)
         self._claimed_at = time.monotonic()
-        for (client, errand), answer in zip(errands, answers, strict=True):
-            if errand.claim.step is Step.ADMIT and not errand.summary:
+        for (client, submission), answer in zip(submissions, answers, strict=True):
+            if submission.claim.step is Step.ADMIT and not submission.summary:
                 self._served += 1
             self._clients[client] = time.monotonic()
-            client.answered(errand, answer, asked_at)
+            client.answered(submission, answer, asked_at)
 
     def _ask_for_orders(self, clients: Sequence[Client]) -> None:
         targets = {client.run_id for client in clients}
@@ -138,11 +143,11 @@ class Worker:
             )
 
 
-def _store(db: sa.Connection, errands: Sequence[Errand]) -> list[Answer]:
+def _store(db: sa.Connection, submissions: Sequence[Submission]) -> list[Answer]:
     now = time.time()
-    answers = answer_claims(db, [errand.claim for errand in errands], now)
+    answers = answer_claims(db, [submission.claim for submission in submissions], now)
     summaries = []
-    for claim, summary in errands:
+    for claim, summary in submissions:
         is_last = claim.step in (Step.SETTLE, Step.WITHDRAW)
         if summary:
             summaries.append(

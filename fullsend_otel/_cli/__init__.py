@@ -11,7 +11,7 @@ from pkgutil import iter_modules
 import click
 
 from fullsend_otel._cli import commands
-from fullsend_otel._core.version import VERSION
+from fullsend_otel._core import VERSION
 
 
 class _Commands(click.Group):

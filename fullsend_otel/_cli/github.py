@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from fullsend_otel._cli.resuming import WayOn
+from fullsend_otel._cli.stopped_runs import ResumeAdvice
 from fullsend_otel._core.text import dollars, printable
 from fullsend_otel._log import log
 from fullsend_otel._reports import words
@@ -48,14 +48,14 @@ class GitHubStep(logging.Handler):
             level = "error" if record.levelno >= logging.ERROR else "warning"
             self._say(f"::{level} title=fullsend-otel::{printable(message).replace('%', '%25')}")
 
-    def finish(self, run: LiveRun, way_on: WayOn) -> None:
+    def finish(self, run: LiveRun, advice: ResumeAdvice) -> None:
         """Write the step's outputs and its summary, once the run has ended."""
         _append("GITHUB_OUTPUT", _outputs(run.result))
-        if way_on.usd:
-            _append("GITHUB_OUTPUT", f"resume_usd={way_on.usd:.2f}\n")
-        _append("GITHUB_STEP_SUMMARY", self._summary(run, way_on))
+        if advice.usd:
+            _append("GITHUB_OUTPUT", f"resume_usd={advice.usd:.2f}\n")
+        _append("GITHUB_STEP_SUMMARY", self._summary(run, advice))
 
-    def _summary(self, run: LiveRun, way_on: WayOn) -> str:
+    def _summary(self, run: LiveRun, advice: ResumeAdvice) -> str:
         name, result = run.options.name, run.result
         figures = {
             "Run": result.run_id,
@@ -72,13 +72,13 @@ class GitHubStep(logging.Handler):
             notes.append(f"Largest cause: {result.largest_cause}")
         if result.next_step:
             notes.append(f"Next: {result.next_step}")
-        if way_on.usd:
+        if advice.usd:
             notes.append(
-                f"More money: resume it with {dollars(way_on.usd)} more. That is enough to go on; "
+                f"More money: resume it with {dollars(advice.usd)} more. That is enough to go on; "
                 "what the rest of the work costs is not known."
             )
-        if way_on.note:
-            notes.append(f"Note: {way_on.note}")
+        if advice.note:
+            notes.append(f"Note: {advice.note}")
         notes += [f"Warning: {warning}" for warning in self._warnings.values()]
         section = Section(
             title=f"{name}: {result.outcome}", columns=list(figures), rows=[list(figures.values())]

@@ -19,11 +19,17 @@ from cryptography.fernet import Fernet, InvalidToken
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from msgspec.structs import replace
 
-from fullsend_otel._cli.resuming import Stopped, enter, without_secrets
+from fullsend_otel._cli.resuming import enter
+from fullsend_otel._cli.stopped_runs import StoppedRun, without_secrets
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import PACK_KEY, child_environment
-from fullsend_otel._sources.conversations import CARRIERS, Carrier, Files, worktree_flag
+from fullsend_otel._sources.conversations import (
+    CONVERSATION_STORES,
+    ConversationStore,
+    Files,
+    worktree_flag,
+)
 from fullsend_otel._sources.launchers import flag_value, launched, with_values, working_folder
 from fullsend_otel._stores.files import open_private
 from fullsend_otel._stores.run_directory import (
@@ -33,7 +39,7 @@ from fullsend_otel._stores.run_directory import (
     encode_command,
 )
 from fullsend_otel._stores.run_record import RunRecord
-from fullsend_otel._supervision.work_tree import Checkout, Work, named_paths
+from fullsend_otel._supervision.checkout import Checkout, Work, named_paths
 
 # --------------------------------------------------------------------------------------------------
 # The file.
@@ -120,7 +126,7 @@ def _too_large() -> ConfigError:
 # Gathers what a stopped run has left on this machine.
 
 
-def gather(stopped: Stopped, run_dir: Path) -> Pack:
+def gather(stopped: StoppedRun, run_dir: Path) -> Pack:
     """Return the pack of a stopped run. It changes to the directory in which the run worked."""
     command = stopped.command
     if worktree_flag(command.argv) is not None:
@@ -140,13 +146,13 @@ def gather(stopped: Stopped, run_dir: Path) -> Pack:
 
     try:
         work = checkout.take(command.base, is_ours, MOST_BYTES)
-        carrier = _carrier(command)
-        conversation = carrier.take() if carrier else {}
+        conversations = _conversation_store(command)
+        conversation = conversations.take() if conversations else {}
     except OverflowError:
         raise _too_large() from None
     except OSError as error:
         raise ConfigError(f"the run cannot be packed: {error}") from None
-    if carrier and not conversation:
+    if conversations and not conversation:
         raise ConfigError(
             f"the agent's conversation {command.session} is not here; pack with the HOME and the "
             "other variables that the run had"
@@ -162,8 +168,8 @@ def gather(stopped: Stopped, run_dir: Path) -> Pack:
     )
 
 
-def _carrier(command: StoppedCommand) -> Carrier | None:
-    kind = CARRIERS.get(launched(command.argv)[0])
+def _conversation_store(command: StoppedCommand) -> ConversationStore | None:
+    kind = CONVERSATION_STORES.get(launched(command.argv)[0])
     if not (kind and command.session):
         return None
     env = child_environment()
@@ -181,8 +187,8 @@ def _warn_of_what_is_left_out(work: Work) -> None:
 # Brings a pack into the current checkout.
 
 
-class Arrival:
-    """A pack that fits the current checkout. Making one changes nothing."""
+class Unpacker:
+    """Checks that a pack fits the current checkout, and unpacks it. Only `unpack` writes."""
 
     def __init__(self, pack: Pack) -> None:
         self._pack = pack
@@ -200,7 +206,7 @@ class Arrival:
             argv=list(map(self._moved, command.argv)),
             directory=os.path.normpath(self._checkout.root / inside),
         )
-        self.stopped = Stopped(record, command)
+        self.stopped = StoppedRun(record, command)
 
     def check(self, flags: Sequence[str]) -> None:
         """Raise a `ConfigError` if the checkout has another base, or changes that would be lost.
@@ -225,8 +231,8 @@ class Arrival:
             self._checkout.put(self._pack.work)
             os.makedirs(command.directory, exist_ok=True)  # git keeps no empty folder
             enter(command.directory)
-            if carrier := _carrier(command):
-                carrier.put(self._pack.conversation)
+            if conversations := _conversation_store(command):
+                conversations.put(self._pack.conversation)
         except OSError as error:
             raise ConfigError(f"the pack cannot be unpacked: {error}") from None
         _warn_of_what_is_left_out(self._pack.work)

@@ -369,9 +369,9 @@ class Prices:
         if "/" in model:
             return ""
         keys = next(filter(None, map(self._without_provider.get, spellings)), [])
-        return max(keys, key=lambda key: self._dearness(key, billing), default="")
+        return max(keys, key=lambda key: self._price_rank(key, billing), default="")
 
-    def _dearness(self, key: str, billing: Billing) -> float:
+    def _price_rank(self, key: str, billing: Billing) -> float:
         """Return what an entry charges for input and output, with no regard to other entries."""
         entry = self.own[key]
         listed = look_up(entry.like or key, billing).price or CAUTIOUS

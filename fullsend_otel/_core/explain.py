@@ -63,7 +63,7 @@ def limits_reached(limits: Limits, usage: Usage, unconfirmed_usd: float) -> str:
             reached.append(f"{name} reached ({used:,} of {limit:,})")
     if not reached:
         return ""
-    return ", ".join(reached) + _set_aside(unconfirmed_usd)
+    return ", ".join(reached) + _still_reserved(unconfirmed_usd)
 
 
 def refusal(limit: str, most: Usage, remaining: Remaining, unconfirmed_usd: float) -> str:
@@ -74,13 +74,14 @@ def refusal(limit: str, most: Usage, remaining: Remaining, unconfirmed_usd: floa
         need = f"could cost {dollars(most.spend_usd)}, and {dollars(remaining.usd)} was"
     else:
         return f"the next request was not sent, as {limit} was reached"
-    return f"the next request was not sent: it {need} left of {limit}{_set_aside(unconfirmed_usd)}"
+    text = f"the next request was not sent: it {need} left of {limit}"
+    return text + _still_reserved(unconfirmed_usd)
 
 
 def cut(limit: str, unconfirmed_usd: float) -> str:
     """Say that a reply was cut short at a limit."""
     text = f"a reply was cut short, as it had used what was left of {limit}"
-    return text + _set_aside(unconfirmed_usd)
+    return text + _still_reserved(unconfirmed_usd)
 
 
 def too_little_left(limit: str) -> str:
@@ -109,9 +110,9 @@ def plan_used_up(limits: Limits, windows: Iterable[PlanWindow]) -> str:
     )
 
 
-def _set_aside(usd: float) -> str:
+def _still_reserved(usd: float) -> str:
     """Return a clause about unconfirmed dollars, or "" if there are none."""
-    return f"; {dollars(usd)} is set aside for requests whose end was not seen" if usd else ""
+    return f"; {dollars(usd)} stays reserved for requests whose end was not seen" if usd else ""
 
 
 def unpriced(models: Mapping[str, Usage]) -> str:

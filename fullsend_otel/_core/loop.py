@@ -181,13 +181,13 @@ class Loop:
         return self._paused_at_usd is not None and not (self._has_other_stop or self.barred)
 
     @property
-    def has_room_again(self) -> bool:
+    def may_go_on(self) -> bool:
         """Whether it `is_paused`, and the budgets allow more than they did."""
         allowed_usd = self.start.limits.shared_budget or 0
         return self.is_paused and not reached(self._paused_at_usd or 0, allowed_usd)
 
     def go_on(self) -> None:
-        """Lift the stop of a session that `has_room_again`, as if it had never come."""
+        """Lift a session's stop as if it had never come. Check `may_go_on` first."""
         self._stop = self.widest_stop = self._paused_at_usd = None
         self._explained.discard("shared_budget")
         state = self.state
@@ -251,7 +251,8 @@ class Loop:
         state.restart_usd = max(state.restart_usd, stop.restart_usd)
         if not state.refused_by:
             is_used_up = stop.scope <= Scope.REQUEST and not stop.levels_up
-            self.warn_if_near_cap(now_ns, stop.reason if is_used_up else "")
+            is_wrapping_up = stop.scope is Scope.WRAP_UP
+            self.warn_if_near_cap(now_ns, stop.reason if is_used_up else "", is_wrapping_up)
             state.refused_by = stop.reason
             state.interrupted = True
             event = RunEvent("interrupting", "")
@@ -324,7 +325,9 @@ class Loop:
         self._shared_budget_words = words
         return has_changed
 
-    def warn_if_near_cap(self, now_ns: int, stopping_at: str = "") -> None:
+    def warn_if_near_cap(
+        self, now_ns: int, stopping_at: str = "", is_wrapping_up: bool = False
+    ) -> None:
         """Give the budget warning, once, when the spend passes `warn_at`.
 
         It comes early if the run is `stopping_at` a dollar limit, as a large request can make it.
@@ -333,7 +336,7 @@ class Loop:
         is_near = limits.near_cap(usage) or (stopping_at in DOLLAR_LIMITS and limits.dollar_cap)
         if is_near and not self.state.near_cap:
             self.state.near_cap = True
-            self.announce(run_events.budget_warning(limits, usage), now_ns)
+            self.announce(run_events.budget_warning(limits, usage, is_wrapping_up), now_ns)
 
     def announce(self, event: RunEvent, now_ns: int) -> None:
         """Queue an event for the user. It goes on the open iteration's span, or else the run's."""

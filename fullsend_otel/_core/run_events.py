@@ -47,13 +47,20 @@ def amounts(limits: Limits, state: RunState) -> str:
     return f"spent: {', '.join([money, *others])}"
 
 
-def budget_warning(limits: Limits, usage: Usage) -> RunEvent:
-    """Say that the spend is near the cap."""
+def budget_warning(limits: Limits, usage: Usage, is_wrapping_up: bool = False) -> RunEvent:
+    """Say that the spend is near the cap, or that the next request's upper bound does not fit."""
     cap = limits.dollar_cap
-    how_near = f"past {limits.warn_at:.0%}" if limits.near_cap(usage) else "which leaves too little"
+    if limits.near_cap(usage):
+        why = f"past {limits.warn_at:.0%} of the {dollars(cap)} cap"
+    else:
+        beside = ", plus a last answer," if is_wrapping_up else ""
+        why = (
+            f"but the most that the next request can cost{beside} does not fit in what is left of "
+            f"the {dollars(cap)} cap"
+        )
     return RunEvent(
         "budget_warning",
-        f"spend is {dollars(usage.spend_usd)}, {how_near} of the {dollars(cap)} cap",
+        f"spend is {dollars(usage.spend_usd)}, {why}",
         {"spend_usd": usage.spend_usd, "max_cost_usd": cap},
     )
 

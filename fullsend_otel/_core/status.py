@@ -11,7 +11,7 @@ QUESTION = b"status"
 
 
 class Status(NamedTuple):
-    """How a run stands, with its tightest shared budget if it has any."""
+    """A run's spend and limits, with its tightest shared budget if it has any."""
 
     spend_usd: float = 0.0
     cost_source: str = "reported"
@@ -28,7 +28,7 @@ class Status(NamedTuple):
     resets_at: str | None = None
     resets: str | None = None
     warning: str | None = None
-    # The limit that has stopped its work, unless there is room again.
+    # The limit that has stopped its work, unless that limit has been raised.
     stopped_by: str | None = None
 
     @property

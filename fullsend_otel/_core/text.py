@@ -1,6 +1,12 @@
 """Makes other people's text safe to store and to show, and puts amounts into words."""
 
+from __future__ import annotations
+
 import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from datetime import datetime, tzinfo
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # GitHub Actions and Azure Pipelines obey these anywhere in a line.
@@ -78,3 +84,8 @@ def plural(number: int, noun: str) -> str:
 def bare_url(url: str) -> str:
     """Return a URL without its user, password, query and fragment, any of which may be a secret."""
     return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url, maxsplit=1)[0], count=1)
+
+
+def iso_time(moment: datetime, zone: tzinfo, timespec: str = "seconds") -> str:
+    """Return a time in ISO 8601, in this zone. UTC is written as `Z`."""
+    return moment.astimezone(zone).isoformat(timespec=timespec).replace("+00:00", "Z")

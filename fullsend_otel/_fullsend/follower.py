@@ -36,13 +36,14 @@ from fullsend_otel._telemetry import spans
 
 _HIDDEN = ".stopped"
 _UNGATED = (
-    "fullsend's agent does not start through our openshell, so its iterations cannot be gated. "
-    "They are still counted, and at a limit the sandbox is deleted, which loses its work and may "
-    "come late"
+    "fullsend's agent does not start through our openshell, so its iterations cannot be checked "
+    "before they start. They are still counted, and at a limit the sandbox is deleted, which loses "
+    "its work and may come late"
 )
 _UNKNOWN_LAUNCH = (
     "the command with which fullsend starts its agent is not recognised. Its iterations are still "
-    "gated and counted, but at a hard cap the sandbox is deleted, which loses its work"
+    "checked before they start, and counted, but at a hard cap the sandbox is deleted, which loses "
+    "its work"
 )
 
 

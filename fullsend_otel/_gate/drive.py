@@ -8,7 +8,8 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 
-from fullsend_otel._gate.commands import (
+from fullsend_otel._gate.exchange import Exchange
+from fullsend_otel._gate.protocol import (
     Answer,
     ClientLeft,
     Command,
@@ -22,7 +23,6 @@ from fullsend_otel._gate.commands import (
     StartReply,
     Wait,
 )
-from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._waiting import event_loop_caller
 
 _ForClient = Answer | StartReply | Relay

@@ -12,9 +12,8 @@ from fullsend_otel._core.fields import KeyPath, as_count, json_object, to_json
 from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.text import bare_url
 from fullsend_otel._core.usage import CAUTIOUS, NO_USAGE, Billing, Price, Tokens, Usage
-from fullsend_otel._gate.commands import Count
-from fullsend_otel._gate.limiter import Limiter
 from fullsend_otel._gate.memory import Memory
+from fullsend_otel._gate.protocol import Count, Limiter
 
 # --------------------------------------------------------------------------------------------------
 # Works out the most that a request can cost, before it is sent.
@@ -58,7 +57,7 @@ class WorstCase:
         ]
         if request.model in memory.mispriced:
             prices.append(CAUTIOUS)
-        self._price = max(prices, key=_dearness)
+        self._price = max(prices, key=_price_rank)
         self._markup = max(request.markup, memory.markups.get(request.model, 1.0))
         self._uses_cache = bool(request.tools) and b'"cache_control"' in request.body
         self.bound = memory.bounds.of(request)
@@ -227,7 +226,7 @@ class WorstCase:
         tiers = {billing, replace(billing, service_tier="", speed="")}
         listed = (self._limiter.price(name, tier) for name in {*models} for tier in tiers)
         prices = [price or CAUTIOUS for price in listed]
-        return max(prices, key=_dearness)
+        return max(prices, key=_price_rank)
 
     def _input_usd(self, price: Price, tokens: int, fees: bool = True) -> float:
         """Return the most that this much input can cost, with or without the request's fees.
@@ -287,7 +286,7 @@ class WorstCase:
         return Usage(tokens, estimated_usd=usd)
 
 
-def _dearness(price: Price) -> tuple[float, float]:
+def _price_rank(price: Price) -> tuple[float, float]:
     """Rank a price by its base rates, and then by all its rates for the longest prompts."""
     top = price.tiers[-1][1] if price.tiers else price.base
     return price.base.output + price.base.input, sum(astuple(top))

@@ -36,8 +36,11 @@ from fullsend_otel._core.usage import (
     Usage,
     UsageEvent,
 )
-from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, decoder, edited, encoding_of
-from fullsend_otel._gate.commands import (
+from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, ReplyEditor, decoder, edited
+from fullsend_otel._gate.estimate import Editor, Edits, WorstCase
+from fullsend_otel._gate.memory import Memory
+from fullsend_otel._gate.protocol import (
+    Admitted,
     Answer,
     ClientLeft,
     Command,
@@ -45,16 +48,13 @@ from fullsend_otel._gate.commands import (
     Event,
     Failed,
     Head,
+    Limiter,
     Read,
     Relay,
     Send,
     StartReply,
     Wait,
 )
-from fullsend_otel._gate.estimate import Editor, Edits, WorstCase
-from fullsend_otel._gate.limiter import Admitted, Limiter
-from fullsend_otel._gate.memory import Memory
-from fullsend_otel._gate.reply_edits import ReplyEditor
 from fullsend_otel._gate.wrap_up import LastRequest
 from fullsend_otel._sources.loops import LOOP
 
@@ -267,7 +267,9 @@ _REJECTIONS = (400, 422)
 _MAX_ERROR_BYTES = 2**20
 _SPENT = "too little of the budget is left, so it could pass the run's {}"
 _ENDED = "its run has ended"
-_HELD_BY_OTHERS = "a request was not sent: others held all that was left, and it could not wait"
+_HELD_BY_OTHERS = (
+    "a request was not sent: other requests had reserved all that was left, and it could not wait"
+)
 _TOO_LONG = MissingUsage("a model's reply was too long to be searched for the fees of its tools")
 _CUT_AT_SHARE = Notice(
     "a reply was cut short at its share of what was left, and the run goes on; a request that sets "

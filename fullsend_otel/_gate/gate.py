@@ -12,10 +12,9 @@ from urllib.parse import urlsplit
 from fullsend_otel._apis.base import Reply
 from fullsend_otel._apis.registry import BASE_URL_VARIABLE, is_provider_host, polled_id
 from fullsend_otel._gate.body import path_of, recognise
-from fullsend_otel._gate.commands import Answer
 from fullsend_otel._gate.exchange import Exchange
-from fullsend_otel._gate.limiter import Limiter
 from fullsend_otel._gate.memory import Conversations, Memory
+from fullsend_otel._gate.protocol import Answer, Limiter
 
 # An agent that has exited has closed its connections, but the proxy may not have seen that yet.
 _SETTLING_SECONDS = 1.0
@@ -69,7 +68,7 @@ class Gate:
         self._memory.conversations = Conversations()
 
     def go_on(self) -> None:
-        """Forget the wrap-up, as a budget that stopped the work has room again."""
+        """Forget the wrap-up, as a budget that stopped the work has money again."""
         self._memory.conversations.go_on()
 
     def close(self) -> None:

@@ -645,7 +645,7 @@ class Endpoints:
         return self.has_no_model(request) and not _has_providers_path(request)
 
     def note_reply(self, request: ModelRequest, status: int, reply: Reply) -> None:
-        """Take in a reply. One that is a model's settles the matter for good."""
+        """Learn from a reply whether its endpoint serves a model. A yes is final."""
         # On a provider's own path, a model API whose usage is missing is the likelier cause.
         is_from_a_model = reply.is_from_a_model or (status == 200 and _has_providers_path(request))
         with self._lock:

@@ -11,8 +11,8 @@ from fullsend_otel._core.limits import PLAN_LIMIT
 from fullsend_otel._core.stop import Scope, Stop
 from fullsend_otel._core.usage import NO_USAGE, Tokens, Usage
 from fullsend_otel._gate.estimate import WorstCase
-from fullsend_otel._gate.limiter import Admitted, Limiter
 from fullsend_otel._gate.memory import Memory
+from fullsend_otel._gate.protocol import Admitted, Limiter
 
 _SHORT_ANSWER_TOKENS = 1000
 # New input is bounded at a token for each byte, unless there is enough of it to have it counted.

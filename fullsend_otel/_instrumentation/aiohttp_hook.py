@@ -12,8 +12,8 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 
 from fullsend_otel._core.errors import CUT
-from fullsend_otel._gate.commands import Answer, Count, Cut, Head, Send
 from fullsend_otel._gate.drive import AsyncDriver
+from fullsend_otel._gate.protocol import Answer, Count, Cut, Head, Send
 from fullsend_otel._instrumentation.http_hook import (
     AbandonedConnection,
     AsyncClient,

@@ -9,19 +9,20 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from fullsend_otel._gate.commands import Answer, Count, Head, Send
 from fullsend_otel._gate.drive import AsyncDriver, Driver
 from fullsend_otel._gate.exchange import READ_ON_SECONDS
+from fullsend_otel._gate.protocol import Answer, Count, Head, Send
 from fullsend_otel._instrumentation.http_hook import (
     AbandonedConnection,
     AsyncClient,
+    AsyncStream,
     Client,
+    SyncStream,
     context_of,
     request_being_sent,
     through_gate,
     through_gate_async,
 )
-from fullsend_otel._instrumentation.http_streams import AsyncStream, SyncStream
 from fullsend_otel._instrumentation.unread import note_if_websocket
 from fullsend_otel._run.context import RunContext
 
@@ -95,7 +96,7 @@ class _NoStream:
         """Do nothing."""
 
     def get_extra_info(self, name: str) -> None:
-        """Know nothing."""
+        """Return None, as this stand-in has no socket."""
 
 
 class _Progress:

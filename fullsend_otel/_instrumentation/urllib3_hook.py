@@ -17,19 +17,19 @@ import urllib3
 from urllib3._collections import HTTPHeaderDict
 from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError, ReadTimeoutError, SSLError
 
-from fullsend_otel._gate.commands import Answer, Count, Head, Send
 from fullsend_otel._gate.drive import Driver
 from fullsend_otel._gate.exchange import READ_ON_SECONDS
+from fullsend_otel._gate.protocol import Answer, Count, Head, Send
 from fullsend_otel._instrumentation.http_hook import (
     FRAMING_HEADERS,
     AbandonedConnection,
     Client,
+    SyncStream,
     context_of,
     request_being_sent,
     response_head,
     through_gate,
 )
-from fullsend_otel._instrumentation.http_streams import SyncStream
 
 _POSITIONAL = "retries", "redirect", "assert_same_host", "timeout", "pool_timeout", "release_conn"
 _RAW = {"preload_content": False, "release_conn": False}

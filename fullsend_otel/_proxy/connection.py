@@ -20,11 +20,10 @@ from fullsend_otel._apis.openai import is_from_codex
 from fullsend_otel._apis.registry import api_at
 from fullsend_otel._core.stop import refusal
 from fullsend_otel._gate.body import MAX_REQUEST_BYTES, decoder, path_of, wants_to_see
-from fullsend_otel._gate.commands import Answer, ClientLeft, Count, Cut, Failed, Head, Send
 from fullsend_otel._gate.drive import Driver, Transport
 from fullsend_otel._gate.exchange import Exchange
 from fullsend_otel._gate.gate import Gate
-from fullsend_otel._gate.limiter import Limiter
+from fullsend_otel._gate.protocol import Answer, ClientLeft, Count, Cut, Failed, Head, Limiter, Send
 from fullsend_otel._log import log
 from fullsend_otel._proxy.certificates import CertificateAuthority
 from fullsend_otel._proxy.settings import Address, ProxySettings, address_of

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from fullsend_otel._gate.gate import Gate
-from fullsend_otel._gate.limiter import Limiter
+from fullsend_otel._gate.protocol import Limiter
 from fullsend_otel._log import log
 from fullsend_otel._proxy.certificates import CertificateAuthority
 from fullsend_otel._proxy.connection import Connection, Shared

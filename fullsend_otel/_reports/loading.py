@@ -15,16 +15,17 @@ from msgspec import Struct
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.state import IterationState, RunStart, RunState, snapshot
 from fullsend_otel._log import log
-from fullsend_otel._recovery.killed_runs import last_state, missing_spans, root_line
+from fullsend_otel._recovery import last_state, missing_spans, root_line
 from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import (
     JOURNAL,
     DamagedRun,
     RunDirectory,
     find_runs,
+    live_directories,
     resumed_by,
 )
-from fullsend_otel._stores.run_record import RunRecord, checked, record_of
+from fullsend_otel._stores.run_record import RUNNING, RunRecord, checked, record_of
 from fullsend_otel._telemetry.spans import Trace, read_trace
 
 # --------------------------------------------------------------------------------------------------
@@ -210,3 +211,16 @@ def _run_paths(folder: Path, prefix: str) -> Iterator[str]:
     for run in find_runs(filter(os.path.isdir, others) if named else [folder]):
         if run.path.name.startswith(prefix):
             yield str(run.path)
+
+
+def live_runs_here() -> list[tuple[RunRecord, Path]]:
+    """Return the metrics and the directory of each run that is going on here."""
+    runs = filter(None, map(load, live_directories()))
+    return [(run.summary, run.directory.path) for run in runs if run.summary.outcome == RUNNING]
+
+
+def all_live_runs(fleet: list[RunRecord]) -> list[RunRecord]:
+    """Return the `fleet`'s live runs and this machine's, each once, the fastest spender first."""
+    runs = {run.run_id: run for run in fleet}
+    runs.update({run.run_id: run for run, _ in live_runs_here()})
+    return sorted(runs.values(), key=lambda run: (-run.usd_per_minute, -run.spend_usd, run.run_id))

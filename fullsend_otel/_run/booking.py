@@ -87,7 +87,7 @@ class Bookkeeper:
                 )
             reservation.stop_drawing()
         self._committed_usd = committed_usd
-        self.leave_booking()
+        self.save_booking()
 
     def admit(
         self, estimate: CostEstimate, allowed: Allowance | Stop | None, hold: Hold, is_paused: bool
@@ -125,14 +125,14 @@ class Bookkeeper:
         now_ns = state.end_ns or time.time_ns()
         return [shared_budget_span(start, reading, now_ns) for reading in readings]
 
-    def leave_booking(self) -> None:
+    def save_booking(self) -> None:
         """Keep the file up to date from which `send` books the spend if the run is killed."""
         reservation = self.reservation
         if reservation.refusal or reservation.is_waiting or not self._recorder.path:
             return
         if self._accounts_on_disk != reservation.accounts:
             self._accounts_on_disk = reservation.accounts
-            self._recorder.leave_booking(reservation.booking())
+            self._recorder.save_booking(reservation.booking())
 
     def close(self) -> None:
         """Wait until the run's total is booked, and the rest of its reservation released."""

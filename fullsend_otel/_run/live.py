@@ -36,7 +36,6 @@ from fullsend_otel._nesting.child import ChildUpdate
 from fullsend_otel._nesting.ipc import ChildListener
 from fullsend_otel._nesting.parent import ParentClient, Snapshot
 from fullsend_otel._nesting.protocol import ParentInfo
-from fullsend_otel._run import standing
 from fullsend_otel._run.booking import Bookkeeper, settling, take_over
 from fullsend_otel._run.live_iteration import CallSpans, LiveIteration, iteration_findings
 from fullsend_otel._run.lock import ForkAware, RunLock, WaitQueue, once_unlocked
@@ -45,6 +44,7 @@ from fullsend_otel._run.options import Options
 from fullsend_otel._run.progress import TICK_SECONDS, Progress, start_ticking
 from fullsend_otel._run.recorder import Capture, Mailbox, Recorder
 from fullsend_otel._run.result import RunResult, result_of
+from fullsend_otel._run.status import refusal_text, status_of
 from fullsend_otel._sources.stream import Stream
 from fullsend_otel._telemetry import spans
 from fullsend_otel._telemetry.tracing import Tracing
@@ -193,13 +193,13 @@ class LiveRun(ForkAware):
         """Return what is spent and left, by the budget store's figures of this moment."""
         self._refresh()
         with self._lock:
-            return standing.status_of(self._loop, self._counter, self._reservation)
+            return status_of(self._loop, self._counter, self._reservation)
 
     def refusal_text(self, stop: Stop) -> str:
         """Return the words with which to refuse a request of a person at a terminal."""
         self._refresh()
         with self._lock:
-            return standing.refusal_text(stop, self._loop, self._counter, self._reservation)
+            return refusal_text(stop, self._loop, self._counter, self._reservation)
 
     def _refresh(self) -> None:
         if self._reservation and not self.ended.is_set():
@@ -230,11 +230,11 @@ class LiveRun(ForkAware):
 
     @property
     def is_waiting(self) -> bool:
-        """Whether other runs' reservations keep it from being admitted to its shared budgets."""
+        """Whether other runs' reservations keep the run from being admitted to its budgets."""
         return bool(self._reservation and self._reservation.is_waiting)
 
     def wait_for_admission(self) -> None:
-        """Wait while it `is_waiting`. It has started, so `ps` lists it and `stop` ends the wait."""
+        """Wait while the run `is_waiting`. Meanwhile `ps` lists it, and `stop` ends the wait."""
         if self._bookkeeper and self.is_waiting:
             self._bookkeeper.reservation.wait_for_admission(lambda: self.must_end(Scope.RUN))
         self.poll()
@@ -514,7 +514,7 @@ class LiveRun(ForkAware):
             if isinstance(allowed, Allowance):
                 hold.most += estimate.usage(allowed.output)
                 self._counter.holds.add(hold)
-                if self._loop.has_room_again:
+                if self._loop.may_go_on:
                     self._loop.go_on()
                     self.gate.go_on()
                 self._publish(is_gated=True)

@@ -66,7 +66,7 @@ class LiveIteration:
     def open_stream(
         self, argv: Sequence[str], start: RunStart, options: Options, memory: dict[str, Any]
     ) -> Stream:
-        """Return the reader of its output, which is made on first use."""
+        """Return the reader of the agent's output, which is made on first use."""
         if self.stream is None:
             watched = start.limits.watch_dollars and not start.proxy  # The proxy needs no output.
             start_ns = self.state.start_ns

@@ -272,4 +272,6 @@ def export_timeout(given: float | None) -> float:
 
 def work_item(given: str | int | None) -> str:
     """Return the id of the work item: as given, or else from the environment."""
-    return text("work_item_id", str(given)) if given else work_item_from_environment()
+    if given is None or given == "":
+        return work_item_from_environment()
+    return text("work_item_id", str(given))

@@ -235,7 +235,7 @@ class Recorder:
         if self.path:
             self._on_disk(replace_file, self.path / name, message.encode(), sync=False)
 
-    def leave_booking(self, booking: str) -> None:
+    def save_booking(self, booking: str) -> None:
         """Leave the file from which `send` books the spend of a run that could not."""
         if self.path:
             self._on_disk(replace_file, self.path / BOOKING, booking.encode())

@@ -12,7 +12,7 @@ from fullsend_otel._core.counter import Allowance, CostEstimate, Hold
 from fullsend_otel._core.limits import Remaining
 from fullsend_otel._core.stop import Stop
 from fullsend_otel._core.usage import PROXY, Billing, Metered, Price, Usage, UsageEvent
-from fullsend_otel._gate.limiter import Admitted, Limiter
+from fullsend_otel._gate.protocol import Admitted, Limiter
 from fullsend_otel._run.live import LiveRun
 from fullsend_otel._run.live_iteration import LiveIteration
 from fullsend_otel._sources import RUNTIMES

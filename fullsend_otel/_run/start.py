@@ -79,7 +79,7 @@ class Admission:
 
     @staticmethod
     def may_block(options: Options) -> bool:
-        """Return whether making one may have to wait, for a store or for another process."""
+        """Return whether making a run may have to wait, for a store or for another process."""
         return bool(options.budgets or tracing.current_run()[0] or inherited_info())
 
     def give_up(self) -> None:

@@ -28,8 +28,8 @@ _COMMAND_SECONDS = 120
 _CLAUDE_NAME_LENGTH = 200
 
 
-class Carrier(ABC):
-    """Carries one conversation of one agent CLI, which `argv` starts in the environment `env`."""
+class ConversationStore(ABC):
+    """Reads and writes one conversation of the agent CLI that `argv` starts with `env`."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], session: str) -> None:
         self._argv = argv
@@ -45,7 +45,7 @@ class Carrier(ABC):
         """Store what `take` gave, so that the agent can resume it by its id in this directory."""
 
 
-class _Claude(Carrier):
+class _Claude(ConversationStore):
     def take(self) -> Files:
         if not (transcript := self.transcript()):
             return {}
@@ -62,7 +62,7 @@ class _Claude(Carrier):
         return max(copies, key=os.path.getmtime, default=None)
 
 
-class _Codex(Carrier):
+class _Codex(ConversationStore):
     def take(self) -> Files:
         folder = codex_folder(self._env) / "sessions"
         paths = list(folder.glob(f"**/rollout-*-{self._session}.jsonl"))
@@ -84,7 +84,7 @@ class _Codex(Carrier):
         _write(codex_folder(self._env) / "sessions", files)
 
 
-class _Pi(Carrier):
+class _Pi(ConversationStore):
     def take(self) -> Files:
         folder = pi_folder(self._argv, self._env)
         paths = folder.glob("*.jsonl")
@@ -95,7 +95,7 @@ class _Pi(Carrier):
         _write(pi_folder(self._argv, self._env), _with_header(files, cwd=os.getcwd()))
 
 
-class _Gemini(Carrier):
+class _Gemini(ConversationStore):
     def take(self) -> Files:
         chats = self._project() / "chats"
         paths = chats.glob("session-*.jsonl")
@@ -124,8 +124,8 @@ class _Gemini(Carrier):
         return hashlib.sha256(os.fsencode(os.getcwd())).hexdigest()
 
 
-class _Opencode(Carrier):
-    """opencode keeps its conversations in a database, and has commands to move them."""
+class _Opencode(ConversationStore):
+    """Moves a conversation with opencode's own commands, as it keeps them in a database."""
 
     def take(self) -> Files:
         files: Files = {}
@@ -171,7 +171,7 @@ class _Opencode(Carrier):
             return output.read()
 
 
-CARRIERS: dict[str, type[Carrier]] = {
+CONVERSATION_STORES: dict[str, type[ConversationStore]] = {
     "claude": _Claude,
     "codex": _Codex,
     "pi": _Pi,

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from fullsend_otel._core import explain
 from fullsend_otel._core.limits import LIMITS, reached
 from fullsend_otel._core.state import RunStart, RunState
-from fullsend_otel._core.text import dollars, plural
+from fullsend_otel._core.text import dollars, iso_time, plural
 from fullsend_otel._core.usage import CostSource, Tokens, Usage
 
 # --------------------------------------------------------------------------------------------------
@@ -365,7 +365,7 @@ def checked(run: RunRecord) -> RunRecord:
 
 def timestamp(moment: datetime) -> str:
     """Return an ISO 8601 time in UTC, of fixed width so that it sorts as text."""
-    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    return iso_time(moment, UTC, "microseconds")
 
 
 def beyond(whole: float, part: float) -> float:

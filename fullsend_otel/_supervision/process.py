@@ -487,3 +487,15 @@ def _discard(pipe: IO[bytes]) -> None:
                     "usage that was printed after the agent had exited is not counted; "
                     "have the agent's script wait for what it starts"
                 )
+
+
+def pass_through(argv: Sequence[str]) -> int:
+    """Run an agent's subcommand that asks no model, unrecorded, and return its exit status."""
+    try:
+        process = subprocess.Popen(argv, env=child_environment())
+    except OSError as error:
+        return report_failed_start(argv[0], error)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches it from the terminal.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: process.send_signal(received))
+    return shell_status(process.wait())

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fullsend_otel._core import VERSION
 from fullsend_otel._core.state import RunStart, RunState
 from fullsend_otel._core.usage import split
-from fullsend_otel._core.version import VERSION
 from fullsend_otel._telemetry.spans import SCOPE, Attributes, Span, grouping, is_call
 
 if TYPE_CHECKING:

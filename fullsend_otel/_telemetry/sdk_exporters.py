@@ -30,8 +30,8 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
+from fullsend_otel._core import VERSION
 from fullsend_otel._core.text import plural
-from fullsend_otel._core.version import VERSION
 from fullsend_otel._log import Warnings
 from fullsend_otel._telemetry.endpoint import NO_ANSWER, Endpoint, NotAccepted, Rejected
 from fullsend_otel._telemetry.spans import (

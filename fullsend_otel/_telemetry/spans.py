@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import astuple
 
+from fullsend_otel._core import VERSION
 from fullsend_otel._core.state import Event, IterationState, RunStart, RunState, Scalar
 from fullsend_otel._core.usage import Call, Tokens, Tool
-from fullsend_otel._core.version import VERSION
 
 # --------------------------------------------------------------------------------------------------
 # Describes a run as spans. Live, recovered and imported runs all come through here.

@@ -14,9 +14,9 @@ from typing import Any
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from fullsend_otel._core import VERSION
 from fullsend_otel._core.state import Event, Scalar
 from fullsend_otel._core.text import valid_unicode
-from fullsend_otel._core.version import VERSION
 from fullsend_otel._log import Warnings
 from fullsend_otel._telemetry.spans import SCOPE, Span, event_attributes, event_name, new_id
 

@@ -13,8 +13,7 @@ import pytest
 from fullsend_otel import Run
 from fullsend_otel._budgets.database import Database, StoreError, database_at
 from fullsend_otel._budgets.ledger import Claim, Step, answer_claims
-from fullsend_otel._core.draws import Share
-from fullsend_otel._core.shared_budget import NANO, Account, Budget
+from fullsend_otel._core.shared_budget import NANO, Account, Budget, Share
 
 from support import cli, costing, events, metrics, wait_for
 from support.budgets import accounts, define, has, spend, started

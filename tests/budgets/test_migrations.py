@@ -136,10 +136,10 @@ def test_runs_that_version_1_booked_are_in_the_chargeback(store):
 
 def test_what_a_bare_number_had_booked_counts_once_for_each_repository(store):
     restore(store, FLEET)
-    assert "held to $8.00" in pull_request("acme/api", 8, 1).stderr
-    assert "held to $7.00" in pull_request("acme/api", 8, 1).stderr
-    assert "held to $8.00" in pull_request("acme/web", 8, 1).stderr
-    assert "held to $11.00" in pull_request("acme/api", 7, 1).stderr
+    assert "limited to $8.00" in pull_request("acme/api", 8, 1).stderr
+    assert "limited to $7.00" in pull_request("acme/api", 8, 1).stderr
+    assert "limited to $8.00" in pull_request("acme/web", 8, 1).stderr
+    assert "limited to $11.00" in pull_request("acme/api", 7, 1).stderr
     found = by_account("spent_usd", "carried_usd", "runs")
     assert found["acme/api#8"] == (4, 2, 3) and "8" not in found
 

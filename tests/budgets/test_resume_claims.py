@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fullsend_otel._budgets.database import database_at
-from fullsend_otel._budgets.shared import claim_resume, release_resume
+from fullsend_otel._budgets.orders import claim_resume, release_resume
 
 STOPPED = "fs-cla-0123456789ab"
 

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from fullsend_otel._budgets.database import database_at
-from fullsend_otel._budgets.shared import claim_resume
+from fullsend_otel._budgets.orders import claim_resume
 
 from support import cli, costing, example
 from support.budgets import define

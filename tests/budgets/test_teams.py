@@ -222,7 +222,7 @@ def test_a_file_may_keep_the_reservation_of_a_run_whose_cost_is_unknown(store):
     statuses = [cli("run", "--no-proxy", "--max-cost-usd", 1, "true").returncode for _ in range(3)]
     assert statuses == [0, 0, 124]
     assert has(spent_usd=0.5, kept_usd=1.5, reserved_usd=1.5, left_usd=0)
-    assert "$1.50 is kept for runs of unknown cost" in cli("budgets").stdout
+    assert "$1.50 stays reserved for runs of unknown cost" in cli("budgets").stdout
 
 
 def test_the_reservation_of_a_killed_run_is_kept_too():

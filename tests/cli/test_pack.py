@@ -11,7 +11,7 @@ import pytest
 
 from fullsend_otel import ConfigError
 from fullsend_otel._cli import packs
-from fullsend_otel._cli.resuming import find_stopped
+from fullsend_otel._cli.stopped_runs import find_stopped
 
 from support import ROOT, cli, metrics, root_span, run_dir, run_dirs
 from support.agents import stand_in

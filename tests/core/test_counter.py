@@ -246,7 +246,7 @@ def test_what_is_kept_counts_against_the_limits_but_is_no_spend():
     take(counter, estimate(750))
     counter.leave_holds_unconfirmed()
     assert counter.usage.spend_usd == 0 and counter.remaining_usd() == 0.25
-    assert "$0.75 is set aside" in counter.allow(estimate(300)).detail
+    assert "$0.75 stays reserved" in counter.allow(estimate(300)).detail
 
 
 def random_sources(rng):

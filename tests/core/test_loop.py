@@ -80,11 +80,23 @@ def test_a_refused_iteration_cannot_be_verified_while_it_is_open():
     assert run.finish().stop_reason == "verified"
 
 
+@pytest.mark.parametrize(
+    ("scope", "beside"), [(Scope.REQUEST, ""), (Scope.WRAP_UP, ", plus a last answer,")]
+)
+def test_a_refusal_with_nothing_spent_names_the_requests_upper_bound(scope, beside):
+    run = Driver(max_cost_usd=1, hard_cap=True).begin()
+    run.loop.stop(Stop("max_cost_usd", scope=scope), run.iteration)
+    assert run.loop.events[0].text == (
+        f"spend is $0.00, but the most that the next request can cost{beside} does not fit in "
+        "what is left of the $1.00 cap"
+    )
+
+
 def test_unconfirmed_money_bars_an_iteration_and_is_named():
     loop = (run := Driver(max_cost_usd=1, hard_cap=True)).begin(0.25).end()
     run.counter.add_unconfirmed(Usage(estimated_usd=0.75))
     assert loop.begin("span", 2).reason == "max_cost_usd"
-    assert "$0.75 is set aside" in loop.events[-1].text
+    assert "$0.75 stays reserved" in loop.events[-1].text
     assert run.finish().unconfirmed_usd == 0.75
 
 

@@ -187,7 +187,7 @@ def test_a_pinned_agent_is_capped_and_a_fallback_is_no_iteration(falls_back, out
 def test_a_launch_that_is_not_recognised_is_gated_and_warned_of_before_it_spends():
     done = wrap(install([4] * 5, program="agent --events"), *CAP, status=124)
     assert done.stderr.index("is not recognised") < done.stderr.index("iteration 1")
-    assert "cannot be gated" not in done.stderr
+    assert "cannot be checked before they start" not in done.stderr
     assert requests_served() == 12 and metrics()["iterations"] == 3
 
 
@@ -364,7 +364,7 @@ def test_without_the_directory_the_cap_still_holds():
 
 def test_without_the_gate_the_sandbox_is_deleted_at_the_cap():
     done = wrap(install([4, 4, 4, 0], direct=True, hangs=True), *CAP, status=124)
-    assert done.stderr.index("cannot be gated") < done.stderr.index("past 80%")
+    assert done.stderr.index("cannot be checked before they start") < done.stderr.index("past 80%")
     assert metrics()["spend_usd"] == pytest.approx(1.2)
     assert metrics()["over_budget"] is True
     assert not PUBLISHED.exists()

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from fullsend_otel import instrument_http
-from fullsend_otel._gate.commands import (
+from fullsend_otel._gate.protocol import (
     Answer,
     ClientLeft,
     Count,
@@ -189,7 +189,7 @@ def test_a_request_that_cannot_wait_tries_once_more_and_is_refused():
     with capped() as run:
         admitted(opened(ask()))
         assert list(map(type, play(opened(ask()), True, False))) == [Wait, Wait, Answer]
-    assert "others held all that was left" in run.result.reason
+    assert "other requests had reserved all that was left" in run.result.reason
 
 
 def test_a_client_that_leaves_while_its_request_waits_costs_nothing_and_stops_nothing():

@@ -12,7 +12,7 @@ import pytest
 
 from fullsend_otel import Run
 from fullsend_otel._gate.body import with_values
-from fullsend_otel._gate.commands import Answer, Cut, Head, Send, Wait
+from fullsend_otel._gate.protocol import Answer, Cut, Head, Send, Wait
 from fullsend_otel._run.context import here
 
 from support import mock_model_server as mock

@@ -8,7 +8,7 @@ import pytest
 
 from fullsend_otel._core.fields import LongList, read_sparingly, to_json
 from fullsend_otel._gate.body import with_values
-from fullsend_otel._gate.commands import Answer, Failed, Send
+from fullsend_otel._gate.protocol import Answer, Failed, Send
 
 from support.gate import CHAT, MESSAGES, admitted, answer, ask, capped, not_sent, opened, stream
 

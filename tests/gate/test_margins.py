@@ -12,8 +12,8 @@ import pytest
 from pypdf import PdfWriter
 
 from fullsend_otel._core.usage import Request, Tokens
-from fullsend_otel._gate.commands import ClientLeft, Count, Cut, Failed, Head, Send
 from fullsend_otel._gate.memory import InputBounds
+from fullsend_otel._gate.protocol import ClientLeft, Count, Cut, Failed, Head, Send
 from fullsend_otel._run.run_limiter import RunLimiter
 
 from support.gate import (

@@ -330,6 +330,13 @@ def test_the_work_item_comes_from_ci_in_upstreams_order(monkeypatch):
     assert metrics(over_budget_run().run_dir)["work_item_id"] == "acme/demo#7"
 
 
+def test_a_work_item_of_zero_is_not_taken_for_none(monkeypatch):
+    monkeypatch.setenv("ORIGINATING_URL", "https://example.test/pr/1")
+    with Run(work_item_id=0) as run:
+        pass
+    assert metrics(run.result.run_dir)["work_item_id"] == "0"
+
+
 @pytest.mark.parametrize(
     "bad",
     [{"max_iterations": 0}, {"max_tokens": -1}, {"warn_at": 80}, {"runtime": "x"}, {"steps": "ab"}],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fullsend_otel._sources.conversations import CARRIERS
+from fullsend_otel._sources.conversations import CONVERSATION_STORES
 
 
 def test_codexs_subagents_are_carried_and_other_threads_are_not():
@@ -14,13 +14,13 @@ def test_codexs_subagents_are_carried_and_other_threads_are_not():
     for thread, parent in {"a": None, "b": "a", "c": "b", "x": None, "y": "x"}.items():
         header = {"type": "session_meta", "payload": {"id": thread, "parent_thread_id": parent}}
         (folder / f"rollout-1-{thread}.jsonl").write_text(f"{json.dumps(header)}\n")
-    files = CARRIERS["codex"](["codex"], {"HOME": "home"}, "a").take()
+    files = CONVERSATION_STORES["codex"](["codex"], {"HOME": "home"}, "a").take()
     assert sorted(files) == [f"2026/01/02/rollout-1-{thread}.jsonl" for thread in "abc"]
 
 
 @pytest.mark.parametrize("name", ["../settings.json", "{here}/settings.json"])
 def test_nothing_is_written_outside_the_agents_folder(name):
-    carrier = CARRIERS["claude"](["claude"], {"HOME": "home"}, "a")
+    store = CONVERSATION_STORES["claude"](["claude"], {"HOME": "home"}, "a")
     with pytest.raises(OSError, match="leads out"):
-        carrier.put({"a.jsonl": b"", name.format(here=Path.cwd()): b""})
+        store.put({"a.jsonl": b"", name.format(here=Path.cwd()): b""})
     assert not list(Path().rglob("*.json*"))

@@ -8,7 +8,7 @@ import httpx
 
 from fullsend_otel import Run, instrument_http
 from fullsend_otel._core.usage import HTTP, RECORD, Request
-from fullsend_otel._gate.commands import Count, Failed, Head, Read, Relay
+from fullsend_otel._gate.protocol import Count, Failed, Head, Read, Relay
 from fullsend_otel._run.context import here
 from fullsend_otel._run.run_limiter import RunLimiter
 

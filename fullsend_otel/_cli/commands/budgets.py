@@ -12,7 +12,7 @@ import click
 
 from fullsend_otel._cli import budget_store
 from fullsend_otel._core.shared_budget import NANO, Balance
-from fullsend_otel._core.text import dollars, plural, spend_text
+from fullsend_otel._core.text import dollars, iso_time, plural, spend_text
 
 
 @click.command("budgets")
@@ -51,7 +51,7 @@ def account_row(balance: Balance) -> dict[str, Any]:
     if freeze := balance.frozen:
         frozen = {
             "by": freeze.person,
-            "at": _stamp(freeze.given_at, budget.zone),
+            "at": iso_time(freeze.given_at, budget.zone),
             "reason": freeze.reason,
             "covers": freeze.frozen,
         }
@@ -71,16 +71,16 @@ def account_row(balance: Balance) -> dict[str, Any]:
         "runs": balance.runs,
         "unknown_cost_runs": balance.unknown_cost_runs,
         "used_share": balance.used_share,
-        "resets_at": _stamp(account.resets_at, budget.zone) if account.resets_at else None,
+        "resets_at": iso_time(account.resets_at, budget.zone) if account.resets_at else None,
         "forecast_usd": None if forecast_usd is None else round(forecast_usd, 9),
-        "runs_out_at": _stamp(runs_out_at, budget.zone) if runs_out_at else None,
+        "runs_out_at": iso_time(runs_out_at, budget.zone) if runs_out_at else None,
         "frozen": frozen,
         "grants": [
             {
                 "usd": grant.nanos / NANO,
                 "runs": grant.runs,
                 "by": grant.granted_by,
-                "at": _stamp(grant.granted_at, budget.zone),
+                "at": iso_time(grant.granted_at, budget.zone),
                 "reason": grant.reason,
             }
             for grant in balance.grants
@@ -112,7 +112,7 @@ def _print_table(rows: list[dict[str, Any]], zone: tzinfo) -> None:
                 f"{_minute(grant['at'])} {zone}: {grant['reason']}"
             )
         if row["kept_usd"]:
-            note = f"{account}: {dollars(row['kept_usd'])} is kept for runs of unknown cost"
+            note = f"{account}: {dollars(row['kept_usd'])} stays reserved for runs of unknown cost"
             if usd := row["unconfirmed_usd"]:
                 note += f", of which {dollars(usd)} is unconfirmed"
             notes.append(note)
@@ -137,10 +137,6 @@ def _print_table(rows: list[dict[str, Any]], zone: tzinfo) -> None:
     budget_store.print_table(columns, table)
     if notes:
         budget_store.say("", *dict.fromkeys(notes))
-
-
-def _stamp(moment: datetime, zone: tzinfo) -> str:
-    return moment.astimezone(zone).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
 def _minute(timestamp: str) -> str:

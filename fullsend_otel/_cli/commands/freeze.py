@@ -48,12 +48,12 @@ def command(name: str, pairs: tuple[str, ...], lift: bool, signed: StopRequest, 
             for each in shared.balances(now)
             if each.account.budget.name == name and scope.items() <= each.account.scope.items()
         ]
-        standing = "; ".join(dict.fromkeys(str(each.frozen) for each in balances if each.frozen))
+        in_force = "; ".join(dict.fromkeys(str(each.frozen) for each in balances if each.frozen))
         if lift and not had_freeze:
-            others = f", but {standing}" if standing else ""
+            others = f", but {in_force}" if in_force else ""
             raise ConfigError(f"{frozen} has no freeze of its own{others}")
-    if lift and standing:
-        log.warning(f"another freeze still stands: {standing}")
+    if lift and in_force:
+        log.warning(f"another freeze still stands: {in_force}")
     if scope and not lift and not any(each.runs for each in balances):
         log.warning(f"no run has used {frozen} in this window; check its spelling")
     state = "no longer frozen" if lift else "frozen: its runs stop within 10 s, and none starts"

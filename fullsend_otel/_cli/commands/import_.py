@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from fullsend_otel._cli import flags
+from fullsend_otel._cli.commands.send import Sender
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, with_progress
 from fullsend_otel._config.prices import read_prices
 from fullsend_otel._core.errors import ConfigError
@@ -15,7 +16,6 @@ from fullsend_otel._core.text import dollars, plural
 from fullsend_otel._fullsend.importer import Importer, ImportSettings
 from fullsend_otel._fullsend.upstream_run import find_upstream_runs
 from fullsend_otel._log import log
-from fullsend_otel._recovery.sender import Sender
 from fullsend_otel._run import options
 from fullsend_otel._stores.files import default_output_dir
 from fullsend_otel._stores.run_directory import RunDirectory

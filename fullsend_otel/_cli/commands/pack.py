@@ -8,7 +8,7 @@ import click
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
-from fullsend_otel._cli.resuming import find_stopped, variables_note
+from fullsend_otel._cli.stopped_runs import find_stopped, variables_note
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._stores.files import replace_file

@@ -8,11 +8,12 @@ from typing import Any
 
 import click
 
-from fullsend_otel._cli import budget_store, live
+from fullsend_otel._cli import budget_store
 from fullsend_otel._cli.messages import log_to
 from fullsend_otel._core.text import dollars
 from fullsend_otel._log import log
 from fullsend_otel._reports import words
+from fullsend_otel._reports.loading import all_live_runs
 from fullsend_otel._stores.run_record import RunRecord, timestamp
 
 _COPIED_FIELDS = (
@@ -48,7 +49,7 @@ def command(path: Path | None, form: str) -> None:
     if path:
         with budget_store.open_budgets(path) as shared:
             fleet = shared.live_runs()
-    runs = live.with_those_here(fleet)
+    runs = all_live_runs(fleet)
     if form == "json":
         click.echo(json.dumps(list(map(_fields, runs)), indent=2))
     elif runs:

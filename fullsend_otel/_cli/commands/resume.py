@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.commands import run as run_command
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, require_a_person
-from fullsend_otel._cli.resuming import Resumption, Stopped, cannot_resume, enter, find_stopped
+from fullsend_otel._cli.resuming import Resumption, enter
+from fullsend_otel._cli.stopped_runs import StoppedRun, cannot_resume, find_stopped
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._log import log
 from fullsend_otel._run.environment import NOTIFY_VARIABLE, PACK_KEY
@@ -90,20 +91,20 @@ def _from_pack(path: Path, folder: Path, stack: ExitStack) -> Resumption:
     """Return the resumption of a pack, which is unpacked only once all checks have passed."""
     from fullsend_otel._cli import packs
 
-    arrival = packs.Arrival(packs.read_pack(path, packs.take_secret(for_a_new_pack=False)))
-    stopped = _under_budgets_here(arrival.stopped)
-    resumption = Resumption(stopped, former_directory=arrival.former_directory)
+    unpacker = packs.Unpacker(packs.read_pack(path, packs.take_secret(for_a_new_pack=False)))
+    stopped = _under_budgets_here(unpacker.stopped)
+    resumption = Resumption(stopped, former_directory=unpacker.former_directory)
     if (folder / stopped.record.run_id).is_dir():
         resumption.run_dir = folder / stopped.record.run_id
     _check_variables(stopped)
     _connect(resumption)
     _claim(resumption, stack)
-    arrival.check(stopped.command.flags)
-    arrival.unpack()
+    unpacker.check(stopped.command.flags)
+    unpacker.unpack()
     return resumption
 
 
-def _check_variables(stopped: Stopped) -> None:
+def _check_variables(stopped: StoppedRun) -> None:
     """Raise `ConfigError` unless the variables that the stored command lacks are set."""
     record, stored = stopped
     if missing := [name for name in stored.variables if name not in os.environ]:
@@ -113,7 +114,7 @@ def _check_variables(stopped: Stopped) -> None:
         log.warning(f"nobody is notified, as --notify is not stored; set {NOTIFY_VARIABLE}")
 
 
-def _under_budgets_here(stopped: Stopped) -> Stopped:
+def _under_budgets_here(stopped: StoppedRun) -> StoppedRun:
     """Return a packed run without the budgets file and the store that stayed on its machine."""
     record, stored = stopped
     path = flag_value(stored.flags, "--budgets")
@@ -122,7 +123,7 @@ def _under_budgets_here(stopped: Stopped) -> Stopped:
     if stored.store.startswith(_SQLITE) and not os.path.exists(stored.store.removeprefix(_SQLITE)):
         log.warning(f"the budget store {stored.store} is not here, so what it counted is not known")
         stored = replace(stored, store="")
-    return Stopped(record, stored)
+    return StoppedRun(record, stored)
 
 
 def _connect(resumption: Resumption) -> None:

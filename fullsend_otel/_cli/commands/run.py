@@ -15,8 +15,8 @@ import click
 
 from fullsend_otel._cli import flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration
-from fullsend_otel._cli.passing_through import pass_through
-from fullsend_otel._cli.resuming import Resumption, WayOn, command_to_store, leave_resumable
+from fullsend_otel._cli.resuming import Resumption
+from fullsend_otel._cli.stopped_runs import ResumeAdvice, command_to_store, save_for_resume
 from fullsend_otel._config.prices import Prices, provider_at
 from fullsend_otel._core.errors import ConfigError, ProxyError
 from fullsend_otel._fullsend.command import fullsend_run
@@ -31,6 +31,7 @@ from fullsend_otel._sources.stream import asks_no_model
 from fullsend_otel._stores.run_directory import TELEMETRY
 from fullsend_otel._supervision.agent import Display
 from fullsend_otel._supervision.console import Console
+from fullsend_otel._supervision.process import pass_through
 from fullsend_otel._supervision.supervisor import Agent, Runner, StuckLimit, Supervisor, Validation
 
 if TYPE_CHECKING:
@@ -241,20 +242,23 @@ def command(
         runner: Runner = Wrapper(options, fullsend, console, quiet)
     else:
         runner = Supervisor(options, agent, validation, console, stuck_limit)
-    stored = command_to_store(own_flags, argv, options, resumption)
+    stored = command_to_store(own_flags, argv, options, resumption.stopped if resumption else None)
     try:
         status = runner.run(partial(resumption.begin, stored) if resumption else None)
     except ConfigError as error:
         log.error(_proxy_failure_message(error) if isinstance(error, ProxyError) else str(error))
         runner.flush()
         raise SystemExit(2) from None
-    way_on = leave_resumable(runner, stored, resumption)
+    took_the_job = bool(resumption and resumption.counts)
+    resume_advice = save_for_resume(
+        runner, stored, resumed=bool(resumption), took_the_job=took_the_job
+    )
     if runner.held_warnings:
-        _summarise_session(runner.live_run, way_on, runner.held_warnings.release())
+        _summarise_session(runner.live_run, resume_advice, runner.held_warnings.release())
     else:
-        _summarise(runner.live_run, way_on)
+        _summarise(runner.live_run, resume_advice)
     if step:
-        step.finish(runner.live_run, way_on)
+        step.finish(runner.live_run, resume_advice)
     runner.flush()
     raise SystemExit(status)
 
@@ -371,31 +375,31 @@ def _validation(
     return None
 
 
-def _summarise_session(run: LiveRun, way_on: WayOn, warnings: Sequence[str]) -> None:
-    """Log at most two lines for a person who leaves a session: how it stands, and what to do."""
+def _summarise_session(run: LiveRun, resume_advice: ResumeAdvice, warnings: Sequence[str]) -> None:
+    """Log at most two lines for a person who leaves a session: its result, and what to do."""
     result, status = run.result, run.status()
     money = describe_spend(result)
     verdict = "" if result.outcome == "complete" else f"{result.outcome}: {result.reason}"
     log.info("; ".join(filter(None, [verdict, f"spent: {money}", status.budget_text])))
     steps = []
-    has_room_again = result.stop_reason == "shared_budget" and not status.stopped_by
-    has_own_next_step = run.state.advice or not way_on.command
-    if result.outcome == "degraded" and has_own_next_step and not has_room_again:
+    may_go_on = result.stop_reason == "shared_budget" and not status.stopped_by
+    has_own_next_step = run.state.advice or not resume_advice.command
+    if result.outcome == "degraded" and has_own_next_step and not may_go_on:
         steps.append(f"next: {result.next_step}")
-    if way_on.note:
-        steps.append(way_on.note)
-    if way_on.command:
-        steps.append(f"to go on: {way_on.command}")
+    if resume_advice.note:
+        steps.append(resume_advice.note)
+    if resume_advice.command:
+        steps.append(f"to go on: {resume_advice.command}")
     if warnings:
         log.warning("; ".join([*warnings, *steps]))
     elif steps:
         log.info("; ".join(steps))
 
 
-def _summarise(run: LiveRun, way_on: WayOn) -> None:
+def _summarise(run: LiveRun, resume_advice: ResumeAdvice) -> None:
     """Log how the run ended, where its files are, and how to go on with it."""
     result = run.result
-    if way_on.command and result.stop_reason == "max_cost_usd" and not run.state.advice:
+    if resume_advice.command and result.stop_reason == "max_cost_usd" and not run.state.advice:
         result = dataclasses.replace(result, next_step="")  # The usual advice is to start again.
     verdict, spent, *more = str(result).splitlines()
     note = f" ({run.last.cost_note})" if run.last and run.last.cost_note else ""
@@ -413,7 +417,7 @@ def _summarise(run: LiveRun, way_on: WayOn) -> None:
         log.info(f"trace: {result.trace_id} in {trace}")
     elif result.run_dir:
         log.info(f"files: {result.run_dir}")
-    if way_on.note:
-        log.info(way_on.note)
-    if way_on.command:
-        log.info(f"to go on: {way_on.command}")
+    if resume_advice.note:
+        log.info(resume_advice.note)
+    if resume_advice.command:
+        log.info(f"to go on: {resume_advice.command}")

@@ -10,12 +10,13 @@ from pathlib import Path
 import click
 import msgspec
 
-from fullsend_otel._cli import budget_store, flags, live
+from fullsend_otel._cli import budget_store, flags
 from fullsend_otel._cli.messages import log_to, refusing_bad_configuration, require_a_person
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.stop import StopRequest
 from fullsend_otel._core.text import spend_text
 from fullsend_otel._log import log
+from fullsend_otel._reports.loading import all_live_runs, live_runs_here
 from fullsend_otel._stores.files import post_to_inbox
 from fullsend_otel._stores.run_record import RunRecord
 
@@ -47,10 +48,10 @@ def command(
     with budget_store.open_budgets(path) if path else nullcontext() as shared:
 
         def running() -> list[RunRecord]:
-            return live.with_those_here(shared.live_runs() if shared else [])
+            return all_live_runs(shared.live_runs() if shared else [])
 
         chosen, missed = _choose(running(), names, labels)
-        for run, run_dir in live.on_this_machine():
+        for run, run_dir in live_runs_here():
             if run.run_id in chosen:
                 _post(run_dir, signed)
         if shared and chosen:

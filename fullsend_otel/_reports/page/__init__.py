@@ -14,8 +14,7 @@ import msgspec
 
 from fullsend_otel._breakdown import CallFacts
 from fullsend_otel._config.prices import provider_of
-from fullsend_otel._core import forecast
-from fullsend_otel._core.version import VERSION
+from fullsend_otel._core import VERSION, forecast
 from fullsend_otel._reports import outline, words
 from fullsend_otel._reports.explanation import Explanation, Step, kinds, steps_of
 from fullsend_otel._reports.loading import trace_of

@@ -1,4 +1,4 @@
-"""Tells a person at a terminal how a run stands: its status, and why a request was refused."""
+"""Makes a run's status, and the text that tells a person why a request was refused."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def status_of(loop: Loop, counter: UsageCounter, reservation: Reservation | None
         remaining_usd=counter.remaining_usd(),
         max_cost_usd=cap or None,
         warning=warning,
-        stopped_by=None if loop.has_room_again else state.refused_by or None,
+        stopped_by=None if loop.may_go_on else state.refused_by or None,
     )
 
 
@@ -52,7 +52,7 @@ def refusal_text(
     if name == "shared_budget" and reservation:
         if cause := reservation.lost:
             return f"{cause}; try again once it is back"
-        if loop.has_room_again:
+        if loop.may_go_on:
             return "a shared budget had too little left, and has just been raised; try again"
         if reservation.is_short and (balance := reservation.tightest):
             return spent_budget_text(balance, reservation.grant_for(balance, stop.restart_usd))
@@ -62,7 +62,10 @@ def refusal_text(
         if each == name in DOLLAR_LIMITS:
             cap = "cap" if name == "max_cost_usd" else "share of the budget (default_run_usd)"
             spent = f"{dollars(used)} of this run's {dollars(limit)} {cap} is spent"
-            return f"{spent}, which leaves too little. {explain.LEAVE_AND_RESUME} --usd N"
+            why = "the most that this request can cost does not fit in what is left"
+            if stop.detail in (explain.too_little_left(name), explain.wrapped_up(name)):
+                why = "what is left is not enough for more work"
+            return f"{spent}, and {why}. {explain.LEAVE_AND_RESUME} --usd N"
         if each == name:
             used_up = f"{used:,} of this run's {name} of {limit:,} is used"
             return f"{used_up}. Start again with a higher --{name.replace('_', '-')}"
