@@ -19,8 +19,16 @@ from msgspec.structs import astuple, replace
 
 from fullsend_otel._core.errors import ConfigError
 from fullsend_otel._core.limits import amount
-from fullsend_otel._core.text import bare_url
-from fullsend_otel._core.usage import CAUTIOUS, FREE, STANDARD, Billing, OwnPrice, Price, Rates
+from fullsend_otel._core.usage import (
+    CAUTIOUS,
+    FREE,
+    STANDARD,
+    Billing,
+    OwnPrice,
+    Price,
+    Rates,
+    bare_url,
+)
 from fullsend_otel._log import Warnings, log
 
 # --------------------------------------------------------------------------------------------------

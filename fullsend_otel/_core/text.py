@@ -81,11 +81,6 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def bare_url(url: str) -> str:
-    """Return a URL without its user, password, query and fragment, any of which may be a secret."""
-    return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url, maxsplit=1)[0], count=1)
-
-
 def iso_time(moment: datetime, zone: tzinfo, timespec: str = "seconds") -> str:
     """Return a time in ISO 8601, in this zone. UTC is written as `Z`."""
     return moment.astimezone(zone).isoformat(timespec=timespec).replace("+00:00", "Z")

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
@@ -185,6 +186,11 @@ def add_models(totals: dict[str, Usage], models: Mapping[str, Usage]) -> None:
     """Add each model's usage to its entry in `totals`."""
     for model, usage in models.items():
         add_usage(totals, model, usage)
+
+
+def bare_url(url: str) -> str:
+    """Return a URL without its user, password, query and fragment, any of which may be a secret."""
+    return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url, maxsplit=1)[0], count=1)
 
 
 class Billing(Struct, frozen=True, gc=False):

@@ -10,8 +10,7 @@ from fullsend_otel._apis.base import LEAST_THINKING, ModelRequest, ServerTool
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, CostEstimate
 from fullsend_otel._core.fields import KeyPath, as_count, json_object, to_json
 from fullsend_otel._core.limits import Remaining
-from fullsend_otel._core.text import bare_url
-from fullsend_otel._core.usage import CAUTIOUS, NO_USAGE, Billing, Price, Tokens, Usage
+from fullsend_otel._core.usage import CAUTIOUS, NO_USAGE, Billing, Price, Tokens, Usage, bare_url
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.protocol import Count, Limiter
 

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from fullsend_otel._apis.anthropic import binds_thinking
 from fullsend_otel._apis.base import ModelApi, ModelRequest, Reply, ReplyReader
 from fullsend_otel._apis.openai import is_from_codex
-from fullsend_otel._apis.plans import plan_use
-from fullsend_otel._apis.registry import requests_of
+from fullsend_otel._apis.registry import plan_use, requests_of
 from fullsend_otel._core.counter import ALLOWANCE_TOKENS, Allowance, Hold
 from fullsend_otel._core.limits import LIMITS, PLAN_LIMIT
 from fullsend_otel._core.stop import Stop, refusal

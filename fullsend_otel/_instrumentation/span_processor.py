@@ -16,8 +16,7 @@ from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from fullsend_otel._apis.base import Reply
 from fullsend_otel._apis.registry import requests_of
 from fullsend_otel._core.fields import as_count, as_dict, as_str
-from fullsend_otel._core.text import bare_url
-from fullsend_otel._core.usage import Billing, Counts, Request, Tokens, UsageEvent
+from fullsend_otel._core.usage import Billing, Counts, Request, Tokens, UsageEvent, bare_url
 from fullsend_otel._log import log
 from fullsend_otel._run.context import RunContext, here, note_lost_context
 from fullsend_otel._telemetry.spans import SCOPE
