@@ -38,12 +38,17 @@ def _labels(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) 
 
 
 label = click.option(
-    "--label", "labels", metavar="KEY=VALUE", multiple=True, callback=_labels, help="Repeatable."
+    "--label",
+    "labels",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_labels,
+    help="A label of the run, such as team=web. Repeatable.",
 )
 output_dir = click.option(
-    "--output-dir", type=PATH, help="Where run directories go.  [env: FULLSEND_OTEL_DIR]"
+    "--output-dir", type=PATH, help="Where to save runs.  [env: FULLSEND_OTEL_DIR]"
 )
 look_in = click.option(
     "--output-dir", type=FOLDER, help="Where to look for runs.  [env: FULLSEND_OTEL_DIR]"
 )
-prices = click.option("--prices", type=PATH, help="A file that adds or overrides models' prices.")
+prices = click.option("--prices", type=PATH, help="A file with your own prices for models.")

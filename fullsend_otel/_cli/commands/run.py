@@ -39,6 +39,17 @@ if TYPE_CHECKING:
     from fullsend_otel._config.harness import Harness
 
 _VALIDATE_TIMEOUT_MINUTES = 30
+# The help shows the flags in the order of their declarations. Each of these starts a group.
+_HEADINGS = {
+    "--max-cost-usd": "Most used",
+    "--max-tokens": "Other limits",
+    "--hard-cap": "Near a limit",
+    "--retry-command": "Retries",
+    "--proxy": "Counting the cost",
+    "--progress": "Output and traces",
+    "--harness": "fullsend harnesses",
+    "--help": "Help",
+}
 
 
 class _Run(click.Command):
@@ -51,107 +62,165 @@ class _Run(click.Command):
         ctx.params["own_flags"] = own[:-1] if own[-1:] == ["--"] else own
         return rest
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        heading = "Options"
+        for param in self.get_params(ctx):
+            heading = next((_HEADINGS[flag] for flag in param.opts if flag in _HEADINGS), heading)
+            if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
+                groups.setdefault(heading, []).append(row)
+        for heading, rows in groups.items():
+            with formatter.section(heading):
+                # One width lines the groups up. A longer flag gets a line of its own.
+                formatter.write_dl([(flag.ljust(20), text) for flag, text in rows], col_max=20)
+
 
 @click.command("run", cls=_Run, context_settings={"allow_interspersed_args": False})
-@click.option("--max-cost-usd", type=flags.AMOUNT, help="The cap in dollars; 0 is unlimited.")
 @click.option(
-    "--hard-cap/--soft-cap",
-    default=None,
-    help="Stop the agent at a limit, or check only between iterations.  [default: hard, but soft "
-    "for a harness's cap and around fullsend]",
+    "--max-cost-usd",
+    metavar="USD",
+    type=flags.AMOUNT,
+    help="The cap: the most that the run may spend, in dollars. 0 or no flag means no cap.",
 )
 @click.option(
-    "--proxy/--no-proxy",
-    default=None,
-    help="Read the agent's model requests, and refuse one that could pass a limit.  [default: "
-    "on, unless no hard limit is set and the agent's flags show its usage]",
+    "--validate",
+    metavar="CMD",
+    help="A shell command that checks the work after each try, such as 'pytest -q'. Exit status 0 "
+    "means that the work is done.",
 )
 @click.option(
-    "--proxy-host",
-    "proxy_hosts",
-    metavar="HOST[:PORT]",
-    multiple=True,
-    help="Another model host to read. Implies --proxy. Repeatable.",
-)
-@click.option("--max-iterations", type=click.IntRange(min=1), help="How many tries.  [default: 1]")
-@click.option(
-    "--max-tokens", type=flags.COUNT, help="Limit all input, cached included, plus output."
-)
-@click.option("--max-turns", type=flags.COUNT, help="Limit the agent's turns.")
-@click.option("--max-tool-calls", type=flags.COUNT, help="Limit the agent's tool calls.")
-@click.option(
-    "--max-plan-percent",
-    type=flags.PERCENT,
-    help="Stop once the whole account has used this much of its Claude or ChatGPT plan.",
-)
-@click.option(
-    "--timeout-minutes", type=flags.AMOUNT, help="End the run when one iteration takes this long."
-)
-@click.option("--warn-at", type=flags.SHARE, help="Warn at this share of the cap.  [default: 0.8]")
-@click.option(
-    "--wrap-up/--no-wrap-up",
-    default=True,
-    help="Add a note to the last request that a limit allows, which asks the agent what is done "
-    "and what remains.  [default: on]",
-)
-@click.option(
-    "--validate", metavar="CMD", help="A shell command whose exit status 0 verifies the work."
-)
-@click.option(
-    "--validate-timeout-minutes", type=flags.AMOUNT, help="[default: --timeout-minutes, or 30]"
+    "--max-iterations",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="How many tries the agent gets. They share one cap.  [default: 1]",
 )
 @click.option(
     "--feedback/--no-feedback",
     default=None,
-    help="Add the last validation's output to the agent's stdin.",
+    help="On a retry, add the output of the failed validation to the agent's stdin.",
 )
 @click.option(
-    "--retry-command",
-    metavar="CMD",
-    help="A shell command to run in place of COMMAND from the second iteration on.",
+    "--name",
+    metavar="NAME",
+    help="The agent's name in traces and reports.  [default: the name of the harness or program]",
 )
 @click.option(
-    "--stop-if-stuck",
+    "--max-tokens",
     metavar="N",
-    type=click.IntRange(min=1),
-    help="End the run after N iterations in a row that fail and change no file of the git tree, "
-    "or when one tool call gives the same result five times in a row.",
+    type=flags.COUNT,
+    help="Limit the run's tokens: input, cached input and output together.",
 )
-@click.option("--harness", type=flags.PATH, help="A fullsend harness file. Flags outrank it.")
+@click.option("--max-turns", metavar="N", type=flags.COUNT, help="Limit the agent's turns.")
 @click.option(
-    "--fullsend-dir", type=flags.FOLDER, help="Where the harness's config.yaml and scripts are."
+    "--max-tool-calls", metavar="N", type=flags.COUNT, help="Limit the agent's tool calls."
 )
 @click.option(
-    "--runtime", type=click.Choice(list(RUNTIMES)), help="Read the output as this agent's."
+    "--max-plan-percent",
+    metavar="N",
+    type=flags.PERCENT,
+    help="Stop once your Claude or ChatGPT subscription is N% used, counting all its sessions.",
 )
-@click.option("--model", help="The model to price, if the agent does not name it.")
-@flags.prices
 @click.option(
-    "--budgets", type=flags.PATH, help="A shared budgets file.  [env: FULLSEND_OTEL_BUDGETS]"
-)
-@click.option("--name", help="The agent's name.  [default: the harness's or the program's]")
-@click.option("--work-item-id", help="The issue or pull request that the run is for.")
-@flags.label
-@flags.output_dir
-@click.option(
-    "--export-timeout",
+    "--timeout-minutes",
+    metavar="N",
     type=flags.AMOUNT,
-    help="Seconds to wait for the collector at exit.  [default: 10]",
+    help="End the run when one try takes this long.",
+)
+@click.option(
+    "--budgets",
+    type=flags.PATH,
+    help="A file of budgets that many runs share.  [env: FULLSEND_OTEL_BUDGETS]",
+)
+@click.option(
+    "--hard-cap/--soft-cap",
+    default=None,
+    help="A hard cap stops the agent in the middle of a try. A soft cap is checked only between "
+    "tries.  [default: hard, but soft for a harness's cap and around fullsend]",
+)
+@click.option(
+    "--wrap-up/--no-wrap-up",
+    default=True,
+    help="Just before a limit stops the agent, ask it what is done and what remains. This adds a "
+    "note to its last request.  [default: on]",
+)
+@click.option(
+    "--warn-at",
+    metavar="SHARE",
+    type=flags.SHARE,
+    help="Warn when this share of the cap is spent.  [default: 0.8]",
 )
 @click.option(
     "--notify",
     metavar="URL",
     multiple=True,
     envvar=NOTIFY_VARIABLE,
-    help="Send budget warnings and a budget stop to this Apprise URL. Repeatable.  "
-    f"[env: {NOTIFY_VARIABLE}]",
+    help="Send a message to this Apprise URL at a budget warning, and when a budget stops the "
+    f"run. Repeatable.  [env: {NOTIFY_VARIABLE}]",
+)
+@click.option(
+    "--retry-command",
+    metavar="CMD",
+    help="A shell command to run in place of COMMAND from the second try on.",
+)
+@click.option(
+    "--stop-if-stuck",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="End the run after N failed tries in a row that change no file in the git work tree. Also "
+    "end it when one tool call gives the same result five times in a row.",
+)
+@click.option(
+    "--validate-timeout-minutes",
+    metavar="N",
+    type=flags.AMOUNT,
+    help="Fail a validation that takes this long. 0 means no limit.  [default: --timeout-minutes, "
+    "or else 30]",
+)
+@click.option(
+    "--proxy/--no-proxy",
+    default=None,
+    help="Check and count the agent's model requests in a local proxy. With --no-proxy, only the "
+    "usage that the agent prints is counted.  [default: on, unless there is no hard limit and the "
+    "agent prints its usage]",
+)
+@click.option(
+    "--proxy-host",
+    "proxy_hosts",
+    metavar="HOST[:PORT]",
+    multiple=True,
+    help="Another model host for the proxy to read, such as your own gateway. Implies --proxy. "
+    "Repeatable.",
+)
+@flags.prices
+@click.option("--model", metavar="NAME", help="The model to price, if the agent does not name it.")
+@click.option(
+    "--runtime",
+    type=click.Choice(list(RUNTIMES)),
+    help="Which agent's output format to read.  [default: detected]",
 )
 @click.option(
     "--progress",
     is_flag=True,
     help="Show a line for each message and tool call, in place of the agent's JSON.",
 )
-@click.option("--quiet", "-q", is_flag=True, help="Hide the agent's stdout.")
+@click.option("--quiet", "-q", is_flag=True, help="Hide the agent's stdout. It is still saved.")
+@flags.label
+@click.option("--work-item-id", metavar="ID", help="The issue or pull request that the run is for.")
+@flags.output_dir
+@click.option(
+    "--export-timeout",
+    metavar="SECONDS",
+    type=flags.AMOUNT,
+    help="How long to wait for the collector at exit.  [default: 10]",
+)
+@click.option(
+    "--harness",
+    type=flags.PATH,
+    help="Take limits from this fullsend harness file. Flags override the file.",
+)
+@click.option(
+    "--fullsend-dir", type=flags.FOLDER, help="Where the harness's config.yaml and scripts are."
+)
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
 def command(
@@ -172,8 +241,10 @@ def command(
 ) -> None:
     """Run an agent until its work is verified or a limit stops it.
 
-    Exits 0 if --validate passed (with no --validate, if the agent succeeded), 124 if a limit
-    stopped the run, and 2 on bad flags or configuration.
+    Each run is saved as a trace. To export it, set OTEL_EXPORTER_OTLP_ENDPOINT.
+
+    Exits 0 if the work passed --validate or, without that flag, if the agent succeeded. Exits 124
+    if a limit stopped the run, and 2 on bad flags or configuration.
 
     \b
     Example:
