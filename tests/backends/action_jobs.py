@@ -167,12 +167,12 @@ echo '{"type": "result", "session_id": "talk", "total_cost_usd": '$usd'}'
 def test_the_manuals_two_jobs_stop_pack_and_go_on_in_another_home():
     here = Path.cwd()
     page = (
-        (ROOT / "docs/guides/ci.md")
+        (ROOT / "docs/reference/action.md")
         .read_text()
         .replace("OWNER/", "team/")
         .replace("@COMMIT", "@v1")
     )
-    workflow = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    workflow = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
     del workflow[True]  # YAML reads `on` so.
     stand_in("claude", CLAUDE)
     stand_in("pytest", "grep -q Fix finished && grep -q work finished")

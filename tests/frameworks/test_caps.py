@@ -269,8 +269,8 @@ def test_the_manuals_service_streams_until_a_customers_budget_is_spent(monkeypat
     import httpx
     import uvicorn
 
-    page = (ROOT / "docs/guides/python.md").read_text()
-    budgets, source = re.findall(r"```\w+\n(.*?)```", page, re.S)[-2:]
+    page = (ROOT / "docs/guides/service.md").read_text()
+    budgets, source = re.findall(r"```(?:yaml|python)\n(.*?)```", page, re.S)
     Path("budgets.yaml").write_text(budgets.replace("max_cost_usd: 5", "max_cost_usd: 0.05"))
     reply = {"side": True, "repeat": True, "text": "On its way", "usage": {"output": 1000}}
     with model_api([reply], sized=True) as url, socket.create_server(("127.0.0.1", 0)) as port:

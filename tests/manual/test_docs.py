@@ -68,8 +68,10 @@ def with_examples(page):
     )
 
 
-# tests/frameworks runs the examples of python.md.
-@pytest.mark.parametrize("page", [with_examples(p) for p in PAGES if p.name != "python.md"])
+# tests/frameworks runs the examples of python.md and service.md.
+@pytest.mark.parametrize(
+    "page", [with_examples(p) for p in PAGES if p.name not in ("python.md", "service.md")]
+)
 def test_examples_run_and_print_what_is_shown(page, shell):
     program = printed = previous = ""
     for language, code in blocks(page):
