@@ -235,7 +235,7 @@ def http_hook():
 
 
 def caps():
-    """What the README's first example spends of $1, with Claude Code's default model."""
+    """What the README's capped example spends of $1, with Claude Code's default model."""
     plain = ["claude", "-p", "Fix the failing tests", "--permission-mode", "acceptEdits"]
     plain += ["--allowedTools", "Bash(pytest:*)"]
     with_json = [*plain, "--output-format", "stream-json", "--verbose"]
