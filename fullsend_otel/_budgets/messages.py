@@ -24,7 +24,7 @@ def refusal_text(balance: Balance) -> str:
     """Return the message that says why this account refuses a run."""
     if balance.frozen:
         return f"not started, because {balance.frozen}"
-    cause = " while other runs hold their reservations" if balance.only_reserved else ""
+    cause = ", as other runs have reserved it" if balance.only_reserved else ""
     return f"shared budget {balance.account} has nothing left{cause}: {balance}"
 
 

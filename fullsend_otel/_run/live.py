@@ -480,7 +480,7 @@ class LiveRun(ForkAware):
         self._publish(source, events)
         if state.usage.unpriced_tokens and limits.watch_dollars and iteration is self.current:
             blind = explain.uncountable_iteration(state.number, state.models)
-            self.warnings.once(f"in flight, {blind}", kind="unpriced")
+            self.warnings.once(blind, kind="unpriced")
         if iteration.tally.due_calls:
             self.emit(*self._calls.due(iteration))
 

@@ -183,7 +183,7 @@ def test_a_refusal_for_reservations_says_so_and_advises_no_grant():
     define("{name: all, max_cost_usd: 2}")
     with Run("holder", max_cost_usd=2):
         result = Context().run(spend, 1)  # beside the holder, and not inside it
-    assert "while other runs hold their reservations" in result.reason
+    assert "as other runs have reserved it" in result.reason
     assert "wait_seconds" in result.next_step
     assert "grant" not in result.next_step and "raise" not in result.next_step
 
