@@ -1,16 +1,17 @@
-"""Serves one of the agent's connections: tunnels it, or takes its requests to the gate."""
+"""Serves the agent's connections: tunnels each, or takes its requests to the gate."""
 
 from __future__ import annotations
 
+import errno
 import hmac
 import logging
 import socket
 import ssl
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from itertools import chain
 from urllib.parse import urlsplit
 
@@ -35,6 +36,7 @@ from fullsend_otel._proxy.sockets import (
     TunnelRefused,
     Upstreams,
     peek_opening,
+    prepared,
     relay_reply,
     reset_on_close,
     speaks_only_http2,
@@ -59,27 +61,80 @@ class _NoReply(Exception):
         self.sent = sent
 
 
-@dataclass
-class Shared:
-    """What all the connections of one proxy use."""
+class Connections:
+    """The open connections of one proxy, and what they all use."""
 
-    settings: ProxySettings
-    authority: CertificateAuthority
-    authorization: bytes
-    gate: Gate
-    # Makes a view of the run as it is now.
-    limiter: Callable[[], Limiter]
-    # The model hosts that a request has gone to, and those whose client refused our certificate.
-    used_hosts: set[Address] = field(default_factory=set)
-    distrusted_hosts: set[Address] = field(default_factory=set)
-    # The hosts that could not be reached, other than for a model request.
-    failed_hosts: set[Address] = field(default_factory=set)
+    def __init__(
+        self,
+        settings: ProxySettings,
+        authority: CertificateAuthority,
+        authorization: bytes,
+        gate: Gate,
+        limiter: Callable[[], Limiter],
+    ) -> None:
+        self.settings = settings
+        self.authority = authority
+        self.authorization = authorization
+        self.gate = gate
+        # Makes a view of the run as it is now.
+        self.limiter = limiter
+        # The model hosts that got a request, and those whose client refused our certificate.
+        self.used_hosts: set[Address] = set()
+        self.distrusted_hosts: set[Address] = set()
+        # The hosts that could not be reached, other than for a model request.
+        self.failed_hosts: set[Address] = set()
+        self._upstreams = Upstreams(settings.network)
+        self._claude_upstreams: Upstreams | None = None
+        if settings.claude_network:
+            self._claude_upstreams = Upstreams(settings.claude_network)
+        self._open: set[Connection] = set()
+        self._closed = False
+
+    def accept(self, listener: socket.socket) -> tuple[socket.socket, object]:
+        """Return the next client's socket and address. Warns if no more files can be opened."""
+        try:
+            sock, client_address = listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self.limiter().warn(
+                    "the proxy has run out of open files, so connections wait; raise `ulimit -Hn`"
+                )
+                time.sleep(0.05)
+            raise
+        return prepared(sock), client_address
+
+    def serve(self, sock: socket.socket) -> None:
+        """Serve one client's connection to its end."""
+        connection = Connection(self, self._choose_upstreams(), sock)
+        self._open.add(connection)
+        try:
+            if not self._closed:
+                connection.serve()
+        finally:
+            self._open.discard(connection)
+
+    def close(self) -> None:
+        """End every connection, and serve no new one."""
+        self._closed = True
+        for connection in list(self._open):
+            connection.abort()
+
+    def _choose_upstreams(self) -> Upstreams:
+        """Use Claude Code's network settings while a script has it running, and else the run's."""
+        if self._claude_upstreams:
+            import psutil
+
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.name().removesuffix(".exe") == "claude":
+                        return self._claude_upstreams
+        return self._upstreams
 
 
 class Connection:
     """One connection of a client's, and the connection to the host that it is for."""
 
-    def __init__(self, shared: Shared, upstreams: Upstreams, sock: socket.socket) -> None:
+    def __init__(self, shared: Connections, upstreams: Upstreams, sock: socket.socket) -> None:
         self._shared = shared
         self._upstreams = upstreams
         self._client = Peer(sock, h11.SERVER)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import errno
 import secrets
 import shutil
 import socket
@@ -15,18 +14,24 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fullsend_otel._gate.gate import Gate
-from fullsend_otel._gate.protocol import Limiter
 from fullsend_otel._log import log
 from fullsend_otel._proxy.certificates import CertificateAuthority
-from fullsend_otel._proxy.connection import Connection, Shared
 from fullsend_otel._proxy.settings import RUN_USER, Address, ProxySettings
-from fullsend_otel._proxy.sockets import Upstreams, prepared
+
+if TYPE_CHECKING:
+    from fullsend_otel._gate.gate import Gate
+    from fullsend_otel._gate.protocol import Limiter
+    from fullsend_otel._proxy.connection import Connections
+
+    # Returns the run's gate, and what makes a limiter for each request.
+    OpenGate = Callable[[], tuple[Gate, Callable[[], Limiter]]]
 
 # The agent's helpers, such as its MCP servers, take a moment to exit after it.
 _EXIT_SECONDS = 0.5
+# By this time the agent has been launched.
+_LAUNCH_SECONDS = 0.05
 
 
 class Proxy(socketserver.ThreadingTCPServer):
@@ -41,11 +46,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.settings = settings
         self._authority = CertificateAuthority(settings.domains)
         self._login = f"{RUN_USER}:{secrets.token_hex(16)}"
-        self._upstreams = Upstreams(settings.network)
-        self._claude_upstreams: Upstreams | None = None
-        if settings.claude_network:
-            self._claude_upstreams = Upstreams(settings.claude_network)
-        self._connections: set[Connection] = set()
+        self._connections: Connections | None = None
         self._closed = False
 
         url = f"http://{self._login}@127.0.0.1:{self.server_address[1]}"
@@ -60,22 +61,24 @@ class Proxy(socketserver.ThreadingTCPServer):
             self._write_certificates()
             on_failure.pop_all()
 
-    def serve(self, gate: Gate, limiter: Callable[[], Limiter]) -> None:
-        """Start to take connections, in a thread. `limiter` makes one for each request."""
-        authorization = b"Basic " + base64.b64encode(self._login.encode())
-        self._shared = Shared(
-            settings=self.settings,
-            authority=self._authority,
-            authorization=authorization,
-            gate=gate,
-            limiter=limiter,
-        )
+    def serve(self, open_gate: OpenGate, load_now: bool) -> None:
+        """Start to take connections, in a thread.
+
+        Unless `load_now`, the code that serves them is imported while the agent starts up. That is
+        safe only in a process that does not fork, as a child would inherit the import's lock.
+        """
+        self._open_gate = open_gate
+        if load_now:
+            self._load()
+        else:
+            self.timeout = _LAUNCH_SECONDS
         threading.Thread(target=self._accept, name="fullsend-proxy", daemon=True).start()
 
     @property
     def model_hosts(self) -> set[Address]:
         """The model hosts that the run has a key or an address for, or has used."""
-        return self.settings.own_hosts | self._shared.used_hosts
+        used = self._connections.used_hosts if self._connections else set()
+        return self.settings.own_hosts | used
 
     def variables(self, for_known_agent: bool) -> dict[str, str]:
         """Return a program's variables. A known agent gets none that outranks a tool's setting."""
@@ -87,8 +90,8 @@ class Proxy(socketserver.ThreadingTCPServer):
         self._closed = True
         with suppress(OSError):
             socket.create_connection(self.socket.getsockname(), 1).close()  # ends `_accept`
-        for connection in list(self._connections):
-            connection.abort()
+        if self._connections:
+            self._connections.close()
         if not (survivors := self._survivors()):
             shutil.rmtree(self.folder, ignore_errors=True)
             return
@@ -102,28 +105,20 @@ class Proxy(socketserver.ThreadingTCPServer):
                 if path.suffix != ".pem":
                     path.unlink()
 
+    def handle_timeout(self) -> None:
+        """Get ready for the first connection. socketserver calls this if none came in time."""
+        self._load()
+
     def get_request(self) -> tuple[socket.socket, Any]:
         """Accept a connection. socketserver tries again after an `OSError`."""
-        try:
-            sock, client_address = self.socket.accept()
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                self._shared.limiter().warn(
-                    "the proxy has run out of open files, so connections wait; raise `ulimit -Hn`"
-                )
-                time.sleep(0.05)
-            raise
-        return prepared(sock), client_address
+        if self._closed:
+            raise ConnectionAbortedError
+        return self._load().accept(self.socket)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         """Serve one client's connection to its end. socketserver calls this in a new thread."""
-        connection = Connection(self._shared, self._choose_upstreams(), request)
-        self._connections.add(connection)
-        try:
-            if not self._closed:
-                connection.serve()
-        finally:
-            self._connections.discard(connection)
+        if not self._closed:
+            self._load().serve(request)
 
     def shutdown_request(self, request: Any) -> None:
         """Close a connection, without the shutdown that socketserver would do first."""
@@ -133,7 +128,20 @@ class Proxy(socketserver.ThreadingTCPServer):
         """Warn that a connection was dropped after an unexpected exception."""
         # Only the type is told, as a traceback can quote a request.
         cause = type(sys.exception()).__name__
-        self._shared.limiter().warn(f"the proxy dropped a connection after {cause}")
+        self._load().limiter().warn(f"the proxy dropped a connection after {cause}")
+
+    def _load(self) -> Connections:
+        """Return what serves the connections, made on first use."""
+        if not self._connections:
+            from fullsend_otel._proxy.connection import Connections
+
+            authorization = b"Basic " + base64.b64encode(self._login.encode())
+            gate, limiter = self._open_gate()
+            self._connections = Connections(
+                self.settings, self._authority, authorization, gate, limiter
+            )
+            self.timeout = None
+        return self._connections
 
     def _write_certificates(self) -> None:
         """Write each CA bundle with this run's CA added, and point its variable at the file."""
@@ -166,17 +174,6 @@ class Proxy(socketserver.ThreadingTCPServer):
             with suppress(psutil.Error):
                 names.append(f"{process.name()} (pid {process.pid})")
         return names
-
-    def _choose_upstreams(self) -> Upstreams:
-        """Use Claude Code's network settings while a script has it running, and else the run's."""
-        if self._claude_upstreams:
-            import psutil
-
-            for process in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    if process.name().removesuffix(".exe") == "claude":
-                        return self._claude_upstreams
-        return self._upstreams
 
     def _accept(self) -> None:
         with self:

@@ -39,6 +39,8 @@ RUN_USER = "fullsend"
 NETWORK_VARIABLE = re.compile(
     "|".join(["(?i:(https?|all|no)_proxy)", *CA_VARIABLES, "CLAUDE_CODE_CLIENT_CERT"])
 )
+# Spares most host names the slow attempt to read them as an address.
+_IP_ADDRESS = re.compile(r"[\d.]+|.*:.*")
 
 
 class Address(NamedTuple):
@@ -94,8 +96,9 @@ def covers(entry: str, address: Address) -> bool:
     name, port = split_entry(entry)
     if port and address.port and port != address.port:
         return False
-    with suppress(ValueError):
-        return ipaddress.ip_address(address.host) in ipaddress.ip_network(name, strict=False)
+    if _IP_ADDRESS.fullmatch(address.host):
+        with suppress(ValueError):
+            return ipaddress.ip_address(address.host) in ipaddress.ip_network(name, strict=False)
     return fnmatchcase(address.host, name) or fnmatchcase(address.host, f"*.{name}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import ssl
 import subprocess
@@ -50,7 +51,7 @@ class Trust:
         own: dict[str, list[str]] = {}
         for name in filter(env.get, (*CA_VARIABLES, *_OF_ONE_TOOL)):
             try:
-                own[name] = _read(Path(env[name]))
+                own[name] = _read(env[name])
             except OSError as error:
                 if name in _FOR_ALL:  # Any other is left as it is, for its tool to report.
                     raise ProxyError(f"{name}: cannot read {env[name]}: {error.strerror}") from None
@@ -78,11 +79,13 @@ def _joined(certificates: Iterable[str]) -> str:
     return "".join(f"{certificate}\n" for certificate in dict.fromkeys(certificates))
 
 
-def _read(path: Path) -> list[str]:
+def _read(path: str) -> list[str]:
     """Return only the certificates in a file or a folder's files, which may hold a key too."""
-    if path.is_dir():
-        return _read_all(str(each) for each in sorted(path.iterdir()) if each.is_file())
-    return _CERTIFICATE.findall(path.read_text("latin-1"))
+    if os.path.isdir(path):
+        with os.scandir(path) as entries:
+            return _read_all(sorted(each.path for each in entries if each.is_file()))
+    with open(path, encoding="latin-1") as file:
+        return _CERTIFICATE.findall(file.read())
 
 
 def _read_all(paths: Iterable[str]) -> list[str]:
@@ -90,7 +93,7 @@ def _read_all(paths: Iterable[str]) -> list[str]:
     found = []
     for path in filter(None, paths):
         with suppress(OSError, ValueError):
-            found += _read(Path(path))
+            found += _read(path)
     return found
 
 

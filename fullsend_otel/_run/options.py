@@ -54,6 +54,8 @@ class Options:
     proxy: ProxySettings | None = None
     # The run goes on, with a warning, if the proxy cannot start.
     proxy_is_optional: bool = False
+    # The process is a user's program, which may fork.
+    may_fork: bool = True
     # Why the proxy cannot start, if that is known already.
     proxy_fault: str = ""
     # The agent is in a container or on another machine, so its requests may pass no proxy.

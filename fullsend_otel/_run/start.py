@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,8 @@ from fullsend_otel._telemetry import tracing
 from fullsend_otel._telemetry.spans import new_id
 
 if TYPE_CHECKING:
+    from fullsend_otel._gate.gate import Gate
+    from fullsend_otel._gate.protocol import Limiter
     from fullsend_otel._proxy.server import Proxy
 
 _RECONNECTIONS = 3
@@ -140,10 +142,14 @@ def start_run(options: Options, admission: Admission) -> LiveRun:
     run.open(reservation)
     trace.enter_run(run)
     if proxy:
-        from fullsend_otel._run.run_limiter import RunLimiter
-
-        proxy.serve(run.gate, partial(RunLimiter.for_proxy, run))
+        proxy.serve(partial(_open_gate, run), load_now=options.may_fork)
     return run
+
+
+def _open_gate(run: LiveRun) -> tuple[Gate, Callable[[], Limiter]]:
+    from fullsend_otel._run.run_limiter import RunLimiter
+
+    return run.gate, partial(RunLimiter.for_proxy, run)
 
 
 def _open_proxy(options: Options) -> Proxy | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -181,7 +182,8 @@ def host_provider(given: MeterProvider | None) -> MeterProvider | None:
 
     Until it does, the API gives a placeholder of its own.
     """
-    from opentelemetry.metrics import get_meter_provider
-
-    found = given or get_meter_provider()
-    return None if not given and type(found).__name__ == "_ProxyMeterProvider" else found
+    # A program that has not imported the API has set none.
+    if given or not (api := sys.modules.get("opentelemetry.metrics")):
+        return given
+    found: MeterProvider = api.get_meter_provider()
+    return None if type(found).__name__ == "_ProxyMeterProvider" else found

@@ -53,12 +53,12 @@ def add_to_current_span(event: Event) -> None:
 
 def resource(provider: trace.TracerProvider | None = None) -> dict[str, Scalar]:
     """Return the provider's resource attributes, or else ours and those that OTEL_* sets."""
-    from opentelemetry.sdk.resources import OTELResourceDetector
-
     found: Mapping[str, object] = {"service.name": "fullsend", "service.version": VERSION}
     if host := getattr(provider, "resource", None):
         found = host.attributes
-    else:
+    elif os.environ.get("OTEL_RESOURCE_ATTRIBUTES") or os.environ.get("OTEL_SERVICE_NAME"):
+        from opentelemetry.sdk.resources import OTELResourceDetector
+
         with suppress(Exception):  # the SDK logs what is wrong with the variables
             found = {**found, **OTELResourceDetector().detect().attributes}
     return {

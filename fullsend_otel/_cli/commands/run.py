@@ -365,6 +365,7 @@ def _choose_proxy(
         return
     from fullsend_otel._proxy.settings import ProxySettings
 
+    options.may_fork = False
     options.works_elsewhere = agent.works_elsewhere
     options.proxy_is_optional = not wants_proxy and (
         agent.shows_usage or not options.has_hard_limit
