@@ -14,7 +14,7 @@ from fullsend_otel._breakdown import TOKEN_KINDS
 from fullsend_otel._reports.savings import Advice, AgentCosts, Saving
 from fullsend_otel._reports.summary import OLDEST_FIRST, Outlook, Summary, Total
 from fullsend_otel._reports.words import visible
-from fullsend_otel._stores.run_record import RunRecord, model_rows, timestamp
+from fullsend_otel._stores.run_record import RunRecord, timestamp
 
 _GROUP_COLUMNS = (
     *("by", "name", "runs", "spend_usd", "reported_usd", "estimated_usd", "cost_source"),
@@ -162,11 +162,11 @@ def _run_row(run: RunRecord, concerns: Iterable[str]) -> tuple[object, ...]:
     """Return a run's cells, in the order of `_RUN_COLUMNS`."""
     known = run.spend_usd or run.cost_source != "unknown"
     tokens = cached = written = output = 0.0
-    for model in model_rows(run):
-        tokens += model.input_tokens
-        cached += model.cache_read_tokens
-        written += model.cache_write_tokens
-        output += model.output_tokens
+    for used in run.per_model_usage.values():
+        tokens += used.prompt_tokens
+        cached += used.cache_read_input_tokens
+        written += used.cache_creation_input_tokens
+        output += used.output_tokens
     return (
         _text(run.run_id),
         timestamp(run.started_at),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
 from functools import cached_property
@@ -215,9 +215,8 @@ class Saving:
         for kind, other_usd in amounts.items():
             if kind != self.kind:
                 self.overlaps[kind] += min(usd, other_usd)
-        heapq.heappush(self._costliest, (usd, run_id))
-        if len(self._costliest) > _MOST_RUN_IDS:
-            heapq.heappop(self._costliest)
+        push = heapq.heappush if len(self._costliest) < _MOST_RUN_IDS else heapq.heappushpop
+        push(self._costliest, (usd, run_id))
 
 
 class Advice:
@@ -226,13 +225,13 @@ class Advice:
     def __init__(self, summary: Summary) -> None:
         self._summary = summary
         agents: dict[str, _AgentRuns] = defaultdict(_AgentRuns)
-        spend: Counter[str] = Counter()
+        spend: dict[str, float] = defaultdict(float)
         # The agents of which some run could have shown a cache miss.
         self.measured: set[str] = set()
         for run in summary.briefs():
             agent = run.agent or NONE
             agents[agent].add(run, summary.resumed_by)
-            spend.update({agent: run.spend_usd})
+            spend[agent] += run.spend_usd
             if run.followed_usd or run.cache_miss_usd:
                 self.measured.add(agent)
         in_order = sorted(agents, key=lambda agent: (-round(spend[agent], 9), agent))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import cached_property
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -349,6 +349,16 @@ class Summary:
 
     def briefs(self) -> Iterator[Brief]:
         """Yield the figures of each run, in no order."""
+        for packed in self._packed_briefs:
+            yield from starmap(Brief, msgspec.msgpack.decode(packed))
+
+    @cached_property
+    def _packed_briefs(self) -> list[bytes]:
+        """The briefs in batches. Packed, they are quick to read again and take little memory."""
+        briefs = map(msgspec.structs.astuple, self._read_briefs())
+        return list(map(msgspec.msgpack.encode, iter(lambda: list(islice(briefs, 1000)), [])))
+
+    def _read_briefs(self) -> Iterator[Brief]:
         for outcome, verified, unknown_cost, summary in self._select(
             "r.outcome, r.verified, r.unknown_cost, r.summary"
         ):

@@ -53,6 +53,11 @@ class ModelUsage(Struct, frozen=True, gc=False):
         """The part of the spend that was reported: none, if a lower price has replaced it."""
         return 0.0 if beyond(self.cost_usd, self.spend_usd) else self.cost_usd
 
+    @property
+    def prompt_tokens(self) -> float:
+        """The input tokens, with those read from the cache and written to it."""
+        return self.input_tokens + self.cache_creation_input_tokens + self.cache_read_input_tokens
+
     @classmethod
     def of(cls, usage: Usage, provider: str) -> ModelUsage:
         """Return one model's usage in its stored form."""
@@ -210,8 +215,11 @@ class RunRecord(Struct, kw_only=True, gc=False):
     @property
     def reported_usd(self) -> float:
         """The part of the spend that was reported."""
-        replaced = (used.cost_usd - used.reported_usd for used in self.per_model_usage.values())
-        return min(self.spend_usd, beyond(self.total_cost_usd, sum(replaced)))
+        replaced = 0.0
+        for used in self.per_model_usage.values():
+            if used.cost_usd > used.spend_usd:
+                replaced += used.cost_usd - used.reported_usd
+        return min(self.spend_usd, beyond(self.total_cost_usd, replaced))
 
     @property
     def estimated_usd(self) -> float:
@@ -373,7 +381,8 @@ def beyond(whole: float, part: float) -> float:
 
     A tiny difference is 0 too: it comes of adding floats in another order, and is not money.
     """
-    return whole - part if whole - part > 1e-10 * max(1.0, whole) else 0.0
+    rest = whole - part
+    return rest if rest > 1e-10 and rest > 1e-10 * whole else 0.0
 
 
 # --------------------------------------------------------------------------------------------------
@@ -494,15 +503,15 @@ def model_rows(run: RunRecord) -> list[ModelRow]:
     # The run's cost is unknown, and no model's row says so yet.
     unknown = run.cost_source == "unknown"
     for model, used in run.per_model_usage.items():
-        cache_read = float(used.cache_read_input_tokens)
+        used_reported = used.reported_usd
         row = ModelRow(
             run_id=run.run_id,
             model=model,
-            reported_usd=used.reported_usd,
-            estimated_usd=beyond(used.spend_usd, used.reported_usd),
+            reported_usd=used_reported,
+            estimated_usd=beyond(used.spend_usd, used_reported),
             unknown_cost=int(used.unpriced_tokens > 0),
-            input_tokens=float(used.input_tokens + used.cache_creation_input_tokens + cache_read),
-            cache_read_tokens=cache_read,
+            input_tokens=float(used.prompt_tokens),
+            cache_read_tokens=float(used.cache_read_input_tokens),
             output_tokens=float(used.output_tokens),
             cache_write_tokens=float(used.cache_creation_input_tokens),
             provider=used.provider,
@@ -516,6 +525,8 @@ def model_rows(run: RunRecord) -> list[ModelRow]:
     other_reported = beyond(run.reported_usd, reported)
     other_estimated = beyond(run.estimated_usd, estimated)
     if len(rows) == 1 and not (other_reported or other_estimated):
+        if not (unknown or run.unconfirmed_usd):
+            return rows
         # What was missed is most likely its only model's.
         unknown_cost = 1 if unknown else rows[0].unknown_cost
         return [rows[0]._replace(unknown_cost=unknown_cost, unconfirmed_usd=run.unconfirmed_usd)]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta, tzinfo
+from itertools import chain
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from zoneinfo import ZoneInfo
@@ -224,7 +225,7 @@ def _from_store(
         db.execution_options(yield_per=2000)
         zone = zone or shared.file.timezone
         yield Summary(
-            lambda sql, values: db.execute(sa.text(sql), values),
+            lambda sql, values: chain.from_iterable(db.execute(sa.text(sql), values).partitions()),
             _in_zone(selection, zone),
             by,
             has_directories=False,

@@ -94,7 +94,7 @@ def _runs_as_json(summary: Summary, advice: Advice, runs: Iterable[ListedRun]) -
         trace, unread = Trace(), 0
         if path and drawn < steps_with_calls + _FURTHER_STEPS:
             trace, unread = trace_of(RunDirectory(path), with_calls=drawn < steps_with_calls)
-        steps = steps_of(trace)
+        steps = steps_of(trace) if trace.spans else []
         drawn += len(steps)
         why = _why(run, trace, is_whole=not unread)
         figures = _row(summary, run, _shown(steps), len(steps) + unread)
