@@ -225,6 +225,10 @@ def _simple_script(words: Sequence[str]) -> list[str]:
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SECRET_NAME = re.compile(r"(?i).*(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|HEADERS)")
+_SECRET_FLAG = re.compile(
+    r"(?s)--((?:[a-z]+-)*api[-_]?key|(?:api-|auth-|access-)?token|password)(=.*)?"
+)
+_VALUE = re.compile(r"[^-;&|()<>\\\n]")
 _HARMLESS = re.compile(
     r"(?s)(\w*PATH|HOME|\w+_HOME|\w+_DIR|LANG|LC_\w+|TZ|TERM|SHELL)=.*|\w+=(\d?|true|false)"
 )
@@ -232,11 +236,11 @@ _SHELL_WORD = re.compile(r"""(?s)(?:[^\s;&|()'"\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*"
 
 
 def without_values(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Return `argv` with NAME=$NAME for each variable that it sets, and those names."""
+    """Return `argv` with $NAME for each value that may be a key, and those names."""
     words = list(argv)
     names = []
-    for place, name in _variables_to_hide(argv):
-        words[place] = f"{name}=${name}"
+    for place, start, name in _values_to_hide(argv):
+        words[place] = f"{start}${name}"
         names.append(name)
     for place in range(2, len(words)):
         if any(_is_shell(word, words[place - 1]) for word in words[: place - 1]):
@@ -249,29 +253,46 @@ def script_without_values(script: str) -> tuple[str, list[str]]:
     """Return a shell script that takes its keys from the environment, and their names."""
     words = list(_SHELL_WORD.finditer(script))
     names: list[str] = []
-    for place, name in reversed(_variables_to_hide([word[0] for word in words])):
+    for place, start, name in reversed(_values_to_hide([word[0] for word in words])):
         word = words[place]
         if not re.search(r"[$`]", re.sub(r"'[^']*'", "", word[0])):  # or the shell works it out
-            script = f'{script[: word.start()]}{name}="${name}"{script[word.end() :]}'
+            script = f'{script[: word.start()]}{start}"${name}"{script[word.end() :]}'
             names.insert(0, name)
     return script, names
 
 
 def with_values(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """Return a command from `without_values` with these variables' values put back."""
-    filled = {f"{name}=${name}": f"{name}={value}" for name, value in values.items()}
-    return [filled.get(word, word) for word in argv]
+    words = list(argv)
+    for place, start, _ in _values_to_hide(argv):
+        name = words[place].removeprefix(f"{start}$")
+        if name != words[place] and name in values:
+            words[place] = start + values[name]
+    return words
 
 
-def _variables_to_hide(words: Sequence[str]) -> list[tuple[int, str]]:
-    """Return the place and name of each variable that follows `env`, or is named like a key."""
+def _values_to_hide(words: Sequence[str]) -> list[tuple[int, str, str]]:
+    """Find the values of variables that follow `env`, and of those and flags named like a key.
+
+    For each, return its word's place, that word up to the value, and a variable to stand for it.
+    """
     found = []
     follows_env = False
     for place, (before, word) in enumerate(pairwise(["", *words])):
-        if assignment := _ASSIGNMENT.fullmatch(word):
+        if (flag := _SECRET_FLAG.fullmatch(word)) and flag[2]:
+            found.append((place, f"--{flag[1]}=", _variable_for(flag[1], flag[2][1:])))
+        elif (flag := _SECRET_FLAG.fullmatch(before)) and not flag[2] and _VALUE.match(word):
+            found.append((place, "", _variable_for(flag[1], word)))
+        elif assignment := _ASSIGNMENT.fullmatch(word):
             name = assignment[1]
             if (follows_env or _SECRET_NAME.fullmatch(name)) and not _HARMLESS.fullmatch(word):
-                found.append((place, name))
+                found.append((place, f"{name}=", name))
         elif not (word.startswith(("-", "\\\n")) or before in _LAUNCHERS["env"].split()):
             follows_env = PurePath(word).name in ("env", "sudo", "export")
     return found
+
+
+def _variable_for(flag: str, value: str) -> str:
+    """Return the variable that a flag's value came from, or else a name made from the flag."""
+    named = (name for name, given in os.environ.items() if given == value)
+    return next(filter(_SECRET_NAME.fullmatch, named), flag.upper().replace("-", "_"))

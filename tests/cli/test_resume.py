@@ -206,6 +206,23 @@ def test_a_scripts_own_variables_and_prompts_are_kept_but_not_its_keys():
     assert cli("resume", "--usd", 1, env={"MY_TOKEN": ""}).stdout.startswith("12 set API_KEY=this")
 
 
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["sh", "show", "--api-key", "hush"],
+        ["sh", "show", "--api-key=hush"],
+        ["sh", "-c", "sh show --api-key hush"],
+    ],
+)
+@pytest.mark.parametrize(("env", "name"), [({}, "API_KEY"), ({"MY_KEY": "hush"}, "MY_KEY")])
+def test_a_key_in_a_flag_is_not_stored(argv, env, name):
+    Path("show").write_text(f'echo "$@" > seen; {COST}')
+    done = cli("run", *FLAGS, "false", *argv, env=env)
+    assert f"set what is not stored: {name}\n" in done.stderr and b"hush" not in stored_bytes()
+    cli("resume", "--usd", 1, env={name: "new"})
+    assert Path("seen").read_text().replace("=", " ") == "--api-key new\n"
+
+
 def test_a_notify_url_is_not_stored():
     done = stopped("--notify", "json://127.0.0.1:1/hush", "--notify=json://127.0.0.1:1/hush2")
     assert "not stored: FULLSEND_OTEL_NOTIFY" in done.stderr and b"hush" not in stored_bytes()
