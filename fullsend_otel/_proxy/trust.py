@@ -8,7 +8,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -48,20 +48,21 @@ class Trust:
     """The roots of a program with this environment. Making one may raise `ProxyError`."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
+        read = _reader()
         own: dict[str, list[str]] = {}
         for name in filter(env.get, (*CA_VARIABLES, *_OF_ONE_TOOL)):
             try:
-                own[name] = _read(env[name])
+                own[name] = read(env[name])
             except OSError as error:
                 if name in _FOR_ALL:  # Any other is left as it is, for its tool to report.
                     raise ProxyError(f"{name}: cannot read {env[name]}: {error.strerror}") from None
 
         paths = ssl.get_default_verify_paths()
-        system = _read_all([paths.openssl_cafile, paths.openssl_capath, *_SYSTEM_FILES])
-        system += _read_all([certifi.where()])
+        system = _read_all([paths.openssl_cafile, paths.openssl_capath, *_SYSTEM_FILES], read)
+        system += _read_all([certifi.where()], read)
         folders = [each for name in _FOLDER_VARIABLES for each in env.get(name, "").split(":")]
         added = [each for found in own.values() for each in found]
-        added += _read_all([*folders, *_named_in_settings(env)]) + _keychain_roots()
+        added += _read_all([*folders, *_named_in_settings(env)], read) + _keychain_roots()
         known = set(system)
         # Every root that any of the user's tools has. One damaged root would spoil them all.
         self.roots = _joined([*system, *(it for it in added if it in known or _can_be_loaded(it))])
@@ -83,17 +84,30 @@ def _read(path: str) -> list[str]:
     """Return only the certificates in a file or a folder's files, which may hold a key too."""
     if os.path.isdir(path):
         with os.scandir(path) as entries:
-            return _read_all(sorted(each.path for each in entries if each.is_file()))
+            return _read_all(sorted(each.path for each in entries if each.is_file()), _read)
     with open(path, encoding="latin-1") as file:
         return _CERTIFICATE.findall(file.read())
 
 
-def _read_all(paths: Iterable[str]) -> list[str]:
+def _reader() -> Callable[[str], list[str]]:
+    """Return a `_read` that reads each place once, as many variables tend to name the same one."""
+    known: dict[str, list[str]] = {}
+
+    def read(path: str) -> list[str]:
+        place = os.path.realpath(path)
+        if place not in known:
+            known[place] = _read(path)
+        return known[place]
+
+    return read
+
+
+def _read_all(paths: Iterable[str], read: Callable[[str], list[str]]) -> list[str]:
     """Return the certificates in those of these files and folders that can be read."""
     found = []
     for path in filter(None, paths):
         with suppress(OSError, ValueError):
-            found += _read(path)
+            found += read(path)
     return found
 
 
