@@ -35,7 +35,14 @@ from fullsend_otel._core.usage import (
     Usage,
     UsageEvent,
 )
-from fullsend_otel._gate.body import MAX_REQUEST_BYTES, UNAMBIGUOUS, ReplyEditor, decoder, edited
+from fullsend_otel._gate.body import (
+    MAX_REQUEST_BYTES,
+    UNAMBIGUOUS,
+    ReplyEditor,
+    decoder,
+    edited,
+    encoding_of,
+)
 from fullsend_otel._gate.estimate import Editor, Edits, WorstCase
 from fullsend_otel._gate.memory import Memory
 from fullsend_otel._gate.protocol import (
