@@ -39,7 +39,7 @@ def start(folder):
         logfire=python("import logfire"),
     )
     row("run --no-proxy -- true / importing the SDK and exporter", times["ours"], times["sdk"], 1.2)
-    row("  with a cap and the proxy", times["proxied"], times["sdk"], 1.6)
+    row("  with a cap and the proxy", times["proxied"], times["sdk"], 1.3)
     row("  importing logfire", times["logfire"], times["sdk"])
 
 

@@ -11,7 +11,6 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import SplitResult
@@ -158,8 +157,7 @@ class Counting(NamedTuple):
     covers_history: bool = False
 
 
-@dataclass
-class ModelRequest:
+class ModelRequest(msgspec.Struct):
     """A request to a model API, in terms that all APIs share.
 
     The gate makes it from what was sent, and the API's `read_request` fills in the rest.
@@ -190,7 +188,7 @@ class ModelRequest:
     counting: Counting | None = None
 
     # The output. Each limit that is set, and where one may be added if none is.
-    limits: dict[KeyPath, int] = field(default_factory=dict)
+    limits: dict[KeyPath, int] = msgspec.field(default_factory=dict)
     new_limit_key: KeyPath = ()
     # The most that it writes with no limit, if that is not the model's own most.
     default_limit: int | None = None
@@ -198,7 +196,7 @@ class ModelRequest:
     # Its client ends its work at a reply that is cut short, so a share of what is left will not do.
     needs_whole_reply: bool = False
     # Budgets for thinking, which must stay under the limit.
-    thinking: dict[KeyPath, int] = field(default_factory=dict)
+    thinking: dict[KeyPath, int] = msgspec.field(default_factory=dict)
     answers: int = 1
     # An allowance for output that the limit does not cover.
     unlimited_output: int = 0
@@ -208,21 +206,21 @@ class ModelRequest:
     # It offers tools that its client runs, and leaves the choice to the model.
     offers_tools: bool = False
     # What those tools have returned since the last reply, each after the id of its call.
-    tool_results: list[tuple[object, object]] = field(default_factory=list)
+    tool_results: list[tuple[object, object]] = msgspec.field(default_factory=list)
     # The edits that would each add the wrap-up note, the best first.
-    notes: list[tuple[KeyPath, object]] = field(default_factory=list)
+    notes: list[tuple[KeyPath, object]] = msgspec.field(default_factory=list)
 
     # The price.
     tier: str = ""
     speed: str = ""
     # Other models that may answer instead, and those that may be paid to answer after it.
-    alternatives: list[str] = field(default_factory=list)
-    fallbacks: list[str] = field(default_factory=list)
+    alternatives: list[str] = msgspec.field(default_factory=list)
+    fallbacks: list[str] = msgspec.field(default_factory=list)
     # From this much input the server first has the model write a summary.
     compacts_from: int = 0
-    tools: list[ServerTool] = field(default_factory=list)
+    tools: list[ServerTool] = msgspec.field(default_factory=list)
     # Fees that are due whatever the reply says, by the price list's names.
-    fees: dict[str, int] = field(default_factory=dict)
+    fees: dict[str, int] = msgspec.field(default_factory=dict)
     # How far the host's price may be above the listed one.
     markup: float = 1.0
 
@@ -431,19 +429,18 @@ _WRITTEN = {"text", "thinking", "content", "reasoning", "reasoning_content"}
 _WRITTEN |= {"partial_json", "arguments", "input"}
 
 
-@dataclass
-class Reply:
+class Reply(msgspec.Struct):
     """What has been read of one model reply, in terms that all APIs share."""
 
     id: str = ""
     model: str = ""
     tier: str = ""
     # As the API gives it. A stream's later figures replace its earlier ones.
-    usage: Json = field(default_factory=dict)
+    usage: Json = msgspec.field(default_factory=dict)
     # What is billed beside the tokens and is not in the usage, by the price list's names.
-    fees: dict[str, int] = field(default_factory=dict)
+    fees: dict[str, int] = msgspec.field(default_factory=dict)
     # Further model calls that the server made, which the usage leaves out.
-    side_requests: list[Request] = field(default_factory=list)
+    side_requests: list[Request] = msgspec.field(default_factory=list)
     cost_usd: float | None = None
     # The final usage has come.
     complete: bool = False
@@ -457,10 +454,10 @@ class Reply:
     # A hash of the names and arguments of those calls.
     calls_crc: int = 0
     # The tool of each call, by the call's id.
-    tool_names: dict[str, str] = field(default_factory=dict)
+    tool_names: dict[str, str] = msgspec.field(default_factory=dict)
     # Any text among those arguments may be a subagent's task. This has the type that such a
     # subagent would have, by a hash of the text.
-    tasks: dict[int, str] = field(default_factory=dict)
+    tasks: dict[int, str] = msgspec.field(default_factory=dict)
     _tool: str = ""
     _arguments: str = ""
     # The size of the text, thinking and tool arguments so far.

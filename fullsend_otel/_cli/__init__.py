@@ -6,14 +6,13 @@ import atexit
 import gc
 from importlib import import_module
 from keyword import iskeyword
-from pkgutil import iter_modules
 
 import click
 
 from fullsend_otel._cli import commands
 from fullsend_otel._core import VERSION
 
-# The help lists the commands from this table, so it imports none of them.
+# Each command is a module in `commands`. The help comes from this table, and imports none of them.
 _COMMANDS_BY_TASK = {
     "Run an agent": {
         "run": "Run an agent or a script, with a trace and an optional cap.",
@@ -52,7 +51,7 @@ class _Commands(click.Group):
         return super().invoke(ctx)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [module.name.rstrip("_") for module in iter_modules(commands.__path__)]
+        return [name for summaries in _COMMANDS_BY_TASK.values() for name in summaries]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 from msgspec.structs import replace
 
 from fullsend_otel._cli.stopped_runs import StoppedRun, cannot_resume
@@ -35,8 +35,7 @@ if TYPE_CHECKING:
 _PROMPT = "The budget has been raised, so you may use tools again. Go on from where you stopped."
 
 
-@dataclass
-class Resumption:
+class Resumption(msgspec.Struct):
     """What `resume` gives to `run`, beside the flags."""
 
     stopped: StoppedRun

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import os
 import secrets
 import shutil
 import socket
@@ -48,6 +49,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self._login = f"{RUN_USER}:{secrets.token_hex(16)}"
         self._connections: Connections | None = None
         self._closed = False
+        self._earlier_processes = _processes()
 
         url = f"http://{self._login}@127.0.0.1:{self.server_address[1]}"
         self.env = {"HTTPS_PROXY": url, "HTTP_PROXY": url, "NO_PROXY": settings.no_proxy()}
@@ -88,8 +90,9 @@ class Proxy(socketserver.ThreadingTCPServer):
     def close(self) -> None:
         """Close every connection, so that a process which outlives the run cannot spend unseen."""
         self._closed = True
-        with suppress(OSError):
-            socket.create_connection(self.socket.getsockname(), 1).close()  # ends `_accept`
+        with suppress(OSError), socket.socket() as client:
+            client.settimeout(1)
+            client.connect(self.socket.getsockname())  # This ends `_accept`.
         if self._connections:
             self._connections.close()
         if not (survivors := self._survivors()):
@@ -156,6 +159,9 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def _survivors(self) -> list[str]:
         """Name the processes that still have this proxy in their environment, after a moment."""
+        if self._earlier_processes and _processes() <= self._earlier_processes:
+            return []  # Only a newer one can have it.
+
         import psutil
 
         def uses_us(process: psutil.Process) -> bool:
@@ -179,3 +185,10 @@ class Proxy(socketserver.ThreadingTCPServer):
         with self:
             while not self._closed:
                 self.handle_request()
+
+
+def _processes() -> set[tuple[str, int]]:
+    """Return each process's id and inode, which a reused id does not keep. Empty without /proc."""
+    with suppress(OSError), os.scandir("/proc") as entries:
+        return {(entry.name, entry.inode()) for entry in entries if entry.name.isdecimal()}
+    return set()

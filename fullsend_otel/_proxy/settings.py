@@ -99,7 +99,9 @@ def covers(entry: str, address: Address) -> bool:
     if _IP_ADDRESS.fullmatch(address.host):
         with suppress(ValueError):
             return ipaddress.ip_address(address.host) in ipaddress.ip_network(name, strict=False)
-    return fnmatchcase(address.host, name) or fnmatchcase(address.host, f"*.{name}")
+    if "*" in name:
+        return fnmatchcase(address.host, name) or fnmatchcase(address.host, f"*.{name}")
+    return f".{address.host}".endswith(f".{name}")
 
 
 def split_entry(entry: str) -> tuple[str, int]:

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -82,11 +81,21 @@ def _joined(certificates: Iterable[str]) -> str:
 
 def _read(path: str) -> list[str]:
     """Return only the certificates in a file or a folder's files, which may hold a key too."""
-    if os.path.isdir(path):
-        with os.scandir(path) as entries:
-            return _read_all(sorted(each.path for each in entries if each.is_file()), _read)
-    with open(path, encoding="latin-1") as file:
-        return _CERTIFICATE.findall(file.read())
+    if not os.path.isdir(path):
+        return _read_file(path)
+    with os.scandir(path) as entries:
+        files = [each.path for each in entries if not _is_alias(each) and each.is_file()]
+    return _read_all(sorted(files), _read_file)
+
+
+def _is_alias(entry: os.DirEntry[str]) -> bool:
+    """Return whether an entry links to another in its folder, as OpenSSL's hashed names do."""
+    return entry.is_symlink() and not os.path.dirname(os.readlink(entry))
+
+
+def _read_file(path: str) -> list[str]:
+    with open(path, "rb") as file:
+        return _CERTIFICATE.findall(file.read().decode("latin-1"))
 
 
 def _reader() -> Callable[[str], list[str]]:
@@ -140,6 +149,8 @@ def _keychain_roots() -> list[str]:
     """Return the certificates that macOS trusts in its keychains, where a company puts its root."""
     found: list[str] = []
     if sys.platform == "darwin":
+        from concurrent.futures import ThreadPoolExecutor
+
         with suppress(OSError, subprocess.SubprocessError), ThreadPoolExecutor() as pool:
             listed = _CERTIFICATE.findall(_security("find-certificate", "-a", "-p").stdout)
             verdicts = pool.map(_macos_trusts, listed)

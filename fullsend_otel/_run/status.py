@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fullsend_otel._budgets.messages import budget_status, spent_budget_text
 from fullsend_otel._core import explain
 from fullsend_otel._core.counter import UsageCounter
 from fullsend_otel._core.limits import DOLLAR_LIMITS, PLAN_LIMIT, reached
@@ -20,8 +19,11 @@ if TYPE_CHECKING:
 def status_of(loop: Loop, counter: UsageCounter, reservation: Reservation | None) -> Status:
     """Return a run's status. The caller holds the run's lock."""
     state, limits = loop.snapshot(0), counter.limits
-    balance = reservation.tightest if reservation else None
-    status = budget_status(balance) if balance else Status()
+    status = Status()
+    if reservation and (balance := reservation.tightest):
+        from fullsend_otel._budgets.messages import budget_status
+
+        status = budget_status(balance)
     spend_usd, cap = state.usage.spend_usd, limits.max_cost_usd
     if reservation and not (cap or reservation.is_short):
         cap = limits.dollar_cap  # its default share
@@ -55,6 +57,8 @@ def refusal_text(
         if loop.may_go_on:
             return "a shared budget had too little left, and has just been raised; try again"
         if reservation.is_short and (balance := reservation.tightest):
+            from fullsend_otel._budgets.messages import spent_budget_text
+
             return spent_budget_text(balance, reservation.grant_for(balance, stop.restart_usd))
     if name == PLAN_LIMIT and (used_up := explain.plan_used_up(limits, counter.plan_windows)):
         return f"{used_up}. {explain.LEAVE_AND_RESUME} --usd N --max-plan-percent N"

@@ -11,11 +11,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal, NamedTuple
+
+import msgspec
 
 from fullsend_otel._core.fields import Json, as_dict, as_str, json_object
 from fullsend_otel._core.usage import PriceOf, UsageEvent
@@ -34,8 +35,7 @@ _MODEL_NAME = re.compile(r"[\w.:/@\[\]-]{1,100}")
 _MAIN_INPUTS = "command", "file_path", "filePath", "path", "pattern", "query", "url"
 
 
-@dataclass
-class Invocation:
+class Invocation(msgspec.Struct):
     """What is known of one start of an agent, apart from its output."""
 
     argv: Sequence[str] = ()
@@ -43,7 +43,7 @@ class Invocation:
     env: Mapping[str, str] | None = None
     start_ns: int = 0
     # Lasts for the whole run, so that a resumed conversation can be told from a new one.
-    memory: dict[str, Any] = field(default_factory=dict)
+    memory: dict[str, Any] = msgspec.field(default_factory=dict)
     # Limits are to hold while the agent runs, so usage that is not seen in time needs a warning.
     hard_cap: bool = False
     proxied: bool = False
@@ -70,8 +70,7 @@ class Invocation:
         return model if _MODEL_NAME.fullmatch(model) else ""
 
 
-@dataclass
-class BehindProxy:
+class BehindProxy(msgspec.Struct):
     """What an agent's launch may depend on, when its requests go through the proxy."""
 
     variables: Mapping[str, str]
@@ -355,27 +354,24 @@ class Recent:
 
 # A limit that resets sooner than this is an ordinary rate limit, which a retry may get past.
 _SHORT_WAIT_SECONDS = 120
-_BAD_KEY = re.compile(
-    r"(?:^|status |code\W{1,3}|Error: )401\b|authentication_(?:error|failed)|ProviderAuthError"
+_BAD_KEY = (
+    r"(?i)(?:^|status |code\W{1,3}|Error: )401\b|authentication_(?:error|failed)|ProviderAuthError"
     r"|(?:invalid|incorrect|no)[ _](?:x-)?api[ _-]key|API[ _]key[ _](?:not valid|invalid|expired)"
-    r"|not logged in|please run /login|oauth_org_not_allowed|(?:log|sign) in again",
-    re.IGNORECASE,
+    r"|not logged in|please run /login|oauth_org_not_allowed|(?:log|sign) in again"
 )
-_NO_CREDIT = re.compile(
-    r"(?:^|status |code\W{1,3}|Error: )402\b|billing_error|credit balance|out of credits"
-    r"|insufficient[ _](?:quota|credits|balance)|quota exceeded\. check your plan",
-    re.IGNORECASE,
+_NO_CREDIT = (
+    r"(?i)(?:^|status |code\W{1,3}|Error: )402\b|billing_error|credit balance|out of credits"
+    r"|insufficient[ _](?:quota|credits|balance)|quota exceeded\. check your plan"
 )
-_USAGE_LIMIT = re.compile(
-    r"usage[ _]limit|hit your (?:\w+ )?limit|(?:hour|weekly) limit|daily quota|quota will reset",
-    re.IGNORECASE,
+_USAGE_LIMIT = (
+    r"(?i)usage[ _]limit|hit your (?:\w+ )?limit|(?:hour|weekly) limit|daily quota|quota will reset"
 )
 # Only words that tell a time are taken from the agent's text, as they reach a span.
-_RESET = re.compile(
-    r"(?:try again|resets?|regain access)((?:[ ,]+(?:at|in|on|after|[AP]M|UTC|days?|hours?|minutes?"
+_RESET = (
+    r"(?i)(?:try again|resets?|regain access)"
+    r"((?:[ ,]+(?:at|in|on|after|[AP]M|UTC|days?|hours?|minutes?"
     r"|seconds?|(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
-    r"|\d[\d:hms-]{0,10}(?:[ap]m|st|nd|rd|th)?|\([A-Za-z_/]{3,30}\))(?!\w)){1,8})",
-    re.IGNORECASE,
+    r"|\d[\d:hms-]{0,10}(?:[ap]m|st|nd|rd|th)?|\([A-Za-z_/]{3,30}\))(?!\w)){1,8})"
 )
 
 
@@ -392,16 +388,16 @@ def permanent_failure(error_text: str, resets_at: float = 0) -> PermanentFailure
     `resets_at` is when the limit that the agent hit resets, in Unix time, or 0 if it is not known.
     """
     text = error_text[:4000].strip()
-    if _BAD_KEY.search(text):
+    if re.search(_BAD_KEY, text):
         return PermanentFailure(
             "its key or login was refused", "correct the key or log in, then run again"
         )
-    if _NO_CREDIT.search(text):
+    if re.search(_NO_CREDIT, text):
         return PermanentFailure("its account has no credit left", "add credit, then run again")
     if time.time() + _SHORT_WAIT_SECONDS < resets_at < 1e11:
         when = f" at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
-    elif _USAGE_LIMIT.search(text) and not resets_at:
-        reset = _RESET.search(text)
+    elif re.search(_USAGE_LIMIT, text) and not resets_at:
+        reset = re.search(_RESET, text)
         when = reset[1] if reset and re.search(r"\d", reset[1]) else ""
     else:
         return None

@@ -8,10 +8,10 @@ import re
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import anthropic_tokens
@@ -119,8 +119,7 @@ def model_name(value: object) -> str:
     return as_str(value).removesuffix("[1m]")
 
 
-@dataclass(slots=True)
-class _Batch:
+class _Batch(msgspec.Struct):
     """Requests that a result covers all together or not at all, such as those after one `init`."""
 
     name: str
@@ -129,8 +128,7 @@ class _Batch:
     unfinished: int = 0
 
 
-@dataclass(slots=True)
-class _Streamed:
+class _Streamed(msgspec.Struct):
     """A request that the stream has shown, and that later events may revise."""
 
     request: Request

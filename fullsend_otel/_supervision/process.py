@@ -17,9 +17,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import IO, NamedTuple
+
+import msgspec
 
 from fullsend_otel import _waiting
 from fullsend_otel._core.stop import Rank, Stop
@@ -245,15 +246,14 @@ class Exit(NamedTuple):
     stopped: str
 
 
-@dataclass
-class ChildContext:
+class ChildContext(msgspec.Struct):
     """What all children of one run share."""
 
     console: Console
     signals: Signals
     watchdog: Watchdog
     # Goes into each child's environment, to tell this run's processes from others.
-    mark: str = field(default_factory=lambda: os.urandom(8).hex())
+    mark: str = msgspec.field(default_factory=lambda: os.urandom(8).hex())
 
     def flush(self, timed_out: bool) -> None:
         """Wait for the readers of our output, as any program does, unless the job is ending."""

@@ -8,7 +8,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+
+import msgspec
 
 from fullsend_otel._core.stop import Rank, Scope, Stop
 from fullsend_otel._core.text import plural, spend_text
@@ -190,8 +191,7 @@ class Excerpt:
 # The command's loop: agent, validation, and again while the run allows it.
 
 
-@dataclass
-class Agent:
+class Agent(msgspec.Struct):
     """The agent's command, and how it is to be run and shown."""
 
     argv: Sequence[str]
@@ -223,23 +223,21 @@ class Agent:
         return background_mode(self.argv) or background_mode(self.retry_argv)
 
 
-@dataclass
-class Validation:
+class Validation(msgspec.Struct):
     """The command that checks the agent's work after each iteration."""
 
     argv: Sequence[str]
     timeout_minutes: float
     # Whether its output goes to the next iteration's stdin.
     feedback: bool = False
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = msgspec.field(default_factory=dict)
 
 
-@dataclass
-class StuckLimit:
+class StuckLimit(msgspec.Struct):
     """How many iterations in a row may fail and leave the work tree as it was."""
 
     iterations: int
-    work_tree: WorkTree = field(default_factory=WorkTree)
+    work_tree: WorkTree = msgspec.field(default_factory=WorkTree)
 
 
 class Supervisor(Runner):

@@ -1,12 +1,13 @@
 """The help groups the commands by task, and the flags of `run` by purpose."""
 
+import pkgutil
 import re
 import subprocess
 import sys
 
 import click
 
-from fullsend_otel._cli import main
+from fullsend_otel._cli import commands, main
 
 from support import cli
 
@@ -23,7 +24,8 @@ def test_each_command_is_listed_once_under_a_task():
     del tasks["Options"]
     assert next(iter(tasks.items())) == ("Run an agent", ["run", "resume", "pack"])
     listed = [name for names in tasks.values() for name in names]
-    assert sorted(listed) == sorted(main.list_commands(click.Context(main)))
+    modules = [module.name.rstrip("_") for module in pkgutil.iter_modules(commands.__path__)]
+    assert sorted(listed) == sorted(modules)
 
 
 def test_the_list_of_commands_imports_none_of_them():
