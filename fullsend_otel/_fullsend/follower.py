@@ -59,6 +59,8 @@ class Follower:
         self.ungated = False
         # When we deleted the sandbox at a limit, by `time.monotonic`.
         self.deleted_at = 0.0
+        # fullsend has yet to ask for the repository that the last agent has worked on.
+        self.download_is_due = False
         self.command = command
         self.sandbox = sandbox
         self._run = run
@@ -160,8 +162,23 @@ class Follower:
         timed_out = self._timed_out or bool(stopped_by(span) == "timeout" and no_retry)
         self._run.end(iteration, exit_code=iteration.state.exit_code or 0, timed_out=timed_out)
 
+    def hide_iterations(self, first: int) -> None:
+        """Rename the folders of the iterations from `first` on, so that fullsend finds none.
+
+        After its loop fullsend validates each folder again, even if it has been cancelled, and one
+        with no work could pass.
+        """
+        self.end_iteration()
+        if not (upstream := self.upstream):
+            return
+        for number in upstream.outputs:
+            folder = upstream.path / f"iteration-{number}"
+            if number >= first and folder not in self._hidden:
+                folder.rename(folder.with_suffix(_HIDDEN))
+                self._hidden.append(folder)
+
     def restore_hidden_iterations(self) -> None:
-        """Give the folders that `_hide_iteration` renamed their names back."""
+        """Give the folders that `hide_iterations` renamed their names back."""
         for folder in self._hidden:
             with suppress(OSError):
                 folder.with_suffix(_HIDDEN).rename(folder)
@@ -192,21 +209,11 @@ class Follower:
             return False
         if upstream and destination.resolve().is_relative_to(upstream.path.resolve()):
             return True  # These are outputs, transcripts and logs.
+        self.download_is_due = False
         if self.sandbox.deleting or self._run.barred:
-            self._hide_iteration()
+            self.hide_iterations(first=self._number)
             return False
         return True
-
-    def _hide_iteration(self) -> None:
-        """Rename the folder of the stopped iteration, so that fullsend does not find it.
-
-        After its loop fullsend validates each folder again, and one with no work could pass.
-        """
-        self.end_iteration()
-        if self.upstream and self._number in self.upstream.outputs:
-            folder = self.upstream.path / f"iteration-{self._number}"
-            folder.rename(folder.with_suffix(_HIDDEN))
-            self._hidden.append(folder)
 
     def _is_ours(self, upstream: UpstreamRun) -> bool:
         start = self._run.start
@@ -255,6 +262,7 @@ class Follower:
                 self._delete_sandbox()
             return False
         self._open_output(iteration, argv)
+        self.download_is_due = True
         return True
 
     def _open_output(self, iteration: LiveIteration, argv: list[str]) -> None:

@@ -149,8 +149,16 @@ class Wrapper(Runner):
         follower = self._follower
         if not self._sandbox.delete_ended:
             return False
-        stuck = follower.running and time.monotonic() - follower.deleted_at > 3
-        return bool(self._fault or follower.ungated or stuck or self.live_run.must_end(Scope.RUN))
+        has_had_time = time.monotonic() - follower.deleted_at > 3
+        if self._fault or follower.ungated or (follower.running and has_had_time):
+            return True
+        # Until its download it writes to the iteration's folder, which would undo the hiding.
+        if not self.live_run.must_end(Scope.RUN) or (follower.download_is_due and not has_had_time):
+            return False
+        if self._steps.verdict != "passed":
+            with self._following():
+                follower.hide_iterations(first=1)
+        return True
 
     def _conclude(self, status: int) -> None:
         """Count what fullsend's totals add, and give the run its stop reason."""

@@ -381,9 +381,10 @@ def test_a_missing_fullsend_is_named():
     assert "cannot start fullsend" in done.stderr
 
 
-def test_stop_ends_fullsend_under_a_soft_cap_and_nothing_is_published(start):
-    process = start(install([2], passes=1, hangs=True), *CAP)
-    wait_for(lambda: requests_served() == 2)
+@pytest.mark.parametrize("busy", ["hangs", "slow_validation"])
+def test_stop_ends_fullsend_under_a_soft_cap_and_nothing_is_published(start, busy):
+    process = start(install([2], passes=1, **{busy: True}), *CAP)
+    wait_for(lambda: requests_served() == 2 if busy == "hangs" else Path("validating").exists())
     assert cli("stop", "fs-fix", "--reason=it loops").returncode == 0
     assert process.wait() == 124
     assert (metrics()["stop_reason"], metrics()["iterations"]) == ("stopped", 1)

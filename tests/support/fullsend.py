@@ -22,6 +22,7 @@ NAME = "fs-fix-a34107750e7f"
 COMMAND = ["fullsend", "run", "--offline", "--fullsend-dir", ".fullsend", "fix"]
 COMMAND += ["--target-repo", "repo", "--output-dir=output"]
 SANDBOX, SERVED, PUBLISHED = Path("sandbox"), Path("served"), Path("published")
+SLOW_SCRIPT = ["sh", "-c", "touch validating; exec sleep 60"]
 FAILED = "  ✗ Validation failed: 2 tests failed\n✓ Validation passed for the schema"
 
 
@@ -38,6 +39,7 @@ def install(plan, *, passes=0, loop=True, harness="", **scenario):
     `kills_late_agent`: with `times_out`, it does not retry, and its error names the timeout.
     `untraced`: it writes no spans. `unshown_usd`: spend that only its spans and totals have.
     `slow_metrics`, `empty_metrics`: its metrics.json is empty for a second, or for good.
+    `slow_validation`: the validation in the loop takes a minute.
     `copies`: it only leaves that recorded run, and exits 0.
     """
     scenario |= {"plan": plan, "passes": passes, "loop": loop}
@@ -90,7 +92,9 @@ class Fullsend:
                 self.error = "validation failed" if SCENARIO["loop"] else "extracting target repo"
             elif SCENARIO["loop"]:
                 self.replay(validation)
-                self.error = "" if self.number == SCENARIO["passes"] else "validation failed"
+                killed = SCENARIO.get("slow_validation") and subprocess.call(SLOW_SCRIPT)
+                passed = self.number == SCENARIO["passes"] and not killed
+                self.error = "" if passed else "validation failed"
                 print(FAILED if self.error else "  ✓ Validation passed", flush=True)
             if not self.error or SCENARIO.get("kills_late_agent"):
                 break
