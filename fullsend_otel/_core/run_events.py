@@ -44,19 +44,20 @@ def amounts(limits: Limits, state: RunState) -> str:
         for name, used, limit in limits.usage_by_limit(state.usage)
         if name not in DOLLAR_LIMITS
     ]
-    return f"spent: {', '.join([money, *others])}"
+    return f"spent so far: {', '.join([money, *others])}"
 
 
 def budget_warning(limits: Limits, usage: Usage, is_wrapping_up: bool = False) -> RunEvent:
     """Say that the spend is near the cap, or that the next request's upper bound does not fit."""
     cap = limits.dollar_cap
+    kind = "cap" if cap == limits.max_cost_usd else "that the shared budgets leave this run"
     if limits.near_cap(usage):
-        why = f"past {limits.warn_at:.0%} of the {dollars(cap)} cap"
+        why = f"past {limits.warn_at:.0%} of the {dollars(cap)} {kind}"
     else:
         beside = ", plus a last answer," if is_wrapping_up else ""
         why = (
             f"but the most that the next request can cost{beside} does not fit in what is left of "
-            f"the {dollars(cap)} cap"
+            f"the {dollars(cap)} {kind}"
         )
     return RunEvent(
         "budget_warning",

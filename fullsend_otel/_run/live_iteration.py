@@ -193,6 +193,8 @@ def zero_cost(iteration: LiveIteration) -> RunEvent:
     if usage.unpriced_tokens:
         cause = explain.unpriced(state.models) + list_advice()
         advice = f"The cap cannot count its {usage.unpriced_tokens:,} tokens: {cause}"
+    elif not usage.tokens.total and state.cost_source == "reported":
+        advice = "Its cost was given as $0, so the cap counts nothing for it"
     elif not usage.tokens.total:
         advice = f"The cap cannot count it. {_how_to_report(iteration)}"
     elif state.cost_source == "unknown":

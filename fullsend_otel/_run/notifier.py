@@ -66,9 +66,9 @@ class Notifier:
                 seconds = max(0.0, self._deadline - time.monotonic())
                 try:
                     if not (call and call.result(seconds)):
-                        log.warning(f"--notify URL {number} did not accept the {subject}")
+                        log.warning(f"notification URL {number} did not accept the {subject}")
                 except TimeoutError:
-                    log.warning(f"--notify URL {number} had not yet answered the {subject}")
+                    log.warning(f"notification URL {number} had not yet answered the {subject}")
 
 
 def _send(url: str, title: str, body: str, stop: bool, before: BackgroundCall[bool] | None) -> bool:

@@ -254,7 +254,7 @@ def notify_urls(given: object) -> list[str]:
             ) from None
         if not (url.isprintable() and apprise.Apprise(url)):
             raise ConfigError(
-                f"--notify URL {number} is not one that Apprise knows; "
+                f"notification URL {number} is not one that Apprise knows; "
                 "a plain webhook is jsons://HOST/PATH, or json:// without TLS"
             )
     return urls

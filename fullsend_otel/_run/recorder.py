@@ -187,8 +187,8 @@ class Recorder:
     def remedy(self) -> str:
         """What to tell the user about something that was not delivered."""
         if self.path is None:
-            return "with no run directory, fullsend-otel send cannot make up for it"
-        return f"make up for it with: fullsend-otel send {self.path}"
+            return "with no run directory, it cannot be sent later"
+        return f"send it later with: fullsend-otel send {self.path}"
 
     def checkpoint(
         self,
@@ -268,9 +268,9 @@ class Recorder:
             failure = self._sink and self._sink.wait(max(0.0, deadline - time.monotonic()))
             shares_cause = failure and failure.cause == cause
             if cause:
-                more = ", nor the last metrics; as for the trace," if shares_cause else ";"
+                more = "; the last metrics are lost" if shares_cause else ""
                 log.warning(
-                    f"the collector has not accepted the whole trace ({cause}){more} {self.remedy}"
+                    f"the collector has not accepted the whole trace ({cause}); {self.remedy}{more}"
                 )
             if self._sink and failure and not shares_cause:
                 self._sink.warn(failure)

@@ -34,6 +34,7 @@ from fullsend_otel._sources.launchers import (
 _MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
 # A permission rule such as Read(/secrets), whose path starts at the folder of its settings file.
 _RELATIVE_RULE = re.compile(r"\(/(?!/)")
+_OUR_FILE = re.compile(r"/fullsend-otel-\w+/claude-settings\.json$")
 
 
 class ClaudeSettings:
@@ -50,10 +51,15 @@ class ClaudeSettings:
         own = [_read(path) for name, path in files.items() if chosen is None or name in chosen]
 
         given = flag_value(arguments, "--settings") or "{}"
+        # On exit, Claude Code suggests a command to resume with, which names the file that we gave.
+        self.names_our_old_file = bool(_OUR_FILE.search(given)) and not os.path.lexists(given)
+        if self.names_our_old_file:
+            given = "{}"
+        self.has_given_settings = given != "{}"
         is_inline = given.lstrip().startswith("{")
         self._given = json_object(os.fsencode(given)) if is_inline else _read(Path(given))
         # Only the last --settings counts, so ours must stand in for the user's.
-        self.can_add_settings = given == "{}" or _can_be_moved(self._given)
+        self.can_add_settings = not self.has_given_settings or _can_be_moved(self._given)
 
         managed = [*managed_files(), folder / "remote-settings.json"]
         self._managed = [_read(path) for path in managed]
@@ -177,9 +183,11 @@ def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     overridden = {name: ours[name] for name in (ours.keys() & theirs.keys()) - {_PLUGINS}}
     hooks = _hooks() if _needs_the_hook(settings, proxy) else {}
     more = {"statusLine": _status_line(settings.status_line)} if proxy.shows_status else {}
-    if overridden or hooks or more:
+    if overridden or hooks or more or settings.names_our_old_file:
+        # A file with the user's settings too has another name, so a later run does not drop it.
+        name = "merged-settings.json" if settings.has_given_settings else "claude-settings.json"
         # In a file, as other users can read a command line, and the proxy's URL has a password.
-        path = proxy.folder / "claude-settings.json"
+        path = proxy.folder / name
         with suppress(OSError):
             path.write_text(json.dumps(settings.given_with(overridden, hooks) | more))
             argv = with_flag(argv, "--settings", str(path))

@@ -177,11 +177,11 @@ class Console:
                 self.say(line)
 
     def say(self, line: str) -> None:
-        """Write a line of our own to stderr. On a terminal it always starts a new line."""
+        """Write a line of our own to stderr. It starts a new line, even after half of one."""
         if (deferred := self._deferred) is not None:
             deferred.append(line)
             return
-        start = "\n" if self.live and not self._at_line_start else ""
+        start = "" if self._at_line_start else "\n"
         self.write(STDERR, f"{start}{line}\n".encode(errors="replace"))
 
     def status(self, text: str) -> None:

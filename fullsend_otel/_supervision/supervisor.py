@@ -411,8 +411,8 @@ class Supervisor(Runner):
             problem = f"failed (exit status {ended.status})"
         if ended.status in (126, 127) and not self._cannot_start:
             run.warnings.once(
-                "the validation may be mistyped: its exit status is a shell's for a command "
-                "that is not found or not executable. Retries are paid for all the same"
+                "the validation may be mistyped: it exited as a shell does when a command is not "
+                "found or not executable. The retries still cost money"
             )
         times = start_ns, time.time_ns()
         run.emit(

@@ -413,3 +413,9 @@ def test_a_hard_cap_that_counts_tokens_is_quiet(caplog):
             iteration.record(model="gpt-5.5", input_tokens=1000)
     assert [record.levelname for record in caplog.records] == ["INFO"]
     assert metrics()["zero_cost_iterations"] == 3
+
+
+def test_a_recorded_cost_of_zero_is_not_asked_for_again(caplog):
+    with Run(max_cost_usd=1) as run, run.iteration() as iteration:
+        iteration.record(cost_usd=0)
+    assert "given as $0" in caplog.text and "record()" not in caplog.text

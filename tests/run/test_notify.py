@@ -53,7 +53,7 @@ def test_a_stop_has_the_amounts_whatever_its_cause(webhook):
         iteration.record(cost_usd=1.25, turns=2)
         time.sleep(0.02)
     (message,) = webhook.messages
-    assert message["message"].endswith("\nspent: $1.25 of a $5.00 cap, 2 of 10 turns")
+    assert message["message"].endswith("\nspent so far: $1.25 of a $5.00 cap, 2 of 10 turns")
 
 
 def test_a_shared_budgets_refusal_is_a_stop(webhook):
@@ -102,7 +102,7 @@ def test_a_dead_target_holds_up_neither_the_run_nor_other_targets(webhook, fault
     env = {"FULLSEND_OTEL_NOTIFY": f"{webhook.url}/{fault}?rto=600 {webhook.url}"}
     done = cli("run", *RETRYING, "--", *python("cost(1); print(os.environ)"), env=env)
     assert done.returncode == 124 and len(webhook.messages) == 4
-    assert f"--notify URL 1 {said}" in done.stderr and "URL 2" not in done.stderr
+    assert f"notification URL 1 {said}" in done.stderr and "URL 2" not in done.stderr
     files = [path.read_text() for path in run_dir().rglob("*") if path.is_file()]
     assert "hunter2" not in done.stdout + done.stderr + "".join(files)
 
@@ -110,7 +110,7 @@ def test_a_dead_target_holds_up_neither_the_run_nor_other_targets(webhook, fault
 @pytest.mark.parametrize("url", ["nonsense://hunter2", "json://127.0.0.1/hunter2\udcff"], ids=ascii)
 def test_a_bad_url_is_refused_without_being_quoted(url):
     done = cli("run", "--notify", url, "--", "true")
-    assert done.returncode == 2 and "--notify URL 1" in done.stderr
+    assert done.returncode == 2 and "notification URL 1" in done.stderr
     assert "hunter2" not in done.stderr and not run_dirs()
 
 

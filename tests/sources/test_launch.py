@@ -99,6 +99,18 @@ def test_the_users_own_settings_and_hooks_stay(form):
     assert (found["settings"]["model"], found["settings"]["env"]) == ("opus", {"A": "1"})
 
 
+def test_the_settings_file_of_an_ended_run_is_left_out_unless_it_had_the_users_own():
+    def file_in(found):
+        return found["words"][found["words"].index("--settings") + 1]
+
+    ours = file_in(given("claude"))
+    merged = file_in(given("claude", "--settings", '{"model": "opus"}'))
+    again = given("claude", "--settings", ours, env=GATEWAY)
+    assert ours not in again["words"] and again["settings"] == {"env": {}, "hooks": {}}
+    write("claude", '#!/bin/sh\necho "$@"')
+    assert merged in cli("run", *CAP, "./claude", "--settings", merged).stdout
+
+
 def test_settings_whose_paths_depend_on_their_folder_are_not_moved():
     write("theirs.json", {"permissions": {"deny": ["Read(/secrets/**)"]}})
     found = given("claude", "--settings", "theirs.json")

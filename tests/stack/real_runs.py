@@ -7,6 +7,13 @@ from pathlib import Path
 NEVER_PASSES = ("--max-iterations", "5", "--validate", "false")
 
 
+def claude_message(output_tokens):
+    """A line of Claude Code's stream, priced at $15 a million output tokens."""
+    usage = {"input_tokens": 0, "output_tokens": output_tokens}
+    message = {"id": "m1", "model": "claude-sonnet-4-5", "usage": usage, "content": []}
+    return json.dumps({"type": "assistant", "message": message, "session_id": "s"})
+
+
 def start(stack, name, script, *flags, grpc=False):
     common = ("--name", name, "--quiet", "--export-timeout", "30")
     return stack.command("run", *common, *flags, "--", "sh", "-c", script, grpc=grpc)

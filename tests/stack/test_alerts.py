@@ -12,18 +12,11 @@ from fullsend_otel import Run
 
 from stack import real_runs
 from stack.handmade import UPSTREAM_SCOPE, Trace, request
-from stack.real_runs import NEVER_PASSES
+from stack.real_runs import NEVER_PASSES, claude_message
 from stack.watched import WatchedStack, eventually
 from support.budgets import overspend_lately
 
 pytestmark = pytest.mark.stack
-
-
-def claude_message(output_tokens):
-    """A line of Claude Code's stream, priced at $15 a million output tokens."""
-    usage = {"input_tokens": 0, "output_tokens": output_tokens}
-    message = {"id": "m1", "model": "claude-sonnet-4-5", "usage": usage, "content": []}
-    return json.dumps({"type": "assistant", "message": message, "session_id": "s"})
 
 
 def test_first_run_ever_is_told_of_with_the_shipped_timing(tmp_path):

@@ -39,3 +39,14 @@ def test_the_rule_fires_on_the_trace_and_the_query_gives_the_spend(tmp_path):
         cli("run", "--name=deltas", *costing(2), env=env)
         deltas = 'sum_over_time(fullsend_spend{temporality="delta"}[24h])'
         eventually(lambda: stack.values(deltas, by="fullsend_agent") == {"deltas": 2})
+
+
+def test_the_rule_fires_on_a_run_that_is_stopped_in_its_only_iteration(tmp_path):
+    stack = WatchedStack(tmp_path / "stack")
+    stack.configs["rules.yml"] = yaml.safe_load(example("guides/tracing.md", "yaml"))
+    with stack.hurried():
+        script = f"echo '{real_runs.claude_message(100_000)}'; sleep 100"
+        real_runs.start(stack, "cut", script, "--max-cost-usd", "1", "--runtime", "claude").wait()
+        (alert, *_) = eventually(lambda: stack.told("AgentOverBudget"))
+    assert alert["annotations"]["summary"].startswith("cut spent $1.5 and was stopped")
+    assert not metrics().get("over_budget")

@@ -181,3 +181,19 @@ def test_claude_on_its_own_host_gets_no_note_from_its_hook_after_a_grant():
         assert claude.leave()[1] == 0
     counts = [path.read_text().count("Call no more tools") for path in Path().glob("*.json")]
     assert max(counts) == 1
+
+
+def test_the_command_that_claude_suggests_on_exit_resumes_the_session():
+    with (
+        model_api(script("claude"), sized=True, tls_host="model.test") as url,
+        terminals(url) as (claude, _),
+    ):
+        claude.start()
+        claude.type("hello there")
+        claude.expect("Good morning")
+        claude.leave()
+        # In some set-ups, the suggestion repeats the --settings that we gave.
+        gone = Path("fullsend-otel-h0zagi7o/claude-settings.json").absolute()
+        resume = claude.expect(r"--resume [\w-]+")[0]
+        claude.type(f"clear; claude --settings {gone} {resume}")
+        claude.expect(r"Good morning.*spent \$\S+ \| daily")

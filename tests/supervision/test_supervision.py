@@ -269,3 +269,8 @@ def test_ctrl_c_reaches_the_agent_once():
     os.write(terminal.fd, b"\x03")
     assert terminal.finish() == 130
     assert root_span()["attributes"]["total_cost_usd"] == 1
+
+
+def test_our_line_starts_a_new_one_in_a_log_that_has_both_streams():
+    with start("--no-proxy", "printf", "half a line", stderr=subprocess.STDOUT) as wrapper:
+        assert wrapper.stdout.readline() == b"half a line\n"

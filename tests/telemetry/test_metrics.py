@@ -226,7 +226,8 @@ def test_a_backend_for_traces_alone_causes_no_warning_unless_metrics_are_asked_f
 def test_a_collector_that_is_down_gives_one_warning_for_both_signals(collector):
     collector.stop()
     (warning,) = warnings_in(cli("run", *costing(1), env=collector.env))
-    assert "whole trace (it cannot be reached), nor the last metrics" in warning
+    assert "whole trace (it cannot be reached); send it later with" in warning
+    assert warning.endswith("; the last metrics are lost")
 
 
 def test_the_runs_of_a_process_share_their_series(collector, monkeypatch):

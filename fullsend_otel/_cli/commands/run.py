@@ -135,7 +135,7 @@ class _Run(click.Command):
     "--hard-cap/--soft-cap",
     default=None,
     help="A hard cap stops the agent in the middle of a try. A soft cap is checked only between "
-    "tries.  [default: hard, but soft for a harness's cap and around fullsend]",
+    "tries.  [default: hard; soft if the cap is from --harness, or COMMAND is `fullsend run`]",
 )
 @click.option(
     "--wrap-up/--no-wrap-up",
@@ -180,8 +180,8 @@ class _Run(click.Command):
     "--proxy/--no-proxy",
     default=None,
     help="Check and count the agent's model requests in a local proxy. With --no-proxy, only the "
-    "usage that the agent prints is counted.  [default: on, unless there is no hard limit and the "
-    "agent prints its usage]",
+    "usage that the agent prints is counted.  [default: on with a hard cap, and for any agent "
+    "that prints no usage]",
 )
 @click.option(
     "--proxy-host",

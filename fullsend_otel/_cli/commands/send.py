@@ -24,7 +24,12 @@ from fullsend_otel._stores.run_directory import (
     RunDirectory,
     find_runs,
 )
-from fullsend_otel._telemetry.endpoint import Endpoint, EndpointError, endpoint_from_environment
+from fullsend_otel._telemetry.endpoint import (
+    Endpoint,
+    EndpointError,
+    endpoint_from_environment,
+    is_turned_off,
+)
 from fullsend_otel._telemetry.exporter import Exporter
 from fullsend_otel._telemetry.spans import is_intact
 
@@ -163,7 +168,9 @@ def command(folders: tuple[Path, ...], timeout: float) -> None:
     """
     log_to()
     endpoint = None
-    no_endpoint = "set OTEL_EXPORTER_OTLP_ENDPOINT, and leave export on"
+    no_endpoint = "set OTEL_EXPORTER_OTLP_ENDPOINT"
+    if is_turned_off("traces"):
+        no_endpoint = "export is turned off by OTEL_SDK_DISABLED or OTEL_TRACES_EXPORTER"
     try:
         endpoint = endpoint_from_environment()
     except EndpointError as error:
