@@ -96,7 +96,7 @@ def test_the_sweep_completes_a_run_that_stays_marked():
 )
 def test_zero_cost_is_announced_only_under_a_cap(cap, cost, warned, caplog):
     spend([cost], max_cost_usd=cap)
-    assert events().count("fullsend.zero_cost") == caplog.text.count("iteration.record(") == warned
+    assert events().count("fullsend.zero_cost") == caplog.text.count("reported no cost") == warned
 
 
 def model(cap, max_iterations, script):

@@ -48,7 +48,7 @@ def shell(collector):
         Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
         Path("bin", name).chmod(0o755)
     env = os.environ | {"PATH": f"{Path('bin').absolute()}{os.pathsep}{os.defpath}"}
-    env["FULLSEND_OTEL_EXPORT_TIMEOUT"] = "30"
+    env |= {"FULLSEND_OTEL_EXPORT_TIMEOUT": "30", "HOME": os.getcwd()}
 
     def run(script):
         script = re.sub(r"s?://[\w.:]+", f"://127.0.0.1:{collector.port}", script)

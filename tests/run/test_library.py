@@ -415,7 +415,9 @@ def test_a_hard_cap_that_counts_tokens_is_quiet(caplog):
     assert metrics()["zero_cost_iterations"] == 3
 
 
-def test_a_recorded_cost_of_zero_is_not_asked_for_again(caplog):
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_cost_is_asked_for_unless_it_was_recorded_as_zero(caplog, is_recorded):
     with Run(max_cost_usd=1) as run, run.iteration() as iteration:
-        iteration.record(cost_usd=0)
-    assert "given as $0" in caplog.text and "record()" not in caplog.text
+        if is_recorded:
+            iteration.record(cost_usd=0)
+    assert ("given as $0" if is_recorded else "Call iteration.record()") in caplog.text
