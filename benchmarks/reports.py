@@ -24,6 +24,13 @@ from support.postgres import Postgres
 
 SESSION = (Path(__file__).parents[1] / "tests/recordings/claude/success.jsonl").read_text()
 LOAD = "import glob, json, sys\nfor f in glob.glob(sys.argv[1]): json.load(open(f))"
+READ_STORE = """
+import json, sys, sqlalchemy as sa
+url = sys.argv[1].replace("postgresql:", "postgresql+psycopg:")
+with sa.create_engine(url).connect() as db:
+    for (summary,) in db.execute(sa.text("SELECT summary FROM fullsend_runs")):
+        json.loads(summary)
+"""
 MONTH = datetime(2026, 3, 1, tzinfo=UTC)
 MONTHLY = {"name": "monthly", "window": "month", "max_cost_usd": 10**6}
 CHARGEBACKS = (
@@ -121,11 +128,12 @@ def chargeback(store, scratch, originals):
     month = "--since", "2026-03-01", "--until", "2026-04-01"
     for flags in CHARGEBACKS:
         argv = COMMAND, "report", "--budgets", budgets, *month, *flags.split()
-        seconds = interleaved(3, ours=process(*argv))["ours"]
+        times = interleaved(3, ours=process(*argv), read=python(READ_STORE, store))
+        row(f"  {flags} / json.loads", times["ours"], times["read"])
         # On a busy machine, the time on the clock says more about the machine.
         before = cpu_seconds()
         peak, cpu = peak_megabytes(*argv), cpu_seconds() - before
-        print(f"  {flags:<44}{seconds:>6.1f} s{cpu:>6.1f} s of CPU{peak:>6.0f} MB", flush=True)
+        print(f"    {cpu:.1f} s of CPU, {peak:.0f} MB", flush=True)
 
 
 def cpu_seconds():

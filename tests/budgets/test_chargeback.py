@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from fullsend_otel import Run
+from fullsend_otel._cli.commands.report import _from_store
+from fullsend_otel._reports.summary import Selection
 
 from support import cli, wait_for
 from support.budgets import define, has, running, spend
@@ -57,6 +59,15 @@ def test_every_format_and_grouping_is_what_the_directories_give(store):
     assert len(json.loads(listed)) == 13
     assert from_store("--until", "1h")["totals"]["runs"] == 0
     assert from_store("--since", "1h")["totals"] == ours["totals"]
+
+
+@pytest.mark.postgres
+def test_a_report_takes_its_rows_from_postgresql_a_few_at_a_time(postgres, monkeypatch):
+    monkeypatch.setenv("FULLSEND_OTEL_STORE", postgres.new_database())
+    define("{name: all, max_cost_usd: 9}")
+    fails_at_the_end = "SELECT n, 1 / (50000 - n) FROM generate_series(1, 50000) n"
+    with _from_store(Path("budgets.yaml"), Selection(), [], None) as summary:
+        assert next(iter(summary.query(fails_at_the_end, {})))[0] == 1
 
 
 def test_a_killed_run_is_charged_and_needs_attention(store):

@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import chain
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import click
@@ -30,6 +31,7 @@ from fullsend_otel._stores.run_directory import find_runs
 _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _MOST_KEYS = 8
+_ROWS_AT_ONCE = 2000
 _BYTES_IN_MEMORY = 2**22
 
 
@@ -222,10 +224,14 @@ def _from_store(
     from fullsend_otel._cli.budget_store import open_budgets
 
     with open_budgets(path) as shared, shared.snapshot() as db:
-        db.execution_options(yield_per=2000)
+        db.execution_options(stream_results=True)
+
+        def query(sql: str, values: dict[str, Any]) -> Iterator[Any]:
+            return chain.from_iterable(db.execute(sa.text(sql), values).partitions(_ROWS_AT_ONCE))
+
         zone = zone or shared.file.timezone
         yield Summary(
-            lambda sql, values: chain.from_iterable(db.execute(sa.text(sql), values).partitions()),
+            query,
             _in_zone(selection, zone),
             by,
             has_directories=False,
