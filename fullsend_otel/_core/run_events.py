@@ -50,14 +50,17 @@ def amounts(limits: Limits, state: RunState) -> str:
 def budget_warning(limits: Limits, usage: Usage, is_wrapping_up: bool = False) -> RunEvent:
     """Say that the spend is near the cap, or that the next request's upper bound does not fit."""
     cap = limits.dollar_cap
-    kind = "cap" if cap == limits.max_cost_usd else "that the shared budgets leave this run"
+    if cap == limits.max_cost_usd:
+        limit = f"the {dollars(cap)} cap"
+    else:
+        limit = f"the {dollars(cap)} that the shared budgets leave this run"
     if limits.near_cap(usage):
-        why = f"past {limits.warn_at:.0%} of the {dollars(cap)} {kind}"
+        why = f"past {limits.warn_at:.0%} of {limit}"
     else:
         beside = ", plus a last answer," if is_wrapping_up else ""
         why = (
-            f"but the most that the next request can cost{beside} does not fit in what is left of "
-            f"the {dollars(cap)} {kind}"
+            f"but the most that the next request can cost{beside} does not fit in what is left "
+            f"of {limit}"
         )
     return RunEvent(
         "budget_warning",

@@ -29,6 +29,8 @@ from fullsend_otel._supervision.process import Child, Recording, Replay
 from fullsend_otel._supervision.supervisor import Runner
 
 _POLL_SECONDS = 0.02
+# How long fullsend gets to notice that its sandbox has been deleted.
+_GRACE_SECONDS = 3
 
 
 class Wrapper(Runner):
@@ -145,16 +147,20 @@ class Wrapper(Runner):
             self._steps.feed(data)
 
     def _must_stop(self) -> bool:
-        """Return whether to signal fullsend. It usually ends by itself once its sandbox is gone."""
+        """Return whether to signal fullsend. It usually ends by itself once its sandbox is gone.
+
+        If the run has been stopped, this first hides the work that has passed no validation.
+        """
         follower = self._follower
         if not self._sandbox.delete_ended:
             return False
-        has_had_time = time.monotonic() - follower.deleted_at > 3
-        if self._fault or follower.ungated or (follower.running and has_had_time):
+        is_overdue = time.monotonic() - follower.deleted_at > _GRACE_SECONDS
+        if self._fault or follower.ungated or (follower.running and is_overdue):
             return True
-        # Until its download it writes to the iteration's folder, which would undo the hiding.
-        if not self.live_run.must_end(Scope.RUN) or (follower.download_is_due and not has_had_time):
+        if not self.live_run.must_end(Scope.RUN):
             return False
+        if follower.download_is_due and not is_overdue:
+            return False  # Until then fullsend writes to the folder, which would undo the hiding.
         if self._steps.verdict != "passed":
             with self._following():
                 follower.hide_iterations(first=1)

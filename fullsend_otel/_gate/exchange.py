@@ -11,7 +11,6 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from fullsend_otel._apis.anthropic import binds_thinking
@@ -421,9 +420,7 @@ class Exchange:
 
     def poll(self, body: bytes, on_usage: Callable[[Reply], None]) -> Exchange:
         """Make the exchange for a request that fetches this one's reply."""
-        request = msgspec.structs.replace(
-            self.request, body=b"", json={}, streams=True, counting=None
-        )
+        request = replace(self.request, body=b"", json={}, streams=True, counting=None)
         return _Poll(self._limiter, self.api, request, body, on_usage)
 
     def settle_later(self, reply: Reply | None) -> None:

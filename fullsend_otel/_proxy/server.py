@@ -160,7 +160,7 @@ class Proxy(socketserver.ThreadingTCPServer):
     def _survivors(self) -> list[str]:
         """Name the processes that still have this proxy in their environment, after a moment."""
         if self._earlier_processes and _processes() <= self._earlier_processes:
-            return []  # Only a newer one can have it.
+            return []  # Only a process that started after the proxy can have its variables.
 
         import psutil
 
@@ -188,7 +188,10 @@ class Proxy(socketserver.ThreadingTCPServer):
 
 
 def _processes() -> set[tuple[str, int]]:
-    """Return each process's id and inode, which a reused id does not keep. Empty without /proc."""
+    """Return the id and /proc inode of each process, or nothing on a system without /proc.
+
+    The inode tells a new process from an old one that had the same id.
+    """
     with suppress(OSError), os.scandir("/proc") as entries:
         return {(entry.name, entry.inode()) for entry in entries if entry.name.isdecimal()}
     return set()

@@ -354,6 +354,7 @@ class Recent:
 
 # A limit that resets sooner than this is an ordinary rate limit, which a retry may get past.
 _SHORT_WAIT_SECONDS = 120
+# These patterns are compiled on first use, as most runs need none and they would slow each start.
 _BAD_KEY = (
     r"(?i)(?:^|status |code\W{1,3}|Error: )401\b|authentication_(?:error|failed)|ProviderAuthError"
     r"|(?:invalid|incorrect|no)[ _](?:x-)?api[ _-]key|API[ _]key[ _](?:not valid|invalid|expired)"

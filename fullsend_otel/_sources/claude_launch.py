@@ -34,7 +34,9 @@ from fullsend_otel._sources.launchers import (
 _MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode")
 # A permission rule such as Read(/secrets), whose path starts at the folder of its settings file.
 _RELATIVE_RULE = re.compile(r"\(/(?!/)")
-_OUR_FILE = re.compile(r"/fullsend-otel-\w+/claude-settings\.json$")
+# The --settings file that we write to a proxy's folder, if it has none of the user's settings.
+_OUR_NAME = "claude-settings.json"
+_OUR_FILE = re.compile(rf"/fullsend-otel-\w+/{re.escape(_OUR_NAME)}$")
 
 
 class ClaudeSettings:
@@ -185,7 +187,7 @@ def launch_claude(argv: Sequence[str], proxy: BehindProxy) -> Launch:
     more = {"statusLine": _status_line(settings.status_line)} if proxy.shows_status else {}
     if overridden or hooks or more or settings.names_our_old_file:
         # A file with the user's settings too has another name, so a later run does not drop it.
-        name = "merged-settings.json" if settings.has_given_settings else "claude-settings.json"
+        name = "merged-settings.json" if settings.has_given_settings else _OUR_NAME
         # In a file, as other users can read a command line, and the proxy's URL has a password.
         path = proxy.folder / name
         with suppress(OSError):

@@ -272,9 +272,10 @@ def with_values(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
 
 
 def _values_to_hide(words: Sequence[str]) -> list[tuple[int, str, str]]:
-    """Find the values of variables that follow `env`, and of those and flags named like a key.
+    """Return where a command has values that may be secrets.
 
-    For each, return its word's place, that word up to the value, and a variable to stand for it.
+    Those are the values of any variable after `env`, and of a variable or flag named like a key.
+    Each result is the word's index, its text before the value, and a variable to replace the value.
     """
     found = []
     follows_env = False
